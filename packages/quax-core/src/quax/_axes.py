@@ -1,0 +1,127 @@
+"""Slicing, stacking and sharding a Value by way of its leaves."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from . import _compat
+from ._facts import known, remember
+from ._forms import Form, leaves_of
+from ._retrace import Recent, trace
+from ._value import ArrayValue, Value, is_static, materialise
+
+_reshaped = Recent(256)
+
+
+def axes_of(value: Value, axis: int) -> list[int | None] | None:
+    """The axis of each traceable leaf that runs along `axis`; `None` if unknown."""
+    axes = type(value).leaf_axes(value, axis)
+    if axes is NotImplemented:
+        return None
+    leaves = jax.tree.leaves(value)
+    name = f"{type(value).__name__}.leaf_axes({axis})"
+    if len(axes) != len(leaves):
+        raise TypeError(
+            f"{name} must give one entry for each of the {len(leaves)} leaves, but "
+            f"gave {axes}."
+        )
+    return [a for a, leaf in zip(axes, leaves) if not is_static(leaf)]
+
+
+def with_shape(value: Value, shape: Sequence[int]) -> Value | None:
+    """A Value whose leaves were reshaped, mended; `None` if it cannot be."""
+    mended = type(value).with_shape(value, tuple(shape))
+    if not isinstance(mended, ArrayValue) or mended.shape != tuple(shape):
+        return None
+    return remember(mended, known(value))
+
+
+def reshaped_form(
+    form: Form, avals: Sequence[Any], shape: Sequence[int]
+) -> Form | None:
+    """The form of a Value once its leaves have these types; `None` if it has none."""
+    stale = Form(form.tree, tuple(avals), form.statics, form.fact)
+
+    def mend(value: Value) -> list[Value]:
+        mended = with_shape(value, shape)
+        return [] if mended is None else [mended]
+
+    key = (stale, tuple(shape))
+    outputs = _reshaped.get(key, lambda: trace(mend, [stale]).outputs)
+    return outputs[0] if outputs and outputs[0].avals == stale.avals else None
+
+
+def stacked_form(form: Form, length: int) -> Form | None:
+    """The form of `length` Values stacked leaf by leaf; `None` if that is unsound."""
+
+    def attempt(value: Value) -> list[Value]:
+        if not isinstance(value, ArrayValue) or not _may_stack(value):
+            return []
+        leaves = [jax.lax.broadcast(leaf, (length,)) for leaf in leaves_of([value])]
+        stacked = with_shape(form.build(leaves), (length, *value.shape))
+        if stacked is None or axes_of(stacked, 0) != [0] * len(leaves):
+            return []
+        return [stacked]
+
+    outputs = _reshaped.get((form, length), lambda: trace(attempt, [form]).outputs)
+    return outputs[0] if outputs else None
+
+
+def stack(form: Form, leaves: Sequence[Any], batched: Sequence[bool], size: int) -> Any:
+    """One array or Value from leaves of which some have a leading batch axis."""
+    if form.tree is None:
+        return leaves[0]
+    if (stacked := stacked_form(form, size)) is None:
+        axes = [0 if flag else None for flag in batched]
+        return jax.vmap(lambda xs: materialise(form.build(xs)), (axes,))(list(leaves))
+    full = [
+        x if flag else jax.lax.broadcast(x, (size,)) for x, flag in zip(leaves, batched)
+    ]
+    return stacked.build(full)
+
+
+def _may_stack(value: Value) -> bool:
+    """Without a hook of its own, a type's `aval` may fail on stacked leaves."""
+    kind = type(value)
+    hooked = kind.leaf_axes is not Value.leaf_axes
+    return hooked or kind.leaf_axes(value, 0) is not NotImplemented
+
+
+def is_batched(value: Value, num_axes: int) -> bool:
+    """Whether every leaf leads with the value's first `num_axes` axes."""
+    count = len(leaves_of([value]))
+    return all(axes_of(value, axis) == [axis] * count for axis in range(num_axes))
+
+
+def leaf_specs(value: Value, spec: PartitionSpec) -> list[PartitionSpec] | None:
+    """A Value's partition spec as one for each leaf; `None` if it has no such."""
+    entries: list[list[Any]] = [
+        [None] * _compat.typeof(leaf).ndim for leaf in leaves_of([value])
+    ]
+    for axis, names in enumerate(
+        spec.partitions if hasattr(spec, "partitions") else spec
+    ):
+        if names is None:
+            continue
+        if (axes := axes_of(value, axis)) is None:
+            return None
+        for entry, leaf_axis in zip(entries, axes):
+            if leaf_axis is not None:
+                entry[leaf_axis] = names
+    return [spec.update(partitions=tuple(entry)) for entry in entries]
+
+
+def leaf_shardings(value: Value, sharding: Any) -> list[Any] | None:
+    """A Value's sharding, or device, as one for each leaf; `None` if it has no such."""
+    if isinstance(sharding, NamedSharding):
+        specs = leaf_specs(value, sharding.spec)
+        return specs and [sharding.update(spec=spec) for spec in specs]
+    leaves = leaves_of([value])
+    splits = (
+        isinstance(sharding, jax.sharding.Sharding) and not sharding.is_fully_replicated
+    )
+    if splits and any(x.shape != value.aval().shape for x in leaves):  # pyright: ignore[reportAttributeAccessIssue]
+        return None
+    return [sharding] * len(leaves)

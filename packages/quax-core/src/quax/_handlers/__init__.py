@@ -1,0 +1,25 @@
+"""Core's own treatment of primitives that hold sub-programs or change no value."""
+
+from . import (
+    branches,
+    calls,
+    custom_vmap,
+    derivatives,
+    expand,
+    identity,
+    linear,
+    loops,
+    shard_map,
+)
+
+__all__ = [
+    "branches",
+    "calls",
+    "custom_vmap",
+    "derivatives",
+    "expand",
+    "identity",
+    "linear",
+    "loops",
+    "shard_map",
+]

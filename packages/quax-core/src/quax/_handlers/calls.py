@@ -1,0 +1,176 @@
+"""Primitives that call one sub-program: `jit`, `checkpoint` and their like."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from .. import _compat
+from .._axes import leaf_shardings
+from .._checks import checked_results
+from .._context import operation
+from .._forms import Form, build, forms_of, leaves_of, per_leaf
+from .._join import conform
+from .._lazy import is_custom
+from .._registry import FUNCTION_RULES
+from .._retrace import Program, interpret, retrace
+from .._trace import Operation, handles, with_fills
+from .._value import is_value
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionCall:
+    """The call that a rule from `quax.register_function` stands in for.
+
+    Attributes:
+        names: The argument that each operand belongs to. Arguments that are static
+            or left at their defaults are not operands.
+        in_avals: The type of each operand.
+        out_avals: The type of each result.
+    """
+
+    names: tuple[str, ...]
+    in_avals: tuple[Any, ...]
+    out_avals: tuple[Any, ...]
+    _op: Operation = dataclasses.field(repr=False)
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        """Run the function, as it was traced, on arrays or Values of `in_avals`."""
+        if any(map(is_value, operands)):
+            return _call_jit(dataclasses.replace(self._op, items=list(operands)))
+        return self._op.bind(*operands)
+
+
+@handles("jit", always=True)
+def jit(op: Operation) -> list[Any]:
+    if (outs := _apply_function_rule(op)) is not NotImplemented:
+        return outs
+    return _call_jit(op)
+
+
+def _apply_function_rule(op: Operation) -> Any:
+    jaxpr = op.params["jaxpr"]
+    info = jaxpr.jaxpr.debug_info
+    rules = FUNCTION_RULES.get(info.func_src_info)
+    # Differentiating a jit keeps its source but drops its arguments' names.
+    if rules is None or info.arg_names is None or not any(map(is_custom, op.items)):
+        return NotImplemented
+    call = FunctionCall(
+        info.arg_names, tuple(jaxpr.in_avals), tuple(jaxpr.out_avals), op
+    )
+
+    def ask(*operands: Any) -> Any:
+        if (rule := rules.choose(operands, False)) is None:
+            return NotImplemented
+        return rule(*operands, call=call)
+
+    with operation(op.params["name"]):
+        if (outs := with_fills(ask, op.items)) is not NotImplemented:
+            checked_results("function rule", op.params["name"], outs, jaxpr.out_avals)
+    return outs
+
+
+def _call_jit(op: Operation) -> list[Any]:
+    params = op.params
+    if _compat.is_inlined(params):
+        return interpret(op.scope, params["jaxpr"], op.items)
+    program = retrace(op.scope, params["jaxpr"], forms_of(op.items))
+    program = _keep_shardable(
+        program, params["out_shardings"], params["jaxpr"].out_avals
+    )
+    consts = [] if program.is_reusable else program.consts
+    inputs = (*forms_of(consts), *program.inputs)
+
+    def given(name: str, default: Any) -> tuple[Any, ...]:
+        return (*[default] * len(consts), *params[name])
+
+    leaves = op.bind(
+        *consts,
+        *leaves_of(op.items),
+        jaxpr=program.jaxpr if consts else program.closed_jaxpr,
+        in_shardings=_shardings(inputs, given("in_shardings", _compat.UNSPECIFIED)),
+        out_shardings=_shardings(program.outputs, params["out_shardings"]),
+        in_layouts=_layouts(inputs, given("in_layouts", None)),
+        out_layouts=_layouts(program.outputs, params["out_layouts"]),
+        donated_invars=_donations(op.items, inputs, given("donated_invars", False)),
+    )
+    return build(program.outputs, leaves)
+
+
+def _keep_shardable(
+    program: Program, shardings: Sequence[Any], avals: Sequence[Any]
+) -> Program:
+    """Allocate the lazy fills among a jit's results that were given a sharding."""
+    return conform(
+        program,
+        [
+            form
+            if sharding is _compat.UNSPECIFIED or is_custom(form.skeleton())
+            else Form.plain(aval, form.fact)
+            for form, sharding, aval in zip(program.outputs, shardings, avals)
+        ],
+    )
+
+
+def _shardings(forms: Sequence[Form], shardings: Sequence[Any]) -> tuple[Any, ...]:
+    """A sharding for each leaf; the compiler's choice where a type cannot say."""
+    result = []
+    for form, sharding in zip(forms, shardings):
+        if form.tree is None or sharding is _compat.UNSPECIFIED:
+            result += [sharding] * len(form.avals)
+            continue
+        found = []
+
+        def ask(*leaves: Any, form: Form = form, sharding: Any = sharding) -> list[Any]:
+            found.extend(leaf_shardings(form.build(leaves), sharding) or ())  # noqa: B023
+            return []
+
+        _compat.stage(ask, form.avals)
+        result += found or [_compat.UNSPECIFIED] * len(form.avals)
+    return tuple(result)
+
+
+def _layouts(forms: Sequence[Form], layouts: Sequence[Any]) -> tuple[Any, ...]:
+    kept = [
+        layout if layout is None or len(form.avals) == 1 else None
+        for form, layout in zip(forms, layouts)
+    ]
+    return per_leaf(forms, kept)
+
+
+def _donations(
+    items: Sequence[Any], forms: Sequence[Form], donated: Sequence[bool]
+) -> tuple[bool, ...]:
+    """Donate a Value's leaves, but not one that another operand shares."""
+    flags = per_leaf(forms, donated)
+    if not any(flags) or not any(map(is_value, items)):
+        return flags
+    owners = [id(leaf) for leaf in leaves_of(items)]
+    owners = [None] * (len(flags) - len(owners)) + owners
+    return tuple(flag and owners.count(i) == 1 for flag, i in zip(flags, owners))
+
+
+@handles("remat2", always=True)
+def checkpoint(op: Operation) -> list[Any]:
+    program = retrace(op.scope, op.params["jaxpr"], forms_of(op.items))
+    prevent_cse = op.params["prevent_cse"]
+    if isinstance(prevent_cse, tuple):
+        prevent_cse = (False,) * len(program.consts) + per_leaf(
+            program.inputs, prevent_cse
+        )
+    leaves = op.bind(
+        *program.consts,
+        *leaves_of(op.items),
+        jaxpr=program.jaxpr.jaxpr,
+        prevent_cse=prevent_cse,
+    )
+    return build(program.outputs, leaves)
+
+
+@handles("composite", "eval_jaxpr", "remat_opt", always=True)
+def call_in_place(op: Operation) -> Any:
+    """Run the body without its wrapper, whose label would not describe the leaves."""
+    names = ("call_jaxpr", "fwd_jaxpr", "jaxpr")
+    jaxpr = next(op.params[name] for name in names if name in op.params)
+    if op.is_plain():
+        return NotImplemented
+    return interpret(op.scope, jaxpr, op.items)

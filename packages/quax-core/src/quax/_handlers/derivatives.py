@@ -1,0 +1,186 @@
+"""`custom_jvp` and `custom_vjp`, for differentiation outside `quaxify`."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from .. import _compat
+from .._compat import SymbolicZero
+from .._context import operation
+from .._forms import Form, build, forms_of, group, leaves_of, split
+from .._lazy import is_custom
+from .._tangents import Boundary, from_tangent, to_tangent
+from .._trace import FUNCTION_HANDLERS, Scope, run
+
+Flat = Callable[..., Sequence[Any]]
+
+
+def on_leaves(boundary: Boundary, fn: Flat, name: str) -> Callable[..., list[Any]]:
+    """A function of the boundary's inputs as a function of their leaves."""
+
+    def call(*leaves: Any) -> list[Any]:
+        with operation(name):
+            return boundary.call(fn, leaves)
+
+    call.__name__ = call.__qualname__ = name
+    return call
+
+
+def custom_jvp_call(
+    scope: Scope,
+    items: Sequence[Any],
+    avals: Sequence[Any],
+    fun: Any,
+    jvp: Any,
+    *,
+    symbolic_zeros: bool,
+) -> tuple[Any, Any, None]:
+    boundary, name = Boundary(scope, items, avals), fun.debug_info.func_name
+    flat_rule = _compat.call_afresh(jvp)
+    function = jax.custom_jvp(on_leaves(boundary, _compat.call_afresh(fun), name))
+
+    def rule(leaves: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
+        with operation(name):
+            outs, tangents = boundary.push_forward(
+                flat_rule, leaves, tangents, symbolic=symbolic_zeros
+            )
+        return outs, [
+            SymbolicZero(_compat.typeof(out).to_tangent_aval()) if t is None else t
+            for out, t in zip(outs, tangents)
+        ]
+
+    function.defjvp(rule, symbolic_zeros=True)
+    return boundary.results(function(*leaves_of(items))), boundary.out_avals, None
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Saved:
+    """The static part of what the forward pass leaves for the backward pass.
+
+    Attributes:
+        forms: Of the rule's residuals, then of the inputs and outputs that are Values.
+        avals: The types that the program gave the rule's residuals.
+        perturbed: Which inputs need a cotangent.
+    """
+
+    forms: tuple[Form, ...]
+    avals: tuple[Any, ...]
+    perturbed: tuple[bool, ...]
+
+
+def with_vjp(
+    boundary: Boundary,
+    name: str,
+    fun: Flat,
+    forward: Callable[[Sequence[Any], Sequence[bool]], tuple[Any, Any]],
+    backward: Callable[..., tuple[Sequence[Any], Any]],
+    *,
+    symbolic: bool,
+) -> Callable[..., list[Any]]:
+    """A `custom_vjp` function of leaves, from flat rules on disguised values.
+
+    `forward(primals, perturbed)` gives residuals and outputs, and
+    `backward(*residuals, *cotangents)` gives cotangents and logs.
+    """
+    scope, inputs = boundary.scope, boundary.inputs
+
+    def fwd(*args: Any) -> tuple[list[Any], Any]:
+        perturbed = tuple(any(x.perturbed for x in xs) for xs in group(inputs, args))
+        primals = build(inputs, [x.value for x in args])
+        count = []
+
+        def flat(*disguised: Any) -> list[Any]:
+            residuals, outs = forward(disguised, perturbed)
+            count.append(len(residuals))
+            return [*residuals, *outs]
+
+        with operation(name):
+            results, avals = run(scope, flat, primals, boundary.avals)
+            (residuals, outs), (avals, out_avals) = (
+                split(results, *count),
+                split(avals, *count),
+            )
+            outs = boundary.leave(outs, out_avals)
+        saved = [*residuals, *filter(is_custom, [*primals, *outs])]
+        static = _Saved(forms_of(saved), tuple(avals), perturbed)
+        return leaves_of(outs), (leaves_of(saved), static)
+
+    def bwd(saved: Any, cts: Sequence[Any]) -> tuple[tuple[Any, ...], Any]:
+        leaves, static = saved
+        residuals, values = split(build(static.forms, leaves), len(static.avals))
+        values = iter(values)
+        primals, outs = (
+            [next(values) if is_custom(f.skeleton()) else None for f in forms]
+            for forms in (inputs, boundary.outputs)
+        )
+        out_avals = boundary.out_avals or ()
+        logs = []
+
+        def flat(*disguised: Any) -> Sequence[Any]:
+            results, log = backward(*disguised)
+            logs.append(log)
+            return results
+
+        with operation(name):
+            meant = [
+                to_tangent(out, aval, part, symbolic=symbolic, cotangent=True)
+                for out, aval, part in zip(
+                    outs, out_avals, group(boundary.outputs, cts)
+                )
+            ]
+            types = [*static.avals, *(aval.to_tangent_aval() for aval in out_avals)]
+            results, _ = run(scope, flat, [*residuals, *meant], types)
+            cts_in = []
+            for primal, form, ct, needed in zip(
+                primals, inputs, results, static.perturbed
+            ):
+                if needed and not isinstance(form.fact, frozenset):
+                    cts_in += from_tangent(primal, ct, cotangent=True)
+                else:
+                    cts_in += [None] * len(form.avals)
+        return tuple(cts_in), logs[0]
+
+    function = jax.custom_vjp(on_leaves(boundary, fun, name))
+    _compat.define_vjp(function, fwd, bwd)
+    return function
+
+
+def custom_vjp_call(
+    scope: Scope,
+    items: Sequence[Any],
+    avals: Sequence[Any],
+    fun: Any,
+    fwd: Any,
+    bwd: Any,
+    *,
+    out_trees: Callable[[], Any],
+    symbolic_zeros: bool,
+) -> tuple[Any, Any, None]:
+    def forward(primals: Sequence[Any], perturbed: Sequence[bool]) -> tuple[Any, Any]:
+        results = _compat.call_afresh(fwd)(
+            *(x for p in zip(primals, perturbed) for x in p)
+        )
+        # JAX leaves out the residuals that are inputs, and says which those are.
+        sources = out_trees()[2]
+        fresh, outs = split(results, sum(source is None for source in sources))
+        fresh = iter(fresh)
+        return [next(fresh) if i is None else primals[i] for i in sources], outs
+
+    boundary = Boundary(scope, items, avals)
+    function = with_vjp(
+        boundary,
+        fun.debug_info.func_name,
+        _compat.call_afresh(fun),
+        forward,
+        lambda *args: _compat.call_backward(bwd, *args),
+        symbolic=symbolic_zeros,
+    )
+    return boundary.results(function(*leaves_of(items))), boundary.out_avals, None
+
+
+FUNCTION_HANDLERS.update(
+    custom_jvp_call=custom_jvp_call, custom_vjp_call=custom_vjp_call
+)

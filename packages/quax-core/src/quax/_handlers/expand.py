@@ -1,0 +1,262 @@
+"""Primitives that are defined by a JAX function: hijax's, Equinox's and lineax's.
+
+Running that function lets the operations inside it dispatch, but would lose the
+primitive's own derivatives. So it runs inside a primitive of ours, whose derivatives
+are the original's, taken on the Values.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox.internal as eqxi
+import jax
+from jax.interpreters import ad
+
+from .. import _compat
+from .._context import operation
+from .._forms import avals_of, build, group, leaves_of, split
+from .._lazy import is_custom
+from .._tangents import (
+    Boundary,
+    from_tangent,
+    is_inexact,
+    is_zero,
+    to_tangent,
+)
+from .._trace import FUNCTION_HANDLERS, Operation, handles, run
+from .._value import is_entrywise
+from .derivatives import on_leaves, with_vjp
+
+Flat = Callable[..., Sequence[Any]]
+
+
+def _varying(fn: Flat, args: Sequence[Any], mask: Sequence[bool]) -> Flat:
+    """`fn` as a function of the masked arguments alone."""
+
+    def partial(*chosen: Any) -> Sequence[Any]:
+        rest = iter(chosen)
+        return fn(*(next(rest) if flag else x for x, flag in zip(args, mask)))
+
+    return partial
+
+
+def _chosen(xs: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
+    return [x for x, flag in zip(xs, mask) if flag]
+
+
+def _spread(xs: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
+    rest = iter(xs)
+    return [next(rest) if flag else None for flag in mask]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Expansion:
+    """One application of a primitive to Values, as a function of their leaves.
+
+    Attributes:
+        bind: Binds the original primitive to disguised operands.
+        jaxpr: The function that defines it, traced on the leaves.
+    """
+
+    name: str
+    boundary: Boundary
+    bind: Flat
+    jaxpr: _compat.ClosedJaxpr
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def jvp(self, leaves: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        def rule(*args: Any) -> list[Any]:
+            primals, tangents = split(args, len(args) // 2)
+            mask = [not is_zero(t) for t in tangents]
+            fn = _varying(self.bind, primals, mask)
+            outs, out_tangents = jax.jvp(
+                fn, _chosen(primals, mask), _chosen(tangents, mask)
+            )
+            return [*outs, *out_tangents]
+
+        with operation(self.name):
+            outs, tangents = self.boundary.push_forward(
+                rule, leaves, tangents, symbolic=True
+            )
+        return outs, [
+            _compat.Zero(_compat.typeof(out).to_tangent_aval()) if t is None else t
+            for out, t in zip(outs, tangents)
+        ]
+
+    def transpose(self, cts: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
+        boundary = self.boundary
+        mask = [
+            any(map(ad.is_undefined_primal, xs))
+            for xs in group(boundary.inputs, leaves)
+        ]
+        used = [not all(map(is_zero, part)) for part in group(boundary.outputs, cts)]
+        known = [
+            _compat.zeros_like_aval(x.aval) if ad.is_undefined_primal(x) else x
+            for x in leaves
+        ]
+        items = build(
+            [
+                form.knowing(None) if flag else form
+                for form, flag in zip(boundary.inputs, mask)
+            ],
+            known,
+        )
+        out_avals = _chosen(boundary.out_avals or (), used)
+
+        def rule(*args: Any) -> Sequence[Any]:
+            operands, cotangents = split(args, len(items))
+            fn = _varying(self.bind, operands, mask)
+            linear = lambda *xs: _chosen(fn(*xs), used)
+            return jax.linear_transpose(linear, *_chosen(operands, mask))(cotangents)
+
+        with operation(self.name):
+            meant = [
+                to_tangent(form.stand_in(), aval, part, symbolic=False, cotangent=True)
+                for form, aval, part in zip(
+                    _chosen(boundary.outputs, used),
+                    out_avals,
+                    _chosen(group(boundary.outputs, cts), used),
+                )
+            ]
+            types = [*boundary.avals, *(aval.to_tangent_aval() for aval in out_avals)]
+            results, _ = run(boundary.scope, rule, [*items, *meant], types)
+            cts_in = []
+            for item, form, ct in zip(items, boundary.inputs, _spread(results, mask)):
+                zeros = [None] * len(form.avals)
+                cts_in += (
+                    zeros if ct is None else from_tangent(item, ct, cotangent=True)
+                )
+        return [
+            ct if ad.is_undefined_primal(x) else None for x, ct in zip(leaves, cts_in)
+        ]
+
+
+_expansion_p = eqxi.create_vprim(
+    "quax_expansion",
+    lambda *leaves, of: _compat.evaluate(of.jaxpr, *leaves),
+    lambda *avals, of: of.jaxpr.out_avals,
+    lambda leaves, tangents, *, of: of.jvp(leaves, tangents),
+    lambda cts, *leaves, of: of.transpose(cts, leaves),
+)
+
+
+def _binder(op: Operation) -> Flat:
+    """Binds the operation's primitive, without keeping its operands alive."""
+    return dataclasses.replace(op, items=[]).bind
+
+
+def _forward_mode(
+    op: Operation, boundary: Boundary, name: str, definition: Flat
+) -> Flat:
+    """A function of the leaves that has the primitive's JVP and transpose."""
+    fn = on_leaves(boundary, definition, name)
+    jaxpr, consts = _compat.stage(fn, avals_of(boundary.inputs))
+    expansion = _Expansion(name, boundary, _binder(op), _compat.closed(jaxpr, consts))
+    return functools.partial(_expansion_p.bind, of=expansion)
+
+
+def _reverse_mode(
+    op: Operation, boundary: Boundary, name: str, definition: Flat
+) -> Flat:
+    """A function of the leaves that has the primitive's VJP."""
+    bind, trees = _binder(op), []
+    mask = [is_inexact(aval) for aval in op.avals]
+
+    def forward(primals: Sequence[Any], perturbed: Sequence[bool]) -> tuple[Any, Any]:
+        outs, pullback = jax.vjp(_varying(bind, primals, mask), *_chosen(primals, mask))
+        residuals, tree = jax.tree.flatten(pullback)
+        trees[:] = [tree]
+        return residuals, outs
+
+    def backward(*args: Any) -> tuple[list[Any], None]:
+        residuals, cts = split(args, trees[0].num_leaves)
+        return _spread(trees[0].unflatten(residuals)(cts), mask), None
+
+    return with_vjp(boundary, name, definition, forward, backward, symbolic=False)
+
+
+def _in_place(op: Operation, definition: Flat) -> list[Any]:
+    return run(op.scope, definition, op.items, op.avals)[0]
+
+
+def python_primitive(op: Operation) -> list[Any]:
+    """A primitive from `equinox.internal.create_vprim`, or a batched one."""
+    implementation = _compat.python_implementation(op.primitive)
+    assert implementation is not None
+    definition = functools.partial(implementation, **op.params)
+    # A buffer's write has the derivatives of its definition.
+    writes = op.params.get("prim", op.primitive) is eqxi.maybe_set_p
+    if writes or _compat.trace_state.trace is _compat.eval_trace:
+        return _in_place(op, definition)
+    boundary = Boundary(op.scope, op.items, op.avals, keeps=is_entrywise)
+    function = _forward_mode(op, boundary, op.primitive.name, definition)
+    return boundary.results(function(*leaves_of(op.items)))
+
+
+FUNCTION_HANDLERS.update(python=python_primitive)
+
+
+@handles("call_hi_primitive", always=True)
+def hijax_primitive(op: Operation) -> Any:
+    if not any(map(is_custom, op.items)):
+        return NotImplemented
+    prim = op.params["_prim"]
+    definition = functools.partial(op.primitive.to_lojax, **op.params)
+    has_jvp, has_vjp = _compat.hijax_derivatives(prim)
+    if _compat.trace_state.trace is _compat.eval_trace or not (has_jvp or has_vjp):
+        return _in_place(op, definition)
+    if getattr(prim, "effects", None):
+        return NotImplemented
+    boundary = Boundary(op.scope, op.items, op.avals, keeps=is_entrywise)
+    arguments = op, boundary, type(prim).__name__, definition
+    if has_jvp and has_vjp:
+        function = _both_modes(_forward_mode(*arguments), _reverse_mode(*arguments))
+    else:
+        function = (_forward_mode if has_jvp else _reverse_mode)(*arguments)
+    return boundary.results(function(*leaves_of(op.items)))
+
+
+def _both_modes(forward: Flat, reverse: Flat) -> Flat:
+    """A function with the JVP of the one and the VJP of the other."""
+    return lambda *leaves: list(_two_mode_class()(forward, reverse, leaves)(*leaves))
+
+
+@functools.cache
+def _two_mode_class() -> Any:
+    def instantiated(xs: Sequence[Any]) -> list[Any]:
+        return [ad.instantiate_zeros(x) for x in xs]
+
+    class TwoModes(_compat.hijax_primitive_class()):
+        def __init__(self, forward: Flat, reverse: Flat, args: Sequence[Any]) -> None:
+            self.in_avals = tuple(map(_compat.typeof, args))
+            jaxpr, _ = _compat.stage(forward, self.in_avals)
+            self.out_aval = [var.aval for var in jaxpr.outvars]
+            self.params = {"forward": forward, "reverse": reverse}
+            super().__init__()
+
+        def expand(self, *args: Any) -> list[Any]:
+            return list(self.forward(*args))
+
+        def jvp(self, primals: Any, tangents: Any) -> Any:
+            return jax.jvp(self.expand, list(primals), instantiated(tangents))
+
+        def vjp_fwd(self, nonzeros: Any, *args: Any) -> Any:
+            return jax.vjp(lambda *xs: list(self.reverse(*xs)), *args)
+
+        def vjp_bwd_retval(self, pullback: Any, cts: Any) -> Any:
+            return pullback(instantiated(cts))
+
+        def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+            size = axis_data.size
+            both = [
+                jax.vmap(f, tuple(dims), axis_size=size)
+                for f in (self.forward, self.reverse)
+            ]
+            outs = _both_modes(*both)(*args)
+            return outs, [0] * len(outs)
+
+    return TwoModes

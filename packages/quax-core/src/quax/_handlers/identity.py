@@ -1,0 +1,102 @@
+"""Primitives that change no value, and so keep any type without a rule."""
+
+from typing import Any
+
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+
+from .. import _compat
+from .._axes import leaf_shardings
+from .._forms import Form, build, forms_of, leaves_of, per_leaf
+from .._lazy import force, is_custom
+from .._trace import Operation, dense, handles
+from .._value import is_entrywise, is_value
+
+
+@handles(
+    "copy",
+    "name",
+    "stop_gradient",
+    eqxi.nonbatchable_p,
+    eqxi.nondifferentiable_backward_p,
+    eqxi.nontraceable_p,
+)
+def each_leaf(op: Operation) -> list[Any]:
+    leaves = [op.bind(leaf)[0] for leaf in leaves_of(op.items)]
+    return build(forms_of(op.items), leaves)
+
+
+@handles("pvary")
+def pvary(op: Operation) -> list[Any]:
+    leaves = []
+    for leaf in leaves_of(op.items):
+        has = _compat.varying_axes(_compat.typeof(leaf))
+        leaves.append(_compat.pvary(leaf, tuple(set(op.params["axes"]) - has)))
+    return build(forms_of(op.items), leaves)
+
+
+@handles("optimization_barrier")
+def all_leaves(op: Operation) -> list[Any]:
+    return build(forms_of(op.items), op.bind(*leaves_of(op.items)))
+
+
+@handles("convert_element_type")
+def change_weak_type(op: Operation) -> Any:
+    (x,), (aval,) = op.items, op.avals
+    if aval.dtype != op.params["new_dtype"] or op.params["sharding"] is not None:
+        return NotImplemented
+    return each_leaf(op) if is_entrywise(x) else [x]
+
+
+@handles("sharding_constraint", "reshard")
+def constrain(op: Operation) -> Any:
+    (x,) = op.items
+    name = "sharding" if "sharding" in op.params else "dst_sharding"
+    shardings = leaf_shardings(x, op.params[name])
+    if shardings is None or (op.params.get("layout") and not is_entrywise(x)):
+        return NotImplemented
+    leaves = [op.bind(y, **{name: s})[0] for y, s in zip(leaves_of([x]), shardings)]
+    return build(forms_of([x]), leaves)
+
+
+@handles("device_put")
+def device_put(op: Operation) -> list[Any]:
+    items, devices = [], []
+    for x, aval, device in zip(op.items, op.avals, op.params["devices"]):
+        placed = leaf_shardings(x, device) if is_custom(x) else None
+        items.append(dense(x, aval) if placed is None else x)
+        devices += [device] if placed is None else placed
+    forms = forms_of(items)
+    sources = [None if is_value(x) else s for x, s in zip(items, op.params["srcs"])]
+    leaves = op.bind(
+        *leaves_of(items),
+        devices=tuple(devices),
+        srcs=per_leaf(forms, sources),
+        copy_semantics=per_leaf(forms, op.params["copy_semantics"]),
+    )
+    return build(forms, leaves)
+
+
+@handles("debug_print", "debug_callback")
+def debug(op: Operation) -> Any:
+    """Show a Value's dense form, or the Value itself if it refuses."""
+    items = list(map(_dense_if_willing, op.items, op.avals))
+    if not any(map(is_value, items)):
+        return op.bind(*items)
+    forms = [Form.of(x).knowing(None) for x in items]
+    primitive, params = op.primitive, op.params
+    ordered = params.get("ordered") or "Ordered" in type(params.get("effect")).__name__
+
+    def show(*leaves: Any) -> None:
+        primitive.impl(*build(forms, list(map(jnp.asarray, leaves))), **params)
+
+    jax.debug.callback(show, *leaves_of(items), ordered=bool(ordered))
+    return []
+
+
+def _dense_if_willing(x: Any, aval: Any) -> Any:
+    try:
+        return dense(x, aval)
+    except Exception:
+        return force(x)

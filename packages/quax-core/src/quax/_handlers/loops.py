@@ -1,0 +1,207 @@
+"""`scan` and `while_loop`, whose bodies are retraced until their carries settle."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from .. import _compat
+from .._axes import axes_of, is_batched, reshaped_form, stacked_form
+from .._facts import UNDEFINED, ZERO, either, is_fill
+from .._forms import Form, build, forms_of, leaves_of, split
+from .._join import common_form, conform, convert
+from .._lazy import is_custom
+from .._retrace import Program, retrace, trace
+from .._trace import Operation, dense, handles
+from .._value import is_value
+
+PASSES = 8
+"""How often one carry may change structure before the loop is refused."""
+
+
+class _Carry:
+    """What is known so far of the form in which one value goes round a loop."""
+
+    def __init__(self, loop: str, position: int, initial: Form, aval: Any) -> None:
+        self.loop, self.position, self.aval = loop, position, aval
+        fact = ZERO if initial.fact == UNDEFINED else initial.fact
+        # Keeping track of a counter's first value would cost every loop a pass.
+        counter = getattr(aval, "shape", ()) == () and not _is_floating(aval)
+        self.form = initial.knowing(fact if is_fill(fact) and not counter else None)
+        self.history = [self.form]
+        self.drift: tuple[Form, Form] | None = None
+        """The first change of metadata that no `join` hook explained."""
+        self.drifting = False
+
+    def meet(self, result: Form) -> bool:
+        """Take in the form that the body returned; say whether ours changed."""
+        before, fact = self.form, either(self.form.fact, result.fact)
+        after = common_form(before, result, self.aval)
+        if after is None and before.kind is result.kind:
+            # Follow the change, to learn whether it ever ends.
+            self.drift, self.drifting = self.drift or (before, result), True
+            after = result.knowing(fact)
+        repeats = after is not None and any(map(after.matches, self.history))
+        if after is None or (self.drifting and repeats):
+            after, self.drifting = Form.plain(self.aval, fact), False
+        if not after.matches(before):
+            self.history.append(after)
+            if len(self.history) > PASSES:
+                raise self.error(f"was still changing after {PASSES} passes")
+        self.form = after
+        return not after.matches(before) or after.fact != before.fact
+
+    def error(self, why: str) -> TypeError:
+        before, after = self.drift or self.history[-2:]
+        return TypeError(
+            f"`lax.{self.loop}` carry changed structure: carry {self.position} {why}.\n"
+            f"  before: {before}\n  after:  {after}\n"
+            "A compiled loop has one type for all its iterations. Make the body "
+            "return the metadata that it was given, or unroll the loop in Python."
+        )
+
+    def start(self, x: Any) -> Any:
+        """The initial value, in the form that the carry settled on."""
+        try:
+            return convert(x, self.form)
+        except Exception as error:
+            if self.drift is None:
+                raise
+            raise self.error("has no form that fits every iteration") from error
+
+
+def _is_floating(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def _settle(
+    loop: str,
+    initial: Sequence[Any],
+    avals: Sequence[Any],
+    trace_body: Callable[[list[Form]], Program],
+    allowed: Callable[[Form], bool] = lambda _: True,
+) -> tuple[list[Any], list[Form], Program]:
+    """Find the carries' forms; give the converted initial values, them and the body."""
+    carries = [
+        _Carry(loop, i, form, aval)
+        for i, (form, aval) in enumerate(zip(forms_of(initial), avals))
+    ]
+    while True:
+        for carry in carries:
+            if carry.form.tree is not None and not allowed(carry.form):
+                carry.form = Form.plain(carry.aval)
+        forms = [carry.form for carry in carries]
+        body = trace_body(forms)
+        changed = [carry.meet(out) for carry, out in zip(carries, body.outputs)]
+        if not any(changed):
+            return [c.start(x) for c, x in zip(carries, initial)], forms, body
+        for carry, x in zip(carries, initial):
+            if carry.drift is not None and carry.form.tree is None:
+                # Fail here, before the body fails less clearly on a plain carry.
+                trace(lambda y, carry=carry: [carry.start(y)], forms_of([x]))
+
+
+@handles("while", always=True)
+def while_loop(op: Operation) -> list[Any]:
+    test, step = op.params["cond_jaxpr"], op.params["body_jaxpr"]
+    counts = op.params["cond_nconsts"], op.params["body_nconsts"]
+    test_consts, step_consts, initial = split(op.items, *counts)
+    (verdict,) = test.out_avals
+
+    def allowed(form: Form) -> bool:
+        # Under `vmap` the loop selects on each leaf's leading axes.
+        if not verdict.ndim:
+            return True
+        check = lambda x: [x] if is_batched(x, verdict.ndim) else []
+        return bool(trace(check, [form]).outputs)
+
+    initial, forms, body = _settle(
+        "while_loop",
+        initial,
+        step.out_avals,
+        lambda forms: retrace(op.scope, step, [*forms_of(step_consts), *forms]),
+        allowed,
+    )
+    body = conform(body, forms)
+    cond = retrace(op.scope, test, [*forms_of(test_consts), *forms])
+    cond = conform(cond, [Form.plain(verdict)])
+    test_leaves = [*cond.consts, *leaves_of(test_consts)]
+    step_leaves = [*body.consts, *leaves_of(step_consts)]
+    leaves = op.bind(
+        *test_leaves,
+        *step_leaves,
+        *leaves_of(initial),
+        cond_jaxpr=cond.jaxpr,
+        body_jaxpr=body.jaxpr,
+        cond_nconsts=len(test_leaves),
+        body_nconsts=len(step_leaves),
+    )
+    return build(forms, leaves)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sliced:
+    """One of a scan's `xs`.
+
+    Attributes:
+        form: The form of one slice.
+        leaves: Each with the scanned axis first, unless it is shared.
+        shared: Which leaves every slice has whole.
+    """
+
+    form: Form
+    leaves: list[Any]
+    shared: list[bool]
+
+
+def _slice(x: Any, aval: Any, slice_aval: Any) -> _Sliced:
+    if is_value(x) and (axes := axes_of(x, 0)) is not None:
+        leaves = [
+            leaf if axis is None else jnp.moveaxis(leaf, axis, 0)
+            for leaf, axis in zip(leaves_of([x]), axes)
+        ]
+        avals = [
+            t if axis is None else _compat.mapped_aval(aval.shape[0], 0, t)
+            for t, axis in zip(map(_compat.typeof, leaves), axes)
+        ]
+        if form := reshaped_form(Form.of(x), avals, slice_aval.shape):
+            return _Sliced(form, leaves, [axis is None for axis in axes])
+    array = dense(x, aval)
+    return _Sliced(Form.plain(slice_aval, Form.of(array).fact), [array], [False])
+
+
+@handles("scan", always=True)
+def scan(op: Operation) -> list[Any]:
+    step, length = op.params["jaxpr"], op.params["length"]
+    num_consts, num_carry = _compat.scan_counts(op.params)
+    consts, initial, xs = split(op.items, num_consts, num_carry)
+    start = num_consts + num_carry
+    xs = list(map(_slice, xs, op.avals[start:], step.in_avals[start:]))
+    slices = [x.form for x in xs]
+
+    initial, forms, body = _settle(
+        "scan",
+        initial,
+        step.out_avals,
+        lambda forms: retrace(op.scope, step, [*forms_of(consts), *forms, *slices]),
+    )
+    ys, stacks = [], []
+    for form, aval in zip(body.outputs[num_carry:], step.out_avals[num_carry:]):
+        stacked = stacked_form(form, length) if is_custom(form.skeleton()) else None
+        ys.append(form if stacked else Form.plain(aval, form.fact))
+        stacks.append(stacked or ys[-1])
+    body = conform(body, [*forms, *ys])
+
+    # Leaves that all slices share go to the front, as constants.
+    fixed, carried = [*body.consts, *leaves_of(consts)], leaves_of(initial)
+    pairs = [pair for x in xs for pair in zip(x.leaves, x.shared)]
+    shared = [leaf for leaf, flag in pairs if flag]
+    jaxpr = body.jaxpr
+    if shared:
+        mask = [False] * (len(fixed) + len(carried)) + [flag for _, flag in pairs]
+        jaxpr = _compat.move_to_front(jaxpr, mask)
+    params = _compat.scan_params(op.params, jaxpr, len(shared + fixed), len(carried))
+    scanned = [leaf for leaf, flag in pairs if not flag]
+    leaves = op.bind(*shared, *fixed, *carried, *scanned, **params)
+    return build([*forms, *stacks], leaves)

@@ -1,0 +1,147 @@
+"""Putting a Value on the running trace, from inside any JAX transformation."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, batching, mlir
+
+from . import _compat
+from ._axes import stacked_form
+from ._checks import aval_of, check_nesting
+from ._context import LIFTING
+from ._forms import Form, leaves_of
+from ._lazy import force
+from ._trace import Operation, handles
+from ._value import Value, is_entrywise, is_static, is_value, materialise
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recipe:
+    """How `lift_p` makes a Value of its operands.
+
+    Attributes:
+        entrywise: Whether the Value is one leaf of its own shape.
+        batches: For each `vmap` around it, innermost first, the size and which
+            operands have that axis.
+    """
+
+    form: Form
+    aval: Any
+    entrywise: bool
+    batches: tuple[tuple[int, tuple[bool, ...]], ...] = ()
+
+    def __repr__(self) -> str:
+        return str(self.form)
+
+    def dense(self, *leaves: Any) -> Any:
+        """The Value's plain array."""
+        fn = lambda *xs: materialise(self.form.build(xs))
+        for size, flags in self.batches:
+            fn = jax.vmap(
+                fn, tuple(0 if flag else None for flag in flags), axis_size=size
+            )
+        return fn(*leaves)
+
+
+# Staged like any primitive, so it reaches the trace from inside jit, scan or grad.
+lift_p = _compat.Primitive("quax_lift")
+lift_p.def_abstract_eval(lambda *_, recipe: recipe.aval)
+# Where no trace sees it, as in a reducer's body, the Value is materialised.
+lift_p.def_impl(lambda *leaves, recipe: recipe.dense(*leaves))
+mlir.register_lowering(lift_p, mlir.lower_fun(lift_p.impl, multiple_results=False))
+
+
+def _lift_jvp(leaves: Any, tangents: Any, *, recipe: _Recipe) -> tuple[Any, Any]:
+    out = lift_p.bind(*leaves, recipe=recipe)
+    if recipe.entrywise:
+        # Written as a product, which JAX can transpose, and which carries any unit.
+        return out, tangents[0] * lift_p.bind(jnp.ones_like(leaves[0]), recipe=recipe)
+    tangents = tuple(map(ad.instantiate_zeros, tangents))
+    return out, jax.jvp(recipe.dense, tuple(leaves), tangents)[1]
+
+
+def _lift_batch(leaves: Any, axes: Any, *, recipe: _Recipe) -> tuple[Any, int]:
+    size = next(x.shape[axis] for x, axis in zip(leaves, axes) if axis is not None)
+    leaves = [x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(leaves, axes)]
+    recipe = dataclasses.replace(
+        recipe,
+        aval=_compat.unmapped_aval(size, 0, recipe.aval),
+        batches=(*recipe.batches, (size, tuple(axis is not None for axis in axes))),
+    )
+    return lift_p.bind(*leaves, recipe=recipe), 0
+
+
+ad.primitive_jvps[lift_p] = _lift_jvp
+batching.primitive_batchers[lift_p] = _lift_batch
+
+
+@handles(lift_p, always=True)
+def _rebuild(op: Operation) -> Any:
+    recipe, items = op.params["recipe"], list(map(force, op.items))
+    nested, outer_held = any(map(is_value, items)), op.scope.outer_held
+    if not nested and outer_held is not None and recipe.form.kind not in outer_held:
+        return NotImplemented  # It belongs with the Values of the enclosing call.
+    value = _stacked(recipe, items) if recipe.batches else recipe.form.build(items)
+    if nested and is_value(value):
+        check_nesting(value)
+    return [value]
+
+
+def _stacked(recipe: _Recipe, items: Sequence[Any]) -> Any:
+    if recipe.entrywise and is_value(items[0]):
+        stale = recipe.form.build(items)
+        return stale.with_shape(recipe.aval.shape)
+    form, leaves = recipe.form, list(items)
+    for position, (size, _) in enumerate(recipe.batches):
+        if (form := stacked_form(form, size)) is None:
+            return recipe.dense(*items)
+        # Give every leaf this axis, behind those of the outer batches that it has.
+        for i, flag in enumerate(recipe.batches[position][1]):
+            if not flag:
+                axis = sum(flags[i] for _, flags in recipe.batches[position + 1 :])
+                shape = list(jnp.shape(leaves[i]))
+                shape.insert(axis, size)
+                leaves[i] = jnp.broadcast_to(jnp.expand_dims(leaves[i], axis), shape)
+    return form.build(leaves)
+
+
+def lift(tree: T) -> T:
+    """Inside quaxified code, disguise every Value in a pytree as an array.
+
+    Operators and `jax.numpy` do this for a Value that is closed over or built
+    there. Call it for a loop's initial carry, a branch's result, an operand of a
+    `jax.lax` function, or an argument of an inner `grad`. Outside quaxified code,
+    and inside a rule, it changes nothing.
+
+    Example:
+        >>> import jax, quax
+        >>> from quax.examples.unitful import Unitful, meters
+        >>> def walk(step):
+        ...     start = quax.lift(Unitful(1.0, meters))
+        ...     return jax.lax.fori_loop(0, 3, lambda i, x: x + step, start)
+        >>> float(quax.quaxify(walk)(Unitful(2.0, meters)).array)
+        7.0
+    """
+    if is_static(tree) and jax.tree_util.all_leaves([tree]):
+        raise TypeError(
+            f"`quax.lift` takes a Value, an array or a pytree, not {type(tree).__name__}."
+        )
+    if (held := LIFTING.value) is None:
+        return tree
+    return jax.tree.map(
+        lambda x: lift_value(x) if is_value(x) and type(x) not in held else x,
+        tree,
+        is_leaf=is_value,
+    )
+
+
+def lift_value(value: Value) -> Any:
+    """Bind one Value's leaves to the primitive that the trace turns back into it."""
+    recipe = _Recipe(Form.of(value).knowing(None), aval_of(value), is_entrywise(value))
+    with _compat.constant_folding(False):
+        return lift_p.bind(*leaves_of([value]), recipe=recipe)

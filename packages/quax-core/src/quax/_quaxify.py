@@ -1,0 +1,151 @@
+"""The `quaxify` transformation."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+
+from ._context import LIFTING, setting
+from ._lazy import force
+from ._lift import lift_value
+from ._trace import QuaxTrace, Scope, running
+from ._tracer import QuaxTracer
+from ._value import Value, is_lifting, is_value
+from ._watch import note_quaxify
+
+
+class _Quaxified(eqx.Module):
+    fn: Callable[..., Any]
+    filter_spec: Any = eqx.field(static=True)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.fn
+
+    def __hash__(self) -> int:
+        return hash(self.fn)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else eqx.Partial(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        note_quaxify()
+        return call(self.fn, args, kwargs, self.filter_spec)
+
+
+def quaxify(fn: Callable[..., Any], filter_spec: Any = True) -> Callable[..., Any]:
+    """Make a JAX function accept Values wherever it accepts arrays.
+
+    Every Value in `(fn, args, kwargs)` is disguised as an array while `fn` runs, and
+    each primitive is dispatched on its operands' types. As under `jax.jit`, `fn`
+    gets rebuilt copies of its pytree arguments.
+
+    Args:
+        fn: Any callable, which may itself be a pytree that holds Values.
+        filter_spec: Which Values this call takes: a prefix of `(fn, args, kwargs)`,
+            as for `equinox.partition`. The others are passed on as they are, for a
+            nested `quaxify` to take.
+
+    Returns:
+        A pytree that is called like `fn`, and returns Values in place of arrays.
+
+    Example:
+        >>> import quax
+        >>> from quax.examples.unitful import Unitful, meters, seconds
+        >>> speed = quax.quaxify(lambda distance, time: distance / time)
+        >>> speed(Unitful(6.0, meters), Unitful(2.0, seconds)).units
+        {m: 1, s: -1}
+    """
+    if not callable(fn):
+        raise TypeError(f"`quaxify` takes a function, not {type(fn).__name__}.")
+    return eqx.module_update_wrapper(_Quaxified(fn, filter_spec))
+
+
+def call(fn: Any, args: Any, kwargs: Any, filter_spec: Any = True) -> Any:
+    """`quaxify(fn, filter_spec)(*args, **kwargs)`, without building the wrapper."""
+    leaves, tree = jax.tree.flatten((fn, args, kwargs), is_leaf=is_value)
+    taken = [is_value(x) for x in leaves]
+    held: frozenset[type] = frozenset()
+    if filter_spec is not True:
+        chosen = _selected(leaves, tree, filter_spec)
+        held = frozenset(
+            type(x) for x, t, c in zip(leaves, taken, chosen) if t and not c
+        )
+        taken = [t and c for t, c in zip(taken, chosen)]
+
+    if (outer_held := LIFTING.value) is not None:
+        # Values with our operators go to the running trace, where they can meet its
+        # others as equals instead of taking them for plain arrays.
+        for i, x in enumerate(leaves):
+            if taken[i] and type(x)._joins_nested_calls and is_lifting(x):
+                leaves[i], taken[i] = lift_value(x), False
+        if not any(taken) and held <= outer_held:
+            fn, args, kwargs = jax.tree.unflatten(tree, leaves)
+            return fn(*args, **kwargs)
+        own = {type(x) for x, flag in zip(leaves, taken) if flag}
+        outer_held |= own
+
+    scope = running(Scope(held, outer_held))
+    trace = scope.trace
+    leaves = [trace.wrap(x) if flag else x for x, flag in zip(leaves, taken)]
+    with scope:
+        # Rebuilt under the trace: Flax's variables remember where they were made.
+        fn, args, kwargs = jax.tree.unflatten(tree, leaves)
+        try:
+            out = fn(*args, **kwargs)
+        except (TypeError, ValueError) as error:
+            _suggest_lift(error)
+            raise
+    if type(out) is QuaxTracer:
+        return trace.unwrap(out)
+    with setting(LIFTING, None):
+        return jax.tree.map(functools.partial(_reveal, trace), out, is_leaf=is_value)
+
+
+def _selected(leaves: list[Any], tree: Any, filter_spec: Any) -> list[bool]:
+    """Which leaves a filter spec selects."""
+
+    def decide(spec: Any, subtree: Any) -> list[bool]:
+        if not isinstance(spec, bool) and not callable(spec):
+            raise TypeError(
+                f"Each leaf of `filter_spec` must be a bool or a function, not {spec!r}."
+            )
+        found = [leaves[i] for i in jax.tree.leaves(subtree)]
+        return [spec if isinstance(spec, bool) else bool(spec(x)) for x in found]
+
+    specs, prefix = jax.tree.flatten(filter_spec)
+    try:
+        subtrees = prefix.flatten_up_to(jax.tree.unflatten(tree, range(len(leaves))))
+    except ValueError as error:
+        raise ValueError(
+            "`filter_spec` must be a prefix of `(fn, args, kwargs)`, such as "
+            "`(False, (True, False), False)` to take the first of two arguments."
+        ) from error
+    return [flag for pair in zip(specs, subtrees) for flag in decide(*pair)]
+
+
+def _reveal(trace: QuaxTrace, x: Any) -> Any:
+    return trace.absorb(x) if is_value(x) else force(trace.unwrap(x))
+
+
+def _suggest_lift(error: Exception) -> None:
+    """Explain JAX's complaint about a Value that never joined the trace."""
+    if any("quax" in note.lower() for note in getattr(error, "__notes__", ())):
+        return
+    text, pending = str(error), [Value]
+    while pending:
+        kind = pending.pop()
+        pending += kind.__subclasses__()
+        if (
+            "__jax_array__" in text
+            or f"{kind.__name__}(" in text
+            or f".{kind.__name__}'" in text
+        ):
+            error.add_note(
+                "A Value that is closed over or built in quaxified code must go "
+                "through `quax.lift` to be a loop's initial carry, a branch's result, "
+                "an operand of a `jax.lax` function or an argument of `grad`."
+            )
+            return

@@ -1,0 +1,212 @@
+"""Tangents and cotangents of leaves, to and from the ones that a rule works with."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import _compat
+from ._compat import SymbolicZero
+from ._facts import FILLS, ZERO, forget, known, remember
+from ._forms import Form, build, forms_of, group, leaves_of
+from ._join import try_convert
+from ._lazy import LazyFill, fill, force, is_custom
+from ._retrace import Recent, trace
+from ._trace import Scope, dense, run
+from ._value import Value, is_entrywise, materialise
+
+_capable = Recent(256)
+
+
+def is_zero(tangent: Any) -> bool:
+    """Whether a tangent is symbolically zero, or is that of an integer."""
+    if type(tangent) in (SymbolicZero, _compat.Zero) or tangent is None:
+        return True
+    return getattr(tangent, "dtype", None) == jax.dtypes.float0
+
+
+def is_inexact(aval: Any) -> bool:
+    """Whether a value of this type can have a tangent."""
+    return not hasattr(aval, "dtype") or jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def zero_tangent(aval: Any) -> Any:
+    """An array of zeros for a tangent, as a fill."""
+    aval = aval.to_tangent_aval()
+    if getattr(aval, "dtype", None) == jax.dtypes.float0:
+        return np.zeros(aval.shape, jax.dtypes.float0)
+    if not isinstance(aval, _compat.ShapedArray) or not aval.sharding.mesh.empty:
+        return remember(_compat.zeros_like_aval(aval), ZERO)
+    scalar = _compat.zeros_like_aval(aval.update(shape=(), sharding=None))
+    return fill(remember(scalar, ZERO), aval.shape)
+
+
+def to_tangent(
+    primal: Any, aval: Any, leaves: Sequence[Any], *, symbolic: bool, cotangent: bool
+) -> Any:
+    """What the (co)tangents of a primal's leaves mean to a derivative rule.
+
+    For a cotangent, a plain primal may be given as `None`.
+    """
+    zero = all(map(is_zero, leaves))
+    if zero and symbolic:
+        return SymbolicZero(aval.to_tangent_aval())
+    if zero and not (is_custom(primal) and is_inexact(aval) and _has_own_zero(primal)):
+        return zero_tangent(aval)
+    if is_custom(primal):
+        form = Form.of(primal)
+        leaves = [
+            force(zero_tangent(leaf_aval)) if is_zero(leaf) else leaf
+            for leaf, leaf_aval in zip(leaves, form.avals)
+        ]
+        parts = form.knowing(None).build(leaves)
+        tangent = type(primal).to_tangent(primal, parts, cotangent=cotangent)
+    elif type(primal) is LazyFill:
+        tangent = fill(leaves[0], aval.shape)
+    else:
+        (tangent,) = leaves
+    if zero:
+        return remember(tangent, ZERO)
+    # What derives from literals alone has no tangent but a fill.
+    constant = not cotangent and isinstance(known(primal), frozenset)
+    return remember(tangent, FILLS) if constant else tangent
+
+
+def _has_own_zero(value: Value) -> bool:
+    """Whether a zero tangent of this Value is a Value too, and costs no dense one."""
+    return type(value).to_tangent is not Value.to_tangent or is_entrywise(value)
+
+
+def from_tangent(primal: Any, tangent: Any, *, cotangent: bool) -> list[Any]:
+    """A rule's (co)tangent as those of the primal's leaves, with `None` for zero."""
+    if not is_custom(primal):
+        return [None if is_zero_item(tangent) else materialise(force(tangent))]
+    form = Form.of(primal)
+    if is_zero_item(tangent):
+        return [None] * len(form.avals)
+    result = type(primal).from_tangent(primal, force(tangent), cotangent=cotangent)
+    leaves = leaves_of([result])
+    shapes = [np.shape(leaf) for leaf in leaves]
+    if shapes != [getattr(aval, "shape", ()) for aval in form.avals]:
+        raise TypeError(
+            f"{type(primal).__name__}.from_tangent must give leaves shaped like those "
+            f"of {form}, but gave {shapes}."
+        )
+    return [x if is_inexact(aval) else None for x, aval in zip(leaves, form.avals)]
+
+
+def is_zero_item(tangent: Any) -> bool:
+    """Whether a rule's (co)tangent is known to be zero."""
+    return (not isinstance(tangent, Value) and is_zero(tangent)) or known(
+        tangent
+    ) == ZERO
+
+
+def can_leave_rule(value: Value) -> bool:
+    """Whether a Value may be the output of a function with a custom derivative."""
+    if type(value).to_tangent is Value.to_tangent:
+        return is_entrywise(value)
+
+    def ask(primal: Value) -> list[Any]:
+        zeros = [force(zero_tangent(aval)) for aval in form.avals]
+        answer = type(primal).to_tangent(primal, form.build(zeros), cotangent=True)
+        return [] if answer is NotImplemented else [0]
+
+    form = Form.of(value).knowing(None)
+    return _capable.get(form, lambda: bool(trace(ask, [form]).outputs))
+
+
+class Boundary:
+    """The inputs and outputs of a function with custom derivatives, as leaves.
+
+    JAX may trace the function, its rules, or first the one and then the others.
+    Whichever runs first fixes the forms of the outputs, and the rest are converted.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        items: Sequence[Any],
+        avals: Sequence[Any],
+        keeps: Callable[[Value], bool] = can_leave_rule,
+    ) -> None:
+        self.scope = scope
+        self.inputs = forms_of(items)
+        self.avals = tuple(avals)
+        self.outputs: tuple[Form, ...] = ()
+        self.out_avals: tuple[Any, ...] | None = None
+        self._keeps = keeps
+
+    def call(
+        self, fn: Callable[..., Sequence[Any]], leaves: Sequence[Any]
+    ) -> list[Any]:
+        """Run a function of the inputs, from leaves to leaves."""
+        outs, avals = run(self.scope, fn, build(self.inputs, leaves), self.avals)
+        return leaves_of(self.leave(outs, avals))
+
+    def leave(self, outs: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
+        """Convert primal outputs to the forms in which they leave the function."""
+        if self.out_avals is not None:
+            return list(map(_cast, outs, self.outputs))
+        outs = [
+            x if is_custom(x) and self._keeps(x) else dense(x, aval)
+            for x, aval in zip(outs, avals)
+        ]
+        # A rule may give a fill any tangent, unless nothing can be perturbed.
+        constant = all(
+            isinstance(form.fact, frozenset) or not is_inexact(aval)
+            for form, aval in zip(self.inputs, self.avals)
+        )
+        forms = forms_of(outs)
+        self.outputs = forms if constant else tuple(f.knowing(None) for f in forms)
+        self.out_avals = tuple(
+            _compat.typeof(x) if not is_custom(x) else aval
+            for x, aval in zip(outs, avals)
+        )
+        return outs
+
+    def results(self, leaves: Sequence[Any]) -> list[Any]:
+        """The outputs that have these leaves, knowing no more than their forms do."""
+        for leaf in leaves:
+            forget(leaf)
+        return build(self.outputs, leaves)
+
+    def push_forward(
+        self,
+        rule: Callable[..., Sequence[Any]],
+        leaves: Sequence[Any],
+        tangents: Sequence[Any],
+        *,
+        symbolic: bool,
+    ) -> tuple[list[Any], list[Any]]:
+        """Run a flat JVP rule, from leaves to leaves, with `None` for zero."""
+        primals = build(self.inputs, leaves)
+        meant = [
+            to_tangent(x, aval, part, symbolic=symbolic, cotangent=False)
+            for x, aval, part in zip(primals, self.avals, group(self.inputs, tangents))
+        ]
+        types = [*self.avals, *(aval.to_tangent_aval() for aval in self.avals)]
+        outs, avals = run(self.scope, rule, [*primals, *meant], types)
+        half = len(outs) // 2
+        primals_out = self.leave(outs[:half], avals[:half])
+        tangents_out = [
+            leaf
+            for primal, tangent in zip(primals_out, outs[half:])
+            for leaf in from_tangent(primal, tangent, cotangent=False)
+        ]
+        return leaves_of(primals_out), tangents_out
+
+
+def _cast(x: Any, form: Form) -> Any:
+    """Convert a rule's primal output to the form that the function gave it."""
+    if (converted := try_convert(x, form)) is not NotImplemented:
+        return converted
+    like = form.stand_in()
+    if is_entrywise(like):
+        return type(like).from_tangent(like, force(x), cotangent=False)
+    raise TypeError(
+        f"A function with a custom derivative returned {form}, but its rule computed "
+        f"{Form.of(x)} for the same output. Have the rule call the function."
+    )

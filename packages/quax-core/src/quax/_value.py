@@ -1,0 +1,322 @@
+"""The base classes of custom array-like values, and their optional hooks."""
+
+import abc
+import functools
+import math
+from collections.abc import Callable, Sequence
+from types import NotImplementedType
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from . import _compat
+from ._context import LIFTING
+from ._watch import watched
+
+
+class Value(eqx.Module):
+    """Something that `quaxify` can disguise as a JAX value.
+
+    A subclass defines `aval` and `materialise`, and gives meaning to primitives
+    with `quax.register`. Every other method here is an optional hook.
+
+    Attributes:
+        is_dense: Set this on a class that only labels an array which it stores
+            whole. Where no rule names it, it then acts as that array, before any
+            other operand falls back, and `explain` and `strict` say nothing.
+    """
+
+    is_dense: ClassVar[bool] = False
+    _joins_nested_calls: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # A rule may call `materialise` itself; `explain` and `strict` must see that.
+        if callable(method := vars(cls).get("materialise")):
+
+            @functools.wraps(method)
+            def materialise(self: Value, *args: Any, **kwargs: Any) -> Any:
+                return watched(self, lambda: method(self, *args, **kwargs))
+
+            cls.materialise = materialise
+
+    @abc.abstractmethod
+    def aval(self) -> _compat.AbstractValue:
+        """The abstract value that JAX sees in this one's place.
+
+        It must be pure: Quax reads it once, when it builds the tracer. A stored
+        shape that it uses must be a static field.
+        """
+
+    @abc.abstractmethod
+    def materialise(self) -> Any:
+        """The plain array that this stands for, used when no rule applies.
+
+        Raise instead if dropping the type would lose something, such as a unit.
+        """
+
+    @staticmethod
+    def default(
+        primitive: _compat.Primitive,
+        values: Sequence["ArrayLike | Value"],
+        params: dict[str, Any],
+    ) -> Any:
+        """Apply a primitive for which no rule matches.
+
+        Override this to handle every primitive in one place. At most one type
+        among the operands may do so. Returning `NotImplemented` does what this
+        method does: materialise every operand and bind the primitive.
+        """
+        return primitive.bind(*map(materialise, values), **params)
+
+    def join(self, other: "ArrayLike | Value") -> tuple[Any, Any] | NotImplementedType:
+        """Convert two values that meet at a branch or a carry to one structure.
+
+        Called when their tree structures or leaf shapes differ. The structure must
+        not depend on which of the two is `self`, and the data of each result may
+        depend only on its own input, since the other may be a stand-in.
+
+        Returns:
+            `self` and `other`, both converted; or `NotImplemented`, to try the
+            other's hook and then materialise both.
+        """
+        del other
+        return NotImplemented
+
+    def leaf_axes(self, axis: int) -> tuple[int | None, ...] | NotImplementedType:
+        """Say which axis of each leaf runs along one of this value's axes.
+
+        Quax asks in order to slice, stack or shard a value: for scan's `xs` and
+        `ys`, `shard_map` and shardings. The default knows the answer only where
+        every leaf has the value's own shape.
+
+        Returns:
+            An entry for each of `jax.tree.leaves(self)`: its axis, or `None` if
+            all slices share that leaf. `NotImplemented` materialises the value.
+        """
+        parts = children(self)
+        shape = getattr(self.aval(), "shape", None)
+        arrays = [part for part in parts if not is_static(part)]
+        if not arrays or any(_shape(part) != shape for part in arrays):
+            return NotImplemented
+        axes: list[int | None] = []
+        for part in parts:
+            if not isinstance(part, Value):
+                axes.append(None if is_static(part) else axis)
+            elif (inner := part.leaf_axes(axis)) is NotImplemented:
+                return NotImplemented
+            else:
+                axes.extend(inner)
+        return tuple(axes)
+
+    def with_shape(self, shape: tuple[int, ...]) -> Self | NotImplementedType:
+        """Mend static fields after Quax has sliced, stacked or sharded the leaves.
+
+        `shape` has one axis fewer after slicing off the leading axis, one more
+        after stacking (which adds a leading axis to every leaf), and as many after
+        sharding. Until this returns, `self.aval()` may be stale.
+
+        Returns:
+            The same leaves in a value of this shape. `NotImplemented`, or any
+            other shape, materialises the original value.
+        """
+        parts = [
+            part.with_shape(shape) if isinstance(part, Value) else part
+            for part in children(self)
+        ]
+        if any(part is NotImplemented for part in parts):
+            return NotImplemented
+        return _with_children(self, parts)
+
+    def to_tangent(self, leaves: Self, *, cotangent: bool) -> Any:
+        """Say what the tangents, or cotangents, of this value's leaves mean.
+
+        Quax asks at a custom derivative rule when `grad` or `jvp` is outside
+        `quaxify`: for the tangents of its inputs and the cotangents of its outputs.
+        By default a type with one leaf of its own shape is its own tangent. For any
+        other, a tangent is the derivative of `materialise`.
+
+        Args:
+            leaves: Structured like `self`, holding each leaf's (co)tangent.
+            cotangent: Whether they are cotangents.
+
+        Returns:
+            An array or a Value. For cotangents, `NotImplemented` makes Quax
+            materialise this value wherever such a rule returns it.
+        """
+        if is_entrywise(self):
+            return leaves
+        if cotangent:
+            return NotImplemented
+        dense, primals = _dense_form(self)
+        return jax.jvp(dense, (primals,), (_inexact_part(leaves),))[1]
+
+    def from_tangent(self, tangent: "ArrayLike | Value", *, cotangent: bool) -> Self:
+        """Turn a tangent, or cotangent, of this value into those of its leaves.
+
+        The reverse of `to_tangent`, asked for the tangents of a rule's outputs and
+        the cotangents of its inputs. `tangent` is whatever the rule computed: a
+        plain array, or a Value of any structure.
+
+        Returns:
+            A value structured like `self`. Its integer leaves are ignored.
+        """
+        if is_entrywise(self):
+            leaf = _entries(self, tangent, relabel=cotangent)
+            return jax.tree.map(lambda x: x if is_static(x) else leaf, self)
+        if not cotangent:
+            raise NotImplementedError(
+                f"{type(self).__name__} overrides `to_tangent` for cotangents, so it "
+                "must override `from_tangent` for tangents too."
+            )
+        dense, primals = _dense_form(self)
+        (leaves,) = jax.vjp(dense, primals)[1](materialise(tangent))
+        return eqx.combine(leaves, self)
+
+
+class ArrayValue(Value):
+    """A `Value` that looks like an array: its `aval` is a `jax.core.ShapedArray`."""
+
+    @abc.abstractmethod
+    def aval(self) -> _compat.ShapedArray:
+        """The shape and dtype of the array that this stands for."""
+
+    # `type(self).aval` skips the bound-method Module that Equinox would build.
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the array that this stands for."""
+        return type(self).aval(self).shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the array that this stands for."""
+        return type(self).aval(self).dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of entries."""
+        return math.prod(self.shape)
+
+    @property
+    def __jax_array__(self) -> Callable[[], jax.Array]:
+        # Absent outside quaxified code, where Equinox would take us for an array.
+        if LIFTING.value is None or not is_lifting(self):
+            raise AttributeError("__jax_array__")
+        from ._lift import lift
+
+        return functools.partial(lift, self)
+
+    @classmethod
+    def _lifts_implicitly(cls) -> bool:
+        # A type with operators of its own expects them to be the ones that run.
+        return not (hasattr(cls, "__add__") or hasattr(cls, "__mul__"))
+
+
+def is_lifting(value: Value) -> bool:
+    """Whether operators and `jax.numpy` would put this value on a running trace.
+
+    That is so inside quaxified code, but not inside a rule, nor for a type that
+    `filter_spec` holds back or that defines operators without `quax.Operators`.
+    """
+    held = LIFTING.value
+    return (
+        held is not None
+        and type(value) not in held
+        and isinstance(value, ArrayValue)
+        and type(value)._lifts_implicitly()
+    )
+
+
+def materialise(x: "ArrayLike | Value") -> Any:
+    """The plain array that a Value stands for; an array is returned as it is."""
+    while isinstance(value := x, Value):
+        x = watched(value, functools.partial(type(value).materialise, value))
+        if x is value or not (isinstance(x, Value) or _compat.valid_jaxtype(x)):
+            raise TypeError(
+                f"{type(value).__name__}.materialise() returned {type(x).__name__}. "
+                "It must return an array, or raise to refuse."
+            )
+    return x
+
+
+def is_value(x: Any) -> bool:
+    """Whether a node of a pytree is a Value."""
+    return Value in type(x).__mro__
+
+
+def is_static(leaf: Any) -> bool:
+    """Whether a leaf is something, like a string, that JAX cannot trace."""
+    if isinstance(leaf, _TRACEABLE):
+        return False
+    return not _compat.valid_jaxtype(leaf)
+
+
+_TRACEABLE = (_compat.Tracer, jax.Array, np.ndarray, Value, jax.ShapeDtypeStruct)
+
+
+def children(value: Value) -> list[Any]:
+    """A value's leaves, with nested Values left whole."""
+    return jax.tree.leaves(value, is_leaf=lambda x: x is not value and is_value(x))
+
+
+def _with_children(value: Value, parts: Sequence[Any]) -> Any:
+    tree = jax.tree.structure(value, is_leaf=lambda x: x is not value and is_value(x))
+    return jax.tree.unflatten(tree, parts)
+
+
+def _shape(x: Any) -> tuple[int, ...] | None:
+    aval = x.aval() if isinstance(x, Value) else _compat.typeof(x)
+    return getattr(aval, "shape", None)
+
+
+def is_entrywise(value: Value) -> bool:
+    """Whether a value is one leaf of its own shape and dtype, however wrapped."""
+    parts = [part for part in children(value) if not is_static(part)]
+    if len(parts) != 1:
+        return False
+    (part,) = parts
+    if isinstance(part, Value):
+        return is_entrywise(part) and _same_type(part.aval(), value.aval())
+    return _same_type(_compat.typeof(part), value.aval())
+
+
+def _same_type(a: Any, b: Any) -> bool:
+    shaped = isinstance(a, _compat.ShapedArray) and isinstance(b, _compat.ShapedArray)
+    return shaped and a.shape == b.shape and a.dtype == b.dtype
+
+
+def _entries(primal: Value, tangent: Any, *, relabel: bool) -> Any:
+    """The one leaf of an entrywise primal's (co)tangent."""
+    if not isinstance(tangent, Value) or not is_entrywise(tangent):
+        return materialise(tangent)
+    (leaf,) = [x for x in jax.tree.leaves(tangent) if not is_static(x)]
+    if jax.tree.structure(tangent) == jax.tree.structure(primal):
+        return leaf
+    try:
+        return materialise(tangent)
+    except Exception:
+        # A gradient wears its primal's metadata, whatever the rule computed.
+        if relabel and type(tangent) is type(primal):
+            return leaf
+        raise
+
+
+def _inexact_part(value: Value) -> Any:
+    def is_inexact(x: Any) -> bool:
+        return not is_static(x) and jnp.issubdtype(jnp.result_type(x), jnp.inexact)
+
+    return eqx.filter(value, is_inexact)
+
+
+def _dense_form(value: Value) -> tuple[Callable[[Any], Any], Any]:
+    """`materialise` as a function of the differentiable leaves, and those leaves."""
+    return lambda part: materialise(eqx.combine(part, value)), _inexact_part(value)

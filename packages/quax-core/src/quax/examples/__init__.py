@@ -1,0 +1,1 @@
+"""Small, complete types to read, and to test the core with."""

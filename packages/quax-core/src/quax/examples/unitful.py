@@ -1,0 +1,193 @@
+"""`Unitful`: an array with physical dimensions, and a type that refuses to materialise.
+
+It uses no hook but the one for cotangents, so it shows each of Quax's edges. For
+real work with units, use `quax_units`.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+import quax
+
+__all__ = ["Dimension", "Unitful", "kilograms", "meters", "seconds"]
+
+
+class Dimension:
+    """A base dimension. Two with the same name are the same."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Dimension) and self.name == other.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+kilograms = Dimension("kg")
+meters = Dimension("m")
+seconds = Dimension("s")
+
+Units = Mapping[Dimension, float]
+
+
+def _normalised(units: Dimension | Units) -> dict[Dimension, float]:
+    if isinstance(units, Dimension):
+        return {units: 1}
+    return {d: int(p) if p == int(p) else p for d, p in units.items() if p != 0}
+
+
+class Unitful(quax.Operators, quax.ArrayValue):
+    """An array with units.
+
+    Attributes:
+        array: The magnitudes.
+        units: The power of each dimension. A lone `Dimension` means power one.
+    """
+
+    array: jax.Array
+    units: dict[Dimension, float] = eqx.field(static=True)
+
+    def __init__(self, array: ArrayLike, units: Dimension | Units) -> None:
+        self.array = (
+            array if isinstance(array, jax.Array | quax.Value) else jnp.asarray(array)
+        )  # pyright: ignore[reportAttributeAccessIssue]
+        self.units = _normalised(units)
+
+    def __check_init__(self) -> None:
+        if isinstance(self.array, Unitful):
+            raise TypeError("A Unitful cannot hold another; multiply the two instead.")
+
+    def aval(self) -> jax.core.ShapedArray:
+        array = self.array
+        return array.aval() if isinstance(array, quax.ArrayValue) else jax.typeof(array)
+
+    def materialise(self) -> NoReturn:
+        raise ValueError("Refusing to materialise Unitful array.")
+
+    # A backward rule is dimensionally sound only on cotangents in inverse units.
+    def to_tangent(self, leaves: Self, *, cotangent: bool) -> "Unitful":
+        return Unitful(leaves.array, _power(self.units, -1 if cotangent else 1))
+
+    def from_tangent(self, tangent: Any, *, cotangent: bool) -> "Unitful":
+        if not cotangent:
+            _same_units("a tangent", self, tangent)
+        return Unitful(_array(tangent), self.units)
+
+
+Operand = Unitful | ArrayLike
+
+
+def _array(x: Operand) -> Any:
+    return x.array if isinstance(x, Unitful) else x
+
+
+def _units(x: Operand) -> Units:
+    return x.units if isinstance(x, Unitful) else {}
+
+
+def _power(units: Units, exponent: float) -> Units:
+    return {dimension: power * exponent for dimension, power in units.items()}
+
+
+def _same_units(name: str, first: Operand, *others: Operand) -> Units:
+    for other in others:
+        if _units(other) != _units(first):
+            raise ValueError(
+                f"Cannot combine units {_units(first)} and {_units(other)} in {name}."
+            )
+    return _units(first)
+
+
+def _rules(*names: str) -> Callable[[Callable[..., Any]], None]:
+    """Register one rule, which takes the primitive first, for several primitives."""
+
+    def register(make: Callable[..., Any]) -> None:
+        for primitive in filter(None, map(quax.primitive, names)):
+            quax.register(primitive)(make(primitive))
+
+    return register
+
+
+@_rules(
+    "abs", "broadcast_in_dim", "convert_element_type", "cumsum", "dynamic_slice",
+    "gather", "neg", "reduce_max", "reduce_min", "reduce_sum", "reshape", "rev",
+    "slice", "split", "squeeze", "tile", "transpose", "unstack",
+)  # fmt: skip
+def _keeping_units(primitive: Any) -> Callable[..., Any]:
+    def rule(x: Unitful, *indices: ArrayLike, **params: Any) -> Any:
+        out = primitive.bind(x.array, *indices, **params)
+        return jax.tree.map(lambda array: Unitful(array, x.units), out)
+
+    return rule
+
+
+@_rules("add", "add_any", "concatenate", "max", "min", "stack", "sub")
+def _needing_one_unit(primitive: Any) -> Callable[..., Any]:
+    def rule(*xs: Unitful, **params: Any) -> Unitful:
+        units = _same_units(primitive.name, *xs)
+        return Unitful(primitive.bind(*map(_array, xs), **params), units)
+
+    return rule
+
+
+@_rules("eq", "ge", "gt", "le", "lt", "ne")
+def _comparing(primitive: Any) -> Callable[..., Any]:
+    def rule(x: Unitful, y: Unitful, **params: Any) -> jax.Array:
+        _same_units(primitive.name, x, y)
+        return primitive.bind(x.array, y.array, **params)
+
+    return rule
+
+
+@_rules("div", "dot_general", "mul")
+def _multiplying(primitive: Any) -> Callable[..., Any]:
+    def rule(x: Operand, y: Operand, **params: Any) -> Unitful:
+        left, right = _units(x), _power(_units(y), -1 if primitive is lax.div_p else 1)
+        units = {d: left.get(d, 0) + right.get(d, 0) for d in {**left, **right}}
+        return Unitful(primitive.bind(_array(x), _array(y), **params), units)
+
+    return rule
+
+
+@_rules("integer_pow", "rsqrt", "sqrt", "square")
+def _raising(primitive: Any) -> Callable[..., Any]:
+    def rule(x: Unitful, **params: Any) -> Unitful:
+        exponent = {"rsqrt": -0.5, "sqrt": 0.5, "square": 2}.get(primitive.name)
+        units = _power(x.units, params.get("y", exponent))
+        return Unitful(primitive.bind(x.array, **params), units)
+
+    return rule
+
+
+@quax.register(lax.select_n_p)
+def _select(which: ArrayLike, *cases: Unitful) -> Unitful:
+    units = _same_units("select_n", *cases)
+    return Unitful(lax.select_n(which, *map(_array, cases)), units)
+
+
+@quax.register(lax.dynamic_update_slice_p)
+def _update_slice(x: Unitful, update: Unitful, *indices: ArrayLike) -> Unitful:
+    units = _same_units("dynamic_update_slice", x, update)
+    return Unitful(
+        lax.dynamic_update_slice_p.bind(x.array, update.array, *indices), units
+    )
+
+
+@_rules("scatter", "scatter-add")
+def _scattering(primitive: Any) -> Callable[..., Any]:
+    def rule(x: Unitful, indices: ArrayLike, update: Unitful, **params: Any) -> Unitful:
+        units = _same_units(primitive.name, x, update)
+        return Unitful(primitive.bind(x.array, indices, update.array, **params), units)
+
+    return rule

@@ -1,0 +1,102 @@
+"""`Zero`: an array of zeros that stores only its shape, in one file.
+
+It shows what a type with a stored shape needs: static fields, rules, and the two
+hooks that let Quax slice and stack it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+import quax
+
+__all__ = ["Zero"]
+
+
+class Zero(quax.Operators, quax.ArrayValue):
+    """A symbolic array of zeros. As in sparse arrays, it times anything is zero."""
+
+    # Static, or JAX would trace the shape like data.
+    _shape: tuple[int, ...] = eqx.field(static=True)
+    _dtype: np.dtype = eqx.field(static=True)
+
+    def __init__(self, shape: Sequence[int], dtype: DTypeLike) -> None:
+        self._shape = tuple(shape)
+        self._dtype = jax.dtypes.canonicalize_dtype(dtype)
+
+    def __repr__(self) -> str:
+        return f"Zero({self._shape}, {self._dtype})"
+
+    def aval(self) -> jax.core.ShapedArray:
+        return jax.core.ShapedArray(self._shape, self._dtype)
+
+    def materialise(self) -> jax.Array:
+        return jnp.zeros(self._shape, self._dtype)
+
+    # There is no leaf to slice or stack: only the stored shape changes.
+    def leaf_axes(self, axis: int) -> tuple[()]:
+        return ()
+
+    def with_shape(self, shape: tuple[int, ...]) -> "Zero":
+        return Zero(shape, self._dtype)
+
+    # At a branch or a carry, a buffer from `jnp.zeros` is as good as a Zero.
+    def join(self, other: Any) -> Any:
+        return (self, self) if quax.known_fill(other) == {0.0} else NotImplemented
+
+
+def _struct(x: Any) -> jax.ShapeDtypeStruct:
+    aval = x.aval() if isinstance(x, Zero) else jax.typeof(x)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+
+
+def _zero_result(
+    primitive: Any, operands: Sequence[Any], params: dict[str, Any]
+) -> Any:
+    """A Zero of the shape and dtype that the primitive would return."""
+    out = jax.eval_shape(
+        lambda *xs: primitive.bind(*xs, **params), *map(_struct, operands)
+    )
+    return jax.tree.map(lambda x: Zero(x.shape, x.dtype), out)
+
+
+def _register_zero_preserving(primitive: Any) -> None:
+    @quax.register(primitive)
+    def rule(x: Zero, *indices: ArrayLike, **params: Any) -> Any:
+        return _zero_result(primitive, (x, *indices), params)
+
+
+def _register_product(primitive: Any) -> None:
+    @quax.register(primitive)
+    def rule(x: Zero | ArrayLike, y: Zero | ArrayLike, **params: Any) -> Zero:
+        return _zero_result(primitive, (x, y), params)
+
+
+def _register_sum(primitive: Any) -> None:
+    @quax.register(primitive)
+    def rule(x: Zero | ArrayLike, y: Zero | ArrayLike, **params: Any) -> Any:
+        zero = _zero_result(primitive, (x, y), params)
+        if isinstance(x, Zero) and isinstance(y, Zero):
+            return zero
+        other: Any = y if isinstance(x, Zero) else x
+        if primitive is lax.sub_p and other is y:
+            other = lax.neg(other)
+        return jnp.broadcast_to(other, zero.shape)
+
+
+for _primitive in (
+    lax.abs_p, lax.broadcast_in_dim_p, lax.convert_element_type_p, lax.dynamic_slice_p,
+    lax.neg_p, lax.reduce_sum_p, lax.reshape_p, lax.rev_p, lax.slice_p, lax.squeeze_p,
+    lax.transpose_p,
+):  # fmt: skip
+    _register_zero_preserving(_primitive)
+for _primitive in (lax.dot_general_p, lax.mul_p):
+    _register_product(_primitive)
+for _primitive in (lax.add_p, lax.sub_p, quax.primitive("add_any")):
+    _register_sum(_primitive)

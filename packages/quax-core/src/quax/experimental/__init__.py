@@ -1,0 +1,1 @@
+"""Features that rest on experimental parts of JAX."""
