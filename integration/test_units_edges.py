@@ -1,0 +1,98 @@
+"""The buffer edge against diffrax, and the cotangent edge against optax."""
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import quax
+from quax.examples.unitful import Unitful, meters
+from quax_units import Quantity
+
+
+class Boxed(quax.ArrayValue):
+    """Keeps its type through arithmetic and broadcasting, and materialises."""
+
+    array: jax.Array
+
+    def aval(self):
+        return jax.typeof(self.array)
+
+    def materialise(self):
+        return self.array
+
+
+def _keep_box(primitive):
+    @quax.register(primitive)
+    def _(*operands: Boxed | jax.typing.ArrayLike, **params):
+        return Boxed(primitive.bind(*map(quax.materialise, operands), **params))
+
+
+for _primitive in (jax.lax.add_p, jax.lax.mul_p, jax.lax.neg_p, jax.lax.broadcast_in_dim_p):
+    _keep_box(_primitive)
+
+
+def decay(y0, t1=1.0, dt0=0.1, rate=1.0):
+    term = diffrax.ODETerm(lambda t, y, rate: -rate * y)
+    saveat = diffrax.SaveAt(t0=True, t1=True)
+    return quax.quaxify(diffrax.diffeqsolve)(
+        term, diffrax.Tsit5(), 0.0, t1, dt0, y0, rate, saveat=saveat
+    )
+
+
+def test_a_materialising_state_comes_back_plain():
+    ys = decay(Boxed(jnp.array([1.0, 2.0]))).ys
+    assert isinstance(ys, jax.Array)
+    np.testing.assert_allclose(ys, np.outer([1, np.exp(-1)], [1, 2]), rtol=1e-5)
+
+
+def test_a_refusing_state_stops():
+    with pytest.raises(ValueError, match="Refusing to materialise Unitful array"):
+        decay(Unitful(jnp.array([1.0]), meters))
+
+
+def test_a_broadcast_buffer_keeps_the_type():
+    def euler(y0):
+        def step(i, ys):
+            return jax.lax.dynamic_update_index_in_dim(ys, 0.5 * ys[i], i + 1, 0)
+
+        return jax.lax.fori_loop(0, 2, step, jnp.broadcast_to(y0, (3, 2)))
+
+    ys = quax.quaxify(euler)(Unitful(jnp.array([4.0, 8.0]), meters))
+    assert ys.units == {meters: 1}
+    np.testing.assert_array_equal(ys.array, [[4, 8], [2, 4], [1, 2]])
+
+
+def test_a_quantity_comes_back_in_its_units():
+    sol = decay(Quantity([1, 2], "km"), Quantity(1, "s"), Quantity(0.1, "s"), Quantity(1, "1/s"))
+    assert (str(sol.ys.units), str(sol.ts.units)) == ("kilometer", "second")
+    expected = np.outer([1, np.exp(-1)], [1, 2])
+    np.testing.assert_allclose(sol.ys.magnitude, expected, rtol=1e-5)
+    np.testing.assert_allclose(sol.ts.magnitude, [0, 1])
+
+
+def energy(x, stiffness):
+    return 0.5 * stiffness * jnp.sum(x**2)
+
+
+def test_optax_steps_a_gradient_that_wears_the_primals_unit():
+    x, stiffness = Quantity([1, 2], "m"), Quantity(4, "N/m")
+    gradient = jax.grad(lambda x: quax.quaxify(energy)(x, stiffness).m_as("J"))(x)
+    assert gradient.units == x.units
+    np.testing.assert_allclose(gradient.magnitude, [4, 8])
+
+    sgd = optax.sgd(0.125)
+    updates, _ = sgd.update(gradient, sgd.init(x))
+    np.testing.assert_allclose(optax.apply_updates(x, updates).m_as("m"), [0.5, 1])
+
+    adam = optax.adam(0.25)
+    updates, _ = adam.update(gradient, adam.init(x))
+    stepped = optax.apply_updates(x, updates)
+    np.testing.assert_allclose(stepped.m_as("m"), [0.75, 1.75], rtol=1e-5)
+
+
+def test_grad_inside_quaxify_gives_true_units():
+    force = quax.quaxify(jax.grad(energy))(Quantity([100, 200], "cm"), Quantity(4, "N/m"))
+    np.testing.assert_allclose(force.m_as("N"), [4, 8], rtol=1e-6)

@@ -1,0 +1,188 @@
+"""Derivatives in their true units: the output's over the input's."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+import quax
+
+from . import _trees
+from ._labels import Label, attach_ratio, derived
+from ._quantity import Quantity
+
+Argnums = int | Sequence[int]
+
+# What a function may ask of a Quantity only where that is not disguised as an array.
+_PINT_INTERFACE = frozenset(name for name in vars(Quantity) if name[0] != "_") | {
+    "magnitude"
+}
+
+
+def value_and_grad(
+    fun: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """`jax.value_and_grad` with the gradient in its true units. See `grad`."""
+
+    @functools.wraps(fun)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        problem = _Problem(fun, argnums, has_aux, args, kwargs)
+        transform = jax.value_and_grad(problem, has_aux=True)
+        (value, (labels, aux)), gradient = transform(problem.inputs)
+        gradient = problem.label_block(gradient, labels[0])
+        value = _trees.attach_all(value, labels)
+        return ((value, aux) if has_aux else value), gradient
+
+    return wrapped
+
+
+def grad(
+    fun: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """`jax.grad` with the gradient in its true units: the output's over the input's.
+
+    `jax.grad` outside `quax.quaxify` gives the same numbers, but labels them with
+    the input's unit.
+
+    Args:
+        fun: A function with a scalar result. It runs under `quax.quaxify`, unless
+            it uses pint's interface (`.to`, `.m_as`, ...) on its arguments.
+        argnums: Which positional arguments to differentiate; each may be a pytree.
+        has_aux: Whether `fun` returns `(result, aux)`.
+
+    Example:
+        >>> from quax_units import Quantity, grad
+        >>> grad(lambda x, t: x / t, argnums=1)(Quantity(15, "m"), Quantity(1, "s"))
+        Quantity(-15., 'm/s²')
+    """
+    both = value_and_grad(fun, argnums, has_aux)
+
+    @functools.wraps(fun)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        value, gradient = both(*args, **kwargs)
+        return (gradient, value[1]) if has_aux else gradient
+
+    return wrapped
+
+
+def jacfwd(
+    fun: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """`jax.jacfwd` with each block, zero or not, in its true units. See `grad`."""
+    return _jacobian(jax.jacfwd, fun, argnums, has_aux)
+
+
+def jacrev(
+    fun: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """`jax.jacrev` with each block, zero or not, in its true units. See `grad`."""
+    return _jacobian(jax.jacrev, fun, argnums, has_aux)
+
+
+def hessian(
+    fun: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """`jax.hessian` with each block, zero or not, in its true units. See `grad`."""
+
+    @functools.wraps(fun)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        problem = _Problem(fun, argnums, has_aux, args, kwargs)
+        blocks, (labels, aux) = jax.hessian(problem, has_aux=True)(problem.inputs)
+
+        def label_rows(rows: Any, above: Label) -> Any:
+            return problem.map_inputs(
+                rows,
+                lambda row, below: problem.label_block(
+                    row, derived((above, 1), (below, -1))
+                ),
+            )
+
+        out = problem.map_outputs(blocks, labels, label_rows)
+        return (out, aux) if has_aux else out
+
+    return wrapped
+
+
+def _jacobian(
+    transform: Any, fun: Callable[..., Any], argnums: Argnums, has_aux: bool
+) -> Callable[..., Any]:
+    @functools.wraps(fun)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        problem = _Problem(fun, argnums, has_aux, args, kwargs)
+        blocks, (labels, aux) = transform(problem, has_aux=True)(problem.inputs)
+        out = problem.map_outputs(blocks, labels, problem.label_block)
+        return (out, aux) if has_aux else out
+
+    return wrapped
+
+
+class _Problem:
+    """A call of a function, as a map from some arguments' magnitudes to its own."""
+
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        argnums: Argnums,
+        has_aux: bool,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self._fun, self._has_aux, self._args, self._kwargs = fun, has_aux, args, kwargs
+        self._single = isinstance(argnums, int)
+        positions = [argnums] if isinstance(argnums, int) else list(argnums)
+        if any(not -len(args) <= i < len(args) for i in positions):
+            raise TypeError(
+                f"Cannot differentiate with respect to argnums={argnums}: the call has "
+                f"{len(args)} positional arguments."
+            )
+        self._positions = [i % len(args) for i in positions]
+        if len(set(self._positions)) < len(positions):
+            raise ValueError(f"argnums={argnums} names an argument twice.")
+        chosen = tuple(args[i] for i in self._positions)
+        self.inputs, self._labels = _trees.split(chosen[0] if self._single else chosen)
+        self._output_structure: Any = None
+
+    def __call__(self, inputs: Any) -> Any:
+        chosen = _trees.attach_all(inputs, self._labels)
+        args = list(self._args)
+        for i, x in zip(self._positions, [chosen] if self._single else chosen):
+            args[i] = x
+        out = call_with_quantities(self._fun, args, self._kwargs)
+        if self._has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+            raise TypeError(
+                "With `has_aux=True` the function must return `(result, aux)`, but it "
+                f"returned {type(out).__name__}."
+            )
+        out, aux = out if self._has_aux else (out, None)
+        magnitudes, labels = _trees.split(out)
+        self._output_structure = _trees.flatten(magnitudes)[1]
+        return magnitudes, (labels, aux)
+
+    def map_inputs(self, tree: Any, fn: Callable[[Any, Label], Any]) -> Any:
+        """Apply `fn` to each input's part of a tree, and that input's label."""
+        return _map(_trees.flatten(self.inputs)[1], tree, self._labels, fn)
+
+    def map_outputs(
+        self, tree: Any, labels: list[Label], fn: Callable[[Any, Label], Any]
+    ) -> Any:
+        """Apply `fn` to each output's part of a tree, and that output's label."""
+        return _map(self._output_structure, tree, labels, fn)
+
+    def label_block(self, tree: Any, above: Label) -> Any:
+        """Label the derivatives of one output with respect to every input."""
+        return self.map_inputs(tree, lambda x, below: attach_ratio(x, above, below))
+
+
+def _map(structure: Any, tree: Any, labels: list[Label], fn: Callable[..., Any]) -> Any:
+    return structure.unflatten(map(fn, structure.flatten_up_to(tree), labels))
+
+
+def call_with_quantities(fun: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Run `fun`, whether it was written for arrays or for Quantities."""
+    try:
+        return quax.quaxify(fun)(*args, **kwargs)
+    except AttributeError as error:
+        if error.name not in _PINT_INTERFACE or not isinstance(error.obj, jax.Array):
+            raise
+    return fun(*args, **kwargs)

@@ -1,0 +1,68 @@
+"""pint's exceptions, with the operation and the remedy added."""
+
+from typing import Any
+
+import pint
+
+from ._registry import to_pint_unit
+from ._unit import ONE, Unit
+
+BARE_NUMBER = (
+    " A bare number other than a literal 0, inf or nan is dimensionless: give it a "
+    "unit with `Quantity(number, unit)`, or remove the other's with "
+    "`quax_units.magnitude(x, unit)`."
+)
+
+
+def mismatch(given: Unit, wanted: Unit, reason: str) -> pint.DimensionalityError:
+    """The error for a value in `given` where one like `wanted` is needed."""
+    (a, a_dimension), (b, b_dimension) = _shown(given), _shown(wanted)
+    return pint.DimensionalityError(a, b, a_dimension, b_dimension, f": {reason}")
+
+
+def incompatible(a: Unit, b: Unit, operation: str) -> pint.DimensionalityError:
+    """The error for two operands that must have one dimension and do not."""
+    reason = f"`{operation}` needs operands of one dimension, but got {a} and {b}."
+    return mismatch(a, b, reason + (BARE_NUMBER if ONE in (a, b) else ""))
+
+
+def needs_number(unit: Unit, what: str) -> pint.DimensionalityError:
+    """The error for a dimensional value where only a number makes sense."""
+    return mismatch(
+        unit,
+        ONE,
+        f"{what} must be dimensionless, but is in {unit}. Divide it by a Quantity of "
+        "that dimension, or take `quax_units.magnitude(x, unit)`.",
+    )
+
+
+def not_multiplicative(operation: str, *units: Unit) -> Exception:
+    """The error for arithmetic that has no meaning on a scale like °C or dBm."""
+    kinds = {unit.kind for unit in units}
+    if "packed" in kinds:
+        return TypeError(
+            f"`{operation}` cannot use packed LU factors, whose two triangles have "
+            "different units. Pass them to `lu_solve`, or use `jax.scipy.linalg.lu`. "
+            "For `slogdet`, first divide the matrix by a Quantity of its dimension."
+        )
+    shown = [_shown(unit)[0] for unit in dict.fromkeys(units)][:2]
+    if "log" in kinds:
+        error: Exception = pint.LogarithmicUnitCalculusError(*shown)
+        remedy = "Convert to a linear unit first, as in `quax_units.convert(x, 'mW')`."
+    else:
+        error = pint.OffsetUnitCalculusError(*shown)
+        remedy = (
+            "Convert a temperature first with `quax_units.convert(x, 'K')`, and give "
+            "a difference in 'delta_degC' or 'delta_degF'."
+        )
+    listed = " and ".join(map(str, units))
+    error.add_note(f"`{operation}` has no one meaning for {listed}. {remedy}")
+    return error
+
+
+def _shown(unit: Unit) -> tuple[Any, str]:
+    try:
+        shown = to_pint_unit(unit)
+    except (TypeError, ValueError):
+        return str(unit), ""
+    return shown, str(shown.dimensionality)

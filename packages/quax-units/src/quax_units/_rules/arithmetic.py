@@ -1,0 +1,42 @@
+"""Sums and differences, those of temperatures included."""
+
+from typing import Any
+
+import quax
+
+from .. import _errors
+from .._quantity import result
+from .._unit import Unit
+from .table import Operation, rule
+
+
+@rule("add", "add_any", "sub", "scatter-add", "scatter-sub")
+def _sum(op: Operation) -> Any:
+    scatters = op.name.startswith("scatter")
+    left, right = 0, 2 if scatters else 1
+    a, b = op.unit(left), op.unit(right)
+    if a.multiplicative and b.multiplicative:
+        unit = op.common([left, right])
+        return result(op.bind({left: unit, right: unit}), unit)
+
+    fills = [quax.known_fill(op.operands[i]) is not None for i in (left, right)]
+    if a.dimension != b.dimension and not any(fills):
+        raise _errors.incompatible(a, b, op.name)
+    subtracts = op.name.endswith("sub")
+    if a.kind == "offset" and (fills[1] or _is_difference(b)):
+        return result(op.bind({left: a, right: a.difference}), a)
+    if b.kind == "offset" and not (subtracts or scatters):
+        if fills[0] or _is_difference(a):
+            return result(op.bind({left: b.difference, right: b}), b)
+    elif op.name == "sub" and not any(fills) and all(map(_is_temperature, (a, b))):
+        # As in pint: the result is a difference on the first operand's scale.
+        return result(op.bind({left: a, right: a}), a.difference)
+    raise _errors.not_multiplicative(op.name, a, b)
+
+
+def _is_difference(unit: Unit) -> bool:
+    return unit.multiplicative and any(atom.kind == "delta" for atom, _ in unit.factors)
+
+
+def _is_temperature(unit: Unit) -> bool:
+    return unit.kind in ("offset", "linear") and not _is_difference(unit)

@@ -1,0 +1,255 @@
+"""Library functions whose primitives would mix in a bare number, or mislead.
+
+Each rule converts the operands, runs the program that it was given, which may be a
+batched one, and labels the results.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+from jax import lax
+from jax.typing import ArrayLike
+
+import quax
+
+from .. import _errors
+from .._conversion import converted
+from .._quantity import Quantity, bare, labelled, magnitude_in, result, unit_in
+from .._registry import as_unit
+from .._unit import ONE, Unit
+from .products import product_result
+from .table import meeting_unit, number
+
+
+class _Call:
+    """A call of a library function, with its operands by name."""
+
+    def __init__(self, name: str, operands: Sequence[Any], call: Any) -> None:
+        self.name = name
+        self.operands = list(zip(call.names, operands))
+        self.program = call
+
+    def given(self, *names: str) -> list[Any]:
+        """Those of these operands that the caller passed."""
+        return [x for name, x in self.operands if name in names]
+
+    def common(self, *names: str, linear: bool = True) -> Unit:
+        """The unit in which these operands meet."""
+        operands = self.given(*names)
+        for unit in map(unit_in, operands):
+            if not unit.multiplicative and (linear or unit.kind != "offset"):
+                raise _errors.not_multiplicative(self.name, unit)
+        return meeting_unit(operands, self.name)
+
+    def magnitudes(self, **units: Unit) -> list[Any]:
+        """The named operands in these units, and the rest as numbers."""
+        return [
+            magnitude_in(x, units[name], f"`{name}` of `{self.name}`")
+            if name in units
+            else number(x, self.name)
+            for name, x in self.operands
+        ]
+
+    def run(self, **units: Unit) -> list[Any]:
+        """The results for `magnitudes`."""
+        return list(self.program(*self.magnitudes(**units)))
+
+
+_Rule = Callable[[_Call], Any]
+
+
+def _rule(*functions: Any) -> Callable[[_Rule], _Rule]:
+    def add(fn: _Rule) -> _Rule:
+        for function in functions:
+            _register(function, fn)
+        return fn
+
+    return add
+
+
+def _register(function: Any, fn: _Rule) -> None:
+    @quax.register_function(function)
+    def _(*operands: Quantity | ArrayLike, call: Any) -> Any:
+        return fn(_Call(function.__name__, operands, call))
+
+
+def _keeps_unit(function: Any, *names: str, linear: bool = True) -> None:
+    """The named operands share a unit, which every result has too."""
+
+    @_rule(function)
+    def _(call: _Call) -> Any:
+        unit = call.common(*names, linear=linear)
+        return [result(x, unit) for x in call.run(**dict.fromkeys(names, unit))]
+
+
+_keeps_unit(jnp.geomspace, "start", "stop")
+_keeps_unit(jnp.hypot, "x1", "x2")
+_keeps_unit(jnp.ldexp, "x1")
+_keeps_unit(jnp.spacing, "x", linear=False)
+
+
+@_rule(jnp.i0, jnp.sinc)
+def _takes_numbers(call: _Call) -> Any:
+    # These reduce their argument by rounding, which must not happen in degrees.
+    return call.run()
+
+
+@_rule(jnp.heaviside, jnp.signbit)
+def _takes_sign(call: _Call) -> Any:
+    name = call.operands[0][0]
+    return call.run(**{name: call.common(name)})
+
+
+@_rule(jnp.frexp)
+def _frexp(call: _Call) -> Any:
+    unit = call.common("x")
+    mantissa, exponent = call.run(x=unit)
+    return [result(mantissa, unit), exponent]
+
+
+@_rule(jnp.nan_to_num)
+def _nan_to_num(call: _Call) -> Any:
+    names = ("x", "nan", "posinf", "neginf")
+    # The default replacement for NaN is a zero, which means nothing in °C.
+    unit = call.common(*names, linear=not call.given("nan"))
+    return [result(x, unit) for x in call.run(**dict.fromkeys(names, unit))]
+
+
+@_rule(jnp.interp)
+def _interp(call: _Call) -> Any:
+    x = call.common("x", "xp", "period", linear=bool(call.given("period")))
+    y = call.common("fp", "left", "right", linear=False)
+    (out,) = call.run(x=x, xp=x, period=x, fp=y, left=y, right=y)
+    return [result(out, y)]
+
+
+@_rule(jnp.allclose, jnp.isclose)
+def _isclose(call: _Call) -> Any:
+    unit = call.common("a", "b", linear=False)
+    if unit.kind == "offset":
+        # `rtol` is a share of the absolute temperature, whatever the scale.
+        unit = as_unit("kelvin")
+    elif not unit.dimension:
+        unit = ONE
+    operands = call.magnitudes(a=unit, b=unit, atol=unit)
+    if unit is not ONE and not call.given("atol"):
+        sides = [i for i, (name, _) in enumerate(call.operands) if name in ("a", "b")]
+        for i, x in zip(sides, _enlarged([operands[i] for i in sides])):
+            operands[i] = x
+    return call.program(*operands)
+
+
+def _enlarged(magnitudes: list[Any]) -> list[jax.Array]:
+    """Scale by a power of two until the default `atol`, a bare 1e-8, is as nothing."""
+    arrays = [jnp.asarray(quax.materialise(x)) for x in magnitudes]
+    floats = [lax.stop_gradient(x) for x in arrays if eqx.is_inexact_array(x)]
+    sizes = [jnp.max(jnp.abs(x), where=jnp.isfinite(x), initial=0) for x in floats]
+    _, exponent = jnp.frexp(jnp.max(jnp.stack([s.astype(float) for s in sizes])))
+    shift = min(jnp.finfo(x.dtype).maxexp for x in floats) - 4 - exponent
+    shift = jnp.maximum(shift, 0)
+
+    def enlarge(x: jax.Array) -> jax.Array:
+        if jnp.iscomplexobj(x):
+            return lax.complex(enlarge(x.real), enlarge(x.imag))
+        return jnp.ldexp(x, shift) if eqx.is_inexact_array(x) else x
+
+    return list(map(enlarge, arrays))
+
+
+def _angle_conversion(function: Any, target: str) -> None:
+    @_rule(function)
+    def _(call: _Call) -> Any:
+        ((_, x),) = call.operands
+        unit, wanted = unit_in(x), as_unit(target)
+        if unit.roots != wanted.roots:
+            raise _errors.mismatch(
+                unit,
+                wanted,
+                f"`{call.name}` takes an angle or a plain number, but got {unit}. To "
+                "change a unit, use `quax_units.convert(x, unit)`.",
+            )
+        return [labelled(converted(bare(x), unit, wanted), wanted)]
+
+
+_angle_conversion(jnp.deg2rad, "radian")
+_angle_conversion(jnp.rad2deg, "degree")
+
+
+@_rule(jnp.unwrap)
+def _unwrap(call: _Call) -> Any:
+    unit = call.common("p")
+    if unit.dimension:
+        return NotImplemented
+    if unit.scale != 1 and any(unit_in(x) is ONE for x in call.given("period", "discont")):
+        raise _errors.mismatch(
+            ONE,
+            unit,
+            f"a bare `period` or `discont` of `unwrap` would be in radians, while the "
+            f"angles are in {unit}. Give it a unit.",
+        )
+    return [result(converted(x, ONE, unit), unit) for x in call.run()]
+
+
+def _statistic(functions: Sequence[Any], label: Callable[[Unit], Unit]) -> None:
+    """Statistics that sum temperatures on the way, yet mean the same on any scale."""
+
+    @_rule(*functions)
+    def _(call: _Call) -> Any:
+        unit = unit_in(call.operands[0][1])
+        if unit.kind != "offset":
+            return NotImplemented
+        names = (call.operands[0][0], "mean", "a_mean")
+        first, *rest = call.program(
+            *(
+                magnitude_in(x, unit) if name in names else x
+                for name, x in call.operands
+            )
+        )
+        return [labelled(first, label(unit)), *rest]
+
+
+_AVERAGES = (
+    jnp.average, jnp.mean, jnp.median, jnp.nanmean, jnp.nanmedian, jnp.nanpercentile,
+    jnp.nanquantile, jnp.percentile, jnp.quantile,
+)  # fmt: skip
+_statistic(_AVERAGES, lambda unit: unit)
+_statistic([jnp.nanstd, jnp.std], lambda unit: unit.difference)
+_statistic([jnp.nanvar, jnp.var], lambda unit: unit.difference**2)
+
+
+@_rule(jnp.linspace)
+def _linspace(call: _Call) -> Any:
+    if all(unit_in(x).kind != "offset" for x in call.given("start", "stop")):
+        return NotImplemented
+    unit = call.common("start", "stop", linear=False)
+    outs = call.run(start=unit, stop=unit)
+    return list(map(result, outs, [unit, unit.difference]))
+
+
+@_rule(jnp.linalg.det)
+def _det(call: _Call) -> Any:
+    unit = call.common("a")
+    (matrices,), (determinants,) = call.program.in_avals, call.program.out_avals
+    # Under `vmap`, the matrices need not lie along the last two axes.
+    sizes = list(matrices.shape)
+    for size in determinants.shape:
+        sizes.remove(size)
+    return [result(x, unit ** sizes[0]) for x in call.run(a=unit)]
+
+
+@_rule(jnp.linalg.lstsq)
+def _lstsq(call: _Call) -> Any:
+    a, b = call.common("a"), call.common("b")
+    x, residuals, rank, singular = call.run(a=a, b=b)
+    return [product_result(x, b, a**-1), result(residuals, b**2), rank, result(singular, a)]
+
+
+@_rule(jax.scipy.linalg.lu)
+def _lu(call: _Call) -> Any:
+    unit = call.common("a")
+    *dimensionless, upper = call.run(a=unit)
+    return [*dimensionless, result(upper, unit)]

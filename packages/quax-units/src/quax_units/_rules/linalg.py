@@ -1,0 +1,71 @@
+"""Factorisations and solves."""
+
+import functools
+from fractions import Fraction
+from typing import Any
+
+from .. import _errors
+from .._quantity import labelled, result
+from .._unit import Atom, Unit, unit_from
+from .products import product_result
+from .table import Operation, rule
+
+
+def _factorisation(name: str, position: int) -> None:
+    """A factorisation in which one result has the unit, and the rest are numbers."""
+
+    @rule(name)
+    def _(op: Operation) -> Any:
+        unit = op.linear_unit(0)
+        outs = list(op.bind({0: unit}))
+        outs[position] = result(outs[position], unit)
+        return outs
+
+
+_factorisation("eig", 0)
+_factorisation("eigh", 1)
+_factorisation("qr", 1)
+_factorisation("schur", 0)
+_factorisation("svd", 0)
+
+# `lu` packs a dimensionless L and a dimensional U into one array. Its label is a
+# unit of its own kind, which only `triangular_solve` can do arithmetic with.
+_UNPACKED: dict[Unit, Unit] = {}
+
+
+@functools.cache
+def _packed(unit: Unit) -> Unit:
+    name = f"LU({unit})"
+    atom = Atom(name, name, 1.0, ((name, Fraction(1)),), "packed")
+    packed = unit_from([(atom, Fraction(1))])
+    _UNPACKED[packed] = unit
+    return packed
+
+
+@rule("lu")
+def _lu(op: Operation) -> Any:
+    unit = op.linear_unit(0)
+    factors, *pivoting = op.bind({0: unit})
+    return [factors if unit.is_number else labelled(factors, _packed(unit)), *pivoting]
+
+
+@rule("triangular_solve")
+def _triangular_solve(op: Operation) -> Any:
+    b = op.linear_unit(1)
+    if (upper := _UNPACKED.get(op.unit(0))) is not None:
+        out = op.bind({0: op.unit(0), 1: b})
+        if op.params["unit_diagonal"]:
+            return result(out, b)
+        return product_result(out, b, upper**-1)
+    a = op.linear_unit(0)
+    if op.params["unit_diagonal"]:
+        if a.dimension:
+            raise _errors.needs_number(a, "a triangular matrix with a unit diagonal")
+        return result(op.bind({1: b}), b)
+    return product_result(op.bind({0: a, 1: b}), b, a**-1)
+
+
+@rule("tridiagonal_solve")
+def _tridiagonal_solve(op: Operation) -> Any:
+    a, b = op.common([0, 1, 2], linear=True), op.linear_unit(3)
+    return product_result(op.bind({0: a, 1: a, 2: a, 3: b}), b, a**-1)

@@ -1,0 +1,83 @@
+"""Primitives that compare, or choose among, operands of one dimension."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+import quax
+
+from .._quantity import result, unit_in
+from .._unit import ONE, Unit
+from .table import Operation, rule
+
+
+def _meet(op: Operation, indices: Sequence[int], *, linear: bool = False) -> Any:
+    unit = op.common(indices, linear=linear)
+    return result(op.bind(dict.fromkeys(indices, unit)), unit)
+
+
+@rule("clamp", "concatenate", "max", "min", "nextafter", "pad", "stack")
+def _all_meet(op: Operation) -> Any:
+    return _meet(op, range(len(op.operands)))
+
+
+@rule("cholesky_update", "complex", "rem")
+def _all_meet_linearly(op: Operation) -> Any:
+    return _meet(op, range(len(op.operands)), linear=True)
+
+
+@rule("dynamic_update_slice")
+def _update_slice(op: Operation) -> Any:
+    return _meet(op, [0, 1])
+
+
+@rule("scatter", "scatter-max", "scatter-min")
+def _scatter(op: Operation) -> Any:
+    # `x.at[i].apply(f)` hides `f` in a parameter, and `f` has not seen the unit.
+    if op.name == "scatter" and _applies_function(op.params["update_jaxpr"]):
+        return op.bind({})
+    return _meet(op, [0, 2])
+
+
+def _applies_function(jaxpr: Any) -> bool:
+    return jaxpr is not None and list(jaxpr.outvars) != list(jaxpr.invars[-1:])
+
+
+@rule("eq", "eq_to", "ge", "gt", "le", "le_to", "lt", "lt_to", "ne")
+def _compare(op: Operation) -> Any:
+    return op.bind(dict.fromkeys([0, 1], op.common([0, 1])))
+
+
+@rule("atan2", "atan2pi")
+def _angle_of_ratio(op: Operation) -> Any:
+    return op.bind(dict.fromkeys([0, 1], op.common([0, 1], linear=True)))
+
+
+@rule("select_n")
+def _select(op: Operation) -> Any:
+    if (guard := _guard(op)) is None:
+        return _meet(op, range(1, len(op.operands)))
+    literal, unit = guard
+    return result(op.bind({literal: ONE, 3 - literal: unit}), unit)
+
+
+def _guard(op: Operation) -> tuple[int, Unit] | None:
+    """In `where(d == 0, 1, d)`, the literal's position and the unit that it takes.
+
+    Libraries write this to keep a divisor from zero. The literal stands in for a
+    value that is then thrown away, or is too small to matter in any unit.
+    """
+    equality = quax.known_equality(op.operands[0])
+    if equality is None or len(op.operands) != 3:
+        return None
+    index = 2 if equality.equal else 1
+    literal, unit = quax.known_literal(op.operands[index]), op.unit(3 - index)
+    if literal is None or op.unit(index) is not ONE or not unit.dimension:
+        return None
+    if not unit.multiplicative or quax.known_fill(op.operands[3 - index]) is not None:
+        return None
+    if literal != 1 and abs(literal) != jnp.finfo(op.operands[3 - index].dtype).tiny:
+        return None
+    tested = [unit_in(x).dimension for x in equality.operands]
+    return (index, unit) if unit.dimension in tested else None

@@ -1,0 +1,114 @@
+"""Primitives that move, round or accumulate the entries of one operand."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import jaxpr_as_fun
+
+import quax
+
+from .. import _errors
+from .._conversion import converted, on_magnitudes
+from .._quantity import bare, magnitude_in, result, unit_in
+from .._unit import ONE
+from .table import Operation, meeting_unit, rule
+
+REARRANGING = (
+    "all_gather", "all_gather_invariant", "all_gather_reduced", "all_to_all",
+    "broadcast_in_dim", "copy", "dynamic_slice", "name", "pbroadcast", "ppermute",
+    "reshape", "rev", "slice", "split", "squeeze", "stage", "tile", "transpose",
+    "unstack",
+)  # fmt: skip
+EXTREMA = (
+    "cummax", "cummin", "pmax", "pmin", "reduce_max", "reduce_min",
+    "reduce_window_max", "reduce_window_min",
+)  # fmt: skip
+ROUNDING = ("ceil", "floor", "reduce_precision", "round")
+LINEAR = (
+    "abs", "conj", "cumsum", "fft", "imag", "neg", "psum", "psum_invariant", "real",
+    "reduce_scatter", "reduce_sum", "reduce_window_sum",
+)  # fmt: skip
+
+
+@rule(*REARRANGING, *EXTREMA, *ROUNDING)
+def _keep_unit(op: Operation) -> Any:
+    # `ppermute` gives zeros to a device that nobody sends to.
+    unit = op.linear_unit(0) if op.name == "ppermute" else op.common([0])
+    return op.label(op.bind({0: unit}), unit)
+
+
+@rule(*LINEAR)
+def _keep_linear_unit(op: Operation) -> Any:
+    unit = op.linear_unit(0)
+    return op.label(op.bind({0: unit}), unit)
+
+
+@rule("gather")
+def _gather(op: Operation) -> Any:
+    operands, fill = [op.operands[0]], op.params["fill_value"]
+    if op.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and fill is not None:
+        operands.append(fill)
+    unit = meeting_unit(operands, "gather with `fill_value`")
+    return result(op.bind({0: unit}), unit)
+
+
+@rule("convert_element_type")
+def _cast(op: Operation) -> Any:
+    dtype = op.params["new_dtype"]
+    if dtype == jnp.bool_:
+        return op.bind({0: op.linear_unit(0)})
+    unit = op.common([0])
+    if unit is not ONE and not jnp.issubdtype(dtype, jnp.inexact):
+        if quax.known_fill(op.operands[0]) is not None:
+            return op.bind({})
+        raise _errors.needs_number(unit, f"a value that is cast to {dtype}")
+    return result(op.bind({0: unit}), unit)
+
+
+@rule("argmax", "argmin", "is_finite")
+def _drop_unit(op: Operation) -> Any:
+    return op.bind({0: op.unit(0)})
+
+
+@rule("sign")
+def _sign(op: Operation) -> Any:
+    return op.bind({0: op.linear_unit(0)})
+
+
+@rule("sort")
+def _sort(op: Operation) -> Any:
+    units = [op.unit(i) for i in range(len(op.operands))]
+    return list(map(result, op.bind(dict(enumerate(units))), units))
+
+
+@rule("top_k", "approx_top_k")
+def _top_k(op: Operation) -> Any:
+    values, indices = op.bind({0: op.unit(0)})
+    return [result(values, op.unit(0)), indices]
+
+
+@rule("select_and_gather_add", "select_and_scatter_add")
+def _window_derivative(op: Operation) -> Any:
+    unit = op.linear_unit(0)
+    return result(op.bind({0: unit, 1: op.unit(1)}), unit)
+
+
+@rule("reduce")
+def _reduce(op: Operation) -> Any:
+    """Reduce with a function that must give back the units that it is given."""
+    count = len(op.operands) // 2
+    units = [op.common([i, count + i]) for i in range(count)]
+    combine = quax.quaxify(jaxpr_as_fun(op.params["jaxpr"]))
+
+    def on_numbers(left: list[Any], right: list[Any]) -> list[Any]:
+        outs = combine(*map(result, [*left, *right], units * 2))
+        what = "the result of `reduce`'s function"
+        return [converted(bare(x), unit_in(x), u, what) for x, u in zip(outs, units)]
+
+    def reduce(*xs: Any) -> Any:
+        arrays, initial = list(xs[:count]), list(xs[count:])
+        return lax.reduce(arrays, initial, on_numbers, op.params["dimensions"])
+
+    outs = on_magnitudes(reduce, *map(magnitude_in, op.operands, units * 2))
+    return list(map(result, outs, units))

@@ -1,0 +1,99 @@
+"""The table of primitive rules, and the view of an operation that a rule gets."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from jax.extend.core import Primitive
+
+import quax
+
+from .. import _errors
+from .._conversion import common_unit, converted, on_magnitudes
+from .._quantity import RULES, bare, magnitude_in, result, unit_in
+from .._unit import ONE, Unit
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Operation:
+    """A primitive applied to operands of which at least one is a Quantity.
+
+    Any other operand, a sparse matrix for one, is a dimensionless magnitude.
+    """
+
+    primitive: Primitive
+    operands: Sequence[Any]
+    params: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        """The primitive's name, for errors."""
+        return self.primitive.name
+
+    def unit(self, index: int) -> Unit:
+        """An operand's unit."""
+        return unit_in(self.operands[index])
+
+    def linear_unit(self, index: int) -> Unit:
+        """An operand's unit, which must be one that can be summed and multiplied."""
+        unit = self.unit(index)
+        if not unit.multiplicative:
+            raise _errors.not_multiplicative(self.name, unit)
+        return ONE if unit.is_number else unit
+
+    def common(self, indices: Iterable[int], *, linear: bool = False) -> Unit:
+        """The unit in which some of the operands meet."""
+        indices = list(indices)
+        if linear:
+            for index in indices:
+                self.linear_unit(index)
+        return meeting_unit([self.operands[i] for i in indices], self.name)
+
+    def bind(self, units: dict[int, Unit]) -> Any:
+        """Apply the primitive to operands in these units, and the rest as numbers."""
+        magnitudes = [
+            magnitude_in(x, units[i]) if i in units else number(x, self.name)
+            for i, x in enumerate(self.operands)
+        ]
+        return on_magnitudes(
+            lambda *xs: self.primitive.bind(*xs, **self.params), *magnitudes
+        )
+
+    def label(self, out: Any, unit: Unit) -> Any:
+        """Give every result of the primitive one unit."""
+        if self.primitive.multiple_results:
+            return [result(x, unit) for x in out]
+        return result(out, unit)
+
+
+def meeting_unit(operands: Iterable[Any], operation: str) -> Unit:
+    """The unit to which these operands all convert."""
+    return common_unit([(unit_in(x), quax.known_fill(x)) for x in operands], operation)
+
+
+def number(x: Any, operation: str) -> Any:
+    """A dimensionless operand as a number; an angle is given in radians."""
+    unit = unit_in(x)
+    if unit is ONE or quax.known_fill(x) is not None:
+        return bare(x)
+    if not unit.multiplicative and (not unit.dimension or unit.kind == "packed"):
+        raise _errors.not_multiplicative(operation, unit)
+    return converted(bare(x), unit, ONE, f"this operand of `{operation}`")
+
+
+Rule = Callable[[Operation], Any]
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    """Make a function the rule for those of these primitives that JAX has."""
+
+    def add(fn: Rule) -> Rule:
+        for primitive in filter(None, map(quax.primitive, names)):
+            RULES[primitive] = lambda *parts: fn(Operation(*parts))
+        return fn
+
+    return add
+
+
+# `exp`, `sin`, and anything that we have never heard of, takes numbers alone.
+RULES[None] = lambda *parts: Operation(*parts).bind({})

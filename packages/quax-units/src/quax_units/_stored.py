@@ -1,0 +1,60 @@
+"""The pickle format.
+
+Stored pickles name this module and its `_v1` functions, so those never move or
+change. A unit is stored with its definition, and opens where it is not defined.
+"""
+
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ._registry import application_registry, known_as
+from ._unit import Atom, Unit, unit_from
+
+
+def describe(unit: Unit) -> tuple[Any, ...]:
+    """A unit as nested tuples of strings and floats."""
+    return tuple(
+        (
+            str(exponent),
+            atom.name,
+            atom.symbol,
+            atom.scale,
+            tuple((root, str(power)) for root, power in atom.roots),
+            atom.kind,
+            atom.constants,
+        )
+        for atom, exponent in unit.factors
+    )
+
+
+def unit_v1(description: tuple[Any, ...]) -> Unit:
+    """The inverse of `describe`."""
+    factors = []
+    for exponent, name, symbol, scale, roots, kind, constants in description:
+        roots = tuple((root, Fraction(power)) for root, power in roots)
+        atom = Atom(name, symbol, scale, roots, kind, constants)
+        if kind != "packed":
+            atom = known_as(atom, application_registry()) or atom
+        factors.append((atom, Fraction(exponent)))
+    return unit_from(factors)
+
+
+def quantity_arguments(magnitude: Any, unit: Unit) -> tuple[Any, ...]:
+    """What `quantity_v1` takes. An array is stored as NumPy's, to outlive JAX's."""
+    if not isinstance(magnitude, jax.Array):
+        return magnitude, "object", describe(unit)
+    form = "weak" if magnitude.weak_type and not magnitude.ndim else "array"
+    return np.asarray(magnitude), form, describe(unit)
+
+
+def quantity_v1(magnitude: Any, form: str, description: tuple[Any, ...]) -> Any:
+    """The Quantity that `quantity_arguments` described."""
+    from ._quantity import labelled
+
+    if form != "object":
+        magnitude = jnp.asarray(magnitude.item() if form == "weak" else magnitude)
+    return labelled(magnitude, unit_v1(description))

@@ -1,0 +1,75 @@
+"""Pytrees whose leaves may be Quantities."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+
+import quax
+
+from ._labels import Label, attach, label_of, strip
+from ._quantity import Quantity
+from ._unit import ONE
+
+
+def is_value(x: Any) -> bool:
+    """Whether a node is a Value, which we treat as one leaf."""
+    return quax.Value in type(x).__mro__
+
+
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    """A tree's leaves, with Values left whole, and its structure."""
+    return jax.tree.flatten(tree, is_leaf=is_value)
+
+
+def paths(tree: Any, name: str) -> list[str]:
+    """How the user would write each leaf of a tree called `name`."""
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=is_value)
+    return [name + jax.tree_util.keystr(path) for path, _ in leaves]
+
+
+def spread(prefix: Any, tree: Any, name: str, tree_name: str) -> list[Any]:
+    """One entry of `prefix` for each leaf of `tree`; an entry may cover a subtree."""
+    entries, structure = flatten(prefix)
+    try:
+        subtrees = structure.flatten_up_to(tree)
+    except ValueError as error:
+        raise ValueError(
+            f"`{name}` must be one value, or a pytree like `{tree_name}`. Expected "
+            f"{flatten(tree)[1]}, but got {structure}."
+        ) from error
+    return [x for x, sub in zip(entries, subtrees) for _ in flatten(sub)[0]]
+
+
+class Split(NamedTuple):
+    """A tree as its magnitudes, and a label for each of their leaves."""
+
+    magnitudes: Any
+    labels: list[Label]
+
+    def whole(self) -> Any:
+        """The tree with its units back on."""
+        return attach_all(self.magnitudes, self.labels)
+
+
+def split(tree: Any) -> Split:
+    """Take the units off every leaf of a tree."""
+    leaves, structure = flatten(tree)
+    labels = [label_of(x) if _may_have_unit(x) else ONE for x in leaves]
+    magnitudes = [
+        x if label is ONE and not isinstance(x, Quantity) else strip(x, label, "a leaf")
+        for x, label in zip(leaves, labels)
+    ]
+    return Split(structure.unflatten(magnitudes), labels)
+
+
+def _may_have_unit(x: Any) -> bool:
+    return isinstance(x, Quantity) or eqx.is_inexact_array(x)
+
+
+def attach_all(magnitudes: Any, labels: Sequence[Label]) -> Any:
+    """The reverse of `split`."""
+    leaves, structure = flatten(magnitudes)
+    pairs = zip(leaves, labels, strict=True)
+    return structure.unflatten([x if u is ONE else attach(x, u) for x, u in pairs])

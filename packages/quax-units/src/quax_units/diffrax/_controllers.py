@@ -1,0 +1,159 @@
+"""Step sizes and tolerances, converted to the units in which diffrax works."""
+
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from equinox.internal import ω
+
+from .. import _trees
+from .._labels import strip
+from .._unit import ONE
+from ._frame import Frame, replace
+
+_FROM_CONTROLLER = type(diffrax.Kvaerno3().root_finder.atol)
+
+
+def bare_controller(controller: Any, frame: Frame, ends: tuple[Any, Any]) -> Any:
+    """A step size controller that holds only magnitudes."""
+    if isinstance(controller, diffrax.ConstantStepSize):
+        return controller
+    if isinstance(controller, diffrax.StepTo):
+        return replace(controller, ts=frame.times(controller.ts, "StepTo.ts", ends))
+    if isinstance(controller, diffrax.ClipStepSizeController):
+        return replace(
+            controller,
+            controller=bare_controller(controller.controller, frame, ends),
+            step_ts=frame.times(controller.step_ts, "step_ts", ends),
+            jump_ts=frame.times(controller.jump_ts, "jump_ts", ends),
+        )
+    if isinstance(controller, diffrax.PIDController):
+        controller = replace(
+            _with_tolerances(controller, frame, "the controller's"),
+            dtmin=frame.duration(controller.dtmin, "dtmin"),
+            dtmax=frame.duration(controller.dtmax, "dtmax"),
+        )
+        per_leaf = isinstance(controller.atol, _Tolerances)
+        return _PerLeafController(controller) if per_leaf else controller
+    frame.require_plain(
+        f"we cannot tell which fields of {type(controller).__name__} are times or "
+        "tolerances, so a problem that uses it"
+    )
+    return controller
+
+
+def bare_solver(solver: Any, frame: Frame) -> Any:
+    """A solver whose root finder, if it has tolerances of its own, holds magnitudes."""
+    if isinstance(solver, diffrax.AbstractWrappedSolver):
+        return replace(solver, solver=bare_solver(solver.solver, frame))
+    if not isinstance(solver, diffrax.AbstractImplicitSolver):
+        return solver
+    if isinstance(solver.root_finder.atol, _FROM_CONTROLLER):
+        return solver
+    finder = _with_tolerances(solver.root_finder, frame, "the root finder's")
+    return replace(solver, root_finder=finder)
+
+
+def bare_adjoint(adjoint: Any, frame: Frame, ends: tuple[Any, Any]) -> Any:
+    """An adjoint whose settings for the backward solve hold only magnitudes."""
+    if not isinstance(adjoint, diffrax.BacksolveAdjoint):
+        return adjoint
+    converters = {
+        "adjoint": lambda inner: bare_adjoint(inner, frame, ends),
+        "dt0": lambda dt0: frame.duration(dt0, "BacksolveAdjoint's dt0"),
+        "solver": lambda solver: bare_solver(solver, frame),
+        "stepsize_controller": lambda inner: bare_controller(inner, frame, ends),
+    }
+    return diffrax.BacksolveAdjoint(
+        **{
+            name: converters[name](value) if name in converters else value
+            for name, value in adjoint.kwargs.items()
+        }
+    )
+
+
+def _with_tolerances(owner: Any, frame: Frame, whose: str) -> Any:
+    state = frame.state.scaled(1)
+    given = _trees.spread(owner.atol, state.structure.unflatten(state.names), "atol", "y0")
+    atol = state.strip(state.structure.unflatten(given), whose + " `atol` for {}")
+    leaves = jax.tree.leaves(atol)
+    shared = {(id(x), id(label)) for x, label in zip(given, state.labels)}
+    single = len(shared) == 1 and jnp.ndim(leaves[0]) == 0
+    return replace(
+        owner,
+        rtol=strip(owner.rtol, ONE, f"{whose} `rtol`"),
+        atol=leaves[0] if single else _Tolerances(atol),
+    )
+
+
+class _Tolerances(eqx.Module):
+    """An `atol` for each leaf of the state, where diffrax expects one number."""
+
+    tree: Any
+
+    def like(self, state: Any) -> Any:
+        """A tolerance for each leaf of the state, or of its extension by adjoints."""
+        if jax.tree.structure(state) == jax.tree.structure(self.tree):
+            return self.tree
+        if isinstance(state, tuple):
+            return tuple(map(self.like, state))
+        every = jnp.concatenate([jnp.ravel(x) for x in jax.tree.leaves(self.tree)])
+        least = jnp.min(every, where=every > 0, initial=jnp.max(every))
+        return jax.tree.map(lambda _: least, state)
+
+    def __add__(self, other: Any) -> Any:
+        # Root finders write `atol + rtol * ω(y).call(abs)`.
+        return ω(jax.tree.map(_add, self.like(other.ω), other.ω))
+
+
+def _add(atol: Any, size: Any) -> Any:
+    return jnp.asarray(atol, jnp.result_type(size)) + size
+
+
+class _PerLeafController(diffrax.AbstractAdaptiveStepSizeController):
+    """A PID controller that is handed errors already divided by their tolerances."""
+
+    controller: diffrax.PIDController
+
+    @property
+    def rtol(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.controller.rtol
+
+    @property
+    def atol(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.controller.atol
+
+    @property
+    def norm(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.controller.norm
+
+    def wrap(self, direction: Any) -> "_PerLeafController":
+        return _PerLeafController(self.controller.wrap(direction))
+
+    def init(self, *args: Any, **kwargs: Any) -> Any:
+        return self.controller.init(*args, **kwargs)
+
+    def adapt_step_size(
+        self,
+        t0: Any,
+        t1: Any,
+        y0: Any,
+        y1_candidate: Any,
+        args: Any,
+        y_error: Any,
+        error_order: Any,
+        controller_state: Any,
+    ) -> Any:
+        def relative(atol: Any, before: Any, after: Any, error: Any) -> Any:
+            size = jnp.fmax(jnp.abs(before), jnp.abs(after))
+            with jax.numpy_dtype_promotion("standard"):
+                return error / _add(atol, self.rtol * size)
+
+        if y_error is not None:
+            y_error = jax.tree.map(relative, self.atol.like(y0), y0, y1_candidate, y_error)
+        zeros = jax.tree.map(jnp.zeros_like, y0)
+        return replace(self.controller, rtol=0, atol=1).adapt_step_size(
+            t0, t1, zeros, zeros, args, y_error, error_order, controller_state
+        )

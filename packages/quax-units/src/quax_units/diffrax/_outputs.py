@@ -1,0 +1,151 @@
+"""Events, what is saved, and the solution in units."""
+
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+import quax
+
+from .. import _trees
+from .._labels import Label, attach, derived, label_of, strip
+from .._unit import ONE
+from ._frame import Frame, Part, is_number, replace
+from ._terms import is_single_term
+
+_SAVE_STATE = diffrax.SubSaveAt(t1=True).fn
+
+
+def _is_sub(x: Any) -> bool:
+    return isinstance(x, diffrax.SubSaveAt)
+
+
+def bare_saveat(saveat: diffrax.SaveAt, frame: Frame, ends: tuple[Any, Any]) -> Any:
+    """A `SaveAt` whose times are magnitudes, and whose functions see quantities."""
+
+    def convert(sub: diffrax.SubSaveAt) -> diffrax.SubSaveAt:
+        # Some adjoints insist on diffrax's own function for saving the state.
+        fn = sub.fn if sub.fn is _SAVE_STATE else _Saver(sub.fn, frame)
+        return replace(sub, ts=frame.times(sub.ts, "saveat.ts", ends), fn=fn)
+
+    return replace(saveat, subs=jax.tree.map(convert, saveat.subs, is_leaf=_is_sub))
+
+
+class _Saver(eqx.Module):
+    """A `SaveAt.fn`. diffrax stacks the quantities that it returns as any pytree."""
+
+    fn: Any
+    frame: Frame
+
+    def __call__(self, t: Any, y: Any, args: Any) -> Any:
+        return quax.quaxify(self.fn)(*self.frame.attach(t, y, args))
+
+
+def bare_event(event: Any, frame: Frame, context: dict[str, Any]) -> Any:
+    """An event on magnitudes. Its conditions get `context` as the user gave it."""
+    if event is None:
+        return None
+    conditions = jax.tree.map(
+        lambda fn: _Condition(_trees.split((fn, context)), frame),
+        event.cond_fn,
+        is_leaf=callable,
+    )
+    finder = event.root_finder
+    if finder is not None and not is_number(finder.atol) and label_of(finder.atol) is not ONE:
+        finder = replace(finder, atol=frame.duration(finder.atol, "root_finder.atol"))
+    return replace(event, cond_fn=conditions, root_finder=finder)
+
+
+class _Condition(eqx.Module):
+    fn_and_context: _trees.Split
+    frame: Frame
+
+    def __call__(self, t: Any, y: Any, args: Any, **kwargs: Any) -> Any:
+        fn, context = self.fn_and_context.whole()
+        kwargs |= context | {
+            "terms": _in_direction(context["terms"], kwargs["terms"]),
+            **{name: self.frame.at(kwargs[name]) for name in ("t0", "t1", "dt0")},
+        }
+        return _condition(fn, self.frame.attach(t, y, args), kwargs)
+
+
+def _in_direction(terms: Any, wrapped: Any) -> Any:
+    """The user's terms in the wrappers with which diffrax runs time backwards."""
+    return jax.tree.map(
+        lambda term, wrapper: replace(wrapper, term=term),
+        terms,
+        wrapped,
+        is_leaf=is_single_term,
+    )
+
+
+@quax.quaxify
+def _condition(fn: Any, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    value = quax.lift(fn(*inputs, **kwargs))
+    if not eqx.is_inexact_array(value):
+        return value
+    return strip(value, derived((label_of(value), 1)), "an event's condition")
+
+
+class Resumable(eqx.Module):
+    """A solver's or a controller's state, with the units that its numbers are in."""
+
+    state: Any
+    time: Label
+    part: Part
+
+
+def solution_in_units(sol: diffrax.Solution, saveat: Any, frame: Frame) -> Any:
+    """A solution on magnitudes, with its units put back."""
+
+    def saved(sub: diffrax.SubSaveAt, ys: Any) -> Any:
+        return frame.state.attach(ys) if sub.fn is _SAVE_STATE else ys
+
+    def resumable(state: Any, wanted: bool) -> Resumable | None:
+        return Resumable(state, frame.time, frame.state) if wanted else None
+
+    dense = sol.interpolation
+    return replace(
+        sol,
+        t0=frame.at(sol.t0),
+        t1=frame.at(sol.t1),
+        ts=jax.tree.map(frame.at, sol.ts),
+        ys=jax.tree.map(saved, saveat.subs, sol.ys, is_leaf=_is_sub),
+        interpolation=dense and _Interpolation(dense, frame.time, frame.state),
+        solver_state=resumable(sol.solver_state, saveat.solver_state),
+        controller_state=resumable(sol.controller_state, saveat.controller_state),
+    )
+
+
+class _Interpolation(diffrax.AbstractPath):
+    """Dense output that takes and returns quantities."""
+
+    dense: diffrax.DenseInterpolation
+    time: Label
+    state: Part
+
+    @property
+    def t0(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return attach(self.dense.t0, self.time)
+
+    @property
+    def t1(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return attach(self.dense.t1, self.time)
+
+    def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> Any:
+        start = self.dense.evaluate(self._magnitude(t0), left=left)
+        if t1 is None:
+            return self.state.attach(start)
+        end = self.dense.evaluate(self._magnitude(t1), left=left)
+        return self.state.scaled(1).attach(jax.tree.map(jnp.subtract, end, start))
+
+    def derivative(self, t: Any, left: bool = True) -> Any:
+        rates = self.state.scaled(1, (self.time, -1))
+        return rates.attach(self.dense.derivative(self._magnitude(t), left=left))
+
+    def _magnitude(self, t: Any) -> Any:
+        frame = Frame(self.time, self.state, [])
+        t = frame.times(t, "t", (self.dense.t0, self.dense.t1))
+        return jnp.asarray(t, self.dense.ts.dtype)

@@ -1,0 +1,172 @@
+"""`diffeqsolve`: stock diffrax on magnitudes, with the units checked round it."""
+
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+import quax
+
+from .. import _trees
+from .._labels import is_quaxified, label_of
+from .._quantity import PintQuantity
+from ._controllers import bare_adjoint, bare_controller, bare_solver
+from ._frame import Frame, Part
+from ._outputs import Resumable, bare_event, bare_saveat, solution_in_units
+from ._terms import bare_terms, is_langevin
+
+_SAVE_END = diffrax.SaveAt(t1=True)
+_CONSTANT_STEPS = diffrax.ConstantStepSize()
+_CHECKPOINTS = diffrax.RecursiveCheckpointAdjoint()
+_NO_METER = diffrax.NoProgressMeter()
+
+
+def diffeqsolve(
+    terms: Any,
+    solver: diffrax.AbstractSolver,
+    t0: Any,
+    t1: Any,
+    dt0: Any,
+    y0: Any,
+    args: Any = None,
+    *,
+    saveat: diffrax.SaveAt = _SAVE_END,
+    stepsize_controller: diffrax.AbstractStepSizeController = _CONSTANT_STEPS,
+    adjoint: diffrax.AbstractAdjoint = _CHECKPOINTS,
+    event: diffrax.Event | None = None,
+    max_steps: int | None = 4096,
+    throw: bool = True,
+    progress_meter: diffrax.AbstractProgressMeter = _NO_METER,
+    solver_state: Any = None,
+    controller_state: Any = None,
+    made_jump: Any = None,
+) -> diffrax.Solution:
+    """`diffrax.diffeqsolve` for times, states and arguments with units.
+
+    The arguments are diffrax's. Vector fields, controls, event conditions and
+    `SaveAt.fn` run under `quax.quaxify`, and a rate in any compatible unit is
+    converted. An `atol` is a Quantity, or a pytree of them like `y0`. A problem with
+    no Quantity among its arguments goes straight to diffrax.
+
+    Returns:
+        diffrax's `Solution`, with times in the unit of `t1` and each leaf of the
+        state in its unit in `y0`.
+
+    Raises:
+        pint.DimensionalityError: When tracing, if a rate, a time or a tolerance has
+            the wrong dimension. It names the leaf of the state and both units.
+
+    Example:
+        >>> import diffrax
+        >>> from quax_units import Quantity
+        >>> from quax_units.diffrax import diffeqsolve
+        >>> term = diffrax.ODETerm(lambda t, y, rate: -rate * y)
+        >>> t1, dt0 = Quantity(1, "s"), Quantity(50, "ms")
+        >>> y0, rate = Quantity(1, "km"), Quantity(1, "1/s")
+        >>> sol = diffeqsolve(term, diffrax.Tsit5(), 0, t1, dt0, y0, rate)
+        >>> print(f"{sol.ys[-1]:.3f~P}")
+        0.368 km
+    """
+    problem = (terms, solver, t0, t1, dt0, y0, args)
+    options = {
+        "saveat": saveat,
+        "stepsize_controller": stepsize_controller,
+        "adjoint": adjoint,
+        "event": event,
+        "max_steps": max_steps,
+        "throw": throw,
+        "progress_meter": progress_meter,
+        "solver_state": solver_state,
+        "controller_state": controller_state,
+        "made_jump": made_jump,
+    }
+    marks = lambda x: _trees.is_value(x) or isinstance(x, Resumable | PintQuantity)
+    found = list(filter(marks, jax.tree.leaves((problem, options), is_leaf=marks)))
+    if not found and not is_quaxified():
+        return diffrax.diffeqsolve(*problem, **options)
+    if any(isinstance(x, PintQuantity) for x in found):
+        raise TypeError(
+            "`diffeqsolve` got one of pint's quantities, which JAX cannot trace. Wrap "
+            "it as `quax_units.Quantity(pint_quantity)`."
+        )
+    return _solve(*problem, options)
+
+
+@eqx.filter_jit
+def _solve(
+    terms: Any,
+    solver: Any,
+    t0: Any,
+    t1: Any,
+    dt0: Any,
+    y0: Any,
+    args: Any,
+    options: dict[str, Any],
+) -> diffrax.Solution:
+    saveat, controller = options["saveat"], options["stepsize_controller"]
+    states = {name: options[name] for name in ("solver_state", "controller_state")}
+    args, arg_labels = _trees.split(args)
+    frame = _frame(terms, (t1, t0, dt0), y0, arg_labels, states)
+
+    y0 = jax.tree.map(jnp.asarray, frame.state.strip(y0, "{}"))
+    t1 = frame.times(t1, "t1")
+    t0 = frame.times(t0, "t0", [t1])
+    ends = (t0, t1)
+    context = {
+        "terms": terms,
+        "solver": solver,
+        "saveat": saveat,
+        "stepsize_controller": controller,
+    }
+    options = options | {
+        "saveat": bare_saveat(saveat, frame, ends),
+        "stepsize_controller": bare_controller(controller, frame, ends),
+        "adjoint": bare_adjoint(options["adjoint"], frame, ends),
+        "event": bare_event(options["event"], frame, context),
+        **{name: s.state for name, s in states.items() if isinstance(s, Resumable)},
+    }
+    sol = diffrax.diffeqsolve(
+        bare_terms(terms, solver, frame, ends, y0, args),
+        bare_solver(solver, frame),
+        t0,
+        t1,
+        _first_step(dt0, frame),
+        y0,
+        args,
+        **options,
+    )
+    return quax.lift(solution_in_units(sol, saveat, frame))
+
+
+def _frame(
+    terms: Any, times: Any, y0: Any, arg_labels: list[Any], states: dict[str, Any]
+) -> Frame:
+    """Choose the units in which diffrax works."""
+    leaves, structure = _trees.flatten(y0)
+    state = Part(list(map(label_of, leaves)), tuple(_trees.paths(y0, "y0")), structure)
+    time = label_of(*(t for t in times if t is not None))
+    if is_langevin(terms):
+        # Langevin solvers add a velocity times a step to a position themselves.
+        position, _ = state.halves("A Langevin term")
+        velocity = position.scaled(1, (time, -1))
+        state = Part(position.labels + velocity.labels, state.names, structure)
+    frame = Frame(time, state, arg_labels)
+    for name, saved in states.items():
+        if isinstance(saved, Resumable):
+            frame = Frame(saved.time, saved.part, arg_labels)
+        elif saved is not None:
+            frame.require_plain(
+                f"this `{name}` did not come from `quax_units.diffrax.diffeqsolve` and "
+                "has no record of its units, so the problem"
+            )
+    return frame
+
+
+def _first_step(dt0: Any, frame: Frame) -> Any:
+    if dt0 is None or label_of(dt0) is frame.time:
+        return frame.duration(dt0, "dt0")
+    # diffrax rounds the number of fixed steps up: conversion must not add one.
+    step = frame.duration(dt0, "dt0")
+    return step * (1 + 2 * float(jnp.finfo(jnp.result_type(step)).eps))

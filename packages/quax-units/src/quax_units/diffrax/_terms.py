@@ -1,0 +1,229 @@
+"""Terms that give diffrax magnitudes, while the user's functions see quantities."""
+
+from fractions import Fraction
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+
+import quax
+
+from .. import _trees
+from .._labels import Label, derived, label_or_zero, settled, strip
+from .._unit import ONE
+from ._frame import Frame, Part, replace
+
+_BROWNIAN = (diffrax.VirtualBrownianTree, diffrax.UnsafeBrownianPath)
+_LANGEVIN = (
+    diffrax.UnderdampedLangevinDriftTerm,
+    diffrax.UnderdampedLangevinDiffusionTerm,
+)
+
+
+def is_single_term(x: Any) -> bool:
+    """Whether a node is a term with no terms inside it."""
+    return isinstance(x, diffrax.AbstractTerm) and not isinstance(x, diffrax.MultiTerm)
+
+
+def is_langevin(terms: Any) -> bool:
+    """Whether these terms take the state to be `(x, dx/dt)`."""
+    leaves = jax.tree.leaves(terms, is_leaf=is_single_term)
+    return any(isinstance(term, _LANGEVIN) for term in leaves)
+
+
+def bare_terms(
+    terms: Any, solver: Any, frame: Frame, ends: tuple[Any, Any], y0: Any, args: Any
+) -> Any:
+    """`terms` for a problem whose `ends`, `y0` and `args` are magnitudes in `frame`."""
+
+    def convert(tree: Any, reads: Part, advances: Part, y: Any) -> Any:
+        inputs = replace(frame, state=reads)
+        return jax.tree.map(
+            lambda term: _bare_term(term, inputs, advances, ends, y, args),
+            tree,
+            is_leaf=is_single_term,
+        )
+
+    while isinstance(solver, diffrax.AbstractWrappedSolver):
+        solver = solver.solver
+    if isinstance(solver, diffrax.SemiImplicitEuler):
+        if not isinstance(terms, tuple) or len(terms) != 2:
+            return terms  # diffrax says what it expects.
+        a, b = frame.state.halves("`SemiImplicitEuler`")
+        return convert(terms[0], b, a, y0[1]), convert(terms[1], a, b, y0[0])
+    if not jax.tree_util.all_leaves([solver.term_structure]):
+        frame.require_plain(
+            f"{type(solver).__name__} takes several terms, and we cannot tell which "
+            "part of the state each advances, so the problem"
+        )
+        return terms
+    return convert(terms, frame.state, frame.state, y0)
+
+
+def _bare_term(
+    term: Any, frame: Frame, advances: Part, ends: tuple[Any, Any], y0: Any, args: Any
+) -> Any:
+    if not isinstance(term, diffrax.AbstractTerm):
+        return term  # diffrax says what it expects.
+    if type(term) is diffrax.ODETerm:
+        rates = advances.scaled(1, (frame.time, -1))
+        return diffrax.ODETerm(_Field(_trees.split(term.vector_field), frame, rates))
+    if isinstance(term, _LANGEVIN):
+        return _bare_langevin(term, frame, ends, y0)
+
+    brownian = None
+    if type(term) is diffrax.ControlTerm:
+        control = term.control
+        if isinstance(control, _BROWNIAN):
+            control = _bare_path(control, frame, ends)
+            brownian = derived((frame.time, Fraction(1, 2)))
+        term = diffrax.ControlTerm(_Lifted(term.vector_field), control)
+    bare = _Term(_trees.split(term), frame, advances.scaled(1), brownian, [], [])
+    # `prod` gets only numbers, so learn here what units its two operands are in.
+    _, field = bare.labelled_field(ends[0], y0, args)
+    control = [] if brownian is not None else bare.labelled_control(ends[0], ends[0])[1]
+    return eqx.tree_at(lambda t: (t.field, t.control), bare, (field, control))
+
+
+class _Field(eqx.Module):
+    """An ODE's vector field, from magnitudes to magnitudes."""
+
+    fn: _trees.Split
+    frame: Frame
+    rates: Part
+
+    def __call__(self, t: Any, y: Any, args: Any) -> Any:
+        what = "the rate that the vector field returns for {}"
+        return _checked(self.fn.whole(), self.frame.attach(t, y, args), self.rates, what)
+
+
+class _PotentialGradient(eqx.Module):
+    """A Langevin term's `grad_f`, from magnitudes to magnitudes."""
+
+    fn: _trees.Split
+    frame: Frame
+    slopes: Part
+
+    def __call__(self, x: Any, args: Any) -> Any:
+        inputs = self.frame.attach(None, x, args)[1:]
+        return _checked(self.fn.whole(), inputs, self.slopes, "`grad_f` for {}")
+
+
+@quax.quaxify
+def _checked(fn: Any, inputs: tuple[Any, ...], part: Part, what: str) -> Any:
+    # Converting before `quaxify` returns lets a literal zero take any unit.
+    return part.strip(fn(*inputs), what)
+
+
+class _Lifted(eqx.Module):
+    """A vector field that may return a Quantity which it closed over."""
+
+    fn: Any
+
+    def __call__(self, t: Any, y: Any, args: Any) -> Any:
+        return quax.lift(self.fn(t, y, args))
+
+
+class _Term(diffrax.AbstractTerm):
+    """Any other term. Its field and control keep their units, and `prod` converts.
+
+    Attributes:
+        brownian: The unit √time, if the control is a Brownian path on magnitudes.
+        field: A label for each leaf of `vf`.
+        control: A label for each leaf of `contr`, if it is not Brownian.
+    """
+
+    term: _trees.Split
+    frame: Frame
+    steps: Part
+    brownian: Label | None
+    field: list[Label]
+    control: list[Label]
+
+    def labelled_field(self, t: Any, y: Any, args: Any) -> _trees.Split:
+        """The vector field's magnitudes and labels."""
+        inputs = self.frame.attach(t, y, args)
+        return _settle(_call_and_split(self.term.whole(), "vf", inputs, {}))
+
+    def labelled_control(self, t0: Any, t1: Any, **kwargs: Any) -> _trees.Split:
+        """The control's magnitudes and labels."""
+        times = self.frame.at(t0), self.frame.at(t1)
+        return _settle(_call_and_split(self.term.whole(), "contr", times, kwargs))
+
+    def vf(self, t: Any, y: Any, args: Any) -> Any:
+        return self.labelled_field(t, y, args).magnitudes
+
+    def contr(self, t0: Any, t1: Any, **kwargs: Any) -> Any:
+        if self.brownian is not None:
+            return self.term.magnitudes.contr(t0, t1, **kwargs)
+        return self.labelled_control(t0, t1, **kwargs).magnitudes
+
+    def prod(self, vf: Any, control: Any) -> Any:
+        def prod(term: Any) -> Any:
+            field = quax.lift(_trees.attach_all(vf, self.field))
+            return term.prod(field, self._with_units(control))
+
+        return self._step(prod)
+
+    def vf_prod(self, t: Any, y: Any, args: Any, control: Any) -> Any:
+        def vf_prod(term: Any) -> Any:
+            inputs = quax.lift(self.frame.attach(t, y, args))
+            return term.vf_prod(*inputs, self._with_units(control))
+
+        return self._step(vf_prod)
+
+    def is_vf_expensive(self, t0: Any, t1: Any, y: Any, args: Any) -> bool:
+        return self.term.magnitudes.is_vf_expensive(t0, t1, y, args)
+
+    def _with_units(self, control: Any) -> Any:
+        labels = self.control
+        if self.brownian is not None:
+            labels = [self.brownian] * len(jax.tree.leaves(control))
+        return quax.lift(_trees.attach_all(control, labels))
+
+    def _step(self, fn: Any) -> Any:
+        what = "the vector field times the control, which is a change in {},"
+        return _checked(fn, (self.term.whole(),), self.steps, what)
+
+
+@quax.quaxify
+def _call_and_split(term: Any, method: str, args: Any, kwargs: Any) -> _trees.Split:
+    leaves, structure = _trees.flatten(quax.lift(getattr(term, method)(*args, **kwargs)))
+    numbers = [eqx.is_array_like(x) for x in leaves]
+    labels = [label_or_zero(x) if ok else ONE for x, ok in zip(leaves, numbers)]
+    bare = [_trees.split(x).magnitudes for x in leaves]
+    return _trees.Split(structure.unflatten(bare), labels)
+
+
+def _settle(split: _trees.Split) -> _trees.Split:
+    return _trees.Split(split.magnitudes, list(map(settled, split.labels)))
+
+
+def _bare_path(path: Any, frame: Frame, ends: tuple[Any, Any]) -> Any:
+    if not isinstance(path, diffrax.VirtualBrownianTree):
+        return path
+    # The tree has already divided `tol` by the length of its interval.
+    what = "the `tol` of a `VirtualBrownianTree`, over `t1 - t0`,"
+    return replace(
+        path,
+        t0=frame.times(path.t0, "VirtualBrownianTree.t0", ends),
+        t1=frame.times(path.t1, "VirtualBrownianTree.t1", ends),
+        tol=strip(path.tol, ONE, what),
+    )
+
+
+def _bare_langevin(term: Any, frame: Frame, ends: tuple[Any, Any], y0: Any) -> Any:
+    position, _ = frame.state.halves("A Langevin term")
+
+    def parameter(name: str, units: Part) -> Any:
+        leaves = _trees.spread(getattr(term, name), y0[0], name, "y0[0]")
+        return units.strip(units.structure.unflatten(leaves), f"`{name}` for {{}}")
+
+    gamma = parameter("gamma", position.scaled(0, (frame.time, -1)))
+    u = parameter("u", position.scaled(2, (frame.time, -2)))
+    if isinstance(term, diffrax.UnderdampedLangevinDiffusionTerm):
+        return type(term)(gamma, u, _bare_path(term.control, frame, ends))
+    inputs = replace(frame, state=position)
+    grad_f = _PotentialGradient(_trees.split(term.grad_f), inputs, position.scaled(-1))
+    return type(term)(gamma, u, grad_f)

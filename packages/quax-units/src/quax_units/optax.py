@@ -1,0 +1,180 @@
+"""optax optimisers whose steps do not depend on the units of the parameters."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pint
+
+from . import _errors, _trees
+from ._conversion import converted, on_magnitudes
+from ._derivatives import call_with_quantities
+from ._quantity import Quantity, bare, labelled, magnitude_in, unit_in
+from ._registry import as_unit
+from ._unit import ONE, Unit
+
+__all__ = ["scaled"]
+
+
+class _State(eqx.Module):
+    inner: optax.OptState
+    # Updates must wear these to be added to the parameters leaf by leaf.
+    units: tuple[Unit | None, ...] = eqx.field(static=True)
+
+
+def scaled(
+    optimizer: optax.GradientTransformation, scales: Any, loss_scale: Any
+) -> optax.GradientTransformationExtraArgs:
+    """Run an optimiser on parameters and a loss that are divided by typical sizes.
+
+    The optimiser sees plain numbers, so its learning rate, `eps`, clipping and
+    weight decay mean the same whether a fit is typed in km or in m.
+
+    Args:
+        optimizer: Any optax optimiser. The extra arguments `value`, `grad` and
+            `value_fn` of line searches are given in true units too.
+        scales: A typical size for each parameter: a pytree like the parameters, in
+            which one entry may cover a subtree. For °C, give K or Δ°C.
+        loss_scale: A typical size for the loss.
+
+    Returns:
+        An optimiser that takes gradients in their true units, as `quax_units.grad`
+        gives them, and returns updates for `optax.apply_updates`.
+
+    Example:
+        >>> import optax
+        >>> import quax_units.optax
+        >>> from quax_units import Quantity, grad
+        >>> x = Quantity(2, "km")
+        >>> sgd = quax_units.optax.scaled(
+        ...     optax.sgd(0.25), Quantity(1, "m"), Quantity(1, "m^2")
+        ... )
+        >>> updates, _ = sgd.update(grad(lambda x: x**2)(x), sgd.init(x))
+        >>> print(f"{optax.apply_updates(x, updates):.3f}")
+        1.000 kilometer
+    """
+    inner = optax.with_extra_args_support(optimizer)
+
+    def init(params: Any) -> _State:
+        leaves, _ = _trees.flatten(params)
+        units = tuple(unit_in(x) if isinstance(x, Quantity) else None for x in leaves)
+        numbers = _Scaling(params, units, scales, loss_scale).parameters(params)
+        return _State(inner.init(numbers), units)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        scaling = _Scaling(updates, state.units, scales, loss_scale)
+        if "value" in extra:
+            extra["value"] = scaling.loss(extra["value"])
+        if "grad" in extra:
+            extra["grad"] = scaling.gradients(extra["grad"])
+        if (value_fn := extra.get("value_fn")) is not None:
+            extra["value_fn"] = lambda numbers, **kwargs: scaling.loss(
+                call_with_quantities(value_fn, [scaling.physical(numbers)], kwargs)
+            )
+        numbers = None if params is None else scaling.parameters(params)
+        steps, new = inner.update(scaling.gradients(updates), state.inner, numbers, **extra)
+        return scaling.updates(steps, params), _State(new, state.units)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+class _Scaling:
+    """The maps between physical values and the numbers that the optimiser sees."""
+
+    def __init__(
+        self, tree: Any, units: tuple[Unit | None, ...], scales: Any, loss_scale: Any
+    ) -> None:
+        self._structure = _trees.flatten(tree)[1]
+        self._names = _trees.paths(tree, "params")
+        if len(units) != len(self._names):
+            raise ValueError(
+                f"The optimiser was initialised with {len(units)} parameters, but got "
+                f"gradients for {len(self._names)}."
+            )
+        self._units = units
+        self._linear = [_absolute(ONE if unit is None else unit) for unit in units]
+        sizes = _trees.spread(scales, tree, "scales", "params")
+        self._sizes = [
+            _size(size, unit, f"the scale of {name}")
+            for size, unit, name in zip(sizes, self._linear, self._names)
+        ]
+        self._loss_unit = _absolute(unit_in(loss_scale))
+        self._loss_size = _size(loss_scale, self._loss_unit, "`loss_scale`")
+
+    def _leaves(self, tree: Any) -> Any:
+        leaves = self._structure.flatten_up_to(tree)
+        return zip(leaves, self._linear, self._sizes, self._names)
+
+    def loss(self, value: Any) -> Any:
+        """The loss as a number."""
+        return magnitude_in(value, self._loss_unit, "the loss") / self._loss_size
+
+    def parameters(self, params: Any) -> Any:
+        """The parameters as numbers."""
+        return self._structure.unflatten(
+            _times(magnitude_in(x, unit, name), 1 / size)
+            for x, unit, size, name in self._leaves(params)
+        )
+
+    def physical(self, numbers: Any) -> Any:
+        """The reverse of `parameters`."""
+        return self._structure.unflatten(
+            _times(x, size)
+            if own is None
+            else labelled(converted(_times(x, size), unit, own), own)
+            for (x, unit, size, _), own in zip(self._leaves(numbers), self._units)
+        )
+
+    def gradients(self, gradients: Any) -> Any:
+        """Gradients in true units, as those of the scaled loss."""
+        numbers = []
+        for x, unit, size, name in self._leaves(gradients):
+            try:
+                x = magnitude_in(x, self._loss_unit * unit**-1, f"the gradient of {name}")
+            except pint.DimensionalityError as error:
+                error.add_note(
+                    "`scaled` takes gradients in true units: use `quax_units.grad`, not "
+                    "`jax.grad`, and give `loss_scale` the dimension of the loss."
+                )
+                raise
+            numbers.append(_times(x, size / self._loss_size))
+        return self._structure.unflatten(numbers)
+
+    def updates(self, steps: Any, params: Any) -> Any:
+        """The optimiser's steps, each in the unit of its parameter."""
+        units = self._units
+        if params is not None:
+            leaves = self._structure.flatten_up_to(params)
+            units = [unit_in(x) if isinstance(x, Quantity) else None for x in leaves]
+        updates = []
+        for (x, unit, size, name), own in zip(self._leaves(steps), units):
+            x = converted(_times(x, size), unit, (own or ONE).difference, name)
+            updates.append(x if own is None else labelled(x, own))
+        return self._structure.unflatten(updates)
+
+
+def _absolute(unit: Unit) -> Unit:
+    """A unit with a true zero, so that weight decay is the same for °C and °F."""
+    if unit.kind == "offset":
+        return as_unit("kelvin")
+    if not unit.multiplicative:
+        raise _errors.not_multiplicative("scaled", unit)
+    return unit
+
+
+def _size(scale: Any, unit: Unit, what: str) -> Any:
+    if not unit_in(scale).multiplicative:
+        raise _errors.not_multiplicative("scaled", unit_in(scale))
+    if not isinstance(numbers := bare(scale), jax.core.Tracer):
+        host = np.asarray(numbers)
+        if not np.all(np.isfinite(host) & (host > 0)):
+            raise ValueError(f"A typical size is positive and finite, but {what} is {scale}.")
+    return converted(numbers, unit_in(scale), unit, what)
+
+
+def _times(x: Any, factor: Any) -> Any:
+    """A magnitude times a factor, in the magnitude's own dtype."""
+    return on_magnitudes(lambda x: (x * factor).astype(jnp.result_type(x)), x)
