@@ -1,0 +1,17 @@
+"""Sparse arrays for unmodified JAX programs."""
+
+from . import _rules as _rules
+from ._bcoo import BCOO
+from ._limit import dense_limit, get_dense_limit, set_dense_limit
+from ._matrix_market import read_matrix_market, write_matrix_market
+from ._prune import prune
+
+__all__ = [
+    "BCOO",
+    "dense_limit",
+    "get_dense_limit",
+    "prune",
+    "read_matrix_market",
+    "set_dense_limit",
+    "write_matrix_market",
+]

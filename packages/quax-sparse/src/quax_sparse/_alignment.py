@@ -1,0 +1,150 @@
+"""Bringing arrays onto common positions, so that they can meet slot by slot."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import quax
+
+from ._arrays import Index, Shape, masked, on_device, opaque, take_or_zero
+from ._assembly import Recipe, Route, check_shape, rebuild
+from ._limit import check_bytes
+from ._positions import Positions, chain, everywhere, find
+from ._storage import Storage, are_planned, remembered
+
+
+def is_zero(x: Any) -> bool:
+    """Whether a plain operand is known to be all zeros."""
+    return not isinstance(x, Storage) and quax.known_fill(x) == {0.0}
+
+
+def broadcast(array: Storage, shape: Shape, dimensions: Sequence[int]) -> Storage:
+    """`lax.broadcast_in_dim`."""
+    if shape == array.shape and list(dimensions) == sorted(dimensions):
+        return array
+    copies = math.prod(shape) // max(1, math.prod(array.shape))
+    check_bytes(
+        copies * array.data.size * (array.data.dtype.itemsize + 4 * len(shape)),
+        f"broadcast a sparse array of shape {array.shape} to {shape}",
+        "Write the computation as a product, with `@` or `einsum`",
+    )
+    lead = len(shape) - len(array.shape)
+    if shape[lead:] == array.shape and list(dimensions) == [*range(lead, len(shape))]:
+        stacked = lambda x: None if x is None else jax.lax.broadcast(x, shape[:lead])
+        return array._replace(data=stacked(array.data), indices=stacked(array.indices))
+    check_shape(shape)
+    return rebuild([array], _copies, shape, tuple(dimensions))
+
+
+def _copies(entries: Positions, shape: Shape, dimensions: tuple[int, ...]) -> Route:
+    kept = {
+        to: at for at, to in enumerate(dimensions) if entries.shape[at] == shape[to]
+    }
+    grid = everywhere(tuple(1 if at in kept else n for at, n in enumerate(shape)))
+    source = None
+    if grid.length != 1:
+        source = np.tile(np.arange(entries.length, dtype=np.int32), grid.length)
+    count = entries.length
+    entries = entries if source is None else entries.pick(source)
+    coords = tuple(
+        entries.coords[kept[axis]] if axis in kept else np.repeat(coord, count)
+        for axis, coord in enumerate(grid.coords)
+    )
+    return Route(Positions(coords, entries.valid, shape), (source,))
+
+
+def stretched(array: Storage, shape: Shape) -> Storage:
+    """Broadcast as an elementwise primitive does: a scalar, or axes of length one."""
+    return broadcast(array, shape, range(len(array.shape)))
+
+
+def total(arrays: Sequence[Storage]) -> Storage:
+    """The sum of arrays of one shape and dtype, by listing all their entries."""
+    first = arrays[0]
+    slots = sum(array.slots for array in arrays)
+    layout = first.n_batch, first.sparse_shape
+    if (
+        all(a.pattern is None and (a.n_batch, a.sparse_shape) == layout for a in arrays)
+        and first.data.ndim > 1
+        and slots <= math.prod(first.sparse_shape)
+    ):
+        data, indices = (
+            jnp.concatenate(leaves, axis=first.n_batch)
+            for leaves in zip(*((a.data, a.slot_indices()) for a in arrays))
+        )
+        return first._replace(data=data, indices=indices)
+    return rebuild(arrays, _together)
+
+
+def _together(*parts: Positions) -> Route:
+    return Route(chain(parts))
+
+
+def union(arrays: Sequence[Storage]) -> Storage:
+    """An array with a slot wherever any of these has one. Its values mean nothing."""
+    distinct: list[Storage] = []
+    for array in arrays:
+        if not any(map(array.is_aligned, distinct)):
+            distinct.append(array)
+    if len(distinct) == 1:
+        return distinct[0]
+    if not are_planned(distinct):
+        return total([a.holding(jnp.zeros(a.data.shape, bool)) for a in distinct])
+    entries = lambda: chain([array.positions() for array in distinct])
+    pattern = remembered(distinct, "union", lambda: Recipe(Route(entries())).pattern)
+    return Storage.planned(jnp.zeros(pattern.slots, bool), pattern)
+
+
+def lookup(array: Storage, target: Storage) -> Index:
+    """For each of the target's values, the place of the array's, or `data.size`."""
+
+    def compute() -> Index:
+        wanted = target.positions()
+        # An axis of length one is broadcast, as is a scalar.
+        coords = tuple(
+            coord if size == full else np.zeros(wanted.length, np.int32)
+            for coord, size, full in zip(wanted.coords, array.shape, wanted.shape)
+        )
+        places = find(array.positions(), Positions(coords, wanted.valid, array.shape))
+        return on_device(places.astype(np.uint32).reshape(target.data.shape))
+
+    return opaque(remembered([array, target], "lookup", compute))
+
+
+def sample(x: Any, target: Storage) -> jax.Array:
+    """The elements of a sparse or dense operand at the target's positions.
+
+    Only the first of a set of duplicate slots is sure to get the right one.
+    """
+    if isinstance(x, Storage):
+        data, _ = x.merged()
+        if x.is_aligned(target):
+            return data
+        return take_or_zero(data.ravel(), lookup(x, target))
+    shape, dtype = target.data.shape, jax.typeof(x).dtype
+    # A huge fill is never allocated if it is never touched.
+    if (literal := quax.known_literal(x)) is not None:
+        return jnp.full(shape, np.asarray(literal).astype(dtype))
+    x = jnp.asarray(x)
+    if not x.size:
+        return jnp.zeros(shape, dtype)
+    axes = [axis for axis, size in enumerate(x.shape) if size != 1]
+    x = x.reshape([x.shape[axis] for axis in axes])
+    if axes:
+        coords = target.coordinates()
+        at = x.at[tuple(jnp.broadcast_to(coords[axis], shape) for axis in axes)]
+        x = at.get(mode="clip", wrap_negative_indices=False)
+    return jnp.broadcast_to(x, shape)
+
+
+def sample_all(x: Any, target: Storage) -> jax.Array:
+    """Like `sample`, but right in every slot, and zero in padding."""
+    if isinstance(x, Storage) and x.pattern is None:
+        values = take_or_zero(x.merged()[0].ravel(), lookup(x, target))
+    else:
+        values = sample(x, target)
+    return masked(target.filled(), values)

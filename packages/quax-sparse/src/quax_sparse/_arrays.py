@@ -1,0 +1,77 @@
+"""Index arrays that live on the host when they are known, and in JAX when traced."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Shape = tuple[int, ...]
+Index = Any
+"""An array of indices or flags: NumPy's if its entries are known, else JAX's."""
+
+MAX_INDEX = 2**31 - 1
+"""Indices are int32, and an axis's own length marks padding."""
+
+
+def is_traced(*arrays: Any) -> bool:
+    """Whether the entries of any of these arrays are unknown."""
+    return any(isinstance(x, jax.core.Tracer) for x in arrays)
+
+
+def on_host(x: Any) -> Index:
+    """`x` as a NumPy array if its entries are known."""
+    return x if is_traced(x) else np.asarray(x)
+
+
+def namespace(*arrays: Index) -> Any:
+    """`numpy` if all these arrays are on the host, else `jax.numpy`."""
+    return jnp if any(isinstance(x, jax.Array) for x in arrays) else np
+
+
+def on_device(x: Index) -> jax.Array:
+    """`x` as a JAX array, whose entries stay known inside `jit`."""
+    if isinstance(x, jax.Array):
+        return x
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(x)
+
+
+def opaque(x: Index) -> jax.Array:
+    """`x` as a JAX array that XLA will not spend seconds folding into its users."""
+    x = on_device(x)
+    return x if is_traced(x) or x.size < 1024 else jax.lax.optimization_barrier(x)
+
+
+def take(x: jax.Array, index: Index) -> jax.Array:
+    """`x[index]` along the first axis. An index out of range gives some entry."""
+    if not x.shape[0]:
+        return jnp.zeros_like(x, shape=index.shape + x.shape[1:])
+    return jnp.asarray(x).at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def take_or_zero(x: jax.Array, index: Index) -> jax.Array:
+    """`x[index]` for a vector, and zero where the index is `len(x)` or more."""
+    return masked(index < x.shape[0], take(x, index))
+
+
+def add_at(total: jax.Array, index: Index, terms: jax.Array) -> jax.Array:
+    """Add terms along the first axis, dropping those whose index is out of range."""
+    if not total.size or not terms.size:
+        return total
+    at = total.at[index]
+    combine = at.max if total.dtype == bool else at.add
+    return combine(terms, mode="drop", wrap_negative_indices=False)
+
+
+def sum_by(index: Index, terms: jax.Array, length: int) -> jax.Array:
+    """The sum of the terms that share each index below `length`."""
+    zeros = jnp.zeros_like(terms, shape=(length, *terms.shape[index.ndim :]))
+    return add_at(zeros, index, terms)
+
+
+def masked(keep: Index | None, x: jax.Array, otherwise: int = 0) -> jax.Array:
+    """`x` where `keep` holds. Unlike a product, this stops infinities and NaNs."""
+    if keep is None:
+        return x
+    return jnp.where(keep, x, np.asarray(otherwise, x.dtype))

@@ -1,0 +1,173 @@
+"""Building a sparse result from terms and their positions, planned or traced."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ._arrays import (
+    MAX_INDEX,
+    Index,
+    Shape,
+    add_at,
+    is_traced,
+    masked,
+    on_device,
+    opaque,
+    sum_by,
+    take,
+)
+from ._layout import arrange
+from ._pattern import Pattern
+from ._positions import Positions, everywhere
+from ._storage import Storage, are_planned, listed, remembered
+
+
+class Route(NamedTuple):
+    """The terms of a result. Each is a product of one value from every factor.
+
+    Attributes:
+        positions: Where each term goes. Those at one position add up.
+        sources: For each factor, the place of each term's value; `None` for in order.
+    """
+
+    positions: Positions
+    sources: tuple[Index | None, ...] = (None,)
+
+
+class Recipe:
+    """A known route, worked out: a gather of each slot's first term, then the rest."""
+
+    def __init__(self, route: Route) -> None:
+        first, rest, slots = arrange(route.positions)
+        filled = first >= 0
+        first = np.maximum(first, 0)
+        coords = tuple(coord[first] for coord in route.positions.coords)
+        self.pattern = Pattern.of(Positions(coords, filled, route.positions.shape))
+        self._first, self._rest = (
+            [terms if source is None else source[terms] for source in route.sources]
+            for terms in (first, rest)
+        )
+        self._slots = slots
+
+    @functools.cached_property
+    def _on_device(self) -> Any:
+        arrays = self._first, self._rest, self._slots
+        return jax.tree.map(lambda x: on_device(x.astype(np.uint32)), arrays)
+
+    def apply(self, factors: Sequence[jax.Array]) -> Storage:
+        """The result for these values."""
+        first, rest, slots = jax.tree.map(opaque, self._on_device)
+        filled = self.pattern.filled
+        data = _terms(factors, first, None if filled is None else opaque(filled))
+        if slots.size:
+            data = add_at(data, slots, _terms(factors, rest, None))
+        return Storage.planned(data, self.pattern)
+
+    def apply_on_host(self, data: np.ndarray) -> Storage:
+        """The result for one known factor, with nothing to compile."""
+        values = data[self._first[0]]
+        values[~self.pattern.positions.valid] = 0
+        np.add.at(values, self._slots, data[self._rest[0]])
+        return Storage.planned(on_device(values), self.pattern)
+
+
+def _terms(
+    factors: Sequence[jax.Array], sources: Sequence[Index | None], valid: Index | None
+) -> jax.Array:
+    values = [
+        masked(valid, factor if source is None else take(factor, opaque(source)))
+        for factor, source in zip(factors, sources)
+    ]
+    return functools.reduce(jnp.multiply, values)
+
+
+def check_shape(shape: Shape) -> None:
+    """Refuse sparse axes that an index cannot span."""
+    if any(size > MAX_INDEX for size in shape):
+        raise ValueError(
+            f"A sparse array cannot have the shape {shape}: its indices are int32, so "
+            f"no axis may be longer than {MAX_INDEX:,}. Keep the long axis split in two."
+        )
+
+
+def assemble(factors: Sequence[jax.Array], route: Route, *, planned: bool) -> Storage:
+    """The array of a route's terms: planned if that is wanted and the route is known."""
+    positions = route.positions
+    check_shape(positions.shape)
+    if planned and positions.is_known:
+        return Recipe(route).apply(factors)
+    data = _terms(factors, route.sources, opaque(positions.valid))
+    size = math.prod(positions.shape)
+    if positions.length <= size:
+        return listed(data, positions)
+    # More slots than the array has elements would only ever hold duplicates.
+    places = opaque(positions.flat())
+    if positions.is_known:
+        present = np.bincount(positions.flat(), minlength=size + 1)[:size] > 0
+    else:
+        present = sum_by(places, jnp.ones(positions.length, bool), size)
+    full = everywhere(positions.shape)._replace(valid=present)
+    return listed(sum_by(places, data, size), full)
+
+
+def rebuild(
+    operands: Sequence[Storage],
+    route: Callable[..., Route],
+    *static: Hashable,
+    factors: Sequence[jax.Array] | None = None,
+) -> Storage:
+    """Send the operands' entries along `route(*their positions, *static)`.
+
+    The one factor is, by default, the operands' values end to end.
+    """
+    if factors is None:
+        values = [operand.data.ravel() for operand in operands]
+        factors = [jnp.concatenate(values)] if len(values) > 1 else values
+    plan = lambda: route(*(operand.positions() for operand in operands), *static)
+    if not are_planned(operands):
+        return assemble(factors, plan(), planned=False)
+
+    def recipe() -> Recipe:
+        terms = plan()
+        check_shape(terms.positions.shape)
+        return Recipe(terms)
+
+    return remembered(operands, (route, static), recipe).apply(factors)
+
+
+def plan(array: Storage) -> Storage:
+    """The same array with a static pattern, in the order that multiplies fastest."""
+    if is_traced(array.indices):
+        raise TypeError(
+            "`plan()` needs to read the indices, but they are traced. Call it outside "
+            "`jit`, `vmap` and loops, and pass the planned array in."
+        )
+    if (shared := _shared_by_batch(array)) is not None:
+        recipe = Recipe(Route(shared))
+        values = array.data.reshape(math.prod(array.batch_shape), shared.length)
+        data = jax.vmap(lambda row: recipe.apply([row]).data)(values)
+        data = data.reshape(*array.batch_shape, recipe.pattern.slots)
+        return Storage.planned(data, recipe.pattern)
+    recipe = Recipe(Route(array.positions()))
+    if is_traced(array.data):
+        return recipe.apply([array.data.ravel()])
+    return recipe.apply_on_host(np.asarray(array.data).ravel())
+
+
+def _shared_by_batch(array: Storage) -> Positions | None:
+    """The positions of one member of a batch, if all members have the same."""
+    if not array.n_batch or not array.sparse_shape or not all(array.batch_shape):
+        return None
+    if array.pattern is not None:
+        return array.pattern.positions
+    indices = np.asarray(array.indices)
+    first = (0,) * array.n_batch
+    if not (indices == indices[first]).all():
+        return None
+    member = np.empty(array.data.shape[array.n_batch :], bool)
+    return array._replace(data=member, indices=indices[first]).positions()

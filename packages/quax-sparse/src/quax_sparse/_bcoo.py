@@ -1,0 +1,259 @@
+"""The sparse array type."""
+
+from collections.abc import Sequence
+from types import NotImplementedType
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+import quax
+
+from . import _assembly, _construction, _conversion, _hooks
+from ._arrays import on_device
+from ._limit import check_dense
+from ._pattern import Pattern
+from ._storage import Storage
+
+
+class BCOO(quax.Operators, quax.ArrayValue):
+    """A sparse array: a list of entries and their indices.
+
+    Its axes are `n_batch` batch axes, each member with its own entries; `n_sparse`
+    axes that the indices address; and `n_dense` axes, of the block that each entry
+    holds. Entries may come in any order, and duplicates add up.
+
+    The indices are a leaf, so one compilation serves every array with as many
+    entries. `plan` makes them static instead, which is faster.
+
+    Args:
+        args: `(data, indices)`, of shapes `(*batch, nse, *dense)` and
+            `(*batch, nse, n_sparse)`. A batch axis of length one is broadcast.
+        shape: The shape of the array.
+
+    Raises:
+        ValueError: If the shapes disagree, or an index is out of range or negative.
+            Traced indices cannot be checked: there such an entry is padding, and
+            is ignored.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from quax_sparse import BCOO
+        >>> a = BCOO(([2.0, 3.0], [[0, 1], [1, 0]]), shape=(2, 2))
+        >>> a @ jnp.array([1.0, 10.0])
+        Array([20.,  3.], dtype=float32)
+        >>> a * a
+        BCOO(float32[2, 2], nse=2)
+    """
+
+    # Pickles hold these names. The batch and dense shapes are read off the leaves, so
+    # `vmap`, `scan` and `shard_map` may slice and stack them freely.
+    _data: jax.Array
+    _indices: jax.Array | None
+    _pattern: Pattern | None = eqx.field(static=True)
+    _sparse_shape: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, args: tuple[Any, Any], *, shape: Sequence[int]) -> None:
+        storage = _construction.from_entries(args, shape)
+        self._data, self._indices, self._pattern, self._sparse_shape = storage
+
+    def __check_init__(self) -> None:
+        _construction.check_plain(self._data)
+
+    @classmethod
+    def from_dense(
+        cls,
+        array: ArrayLike,
+        *,
+        nse: int | None = None,
+        n_batch: int = 0,
+        n_dense: int = 0,
+    ) -> "BCOO":
+        """The non-zero elements of an array.
+
+        Args:
+            array: Any array.
+            nse: How many entries to store for each member of the batch; spare ones
+                are padding. Needed if `array` is traced. Too few is an error, raised
+                at run time if `array` is traced.
+            n_batch: How many leading axes are batch axes.
+            n_dense: How many trailing axes are dense.
+        """
+        if isinstance(array, BCOO):
+            array = array.todense()
+        return wrap(_construction.from_dense(array, nse, n_batch, n_dense))
+
+    @classmethod
+    def from_scipy(
+        cls,
+        matrix: Any,
+        *,
+        dtype: DTypeLike | None = None,
+        nse: int | None = None,
+        n_batch: int = 0,
+    ) -> "BCOO":
+        """Convert a scipy sparse array or matrix of any format.
+
+        The entries are sorted, duplicates are summed and explicit zeros are kept.
+
+        Args:
+            matrix: It is left unchanged.
+            dtype: By default the matrix's, narrowed to 32 bits unless JAX has 64
+                enabled. A value that does not fit is an error.
+            nse: As in `from_dense`.
+            n_batch: As in `from_dense`. With 1, a matrix is stored row by row, and
+                can be sharded by rows.
+        """
+        return wrap(_conversion.from_scipy(matrix, dtype, nse, n_batch))
+
+    @classmethod
+    def from_jax(cls, array: Any) -> "BCOO":
+        """Convert a `BCOO` or `BCSR` of `jax.experimental.sparse`, traced or not."""
+        return wrap(_conversion.from_jax(array))
+
+    def todense(self) -> jax.Array:
+        """The dense array, unless it is over the limit of `set_dense_limit`."""
+        check_dense(self.shape, self.dtype, "`todense`")
+        return unwrap(self).dense()
+
+    def to_scipy(self) -> Any:
+        """A `scipy.sparse.csr_array`, or a `coo_array` if this is not a matrix."""
+        return _conversion.to_scipy(unwrap(self))
+
+    def to_jax(self) -> Any:
+        """A `jax.experimental.sparse.BCOO` of the same entries."""
+        return _conversion.to_jax(self.data, self.indices, self.shape)
+
+    def plan(self) -> "BCOO":
+        """The same array with its pattern as static metadata.
+
+        The values are then the only leaf, so `jax.grad` and optimisers work as they
+        are. Products are faster, and results hold exactly the entries they need. Each
+        new pattern costs a compilation. Duplicates are summed, padding is dropped,
+        explicit zeros stay, and the entries may change order.
+
+        Raises:
+            TypeError: If the indices are traced. The values may be.
+
+        Examples:
+            >>> import jax, jax.numpy as jnp
+            >>> from quax_sparse import BCOO
+            >>> a = BCOO.from_dense(jnp.diag(jnp.array([2.0, 3.0]))).plan()
+            >>> jax.grad(lambda a: (a @ a).sum())(a).data
+            Array([4., 6.], dtype=float32)
+        """
+        return wrap(_assembly.plan(unwrap(self)))
+
+    def with_data(self, data: ArrayLike) -> "BCOO":
+        """The same pattern with new values, given in the shape and order of `data`."""
+        return wrap(_construction.with_data(unwrap(self), data))
+
+    def sum_duplicates(self) -> "BCOO":
+        """The same array with one entry per position. Spare entries become padding."""
+        return wrap(unwrap(self).without_duplicates())
+
+    @property
+    def data(self) -> jax.Array:
+        """The stored values, of shape `(*batch, nse, *dense)`."""
+        if self._pattern is None or self._pattern.filled is None:
+            return self._data
+        return self._data[..., np.flatnonzero(self._pattern.positions.valid)]
+
+    @property
+    def indices(self) -> jax.Array:
+        """The position of each of `data`, as int32 of shape `(*batch, nse, n_sparse)`."""
+        if (pattern := self._pattern) is None:
+            return self._indices  # pyright: ignore[reportReturnType]
+        indices = pattern.coords.T[pattern.positions.valid]
+        return on_device(
+            np.broadcast_to(indices, self._data.shape[:-1] + indices.shape)
+        )
+
+    @property
+    def nse(self) -> int:
+        """The number of stored entries in each member of the batch, padding included."""
+        return self._stored().slots if self._pattern is None else self._pattern.nse
+
+    @property
+    def n_batch(self) -> int:
+        """The number of batch axes."""
+        return self._stored().n_batch
+
+    @property
+    def n_sparse(self) -> int:
+        """The number of sparse axes."""
+        return len(self._sparse_shape)
+
+    @property
+    def n_dense(self) -> int:
+        """The number of dense axes."""
+        return len(self._stored().dense_shape)
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether the pattern is static metadata: see `plan`."""
+        return self._pattern is not None
+
+    def aval(self) -> jax.core.ShapedArray:
+        storage = Storage(self._data, self._indices, self._pattern, self._sparse_shape)
+        _construction.check_leaves(storage)
+        return _hooks.aval(storage)
+
+    def materialise(self) -> jax.Array:
+        check_dense(self.shape, self.dtype, "an operation with no sparse result")
+        return unwrap(self).dense()
+
+    def join(self, other: Any) -> tuple[Any, Any] | NotImplementedType:
+        joined = _hooks.join(unwrap(self), unwrap(other))
+        return NotImplemented if joined is None else (wrap(joined[0]), wrap(joined[1]))
+
+    def leaf_axes(self, axis: int) -> tuple[int | None, ...] | NotImplementedType:
+        axes = _hooks.leaf_axes(self._stored(), axis)
+        return NotImplemented if axes is None else axes
+
+    def with_shape(self, shape: tuple[int, ...]) -> Self:
+        return self
+
+    def to_tangent(self, leaves: Self, *, cotangent: bool) -> "BCOO":
+        return wrap(_hooks.to_tangent(unwrap(self), leaves._data, cotangent))
+
+    def from_tangent(self, tangent: Any, *, cotangent: bool) -> Any:
+        if not isinstance(tangent, BCOO):
+            tangent = quax.materialise(tangent)
+        return wrap(_hooks.from_tangent(unwrap(self), unwrap(tangent), cotangent))
+
+    def _stored(self) -> Storage:
+        return Storage(self._data, self._indices, self._pattern, self._sparse_shape)
+
+    def __repr__(self) -> str:
+        try:
+            text = f"{self.dtype.name}{list(self.shape)}, nse={self.nse}"
+        except (AttributeError, TypeError, ValueError):
+            # `jax.tree.map` and `eqx.filter` may put anything in the leaves' place.
+            return (
+                f"BCOO(data={self._data!r}, indices={self._pattern or self._indices!r})"
+            )
+        counts = {"n_batch": self.n_batch, "n_dense": self.n_dense}
+        text += "".join(f", {name}={n}" for name, n in counts.items() if n)
+        return f"BCOO({text}{', planned' * self.is_planned})"
+
+
+def unwrap(x: Any) -> Any:
+    """A BCOO's storage; anything else as it is."""
+    if not isinstance(x, BCOO):
+        return x
+    indices = None if x._indices is None else on_device(x._indices)
+    return Storage(on_device(x._data), indices, x._pattern, x._sparse_shape)
+
+
+def wrap(x: Any) -> Any:
+    """The BCOO of a storage, with no checks; anything else as it is."""
+    if not isinstance(x, Storage):
+        return x
+    array = object.__new__(BCOO)
+    for name, field in zip(Storage._fields, x):
+        object.__setattr__(array, f"_{name}", field)
+    return array

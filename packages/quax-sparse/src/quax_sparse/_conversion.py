@@ -1,0 +1,114 @@
+"""To and from scipy's and JAX's own sparse types."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from ._arrays import Shape, is_traced, masked, on_device
+from ._assembly import check_shape
+from ._construction import as_values, check_counts, narrowed, packed
+from ._positions import from_matrix, host_key, host_sort
+from ._storage import Storage
+
+
+def from_scipy(matrix: Any, dtype: Any, nse: int | None, n_batch: int) -> Storage:
+    """The storage of `BCOO.from_scipy`."""
+    if not scipy.sparse.issparse(matrix):
+        raise TypeError(
+            f"`BCOO.from_scipy` takes a scipy sparse array or matrix, not "
+            f"{type(matrix).__name__}. For a dense one use `BCOO.from_dense`."
+        )
+    shape = tuple(map(int, matrix.shape))
+    check_shape(shape)
+    check_counts(len(shape), nse, n_batch, 0)
+    coo = matrix.tocoo()
+    coords = np.stack(coo.coords, axis=1)
+    positions = from_matrix(coords, shape)
+    if not positions.valid.all():
+        raise ValueError(
+            f"The scipy matrix has the index {coords[~positions.valid][0].tolist()}, "
+            f"which is out of range for its shape {shape}."
+        )
+    key, order = host_sort(host_key(positions))
+    starts = np.flatnonzero(np.r_[True, key[1:] != key[:-1]][: len(key)])
+    values = coo.data[order]
+    if len(starts) < len(key):
+        values = np.add.reduceat(values, starts, dtype=values.dtype)
+    indices, places = packed(coords[order[starts]], shape, nse, n_batch)
+    data = np.zeros(math.prod(indices.shape[:-1]), values.dtype)
+    data[places] = values
+    data = as_values(data.reshape(indices.shape[:-1]), dtype)
+    return Storage(data, on_device(indices), None, shape[n_batch:])
+
+
+def to_coo(array: Storage) -> Any:
+    """A `scipy.sparse.coo_array` with no duplicates."""
+    if is_traced(array.data, array.indices):
+        raise TypeError(
+            "A traced BCOO cannot be handed to scipy. Return it from `jit`, `grad` or "
+            "`vmap` first."
+        )
+    if not array.shape:
+        raise ValueError("scipy has no sparse scalars. Use `todense()`.")
+    positions = array.positions()
+    data = np.asarray(array.data).ravel()[positions.valid]
+    if jnp.issubdtype(data.dtype, jnp.floating) and data.itemsize < 4:
+        data = data.astype(np.float32)  # scipy has no half precision.
+    coords = tuple(coord[positions.valid] for coord in positions.coords)
+    coo = scipy.sparse.coo_array((data, coords), shape=array.shape)
+    coo.sum_duplicates()
+    return coo
+
+
+def to_scipy(array: Storage) -> Any:
+    """The result of `BCOO.to_scipy`."""
+    coo = to_coo(array)
+    return coo.tocsr() if coo.ndim == 2 else coo
+
+
+def from_jax(array: Any) -> Storage:
+    """The storage of `BCOO.from_jax`."""
+    from jax.experimental import sparse
+
+    if isinstance(array, sparse.BCSR):
+        array = array.to_bcoo()
+    if not isinstance(array, sparse.BCOO):
+        raise TypeError(
+            f"`BCOO.from_jax` takes a BCOO or BCSR of `jax.experimental.sparse`, not "
+            f"{type(array).__name__}. For a dense array use `BCOO.from_dense`."
+        )
+    batch = array.shape[: array.n_batch]
+    shape = array.shape[array.n_batch : array.n_batch + array.n_sparse]
+    check_shape(shape)
+    with jax.ensure_compile_time_eval():
+        indices = jnp.broadcast_to(array.indices, (*batch, array.nse, len(shape)))
+        indices, sizes = narrowed(indices), _sizes(shape, indices)
+        # JAX counts a negative index from the end, and takes any other misfit as padding.
+        indices = jnp.where(indices < 0, indices + sizes, indices)
+        data = jnp.broadcast_to(array.data, batch + array.data.shape[len(batch) :])
+        return Storage(*_padded(data, indices, shape), None, shape)
+
+
+def to_jax(data: jax.Array, indices: jax.Array, shape: Shape) -> Any:
+    """The result of `BCOO.to_jax`."""
+    from jax.experimental import sparse
+
+    n_batch = indices.ndim - 2
+    sparse_shape = shape[n_batch : n_batch + indices.shape[-1]]
+    return sparse.BCOO(_padded(data, indices, sparse_shape), shape=shape)
+
+
+def _sizes(shape: Shape, indices: jax.Array) -> np.ndarray:
+    return np.array(shape, np.int32).reshape((1,) * (indices.ndim - 1) + (len(shape),))
+
+
+def _padded(data: jax.Array, indices: jax.Array, shape: Shape) -> tuple[Any, Any]:
+    """Entries with all padding in the one form that both libraries write."""
+    sizes = _sizes(shape, indices)
+    inside = ((indices >= 0) & (indices < sizes)).all(axis=-1)
+    blocks = inside.reshape(inside.shape + (1,) * (data.ndim - inside.ndim))
+    return masked(blocks, data), jnp.where(inside[..., None], indices, sizes)

@@ -1,0 +1,117 @@
+"""What core asks of a sparse array at branches, carries, slices and custom rules."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ._alignment import is_zero, sample, sample_all, union
+from ._arrays import masked
+from ._limit import check_bytes
+from ._storage import Storage, are_planned
+
+
+def aval(array: Storage) -> jax.core.ShapedArray:
+    """The array's type. On a mesh, it is split and varies as its leaves do."""
+    data = array.data
+    if not isinstance(data, jax.Array) or (of := jax.typeof(data)).sharding.mesh.empty:
+        return jax.core.ShapedArray(
+            array.shape, jax.dtypes.canonicalize_dtype(data.dtype)
+        )
+    spec = tuple(of.sharding.spec)
+    spec = (
+        *spec[: array.n_batch],
+        *[None] * len(array.sparse_shape),
+        *spec[array.n_batch + 1 :],
+    )
+    varying = of.manual_axis_type.varying
+    if isinstance(array.indices, jax.Array):
+        varying |= jax.typeof(array.indices).manual_axis_type.varying
+    return of.update(
+        shape=array.shape,
+        weak_type=False,
+        sharding=of.sharding.update(spec=jax.P(*spec)),
+        manual_axis_type=of.manual_axis_type.update(varying=varying),
+    )
+
+
+def leaf_axes(array: Storage, axis: int) -> tuple[int | None, ...] | None:
+    """Batch and dense axes run along the leaves; a sparse axis runs along none."""
+    n_sparse = len(array.sparse_shape)
+    if axis < array.n_batch:
+        return (axis, axis) if array.pattern is None else (axis,)
+    if axis >= array.n_batch + n_sparse:
+        return axis - n_sparse + 1, None
+    return None
+
+
+def join(array: Storage, other: Any) -> tuple[Storage, Storage] | None:
+    """Both in one structure, unless the other is a dense array."""
+    if is_zero(other):
+        return array, _empty_like(array)
+    if not isinstance(other, Storage) or other.shape != array.shape:
+        return None
+    if are_planned([array, other]):
+        common = union([array, other])
+        a, b = (common.holding(sample_all(x, common)) for x in (array, other))
+        return a, b
+    a, b = array.unplanned(), other.unplanned()
+    if (a.n_batch, a.sparse_shape) != (b.n_batch, b.sparse_shape) or not a.sparse_shape:
+        a, b = a.flattened(), b.flattened()
+    slots = max(a.slots, b.slots)
+    if a.slots != b.slots:
+        # Rounding up lets a carry that grows reach the array's size, and so settle.
+        slots = max(
+            slots, min(1 << (slots - 1).bit_length(), math.prod(a.sparse_shape))
+        )
+        entry = math.prod(a.dense_shape) * a.data.dtype.itemsize + 4 * len(
+            a.sparse_shape
+        )
+        check_bytes(
+            math.prod(a.batch_shape) * (slots - max(a.slots, b.slots)) * entry * 2,
+            f"grow a sparse carry or branch result to {slots:,} entries",
+            "Call `.plan()` on the operands, so that a sum keeps only distinct entries",
+        )
+    return _padded(a, slots), _padded(b, slots)
+
+
+def _empty_like(array: Storage) -> Storage:
+    """Zero, in the array's structure."""
+    empty = array.holding(jnp.zeros(array.data.shape, array.data.dtype))
+    if array.indices is None:
+        return empty
+    padding = np.array(array.sparse_shape, np.int32)
+    return empty._replace(indices=jnp.broadcast_to(padding, array.indices.shape))
+
+
+def _padded(array: Storage, slots: int) -> Storage:
+    if slots == array.slots:
+        return array
+    assert array.indices is not None
+    shape = (*array.batch_shape, slots - array.slots)
+    zeros = jnp.zeros_like(array.data, shape=shape + array.dense_shape)
+    padding = np.array(array.sparse_shape, np.int32)
+    padding = jnp.broadcast_to(padding, shape + padding.shape)
+    return array._replace(
+        data=jnp.concatenate([array.data, zeros], array.n_batch),
+        indices=jnp.concatenate([array.indices, padding], array.n_batch),
+    )
+
+
+def to_tangent(array: Storage, data: jax.Array, cotangent: bool) -> Storage:
+    """The array that the (co)tangent of the values stands for."""
+    if not cotangent:
+        return array.holding(data)
+    # Duplicates each get their position's whole cotangent, so only one may count.
+    return array.holding(masked(array.merged()[1], data))
+
+
+def from_tangent(array: Storage, tangent: Any, cotangent: bool) -> Storage:
+    """The (co)tangent of the values: the given one, read at the array's positions."""
+    if cotangent:
+        return array.holding(sample_all(tangent, array))
+    if isinstance(tangent, Storage) and tangent.is_aligned(array):
+        return tangent
+    return array.holding(masked(array.merged()[1], sample(tangent, array)))

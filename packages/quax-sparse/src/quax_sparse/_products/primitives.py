@@ -1,0 +1,220 @@
+"""Two primitives, each the transpose of the other, and so closed under derivatives.
+
+`multiply(values, x)` is `A @ x`; `sample(y, x)` is `y @ x.T` at the entries of A.
+Differentiating the kernels instead would save a term for every entry and column.
+Both take A's indices as a last operand, or a `PlannedMatrix` as a parameter.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from .._arrays import MAX_INDEX, Shape, opaque
+from . import tiled
+from .planned import PlannedMatrix
+
+Matrix = jax.Array | PlannedMatrix
+"""The positions of a matrix's entries: an array of (row, column) pairs, or a plan."""
+
+multiply_p = Primitive("sparse_multiply")
+sample_p = Primitive("sparse_sample")
+
+
+def multiply(
+    values: jax.Array,
+    x: jax.Array,
+    matrix: Matrix,
+    n_out: int,
+    transposed: bool = False,
+) -> jax.Array:
+    """`A @ x`, or `A.T @ x`, for a matrix `x` of the same dtype as A's values."""
+    return _bind(multiply_p, values, x, matrix, n_out=n_out, transposed=transposed)
+
+
+def _sample(y: jax.Array, x: jax.Array, matrix: Matrix) -> jax.Array:
+    return _bind(sample_p, y, x, matrix)
+
+
+def _bind(primitive: Primitive, a: Any, b: Any, matrix: Matrix, **params: Any) -> Any:
+    planned = matrix if isinstance(matrix, PlannedMatrix) else None
+    operands = [a, b] if planned else [a, b, matrix]
+    # Under `shard_map`, JAX expects all operands to vary over the same mesh axes.
+    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    for i, axes in enumerate(varying):
+        if missing := frozenset().union(*varying) - axes:
+            operands[i] = jax.lax.pcast(operands[i], tuple(missing), to="varying")
+    return primitive.bind(*operands, planned=planned, **params)
+
+
+def _indices(indices: Sequence[jax.Array], planned: PlannedMatrix | None) -> jax.Array:
+    return indices[0] if planned is None else opaque(planned.indices)
+
+
+def _run_multiply(
+    values: jax.Array,
+    x: jax.Array,
+    *indices: jax.Array,
+    planned: PlannedMatrix | None,
+    n_out: int,
+    transposed: bool,
+    cpu: bool,
+) -> jax.Array:
+    if not (values.size and x.size and n_out):
+        return jnp.zeros_like(x, shape=(n_out, x.shape[1]))
+    if planned and (y := planned.multiply(values, x, transposed)) is not None:
+        return y
+    return tiled.multiply(values, x, _indices(indices, planned), n_out, transposed, cpu)
+
+
+def _run_sample(
+    y: jax.Array,
+    x: jax.Array,
+    *indices: jax.Array,
+    planned: PlannedMatrix | None,
+    cpu: bool,
+) -> jax.Array:
+    pairs = _indices(indices, planned)
+    if not (pairs.size and x.size and y.size):
+        return jnp.zeros_like(x, shape=len(pairs))
+    return tiled.sample(y, x, pairs, cpu)
+
+
+def _like(aval: Any, shape: Shape) -> Any:
+    sharding = aval.sharding.update(spec=jax.P())
+    return aval.update(shape=shape, weak_type=False, sharding=sharding)
+
+
+@multiply_p.def_abstract_eval
+def _multiply_type(values: Any, x: Any, *_: Any, n_out: int, **__: Any) -> Any:
+    return _like(x, (n_out, x.shape[1]))
+
+
+@sample_p.def_abstract_eval
+def _sample_type(y: Any, x: Any, *indices: Any, planned: Any) -> Any:
+    return _like(x, (planned.indices if planned else indices[0]).shape[:1])
+
+
+def _transpose_multiply(
+    ct: Any, values: Any, x: Any, matrix: Matrix, n_out: int, transposed: bool
+) -> list[Any]:
+    if ad.is_undefined_primal(values):
+        return [_sample(x, ct, matrix) if transposed else _sample(ct, x, matrix), None]
+    return [None, multiply(values, ct, matrix, x.aval.shape[0], not transposed)]
+
+
+def _transpose_sample(ct: Any, y: Any, x: Any, matrix: Matrix) -> list[Any]:
+    if ad.is_undefined_primal(y):
+        return [multiply(ct, x, matrix, y.aval.shape[0]), None]
+    return [None, multiply(ct, y, matrix, x.aval.shape[0], transposed=True)]
+
+
+def _batch_multiply(
+    operands: Sequence[Any],
+    axes: Sequence[Any],
+    *,
+    planned: Any,
+    n_out: int,
+    transposed: bool,
+) -> tuple[jax.Array, int]:
+    values, x, *indices = operands
+    size = _batch_size(operands, axes)
+    if all(axis is None for axis in (axes[0], *axes[2:])):
+        x = jnp.moveaxis(x, axes[1], 1)
+        columns = x.reshape(len(x), size * x.shape[2])
+        y = multiply(values, columns, planned or indices[0], n_out, transposed)
+        return y.reshape(n_out, size, x.shape[2]), 1
+    x, x_side = _stacked_rows(x, axes[1])
+    sides = [x_side, (n_out, n_out)] if transposed else [(n_out, n_out), x_side]
+    pairs = _block_diagonal(_indices(indices, planned), axes[2:], size, sides)
+    values = batching.bdim_at_front(values, axes[0], size).ravel()
+    y = multiply(values, x, pairs, size * n_out, transposed)
+    return y.reshape(size, n_out, x.shape[1]), 0
+
+
+def _batch_sample(
+    operands: Sequence[Any], axes: Sequence[Any], *, planned: Any
+) -> tuple[jax.Array, int]:
+    size = _batch_size(operands, axes)
+    (y, y_side), (x, x_side) = map(_stacked_rows, operands[:2], axes[:2])
+    indices = _indices(operands[2:], planned)
+    pairs = _block_diagonal(indices, axes[2:], size, [y_side, x_side])
+    return _sample(y, x, pairs).reshape(size, len(pairs) // max(size, 1)), 0
+
+
+def _batch_size(operands: Sequence[Any], axes: Sequence[Any]) -> int:
+    return next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
+
+
+def _stacked_rows(x: jax.Array, axis: int | None) -> tuple[jax.Array, tuple[int, int]]:
+    """A batch of matrices as one, with the rows of each and the step between them."""
+    if axis is None:
+        return x, (len(x), 0)
+    size, rows, columns = (x := jnp.moveaxis(x, axis, 0)).shape
+    return x.reshape(size * rows, columns), (rows, rows)
+
+
+def _block_diagonal(
+    indices: jax.Array, axes: Sequence[Any], size: int, sides: list[tuple[int, int]]
+) -> jax.Array:
+    """The indices of a batch of matrices, as those of one matrix with them as blocks."""
+    lengths, steps = np.array(sides, np.int32).T[:, None, None]
+    if size * int(steps.max()) > MAX_INDEX:
+        raise ValueError(
+            f"A batch of {size:,} sparse products has more than {MAX_INDEX:,} rows in "
+            "all. Use `jax.lax.map` with a `batch_size`."
+        )
+    indices = batching.bdim_at_front(indices, axes[0] if axes else None, size)
+    moved = indices + jnp.arange(size, dtype=np.int32)[:, None, None] * steps
+    inside = (indices >= 0) & (indices < lengths)
+    return jnp.where(inside, moved, -1).reshape(size * indices.shape[1], 2)
+
+
+def _define(
+    primitive: Primitive,
+    run: Callable[..., jax.Array],
+    transpose: Callable[..., list[Any]],
+    batch: Callable[..., Any],
+) -> None:
+    """Give a primitive that is linear in each of its first two operands its rules."""
+
+    @functools.lru_cache(256)
+    def unplanned(**params: Any) -> Callable[..., jax.Array]:
+        return jax.jit(functools.partial(primitive.bind, **params))
+
+    def eagerly(*operands: Any, **params: Any) -> jax.Array:
+        if (planned := params["planned"]) is None:
+            compiled = unplanned(**params)
+        elif (compiled := planned.compiled.get(key := (run, *params.items()))) is None:
+            compiled = planned.compiled[key] = unplanned.__wrapped__(**params)
+        with jax.disable_jit(False):
+            return compiled(*operands)
+
+    def transposed(
+        ct: Any, a: Any, b: Any, *indices: Any, planned: Any, **kw: Any
+    ) -> Any:
+        if type(ct) is ad.Zero:
+            return [None] * (2 + len(indices))
+        return transpose(ct, a, b, planned or indices[0], **kw) + [None] * len(indices)
+
+    primitive.def_impl(eagerly)
+    for platform in ("cpu", None):
+        kernel = functools.partial(run, cpu=platform == "cpu")
+        mlir.register_lowering(primitive, mlir.lower_fun(kernel, False), platform)
+    ad.defjvp(
+        primitive,
+        lambda da, _, b, *rest, **params: primitive.bind(da, b, *rest, **params),
+        lambda db, a, _, *rest, **params: primitive.bind(a, db, *rest, **params),
+        None,
+    )
+    ad.primitive_transposes[primitive] = transposed
+    batching.primitive_batchers[primitive] = batch
+
+
+_define(multiply_p, _run_multiply, _transpose_multiply, _batch_multiply)
+_define(sample_p, _run_sample, _transpose_sample, _batch_sample)

@@ -1,0 +1,186 @@
+"""Elementwise primitives. The result is sparse wherever zeros give zero."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+
+import quax
+
+from .._alignment import is_zero, lookup, sample, stretched, total, union
+from .._arrays import Index, Shape, masked
+from .._storage import Storage, are_planned
+from .contraction import contract
+from .register import rule
+
+# Whether one of these keeps zeros zero is found by trying it, so the list need only
+# be of elementwise primitives: `x > 0` does, and `x > -1` does not.
+POINTWISE = """
+    abs acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i1e
+    cbrt ceil clamp complex eq eq_to erf erf_inv exp2m1 expm1 floor fma fmuladd ge gt
+    integer_pow le le_to log1p log2p1 lt lt_to max min mulhi ne nextafter or
+    population_count pow reduce_precision rem round shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh sinpi sqrt square tan tanh tanpi xor
+""".split()
+
+
+def _shape(operands: Sequence[Any]) -> Shape:
+    shapes = (x.shape if isinstance(x, Storage) else np.shape(x) for x in operands)
+    return np.broadcast_shapes(*shapes)
+
+
+def _sparse(operands: Sequence[Any]) -> list[Storage]:
+    return [x for x in operands if isinstance(x, Storage)]
+
+
+def _dtype(x: Any) -> np.dtype:
+    return jax.typeof(x.data if isinstance(x, Storage) else x).dtype
+
+
+def _evaluate(
+    function: Callable[..., jax.Array],
+    operands: Sequence[Any],
+    target: Storage,
+    *,
+    linear: bool = False,
+    only: Index | None = None,
+) -> Storage:
+    """Apply a function at the target's positions, or at `only` some of them.
+
+    Unless it is `linear` in the target's values, duplicates are summed first.
+    """
+    data, live = (target.data, target.filled()) if linear else target.merged()
+    if only is not None:
+        live = only if live is None else only & live
+    # Idle slots compute on ones, so that no NaN arises there, nor in a derivative.
+    values = [
+        masked(live, data if x is target else sample(x, target), 1) for x in operands
+    ]
+    return target.holding(masked(live, function(*values)))
+
+
+def _common(arrays: Sequence[Storage], shape: Shape) -> Storage:
+    return union([stretched(array, shape) for array in arrays])
+
+
+@functools.lru_cache(1024)
+def _gives_zero(primitive: Primitive, operands: tuple, params: tuple) -> bool:
+    scalars = [np.asarray(value).astype(dtype) for value, dtype in operands]
+    with jax.core.eval_context(), jax.debug_nans(False), jax.debug_infs(False):
+        return bool(np.asarray(primitive.bind(*scalars, **dict(params))) == 0)
+
+
+@rule(*POINTWISE, with_primitive=True)
+def pointwise(primitive: Primitive, *operands: Any, **params: Any) -> Any:
+    """Any function of sparse arrays and literals that is zero where they all are."""
+    background = tuple(
+        (0 if isinstance(x, Storage) else quax.known_literal(x), _dtype(x))
+        for x in operands
+    )
+    if any(value is None for value, _ in background):
+        return NotImplemented
+    if not _gives_zero(primitive, background, tuple(params.items())):
+        return NotImplemented
+    target = _common(_sparse(operands), _shape(operands))
+    return _evaluate(functools.partial(primitive.bind, **params), operands, target)
+
+
+@rule("neg", "real", "imag", "conj", with_primitive=True)
+def linear(primitive: Primitive, x: Storage, **params: Any) -> Storage:
+    """These act on duplicates one by one."""
+    return x.holding(primitive.bind(x.data, **params))
+
+
+@rule("convert_element_type")
+def cast(x: Storage, *, new_dtype: Any, **_: Any) -> Storage:
+    """Only among floats is the cast of a sum the sum of the casts."""
+    old = x.data.dtype
+    convert = lambda data: jax.lax.convert_element_type(data, new_dtype)
+    inexact = all(jnp.issubdtype(dtype, jnp.inexact) for dtype in (old, new_dtype))
+    if old == new_dtype or (
+        inexact and jnp.finfo(new_dtype).bits >= jnp.finfo(old).bits
+    ):
+        return x.holding(convert(x.data))
+    return _evaluate(convert, [x], x)
+
+
+@rule("add", "add_any", "sub", with_primitive=True)
+def add(primitive: Primitive, x: Any, y: Any, **params: Any) -> Any:
+    """A traced sum lists both operands' entries, which needs no sort."""
+    arrays = _sparse([x, y])
+    if not all(isinstance(v, Storage) or is_zero(v) for v in (x, y)):
+        return NotImplemented
+    shape = _shape([x, y])
+    bind = functools.partial(primitive.bind, **params)
+    if len(arrays) == 2 and x.is_aligned(y):
+        return x.holding(bind(x.data, y.data))
+    if len(arrays) == 2 and are_planned(arrays):
+        return _evaluate(bind, arrays, _common(arrays, shape))
+    if primitive.name == "sub" and isinstance(y, Storage):
+        arrays[-1] = y.holding(jax.lax.neg(y.data))
+    arrays = [stretched(array, shape) for array in arrays]
+    return arrays[0] if len(arrays) == 1 else total(arrays)
+
+
+@rule("mul", "and", with_primitive=True)
+def multiply(primitive: Primitive, x: Any, y: Any, **params: Any) -> Any:
+    """An implicit zero in either operand gives zero, even against inf or NaN."""
+    bind = functools.partial(primitive.bind, **params)
+    shape, arrays, dtype = _shape([x, y]), _sparse([x, y]), _dtype(x)
+    # Casting the operands up, as `out_dtype` asks, does not commute with their sum.
+    plain = params.get("out_dtype") in (None, dtype)
+    distributes = plain and (primitive.name == "mul" or dtype == bool)
+    if len(arrays) == 1:
+        target = stretched(arrays[0], shape)
+        operands = [target if isinstance(v, Storage) else v for v in (x, y)]
+        return _evaluate(bind, operands, target, linear=distributes)
+    if x.is_aligned(y):
+        return _evaluate(bind, arrays, x)
+    whole = [array for array in arrays if array.shape == shape]
+    if (
+        distributes
+        and len(x.shape) == len(y.shape)
+        and (are_planned(arrays) or not whole)
+    ):
+        return _outer_product(x, y, shape)
+    target = min(whole, key=lambda a: a.data.size) if whole else stretched(x, shape)
+    other = x if target is y else y
+    return _evaluate(bind, arrays, target, only=lookup(other, target) < other.data.size)
+
+
+def _outer_product(x: Storage, y: Storage, shape: Shape) -> Storage:
+    """A product of sparse arrays that meets only entries that lie on each other."""
+    axes = range(len(shape))
+    shared = tuple(axis for axis in axes if x.shape[axis] == y.shape[axis])
+    result = tuple((int(x.shape[axis] != shape[axis]), axis) for axis in axes)
+    return contract(x, y, shared, shared, result)
+
+
+@rule("div", with_primitive=True)
+def divide(primitive: Primitive, x: Any, y: Any, **params: Any) -> Any:
+    """Division by a dense array is a product with its reciprocal."""
+    if isinstance(y, Storage):
+        return NotImplemented
+    target = stretched(x, _shape([x, y]))
+    bind = functools.partial(primitive.bind, **params)
+    inexact = jnp.issubdtype(_dtype(x), jnp.inexact)
+    return _evaluate(bind, [target, y], target, linear=bool(inexact))
+
+
+@rule("select_n")
+def select(which: Any, *cases: Any) -> Any:
+    """Sparse if no dense case is chosen outside the positions of a sparse operand."""
+    dense = [not (isinstance(case, Storage) or is_zero(case)) for case in cases]
+    support = _sparse(cases)
+    if any(dense):
+        if dense[0] or not isinstance(which, Storage):
+            return NotImplemented
+        support.append(which)
+    elif isinstance(which, Storage) and is_zero(cases[0]):
+        support = support if support and not are_planned([which]) else [which]
+    target = _common(support, _shape(cases))
+    return _evaluate(jax.lax.select_n, [which, *cases], target)

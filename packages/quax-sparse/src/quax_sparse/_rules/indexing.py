@@ -1,0 +1,220 @@
+"""Slices and gathers. Single elements come out dense; anything larger stays sparse."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import quax
+
+from .._arrays import Index, Shape, is_traced, namespace, on_host, opaque, take_or_zero
+from .._assembly import Route, assemble, rebuild
+from .._construction import narrowed
+from .._positions import Positions, everywhere, find, pairs
+from .._storage import Storage
+from .contraction import Axes, free
+from .register import rule
+from .shape import squeeze
+
+
+@rule("slice")
+def slice_(
+    x: Storage, *, start_indices: Axes, limit_indices: Axes, strides: Axes | None = None
+) -> Storage:
+    """A slice along batch axes alone just slices the leaves."""
+    steps = strides or (1,) * len(x.shape)
+    spans = tuple(map(range, start_indices, limit_indices, steps))
+    if spans[x.n_batch :] != tuple(map(range, x.shape[x.n_batch :])):
+        return rebuild([x], _sliced, spans)
+    batch = tuple(
+        slice(span.start, span.stop, span.step) for span in spans[: x.n_batch]
+    )
+    if spans == tuple(map(range, x.shape)):
+        return x
+    indices = None if x.indices is None else x.indices[batch]
+    return x._replace(data=x.data[batch], indices=indices)
+
+
+def _sliced(entries: Positions, spans: tuple[range, ...]) -> Route:
+    coords, valid = [], entries.valid
+    for coord, span in zip(entries.coords, spans):
+        coord = coord - span.start
+        if span.step != 1:
+            coord, valid = coord // span.step, valid & (coord % span.step == 0)
+        coords.append(coord)
+    return Route(Positions(tuple(coords), valid, tuple(map(len, spans))).inside())
+
+
+def _along(x: Storage, axis: int, start: int, stop: int) -> Storage:
+    starts = tuple(start if a == axis else 0 for a in range(len(x.shape)))
+    stops = tuple(stop if a == axis else size for a, size in enumerate(x.shape))
+    return slice_(x, start_indices=starts, limit_indices=stops)
+
+
+@rule("split")
+def split(x: Storage, *, sizes: Sequence[int], axis: int) -> list[Storage]:
+    """Consecutive slices."""
+    bounds = [0, *itertools.accumulate(map(int, sizes))]
+    return [_along(x, axis, *span) for span in itertools.pairwise(bounds)]
+
+
+@rule("unstack")
+def unstack(x: Storage, *, axis: int) -> list[Any]:
+    """One slice for each index along an axis."""
+    parts = split(x, sizes=[1] * x.shape[axis], axis=axis)
+    return [squeeze(part, dimensions=(axis,)) for part in parts]
+
+
+def _known(index: Any) -> Index:
+    """Indices as int32, on the host if they are literals or concrete."""
+    if (literal := quax.known_literal(index)) is not None:
+        index = np.full(np.shape(index), literal)
+    if is_traced(index):
+        return narrowed(index)
+    return np.clip(np.asarray(index).astype(np.int64), -(2**31), 2**31 - 1).astype(
+        np.int32
+    )
+
+
+def _clamped(start: Index, size: int, length: int) -> Index:
+    return namespace(start).clip(start, 0, size - length)
+
+
+@rule("dynamic_slice")
+def dynamic_slice(x: Any, *starts: Any, slice_sizes: Shape) -> Any:
+    """With a traced start the result's indices are traced, even from a planned array."""
+    if not isinstance(x, Storage) or any(isinstance(s, Storage) for s in starts):
+        return NotImplemented
+    starts = tuple(
+        0 if size == length else _clamped(_known(start), size, length)
+        for start, size, length in zip(starts, x.shape, slice_sizes)
+    )
+    if not is_traced(*starts):
+        first = tuple(map(int, starts))
+        stops = tuple(start + length for start, length in zip(first, slice_sizes))
+        return slice_(x, start_indices=first, limit_indices=stops)
+    batch = x.n_batch
+    if tuple(slice_sizes[batch:]) == x.shape[batch:]:
+
+        def members(leaf: Any) -> Any:
+            for axis in range(batch if leaf is not None else 0):
+                leaf = lax.dynamic_slice_in_dim(
+                    leaf, starts[axis], slice_sizes[axis], axis
+                )
+            return leaf
+
+        return x._replace(data=members(x.data), indices=members(x.indices))
+    entries = x.positions()
+    coords = tuple(
+        opaque(coord) - start for coord, start in zip(entries.coords, starts)
+    )
+    window = Positions(coords, opaque(entries.valid), tuple(slice_sizes)).inside()
+    return assemble([x.data.ravel()], Route(window), planned=False)
+
+
+def index_positions(
+    indices: Any,
+    shape: Shape,
+    window: Shape,
+    indexed: Axes,
+    batching: dict[int, int],
+    clip: bool,
+) -> Positions:
+    """Where each window of a gather or scatter starts; invalid if it would not fit.
+
+    Args:
+        indices: The primitive's indices, with a last axis for the `indexed` axes.
+        shape: The operand's shape.
+        window: The windows' shape.
+        indexed: The operand's axes that the indices address.
+        batching: For the operand's batching axes, the matching axis of `indices`.
+        clip: Whether to move a window that does not fit instead.
+    """
+    indices = _known(indices)
+    grid = everywhere(indices.shape[:-1])
+    indices = indices.reshape(grid.length, len(indexed))
+    coords = [np.zeros(grid.length, np.int32)] * len(shape)
+    for axis, index_axis in batching.items():
+        coords[axis] = grid.coords[index_axis]
+    for column, axis in enumerate(indexed):
+        start = indices[:, column]
+        coords[axis] = _clamped(start, shape[axis], window[axis]) if clip else start
+    room = tuple(size - length + 1 for size, length in zip(shape, window))
+    return Positions(tuple(coords), grid.valid, room).inside()._replace(shape=shape)
+
+
+@rule("gather")
+def gather(
+    x: Any,
+    indices: Any,
+    *,
+    dimension_numbers: lax.GatherDimensionNumbers,
+    slice_sizes: Shape,
+    mode: lax.GatherScatterMode,
+    fill_value: Any,
+    **_: Any,
+) -> Any:
+    """Elements, rows, columns or blocks at the given indices."""
+    if not isinstance(x, Storage) or isinstance(indices, Storage):
+        return NotImplemented
+    dims, window = dimension_numbers, tuple(slice_sizes)
+    batching = dict(zip(dims.operand_batching_dims, dims.start_indices_batching_dims))
+    fills = mode == lax.GatherScatterMode.FILL_OR_DROP
+    starts = index_positions(
+        indices, x.shape, window, dims.start_index_map, batching, not fills
+    )
+    # Each axis of the result is an axis of the window (0) or of the indices (1).
+    spread = (
+        a
+        for a in range(len(window))
+        if a not in (*dims.collapsed_slice_dims, *batching)
+    )
+    listing = iter(range(np.ndim(indices) - 1))
+    origins = [
+        (0, next(spread)) if axis in dims.offset_dims else (1, next(listing))
+        for axis in range(len(dims.offset_dims) + np.ndim(indices) - 1)
+    ]
+    shape = tuple((window, np.shape(indices))[side][axis] for side, axis in origins)
+
+    if all(length == 1 for length in window):
+        values = take_or_zero(
+            x.merged()[0].ravel(), opaque(find(x.positions(), starts))
+        )
+        if fills:
+            values = jnp.where(
+                starts.valid, values, np.asarray(fill_value, values.dtype)
+            )
+        return values.reshape(shape)
+
+    x = x if x.pattern is not None else x.without_duplicates()
+    data, entries = x.data.ravel(), x.positions()
+    if fills and fill_value != 0:
+        if starts.is_known and not starts.valid.all():
+            return NotImplemented
+        if not starts.is_known:
+            data = eqx.error_if(data, ~starts.valid.all(), _OUT_OF_RANGE)
+    keys = tuple(a for a in (*dims.start_index_map, *batching) if window[a] == 1)
+    in_starts, source, valid = pairs(
+        starts.along(keys), entries.along(keys), free(entries, keys), starts.length
+    )
+    found, origin = entries.pick(source), starts.pick(in_starts)
+    offsets = tuple(coord - start for coord, start in zip(found.coords, origin.coords))
+    sides = (
+        Positions(offsets, valid, window).inside(),
+        everywhere(np.shape(indices)[:-1]).pick(in_starts),
+    )
+    coords = tuple(sides[side].coords[axis] for side, axis in origins)
+    route = Route(Positions(coords, sides[0].valid, shape), (source,))
+    return assemble([data], route, planned=x.pattern is not None)
+
+
+_OUT_OF_RANGE = (
+    "An index into a sparse array is out of range, and the result cannot be both sparse "
+    'and filled with NaN. Pass `mode="clip"` or `fill_value=0`.'
+)

@@ -1,0 +1,158 @@
+"""`dot_general`, with a sparse array on either side or on both."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._alignment import sample
+from .._arrays import Index, masked, opaque, take
+from .._assembly import Route, rebuild
+from .._limit import check_bytes
+from .._positions import Positions, everywhere
+from .._products import PlannedMatrix, multiply
+from .._storage import Storage, remembered
+from .contraction import Axes, contract
+from .elementwise import cast
+from .reductions import stays_sparse
+from .register import rule
+from .shape import transpose
+
+
+@rule("dot_general")
+def dot_general(
+    x: Any, y: Any, *, dimension_numbers: Any, preferred_element_type: Any, **_: Any
+) -> Any:
+    """A sparse array times a sparse one is sparse; times a dense one, mostly dense."""
+    (x_sum, y_sum), (x_batch, y_batch) = (
+        map(tuple, axes) for axes in dimension_numbers
+    )
+    dtypes = [jax.typeof(v.data if isinstance(v, Storage) else v).dtype for v in (x, y)]
+    out = np.dtype(preferred_element_type or jnp.result_type(*dtypes))
+    working = _working_dtype(out)
+    x, y = (_astype(v, working) for v in (x, y))
+    if not isinstance(y, Storage):
+        product = _with_dense(x, x_batch, x_sum, y, y_batch, y_sum)
+    elif isinstance(x, Storage):
+        result = [(0, axis) for axis in (*x_batch, *_others(x, x_batch + x_sum))]
+        result += [(1, axis) for axis in _others(y, y_batch + y_sum)]
+        product = contract(x, y, x_batch + x_sum, y_batch + y_sum, tuple(result))
+        product = product if result else product.dense()
+    else:
+        product = _with_dense(y, y_batch, y_sum, x, x_batch, x_sum)
+        batch, stop = len(y_batch), len(y.shape) - len(y_sum)
+        order = (*range(batch), *range(stop, len(product.shape)), *range(batch, stop))
+        sparse = isinstance(product, Storage)
+        product = (
+            transpose(product, permutation=order)
+            if sparse
+            else product.transpose(order)
+        )
+    return _astype(product, out)
+
+
+def _working_dtype(dtype: np.dtype) -> np.dtype:
+    """Long sums need more bits than booleans and half-precision floats have."""
+    if dtype == bool:
+        return np.dtype(np.int32)
+    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return np.dtype(np.float32) if narrow else dtype
+
+
+def _astype(x: Any, dtype: np.dtype) -> Any:
+    if isinstance(x, Storage):
+        return x if x.data.dtype == dtype else cast(x, new_dtype=dtype)
+    return jax.lax.convert_element_type(x, dtype)
+
+
+def _others(x: Any, axes: Axes) -> Axes:
+    return tuple(axis for axis in range(len(x.shape)) if axis not in axes)
+
+
+def _with_dense(
+    a: Storage, batch: Axes, summed: Axes, x: jax.Array, x_batch: Axes, x_summed: Axes
+) -> Any:
+    """The product with axes (batch, free axes of `a`, free axes of `x`)."""
+    kept, matched = batch + _others(a, batch + summed), batch + summed
+    x_free = _others(x, x_batch + x_summed)
+    free_shape = tuple(x.shape[axis] for axis in x_free)
+    kept_shape = tuple(a.shape[axis] for axis in kept)
+    x = x.transpose(x_batch + x_summed + x_free)
+    matched_shape = x.shape[: len(matched)]
+    if kept and (not summed or stays_sparse(a, kept)):
+        return _sparse_product(
+            a,
+            kept,
+            matched,
+            x.reshape(math.prod(matched_shape), math.prod(free_shape)),
+            free_shape,
+        )
+    if a.n_batch and sorted(kept) == [*range(a.n_batch)] and math.prod(free_shape) == 1:
+        return (
+            _row_by_row(a, matched, x).transpose(kept).reshape(kept_shape + free_shape)
+        )
+    x = x.reshape(math.prod(matched_shape), math.prod(free_shape))
+    matrix, transposed = _as_matrix(a, kept, matched)
+    y = multiply(a.data.ravel(), x, matrix, math.prod(kept_shape), transposed)
+    return y.reshape(kept_shape + free_shape)
+
+
+def _as_matrix(a: Storage, rows: Axes, cols: Axes) -> tuple[Any, bool]:
+    """The positions with these axes as rows and columns, or their transpose."""
+    transposed = rows > cols
+    sides = (cols, rows) if transposed else (rows, cols)
+    if a.pattern is None and a.data.ndim == 1 and sides == ((0,), (1,)):
+        return a.slot_indices(), transposed
+
+    def matrix() -> Positions:
+        positions = a.positions()
+        parts = [positions.along(axes) for axes in sides]
+        shape = tuple(math.prod(part.shape) for part in parts)
+        if (positions.shape, sides) == (shape, ((0,), (1,))):
+            return positions
+        return Positions(tuple(part.flat() for part in parts), positions.valid, shape)
+
+    if a.pattern is None:
+        return opaque(matrix().matrix()), transposed
+    return remembered(
+        [a], ("matrix", sides), lambda: PlannedMatrix(matrix())
+    ), transposed
+
+
+def _row_by_row(a: Storage, matched: Axes, x: jax.Array) -> jax.Array:
+    """One number for each member of the batch, which stays on the member's device."""
+    x = x.reshape(x.shape[: len(matched)]).transpose(np.argsort(matched).tolist())
+    x = x.reshape([n if axis in matched else 1 for axis, n in enumerate(a.shape)])
+    filled = a.filled()
+    terms = masked(filled, a.data) * masked(filled, sample(x, a))
+    return terms.sum(axis=tuple(range(a.n_batch, terms.ndim)), dtype=terms.dtype)
+
+
+def _sparse_product(
+    a: Storage, kept: Axes, matched: Axes, x: jax.Array, free: Axes
+) -> Storage:
+    """Each entry times its row of `x`, as entries of a sparse array."""
+    check_bytes(
+        a.data.size
+        * max(0, x.shape[1] - 1)
+        * (x.dtype.itemsize + 4 * len(kept + free)),
+        f"multiply each of {a.data.size:,} sparse entries by {x.shape[1]:,} numbers",
+        "Work on slices of the dense operand",
+    )
+    positions = a.positions()
+    rows: Index = positions.along(matched).flat()
+    valid = opaque(positions.valid)
+    terms = masked(valid, a.data.ravel())[:, None] * masked(
+        valid[:, None], take(x, opaque(rows))
+    )
+    return rebuild([a], _extended, kept, free, factors=[terms.ravel()])
+
+
+def _extended(entries: Positions, kept: Axes, free: Axes) -> Route:
+    grid = everywhere(free)
+    source = np.repeat(np.arange(entries.length, dtype=np.int32), grid.length)
+    left = entries.along(kept).pick(source)
+    coords = left.coords + tuple(np.tile(c, entries.length) for c in grid.coords)
+    return Route(Positions(coords, left.valid, left.shape + free))

@@ -1,0 +1,39 @@
+"""Registering rules that are written for storage, not for the BCOO around it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from jax.typing import ArrayLike
+
+import quax
+
+from .._bcoo import BCOO, unwrap, wrap
+
+Rule = Callable[..., Any]
+
+
+def rule(*names: str, with_primitive: bool = False) -> Callable[[Rule], Rule]:
+    """Use a function for those of these primitives that this JAX has.
+
+    It gets a `Storage` for each sparse operand, after the primitive itself if
+    `with_primitive`, and returns storage, plain arrays or `NotImplemented`.
+    """
+
+    def add(function: Rule) -> Rule:
+        for primitive in filter(None, map(quax.primitive, names)):
+            bound = (
+                functools.partial(function, primitive) if with_primitive else function
+            )
+            quax.register(primitive)(_on_storage(bound))
+        return function
+
+    return add
+
+
+def _on_storage(function: Rule) -> Rule:
+    def sparse_rule(*operands: BCOO | ArrayLike, **params: Any) -> Any:
+        out = function(*map(unwrap, operands), **params)
+        return list(map(wrap, out)) if isinstance(out, list) else wrap(out)
+
+    return sparse_rule

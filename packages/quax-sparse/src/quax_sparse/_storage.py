@@ -1,0 +1,200 @@
+"""What a sparse array holds, as the rules see it: one form for both kinds."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ._arrays import Index, Shape, masked, namespace, on_device, on_host, opaque, sum_by
+from ._pattern import Pattern
+from ._positions import Positions, from_matrix, leaders
+
+T = TypeVar("T")
+
+
+class Storage(NamedTuple):
+    """The fields of a `BCOO`.
+
+    Attributes:
+        data: Of shape (*batch, slots, *dense). Padding and holes may hold anything.
+        indices: Of shape (*batch, slots, sparse axes); `None` if planned.
+        pattern: `None` unless planned. The batch shares it, and no axis is dense.
+        sparse_shape: The lengths of the sparse axes.
+    """
+
+    data: jax.Array
+    indices: jax.Array | None
+    pattern: Pattern | None
+    sparse_shape: Shape
+
+    @staticmethod
+    def planned(data: jax.Array, pattern: Pattern) -> "Storage":
+        """Values for the slots of a pattern."""
+        return Storage(data, None, pattern, pattern.shape)
+
+    @property
+    def n_batch(self) -> int:
+        """The number of leading axes along which the leaves are stacked."""
+        return self.data.ndim - 1 if self.indices is None else self.indices.ndim - 2
+
+    @property
+    def batch_shape(self) -> Shape:
+        """The lengths of the batch axes."""
+        return self.data.shape[: self.n_batch]
+
+    @property
+    def dense_shape(self) -> Shape:
+        """The shape of the block that each entry holds."""
+        return self.data.shape[self.n_batch + 1 :]
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the array."""
+        return self.batch_shape + self.sparse_shape + self.dense_shape
+
+    @property
+    def slots(self) -> int:
+        """The length of the axis that lists the entries."""
+        return self.data.shape[self.n_batch]
+
+    def holding(self, data: jax.Array) -> "Storage":
+        """The same positions with other values."""
+        return self._replace(data=data.reshape(self.data.shape))
+
+    def is_aligned(self, other: "Storage") -> bool:
+        """Whether the two are known to have the same position in every slot."""
+        return (
+            self.indices is other.indices
+            and self.pattern is other.pattern
+            and self.shape == other.shape
+        )
+
+    def slot_indices(self) -> jax.Array:
+        """A row of indices for each slot. A planned array's have no batch axes."""
+        if self.pattern is not None:
+            return opaque(self.pattern.indices)
+        assert self.indices is not None
+        return opaque(self.indices)
+
+    def coordinates(self) -> list[Index]:
+        """For each axis, the coordinates of `data`, in a shape that broadcasts to it."""
+        return self._coordinates(self.slot_indices())
+
+    def _coordinates(self, indices: Index) -> list[Index]:
+        grid = np.indices((*self.batch_shape, 1, *self.dense_shape), np.int32, True)
+        trailing = (1,) * len(self.dense_shape)
+        sparse = [
+            indices[..., axis].reshape(indices.shape[:-1] + trailing)
+            for axis in range(len(self.sparse_shape))
+        ]
+        return [*grid[: self.n_batch], *sparse, *grid[self.n_batch + 1 :]]
+
+    def filled(self) -> jax.Array | None:
+        """Which of `data` is neither padding nor a hole; `None` if all is."""
+        if self.pattern is not None:
+            return None if self.pattern.filled is None else opaque(self.pattern.filled)
+        indices = self.slot_indices()
+        sizes = np.array(self.sparse_shape, np.int32)
+        sizes = sizes.reshape((1,) * (indices.ndim - 1) + sizes.shape)
+        inside = ((indices >= 0) & (indices < sizes)).all(axis=-1)
+        filled = inside.reshape(inside.shape + (1,) * len(self.dense_shape))
+        return jnp.broadcast_to(filled, self.data.shape)
+
+    def positions(self) -> Positions:
+        """The position of each of `data.ravel()`, on the host if it is known."""
+        if self.pattern is not None and not self.n_batch:
+            return self.pattern.positions
+        indices = (
+            on_host(self.indices) if self.pattern is None else self.pattern.coords.T
+        )
+        if self.data.ndim == 1:
+            return from_matrix(indices, self.shape)
+        xp = namespace(indices)
+        coords = [
+            xp.broadcast_to(c, self.data.shape) for c in self._coordinates(indices)
+        ]
+        valid = np.ones(self.data.size, bool)
+        return Positions(tuple(c.ravel() for c in coords), valid, self.shape).inside()
+
+    def flattened(self) -> "Storage":
+        """The same array with every axis sparse."""
+        if self.data.ndim == 1:
+            return self
+        if self.pattern is None:
+            return listed(self.data.ravel(), self.positions())
+        pattern = remembered([self], "flattened", lambda: Pattern.of(self.positions()))
+        return Storage.planned(self.data.ravel(), pattern)
+
+    def unplanned(self) -> "Storage":
+        """The same array with its indices as a leaf."""
+        if self.pattern is None:
+            return self
+        indices = self.pattern.indices
+        if self.n_batch:
+            indices = on_device(
+                np.broadcast_to(self.pattern.coords.T, self.batch_shape + indices.shape)
+            )
+        return Storage(
+            masked(self.filled(), self.data), indices, None, self.sparse_shape
+        )
+
+    def merged(self) -> tuple[jax.Array, Index | None]:
+        """`data` with duplicates summed into the first of them, and which those are.
+
+        The indices stay as they are, so that a result stays aligned with its operand.
+        """
+        if self.pattern is not None:
+            return self.data, self.filled()
+        first = leaders(self.positions())
+        live = first == namespace(first).arange(self.data.size, dtype=np.int32)
+        if namespace(live) is np and live.all():
+            return self.data, None
+        data = sum_by(opaque(first), self.data.ravel(), self.data.size)
+        return data.reshape(self.data.shape), opaque(live).reshape(self.data.shape)
+
+    def without_duplicates(self) -> "Storage":
+        """The same array with every axis sparse, and padding in place of duplicates."""
+        if self.pattern is not None:
+            return self.flattened()
+        positions = self.positions()
+        first = leaders(positions)
+        live = first == namespace(first).arange(self.data.size, dtype=np.int32)
+        data = sum_by(opaque(first), self.data.ravel(), self.data.size)
+        return listed(data, positions._replace(valid=live))
+
+    def dense(self) -> jax.Array:
+        """The whole array."""
+        data = masked(self.filled(), self.data)
+        zeros = jnp.zeros_like(data, shape=self.shape)
+        if not math.prod(self.shape) or not data.size:
+            return zeros
+        if not self.sparse_shape:
+            return data.sum(axis=self.n_batch, dtype=data.dtype)
+        coords = [jnp.broadcast_to(c, data.shape) for c in self.coordinates()]
+        at = zeros.at[tuple(coords)]
+        combine = at.max if data.dtype == bool else at.add
+        return combine(data, mode="drop", wrap_negative_indices=False)
+
+
+def listed(data: jax.Array, positions: Positions) -> Storage:
+    """An unplanned array of these entries."""
+    return Storage(data, on_device(positions.matrix()), None, positions.shape)
+
+
+def are_planned(operands: Sequence[Storage]) -> bool:
+    """Whether every operand's pattern is static."""
+    return all(operand.pattern is not None for operand in operands)
+
+
+def remembered(
+    operands: Sequence[Storage], key: Hashable, compute: Callable[[], T]
+) -> T:
+    """Compute something from the operands' positions: only once if they are planned."""
+    owner = operands[0].pattern
+    if owner is None or not are_planned(operands):
+        return compute()
+    layouts = tuple((operand.pattern, operand.batch_shape) for operand in operands)
+    return owner.derived((key, layouts), compute)
