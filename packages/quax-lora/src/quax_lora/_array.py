@@ -1,0 +1,317 @@
+"""`LoraArray`: a frozen weight plus a low-rank update."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import ShapedArray
+
+import quax
+
+from ._contract import Labelled, Placement, contract, drop
+from ._value import (
+    Stored,
+    Weight,
+    aval_of,
+    call,
+    frozen,
+    is_value,
+    replace,
+    working_dtype,
+)
+
+# Each axis of a weight has a role: "b"atch, "i"nput or "o"utput. These are the
+# axes of each array beside the base, where "*" is one that the weight lacks.
+PARTS = {"a": "bi*", "b": "b*o", "magnitude": "bo", "gain": "bo", "seed": "b*"}
+RANK = "*"
+
+
+class LoraArray(Stored):
+    """The weight `base + scale · a @ b`, kept in factors.
+
+    [`loraify`][quax_lora.loraify] and [`load_adapter`][quax_lora.load_adapter] build
+    these for a whole model. The base never receives a gradient.
+
+    Args:
+        base: The frozen weight: an array, or a Value such as a quantised or sparse one.
+        a: Shape `(*batch, *inputs, rank)`, each group in the order of the base's axes.
+        b: Shape `(*batch, rank, *outputs)`.
+        scale: The multiplier of the update, a Python number.
+        in_axes: The base's input axes. By default the second from last.
+        batch_axes: Axes along which the base stacks separate weights. By default
+            none if `in_axes` is given, and otherwise all but the last two.
+        magnitude: For DoRA, the length of each output's weights, of shape
+            `(*batch, *outputs)`.
+        dropout: The rate that [`with_dropout`][quax_lora.with_dropout] switches on.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from quax_lora import LoraArray
+        >>> w = LoraArray(jnp.eye(2), jnp.ones((2, 1)), jnp.array([[1.0, -1]]), scale=2)
+        >>> print(jnp.array([1.0, 2.0]) @ w)
+        [ 7. -4.]
+    """
+
+    base: Weight
+    a: jax.Array
+    b: jax.Array
+    magnitude: jax.Array | None
+    # A multiplier of the whole weight, per output. Operations set it rather than
+    # scale the base, through which no gradient passes.
+    gain: jax.Array | None
+    # Dropout's key data, one key per stacked weight. None in evaluation.
+    seed: jax.Array | None
+    scale: float = eqx.field(static=True)
+    dropout: float = eqx.field(static=True)
+    # The roles of the trailing axes. All before them are batch axes, so that a
+    # `vmap` or `scan` outside `quaxify` can add and remove those.
+    trailing_roles: str = eqx.field(static=True)
+    # DoRA's number of inputs, by which to notice a weight that was cut across them.
+    dora_inputs: int | None = eqx.field(static=True)
+    # "linear", "conv" or "embedding"; "rows" for a slice of an embedding.
+    kind: str = eqx.field(static=True)
+    rslora: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        base: Weight,
+        a: Any,
+        b: Any,
+        *,
+        scale: float = 1.0,
+        in_axes: int | Sequence[int] | None = None,
+        batch_axes: int | Sequence[int] | None = None,
+        magnitude: Any = None,
+        dropout: float = 0.0,
+    ) -> None:
+        aval = aval_of(base)
+        if not jnp.issubdtype(aval.dtype, jnp.inexact):
+            raise TypeError(
+                f"A LoraArray's base must be floating-point, got {aval.dtype}. Cast "
+                "it, or use `quax_lora.quantise` for a compact base."
+            )
+        if not 0 <= dropout < 1:
+            raise ValueError(f"`dropout` must be in [0, 1), got {dropout!r}.")
+        roles = roles_from_axes(aval.ndim, in_axes, batch_axes)
+        self.base = base
+        self.a = jnp.asarray(a)
+        self.b = jnp.asarray(b)
+        self.magnitude = None if magnitude is None else jnp.asarray(magnitude)
+        self.gain = self.seed = None
+        self.scale = float(scale)
+        self.dropout = float(dropout)
+        self.trailing_roles = roles.lstrip("b")
+        self.dora_inputs = None if magnitude is None else extent(aval.shape, roles, "i")
+        self.kind = "linear"
+        self.rslora = False
+        check_shapes(self, aval.shape)
+
+    @property
+    def rank(self) -> int:
+        """The rank of the update."""
+        return self.a.shape[-1]
+
+    @property
+    def in_axes(self) -> tuple[int, ...]:
+        """The weight's input axes."""
+        return axes_with(roles_of(self), "i")
+
+    @property
+    def batch_axes(self) -> tuple[int, ...]:
+        """The axes along which it stacks separate weights."""
+        return axes_with(roles_of(self), "b")
+
+    def aval(self) -> ShapedArray:
+        aval = base_aval(self)
+        check_shapes(self, aval.shape)
+        return aval
+
+    def materialise(self) -> jax.Array:
+        return to_dense(self)
+
+    def leaf_axes(self, axis: int) -> Any:
+        if self.magnitude is not None and roles_of(self)[axis] == "i":
+            return NotImplemented  # DoRA's norm needs all of the inputs.
+        axes = self.base.leaf_axes(axis) if is_value(self.base) else (axis,)
+        if axes is NotImplemented:
+            return NotImplemented
+        labels = (part.labels for part in parts_of(self).values())
+        return (*axes, *(ls.index(axis) if axis in ls else None for ls in labels))
+
+    def with_shape(self, shape: tuple[int, ...]) -> Self:
+        base = self.base.with_shape(shape) if is_value(self.base) else self.base
+        if base is NotImplemented:
+            return NotImplemented
+        roles = self.trailing_roles[max(0, len(self.trailing_roles) - len(shape)) :]
+        return replace(self, base=base, trailing_roles=roles.lstrip("b"))
+
+
+def roles_from_axes(ndim: int, in_axes: Any, batch_axes: Any) -> str:
+    """The role of each axis of a weight, one letter each."""
+    if batch_axes is None:
+        batch_axes = range(ndim - 2) if in_axes is None else ()
+    if in_axes is None:
+        in_axes = -2
+    roles = ["o"] * ndim
+    valid = True
+    for role, axes in (("b", batch_axes), ("i", in_axes)):
+        for axis in (axes,) if isinstance(axes, int) else axes:
+            if isinstance(axis, int) and -ndim <= axis < ndim and roles[axis] == "o":
+                roles[axis] = role
+            else:
+                valid = False
+    if not valid or "i" not in roles or "o" not in roles:
+        raise ValueError(
+            f"Input axes {in_axes!r} and batch axes {batch_axes!r} do not fit a weight "
+            f"of {ndim} axes. They must be distinct axes of it, with at least one "
+            "input, and leave at least one as an output."
+        )
+    return "".join(roles)
+
+
+def axes_with(roles: str, role: str) -> tuple[int, ...]:
+    return tuple(axis for axis, given in enumerate(roles) if given == role)
+
+
+def extent(shape: Sequence[int], roles: str, role: str) -> int:
+    """The number of inputs, outputs or stacked weights."""
+    return math.prod(shape[axis] for axis in axes_with(roles, role))
+
+
+def roles_of(w: LoraArray) -> str:
+    # Counted from `a`, which a partitioned LoraArray still has.
+    roles = w.trailing_roles
+    return "b" * (w.a.ndim - 1 - len(roles) + roles.count("o")) + roles
+
+
+def labels_of(name: str, roles: str) -> tuple[Hashable, ...]:
+    """For each axis of a part, the weight's axis along which it runs, or `RANK`."""
+    return tuple(
+        label
+        for role in PARTS[name]
+        for label in ((RANK,) if role == RANK else axes_with(roles, role))
+    )
+
+
+def shape_of(name: str, shape: Sequence[int], roles: str, rank: int) -> tuple[int, ...]:
+    sizes: dict[Hashable, int] = {**dict(enumerate(shape)), RANK: rank}
+    return tuple(sizes[label] for label in labels_of(name, roles))
+
+
+def parts_of(w: LoraArray) -> dict[str, Labelled]:
+    """The arrays that `w` has beside its base, in leaf order."""
+    roles, fields = roles_of(w), vars(w)
+    return {
+        name: Labelled(fields[name], labels_of(name, roles))
+        for name in PARTS
+        if fields[name] is not None
+    }
+
+
+def base_aval(w: LoraArray) -> ShapedArray:
+    if w.base is None or w.a is None or w.b is None:
+        raise ValueError(
+            "This LoraArray is one half of a partitioned model. Rejoin the halves "
+            "with `quax_lora.combine(trainable, frozen)`, outside `quaxify`."
+        )
+    return aval_of(w.base)
+
+
+def check_shapes(w: LoraArray, shape: tuple[int, ...]) -> None:
+    roles = w.trailing_roles.rjust(len(shape), "b")
+    rank = w.a.shape[-1] if w.a.ndim else 1
+    for name in ("a", "b", "magnitude"):
+        part = vars(w)[name]
+        fits = len(roles) == len(shape)
+        wanted = shape_of(name, shape, roles, rank) if fits else "another"
+        if part is not None and part.shape != wanted:
+            raise ValueError(
+                f"A LoraArray on a base of shape {shape}, with input axes "
+                f"{axes_with(roles, 'i')}, needs {wanted} as the shape of `{name}`, "
+                f"got {part.shape}. Check that the adapter was made for this base; "
+                "from stacked adapters, pick one with `select_adapter` or `vmap`."
+            )
+    if w.magnitude is not None and extent(shape, roles, "i") != w.dora_inputs:
+        raise ValueError(
+            f"A DoRA weight of {w.dora_inputs} inputs was cut to shape {shape}, but "
+            "its norm needs every input. Split it along its outputs, or shard it "
+            "under `jit` rather than `shard_map`."
+        )
+
+
+def placement_of(w: LoraArray) -> Placement:
+    return Placement.of(Labelled(w.base, tuple(range(len(roles_of(w))))))
+
+
+def norm(w: LoraArray) -> jax.Array:
+    """The length of each output's weights in `base + scale · AB`, with no gradient.
+
+    ‖W + AB‖² = ‖W‖² + (2 AᵀW + AᵀAB) · B, which never forms the sum.
+    """
+    roles, placement = roles_of(w), placement_of(w)
+    dtype = working_dtype(w.a.dtype, w.b.dtype, aval_of(w.base).dtype, jnp.float32)
+    parts = parts_of(w)
+    a = Labelled(frozen(w.a).astype(dtype) * w.scale, parts["a"].labels)
+    b = Labelled(frozen(w.b).astype(dtype), parts["b"].labels)
+    other_a = Labelled(a.array.conj(), (*a.labels[:-1], "other"))
+    other_b = Labelled(b.array, tuple("other" if x == RANK else x for x in b.labels))
+
+    def product(x: Labelled, y: Labelled) -> Labelled:
+        return contract(x, y, other_b.labels, placement, precision="highest")
+
+    def squared(base: jax.Array) -> jax.Array:
+        weight = Labelled(base, tuple(range(len(roles)))).astype(dtype)
+        cross = product(other_a, weight).along(other_b.labels)
+        gram = product(product(other_a, a), b).along(other_b.labels)
+        update = jnp.sum((2 * cross + gram) * b.array.conj(), b.labels.index(RANK))
+        own = jnp.sum(weight.array * weight.array.conj(), axes_with(roles, "i"))
+        order = [axis for axis, role in enumerate(roles) if role != "i"]
+        own = Labelled(own, tuple(order)).along(labels_of("gain", roles))
+        return jnp.maximum(jnp.real(own + update), 0)
+
+    return jnp.sqrt(quax.materialise(call(squared, frozen(w.base))))
+
+
+def resolve(w: LoraArray) -> LoraArray:
+    """`w` with DoRA's magnitude turned into a gain, which survives any cut."""
+    if w.magnitude is None:
+        return w
+    length = norm(w)
+    # An all-zero output has no direction yet. It trains as plain LoRA until it has.
+    ratio = w.magnitude.astype(length.dtype) / jnp.where(length > 0, length, 1)
+    gain = jnp.where(length > 0, ratio, 1)
+    return replace(w, magnitude=None, dora_inputs=None, gain=gain)
+
+
+def compute_dtype(w: LoraArray, *others: Any) -> Any:
+    arrays = (w.a, w.b) if w.gain is None else (w.a, w.b, w.gain)
+    return working_dtype(*(x.dtype for x in arrays), *others)
+
+
+def to_dense(w: LoraArray) -> jax.Array:
+    """The weight as one array. Dropout, having no input here, drops rows of `a`."""
+    aval = base_aval(w)
+    w = resolve(w)
+    axes = tuple(range(aval.ndim))
+    dtype = compute_dtype(w, aval.dtype)
+    parts = parts_of(w)
+    a, b = parts["a"].astype(dtype), parts["b"].astype(dtype)
+    if w.seed is not None:
+        a = drop_rows(a, w)
+    update = contract(a, b, axes, placement_of(w), precision="highest").along(axes)
+    base = quax.materialise(frozen(w.base))
+    total = lax.convert_element_type(base, dtype) + w.scale * update
+    if w.gain is not None:
+        total = total * parts["gain"].astype(dtype).along(axes)
+    return total.astype(aval.dtype)
+
+
+def drop_rows(a: Labelled, w: LoraArray) -> Labelled:
+    assert w.seed is not None
+    rows = Labelled(jnp.ones(a.array.shape[:-1], a.array.dtype), a.labels[:-1])
+    mask = drop(rows, w.seed, w.dropout, rows.labels)
+    return Labelled(a.array * mask.along(a.labels), a.labels)

@@ -1,0 +1,36 @@
+"""Switching on an adapter's dropout."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from ._array import LoraArray
+from ._partition import adapters_in
+from ._value import is_value, replace
+
+_Model = TypeVar("_Model")
+
+
+def with_dropout(model: _Model, key: jax.Array) -> _Model:
+    """The model for one training step, with dropout on the inputs of its adapter.
+
+    Without this call dropout is off, as evaluation wants. The rates are those given
+    to [`loraify`][quax_lora.loraify], and at a rate of zero nothing changes.
+
+    Args:
+        model: An adapted model.
+        key: A random key, new for each step. Each weight and each stacked layer
+            draws a mask of its own from it.
+    """
+    adapters_in(model, "with_dropout")
+    leaves, treedef = jax.tree.flatten(model, is_leaf=is_value)
+
+    def seeded(index: int, x: Any) -> Any:
+        if not isinstance(x, LoraArray) or x.dropout == 0:
+            return x
+        shape = (*x.a.shape[: len(x.batch_axes)], 2)
+        seed = jax.random.bits(jax.random.fold_in(key, index), shape, jnp.uint32)
+        return replace(x, seed=seed)
+
+    return jax.tree.unflatten(treedef, [seeded(i, x) for i, x in enumerate(leaves)])

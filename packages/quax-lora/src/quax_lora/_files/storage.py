@@ -1,0 +1,138 @@
+"""Reading and writing an adapter's two files, so that a save is all or nothing."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+CONFIG = "adapter_config.json"
+TENSORS = "adapter_model.safetensors"
+
+
+class AdapterError(ValueError):
+    """An adapter's files are damaged, unsupported, or not made for this model."""
+
+
+def _previous(path: Path) -> Path:
+    return path.with_name(f".{path.name}.previous")
+
+
+def locate(folder: Path) -> tuple[Path, Path]:
+    """The config and tensors of the last adapter that was saved in full."""
+    config, tensors = folder / CONFIG, folder / TENSORS
+    if not folder.is_dir():
+        raise FileNotFoundError(
+            f"{folder} is not a folder. Give the folder that holds {CONFIG}; for an "
+            "adapter on Hugging Face, `huggingface_hub.snapshot_download` returns one."
+        )
+    if not config.exists() and _previous(config).exists():
+        config = _previous(config)
+        tensors = _previous(tensors) if _previous(tensors).exists() else tensors
+    if not tensors.exists() and (pickled := folder / "adapter_model.bin").exists():
+        raise AdapterError(
+            f"{pickled} is a pickle, which can run any code when it is opened. If you "
+            "trust it, load it with PEFT and call `save_pretrained(folder, "
+            f"safe_serialization=True)`, which writes {TENSORS}."
+        )
+    for path in (config, tensors):
+        if not path.is_file():
+            raise FileNotFoundError(
+                f"{path} does not exist. An adapter is a folder with {CONFIG} and "
+                f"{TENSORS}."
+            )
+    return config, tensors
+
+
+def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """A safetensors file's arrays and its header's metadata."""
+    try:
+        with safetensors.safe_open(path, framework="np") as file:
+            names = file.keys()
+            return {
+                name: file.get_tensor(name) for name in names
+            }, file.metadata() or {}
+    except (safetensors.SafetensorError, TypeError, AttributeError) as error:
+        raise AdapterError(
+            f"{path} cannot be read as safetensors ({error}). It may be truncated, or "
+            "a Git LFS pointer: download or save it again."
+        ) from error
+
+
+@contextlib.contextmanager
+def _draft(path: Path) -> Iterator[Path]:
+    """A temporary name beside `path`, of which nothing is left afterwards."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _write(
+    path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]
+) -> None:
+    # safetensors writes an array's buffer as it lies, whatever its strides.
+    contiguous = {name: np.asarray(x, order="C") for name, x in tensors.items()}
+    path.touch()
+    mode = path.stat().st_mode
+    safetensors.numpy.save_file(contiguous, path, {"format": "pt", **metadata})
+    path.chmod(mode)  # safetensors leaves the file readable by its owner alone.
+    _sync(path)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _draft(path) as draft:
+        _write(draft, tensors, {})
+        os.replace(draft, path)
+
+
+def write_adapter(
+    folder: Path, text: str, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]
+) -> None:
+    """Replace the adapter in `folder`, leaving its other files alone.
+
+    Two files cannot be replaced at once. The old config is moved aside first and the
+    new one arrives last, so no reader ever pairs one's config with the other's
+    tensors, and until then `locate` finds the old pair.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    config, weights = folder / CONFIG, folder / TENSORS
+    with _draft(config) as new_config, _draft(weights) as new_weights:
+        new_config.write_bytes(text.encode())
+        _sync(new_config)
+        _write(new_weights, tensors, metadata)
+        _settle(config, weights)
+        if config.exists() and config.read_bytes() == text.encode():
+            os.replace(new_weights, weights)
+            return
+        try:
+            for path in (config, weights):
+                if path.exists():
+                    os.replace(path, _previous(path))
+            os.replace(new_weights, weights)
+            os.replace(new_config, config)
+        finally:
+            # If this fails too, `locate` and the next save still find the old pair.
+            with contextlib.suppress(OSError):
+                _settle(config, weights)
+
+
+def _settle(config: Path, weights: Path) -> None:
+    """Clear up after a save that finished, or undo one that did not."""
+    finished = config.exists()
+    for path in (weights, config):
+        if finished:
+            _previous(path).unlink(missing_ok=True)
+        elif _previous(path).exists():
+            os.replace(_previous(path), path)

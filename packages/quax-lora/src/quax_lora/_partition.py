@@ -1,0 +1,123 @@
+"""Taking a model apart into its adapter and its base, and putting it together."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+import quax
+
+from ._array import LoraArray
+from ._quantised import QuantisedArray
+from ._sites import is_adapter
+from ._value import is_value, replace
+
+_Model = TypeVar("_Model")
+
+
+def _map(fn: Callable[[Any], Any], model: Any) -> Any:
+    return jax.tree.map(fn, model, is_leaf=is_value)
+
+
+def is_slot(x: Any) -> bool:
+    """Whether `x` is a leaf of an adapter, where None stands for a frozen tensor."""
+    return x is None or is_value(x)
+
+
+def adapters_in(model: Any, caller: str) -> list[Any]:
+    """The adapted tensors of a model, which must have some."""
+    found = list(filter(is_adapter, jax.tree.leaves(model, is_leaf=is_value)))
+    if not found:
+        raise ValueError(
+            f"`{caller}` needs an adapted model, and this one has no LoraArray. Pass "
+            "the result of `loraify` or `load_adapter`, outside `quaxify`."
+        )
+    return found
+
+
+def check_unscaled(x: Any, caller: str) -> None:
+    if isinstance(x, LoraArray) and x.gain is not None:
+        raise ValueError(
+            f"`{caller}` got a LoraArray that was multiplied, or a DoRA weight that "
+            "was cast or cut, and is no longer a base plus an adapter. Pass the model "
+            "from before that operation."
+        )
+
+
+def partition(model: _Model) -> tuple[Any, _Model]:
+    """Split an adapted model into what trains and what does not.
+
+    Returns:
+        `(trainable, frozen)`. `trainable` has the model's structure, and the
+        adapter's arrays as its only leaves: differentiate it, and give it to the
+        optimiser. `frozen` is the base model, as [`unload`][quax_lora.unload] gives it.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, quax_lora
+        >>> params = {"weight": jnp.ones((8, 4)), "bias": jnp.ones(8)}
+        >>> model = quax_lora.loraify(params, rank=2, key=jax.random.key(0))
+        >>> trainable, frozen = quax_lora.partition(model)
+        >>> [x.shape for x in jax.tree.leaves(trainable)]
+        [(4, 2), (2, 8)]
+    """
+    for x in adapters_in(model, "partition"):
+        check_unscaled(x, "partition")
+        if isinstance(x, LoraArray) and x.seed is not None:
+            raise ValueError(
+                "`partition` got a model with dropout switched on. Partition it first, "
+                "and call `with_dropout` in the loss, after `combine`."
+            )
+    return adapter_of(model), unload(model)
+
+
+def adapter_of(model: Any) -> Any:
+    return _map(lambda x: replace(x, base=None) if is_adapter(x) else None, model)
+
+
+def combine(trainable: Any, frozen: _Model) -> _Model:
+    """Put an adapter on its base, copying nothing. The inverse of `partition`.
+
+    Any adapter of the base will do, whatever its ranks and targets, so this is also
+    how to swap adapters. If `frozen` is itself adapted, its own adapter is dropped.
+    """
+    adapters_in(trainable, "combine")
+
+    def attach(path: Any, adapter: Any, base: Any) -> Any:
+        if adapter is None:
+            return base
+        if not is_adapter(adapter) or adapter.base is not None or base is None:
+            raise ValueError(
+                "`combine` takes the two results of `partition`, the trainable one "
+                f"first. They do not fit at {jax.tree_util.keystr(path)}."
+            )
+        return replace(adapter, base=base)
+
+    return jax.tree.map_with_path(attach, trainable, unload(frozen), is_leaf=is_slot)
+
+
+def unload(model: _Model) -> _Model:
+    """The base model as it was given, without the adapter."""
+
+    def base(x: Any) -> Any:
+        check_unscaled(x, "unload")
+        return x.base if is_adapter(x) else x
+
+    return _map(base, model)
+
+
+def merge(model: _Model) -> _Model:
+    """The model with plain weights that include the update, to run without Quax.
+
+    Each weight is summed in float32 at least, and rounded once to its base's dtype.
+    Quantised weights are decoded.
+    """
+
+    def merged(x: Any) -> Any:
+        if isinstance(x, LoraArray):
+            x = replace(x, seed=None)
+        if is_adapter(x) or isinstance(x, QuantisedArray):
+            x.aval()  # Refuses half of a partitioned model.
+            return quax.materialise(x)
+        return x
+
+    return _map(merged, model)

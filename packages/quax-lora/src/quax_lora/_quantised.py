@@ -1,0 +1,151 @@
+"""`QuantisedArray`: a frozen weight in 8 or 4 bits an entry."""
+
+import functools
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+
+from ._value import Stored, aval_of, training_dtype
+
+BLOCK = 64
+
+# The NormalFloat levels of Dettmers et al., "QLoRA" (2023): evenly spaced quantiles
+# of a normal distribution, scaled to [-1, 1], with an exact zero.
+NF4_LEVELS = np.array(
+    [
+        *(-1.0, -0.69619280, -0.52507305, -0.39491749),
+        *(-0.28444138, -0.18477343, -0.09105004, 0.0),
+        *(0.07958030, 0.16093020, 0.24611230, 0.33791524),
+        *(0.44070983, 0.56261700, 0.72295684, 1.0),
+    ],
+    np.float32,
+)
+
+
+class QuantisedArray(Stored):
+    """A weight stored as int8 or NF4 codes, with one scale for each block of 64.
+
+    [`quantise`][quax_lora.quantise] makes these. Products, convolutions and lookups
+    decode the weight as they need it, and again in the backward pass.
+
+    Attributes:
+        codes: The int8 codes, or the NF4 codes packed in pairs.
+        scales: The largest absolute value in each block.
+        format: `"int8"` or `"nf4"`.
+    """
+
+    codes: jax.Array
+    scales: jax.Array
+    format: str = eqx.field(static=True)
+    # The axis along which blocks run, counted from the end so that stacking keeps it.
+    axis: int = eqx.field(static=True)
+    # Its length, which the packed codes do not tell when it is odd.
+    length: int = eqx.field(static=True)
+    decoded_dtype: np.dtype = eqx.field(static=True)
+    # Rearrangements that cut across blocks, as (primitive, parameters). They are
+    # applied after decoding, so that a product can still recompute its weight.
+    pending: tuple[tuple[Any, tuple[Any, ...]], ...] = eqx.field(
+        static=True, default=()
+    )
+
+    def aval(self) -> ShapedArray:
+        codes = aval_of(self.codes)
+        stored = codes.shape[self.axis]
+        shape = list(codes.shape)
+        # A shard holds whole blocks, and so fewer than `length` entries.
+        shape[self.axis] = min(self.length, stored * (2 if self.format == "nf4" else 1))
+        aval = codes.update(shape=tuple(shape), dtype=self.decoded_dtype)
+        for primitive, params in self.pending:
+            aval, _ = primitive.abstract_eval(aval, **dict(params))
+        return aval
+
+    def materialise(self) -> jax.Array:
+        return decode(self)
+
+    def leaf_axes(self, axis: int) -> Any:
+        if self.pending or axis == self.codes.ndim + self.axis:
+            return NotImplemented
+        return axis, axis
+
+    def with_shape(self, shape: tuple[int, ...]) -> Self:
+        return NotImplemented if self.pending else self
+
+
+def _block_axis(shape: tuple[int, ...], choices: list[int]) -> int:
+    """The last of these axes that wastes next to nothing on a short final block."""
+    overhead = {axis: -(-shape[axis] // BLOCK) / shape[axis] for axis in choices}
+    good = max(min(overhead.values()), 1.2 / BLOCK)
+    return max(axis for axis in choices if overhead[axis] <= good)
+
+
+def encode(weight: Any, format: str, choices: list[int]) -> QuantisedArray:
+    """Quantise a weight in blocks along one of the axes in `choices`."""
+    aval = aval_of(weight)
+    axis = _block_axis(aval.shape, choices)
+    codes, scales = _encode(weight, format, axis)
+    return QuantisedArray(
+        codes, scales, format, axis - aval.ndim, aval.shape[axis], aval.dtype
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _encode(weight: jax.Array, format: str, axis: int) -> tuple[jax.Array, jax.Array]:
+    rows = jnp.moveaxis(weight, axis, -1).astype(training_dtype(weight.dtype))
+    length = rows.shape[-1]
+    blocks = _in_blocks(rows)
+    scales = jnp.max(jnp.abs(blocks), -1, keepdims=True)
+    unit = (blocks / jnp.where(scales > 0, scales, 1)).reshape(*rows.shape[:-1], -1)
+    if format == "int8":
+        codes = jnp.round(unit[..., :length] * 127).astype(jnp.int8)
+    else:
+        unit = unit[..., : length + length % 2]
+        edges = (NF4_LEVELS[1:] + NF4_LEVELS[:-1]) / 2
+        nearest = sum((unit > float(edge)).astype(jnp.uint8) for edge in edges)
+        pairs = jnp.reshape(nearest, (*rows.shape[:-1], -1, 2))
+        codes = pairs[..., 0] << 4 | pairs[..., 1]
+    return jnp.moveaxis(codes, -1, axis), jnp.moveaxis(scales[..., 0], -1, axis)
+
+
+def _in_blocks(rows: jax.Array) -> jax.Array:
+    if short := -rows.shape[-1] % BLOCK:
+        rows = jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, short)])
+    return rows.reshape(*rows.shape[:-1], rows.shape[-1] // BLOCK, BLOCK)
+
+
+def decode(q: QuantisedArray) -> jax.Array:
+    weight = _decode(q.codes, q.scales, q.format, q.axis, q.length, q.decoded_dtype)
+    for primitive, params in q.pending:
+        weight = primitive.bind(weight, **dict(params))
+    return weight
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5), inline=True)
+def _decode(
+    codes: jax.Array, scales: jax.Array, format: str, axis: int, length: int, dtype: Any
+) -> jax.Array:
+    codes, scales = jnp.moveaxis(codes, axis, -1), jnp.moveaxis(scales, axis, -1)
+    if format == "int8":
+        unit = codes.astype(scales.dtype)
+        scales = scales / 127
+    else:
+        shifts = lax.expand_dims(np.array([4, 0], np.uint8), range(codes.ndim))
+        nibbles = (codes[..., None] >> shifts) & 15
+        nibbles = nibbles.reshape(*codes.shape[:-1], 2 * codes.shape[-1])
+        unit = _nf4_level(nibbles, NF4_LEVELS.astype(scales.dtype))
+    blocks = _in_blocks(unit) * scales[..., None]
+    rows = blocks.reshape(*blocks.shape[:-2], blocks.shape[-2] * BLOCK)[..., :length]
+    return jnp.moveaxis(rows, -1, axis).astype(dtype)
+
+
+def _nf4_level(nibbles: jax.Array, levels: np.ndarray) -> Any:
+    """`levels[nibbles]` as a tree of selects, which vectorises and shards."""
+    if len(levels) == 1:
+        return levels[0]
+    half = len(levels) // 2
+    low, high = _nf4_level(nibbles, levels[:half]), _nf4_level(nibbles, levels[half:])
+    return jnp.where(nibbles & half != 0, high, low)

@@ -1,0 +1,105 @@
+"""Casts, multiples and placement of a LoraArray."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+import quax
+
+from .._array import (
+    LoraArray,
+    axes_with,
+    compute_dtype,
+    labels_of,
+    resolve,
+    roles_of,
+    shape_of,
+    to_dense,
+)
+from .._contract import Labelled
+from .._value import aval_of, bind, replace
+
+
+@quax.register(lax.convert_element_type_p)
+def cast(w: LoraArray, **params: Any) -> Any:
+    """Cast the base. The factors keep their precision, as they are what trains."""
+    dtype = params["new_dtype"]
+    was_complex = jnp.issubdtype(aval_of(w.base).dtype, jnp.complexfloating)
+    if not jnp.issubdtype(dtype, jnp.complexfloating if was_complex else jnp.inexact):
+        return NotImplemented
+    # DoRA's norm is that of the weight before it is rounded.
+    return replace(resolve(w), base=bind(lax.convert_element_type_p, params, w.base))
+
+
+def _scaled(w: LoraArray, by: ArrayLike, op: Callable[..., jax.Array]) -> Any:
+    """`op(w, by)`, if `by` is the same for all inputs of an output."""
+    aval, roles, by = aval_of(w.base), roles_of(w), jnp.asarray(by)
+    if by.ndim == 0:
+        by = lax.expand_dims(by, range(aval.ndim))
+    inputs = axes_with(roles, "i")
+    if (
+        by.dtype != aval.dtype
+        or jnp.broadcast_shapes(by.shape, aval.shape) != aval.shape
+        or any(by.shape[axis] != 1 for axis in inputs)
+    ):
+        return NotImplemented
+    w = resolve(w)
+    dtype = compute_dtype(w, aval.dtype)
+    others = tuple(axis for axis in range(aval.ndim) if axis not in inputs)
+    by = Labelled(lax.squeeze(by, inputs), others).along(labels_of("gain", roles))
+    shape = shape_of("gain", aval.shape, roles, 0)
+    gain = jnp.ones(shape, dtype) if w.gain is None else w.gain.astype(dtype)
+    return replace(w, gain=op(gain, by.astype(dtype)))
+
+
+@quax.register(lax.mul_p)
+def multiply(w: LoraArray, by: ArrayLike, **params: Any) -> Any:
+    if params.get("out_dtype") is not None:
+        return NotImplemented
+    return _scaled(w, by, jnp.multiply)
+
+
+@quax.register(lax.mul_p)
+def multiply_reflected(by: ArrayLike, w: LoraArray, **params: Any) -> Any:
+    return multiply(w, by, **params)
+
+
+@quax.register(lax.div_p)
+def divide(w: LoraArray, by: ArrayLike) -> Any:
+    return _scaled(w, by, jnp.divide)
+
+
+@quax.register(lax.neg_p)
+def negate(w: LoraArray) -> Any:
+    return _scaled(w, jnp.array(-1, aval_of(w.base).dtype), jnp.multiply)
+
+
+@quax.register(lax.add_p)
+def add_rows(x: ArrayLike, w: LoraArray) -> Any:
+    """`x + table[:n]` is a lookup, as position embeddings are often written."""
+    return lax.add(x, to_dense(w)) if w.kind == "rows" else NotImplemented
+
+
+@quax.register(lax.add_p)
+def add_rows_reflected(w: LoraArray, x: ArrayLike) -> Any:
+    return add_rows(x, w)
+
+
+def _place_dora(name: str) -> None:
+    """Take DoRA's norm first, after which the weight can be split along any axis."""
+    primitive = quax.primitive(name)
+    assert primitive is not None
+
+    @quax.register(primitive)
+    def place(w: LoraArray, **params: Any) -> Any:
+        if w.magnitude is None:
+            return NotImplemented
+        return bind(primitive, params, resolve(w))
+
+
+_place_dora("sharding_constraint")
+_place_dora("reshard")

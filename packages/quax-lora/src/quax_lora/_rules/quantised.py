@@ -1,0 +1,139 @@
+"""Rules for a QuantisedArray, which is decoded only for the moment of its use."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.typing import ArrayLike
+
+import quax
+
+from .._quantised import QuantisedArray, decode
+from .._value import replace
+
+
+def _transiently(use: Callable[..., jax.Array], q: QuantisedArray, x: Any) -> jax.Array:
+    """`use(weight, x)`, saving the codes rather than the weight for the gradient."""
+
+    @jax.checkpoint
+    def decode_and_use(codes: jax.Array, scales: jax.Array, x: jax.Array) -> jax.Array:
+        return use(decode(replace(q, codes=codes, scales=scales)), x)
+
+    return decode_and_use(q.codes, q.scales, x)
+
+
+@quax.register(lax.dot_general_p)
+def weight_on_right(x: ArrayLike, q: QuantisedArray, **params: Any) -> jax.Array:
+    return _transiently(lambda w, x: lax.dot_general(x, w, **params), q, x)
+
+
+@quax.register(lax.dot_general_p)
+def weight_on_left(q: QuantisedArray, x: ArrayLike, **params: Any) -> jax.Array:
+    return _transiently(lambda w, x: lax.dot_general(w, x, **params), q, x)
+
+
+@quax.register(lax.conv_general_dilated_p)
+def convolve(x: ArrayLike, q: QuantisedArray, **params: Any) -> jax.Array:
+    return _transiently(lambda w, x: lax.conv_general_dilated(x, w, **params), q, x)
+
+
+def _deferred(q: QuantisedArray, primitive: Primitive, params: dict[str, Any]) -> Any:
+    return replace(q, pending=(*q.pending, (primitive, tuple(params.items()))))
+
+
+def _on_leaves(q: QuantisedArray, op: Callable[..., jax.Array], axis: int) -> Any:
+    """Apply `op` to the codes and scales, after which blocks run along `axis`."""
+    codes = op(q.codes)
+    return replace(q, codes=codes, scales=op(q.scales), axis=axis - codes.ndim)
+
+
+def _block_axis(q: QuantisedArray) -> int:
+    return q.codes.ndim + q.axis
+
+
+def _with(values: Any, axis: int, value: Any) -> tuple[Any, ...]:
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+@quax.register(lax.convert_element_type_p)
+def cast(q: QuantisedArray, **params: Any) -> Any:
+    if not jnp.issubdtype(params["new_dtype"], jnp.inexact):
+        return NotImplemented
+    # Decoding straight to the new type must not skip a rounding to the old one.
+    if q.pending or q.decoded_dtype != q.scales.dtype or params["weak_type"]:
+        return _deferred(q, lax.convert_element_type_p, params)
+    return replace(q, decoded_dtype=params["new_dtype"])
+
+
+@quax.register(lax.transpose_p)
+def transpose(q: QuantisedArray, **params: Any) -> QuantisedArray:
+    # The product absorbs a deferred transpose, where one of the codes is a copy.
+    return _deferred(q, lax.transpose_p, params)
+
+
+@quax.register(lax.squeeze_p)
+def squeeze(q: QuantisedArray, **params: Any) -> QuantisedArray:
+    axis, gone = _block_axis(q), params["dimensions"]
+    if q.pending or axis in gone:
+        return _deferred(q, lax.squeeze_p, params)
+    new_axis = axis - sum(other < axis for other in gone)
+    return _on_leaves(q, lambda x: lax.squeeze(x, gone), new_axis)
+
+
+@quax.register(lax.slice_p)
+def static_slice(q: QuantisedArray, **params: Any) -> QuantisedArray:
+    axis = _block_axis(q)
+    starts, limits = params["start_indices"], params["limit_indices"]
+    if q.pending or params["strides"] or limits[axis] - starts[axis] != q.length:
+        return _deferred(q, lax.slice_p, params)
+    cut = lambda x: lax.slice(x, starts, _with(limits, axis, x.shape[axis]))
+    return _on_leaves(q, cut, axis)
+
+
+@quax.register(lax.dynamic_slice_p)
+def dynamic_slice(q: QuantisedArray, *starts: ArrayLike, **params: Any) -> Any:
+    axis, sizes = _block_axis(q), params["slice_sizes"]
+    if q.pending or sizes[axis] != q.length:
+        return lax.dynamic_slice_p.bind(decode(q), *starts, **params)
+
+    def cut(x: jax.Array) -> jax.Array:
+        whole_blocks = _with(sizes, axis, x.shape[axis])
+        return lax.dynamic_slice(x, starts, whole_blocks, allow_negative_indices=False)
+
+    return _on_leaves(q, cut, axis)
+
+
+@quax.register(lax.gather_p)
+def gather(q: QuantisedArray, indices: ArrayLike, **params: Any) -> jax.Array:
+    """Decode only the rows that are looked up, where they hold whole blocks."""
+    axis, numbers = _block_axis(q), params["dimension_numbers"]
+    sizes = params["slice_sizes"]
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    if q.pending or sizes[axis] != q.length or axis in dropped:
+        return lax.gather_p.bind(decode(q), indices, **params)
+
+    def take(x: jax.Array, fill_value: Any) -> jax.Array:
+        changes = {"slice_sizes": _with(sizes, axis, x.shape[axis])}
+        if params["fill_value"] is not None:
+            changes["fill_value"] = fill_value
+        return lax.gather_p.bind(x, indices, **params | changes)
+
+    # Out of bounds, the code for 1 times a scale of the fill value is the fill value.
+    codes = take(q.codes, 127 if q.format == "int8" else 255)
+    scales = take(q.scales, params["fill_value"])
+    new_axis = numbers.offset_dims[axis - sum(other < axis for other in dropped)]
+    return decode(replace(q, codes=codes, scales=scales, axis=new_axis - codes.ndim))
+
+
+def _defer(primitive: Primitive) -> None:
+    @quax.register(primitive)
+    def defer(q: QuantisedArray, **params: Any) -> QuantisedArray:
+        return _deferred(q, primitive, params)
+
+
+_defer(lax.reshape_p)
+_defer(lax.rev_p)
+_defer(lax.broadcast_in_dim_p)

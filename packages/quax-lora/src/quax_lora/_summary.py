@@ -1,0 +1,80 @@
+"""`summary`: what is adapted, and how many values train."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+
+from ._array import LoraArray
+from ._quantised import QuantisedArray
+from ._sites import Model, Site, is_adapter
+from ._value import replace
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """What [`summary`][quax_lora.summary] found. It prints as a table.
+
+    Attributes:
+        trainable: The number of values in the adapter.
+        frozen: The number of values in the base model.
+        tensors: The number of trainable values for each adapted tensor, by its path.
+    """
+
+    trainable: int
+    frozen: int
+    tensors: dict[str, int]
+    _table: str
+
+    def __repr__(self) -> str:
+        share = self.trainable / max(1, self.trainable + self.frozen)
+        total = f"{self.trainable:,} trainable values, {self.frozen:,} frozen"
+        return f"{self._table}{total} ({share:.2%} train)"
+
+
+def summary(model: Any) -> Summary:
+    """List a model's adapted tensors, and count its trainable and frozen values.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, quax_lora
+        >>> params = {"fc": {"weight": jnp.ones((80, 40)), "bias": jnp.ones(80)}}
+        >>> quax_lora.summary(quax_lora.loraify(params, rank=2, key=jax.random.key(0)))
+        tensor     shape     trained as                          values
+        fc.weight  (80, 40)  LoRA, rank 2, scale 1, inputs on 1  240
+        240 trainable values, 3,280 frozen (6.82% train)
+    """
+    tree = Model(model)
+    adapted = [site for site in tree.sites if is_adapter(site.leaf)]
+    counts = [
+        sum(x.size for x in jax.tree.leaves(replace(site.leaf, base=None)))
+        for site in adapted
+    ]
+    rows = [("tensor", "shape", "trained as", "values")] * bool(adapted)
+    for site, count in zip(adapted, counts):
+        rows.append((site.path, str(site.shape), _describe(site), f"{count:,}"))
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows)
+    return Summary(
+        trainable=sum(counts),
+        frozen=sum(math.prod(site.shape) for site in tree.parameters()),
+        tensors={site.path: count for site, count in zip(adapted, counts)},
+        _table="".join(lines),
+    )
+
+
+def _describe(site: Site) -> str:
+    w = site.leaf
+    if not isinstance(w, LoraArray):
+        return "in full"
+    words = [
+        "LoRA" if w.magnitude is None else "DoRA",
+        f"rank {w.rank}",
+        f"scale {w.scale:.3g}",
+        f"inputs on {' '.join(map(str, w.in_axes))}",
+    ]
+    if w.dropout:
+        words.append(f"dropout {w.dropout:g}")
+    if isinstance(w.base, QuantisedArray):
+        words.append(f"{w.base.format} base")
+    return ", ".join(words)

@@ -1,0 +1,83 @@
+"""What the package's Value types share, and working on operands of any type."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+
+import quax
+
+Weight: TypeAlias = Any
+"""A JAX array, a NumPy array, or a `quax.ArrayValue` that stands for one."""
+
+_T = TypeVar("_T")
+_PICKLE_FORMAT = 1
+
+
+class Stored(quax.Operators):
+    """A Value whose pickles carry a format number."""
+
+    def __getstate__(self) -> tuple[int, dict[str, Any]]:
+        return _PICKLE_FORMAT, dict(vars(self))
+
+    def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
+        version, fields = state
+        if version > _PICKLE_FORMAT:
+            raise ValueError(
+                f"This {type(self).__name__} was pickled in format {version}, and this "
+                f"release reads formats up to {_PICKLE_FORMAT}. Upgrade quax-lora."
+            )
+        vars(self).update(fields)
+
+
+def replace(value: _T, **fields: Any) -> _T:
+    """Copy a Value with some fields changed, static ones included."""
+    result = copy.copy(value)
+    vars(result).update(fields)
+    return result
+
+
+def is_value(x: object) -> bool:
+    return isinstance(x, quax.Value)
+
+
+def aval_of(x: Weight) -> ShapedArray:
+    return x.aval() if is_value(x) else jax.typeof(x)
+
+
+def call(fn: Callable[..., Any], *operands: Any) -> Any:
+    """Call `fn`, through `quaxify` only if an operand is a Value."""
+    if any(map(is_value, operands)):
+        return quax.quaxify(fn)(*operands)
+    return fn(*operands)
+
+
+def bind(primitive: Primitive, params: dict[str, Any], *operands: Any) -> Any:
+    """Apply a primitive to operands that may be Values."""
+    return call(lambda *xs: primitive.bind(*xs, **params), *operands)
+
+
+def frozen(x: Weight) -> Weight:
+    """`x` with no gradient."""
+    return jax.tree.map(jax.lax.stop_gradient, x)
+
+
+def working_dtype(*dtypes: Any) -> np.dtype:
+    """The type in which to combine these, leaving out integers and 8-bit floats."""
+    wide = [
+        dtype
+        for dtype in map(np.dtype, dtypes)
+        if jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize > 1
+    ]
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*wide or [jnp.float32])
+
+
+def training_dtype(dtype: Any) -> np.dtype:
+    """The type of trainable values on a base of this type: float32 at least."""
+    return working_dtype(dtype, jnp.float32)

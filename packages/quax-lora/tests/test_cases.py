@@ -1,0 +1,89 @@
+"""Small cases whose answers can be worked out by hand."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import quax
+import quax_lora
+from quax_lora import LoraArray
+
+X = np.array([1.0, 2.0], np.float32)
+MERGED = np.array([[3.0, -2.0], [2.0, -1.0]], np.float32)
+
+
+@pytest.fixture
+def m():
+    return LoraArray(jnp.eye(2), [[1.0], [1.0]], [[1.0, -1.0]], scale=2)
+
+
+def test_products(m):
+    with quax.strict():
+        nested = quax.quaxify(jax.jit(lambda x, m: jax.jit(jnp.matmul)(x, m)))(X, m)
+        np.testing.assert_array_equal(nested, [7, -4])
+        np.testing.assert_array_equal(m @ X, [-1, 0])
+        np.testing.assert_array_equal(m @ m, MERGED @ MERGED)
+    np.testing.assert_array_equal(quax_lora.merge(m), MERGED)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda w: w.T,
+        lambda w: w.astype(jnp.float16),
+        lambda w: jnp.split(w, 2, axis=1)[1],
+        lambda w: w.reshape(2, 2, 1),
+        lambda w: 3 * w,
+        jax.checkpoint(lambda w: w.T),
+    ],
+)
+def test_results_are_factored(fn, m):
+    out = quax.quaxify(fn)(m)
+    assert isinstance(out, LoraArray)
+    np.testing.assert_array_equal(
+        out.materialise(), fn(jnp.asarray(MERGED)), strict=True
+    )
+
+
+def test_kernel_of_three_axes(key):
+    model = {"kernel": jnp.ones((8, 2, 4))}
+    model = quax_lora.loraify(model, rank=2, key=key, layout={"kernel": 0})
+    assert sum(x.size for x in jax.tree.leaves(quax_lora.partition(model)[0])) == 32
+
+
+def test_half_precision_base_has_float32_factors(key, normal, trained):
+    base = normal(4, 3, dtype=jnp.bfloat16)
+    w = trained(quax_lora.loraify(base, rank=2, key=key))
+    assert w.a.dtype == w.b.dtype == jnp.float32
+    assert w.aval().dtype == w.materialise().dtype == jnp.bfloat16
+    for dtype in jnp.bfloat16, jnp.float32:
+        x = jnp.ones(3, dtype)
+        assert (w @ x).dtype == (base @ x).dtype
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"b": jnp.ones((2, 2))}, r"needs \(1, 2\) as the shape of `b`, got \(2, 2\)"),
+        ({"a": jnp.ones((3, 1))}, r"needs \(2, 1\) as the shape of `a`"),
+        ({"in_axes": (0, 1)}, "leave at least one as an output"),
+        ({"in_axes": 2}, "do not fit a weight of 2 axes"),
+        ({"base": jnp.eye(2, dtype=int)}, "must be floating-point"),
+    ],
+)
+def test_constructor_refuses(options, message):
+    given = {"base": jnp.eye(2), "a": jnp.ones((2, 1)), "b": jnp.ones((1, 2))}
+    with pytest.raises((ValueError, TypeError), match=message):
+        LoraArray(**given | options)
+
+
+def test_pickles_of_the_first_format_open(fixtures):
+    model = pickle.loads((fixtures.parent / "stored/model-1.pickle").read_bytes())
+    for loaded in model, pickle.loads(pickle.dumps(model)):
+        merged = quax_lora.merge(loaded)
+        np.testing.assert_array_equal(merged["weight"], MERGED)
+        np.testing.assert_array_equal(merged["bias"], [1, 1])
+        np.testing.assert_array_equal(merged["nf4"], [[2, 0, -2]])
