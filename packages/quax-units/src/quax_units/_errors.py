@@ -43,7 +43,8 @@ def not_multiplicative(operation: str, *units: Unit) -> Exception:
         return TypeError(
             f"`{operation}` cannot use packed LU factors, whose two triangles have "
             "different units. Pass them to `lu_solve`, or use `jax.scipy.linalg.lu`. "
-            "For `slogdet`, first divide the matrix by a Quantity of its dimension."
+            "For `slogdet`, first divide the matrix by a Quantity of its dimension; "
+            "to differentiate `det`, use `quax_units.grad`."
         )
     shown = [_shown(unit)[0] for unit in dict.fromkeys(units)][:2]
     if "log" in kinds:

@@ -215,7 +215,11 @@ class Quantity(quax.Operators, quax.ArrayValue):
     def __format__(self, spec: str) -> str:
         if not _is_concrete(self.magnitude) or self._unit.kind == "packed":
             return repr(self)
-        return format(self.to_pint(), spec)
+        shown: Any = self.to_pint()
+        if isinstance(shown.magnitude, np.floating):
+            # Or a float32 would be shown with the digits of a float64.
+            shown = type(shown)(float(str(shown.magnitude)), shown.units)
+        return format(shown, spec)
 
     def __str__(self) -> str:
         return format(self)

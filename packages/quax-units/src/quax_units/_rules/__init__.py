@@ -1,10 +1,9 @@
 """What each JAX operation does to units. Importing this registers the rules."""
 
-from . import arithmetic, effects, functions, linalg, products, selection, shape
+from . import arithmetic, functions, linalg, products, selection, shape
 
 __all__ = [
     "arithmetic",
-    "effects",
     "functions",
     "linalg",
     "products",

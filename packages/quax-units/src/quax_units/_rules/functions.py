@@ -92,6 +92,15 @@ _keeps_unit(jnp.ldexp, "x1")
 _keeps_unit(jnp.spacing, "x", linear=False)
 
 
+@_rule(jnp.rint, jnp.round)
+def _round(call: _Call) -> Any:
+    ((name, x),) = call.operands
+    if (unit := unit_in(x)).kind == "packed":
+        return NotImplemented
+    unit = meeting_unit([x], call.name)
+    return [result(out, unit) for out in call.run(**{name: unit})]
+
+
 @_rule(jnp.i0, jnp.sinc)
 def _takes_numbers(call: _Call) -> Any:
     # These reduce their argument by rounding, which must not happen in degrees.

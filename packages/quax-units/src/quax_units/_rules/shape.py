@@ -24,7 +24,7 @@ EXTREMA = (
     "cummax", "cummin", "pmax", "pmin", "reduce_max", "reduce_min",
     "reduce_window_max", "reduce_window_min",
 )  # fmt: skip
-ROUNDING = ("ceil", "floor", "reduce_precision", "round")
+ROUNDING = ("ceil", "floor", "reduce_precision")
 LINEAR = (
     "abs", "conj", "cumsum", "fft", "imag", "neg", "psum", "psum_invariant", "real",
     "reduce_scatter", "reduce_sum", "reduce_window_sum",
@@ -36,6 +36,16 @@ def _keep_unit(op: Operation) -> Any:
     # `ppermute` gives zeros to a device that nobody sends to.
     unit = op.linear_unit(0) if op.name == "ppermute" else op.common([0])
     return op.label(op.bind({0: unit}), unit)
+
+
+@rule("round")
+def _round(op: Operation) -> Any:
+    # `jnp.round` has a rule of its own. What is left is library code such as the
+    # derivative of `sinc`, which expects to be rounding a plain number.
+    unit = op.unit(0)
+    if unit.has_angle and not unit.dimension and unit.scale != 1:
+        raise _errors.needs_number(unit, "an angle that is rounded here")
+    return _keep_unit(op)
 
 
 @rule(*LINEAR)
