@@ -1,8 +1,11 @@
 """pint's exceptions, with the operation and the remedy added."""
 
+from pathlib import Path
+from traceback import walk_stack
 from typing import Any
 
 import pint
+from jax.extend import source_info_util
 
 from ._registry import to_pint_unit
 from ._unit import ONE, Unit
@@ -17,7 +20,34 @@ BARE_NUMBER = (
 def mismatch(given: Unit, wanted: Unit, reason: str) -> pint.DimensionalityError:
     """The error for a value in `given` where one like `wanted` is needed."""
     (a, a_dimension), (b, b_dimension) = _shown(given), _shown(wanted)
-    return pint.DimensionalityError(a, b, a_dimension, b_dimension, f": {reason}")
+    reason = f": {reason}{_diffrax_advice()}"
+    return pint.DimensionalityError(a, b, a_dimension, b_dimension, reason)
+
+
+def _diffrax_advice() -> str:
+    """What to do if the operation that failed was written inside diffrax."""
+    # A jitted function runs here from its jaxpr, which remembers where it was traced.
+    traced = source_info_util.current().traceback
+    frames = [(f.file_name, f.function_name) for f in traced.frames] if traced else []
+    frames += [(f.f_code.co_filename, f.f_code.co_name) for f, _ in walk_stack(None)]
+    places = {(*Path(file).parts[-3:], name.split(".")[-1]) for file, name in frames}
+    inside = {place[-2:] for place in places if place[-3:-2] == ("diffrax",)}
+    if ("_event.py", "_cond_fn") in inside:
+        return (
+            " `steady_state_event` needs an `atol` in the state's unit per time, and "
+            "an `rtol` per time."
+        )
+    if not inside or any(place[0] == "quax_units" for place in places if "diffrax" in place):
+        return ""
+    if any(name == "diffeqsolve" for _, name in inside):
+        return (
+            " Unmodified diffrax is dimensionally consistent only with an explicit "
+            "solver and a `dt0`; `quax_units.diffrax.diffeqsolve` works with every one."
+        )
+    return (
+        " `quax_units.diffrax` has a `diffeqsolve`, `SaveAt`, `SubSaveAt`, `StepTo`, "
+        "`PIDController` and `ClipStepSizeController` that take units."
+    )
 
 
 def incompatible(a: Unit, b: Unit, operation: str) -> pint.DimensionalityError:

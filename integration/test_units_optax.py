@@ -1,0 +1,85 @@
+"""`quax_units.optax.scaled` against optax on numbers that were scaled in advance."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pint
+import pytest
+
+import quax_units
+from quax_units import Quantity as Q
+from quax_units.optax import scaled
+
+SCALES = {"x": Q(100, "m"), "warmth": Q(10, "K"), "gain": 2.0}
+LOSS_SCALE = Q(5, "J")
+
+
+def loss(p):
+    warmth = (quax_units.convert(p["warmth"], "K") - Q(280, "K")) / Q(10, "K")
+    return Q(1, "mN/m") * jnp.sum(p["x"] ** 2) + Q(1, "J") * (warmth - p["gain"]) ** 2
+
+
+def scaled_loss(p):
+    return (1e-3 * jnp.sum((100 * p["x"]) ** 2) + (p["warmth"] - 28 - 2 * p["gain"]) ** 2) / 5
+
+
+def fit(optimizer, value_and_grad, fn, params):
+    @jax.jit
+    def step(params, state):
+        value, grads = value_and_grad(fn)(params)
+        updates, state = optimizer.update(
+            grads, state, params, value=value, grad=grads, value_fn=fn
+        )
+        return optax.apply_updates(params, updates), state
+
+    state = optimizer.init(params)
+    for _ in range(3):
+        params, state = step(params, state)
+    return params
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1)),
+        optax.adamw(0.1, weight_decay=0.01),
+        optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(5)),
+    ],
+    ids=["clipped sgd", "adamw", "line search"],
+)
+def test_the_steps_are_the_same_in_any_units(optimizer):
+    numbers = {"x": jnp.array([1.0, -2.0]), "warmth": jnp.array(30.0), "gain": jnp.array(0.25)}
+    expected = fit(optimizer, jax.value_and_grad, scaled_loss, numbers)
+    for length, temperature in [("km", "degF"), ("mm", "K")]:
+        start = {
+            "x": Q([100, -200], "m").to(length),
+            "warmth": Q(300, "K").to(temperature),
+            "gain": jnp.array(0.5),
+        }
+        end = fit(scaled(optimizer, SCALES, LOSS_SCALE), quax_units.value_and_grad, loss, start)
+        assert end["x"].units == pint.Unit(length)
+        np.testing.assert_allclose(end["x"].m_as("hm"), expected["x"], 1e-4, 1e-5)
+        np.testing.assert_allclose(end["warmth"].m_as("daK"), expected["warmth"], 1e-5)
+        np.testing.assert_allclose(end["gain"] / 2, expected["gain"], 1e-3)
+
+
+def test_one_scale_may_cover_a_subtree():
+    params = [Q(1, "km"), Q(1, "m")]
+    sgd = scaled(optax.sgd(1.0), Q(2, "m"), Q(1, "J"))
+    updates, _ = sgd.update([Q(1, "N"), Q(1, "kN")], sgd.init(params))
+    np.testing.assert_allclose(jax.tree.leaves(updates), [-0.004, -4000], rtol=1e-6)
+
+
+def test_bad_input():
+    x = Q(1, "km")
+    make = lambda scales: scaled(optax.sgd(1.0), scales, Q(1, "m^2"))
+    with pytest.raises(pint.DimensionalityError, match="scale of params"):
+        make(1.0).init(x)
+    with pytest.raises(ValueError, match="positive"):
+        make(Q(0, "m")).init(x)
+    with pytest.raises(ValueError, match="pytree like `params`"):
+        make([x, x]).init({"x": x})
+    sgd = scaled(optax.sgd(1.0), x, Q(1, "J"))
+    with pytest.raises(pint.DimensionalityError, match="quax_units.grad"):
+        sgd.update(jax.grad(lambda x: x.magnitude)(x), sgd.init(x))
