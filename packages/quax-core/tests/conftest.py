@@ -6,6 +6,6 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def _check_tracer_leaks(request):
-    # The checker turns JAX's caches off, so tests of caching opt out.
-    with jax.check_tracer_leaks("warm_caches" not in request.keywords):
+    # The checker turns JAX's caches off, so tests of caching must opt out.
+    with jax.check_tracer_leaks("unchecked_leaks" not in request.keywords):
         yield

@@ -1,5 +1,7 @@
 """Slicing, stacking and sharding a Value by way of its leaves."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,7 +44,7 @@ def reshaped_form(
     form: Form, avals: Sequence[Any], shape: Sequence[int]
 ) -> Form | None:
     """The form of a Value once its leaves have these types; `None` if it has none."""
-    stale = Form(form.tree, tuple(avals), form.statics, form.fact)
+    stale = dataclasses.replace(form, avals=tuple(avals))
 
     def mend(value: Value) -> list[Value]:
         mended = with_shape(value, shape)
@@ -56,16 +58,19 @@ def reshaped_form(
 def stacked_form(form: Form, length: int) -> Form | None:
     """The form of `length` Values stacked leaf by leaf; `None` if that is unsound."""
 
-    def attempt(value: Value) -> list[Value]:
+    def attempt(value: Value, stale: Value) -> list[Value]:
         if not isinstance(value, ArrayValue) or not _may_stack(value):
             return []
-        leaves = [jax.lax.broadcast(leaf, (length,)) for leaf in leaves_of([value])]
-        stacked = with_shape(form.build(leaves), (length, *value.shape))
-        if stacked is None or axes_of(stacked, 0) != [0] * len(leaves):
+        stacked = with_shape(stale, (length, *value.shape))
+        if stacked is None or axes_of(stacked, 0) != [0] * len(form.avals):
             return []
         return [stacked]
 
-    outputs = _reshaped.get((form, length), lambda: trace(attempt, [form]).outputs)
+    def make() -> tuple[Form, ...]:
+        avals = tuple(_compat.stacked_aval(length, aval) for aval in form.avals)
+        return trace(attempt, [form, dataclasses.replace(form, avals=avals)]).outputs
+
+    outputs = _reshaped.get((form, length), make)
     return outputs[0] if outputs else None
 
 
@@ -95,28 +100,37 @@ def is_batched(value: Value, num_axes: int) -> bool:
     return all(axes_of(value, axis) == [axis] * count for axis in range(num_axes))
 
 
-def leaf_specs(value: Value, spec: PartitionSpec) -> list[PartitionSpec] | None:
-    """A Value's partition spec as one for each leaf; `None` if it has no such."""
-    entries: list[list[Any]] = [
-        [None] * _compat.typeof(leaf).ndim for leaf in leaves_of([value])
-    ]
-    for axis, names in enumerate(
-        spec.partitions if hasattr(spec, "partitions") else spec
-    ):
+def shard_count(entry: Any, mesh: Any) -> int:
+    """Into how many shards one entry of a partition spec cuts its axis."""
+    names = entry if isinstance(entry, tuple) else (entry,)
+    return math.prod(mesh.shape.get(name, 1) for name in names)
+
+
+def leaf_specs(value: Value, spec: Any, mesh: Any) -> list[PartitionSpec] | None:
+    """A Value's partition spec as one for each leaf; `None` if it has no such.
+
+    Given a mesh, every leaf must also divide evenly over it.
+    """
+    shapes = [_compat.typeof(leaf).shape for leaf in leaves_of([value])]
+    entries: list[list[Any]] = [[None] * len(shape) for shape in shapes]
+    for axis, names in enumerate(getattr(spec, "partitions", spec)):
         if names is None:
             continue
         if (axes := axes_of(value, axis)) is None:
             return None
-        for entry, leaf_axis in zip(entries, axes):
-            if leaf_axis is not None:
-                entry[leaf_axis] = names
+        for entry, shape, leaf_axis in zip(entries, shapes, axes):
+            if leaf_axis is None:
+                continue
+            if mesh is not None and shape[leaf_axis] % shard_count(names, mesh):
+                return None
+            entry[leaf_axis] = names
     return [spec.update(partitions=tuple(entry)) for entry in entries]
 
 
 def leaf_shardings(value: Value, sharding: Any) -> list[Any] | None:
     """A Value's sharding, or device, as one for each leaf; `None` if it has no such."""
     if isinstance(sharding, NamedSharding):
-        specs = leaf_specs(value, sharding.spec)
+        specs = leaf_specs(value, sharding.spec, sharding.mesh)
         return specs and [sharding.update(spec=spec) for spec in specs]
     leaves = leaves_of([value])
     splits = (

@@ -27,6 +27,13 @@ def aval_of(value: Value) -> Any:
     return aval
 
 
+def check_static(items: Sequence[Any]) -> None:
+    """After an error: raise a clearer one if a Value's shape field was traced."""
+    for x in items:
+        if is_value(x) and _integer_fields(x):
+            aval_of(x)
+
+
 def _check_aval(value: Value, aval: Any) -> None:
     kind = type(value)
     wanted = (

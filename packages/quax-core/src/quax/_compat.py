@@ -4,13 +4,21 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.extend.core
 from equinox.internal import _primitive as equinox_primitive
-from jax._src import ad_util, api_util, config, core, sharding_impls, source_info_util
+from jax._src import (
+    ad_util,
+    api_util,
+    config,
+    core,
+    shard_map,
+    sharding_impls,
+    source_info_util,
+)
 from jax._src import linear_util as lu
 from jax._src.interpreters import partial_eval as pe
 
@@ -34,14 +42,15 @@ eval_trace = core.eval_trace
 function_source = api_util.fun_sourceinfo
 is_user_file = source_info_util.is_user_filename
 jaxprs_in_params = core.jaxprs_in_params
-mapped_aval = core.mapped_aval
+shard_aval = shard_map.shard_aval
+unshard_aval = shard_map.unshard_aval
+sliced_aval = core.mapped_leading_aval
+stacked_aval = core.unmapped_leading_aval
 move_to_front = pe.move_binders_to_front
-pvary = core.pvary
 set_current_trace = core.set_current_trace
 trace_context = config.trace_context
 trace_state = core.trace_ctx
 typeof = core.typeof
-unmapped_aval = core.unmapped_aval
 valid_jaxtype = core.valid_jaxtype
 zeros_like_aval = ad_util.zeros_like_aval
 
@@ -188,6 +197,11 @@ def flat_tree(leaves: Sequence[Any]) -> Any:
 def varying_axes(aval: AbstractValue) -> frozenset[Any]:
     """The mesh axes over which a value inside `shard_map` differs between devices."""
     return getattr(getattr(aval, "mat", None), "varying", frozenset())
+
+
+def vary(x: Any, axes: Iterable[Any]) -> Any:
+    """Mark `x` as varying over those of these mesh axes that it does not yet."""
+    return core.pvary(x, tuple(set(axes) - varying_axes(typeof(x))))
 
 
 def call_afresh(fn: lu.WrappedFun) -> Callable[..., Any]:

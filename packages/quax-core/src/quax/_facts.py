@@ -117,6 +117,11 @@ def is_fill(fact: Fact) -> bool:
     return isinstance(fact, frozenset) and fact <= FILLS
 
 
+def is_constant(fact: Fact) -> bool:
+    """Whether a fact rules out any tangent. A fill that may have one includes NaN."""
+    return isinstance(fact, frozenset) and NAN not in fact
+
+
 def portable(fact: Fact) -> Fact:
     """The part of a fact that enters a sub-program.
 

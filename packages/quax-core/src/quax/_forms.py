@@ -83,7 +83,12 @@ class Form:
 
     def skeleton(self) -> Any:
         """A value of this form with a `jax.ShapeDtypeStruct` for every array."""
-        structs = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in self.avals]
+        structs = [
+            jax.ShapeDtypeStruct(a.shape, a.dtype)
+            if type(a) is _compat.ShapedArray
+            else a
+            for a in self.avals
+        ]
         return self.knowing(None).build(structs)
 
     def __str__(self) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from . import _compat
 from ._facts import UNDEFINED, either, known, remember
 from ._forms import Form, leaves_of
-from ._lazy import LazyFill, force, is_custom
+from ._lazy import force, is_custom, is_custom_form
 from ._retrace import Program, Recent, trace
 from ._trace import dense, with_fills
 from ._value import materialise
@@ -54,7 +54,7 @@ def common_form(a: Form, b: Form, aval: Any) -> Form | None:
     fact = either(a.fact, b.fact)
     if a.matches(b):
         return a.knowing(fact)
-    if all(form.kind in (None, LazyFill) for form in (a, b)):
+    if not (is_custom_form(a) or is_custom_form(b)):
         return Form.plain(aval, fact)
 
     def ask(x: Any, y: Any) -> list[Any]:
@@ -93,11 +93,8 @@ def _vary_like(x: Any, form: Form) -> Any:
     """Inside `shard_map`, leaves that meet must vary over the same mesh axes."""
     if not any(map(_compat.varying_axes, form.avals)):
         return x
-    leaves = []
-    for leaf, aval in zip(leaves_of([x]), form.avals):
-        has = _compat.varying_axes(_compat.typeof(leaf))
-        leaves.append(_compat.pvary(leaf, tuple(_compat.varying_axes(aval) - has)))
-    return form.build(leaves)
+    axes = map(_compat.varying_axes, form.avals)
+    return form.build(list(map(_compat.vary, leaves_of([x]), axes)))
 
 
 def conform(program: Program, outputs: Sequence[Form]) -> Program:

@@ -9,6 +9,7 @@ import jax
 
 from . import _compat
 from ._facts import known, remember
+from ._forms import Form
 from ._inference import REARRANGING
 from ._value import ArrayValue, is_value
 
@@ -55,6 +56,11 @@ def force(x: Any) -> Any:
 def is_custom(x: Any) -> bool:
     """Whether `x` is a Value of some user's type."""
     return is_value(x) and type(x) is not LazyFill
+
+
+def is_custom_form(form: Form) -> bool:
+    """Whether this is the form of a Value of some user's type."""
+    return form.kind not in (None, LazyFill)
 
 
 def fill(scalar: Any, shape: tuple[int, ...]) -> Any:

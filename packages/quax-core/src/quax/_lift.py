@@ -70,7 +70,7 @@ def _lift_batch(leaves: Any, axes: Any, *, recipe: _Recipe) -> tuple[Any, int]:
     leaves = [x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(leaves, axes)]
     recipe = dataclasses.replace(
         recipe,
-        aval=_compat.unmapped_aval(size, 0, recipe.aval),
+        aval=_compat.stacked_aval(size, recipe.aval),
         batches=(*recipe.batches, (size, tuple(axis is not None for axis in axes))),
     )
     return lift_p.bind(*leaves, recipe=recipe), 0

@@ -1,10 +1,11 @@
 """The rules that users register, and the choice among them."""
 
 import abc
+import contextlib
 import threading
 import types
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -71,34 +72,45 @@ class Rules:
         rules.__name__ = rules.__qualname__ = self._name
         function, annotations = None, []
         for rule, precedence in self._added:
-            mentioned = _annotations(rule)
+            signature = _signature(rule, precedence)
+            varargs = [signature.varargs] if signature.has_varargs else []
+            mentioned = list(_alternatives(*signature.types, *varargs))
             # `*xs: Mine | ArrayLike` must not capture every plain operation.
             if plain and any(map(_is_value_type, mentioned)):
                 continue
             function = function or plum.Function(rules)
-            function.register(rule, precedence=precedence)
+            function.register(rule, signature, precedence=None)
             annotations += mentioned
         return function, all(map(_is_decided_by_type, annotations))
 
 
-def _annotations(rule: Callable[..., Any]) -> list[Any]:
-    """The annotations of a rule's positional arguments, with unions taken apart."""
-    try:
+def _signature(rule: Callable[..., Any], precedence: int) -> plum.Signature:
+    """The types of a rule's positional arguments."""
+    # Plum reports any annotation that cannot be resolved.
+    with contextlib.suppress(AttributeError, NameError, TypeError):
         rule.__annotations__.update(typing.get_type_hints(rule, include_extras=True))
-    except (AttributeError, NameError, TypeError):
-        pass  # Plum reports the annotation that it cannot use.
-    signature = plum.Signature.from_callable(rule)
-    pending = [*signature.types, *([signature.varargs] * signature.has_varargs)]
-    found = []
-    while pending:
-        annotation = pending.pop()
+    given = plum.Signature.from_callable(rule)
+
+    def respelled(annotation: Any) -> Any:
+        # Beartype, under plum, caches `A | B` by its text, and so would mistake a
+        # redefined class for the old one. It does not do that to a `Union`.
+        return typing.Union[tuple(_alternatives(annotation))]  # noqa: UP007
+
+    varargs = {"varargs": respelled(given.varargs)} if given.has_varargs else {}
+    return plum.Signature(
+        *map(respelled, given.types), **varargs, precedence=precedence
+    )
+
+
+def _alternatives(*annotations: Any) -> Iterator[Any]:
+    """The annotations, with unions taken apart."""
+    for annotation in annotations:
         if typing.get_origin(annotation) in (typing.Union, types.UnionType):
-            pending += typing.get_args(annotation)
+            yield from _alternatives(*typing.get_args(annotation))
         elif type(annotation).__name__ == "TypeAliasType":
-            pending.append(annotation.__value__)
+            yield from _alternatives(annotation.__value__)
         else:
-            found.append(annotation)
-    return found
+            yield annotation
 
 
 def _is_value_type(annotation: Any) -> bool:

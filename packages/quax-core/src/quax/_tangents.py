@@ -9,13 +9,13 @@ import numpy as np
 
 from . import _compat
 from ._compat import SymbolicZero
-from ._facts import FILLS, ZERO, forget, known, remember
+from ._facts import FILLS, ZERO, Fact, forget, is_constant, is_fill, known, remember
 from ._forms import Form, build, forms_of, group, leaves_of
 from ._join import try_convert
 from ._lazy import LazyFill, fill, force, is_custom
 from ._retrace import Recent, trace
 from ._trace import Scope, dense, run
-from ._value import Value, is_entrywise, materialise
+from ._value import Value, entries, is_entrywise
 
 _capable = Recent(256)
 
@@ -32,12 +32,14 @@ def is_inexact(aval: Any) -> bool:
     return not hasattr(aval, "dtype") or jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
-def zero_tangent(aval: Any) -> Any:
-    """An array of zeros for a tangent, as a fill."""
-    aval = aval.to_tangent_aval()
+def zero_tangent(aval: Any, *, cotangent: bool = False) -> Any:
+    """An array of zeros for a (co)tangent, as a fill."""
+    aval = aval.to_ct_aval() if cotangent else aval.to_tangent_aval()
     if getattr(aval, "dtype", None) == jax.dtypes.float0:
         return np.zeros(aval.shape, jax.dtypes.float0)
-    if not isinstance(aval, _compat.ShapedArray) or not aval.sharding.mesh.empty:
+    if not isinstance(aval, _compat.ShapedArray):
+        return _compat.zeros_like_aval(aval)
+    if not aval.sharding.mesh.empty:
         return remember(_compat.zeros_like_aval(aval), ZERO)
     scalar = _compat.zeros_like_aval(aval.update(shape=(), sharding=None))
     return fill(remember(scalar, ZERO), aval.shape)
@@ -46,19 +48,18 @@ def zero_tangent(aval: Any) -> Any:
 def to_tangent(
     primal: Any, aval: Any, leaves: Sequence[Any], *, symbolic: bool, cotangent: bool
 ) -> Any:
-    """What the (co)tangents of a primal's leaves mean to a derivative rule.
-
-    For a cotangent, a plain primal may be given as `None`.
-    """
+    """What the (co)tangents of a primal's leaves mean to a derivative rule."""
     zero = all(map(is_zero, leaves))
     if zero and symbolic:
         return SymbolicZero(aval.to_tangent_aval())
     if zero and not (is_custom(primal) and is_inexact(aval) and _has_own_zero(primal)):
-        return zero_tangent(aval)
+        return zero_tangent(aval, cotangent=cotangent)
     if is_custom(primal):
         form = Form.of(primal)
         leaves = [
-            force(zero_tangent(leaf_aval)) if is_zero(leaf) else leaf
+            force(zero_tangent(leaf_aval, cotangent=cotangent))
+            if is_zero(leaf)
+            else leaf
             for leaf, leaf_aval in zip(leaves, form.avals)
         ]
         parts = form.knowing(None).build(leaves)
@@ -82,13 +83,18 @@ def _has_own_zero(value: Value) -> bool:
 def from_tangent(primal: Any, tangent: Any, *, cotangent: bool) -> list[Any]:
     """A rule's (co)tangent as those of the primal's leaves, with `None` for zero."""
     if not is_custom(primal):
-        return [None if is_zero_item(tangent) else materialise(force(tangent))]
+        # A type with its own `from_tangent` has cotangents whose metadata matters.
+        labelled = getattr(type(tangent), "from_tangent", None) is Value.from_tangent
+        relabel = cotangent and (labelled or is_fill(known(primal)))
+        return [
+            None if is_zero_item(tangent) else entries(force(tangent), relabel=relabel)
+        ]
     form = Form.of(primal)
     if is_zero_item(tangent):
         return [None] * len(form.avals)
     result = type(primal).from_tangent(primal, force(tangent), cotangent=cotangent)
     leaves = leaves_of([result])
-    shapes = [np.shape(leaf) for leaf in leaves]
+    shapes = [getattr(_compat.typeof(leaf), "shape", ()) for leaf in leaves]
     if shapes != [getattr(aval, "shape", ()) for aval in form.avals]:
         raise TypeError(
             f"{type(primal).__name__}.from_tangent must give leaves shaped like those "
@@ -154,13 +160,14 @@ class Boundary:
             x if is_custom(x) and self._keeps(x) else dense(x, aval)
             for x, aval in zip(outs, avals)
         ]
-        # A rule may give a fill any tangent, unless nothing can be perturbed.
         constant = all(
-            isinstance(form.fact, frozenset) or not is_inexact(aval)
+            is_constant(form.fact) or not is_inexact(aval)
             for form, aval in zip(self.inputs, self.avals)
         )
-        forms = forms_of(outs)
-        self.outputs = forms if constant else tuple(f.knowing(None) for f in forms)
+        self.outputs = tuple(
+            form if constant else form.knowing(_perturbed(form.fact))
+            for form in forms_of(outs)
+        )
         self.out_avals = tuple(
             _compat.typeof(x) if not is_custom(x) else aval
             for x, aval in zip(outs, avals)
@@ -197,6 +204,16 @@ class Boundary:
             for leaf in from_tangent(primal, tangent, cotangent=False)
         ]
         return leaves_of(primals_out), tangents_out
+
+
+def _perturbed(fact: Fact) -> Fact:
+    """What is known of an output to which a rule may give any tangent.
+
+    A fill still takes any unit, but nothing may prune it as an exact zero.
+    """
+    if isinstance(fact, frozenset):
+        return FILLS if is_fill(fact) else None
+    return fact
 
 
 def _cast(x: Any, form: Form) -> Any:

@@ -7,7 +7,13 @@ from typing import Any
 import jax
 
 from . import _compat, _gradients
-from ._checks import aval_of, check_nesting, checked_result, checked_results
+from ._checks import (
+    aval_of,
+    check_nesting,
+    check_static,
+    checked_result,
+    checked_results,
+)
 from ._compat import Primitive, trace_state, typeof
 from ._context import LIFTING, WATCHING, annotate, operation, state
 from ._facts import UNDEFINED, known, remember
@@ -181,6 +187,7 @@ class QuaxTrace(_compat.Trace):
             out = apply(primitive, args, items, params, out_aval, lazy)
         except Exception as error:
             if custom:
+                check_static(items)
                 annotate(error, primitive.name, list(map(_kind, items)))
             raise
         finally:
@@ -452,8 +459,7 @@ def dense(x: Any, aval: Any) -> Any:
         array = jax.lax.convert_element_type_p.bind(
             array, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
         )
-    missing = _compat.varying_axes(aval) - _compat.varying_axes(got)
-    return remember(_compat.pvary(array, tuple(missing)), known(x))
+    return remember(_compat.vary(array, _compat.varying_axes(aval)), known(x))
 
 
 class running:

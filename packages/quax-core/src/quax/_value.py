@@ -145,7 +145,8 @@ class Value(eqx.Module):
             cotangent: Whether they are cotangents.
 
         Returns:
-            An array or a Value. For cotangents, `NotImplemented` makes Quax
+            An array or a Value, which JAX must be able to see is linear in
+            `leaves`: keep them in other arrays than `self`'s. For cotangents, `NotImplemented` makes Quax
             materialise this value wherever such a rule returns it.
         """
         if is_entrywise(self):
@@ -166,7 +167,12 @@ class Value(eqx.Module):
             A value structured like `self`. Its integer leaves are ignored.
         """
         if is_entrywise(self):
-            leaf = _entries(self, tangent, relabel=cotangent)
+            if jax.tree.structure(tangent) == jax.tree.structure(self):
+                leaf = _only_leaf(tangent)
+            else:
+                leaf = entries(
+                    tangent, relabel=cotangent and type(tangent) is type(self)
+                )
             return jax.tree.map(lambda x: x if is_static(x) else leaf, self)
         if not cotangent:
             raise NotImplementedError(
@@ -294,20 +300,23 @@ def _same_type(a: Any, b: Any) -> bool:
     return shaped and a.shape == b.shape and a.dtype == b.dtype
 
 
-def _entries(primal: Value, tangent: Any, *, relabel: bool) -> Any:
-    """The one leaf of an entrywise primal's (co)tangent."""
-    if not isinstance(tangent, Value) or not is_entrywise(tangent):
-        return materialise(tangent)
-    (leaf,) = [x for x in jax.tree.leaves(tangent) if not is_static(x)]
-    if jax.tree.structure(tangent) == jax.tree.structure(primal):
-        return leaf
+def entries(tangent: Any, *, relabel: bool) -> Any:
+    """A (co)tangent as a plain array.
+
+    With `relabel`, one that refuses gives up its leaf instead: a gradient wears its
+    primal's metadata, whatever the backward rule computed.
+    """
     try:
         return materialise(tangent)
     except Exception:
-        # A gradient wears its primal's metadata, whatever the rule computed.
-        if relabel and type(tangent) is type(primal):
-            return leaf
+        if relabel and isinstance(tangent, Value) and is_entrywise(tangent):
+            return _only_leaf(tangent)
         raise
+
+
+def _only_leaf(value: Any) -> Any:
+    (leaf,) = [x for x in jax.tree.leaves(value) if not is_static(x)]
+    return leaf
 
 
 def _inexact_part(value: Value) -> Any:

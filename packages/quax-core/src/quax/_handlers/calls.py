@@ -10,7 +10,7 @@ from .._checks import checked_results
 from .._context import operation
 from .._forms import Form, build, forms_of, leaves_of, per_leaf
 from .._join import conform
-from .._lazy import is_custom
+from .._lazy import is_custom, is_custom_form
 from .._registry import FUNCTION_RULES
 from .._retrace import Program, interpret, retrace
 from .._trace import Operation, handles, with_fills
@@ -104,7 +104,7 @@ def _keep_shardable(
         program,
         [
             form
-            if sharding is _compat.UNSPECIFIED or is_custom(form.skeleton())
+            if sharding is _compat.UNSPECIFIED or is_custom_form(form)
             else Form.plain(aval, form.fact)
             for form, sharding, aval in zip(program.outputs, shardings, avals)
         ],

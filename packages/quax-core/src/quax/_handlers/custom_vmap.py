@@ -10,7 +10,7 @@ from .._axes import stack, stacked_form
 from .._context import operation
 from .._forms import Form, build, forms_of, group, leaves_of, per_leaf
 from .._join import conform, convert
-from .._lazy import force, is_custom
+from .._lazy import force, is_custom_form
 from .._retrace import retrace
 from .._trace import Operation, Scope, dense, handles, run
 
@@ -24,7 +24,7 @@ def custom_vmap(op: Operation) -> Any:
     items = list(map(force, op.items))
     program = retrace(scope, call, forms_of(items))
     outputs = [
-        form if is_custom(form.skeleton()) and _stacks(form) else Form.plain(aval)
+        form if is_custom_form(form) and _stacks(form) else Form.plain(aval)
         for form, aval in zip(program.outputs, call.out_avals)
     ]
     program = conform(program, outputs)

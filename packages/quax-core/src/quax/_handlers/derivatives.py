@@ -9,8 +9,9 @@ import jax
 from .. import _compat
 from .._compat import SymbolicZero
 from .._context import operation
+from .._facts import is_constant, remember
 from .._forms import Form, build, forms_of, group, leaves_of, split
-from .._lazy import is_custom
+from .._lazy import is_custom, is_custom_form
 from .._tangents import Boundary, from_tangent, to_tangent
 from .._trace import FUNCTION_HANDLERS, Scope, run
 
@@ -71,6 +72,11 @@ class _Saved:
     perturbed: tuple[bool, ...]
 
 
+def _placeholder(form: Form) -> Any:
+    """Stands for a plain primal in the backward pass, which needs only its fact."""
+    return remember(jax.ShapeDtypeStruct((), bool), form.fact)
+
+
 def with_vjp(
     boundary: Boundary,
     name: str,
@@ -113,7 +119,7 @@ def with_vjp(
         residuals, values = split(build(static.forms, leaves), len(static.avals))
         values = iter(values)
         primals, outs = (
-            [next(values) if is_custom(f.skeleton()) else None for f in forms]
+            [next(values) if is_custom_form(f) else _placeholder(f) for f in forms]
             for forms in (inputs, boundary.outputs)
         )
         out_avals = boundary.out_avals or ()
@@ -137,7 +143,7 @@ def with_vjp(
             for primal, form, ct, needed in zip(
                 primals, inputs, results, static.perturbed
             ):
-                if needed and not isinstance(form.fact, frozenset):
+                if needed and not is_constant(form.fact):
                     cts_in += from_tangent(primal, ct, cotangent=True)
                 else:
                     cts_in += [None] * len(form.avals)

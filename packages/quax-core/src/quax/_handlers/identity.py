@@ -1,7 +1,9 @@
 """Primitives that change no value, and so keep any type without a rule."""
 
+import dataclasses
 from typing import Any
 
+import equinox as eqx
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
@@ -29,10 +31,7 @@ def each_leaf(op: Operation) -> list[Any]:
 
 @handles("pvary")
 def pvary(op: Operation) -> list[Any]:
-    leaves = []
-    for leaf in leaves_of(op.items):
-        has = _compat.varying_axes(_compat.typeof(leaf))
-        leaves.append(_compat.pvary(leaf, tuple(set(op.params["axes"]) - has)))
+    leaves = [_compat.vary(leaf, op.params["axes"]) for leaf in leaves_of(op.items)]
     return build(forms_of(op.items), leaves)
 
 
@@ -89,10 +88,32 @@ def debug(op: Operation) -> Any:
     ordered = params.get("ordered") or "Ordered" in type(params.get("effect")).__name__
 
     def show(*leaves: Any) -> None:
-        primitive.impl(*build(forms, list(map(jnp.asarray, leaves))), **params)
+        values = build(forms, list(map(jnp.asarray, leaves)))
+        if primitive.name == "debug_print":
+            values = list(map(_printable, values))
+        primitive.impl(*values, **params)
 
     jax.debug.callback(show, *leaves_of(items), ordered=bool(ordered))
     return []
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Text:
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __format__(self, spec: str) -> str:
+        return self.text
+
+
+def _printable(x: Any) -> Any:
+    """Equinox's own repr would show the shapes of the arrays, not their numbers."""
+    if is_value(x) and type(x).__repr__ is eqx.Module.__repr__:
+        return _Text(eqx.tree_pformat(x, short_arrays=False))
+    return x
 
 
 def _dense_if_willing(x: Any, aval: Any) -> Any:

@@ -13,7 +13,7 @@ from .. import _compat
 from .._context import operation
 from .._forms import Form, build, forms_of, leaves_of, split
 from .._join import conform
-from .._lazy import force, is_custom
+from .._lazy import force, is_custom, is_custom_form
 from .._retrace import Program, Recent, interpret, retrace, trace
 from .._tangents import from_tangent, to_tangent, zero_tangent
 from .._trace import Operation, Scope, dense, handles
@@ -28,7 +28,7 @@ def _linear_operand(x: Any, aval: Any) -> Any:
 
 def _linear_form(form: Form, aval: Any) -> Form:
     """The form in which a linear operand or result crosses. It is never a fill."""
-    if not is_custom(form.skeleton()):
+    if not is_custom_form(form):
         return Form.plain(aval)
     check = lambda x: [x] if is_entrywise(x) else []
     keeps = _entrywise.get(form, lambda: bool(trace(check, [form]).outputs))
@@ -41,7 +41,9 @@ def _as_leaves(
     """The one leaf that each result has when converted to a primal's form."""
     leaves = []
     for result, form in zip(results, forms):
-        (leaf,) = from_tangent(form.stand_in(), result, cotangent=cotangent)
+        # Only derivatives use these, so a label on a plain result can be dropped.
+        dual = cotangent or form.tree is None
+        (leaf,) = from_tangent(form.stand_in(), result, cotangent=dual)
         leaves.append(force(zero_tangent(form.avals[0])) if leaf is None else leaf)
     return leaves
 

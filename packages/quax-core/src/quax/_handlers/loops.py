@@ -11,7 +11,7 @@ from .._axes import axes_of, is_batched, reshaped_form, stacked_form
 from .._facts import UNDEFINED, ZERO, either, is_fill
 from .._forms import Form, build, forms_of, leaves_of, split
 from .._join import common_form, conform, convert
-from .._lazy import is_custom
+from .._lazy import is_custom_form
 from .._retrace import Program, retrace, trace
 from .._trace import Operation, dense, handles
 from .._value import is_value
@@ -158,11 +158,11 @@ class _Sliced:
 def _slice(x: Any, aval: Any, slice_aval: Any) -> _Sliced:
     if is_value(x) and (axes := axes_of(x, 0)) is not None:
         leaves = [
-            leaf if axis is None else jnp.moveaxis(leaf, axis, 0)
+            jnp.moveaxis(leaf, axis, 0) if axis else leaf
             for leaf, axis in zip(leaves_of([x]), axes)
         ]
         avals = [
-            t if axis is None else _compat.mapped_aval(aval.shape[0], 0, t)
+            t if axis is None else _compat.sliced_aval(aval.shape[0], t)
             for t, axis in zip(map(_compat.typeof, leaves), axes)
         ]
         if form := reshaped_form(Form.of(x), avals, slice_aval.shape):
@@ -188,7 +188,7 @@ def scan(op: Operation) -> list[Any]:
     )
     ys, stacks = [], []
     for form, aval in zip(body.outputs[num_carry:], step.out_avals[num_carry:]):
-        stacked = stacked_form(form, length) if is_custom(form.skeleton()) else None
+        stacked = stacked_form(form, length) if is_custom_form(form) else None
         ys.append(form if stacked else Form.plain(aval, form.fact))
         stacks.append(stacked or ys[-1])
     body = conform(body, [*forms, *ys])

@@ -27,6 +27,9 @@ class Dimension:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Dimension) and self.name == other.name
 
+    def __lt__(self, other: "Dimension") -> bool:
+        return self.name < other.name  # JAX sorts the keys of a dict.
+
     def __hash__(self) -> int:
         return hash(self.name)
 
@@ -79,11 +82,6 @@ class Unitful(quax.Operators, quax.ArrayValue):
     def to_tangent(self, leaves: Self, *, cotangent: bool) -> "Unitful":
         return Unitful(leaves.array, _power(self.units, -1 if cotangent else 1))
 
-    def from_tangent(self, tangent: Any, *, cotangent: bool) -> "Unitful":
-        if not cotangent:
-            _same_units("a tangent", self, tangent)
-        return Unitful(_array(tangent), self.units)
-
 
 Operand = Unitful | ArrayLike
 
@@ -109,8 +107,12 @@ def _same_units(name: str, first: Operand, *others: Operand) -> Units:
     return _units(first)
 
 
+_PRIMITIVES: list[str] = []
+
+
 def _rules(*names: str) -> Callable[[Callable[..., Any]], None]:
-    """Register one rule, which takes the primitive first, for several primitives."""
+    """Register a rule, made for each primitive in turn, for several primitives."""
+    _PRIMITIVES.extend(names)
 
     def register(make: Callable[..., Any]) -> None:
         for primitive in filter(None, map(quax.primitive, names)):
@@ -170,18 +172,22 @@ def _raising(primitive: Any) -> Callable[..., Any]:
     return rule
 
 
-@quax.register(lax.select_n_p)
-def _select(which: ArrayLike, *cases: Unitful) -> Unitful:
-    units = _same_units("select_n", *cases)
-    return Unitful(lax.select_n(which, *map(_array, cases)), units)
+@_rules("select_n")
+def _selecting(primitive: Any) -> Callable[..., Any]:
+    def rule(which: ArrayLike, *cases: Unitful) -> Unitful:
+        units = _same_units(primitive.name, *cases)
+        return Unitful(primitive.bind(which, *map(_array, cases)), units)
+
+    return rule
 
 
-@quax.register(lax.dynamic_update_slice_p)
-def _update_slice(x: Unitful, update: Unitful, *indices: ArrayLike) -> Unitful:
-    units = _same_units("dynamic_update_slice", x, update)
-    return Unitful(
-        lax.dynamic_update_slice_p.bind(x.array, update.array, *indices), units
-    )
+@_rules("dynamic_update_slice", "pad")
+def _filling_in(primitive: Any) -> Callable[..., Any]:
+    def rule(x: Unitful, y: Unitful, *indices: ArrayLike, **params: Any) -> Unitful:
+        units = _same_units(primitive.name, x, y)
+        return Unitful(primitive.bind(x.array, y.array, *indices, **params), units)
+
+    return rule
 
 
 @_rules("scatter", "scatter-add")
