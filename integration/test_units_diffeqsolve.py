@@ -139,7 +139,7 @@ def test_bare_numbers_are_refused(options, message):
 
 
 def test_diffraxs_own_constructors_point_to_ours():
-    with pytest.raises(pint.DimensionalityError, match="`quax_units.diffrax` has .*`SaveAt`"):
+    with pytest.raises(pint.DimensionalityError, match="quax_units.diffrax.*`SaveAt`"):
         dfx.SaveAt(ts=Q([1, 2], "s"))
 
 

@@ -47,10 +47,21 @@ savez set_printoptions tri tril_indices triu_indices unpackbits unravel_index ze
 """.split()
 
 # Where a function may refuse on some supported JAX, and what to do about it.
-_ALWAYS = set(MODES)
-_USE_GRAD = {"grad"}, "Use `quax_units.grad`."
-_DEGREES = {"jit", "scan", "grad"}, "Use `quax_units.convert`."
+_INLINED = {"jit", "scan", "grad"}
+_BARE_CONSTANT_IN_DERIVATIVE = """
+angle arctan2 atan2 frexp geomspace heaviside hypot interp ldexp linalg.det linalg.eigh
+linalg.eigvals linalg.lstsq linalg.svd modf nan_to_num sinc
+""".split()
 REFUSES = {
+    **dict.fromkeys(_BARE_CONSTANT_IN_DERIVATIVE, ({"grad"}, "Use `quax_units.grad`.")),
+    **dict.fromkeys(
+        ["deg2rad", "degrees", "rad2deg", "radians"], (_INLINED, "Use `convert`.")
+    ),
+    "spacing": (_INLINED, "Use `nextafter`."),
+    "arange": (MODES, "The length would depend on the values: use `linspace`."),
+    "histogram_bin_edges": (MODES, "Make the edges with `linspace`."),
+    "nanprod": (MODES, "The unit would depend on the values."),
+    "trim_zeros": (MODES, "The length would depend on the values."),
 }
 
 # Where pint's NumPy support drops or misplaces a unit, and physics decides.
@@ -167,6 +178,10 @@ def page():
         "in degrees and `r` in km/m. `i` and `c` are plain indices and a mask. Results "
         "are shown in SI units, with – for a plain array. *Refuses* covers every "
         "supported version of JAX.",
+        "",
+        "Two kinds of call differ from the ones shown, and refuse. The histograms need "
+        "an array of edges, since with a number of `bins` JAX widens the range by a "
+        "bare 0.5. `unique` and the set functions need `size`, as they do under `jit`.",
     ]
     for section in dict.fromkeys(case.section for case in CASES):
         lines += ["", f"## {section}", "", "| function | call | result | refuses |"]

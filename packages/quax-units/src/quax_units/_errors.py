@@ -1,5 +1,6 @@
 """pint's exceptions, with the operation and the remedy added."""
 
+import sys
 from pathlib import Path
 from traceback import walk_stack
 from typing import Any
@@ -26,27 +27,27 @@ def mismatch(given: Unit, wanted: Unit, reason: str) -> pint.DimensionalityError
 
 def _diffrax_advice() -> str:
     """What to do if the operation that failed was written inside diffrax."""
+    if (diffrax := sys.modules.get("diffrax")) is None:
+        return ""
+    files = [frame.f_code.co_filename for frame, _ in walk_stack(None)]
     # A jitted function runs here from its jaxpr, which remembers where it was traced.
-    traced = source_info_util.current().traceback
-    frames = [(f.file_name, f.function_name) for f in traced.frames] if traced else []
-    frames += [(f.f_code.co_filename, f.f_code.co_name) for f, _ in walk_stack(None)]
-    places = {(*Path(file).parts[-3:], name.split(".")[-1]) for file, name in frames}
-    inside = {place[-2:] for place in places if place[-3:-2] == ("diffrax",)}
-    if ("_event.py", "_cond_fn") in inside:
+    if traced := source_info_util.current().traceback:
+        files += [frame.file_name for frame in traced.frames]
+
+    def within(*parts: str) -> bool:
+        return any(Path(file).is_relative_to(Path(*parts)) for file in set(files))
+
+    if within(diffrax.__path__[0], "_event.py"):
         return (
             " `steady_state_event` needs an `atol` in the state's unit per time, and "
             "an `rtol` per time."
         )
-    if not inside or any(place[0] == "quax_units" for place in places if "diffrax" in place):
+    if not within(diffrax.__path__[0]) or within(str(Path(__file__).parent), "diffrax"):
         return ""
-    if any(name == "diffeqsolve" for _, name in inside):
-        return (
-            " Unmodified diffrax is dimensionally consistent only with an explicit "
-            "solver and a `dt0`; `quax_units.diffrax.diffeqsolve` works with every one."
-        )
     return (
-        " `quax_units.diffrax` has a `diffeqsolve`, `SaveAt`, `SubSaveAt`, `StepTo`, "
-        "`PIDController` and `ClipStepSizeController` that take units."
+        " Unmodified diffrax takes units only under `quaxify`, with an explicit solver "
+        "and a `dt0`. `quax_units.diffrax.diffeqsolve` takes them with every solver, "
+        "and that module has a `SaveAt` and controllers that take times with units."
     )
 
 

@@ -16,10 +16,10 @@ from jax.extend.core import Primitive
 
 import quax
 
-from . import _errors, _stored
+from . import _eager, _errors, _stored
 from ._conversion import common_unit, converted, rescaled, takes_unit
 from ._registry import UnitLike, as_unit, registry_of, to_pint_unit
-from ._unit import ONE, Unit, product
+from ._unit import ONE, Unit
 
 PintQuantity = pint.facets.plain.PlainQuantity
 _PintUnit = pint.facets.plain.PlainUnit
@@ -29,11 +29,8 @@ _NUMBER_AND_UNIT = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(.
 RULES: dict[Primitive | None, Callable[..., Any]] = {}
 
 
-def _operator(name: str, shortcut: Callable[..., Any] | None = None) -> Any:
-    """One of Quax's binary operators, taking pint's quantities and units too.
-
-    Eager code tries `shortcut` first, which gives None where it does not apply.
-    """
+def _operator(name: str, shortcut: _eager.Shortcut | None = None) -> Any:
+    """One of Quax's binary operators, taking pint's quantities and units too."""
     general = getattr(quax.Operators, name)
 
     @functools.wraps(general)
@@ -43,35 +40,13 @@ def _operator(name: str, shortcut: Callable[..., Any] | None = None) -> Any:
                 other = Quantity(other)
             elif isinstance(other, _PintUnit):
                 other = Quantity(1.0, other)
-        if shortcut is not None and type(other) is Quantity:
-            x, y = self.magnitude, other.magnitude
-            arrays = isinstance(x, jax.Array) and isinstance(y, jax.Array)
-            if arrays and not quax.is_lifting(self):
-                out = shortcut(x, self._unit, y, other._unit)
-                if out is not None:
-                    return out
+        if shortcut is not None and not quax.is_lifting(self):
+            out = shortcut(self.magnitude, self._unit, bare(other), unit_in(other))
+            if out is not None:
+                return result(*out)
         return general(self, other)
 
     return operator
-
-
-def _sum_shortcut(op: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def shortcut(x: Any, a: Unit, y: Any, b: Unit) -> Any:
-        if a is b and a.multiplicative:
-            return result(op(x, y), a)
-        return None
-
-    return shortcut
-
-
-def _product_shortcut(op: Callable[[Any, Any], Any], power: int) -> Callable[..., Any]:
-    def shortcut(x: Any, a: Unit, y: Any, b: Unit) -> Any:
-        if a.multiplicative and b.multiplicative and not (a.is_number or b.is_number):
-            unit, factor = product(a, b if power == 1 else b**power)
-            return result(rescaled(op(x, y), factor), unit)
-        return None
-
-    return shortcut
 
 
 class Quantity(quax.Operators, quax.ArrayValue):
@@ -185,10 +160,11 @@ class Quantity(quax.Operators, quax.ArrayValue):
         numbers = np.array(quax.materialise(self.magnitude))[()]
         return owner.Quantity(numbers, to_pint_unit(self._unit, owner))
 
-    __add__ = _operator("__add__", _sum_shortcut(lambda x, y: x + y))
-    __sub__ = _operator("__sub__", _sum_shortcut(lambda x, y: x - y))
-    __mul__ = _operator("__mul__", _product_shortcut(lambda x, y: x * y, 1))
-    __truediv__ = _operator("__truediv__", _product_shortcut(lambda x, y: x / y, -1))
+    __add__ = _operator("__add__", _eager.add)
+    __sub__ = _operator("__sub__", _eager.subtract)
+    __mul__ = _operator("__mul__", _eager.multiply)
+    __rmul__ = _operator("__rmul__", _eager.multiply)
+    __truediv__ = _operator("__truediv__", _eager.divide)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.materialise(), dtype=dtype, copy=copy)
@@ -289,7 +265,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
 
 
 for _name in (
-    "divmod", "rdivmod", "radd", "rsub", "rmul", "rtruediv", "floordiv", "rfloordiv", "mod", "rmod", "pow",
+    "divmod", "rdivmod", "radd", "rsub", "rtruediv", "floordiv", "rfloordiv", "mod", "rmod", "pow",
     "rpow", "matmul", "rmatmul", "eq", "ne", "lt", "le", "gt", "ge",
 ):  # fmt: skip
     setattr(Quantity, f"__{_name}__", _operator(f"__{_name}__"))
