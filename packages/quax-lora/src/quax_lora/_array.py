@@ -13,6 +13,7 @@ from jax.core import ShapedArray
 import quax
 
 from ._contract import Labelled, Placement, contract, drop
+from ._quantised import decoded
 from ._value import (
     Stored,
     Weight,
@@ -273,7 +274,7 @@ def norm(w: LoraArray) -> jax.Array:
         own = Labelled(own, tuple(order)).along(labels_of("gain", roles))
         return jnp.maximum(jnp.real(own + update), 0)
 
-    return jnp.sqrt(quax.materialise(call(squared, frozen(w.base))))
+    return jnp.sqrt(quax.materialise(call(squared, decoded(frozen(w.base)))))
 
 
 def resolve(w: LoraArray) -> LoraArray:
@@ -303,7 +304,7 @@ def to_dense(w: LoraArray) -> jax.Array:
     if w.seed is not None:
         a = drop_rows(a, w)
     update = contract(a, b, axes, placement_of(w), precision="highest").along(axes)
-    base = quax.materialise(frozen(w.base))
+    base = quax.materialise(decoded(frozen(w.base)))
     total = lax.convert_element_type(base, dtype) + w.scale * update
     if w.gain is not None:
         total = total * parts["gain"].astype(dtype).along(axes)

@@ -7,9 +7,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ._partition import adapter_of, is_slot, partition
+from ._partition import adapter_of, partition
 from ._quantised import QuantisedArray
-from ._sites import is_adapter
+from ._sites import is_adapter, library_classes
 from ._value import is_value, replace
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def freeze(
     inner = optax.with_extra_args_support(optimizer)
 
     def init(params: Any) -> Any:
-        trainable, frozen = partition(params)
+        _, frozen = partition(params)
         if any(
             isinstance(x, QuantisedArray) for x in jax.tree.leaves(frozen, is_value)
         ):
@@ -48,15 +48,15 @@ def freeze(
                 "`freeze` cannot take a quantised base, whose integer codes have no "
                 "gradient. Use `partition`, and optimise its trainable half."
             )
-        return inner.init(trainable)
+        return inner.init(_adapter(params))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         if params is not None and "value_fn" in extra:
             extra["value_fn"] = _of_adapter(extra["value_fn"], params)
         if "grad" in extra:
-            extra["grad"] = adapter_of(extra["grad"])
-        trainable = None if params is None else adapter_of(params)
-        steps, state = inner.update(adapter_of(updates), state, trainable, **extra)
+            extra["grad"] = _adapter(extra["grad"])
+        trainable = None if params is None else _adapter(params)
+        steps, state = inner.update(_adapter(updates), state, trainable, **extra)
         return _overlay(steps, jax.tree.map(_no_step, updates)), state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -71,13 +71,28 @@ def _no_step(x: Any) -> Any:
     return jnp.full_like(x, -0.0)
 
 
+def _adapter(model: Any) -> Any:
+    """The adapter, out of any NNX Variables: `nnx.Optimizer` needs those to be arrays."""
+
+    def is_variable(x: Any) -> bool:
+        return "flax.Variable" in library_classes(x)
+
+    unboxed = jax.tree.map(
+        lambda x: x.get_raw_value() if is_variable(x) else x,
+        model,
+        is_leaf=lambda x: is_variable(x) or is_value(x),
+    )
+    return adapter_of(unboxed)
+
+
 def _overlay(adapter: Any, model: Any) -> Any:
     """`model`, with the arrays of `adapter` for those of its own adapter."""
-
-    def pick(new: Any, old: Any) -> Any:
-        return replace(new, base=old.base) if is_adapter(new) else old
-
-    return jax.tree.map(pick, adapter, model, is_leaf=is_slot)
+    new = iter(jax.tree.leaves(adapter, is_value))
+    return jax.tree.map(
+        lambda x: replace(next(new), base=x.base) if is_adapter(x) else x,
+        model,
+        is_leaf=is_value,
+    )
 
 
 def _of_adapter(value_fn: Any, params: Any) -> Any:

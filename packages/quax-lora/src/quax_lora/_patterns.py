@@ -1,7 +1,10 @@
 """PEFT's ways of selecting modules by their paths."""
 
 import inspect
+import itertools
 import re
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -74,7 +77,10 @@ def _wants_leaf(predicate: Callable[..., bool]) -> bool:
 
 def warn_unused(what: str, unused: Sequence[Any]) -> None:
     if unused:
-        warnings.warn(f"In {what}, {list(unused)} matched nothing.", stacklevel=4)
+        stack = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))
+        ours = itertools.takewhile(lambda g: g.get("__package__") == __package__, stack)
+        message = f"In {what}, {list(unused)} matched nothing."
+        warnings.warn(message, stacklevel=1 + len(list(ours)))
 
 
 def no_match(what: str, selector: Any, paths: Iterable[str]) -> ValueError:

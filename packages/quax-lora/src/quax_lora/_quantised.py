@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 
-from ._value import Stored, aval_of, training_dtype
+from ._value import Stored, Weight, aval_of, replace, training_dtype
 
 BLOCK = 64
 
@@ -55,10 +55,16 @@ class QuantisedArray(Stored):
 
     def aval(self) -> ShapedArray:
         codes = aval_of(self.codes)
-        stored = codes.shape[self.axis]
         shape = list(codes.shape)
-        # A shard holds whole blocks, and so fewer than `length` entries.
-        shape[self.axis] = min(self.length, stored * (2 if self.format == "nf4" else 1))
+        packing = 2 if self.format == "nf4" else 1
+        # A shard has fewer than `length` entries, and must hold whole blocks.
+        shape[self.axis] = length = min(self.length, shape[self.axis] * packing)
+        if length != self.length and length != BLOCK * self.scales.shape[self.axis]:
+            raise ValueError(
+                f"A QuantisedArray was cut to {length} entries along the axis of its "
+                f"blocks, which have {BLOCK}. Split it at whole blocks, or shard it "
+                "under `jit` rather than `shard_map`."
+            )
         aval = codes.update(shape=tuple(shape), dtype=self.decoded_dtype)
         for primitive, params in self.pending:
             aval, _ = primitive.abstract_eval(aval, **dict(params))
@@ -68,12 +74,16 @@ class QuantisedArray(Stored):
         return decode(self)
 
     def leaf_axes(self, axis: int) -> Any:
-        if self.pending or axis == self.codes.ndim + self.axis:
+        along_blocks = axis == self.codes.ndim + self.axis
+        # Whole blocks can be sharded. The first axis may be asked of for a scan.
+        if self.pending or (along_blocks and (axis == 0 or self.length % BLOCK)):
             return NotImplemented
         return axis, axis
 
     def with_shape(self, shape: tuple[int, ...]) -> Self:
-        return NotImplemented if self.pending else self
+        if self.pending:
+            return NotImplemented
+        return replace(self, length=shape[self.axis])
 
 
 def _block_axis(shape: tuple[int, ...], choices: list[int]) -> int:
@@ -115,6 +125,11 @@ def _in_blocks(rows: jax.Array) -> jax.Array:
     if short := -rows.shape[-1] % BLOCK:
         rows = jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, short)])
     return rows.reshape(*rows.shape[:-1], rows.shape[-1] // BLOCK, BLOCK)
+
+
+def decoded(x: Weight) -> Weight:
+    """`x` as an array if it is quantised, for a use that is over at once."""
+    return decode(x) if isinstance(x, QuantisedArray) else x
 
 
 def decode(q: QuantisedArray) -> jax.Array:

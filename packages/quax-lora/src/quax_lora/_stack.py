@@ -26,8 +26,10 @@ def stack_adapters(adapters: Sequence[Any]) -> Any:
     Examples:
         >>> import jax, jax.numpy as jnp, quax_lora
         >>> base = {"weight": jnp.ones((8, 4))}
-        >>> models = [quax_lora.loraify(base, rank=r, key=jax.random.key(r)) for r in (1, 3)]
-        >>> stack = quax_lora.stack_adapters([quax_lora.partition(m)[0] for m in models])
+        >>> def adapter(rank):
+        ...     model = quax_lora.loraify(base, rank=rank, key=jax.random.key(rank))
+        ...     return quax_lora.partition(model)[0]
+        >>> stack = quax_lora.stack_adapters([adapter(1), adapter(3)])
         >>> stack["weight"].a.shape
         (2, 4, 3)
     """

@@ -126,7 +126,7 @@ def _as_list(value: Any) -> list[Any]:
 def read_config(path: Path) -> Config:
     """Parse a config, refusing any option that would change the mathematics."""
     try:
-        # From bytes, json finds the encoding itself: UTF-8, with a BOM or not, or UTF-16.
+        # Given bytes, json copes with a BOM and with UTF-16.
         given = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     except ValueError as error:
         raise AdapterError(

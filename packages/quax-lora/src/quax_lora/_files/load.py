@@ -230,7 +230,7 @@ class _Loader:
         )
 
     def trained_in_full(self, updates: dict[Site, Update]) -> dict[Site, str]:
-        """The tensors that the config says are replaced, and the option that says so."""
+        """The tensors that the config says are replaced, and by which option."""
         expected = {}
         if self.config.bias != "none":
             beside = updates if self.config.bias == "lora_only" else None

@@ -1,5 +1,6 @@
 """Rules for a QuantisedArray, which is decoded only for the moment of its use."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,29 +16,37 @@ from .._quantised import QuantisedArray, decode
 from .._value import replace
 
 
-def _transiently(use: Callable[..., jax.Array], q: QuantisedArray, x: Any) -> jax.Array:
-    """`use(weight, x)`, saving the codes rather than the weight for the gradient."""
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _product(
+    primitive: Primitive, params: Any, side: int, q: QuantisedArray, x: Any
+) -> jax.Array:
+    """A product whose operand number `side` is `q`, decoded anew for the gradient."""
 
     @jax.checkpoint
-    def decode_and_use(codes: jax.Array, scales: jax.Array, x: jax.Array) -> jax.Array:
-        return use(decode(replace(q, codes=codes, scales=scales)), x)
+    def product(q: QuantisedArray, x: jax.Array) -> jax.Array:
+        operands = (x, decode(q)) if side else (decode(q), x)
+        return primitive.bind(*operands, **dict(params))
 
-    return decode_and_use(q.codes, q.scales, x)
+    if jax.default_backend() != "cpu":
+        return product(q, x)
+    # XLA's CPU compiler would decode every weight at the start and keep them all. It
+    # moves nothing out of a conditional whose choice it cannot foresee.
+    return lax.cond(jnp.min(q.scales) >= 0, product, product, q, x)
 
 
 @quax.register(lax.dot_general_p)
 def weight_on_right(x: ArrayLike, q: QuantisedArray, **params: Any) -> jax.Array:
-    return _transiently(lambda w, x: lax.dot_general(x, w, **params), q, x)
+    return _product(lax.dot_general_p, tuple(params.items()), 1, q, x)
 
 
 @quax.register(lax.dot_general_p)
 def weight_on_left(q: QuantisedArray, x: ArrayLike, **params: Any) -> jax.Array:
-    return _transiently(lambda w, x: lax.dot_general(w, x, **params), q, x)
+    return _product(lax.dot_general_p, tuple(params.items()), 0, q, x)
 
 
 @quax.register(lax.conv_general_dilated_p)
 def convolve(x: ArrayLike, q: QuantisedArray, **params: Any) -> jax.Array:
-    return _transiently(lambda w, x: lax.conv_general_dilated(x, w, **params), q, x)
+    return _product(lax.conv_general_dilated_p, tuple(params.items()), 1, q, x)
 
 
 def _deferred(q: QuantisedArray, primitive: Primitive, params: dict[str, Any]) -> Any:
@@ -70,8 +79,11 @@ def cast(q: QuantisedArray, **params: Any) -> Any:
 
 @quax.register(lax.transpose_p)
 def transpose(q: QuantisedArray, **params: Any) -> QuantisedArray:
-    # The product absorbs a deferred transpose, where one of the codes is a copy.
-    return _deferred(q, lax.transpose_p, params)
+    order = params["permutation"]
+    # A product absorbs a deferred transpose, but a stack must stay fit for `scan`.
+    if q.pending or len(order) == 2:
+        return _deferred(q, lax.transpose_p, params)
+    return _on_leaves(q, lambda x: lax.transpose(x, order), order.index(_block_axis(q)))
 
 
 @quax.register(lax.squeeze_p)

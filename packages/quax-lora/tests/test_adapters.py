@@ -1,0 +1,147 @@
+"""Partitioning, swapping and stacking adapters, and dropout."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import quax
+import quax_lora
+from quax_lora import combine, partition, with_dropout
+
+
+def forward(p, x):
+    return jnp.tanh(x @ p["in"]["kernel"] + p["in"]["bias"]) @ p["out"]["kernel"]
+
+
+@pytest.fixture(scope="module")
+def base(normal):
+    first = {"kernel": normal(200, 300, std=0.1), "bias": normal(300)}
+    return {"in": first, "out": {"kernel": normal(300, 200, std=0.1)}}
+
+
+@pytest.fixture(scope="module")
+def models(base, key, trained):
+    options = [{"rank": 2}, {"rank": 1, "alpha": 5, "targets": ["out"]}]
+    return [
+        trained(quax_lora.loraify(base, key=key, **x), i) for i, x in enumerate(options)
+    ]
+
+
+def test_swapping_copies_nothing(base, models, dense, close, normal):
+    for model, other in models, models[::-1]:
+        for frozen in base, other:
+            swapped = combine(partition(model)[0], frozen)
+            assert swapped["out"]["kernel"].base is base["out"]["kernel"]
+            out = quax.quaxify(forward)(swapped, normal(200))
+            close(out, forward(dense(model), normal(200)))
+
+
+@pytest.mark.parametrize("over", ["vmap", "scan"])
+def test_each_example_has_its_own_adapter(over, base, models, dense, close, normal):
+    stack = quax_lora.stack_adapters([partition(model)[0] for model in models])
+    ids, xs = np.array([1, 0, 1]), normal(3, 200)
+
+    def batch(stack, base):
+        def one(example):
+            adapter = quax_lora.select_adapter(stack, example[0])
+            return quax.quaxify(forward)(combine(adapter, base), example[1])
+
+        return (
+            jax.vmap(one)((ids, xs)) if over == "vmap" else jax.lax.map(one, (ids, xs))
+        )
+
+    with quax.strict():
+        compiled = jax.jit(batch).lower(stack, base).compile()
+    wanted = [forward(dense(models[i]), x) for i, x in zip(ids, xs)]
+    close(compiled(stack, base), jnp.stack(wanted))
+    assert (
+        compiled.memory_analysis().temp_size_in_bytes < base["in"]["kernel"].nbytes / 2
+    )
+
+
+def test_misuse(base, models, key, normal):
+    model, (trainable, frozen) = models[0], partition(models[0])
+    stack = quax_lora.stack_adapters([trainable, trainable])
+    dora = partition(quax_lora.loraify(base, rank=2, key=key, dora=True))[0]
+    run = lambda model: quax.quaxify(forward)(model, normal(200))
+    mistakes = {
+        "no LoraArray": lambda: partition(base),
+        "needs an adapted model": lambda: combine(frozen, trainable),
+        "two results of `partition`": lambda: combine(model, frozen),
+        "half of a partitioned model": lambda: run(trainable),
+        "Rejoin the halves": lambda: quax_lora.merge(trainable),
+        "pick one with `select_adapter`": lambda: run(combine(stack, frozen)),
+        "would copy its base": lambda: quax_lora.stack_adapters(models),
+        "agree on DoRA": lambda: quax_lora.stack_adapters([trainable, dora]),
+        "no adapter 2 in a stack of 2": lambda: quax_lora.select_adapter(stack, 2),
+        "was multiplied": lambda: partition(2 * model["in"]["kernel"]),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises((ValueError, IndexError), match=message):
+            mistake()
+    assert np.isnan(jax.jit(quax_lora.select_adapter)(stack, 2)["in"]["kernel"].a).all()
+
+
+def identity_adapter(shape=(), n=50):
+    """A zero base whose update is the identity, so that outputs show the mask."""
+    eye = jnp.broadcast_to(jnp.eye(n), (*shape, n, n))
+    return quax_lora.LoraArray(0 * eye, eye, eye, dropout=0.25)
+
+
+def test_dropout_masks_the_adapters_input(key):
+    w, x = identity_adapter(), jnp.ones((40, 50))
+    np.testing.assert_array_equal(x @ w, x)
+    with quax.strict():
+        out = np.asarray(x @ with_dropout(w, key))
+    np.testing.assert_allclose(np.unique(out), [0, 4 / 3])
+    assert 0.2 < np.mean(out == 0) < 0.3 and np.any(out[0] != out[1])
+    np.testing.assert_array_equal(out, x @ with_dropout(w, key))
+    assert np.any(out != x @ with_dropout(w, jax.random.key(1)))
+    np.testing.assert_array_equal(quax_lora.merge(with_dropout(w, key)), np.eye(50))
+    with pytest.raises(ValueError, match="dropout switched on"):
+        partition(with_dropout(w, key))
+
+
+def test_dropout_leaves_the_base_alone(base, key, normal, close):
+    model = with_dropout(quax_lora.loraify(base, rank=2, key=key, dropout=0.5), key)
+    close(quax.quaxify(forward)(model, normal(200)), forward(base, normal(200)))
+
+
+def test_dropout_differs_between_weights_and_layers(key):
+    model = with_dropout([identity_adapter((2,)), identity_adapter()], key)
+
+    def outputs(model, x):
+        scanned = jax.lax.scan(lambda c, w: (c, x @ w), 0, model[0])[1]
+        return [*scanned, x @ model[1]], x @ model[0][1]
+
+    with quax.strict():
+        outs, indexed = quax.quaxify(outputs)(model, jnp.ones(50))
+    assert len({np.asarray(out).tobytes() for out in outs}) == 3
+    np.testing.assert_array_equal(indexed, outs[1])
+
+
+@pytest.mark.parametrize("use", ["product", "convolution"])
+def test_dropout_has_one_mask_for_a_gradient_inside_quaxify(
+    use, key, normal, trained, close
+):
+    shape, x_shape, layout, fn = {
+        "product": ((5, 4), (3, 2, 5), "in_out", jnp.matmul),
+        "convolution": (
+            (5, 4, 3),
+            (2, 4, 6),
+            "conv_out_in",
+            lambda x, w: jax.lax.conv(x, w, (1,), "SAME"),
+        ),
+    }[use]
+    model = quax_lora.loraify(
+        {"w": normal(*shape)}, rank=2, key=key, dropout=0.5, layout={"w": layout}
+    )
+    w, x = trained(model)["w"], normal(*x_shape)
+    loss = lambda x, w: jnp.sin(fn(x, w)).sum()
+    inside, outside = (
+        jax.jit(quax.quaxify(jax.grad(loss))),
+        jax.jit(jax.grad(quax.quaxify(loss))),
+    )
+    close(inside(x, with_dropout(w, key)), outside(x, with_dropout(w, key)))
+    assert not np.allclose(outside(x, with_dropout(w, key)), outside(x, w))
