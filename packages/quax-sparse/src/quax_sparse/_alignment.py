@@ -10,7 +10,7 @@ import numpy as np
 
 import quax
 
-from ._arrays import Index, Shape, masked, on_device, opaque, take_or_zero
+from ._arrays import Index, Shape, masked, opaque, take_or_zero
 from ._assembly import Recipe, Route, check_shape, rebuild
 from ._limit import check_bytes
 from ._positions import Positions, chain, everywhere, find
@@ -110,7 +110,7 @@ def lookup(array: Storage, target: Storage) -> Index:
             for coord, size, full in zip(wanted.coords, array.shape, wanted.shape)
         )
         places = find(array.positions(), Positions(coords, wanted.valid, array.shape))
-        return on_device(places.astype(np.uint32).reshape(target.data.shape))
+        return places.astype(np.uint32).reshape(target.data.shape)
 
     return opaque(remembered([array, target], "lookup", compute))
 

@@ -33,21 +33,29 @@ def on_device(x: Index) -> jax.Array:
     """`x` as a JAX array, whose entries stay known inside `jit`."""
     if isinstance(x, jax.Array):
         return x
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         return jnp.asarray(x)
 
 
 def opaque(x: Index) -> jax.Array:
-    """`x` as a JAX array that XLA will not spend seconds folding into its users."""
-    x = on_device(x)
-    return x if is_traced(x) or x.size < 1024 else jax.lax.optimization_barrier(x)
+    """`x` as a JAX array that XLA will not spend seconds folding into its users.
+
+    What is kept between calls stays in NumPy until here: a JAX array would be tied to
+    the devices and mesh of the call that made it.
+    """
+    if is_traced(x) or x.size < 1024:
+        return jnp.asarray(x)
+    return jax.lax.optimization_barrier(x)
 
 
 def take(x: jax.Array, index: Index) -> jax.Array:
     """`x[index]` along the first axis. An index out of range gives some entry."""
     if not x.shape[0]:
         return jnp.zeros_like(x, shape=index.shape + x.shape[1:])
-    return jnp.asarray(x).at[index].get(mode="clip", wrap_negative_indices=False)
+    # One unsigned minimum merges with XLA's own clamp; `mode="clip"` would not.
+    index = jnp.minimum(index.astype(np.uint32), np.uint32(x.shape[0] - 1))
+    at = jnp.asarray(x).at[index]
+    return at.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def take_or_zero(x: jax.Array, index: Index) -> jax.Array:

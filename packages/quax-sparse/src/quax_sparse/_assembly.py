@@ -49,23 +49,20 @@ class Recipe:
         coords = tuple(coord[first] for coord in route.positions.coords)
         self.pattern = Pattern.of(Positions(coords, filled, route.positions.shape))
         self._first, self._rest = (
-            [terms if source is None else source[terms] for source in route.sources]
+            [
+                (terms if source is None else source[terms]).astype(np.uint32)
+                for source in route.sources
+            ]
             for terms in (first, rest)
         )
-        self._slots = slots
-
-    @functools.cached_property
-    def _on_device(self) -> Any:
-        arrays = self._first, self._rest, self._slots
-        return jax.tree.map(lambda x: on_device(x.astype(np.uint32)), arrays)
+        self._slots = slots.astype(np.int32)
 
     def apply(self, factors: Sequence[jax.Array]) -> Storage:
         """The result for these values."""
-        first, rest, slots = jax.tree.map(opaque, self._on_device)
         filled = self.pattern.filled
-        data = _terms(factors, first, None if filled is None else opaque(filled))
-        if slots.size:
-            data = add_at(data, slots, _terms(factors, rest, None))
+        data = _terms(factors, self._first, None if filled is None else opaque(filled))
+        if self._slots.size:
+            data = add_at(data, opaque(self._slots), _terms(factors, self._rest, None))
         return Storage.planned(data, self.pattern)
 
     def apply_on_host(self, data: np.ndarray) -> Storage:

@@ -16,6 +16,7 @@ from . import _assembly, _construction, _conversion, _hooks
 from ._arrays import on_device
 from ._limit import check_dense
 from ._pattern import Pattern
+from ._sharding import with_automatic_sharding
 from ._storage import Storage
 
 
@@ -117,7 +118,7 @@ class BCOO(quax.Operators, quax.ArrayValue):
     def todense(self) -> jax.Array:
         """The dense array, unless it is over the limit of `set_dense_limit`."""
         check_dense(self.shape, self.dtype, "`todense`")
-        return unwrap(self).dense()
+        return _dense(self)
 
     def to_scipy(self) -> Any:
         """A `scipy.sparse.csr_array`, or a `coo_array` if this is not a matrix."""
@@ -204,7 +205,7 @@ class BCOO(quax.Operators, quax.ArrayValue):
 
     def materialise(self) -> jax.Array:
         check_dense(self.shape, self.dtype, "an operation with no sparse result")
-        return unwrap(self).dense()
+        return _dense(self)
 
     def join(self, other: Any) -> tuple[Any, Any] | NotImplementedType:
         joined = _hooks.join(unwrap(self), unwrap(other))
@@ -239,6 +240,10 @@ class BCOO(quax.Operators, quax.ArrayValue):
         counts = {"n_batch": self.n_batch, "n_dense": self.n_dense}
         text += "".join(f", {name}={n}" for name, n in counts.items() if n)
         return f"BCOO({text}{', planned' * self.is_planned})"
+
+
+def _dense(array: BCOO) -> jax.Array:
+    return with_automatic_sharding(Storage.dense, [unwrap(array)], array.aval)
 
 
 def unwrap(x: Any) -> Any:

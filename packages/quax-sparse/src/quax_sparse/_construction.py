@@ -81,13 +81,13 @@ def _as_array(x: Any) -> Any:
 
 
 def _as_indices(indices: Any, ndim: int) -> Index:
-    if isinstance(indices, tuple) and all(
-        getattr(x, "ndim", 0) for x in indices or [0]
+    if isinstance(indices, tuple) and any(
+        isinstance(x, list) or getattr(x, "ndim", 0) for x in indices
     ):
         # With two entries, scipy's (rows, cols) would pass for two (row, column) pairs.
         raise TypeError(
             "`indices` must be one array with a row for each entry, not a tuple of "
-            "arrays. Give (rows, cols) as `np.stack([rows, cols], axis=1)`."
+            "arrays or lists. Give (rows, cols) as `np.stack([rows, cols], axis=1)`."
         )
     indices = _as_array(indices)
     if indices.shape == (0,):

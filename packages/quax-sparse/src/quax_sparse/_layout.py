@@ -6,6 +6,7 @@ a pattern stays right whatever a later release would choose.
 
 import numpy as np
 
+from ._arrays import MAX_INDEX
 from ._positions import Positions, host_key, host_sort
 
 SMALL = 2**14
@@ -37,31 +38,31 @@ def arrange(positions: Positions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if len(positions.shape) != 2 or len(first) < max(SMALL, 1):
         return first, order[repeats], owners
 
-    rows, cols = (coord[first] for coord in positions.coords)
-    slots = _by_diagonal(rows, cols, positions.shape[0])
-    if slots is None:
-        slots = np.empty(len(first), np.int32)
-        slots[by_row_length(rows)] = np.arange(len(first), dtype=np.int32)
-    filled = np.full(int(slots.max()) + 1, -1, np.int32)
+    rows = (key[new] // positions.shape[1]).astype(np.int32)
+    by_diagonal = _by_diagonal(rows, positions.coords[1], first, positions.shape[0])
+    if by_diagonal is None:
+        slots, length = np.empty(len(first), np.int32), len(first)
+        slots[by_row_length(rows)] = np.arange(length, dtype=np.int32)
+    else:
+        slots, length = by_diagonal
+    filled = np.full(length, -1, np.int32)
     filled[slots] = first
     return filled, order[repeats], slots[owners]
 
 
-def _by_diagonal(rows: np.ndarray, cols: np.ndarray, n_rows: int) -> np.ndarray | None:
-    """Slots that lay a few well-filled diagonals end to end, if that is the matrix."""
-    offsets = cols - rows
-    if len(np.unique(offsets[:: max(1, len(rows) // 997)])) > MOST_DIAGONALS:
+def _by_diagonal(
+    rows: np.ndarray, cols: np.ndarray, entries: np.ndarray, n_rows: int
+) -> tuple[np.ndarray, int] | None:
+    """A slot for every row on each of a few well-filled diagonals, and their number."""
+    step = max(1, len(rows) // 997)
+    if len(np.unique(cols[entries[::step]] - rows[::step])) > MOST_DIAGONALS:
         return None
+    offsets = cols[entries] - rows
     distinct = np.unique(offsets)
-    if len(distinct) > MOST_DIAGONALS or len(distinct) * n_rows > 2 * len(rows):
+    length = len(distinct) * n_rows
+    if len(distinct) > MOST_DIAGONALS or length > min(2 * len(rows), MAX_INDEX):
         return None
-    slots, used = np.empty(len(rows), np.int32), 0
-    for offset in distinct:
-        members = np.flatnonzero(offsets == offset)
-        along = rows[members] - rows[members[0]]
-        slots[members] = used + along
-        used += int(along[-1]) + 1
-    return slots
+    return np.searchsorted(distinct, offsets) * n_rows + rows, length
 
 
 def by_row_length(rows: np.ndarray) -> np.ndarray:

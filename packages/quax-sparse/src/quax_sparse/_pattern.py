@@ -8,10 +8,9 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 
-from ._arrays import Shape, on_device
+from ._arrays import Shape
 from ._positions import Positions
 
 T = TypeVar("T")
@@ -86,14 +85,14 @@ class Pattern:
         return int(np.count_nonzero(self.positions.valid))
 
     @functools.cached_property
-    def indices(self) -> jax.Array:
+    def indices(self) -> np.ndarray:
         """A row of indices for each slot, with the holes as padding."""
-        return on_device(np.ascontiguousarray(self.coords.T))
+        return np.ascontiguousarray(self.coords.T)
 
     @functools.cached_property
-    def filled(self) -> jax.Array | None:
+    def filled(self) -> np.ndarray | None:
         """Which slots are no holes, or `None` if that is all of them."""
-        return None if self.nse == self.slots else on_device(self.positions.valid)
+        return None if self.nse == self.slots else self.positions.valid
 
     def derived(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Plan something once. The latest plans last as long as this pattern."""

@@ -133,10 +133,7 @@ class Storage(NamedTuple):
         if self.pattern is None:
             return self
         indices = self.pattern.indices
-        if self.n_batch:
-            indices = on_device(
-                np.broadcast_to(self.pattern.coords.T, self.batch_shape + indices.shape)
-            )
+        indices = on_device(np.broadcast_to(indices, self.batch_shape + indices.shape))
         return Storage(
             masked(self.filled(), self.data), indices, None, self.sparse_shape
         )

@@ -1,28 +1,30 @@
 """The kernel for values stored diagonal by diagonal: slices, and no indices at all."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 
-from .._arrays import masked, on_device, opaque
+from .._arrays import masked, opaque
 from .._layout import MOST_DIAGONALS
 
 
-class _Diagonal(NamedTuple):
-    """Row `i`, if `present[i]`, has its value at `i + slot` and column `i + column`."""
-
-    slot: int
-    column: int
-    present: jax.Array | None
-
-
 class Diagonals(NamedTuple):
-    """A matrix whose slots run down a few diagonals."""
+    """A matrix whose slots run down a few diagonals.
 
-    diagonals: list[_Diagonal]
-    n_rows: int
+    Attributes:
+        slots: On diagonal `d`, row `i` has its value in slot `i + slots[d]`...
+        columns: ...and in column `i + columns[d]`...
+        present: ...if bit `d` of `present[i]` is set.
+        complete: Which diagonals have an entry in every row.
+    """
+
+    slots: list[int]
+    columns: list[int]
+    present: np.ndarray
+    complete: list[bool]
 
     @staticmethod
     def recognise(
@@ -31,35 +33,43 @@ class Diagonals(NamedTuple):
         """This kernel, if it suits the entries in these slots."""
         to_slot, to_column = slots - rows, cols - rows
         changes = (to_slot[1:] != to_slot[:-1]) | (to_column[1:] != to_column[:-1])
-        count = np.count_nonzero(changes) + 1
+        count = int(np.count_nonzero(changes)) + 1
         if count > MOST_DIAGONALS or count * n_rows > 4 * len(rows):
             return None
-        bounds = [0, *(np.flatnonzero(changes) + 1), len(rows)]
-        diagonals = []
-        for start, stop in zip(bounds, bounds[1:]):
-            present = np.zeros(n_rows, bool)
-            present[rows[start:stop]] = True
-            mask = None if stop - start == n_rows else on_device(present)
-            diagonals.append(
-                _Diagonal(int(to_slot[start]), int(to_column[start]), mask)
-            )
-        return Diagonals(diagonals, n_rows)
+        starts = np.flatnonzero(np.r_[True, changes])
+        present = np.zeros(n_rows, np.min_scalar_type(2**count - 1))
+        diagonals = np.split(rows, starts[1:])
+        for bit, members in enumerate(diagonals):
+            present[members] |= present.dtype.type(1 << bit)
+        return Diagonals(
+            to_slot[starts].tolist(),
+            to_column[starts].tolist(),
+            present,
+            [len(members) == n_rows for members in diagonals],
+        )
 
     def multiply(self, values: jax.Array, x: jax.Array) -> jax.Array:
-        """The product with the matrix `x`."""
+        """The product with `x`, a vector or a matrix."""
+        n_rows = len(self.present)
+        column = (n_rows,) + (1,) * (x.ndim - 1)
+        present = opaque(self.present).reshape(column)
+        factors = zip(
+            _windows(values, self.slots, n_rows), _windows(x, self.columns, n_rows)
+        )
         terms = []
-        for slot, column, present in self.diagonals:
-            term = self._window(values, slot)[:, None] * self._window(x, column)
+        for bit, (value, shifted) in enumerate(factors):
             # Masking the term, not the value, keeps an infinity in x out of other rows.
-            terms.append(
-                masked(present if present is None else opaque(present)[:, None], term)
-            )
+            keep = present & present.dtype.type(1 << bit) != 0
+            term = value.reshape(column) * shifted
+            terms.append(term if self.complete[bit] else masked(keep, term))
         return sum(terms[1:], terms[0])
 
-    def _window(self, x: jax.Array, start: int) -> jax.Array:
-        """`x[start : start + n_rows]`, with zeros beyond either end."""
-        before, after = max(0, -start), max(0, start + self.n_rows - len(x))
-        if before or after:
-            widths = [(before, after, 0)] + [(0, 0, 0)] * (x.ndim - 1)
-            x = lax.pad(x, np.zeros((), x.dtype), widths)
-        return lax.slice_in_dim(x, start + before, start + before + self.n_rows)
+
+def _windows(x: jax.Array, starts: Sequence[int], length: int) -> list[jax.Array]:
+    """`x[start : start + length]` for each start, with zeros beyond either end."""
+    before, after = max(0, -min(starts)), max(0, max(starts) + length - len(x))
+    if before or after:
+        widths = [(before, after, 0)] + [(0, 0, 0)] * (x.ndim - 1)
+        # Fused into the sum, the padding would cost a branch for every term.
+        x = lax.optimization_barrier(lax.pad(x, np.zeros((), x.dtype), widths))
+    return [lax.slice_in_dim(x, before + at, before + at + length) for at in starts]

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from .. import _layout
-from .._arrays import on_device
 from .._positions import Positions
 from .diagonals import Diagonals
 from .rows import GatheredRows, Rows
@@ -19,6 +18,7 @@ class PlannedMatrix:
 
     def __init__(self, positions: Positions) -> None:
         self._positions = positions
+        self.slots = positions.length
         self._kernels: dict[Any, Any] = {}
         self.compiled: dict[Any, Callable[..., jax.Array]] = {}
         """Eager calls keep their programs here, so that they go when this does."""
@@ -27,19 +27,20 @@ class PlannedMatrix:
         return f"PlannedMatrix{self._positions.shape}"
 
     @functools.cached_property
-    def indices(self) -> jax.Array:
+    def indices(self) -> np.ndarray:
         """A row and a column for each slot, with the holes as padding."""
-        return on_device(self._positions.matrix())
+        return self._positions.matrix()
 
     def multiply(self, values: jax.Array, x: jax.Array, transposed: bool) -> Any:
         """The product with the matrix `x`, or `None` if only the tiled kernel suits."""
-        if self._positions.length < _layout.SMALL or not self._positions.valid.any():
+        if self.slots < _layout.SMALL or not self._positions.valid.any():
             return None
         if (diagonals := self._kernel(_diagonals, transposed)) is not None:
-            return diagonals.multiply(values, x)
+            y = diagonals.multiply(values, x[:, 0] if x.shape[1] == 1 else x)
+            return y.reshape(len(y), x.shape[1])
         # These kernels keep an index for every row, which a few entries do not repay.
         n_rows = self._positions.shape[transposed]
-        if x.shape[1] != 1 or n_rows > 8 * self._positions.length:
+        if x.shape[1] != 1 or n_rows > 8 * self.slots:
             return None
         return self._kernel(_rows, transposed).multiply(values, x[:, 0])[:, None]
 

@@ -97,7 +97,7 @@ def _multiply_type(values: Any, x: Any, *_: Any, n_out: int, **__: Any) -> Any:
 
 @sample_p.def_abstract_eval
 def _sample_type(y: Any, x: Any, *indices: Any, planned: Any) -> Any:
-    return _like(x, (planned.indices if planned else indices[0]).shape[:1])
+    return _like(x, (planned.slots if planned else indices[0].shape[0],))
 
 
 def _transpose_multiply(
@@ -195,6 +195,17 @@ def _define(
         with jax.disable_jit(False):
             return compiled(*operands)
 
+    def jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+        terms = [
+            primitive.bind(*primals[:i], tangent, *primals[i + 1 :], **params)
+            for i, tangent in enumerate(tangents[:2])
+            if type(tangent) is not ad.Zero
+        ]
+        out = primitive.bind(*primals, **params)
+        if not terms:
+            return out, ad.Zero(jax.typeof(out).to_tangent_aval())
+        return out, functools.reduce(ad.add_tangents, terms)
+
     def transposed(
         ct: Any, a: Any, b: Any, *indices: Any, planned: Any, **kw: Any
     ) -> Any:
@@ -206,12 +217,7 @@ def _define(
     for platform in ("cpu", None):
         kernel = functools.partial(run, cpu=platform == "cpu")
         mlir.register_lowering(primitive, mlir.lower_fun(kernel, False), platform)
-    ad.defjvp(
-        primitive,
-        lambda da, _, b, *rest, **params: primitive.bind(da, b, *rest, **params),
-        lambda db, a, _, *rest, **params: primitive.bind(a, db, *rest, **params),
-        None,
-    )
+    ad.primitive_jvps[primitive] = jvp
     ad.primitive_transposes[primitive] = transposed
     batching.primitive_batchers[primitive] = batch
 

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._arrays import add_at, on_device, opaque, take
+from .._arrays import add_at, opaque, take
 from .._layout import by_row_length, chunk_width, chunks
 from .._positions import host_sort
 
 
-def _unsigned(index: np.ndarray) -> jax.Array:
+def _unsigned(index: np.ndarray) -> np.ndarray:
     """An index that XLA need clamp on one side only."""
-    return on_device(index.astype(np.uint32))
+    return index.astype(np.uint32)
 
 
 class _RowSums(NamedTuple):
@@ -34,9 +34,9 @@ class _RowSums(NamedTuple):
     """
 
     blocks: list[tuple[int, int, int]]
-    first: jax.Array | None
-    rest: jax.Array
-    rest_rows: jax.Array
+    first: np.ndarray | None
+    rest: np.ndarray
+    rest_rows: np.ndarray
 
     @staticmethod
     def recognise(rows: np.ndarray, n_rows: int) -> "_RowSums | None":
@@ -82,7 +82,7 @@ class Rows(NamedTuple):
     """A matrix whose slots hold chunks of rows, those of equal width together."""
 
     sums: _RowSums
-    cols: jax.Array
+    cols: np.ndarray
 
     @staticmethod
     def recognise(rows: np.ndarray, cols: np.ndarray, n_rows: int) -> "Rows | None":
@@ -102,8 +102,8 @@ class GatheredRows(NamedTuple):
     """A matrix in any order, such as a transpose: form each term, then fetch them."""
 
     sums: _RowSums
-    cols: jax.Array
-    order: jax.Array
+    cols: np.ndarray
+    order: np.ndarray
 
     @staticmethod
     def of(

@@ -1,5 +1,13 @@
 """The rules for BCOO, by family. Importing this registers them."""
 
-from . import elementwise, indexing, linalg, reductions, shape
+from . import elementwise, functions, indexing, linalg, reductions, shape, updates
 
-__all__ = ["elementwise", "indexing", "linalg", "reductions", "shape"]
+__all__ = [
+    "elementwise",
+    "functions",
+    "indexing",
+    "linalg",
+    "reductions",
+    "shape",
+    "updates",
+]

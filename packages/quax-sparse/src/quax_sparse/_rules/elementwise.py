@@ -30,7 +30,7 @@ POINTWISE = """
 
 def _shape(operands: Sequence[Any]) -> Shape:
     shapes = (x.shape if isinstance(x, Storage) else np.shape(x) for x in operands)
-    return np.broadcast_shapes(*shapes)
+    return jax.lax.broadcast_shapes(*shapes)
 
 
 def _sparse(operands: Sequence[Any]) -> list[Storage]:
@@ -67,26 +67,36 @@ def _common(arrays: Sequence[Storage], shape: Shape) -> Storage:
     return union([stretched(array, shape) for array in arrays])
 
 
+def on_union(function: Callable[..., jax.Array], operands: Sequence[Any]) -> Storage:
+    """Apply a function wherever any sparse operand has an entry."""
+    return _evaluate(function, operands, _common(_sparse(operands), _shape(operands)))
+
+
+def gives_zero(
+    function: Callable[..., Any], operands: Sequence[Any], **params: Any
+) -> bool:
+    """Whether the operands are sparse or literals, and their implicit zeros give zero."""
+    background = tuple(
+        (0 if isinstance(x, Storage) else quax.known_literal(x), _dtype(x))
+        for x in operands
+    )
+    known = all(value is not None for value, _ in background)
+    return known and _try(function, background, tuple(params.items()))
+
+
 @functools.lru_cache(1024)
-def _gives_zero(primitive: Primitive, operands: tuple, params: tuple) -> bool:
+def _try(function: Callable[..., Any], operands: tuple, params: tuple) -> bool:
     scalars = [np.asarray(value).astype(dtype) for value, dtype in operands]
     with jax.core.eval_context(), jax.debug_nans(False), jax.debug_infs(False):
-        return bool(np.asarray(primitive.bind(*scalars, **dict(params))) == 0)
+        return bool(np.asarray(function(*scalars, **dict(params))) == 0)
 
 
 @rule(*POINTWISE, with_primitive=True)
 def pointwise(primitive: Primitive, *operands: Any, **params: Any) -> Any:
     """Any function of sparse arrays and literals that is zero where they all are."""
-    background = tuple(
-        (0 if isinstance(x, Storage) else quax.known_literal(x), _dtype(x))
-        for x in operands
-    )
-    if any(value is None for value, _ in background):
+    if not gives_zero(primitive.bind, operands, **params):
         return NotImplemented
-    if not _gives_zero(primitive, background, tuple(params.items())):
-        return NotImplemented
-    target = _common(_sparse(operands), _shape(operands))
-    return _evaluate(functools.partial(primitive.bind, **params), operands, target)
+    return on_union(functools.partial(primitive.bind, **params), operands)
 
 
 @rule("neg", "real", "imag", "conj", with_primitive=True)

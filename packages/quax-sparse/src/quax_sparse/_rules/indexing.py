@@ -71,7 +71,7 @@ def unstack(x: Storage, *, axis: int) -> list[Any]:
     return [squeeze(part, dimensions=(axis,)) for part in parts]
 
 
-def _known(index: Any) -> Index:
+def known_indices(index: Any) -> Index:
     """Indices as int32, on the host if they are literals or concrete."""
     if (literal := quax.known_literal(index)) is not None:
         index = np.full(np.shape(index), literal)
@@ -92,7 +92,7 @@ def dynamic_slice(x: Any, *starts: Any, slice_sizes: Shape) -> Any:
     if not isinstance(x, Storage) or any(isinstance(s, Storage) for s in starts):
         return NotImplemented
     starts = tuple(
-        0 if size == length else _clamped(_known(start), size, length)
+        0 if size == length else _clamped(known_indices(start), size, length)
         for start, size, length in zip(starts, x.shape, slice_sizes)
     )
     if not is_traced(*starts):
@@ -136,7 +136,7 @@ def index_positions(
         batching: For the operand's batching axes, the matching axis of `indices`.
         clip: Whether to move a window that does not fit instead.
     """
-    indices = _known(indices)
+    indices = known_indices(indices)
     grid = everywhere(indices.shape[:-1])
     indices = indices.reshape(grid.length, len(indexed))
     coords = [np.zeros(grid.length, np.int32)] * len(shape)

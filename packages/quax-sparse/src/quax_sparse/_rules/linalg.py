@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._alignment import sample
 from .._arrays import Index, masked, opaque, take
 from .._assembly import Route, rebuild
 from .._limit import check_bytes
@@ -80,22 +79,16 @@ def _with_dense(
     free_shape = tuple(x.shape[axis] for axis in x_free)
     kept_shape = tuple(a.shape[axis] for axis in kept)
     x = x.transpose(x_batch + x_summed + x_free)
-    matched_shape = x.shape[: len(matched)]
+    x = x.reshape(math.prod(x.shape[: len(matched)]), math.prod(free_shape))
     if kept and (not summed or stays_sparse(a, kept)):
-        return _sparse_product(
-            a,
-            kept,
-            matched,
-            x.reshape(math.prod(matched_shape), math.prod(free_shape)),
-            free_shape,
-        )
-    if a.n_batch and sorted(kept) == [*range(a.n_batch)] and math.prod(free_shape) == 1:
-        return (
-            _row_by_row(a, matched, x).transpose(kept).reshape(kept_shape + free_shape)
-        )
-    x = x.reshape(math.prod(matched_shape), math.prod(free_shape))
-    matrix, transposed = _as_matrix(a, kept, matched)
-    y = multiply(a.data.ravel(), x, matrix, math.prod(kept_shape), transposed)
+        return _sparse_product(a, kept, matched, x, free_shape)
+    members = math.prod(a.batch_shape)
+    by_rows = a.n_batch and sorted(kept) == [*range(a.n_batch)]
+    if by_rows and (x.shape[1] == 1 or a.data.size <= members**2):
+        y = _row_by_row(a, matched, x).transpose(*kept, a.n_batch)
+    else:
+        matrix, transposed = _as_matrix(a, kept, matched)
+        y = multiply(a.data.ravel(), x, matrix, math.prod(kept_shape), transposed)
     return y.reshape(kept_shape + free_shape)
 
 
@@ -122,12 +115,25 @@ def _as_matrix(a: Storage, rows: Axes, cols: Axes) -> tuple[Any, bool]:
 
 
 def _row_by_row(a: Storage, matched: Axes, x: jax.Array) -> jax.Array:
-    """One number for each member of the batch, which stays on the member's device."""
-    x = x.reshape(x.shape[: len(matched)]).transpose(np.argsort(matched).tolist())
-    x = x.reshape([n if axis in matched else 1 for axis, n in enumerate(a.shape)])
+    """A row of the result for each member of the batch, on that member's device."""
+    shape = (*a.batch_shape, math.prod(a.data.shape[a.n_batch :]))
+    coords, rows = a.coordinates(), jnp.zeros(a.data.shape, np.int32)
+    for axis in matched:
+        rows = rows * a.shape[axis] + coords[axis]
     filled = a.filled()
-    terms = masked(filled, a.data) * masked(filled, sample(x, a))
-    return terms.sum(axis=tuple(range(a.n_batch, terms.ndim)), dtype=terms.dtype)
+    values = masked(filled, a.data).reshape(shape)
+    rows = masked(filled, rows, len(x)).reshape(shape)
+
+    def terms(values: jax.Array, rows: jax.Array) -> jax.Array:
+        return values[..., None] * masked(rows[..., None] < len(x), take(x, rows))
+
+    if x.shape[1] == 1 or not values.size:
+        return terms(values, rows).sum(axis=-2, dtype=x.dtype)
+    # A slot at a time, and recomputed for the gradient, to hold few terms at once.
+    step = lambda y, slot: (y + jax.checkpoint(terms, prevent_cse=False)(*slot), None)
+    slots = jnp.moveaxis(values, -1, 0), jnp.moveaxis(rows, -1, 0)
+    start = jnp.zeros_like(terms(values[..., 0], rows[..., 0]))
+    return jax.lax.scan(step, start, slots)[0]
 
 
 def _sparse_product(

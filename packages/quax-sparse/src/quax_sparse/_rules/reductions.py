@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import MAX_INDEX, Index, masked, on_device, opaque, sum_by, take
+from .._arrays import MAX_INDEX, Index, masked, opaque, sum_by, take
 from .._assembly import Route, rebuild
 from .._positions import Positions, find
 from .._storage import Storage, remembered
@@ -42,11 +42,11 @@ def _by_group(x: Storage, kept: Axes, reduce: Callable[[Index, int], jax.Array])
     """Lay out `reduce(the group of each value, the number of groups)` as the result."""
     shape = tuple(x.shape[axis] for axis in kept)
     if not stays_sparse(x, kept):
-        offsets = lambda: on_device(x.positions().along(kept).flat())
+        offsets = lambda: x.positions().along(kept).flat()
         groups = remembered([x], ("offsets", kept), offsets)
         return reduce(opaque(groups), math.prod(shape)).reshape(shape)
     result = rebuild([x], _projected, kept)
-    places = lambda: on_device(find(result.positions(), x.positions().along(kept)))
+    places = lambda: find(result.positions(), x.positions().along(kept))
     groups = remembered([x], ("groups", kept), places)
     return result.holding(reduce(opaque(groups), result.data.size))
 

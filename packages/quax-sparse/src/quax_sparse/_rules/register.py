@@ -4,11 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
+from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
 import quax
 
 from .._bcoo import BCOO, unwrap, wrap
+from .._sharding import with_automatic_sharding
 
 Rule = Callable[..., Any]
 
@@ -25,15 +28,22 @@ def rule(*names: str, with_primitive: bool = False) -> Callable[[Rule], Rule]:
             bound = (
                 functools.partial(function, primitive) if with_primitive else function
             )
-            quax.register(primitive)(_on_storage(bound))
+            quax.register(primitive)(_on_storage(primitive, bound))
         return function
 
     return add
 
 
-def _on_storage(function: Rule) -> Rule:
+def _on_storage(primitive: Primitive, function: Rule) -> Rule:
     def sparse_rule(*operands: BCOO | ArrayLike, **params: Any) -> Any:
-        out = function(*map(unwrap, operands), **params)
+        def types() -> Any:
+            avals = (
+                x.aval() if isinstance(x, BCOO) else jax.typeof(x) for x in operands
+            )
+            return primitive.abstract_eval(*avals, **params)[0]
+
+        call = functools.partial(function, **params)
+        out = with_automatic_sharding(call, list(map(unwrap, operands)), types)
         return list(map(wrap, out)) if isinstance(out, list) else wrap(out)
 
     return sparse_rule

@@ -132,8 +132,8 @@ def _padded(entries: Positions, config: tuple[Axes, ...]) -> Route:
 @rule("concatenate")
 def concatenate(*parts: Any, dimension: int) -> Storage:
     """A dense part is stored whole; a part known to be zeros is not stored at all."""
-    sizes = [_shape(part)[dimension] for part in parts]
-    shape = list(_shape(parts[0]))
+    sizes = [shape_of(part)[dimension] for part in parts]
+    shape = list(shape_of(parts[0]))
     shape[dimension] = sum(sizes)
     check_shape(tuple(shape))
     starts = [0, *itertools.accumulate(sizes)]
@@ -160,7 +160,8 @@ def _side_by_side(*arguments: Any) -> Route:
     return Route(chain(moved))
 
 
-def _shape(x: Any) -> Shape:
+def shape_of(x: Any) -> Shape:
+    """The shape of a sparse or dense operand."""
     return x.shape if isinstance(x, Storage) else np.shape(x)
 
 
@@ -187,7 +188,7 @@ def stack(*parts: Any, axis: int) -> Storage:
     ):
         indices = None if first.pattern else jnp.stack([x.indices for x in parts])
         return first._replace(data=jnp.stack([x.data for x in parts]), indices=indices)
-    shape = (*_shape(first)[:axis], 1, *_shape(first)[axis:])
+    shape = (*shape_of(first)[:axis], 1, *shape_of(first)[axis:])
     kept = [i for i, part in enumerate(parts) if not is_zero(part)]
     arrays = [reshape(as_storage(parts[i]), new_sizes=shape) for i in kept]
     shape = (*shape[:axis], len(parts), *shape[axis + 1 :])

@@ -1,0 +1,137 @@
+"""Unmodified solvers on a sparse matrix, which is never made dense."""
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import lineax
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.sparse
+from jax.scipy.sparse import linalg
+from numpy.testing import assert_allclose
+
+import quax
+from quax_sparse import BCOO
+
+N = 12
+B = np.cos(np.arange(N, dtype=np.float32))
+
+
+@pytest.fixture(autouse=True)
+def never_dense():
+    with quax.strict():
+        yield
+
+
+def tridiagonal(below, on, above):
+    return scipy.sparse.diags_array(
+        [below, on, above], offsets=[-1, 0, 1], shape=(N, N)
+    )
+
+
+def as_bcoo(matrix, planned):
+    a = BCOO.from_scipy(matrix)
+    return a.plan() if planned else a
+
+
+def check_solve(solve, matrix, planned):
+    """The solution, and the gradients of its sum, against their closed forms."""
+    a, dense = as_bcoo(matrix, planned), matrix.toarray()
+
+    def total(data, a, b):
+        x = quax.quaxify(solve)(a.with_data(data), b)
+        return x.sum(), x
+
+    (to_data, to_b), x = jax.jit(jax.grad(total, (0, 2), has_aux=True))(
+        a.data, a, B.astype(a.dtype)
+    )
+    want, adjoint = np.linalg.solve(dense, B), np.linalg.solve(dense.T, np.ones(N))
+    rows, cols = np.asarray(a.indices).T
+    assert_allclose(x, want, atol=1e-4)
+    assert_allclose(to_b, adjoint, atol=1e-4)
+    assert_allclose(to_data, -adjoint[rows] * want[cols], atol=1e-4)
+
+
+SYMMETRIC, GENERAL = tridiagonal(-1.0, 3.0, -1.0), tridiagonal(-1.5, 4.0, -0.5)
+
+
+@pytest.mark.parametrize("planned", [False, True])
+@pytest.mark.parametrize("name", ["cg", "gmres", "bicgstab"])
+def test_jax_solvers(name, planned):
+    solve = lambda a, b: getattr(linalg, name)(a, b, tol=1e-6)[0]
+    check_solve(solve, SYMMETRIC if name == "cg" else GENERAL, planned)
+
+
+def test_jacobi_preconditioner():
+    solve = lambda a, b: linalg.cg(a, b, tol=1e-6, M=lambda r: r / jnp.diag(a))[0]
+    check_solve(solve, SYMMETRIC, planned=True)
+
+
+TOLERANCES = {"rtol": 1e-5, "atol": 1e-5}
+
+
+@pytest.mark.parametrize(
+    ("solver", "planned"),
+    [
+        (lineax.CG(**TOLERANCES), True),
+        (lineax.CG(**TOLERANCES), False),
+        (lineax.BiCGStab(**TOLERANCES), False),
+        (lineax.GMRES(**TOLERANCES), True),
+        (lineax.LSMR(**TOLERANCES), True),
+    ],
+    ids=lambda x: x if isinstance(x, bool) else type(x).__name__,
+)
+def test_lineax_solvers(solver, planned):
+    symmetric = isinstance(solver, lineax.CG)
+    tags = (lineax.positive_semidefinite_tag,) if symmetric else ()
+
+    def solve(a, b):
+        return lineax.linear_solve(
+            lineax.MatrixLinearOperator(a, tags), b, solver
+        ).value
+
+    # In float32, lineax's BiCGStab breaks down on this matrix even when it is dense.
+    with jax.enable_x64(isinstance(solver, lineax.BiCGStab)):
+        check_solve(solve, SYMMETRIC if symmetric else GENERAL, planned)
+
+
+def test_lineax_cg_on_a_diagonal():
+    @quax.quaxify
+    def solve(a, b):
+        operator = lineax.MatrixLinearOperator(a, lineax.positive_semidefinite_tag)
+        return lineax.linear_solve(operator, b, lineax.CG(**TOLERANCES)).value
+
+    x = solve(BCOO.from_dense(np.diag([2.0, 4.0])), jnp.array([2.0, 8.0]))
+    assert_allclose(x, [1, 2], rtol=1e-5)
+
+
+@pytest.mark.parametrize("planned", [False, True])
+def test_heat_equation(planned):
+    matrix = tridiagonal(1.0, -2.0, 1.0)
+
+    @quax.quaxify
+    def final(laplacian, **options):
+        return diffrax.diffeqsolve(
+            diffrax.ODETerm(lambda t, u, laplacian: laplacian @ u),
+            diffrax.Tsit5(),
+            t0=0.0,
+            t1=1.0,
+            dt0=0.1,
+            y0=jnp.asarray(B),
+            args=laplacian,
+            max_steps=16,
+            stepsize_controller=diffrax.PIDController(rtol=1e-6, atol=1e-7),
+            **options,
+        ).ys[0]
+
+    a, dense = as_bcoo(matrix, planned), matrix.toarray()
+    if not planned:
+        assert_allclose(final(a), scipy.linalg.expm(dense) @ B, atol=1e-5)
+        return
+    # The default adjoint differentiates inside `quaxify`, where gradients are dense.
+    total = lambda a: ((u := final(a, adjoint=diffrax.DirectAdjoint())).sum(), u)
+    gradient, u = jax.jit(jax.grad(total, has_aux=True))(a)
+    assert_allclose(u, scipy.linalg.expm(dense) @ B, atol=1e-5)
+    want = scipy.linalg.expm_frechet(dense.T, np.outer(np.ones(N), B))[1]
+    assert_allclose(gradient.todense(), want * (dense != 0), atol=1e-4)

@@ -1,0 +1,183 @@
+"""Construction, conversion and storage."""
+
+import copy
+import pickle
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from jax.experimental import sparse as jax_sparse
+from numpy.testing import assert_array_equal
+
+import quax
+from quax_sparse import BCOO
+
+DENSE = np.array([[0, 1.5, 0, 0], [0, 0, 0, 0], [-2, 0, 0, 3]], np.float32)
+LAYOUTS = [(0, 0), (1, 0), (0, 1), (1, 1), (2, 1), (0, 3)]
+
+
+@pytest.mark.parametrize("kind", ["array", "matrix"])
+@pytest.mark.parametrize("form", ["bsr", "coo", "csc", "csr", "dia", "dok", "lil"])
+def test_scipy_both_ways(form, kind, prepare):
+    a = prepare(BCOO.from_scipy(getattr(scipy.sparse, f"{form}_{kind}")(DENSE)))
+    assert_array_equal(a.todense(), DENSE)
+    assert isinstance(a.to_scipy(), scipy.sparse.csr_array)
+    assert_array_equal(a.to_scipy().toarray(), DENSE)
+
+
+def test_scipy_duplicates_and_explicit_zeros():
+    coo = scipy.sparse.coo_array(
+        ([1.0, 0.0, 2.0], ([1, 0, 1], [1, 0, 1])), shape=(2, 2)
+    )
+    a = BCOO.from_scipy(coo)
+    assert_array_equal(a.data, [0, 3])
+    assert coo.nnz == 3
+    assert a.plan().to_scipy().nnz == 2
+
+
+def test_scipy_by_rows_and_in_three_dimensions():
+    a = BCOO.from_scipy(scipy.sparse.csr_array(DENSE), n_batch=1, nse=3)
+    assert a.data.shape == (3, 3)
+    assert_array_equal(a.todense(), DENSE)
+    cube = DENSE.reshape(3, 2, 2)
+    assert_array_equal(
+        BCOO.from_scipy(scipy.sparse.coo_array(cube)).to_scipy().toarray(), cube
+    )
+
+
+@pytest.mark.parametrize("value", [2**40, 1e300])
+def test_values_that_do_not_fit_are_refused(value):
+    matrix = scipy.sparse.csr_array(np.array([[value]]))
+    with pytest.raises(ValueError, match="does not fit.*jax_enable_x64"):
+        BCOO.from_scipy(matrix)
+    with jax.enable_x64():
+        assert (BCOO.from_scipy(matrix).plan() @ np.ones(1, matrix.dtype))[0] == value
+
+
+@pytest.mark.parametrize(("n_batch", "n_dense"), LAYOUTS)
+def test_layouts_match_jax(n_batch, n_dense, rng, tools):
+    dense = (rng.integers(1, 5, (2, 3, 4)) * (rng.random((2, 3, 4)) < 0.3)).astype("f4")
+    layout = {"n_batch": n_batch, "n_dense": n_dense}
+    ours, theirs = (
+        BCOO.from_dense(dense, **layout),
+        jax_sparse.BCOO.fromdense(dense, **layout),
+    )
+    traced = tools.jit(lambda x: BCOO.from_dense(x, nse=ours.nse + 1, **layout))(dense)
+    for name in ("nse", "n_batch", "n_sparse", "n_dense"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    rebuilt = BCOO((traced.data, traced.indices), shape=traced.shape)
+    for a in (ours, ours.plan(), rebuilt, BCOO.from_jax(theirs)):
+        assert_array_equal(tools.densify(a), dense)
+    assert_array_equal(ours.todense(), dense)
+    assert_array_equal(ours.to_jax().todense(), dense)
+
+
+def test_jax_padding_negative_indices_and_bcsr(tools, rng):
+    theirs = jax_sparse.BCOO(
+        (jnp.array([1.0, 2, 4]), jnp.array([[-1], [3], [0]])), shape=(3,)
+    )
+    assert_array_equal(jax.jit(BCOO.from_jax)(theirs).todense(), theirs.todense())
+    assert_array_equal(BCOO.from_jax(jax_sparse.BCSR.fromdense(DENSE)).todense(), DENSE)
+    messy, dense = tools.pair(rng, (3, 4))
+    assert_array_equal(messy.to_jax().todense(), dense)
+    assert_array_equal(messy.plan().to_jax().todense(), dense)
+
+
+def test_traced_indices_out_of_range_are_padding():
+    build = jax.jit(lambda i: BCOO((jnp.array([1.0, 2, 4]), i), shape=(3,)).todense())
+    assert_array_equal(build(np.array([[-1], [1], [3]])), [0, 2, 0])
+    assert_array_equal(build(np.array([[2**32 - 1], [1], [0]], np.uint32)), [4, 2, 0])
+    with jax.enable_x64():
+        assert_array_equal(build(np.array([[2**32], [1], [-(2**32)]])), [0, 2, 0])
+
+
+ROWS_AND_COLUMNS = np.array([0, 1]), np.array([1, 1])
+
+
+@pytest.mark.parametrize(
+    ("args", "shape", "message"),
+    [
+        (([1.0, 2.0], [[0, 0]]), (2, 2), r"shape \(2,\) and indices of shape \(1, 2\)"),
+        (([1.0], [[0, 0, 0]]), (2, 2), "do not make an array"),
+        (([1.0], [[0]]), (2, 2), "do not make an array"),
+        (([1.0], [[0.0, 1.0]]), (2, 2), "must be integers"),
+        (([1.0], [0]), (2,), r"indices\[:, None\]"),
+        (([1.0, 2.0], ROWS_AND_COLUMNS), (2, 2), "np.stack"),
+        (([1.0, 2.0], ([0, 1], [1, 1])), (2, 2), "np.stack"),
+        ((["a"], [[0, 0]]), (2, 2), "numbers or booleans"),
+        (([1.0], [[0, 0]]), (2.0, 2), "tuple of integers"),
+        (([1.0], [[0, 0]]), (-2, 2), "negative"),
+        (([1.0], [[0, 0]]), (2**31, 2), "int32"),
+        (DENSE, (3, 4), "from_dense"),
+    ],
+)
+def test_bad_arguments(args, shape, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        BCOO(args, shape=shape)
+
+
+def test_other_misuse():
+    a = BCOO.from_dense(DENSE)
+    for call, message in [
+        (lambda: BCOO.from_dense(scipy.sparse.csr_array(DENSE)), "from_scipy"),
+        (lambda: BCOO.from_scipy(DENSE), "from_dense"),
+        (lambda: BCOO.from_jax(DENSE), "from_dense"),
+        (lambda: BCOO.from_dense(DENSE, n_batch=2, n_dense=1), "2 axes"),
+        (lambda: jax.jit(BCOO.from_dense)(DENSE), "Give it `nse`"),
+        (lambda: jax.jit(BCOO.plan)(a), "outside `jit`"),
+        (lambda: jax.jit(BCOO.to_scipy)(a), "traced"),
+        (lambda: a.with_data(np.ones(2)), r"shape \(3,\)"),
+        (lambda: jax.tree.map(lambda x: x * 0.5, a).todense(), r"a.plan\(\)"),
+        (
+            lambda: quax.quaxify(lambda v: 2 * BCOO((v, [[0]] * 4), shape=(4,)))(a[0]),
+            "plain",
+        ),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()
+
+
+def test_no_entries():
+    a = BCOO(([], []), shape=(2, 3))
+    assert_array_equal(a.plan() @ np.ones(3), [0, 0])
+    assert BCOO.from_scipy(scipy.sparse.csr_array((0, 3))).to_scipy().shape == (0, 3)
+
+
+def test_sum_duplicates(tools, rng):
+    a, dense = tools.pair(rng, (3, 4))
+    merged = jax.jit(BCOO.sum_duplicates)(a)
+    assert_array_equal(merged.with_data(merged.data**2).todense(), dense**2)
+
+
+def test_equal_patterns_have_equal_structure():
+    a = BCOO.from_dense(DENSE)
+    shuffled = BCOO((a.data[::-1], a.indices[::-1]), shape=a.shape)
+    assert jax.tree.structure(a.plan()) == jax.tree.structure(shuffled.plan())
+    assert jax.tree.structure(a.plan()) != jax.tree.structure(a[::-1].plan())
+    assert len(jax.tree.leaves(a.plan())) == 1
+    assert repr(a.plan()) == "BCOO(float32[3, 4], nse=3, planned)"
+
+
+def test_pickle_copy_and_serialise(prepare, tmp_path):
+    a = prepare(BCOO.from_dense(DENSE))
+    eqx.tree_serialise_leaves(tmp_path / "a.eqx", a)
+    loaded = eqx.tree_deserialise_leaves(tmp_path / "a.eqx", a * 0)
+    for other in (
+        pickle.loads(pickle.dumps(a)),
+        copy.deepcopy(a),
+        loaded,
+        jax.device_get(a),
+    ):
+        assert jax.tree.structure(other) == jax.tree.structure(a)
+        assert_array_equal(other @ np.eye(4, dtype="f4"), DENSE)
+
+
+def test_pickles_of_the_first_release_open(request):
+    """An unplanned and a planned DENSE, and a planned tridiagonal matrix with holes."""
+    stored = (request.path.parent / "data" / "release-0.1.pickle").read_bytes()
+    wanted = DENSE, DENSE, sum(np.eye(5, k=k) for k in (-1, 0, 1))
+    for a, want in zip(pickle.loads(stored), wanted, strict=True):
+        assert_array_equal(a @ np.eye(a.shape[1], dtype="f4"), want)

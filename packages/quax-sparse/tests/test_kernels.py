@@ -1,0 +1,121 @@
+"""Each layout's kernels against scipy, and what must not leak out of its holes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose, assert_array_equal
+
+import quax
+from quax_sparse import BCOO
+
+
+def banded(rng, shape=(40, 40), offsets=(-7, -1, 0, 2)):
+    full = scipy.sparse.diags_array(
+        [1.0] * len(offsets), offsets=offsets, shape=shape
+    ).toarray()
+    return full * (rng.random(shape) < 0.9)
+
+
+def skewed(rng):
+    """Empty rows, short rows, and rows of several chunks."""
+    return rng.random((40, 30)) < rng.choice([0, 0.05, 0.2, 1], (40, 1))
+
+
+PATTERNS = {
+    "banded": banded,
+    "banded, wide": lambda rng: banded(rng, (30, 50), (3, 4, 9)),
+    "banded, tall": lambda rng: banded(rng, (45, 40), (-5, -2)),
+    "even rows": lambda rng: rng.random((40, 50)).argsort(axis=1) < 3,
+    "skewed": skewed,
+}
+
+
+@pytest.fixture(params=PATTERNS)
+def dense(request, rng, large_kernels):
+    pattern = PATTERNS[request.param](rng)
+    return (pattern * rng.integers(1, 9, pattern.shape)).astype(np.float32)
+
+
+def test_products_and_gradients(dense, rng, tools):
+    a = BCOO.from_dense(dense).plan()
+    x, y = (rng.integers(-3, 4, (n, 3)).astype(np.float32) for n in dense.shape[::-1])
+
+    def products(a):
+        gradient = jax.grad(lambda a: y[:, 0] @ (a @ x[:, 0]) + (y * (a @ x)).sum())(a)
+        return a @ x[:, 0], a.T @ y[:, 0], a @ x, y.T @ a, gradient
+
+    *got, gradient = tools.jit(products)(a)
+    for result, want in zip(
+        got, [dense @ x[:, 0], y[:, 0] @ dense, dense @ x, y.T @ dense]
+    ):
+        assert_array_equal(result, want)
+    want = (np.outer(y[:, 0], x[:, 0]) + y @ x.T) * (dense != 0)
+    assert_array_equal(tools.densify(gradient), want)
+    (leaf,) = jax.tree.leaves(gradient)
+    assert abs(leaf).sum() == abs(want).sum()
+    assert a.nse == len(a.data) == np.count_nonzero(dense)
+
+
+def test_infinity_stays_in_its_rows(dense, tools):
+    x, y = (
+        np.where(np.arange(n) % 9, 1, np.inf).astype("f4") for n in dense.shape[::-1]
+    )
+    matrix, a = scipy.sparse.csr_array(dense), BCOO.from_dense(dense, nse=dense.size)
+    for a in (a, a.plan()):  # noqa: B020
+        got = tools.jit(lambda a: (a @ x, y @ a, (a * x).sum(1)))(a)
+        for result, want in zip(got, [matrix @ x, y @ matrix, matrix @ x]):
+            assert_array_equal(result, want)
+
+
+def test_holes_are_never_read(rng, large_kernels, tools):
+    dense = banded(rng).astype(np.float32)
+    a = BCOO.from_dense(dense).plan()
+    spoilt = jax.tree.map(lambda leaf: jnp.where(leaf == 0, np.nan, leaf), a)
+    assert np.isnan(jax.tree.leaves(spoilt)[0]).any()
+    x = np.arange(40, dtype=np.float32)
+    fn = lambda a: [
+        a @ x,
+        x @ a,
+        a.sum(),
+        a.max(0),
+        a + a.T,
+        a @ a,
+        a[3:],
+        jnp.sin(a),
+        a * x,
+    ]
+    for got, want in zip(tools.jit(quax.quaxify(fn))(spoilt), fn(dense)):
+        assert_allclose(tools.densify(got), want, rtol=1e-6)
+    assert_array_equal(spoilt.to_scipy().toarray(), dense)
+    assert_array_equal(spoilt.with_data(2 * spoilt.data).todense(), 2 * dense)
+
+
+def test_many_tiles_and_a_remainder(rng, prepare):
+    matrix = scipy.sparse.random_array(
+        (300, 200), density=0.3, rng=rng, dtype=np.float32
+    )
+    a = prepare(BCOO.from_scipy(matrix))
+    x, y = rng.random((200, 40), np.float32), rng.random((300, 40), np.float32)
+    assert_allclose(a @ x, matrix @ x, rtol=1e-5)
+    assert_allclose(a @ x[:, 0], matrix @ x[:, 0], rtol=1e-5)
+    gradient = jax.jit(jax.grad(lambda d: (y * (a.with_data(d) @ x)).sum()))(a.data)
+    assert_allclose(gradient, (y @ x.T)[tuple(np.asarray(a.indices).T)], rtol=1e-5)
+
+
+def test_half_precision_accumulates_in_single(prepare):
+    a = prepare(BCOO.from_dense(jnp.ones((2, 1024), jnp.bfloat16)))
+    out = a @ jnp.ones(1024, jnp.bfloat16)
+    assert out.dtype == jnp.bfloat16
+    assert_array_equal(out.astype(np.float32), [1024, 1024])
+
+
+def test_planned_sums_and_products_have_exactly_the_needed_entries(dense, tools):
+    other = np.roll(dense, 1, axis=1)
+    a, b = (BCOO.from_dense(x).plan() for x in (dense, other))
+    fn = lambda a, b: (a + b, a * b, a @ b.T)
+    for got, want in zip(tools.jit(quax.quaxify(fn))(a, b), fn(dense, other)):
+        assert got.is_planned
+        assert got.nse == np.count_nonzero(want)
+        assert_array_equal(tools.densify(got), want)

@@ -1,0 +1,211 @@
+"""Sparse arrays under derivatives, `vmap`, loops and branches."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from numpy.testing import assert_allclose, assert_array_equal
+
+import quax
+from quax_sparse import BCOO, dense_limit
+
+INDICES = np.array([[2, 0], [0, 1], [1, 1], [0, 1], [2, 2]])
+DATA = np.array([0.5, -1.0, 0.0, 2.5, 1.5], np.float32)
+X = np.arange(6, dtype=np.float32).reshape(3, 2) / 4
+
+
+@pytest.fixture(autouse=True)
+def never_dense():
+    with quax.strict():
+        yield
+
+
+@pytest.fixture
+def both(prepare, tools):
+    """Compare `transform(values -> fn(matrix))` for a sparse and a dense matrix."""
+
+    def check(fn, transform):
+        sparse = lambda d, x: quax.quaxify(fn)(
+            prepare(BCOO((d, INDICES), shape=(3, 3))), x
+        )
+        dense = lambda d, x: fn(jnp.zeros((3, 3)).at[tuple(INDICES.T)].add(d), x)
+        got, want = (tools.jit(transform(f))(DATA, X) for f in (sparse, dense))
+        jax.tree.map(
+            lambda a, b: assert_allclose(a, b, rtol=1e-4, atol=1e-5), got, want
+        )
+
+    return check
+
+
+def model(a, x):
+    return jnp.sin(a.T @ jnp.tanh(jnp.tanh(a) @ x)).sum() + (a @ a).max()
+
+
+BOTH = (0, 1)
+DERIVATIVES = {
+    "reverse": lambda f: jax.grad(f, BOTH),
+    "forward": lambda f: jax.jacfwd(f, BOTH),
+    "forward over reverse": lambda f: jax.hessian(f, BOTH),
+    "reverse over reverse": lambda f: jax.jacrev(jax.grad(f, BOTH), BOTH),
+    "reverse over vmap": lambda f: jax.grad(
+        lambda d, x: jax.vmap(f)(jnp.stack([d, 2 * d]), jnp.stack([x, -x])).prod(), BOTH
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DERIVATIVES)
+def test_derivatives(both, name):
+    both(model, DERIVATIVES[name])
+
+
+@jax.custom_vjp
+def steep(a):
+    return 2 * a
+
+
+steep.defvjp(lambda a: (2 * a, a), lambda a, g: (7 * g * a + g.T,))
+
+
+@jax.custom_jvp
+def bent(a):
+    return jnp.sin(a) + a.T
+
+
+bent.defjvp(lambda a, t: (bent(*a), 3 * t[0] * a[0] + 2 * t[0].T))
+
+
+def test_custom_vjp(both):
+    symmetric = lambda a, x: (steep(a + a.T) @ x).sum()
+    both(symmetric, DERIVATIVES["reverse"])
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_custom_jvp(both, mode):
+    both(lambda a, x: ((bent(a) + jax.nn.relu(a)) @ x).sum(), DERIVATIVES[mode])
+
+
+def test_gradient_through_a_scan_and_checkpoint(both):
+    def run(a, x):
+        step = jax.checkpoint(
+            lambda c, _: ((0.5 * c[0] + jnp.tanh(c[0]), c[0] @ c[1]), None)
+        )
+        return lax.scan(step, (a, x), length=3)[0][1].sum()
+
+    both(run, DERIVATIVES["reverse"])
+
+
+def test_gradient_of_a_dense_operand_inside_quaxify(both):
+    both(lambda a, x: jax.grad(lambda x: jnp.sin(a @ x).sum())(x), lambda f: f)
+
+
+def test_complex_gradient(prepare):
+    a, x = DATA * (1 + 2j), X * (2 - 1j)
+    sparse = lambda d: abs(prepare(BCOO((d, INDICES), shape=(3, 3))) @ x).sum()
+    dense = lambda d: abs(
+        jnp.zeros((3, 3), d.dtype).at[tuple(INDICES.T)].add(d) @ x
+    ).sum()
+    assert_allclose(
+        jax.jit(jax.grad(sparse))(a), jax.jit(jax.grad(dense))(a), rtol=1e-5
+    )
+
+
+def test_filtered_gradient_of_an_unplanned_array():
+    a = BCOO((DATA, INDICES), shape=(3, 3))
+    gradient = eqx.filter_grad(lambda a: (a @ X).sum())(a)
+    assert_allclose(gradient.data, X.sum(1)[INDICES[:, 1]])
+    assert_array_equal(eqx.apply_updates(a, gradient).indices, INDICES)
+    assert "indices=None" in repr(gradient)
+    with pytest.raises(TypeError, match="eqx.combine"):
+        gradient @ X
+
+
+def test_vmap_over_different_patterns(tools, rng):
+    a, dense = tools.pair(rng, (4, 3, 3), n_batch=1)
+    fn = lambda a: (abs(a) @ X, a.T * 2)
+    product, doubled = tools.jit(jax.vmap(quax.quaxify(fn)))(a)
+    assert_allclose(product, abs(dense) @ X)
+    assert_array_equal(doubled.todense(), 2 * dense.mT)
+
+
+def test_vmap_over_values_on_one_pattern(prepare):
+    values = np.stack([DATA, -2 * DATA])
+    batch = prepare(BCOO((values, INDICES[None]), shape=(2, 3, 3)))
+    assert batch.n_batch == 1
+    assert_allclose(jax.vmap(lambda a: a @ X)(batch), np.asarray(batch.todense()) @ X)
+
+
+def test_vmap_over_the_entries_is_refused(prepare):
+    with pytest.raises(ValueError, match="n_batch=1"):
+        jax.vmap(quax.quaxify(jnp.sum))(prepare(BCOO((DATA, INDICES), shape=(3, 3))))
+
+
+def test_one_compilation_serves_many_graphs(rng):
+    traces = []
+    degrees = jax.jit(lambda a: traces.append(a) or a.sum(1))
+    for _ in range(3):
+        edges = rng.integers(5, size=(7, 2))
+        a = BCOO((np.ones(7), edges), shape=(5, 5))
+        assert_array_equal(degrees(a), np.bincount(edges[:, 0], minlength=5))
+    assert len(traces) == 1
+
+
+def test_scan_slices_and_stacks_batches(prepare):
+    values = np.stack([DATA, -2 * DATA])
+    batch = prepare(BCOO((values, INDICES[None]), shape=(2, 3, 3)))
+    run = lambda xs: lax.scan(lambda x, a: (a @ x, abs(a).T), X, xs)
+    (x, ys), (want_x, want_ys) = quax.quaxify(run)(batch), run(batch.todense())
+    assert_allclose(x, want_x)
+    assert_array_equal(ys.todense(), want_ys)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [lambda c, a: c + a, lambda c, a: c @ a, lambda c, a: 0.5 * c + c.T],
+    ids=["sum", "product", "transpose"],
+)
+def test_carry_whose_pattern_grows(prepare, tools, step):
+    start, a = np.zeros((4, 4), np.float32), np.roll(np.eye(4, dtype=np.float32), 1, 1)
+    start[0, 3] = 2
+    run = lambda c, a: lax.fori_loop(0, 5, lambda _, c: step(c, a), c)
+    out = tools.jit(quax.quaxify(run))(
+        *(prepare(BCOO.from_dense(x)) for x in (start, a))
+    )
+    assert_allclose(out.todense(), run(start, a))
+
+
+def test_carry_that_starts_as_zeros(prepare):
+    a = prepare(BCOO((DATA, INDICES), shape=(3, 3)))
+    run = lambda a: lax.fori_loop(0, 3, lambda i, c: c + i * a, jnp.zeros_like(a))
+    assert_allclose(quax.quaxify(run)(a).todense(), 3 * a.todense())
+
+
+def test_large_unplanned_carry_that_keeps_growing_is_refused():
+    a = BCOO((np.ones(1000), np.zeros((1000, 2), int)), shape=(10**5, 10**5))
+    run = lambda a: lax.fori_loop(0, 3, lambda _, c: c + a, a)
+    with dense_limit(10**5), pytest.raises(ValueError, match=r"Call `.plan\(\)`"):
+        quax.quaxify(run)(a)
+    assert_array_equal(quax.quaxify(run)(a.plan()).data, [4000])
+
+
+@pytest.mark.parametrize("plans", [(0, 0), (0, 1), (1, 1)])
+def test_branches_with_different_patterns(tools, rng, plans):
+    pairs = tools.pair(rng, (3, 4), nse=3), tools.pair(rng, (3, 4), n_batch=1)
+    a, b = (x.plan() if plan else x for (x, _), plan in zip(pairs, plans))
+    branches = [lambda a, b: a, lambda a, b: b, lambda a, b: jnp.zeros_like(a)]
+    choose = tools.jit(quax.quaxify(lambda i, a, b: lax.switch(i, branches, a, b)))
+    for i, want in enumerate([pairs[0][1], pairs[1][1], np.zeros((3, 4))]):
+        assert_array_equal(choose(i, a, b).todense(), want)
+
+
+def test_array_closed_over_or_built_inside_quaxify(prepare):
+    a = prepare(BCOO((DATA, INDICES), shape=(3, 3)))
+
+    @quax.quaxify
+    def fn(d, x):
+        built = prepare(BCOO((d, INDICES), shape=(3, 3)))
+        return lax.scan(lambda x, _: (jnp.dot(a, built @ x), None), x, length=2)[0]
+
+    want = np.linalg.matrix_power(np.asarray(a.todense()), 4) @ X
+    assert_allclose(jax.jit(fn)(DATA, X), want, rtol=1e-5)
