@@ -86,7 +86,7 @@ def _(x: Pair, y: ArrayLike, **params):
 
 
 class LowRank(quax.Operators):
-    """`base + a @ b`: leaves that combine non-linearly, of other shapes than its own."""
+    """`base + a @ b`: leaves of other shapes, which combine non-linearly."""
 
     base: jax.Array
     a: jax.Array

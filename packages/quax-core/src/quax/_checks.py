@@ -79,6 +79,24 @@ def _not_static(kind: type, name: str) -> TypeError:
     )
 
 
+def expected_results(
+    primitive: _compat.Primitive, avals: Sequence[Any], params: dict[str, Any]
+) -> Any:
+    """The types that a primitive gives on plain arrays."""
+    try:
+        return _compat.cached_abstract_eval(primitive, *avals, **params)[0]
+    except TypeError:
+        # An earlier rule may have widened integers that the program did not.
+        floats = [a.dtype for a in avals if jnp.issubdtype(a.dtype, jnp.inexact)]
+        if not floats:
+            raise
+    avals = [
+        a.update(dtype=floats[0]) if jnp.issubdtype(a.dtype, jnp.integer) else a
+        for a in avals
+    ]
+    return _compat.cached_abstract_eval(primitive, *avals, **params)[0]
+
+
 def checked_results(
     rule: Callable[..., Any], name: str, results: Any, expected: Sequence[Any]
 ) -> list[Any]:

@@ -1,5 +1,7 @@
 """Every private JAX import, and every difference between JAX versions."""
 
+# pyright: reportPrivateImportUsage=false
+
 import functools
 import importlib
 import inspect
@@ -12,6 +14,7 @@ import jax.extend.core
 from equinox.internal import _primitive as equinox_primitive
 from jax._src import (
     ad_util,
+    api,
     api_util,
     config,
     core,
@@ -55,6 +58,7 @@ valid_jaxtype = core.valid_jaxtype
 zeros_like_aval = ad_util.zeros_like_aval
 
 _VERSION = jax.__version_info__[:2]
+_INLINE = api.Inline.JAX_EARLY if hasattr(api, "Inline") else True
 
 
 @functools.cache
@@ -138,8 +142,7 @@ def prefix(jaxpr: ClosedJaxpr, count: int, outvars: Sequence[Any]) -> ClosedJaxp
 
 def is_inlined(params: dict[str, Any]) -> bool:
     """Whether JAX would splice this `jit` into its caller."""
-    inline = params["inline"]
-    if inline is not True and getattr(inline, "name", None) != "JAX_EARLY":
+    if params["inline"] is not _INLINE:
         return False
     for sharding in params["in_shardings"] + params["out_shardings"]:
         if sharding is not UNSPECIFIED:
@@ -159,10 +162,12 @@ def jitted_part(function: Callable[..., Any]) -> Callable[..., Any] | None:
     return names.get(f"_{function.__name__}")
 
 
+@functools.cache
 def binds_plainly(candidate: Primitive) -> bool:
-    """Whether binding this primitive does no more than call `process_primitive`."""
+    """Whether binding this primitive just asks `process_primitive` for one result."""
     overrides = {"bind", "bind_with_trace", "get_bind_params"}
-    return type(candidate) is Primitive and overrides.isdisjoint(vars(candidate))
+    simple = type(candidate) is Primitive and overrides.isdisjoint(vars(candidate))
+    return simple and not candidate.multiple_results
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:

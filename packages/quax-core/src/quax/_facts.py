@@ -74,13 +74,22 @@ def known(x: Any) -> Fact:
     """The fact about an array, a tracer or a Value."""
     if (table := state.facts) and (entry := table.get(id(x))):
         return entry[1]
-    if isinstance(x, _HOST):
+    # By class, since `isinstance` on an Equinox module runs Python code.
+    kind = type(x)
+    if issubclass(kind, _HOST):
         if getattr(x, "ndim", 0) or getattr(x, "dtype", None) == jax.dtypes.float0:
             return None
         return possibly([np.asarray(x).item()])
-    if (disguised := getattr(type(x), "_disguised", None)) is not None:
-        return known(disguised(x))
+    if issubclass(kind, Disguise):
+        return known(x.value)
     return None
+
+
+class Disguise:
+    """A tracer that stands for `value`, and so shares its fact."""
+
+    __slots__ = ()
+    value: Any
 
 
 _HOST = (float, int, complex, np.generic, np.ndarray)
@@ -89,7 +98,7 @@ _HOST = (float, int, complex, np.generic, np.ndarray)
 def remember(x: Any, fact: Fact) -> Any:
     """Record a fact about `x` for as long as `x` lives, and return `x`."""
     table = state.facts
-    if fact is not None and table is not None and not isinstance(x, _HOST):
+    if fact is not None and table is not None and not issubclass(type(x), _HOST):
         key = id(x)
         table[key] = (weakref.ref(x, lambda _: table.pop(key, None)), fact)
     return x

@@ -127,12 +127,15 @@ def _arithmetic(fn: Callable[[Any, Any], Any], otherwise: Inference) -> Inferenc
     """Fold two ordinary float literals, as in the exponent of a power's derivative."""
 
     def infer(args: Sequence[Any], params: dict[str, Any]) -> Fact:
-        a = known(args[0])
-        if a is None or is_fill(a) or is_fill(b := known(args[1])):
+        a, b = known(args[0]), known(args[1])
+        if a is None and b is None:
+            return None
+        if is_fill(a) or is_fill(b):
             return otherwise(args, params)
         dtype = _dtype(args[0])
-        literals = isinstance(a, frozenset) and isinstance(b, frozenset)
-        if not literals or not jnp.issubdtype(dtype, jnp.floating):
+        if not isinstance(a, frozenset) or not isinstance(b, frozenset):
+            return None
+        if not jnp.issubdtype(dtype, jnp.floating):
             return None
         (x,), (y,) = a, b
         with np.errstate(all="ignore"):

@@ -7,8 +7,9 @@ from . import _compat
 from ._facts import UNDEFINED, either, known, remember
 from ._forms import Form, leaves_of
 from ._lazy import force, is_custom, is_custom_form
+from ._operation import dense
 from ._retrace import Program, Recent, trace
-from ._trace import dense, with_fills
+from ._trace import with_fills
 from ._value import materialise
 
 _joined = Recent(256)

@@ -14,7 +14,7 @@ from ._checks import aval_of, check_nesting
 from ._context import LIFTING
 from ._forms import Form, leaves_of
 from ._lazy import force
-from ._trace import Operation, handles
+from ._operation import Operation, handles
 from ._value import Value, is_entrywise, is_static, is_value, materialise
 
 T = TypeVar("T")
@@ -129,7 +129,7 @@ def lift(tree: T) -> T:
     """
     if is_static(tree) and jax.tree_util.all_leaves([tree]):
         raise TypeError(
-            f"`quax.lift` takes a Value, an array or a pytree, not {type(tree).__name__}."
+            f"`quax.lift` takes Values and arrays, not {type(tree).__name__}."
         )
     if (held := LIFTING.value) is None:
         return tree

@@ -144,6 +144,10 @@ class Operators(ArrayValue):
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        # Without this, NumPy would take the value for a sequence of Values.
+        return np.array(materialise(self), dtype, copy=copy)
+
     def __bool__(self) -> bool:
         # Without this, `if a == b` on a Value result would ask for its length.
         nonzero = _apply(lambda x: x if x.dtype == bool else x != 0, self)

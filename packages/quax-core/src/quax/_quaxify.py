@@ -10,7 +10,9 @@ import jax
 from ._context import LIFTING, setting
 from ._lazy import force
 from ._lift import lift_value
-from ._trace import QuaxTrace, Scope, running
+from ._operation import Scope
+from ._run import running
+from ._trace import QuaxTrace
 from ._tracer import QuaxTracer
 from ._value import Value, is_lifting, is_value
 from ._watch import note_quaxify
@@ -110,7 +112,7 @@ def _selected(leaves: list[Any], tree: Any, filter_spec: Any) -> list[bool]:
     def decide(spec: Any, subtree: Any) -> list[bool]:
         if not isinstance(spec, bool) and not callable(spec):
             raise TypeError(
-                f"Each leaf of `filter_spec` must be a bool or a function, not {spec!r}."
+                f"`filter_spec` must hold bools or functions, not {spec!r}."
             )
         found = [leaves[i] for i in jax.tree.leaves(subtree)]
         return [spec if isinstance(spec, bool) else bool(spec(x)) for x in found]

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 from . import _compat
 from ._context import state
 from ._forms import Form, avals_of, build, forms_of, leaves_of
+from ._operation import Scope
 from ._registry import generation
-from ._trace import Scope, run
+from ._run import run
 
 T = TypeVar("T")
 
@@ -108,6 +109,13 @@ def trace(
     start = len(state.consumed)
     jaxpr, consts = _compat.stage(on_leaves, avals_of(inputs), debug_info)
     return Program(jaxpr, consts, tuple(inputs), tuple(outputs), state.consumed[start:])
+
+
+def ask_of(form: Form, question: Callable[[Any], T]) -> T:
+    """A static answer about a value of this form, which has no data yet."""
+    answers: list[T] = []
+    trace(lambda value: answers.append(question(value)) or [], [form])
+    return answers[0]
 
 
 # Keyed weakly, and no entry refers to its key, so a dropped function's traces go too.

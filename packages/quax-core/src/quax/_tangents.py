@@ -13,8 +13,9 @@ from ._facts import FILLS, ZERO, Fact, forget, is_constant, is_fill, known, reme
 from ._forms import Form, build, forms_of, group, leaves_of
 from ._join import try_convert
 from ._lazy import LazyFill, fill, force, is_custom
-from ._retrace import Recent, trace
-from ._trace import Scope, dense, run
+from ._operation import Scope, dense
+from ._retrace import Recent, ask_of
+from ._run import run
 from ._value import Value, entries, is_entrywise
 
 _capable = Recent(256)
@@ -115,13 +116,13 @@ def can_leave_rule(value: Value) -> bool:
     if type(value).to_tangent is Value.to_tangent:
         return is_entrywise(value)
 
-    def ask(primal: Value) -> list[Any]:
-        zeros = [force(zero_tangent(aval)) for aval in form.avals]
+    def ask(primal: Value) -> bool:
+        zeros = [force(zero_tangent(aval, cotangent=True)) for aval in form.avals]
         answer = type(primal).to_tangent(primal, form.build(zeros), cotangent=True)
-        return [] if answer is NotImplemented else [0]
+        return answer is not NotImplemented
 
     form = Form.of(value).knowing(None)
-    return _capable.get(form, lambda: bool(trace(ask, [form]).outputs))
+    return _capable.get(form, lambda: ask_of(form, ask))
 
 
 class Boundary:

@@ -1,10 +1,10 @@
 """The trace: it takes the disguise off each operand and dispatches the primitive."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from . import _compat, _gradients
 from ._checks import (
@@ -13,84 +13,29 @@ from ._checks import (
     check_static,
     checked_result,
     checked_results,
+    expected_results,
 )
 from ._compat import Primitive, trace_state, typeof
-from ._context import LIFTING, WATCHING, annotate, operation, state
+from ._context import LIFTING, WATCHING, annotate, operation
 from ._facts import UNDEFINED, known, remember
 from ._inference import INFERENCES
 from ._lazy import LazyFill, apply_lazily, force, is_custom, is_huge
+from ._operation import (
+    ALWAYS_HANDLED,
+    FUNCTION_HANDLERS,
+    HANDLERS,
+    Operation,
+    Scope,
+    dense,
+    lifts,
+)
 from ._registry import FUNCTION_RULES, PRIMITIVE_RULES
 from ._tracer import LazyTracer, QuaxTracer
-from ._value import Value, is_value, materialise
+from ._value import Value, is_value
 
 _JIT = _compat.primitive("jit")
 _BROADCAST = _compat.primitive("broadcast_in_dim")
 _EMPTY = _compat.primitives("empty", "empty2")
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Scope:
-    """One call of `quaxify`. Its sub-programs run on new traces in the same scope.
-
-    Attributes:
-        held: The types that `filter_spec` holds back.
-        outer_held: The same for the quaxified code that made this call, if any.
-    """
-
-    held: frozenset[type] | None
-    outer_held: frozenset[type] | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Operation:
-    """One application of a primitive, as a handler sees it.
-
-    Attributes:
-        items: The operands: plain arrays, Values and lazy fills.
-        avals: The type that the program gave each operand.
-    """
-
-    scope: Scope
-    primitive: Primitive
-    items: list[Any]
-    avals: tuple[Any, ...]
-    params: dict[str, Any]
-
-    def bind(self, *leaves: Any, **changes: Any) -> list[Any]:
-        """Bind the primitive to plain operands, with some parameters changed."""
-        out = self.primitive.bind(*leaves, **{**self.params, **changes})
-        return list(out) if self.primitive.multiple_results else [out]
-
-    def is_plain(self) -> bool:
-        """Whether no Value is among the operands or is lifted in a sub-program."""
-        return not any(map(is_custom, self.items)) and not _lifts(self.params)
-
-    def out_avals(self) -> list[Any]:
-        """The types that the program expects of the results."""
-        out, _ = self.primitive.abstract_eval(*self.avals, **self.params)
-        return list(out) if self.primitive.multiple_results else [out]
-
-
-# Core's own treatment of a primitive. It gives a list of results, or NotImplemented.
-Handler = Callable[[Operation], Any]
-HANDLERS: dict[Primitive, Handler] = {}
-# The handlers that see plain operands too, since a body may lift a Value or fill.
-ALWAYS_HANDLED: set[Primitive] = set()
-# Primitives that hand over Python functions rather than jaxprs.
-FUNCTION_HANDLERS: dict[str, Callable[..., Any]] = {}
-
-
-def handles(*names: Primitive | str, always: bool = False) -> Callable[[Any], Any]:
-    """Make a function core's handler for some of JAX's primitives, or others'."""
-
-    def add(handler: Handler) -> Handler:
-        for name in names:
-            found = _compat.primitives(name) if isinstance(name, str) else [name]
-            HANDLERS.update(dict.fromkeys(found, handler))
-            ALWAYS_HANDLED.update(found if always else ())
-        return handler
-
-    return add
 
 
 class QuaxTrace(_compat.Trace):
@@ -147,12 +92,11 @@ class QuaxTrace(_compat.Trace):
     def _inline(self, closed: _compat.ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
         """Run a jit's body on this trace. Most are one primitive, like `jnp.add`."""
         jaxpr = closed.jaxpr
-        if len(jaxpr.eqns) == 1 and len(jaxpr.outvars) == 1:
-            (eqn,) = jaxpr.eqns
+        if len(eqns := jaxpr.eqns) == 1:
+            (eqn,) = eqns
             if (
                 eqn.invars == jaxpr.invars
                 and eqn.outvars == jaxpr.outvars
-                and not eqn.primitive.multiple_results
                 and _compat.binds_plainly(eqn.primitive)
             ):
                 aval = eqn.outvars[0].aval
@@ -254,7 +198,7 @@ class QuaxTrace(_compat.Trace):
         """Apply a primitive to plain arrays, some of which may be lazy fills."""
         if (rules := PRIMITIVE_RULES.get(primitive)) is not None:
             rule = rules.choose(args, True)
-            if rule is not None and not _lifts(params):
+            if rule is not None and not lifts(params):
                 out = rule(*map(force, items), **params)
                 if out is not NotImplemented:
                     return self._accept(rule, primitive, args, params, out, out_aval)
@@ -281,7 +225,7 @@ class QuaxTrace(_compat.Trace):
     def _empty(self, primitive: Primitive, params: dict[str, Any]) -> Any:
         """Zeros for uninitialised memory, so that it can stand for any fill."""
         aval, _ = primitive.abstract_eval(**params)
-        if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
+        if jnp.issubdtype(aval.dtype, jax.dtypes.extended):
             return None
         return remember(_compat.zeros_like_aval(aval), UNDEFINED)
 
@@ -321,10 +265,11 @@ class QuaxTrace(_compat.Trace):
     ) -> Any:
         """Check what a rule returned, and disguise it."""
         if expected is None:
-            avals = map(typeof, args)
-            expected, _ = _compat.cached_abstract_eval(primitive, *avals, **params)
+            expected = expected_results(primitive, list(map(typeof, args)), params)
         if not primitive.multiple_results:
             return self.wrap(out, checked_result(rule, primitive.name, out, expected))
+        if len(expected) == 1 and not isinstance(out, list | tuple):
+            out = [out]
         avals = checked_results(rule, primitive.name, out, expected)
         return list(map(self.wrap, out, avals))
 
@@ -392,15 +337,6 @@ def _is_huge_fill(operand: Any, params: dict[str, Any]) -> bool:
     )
 
 
-def _lifts(params: dict[str, Any]) -> bool:
-    """Whether a sub-program brings in a Value, though the operands are plain."""
-    return any(
-        eqn.primitive.name == "quax_lift" or _lifts(eqn.params)
-        for jaxpr in _compat.jaxprs_in_params(params)
-        for eqn in jaxpr.eqns
-    )
-
-
 def _overridden_default(items: Sequence[Any]) -> Callable[..., Any] | None:
     default, owner = None, None
     for x in items:
@@ -440,62 +376,3 @@ def with_fills(fn: Callable[..., Any], items: Sequence[Any]) -> Any:
         return trace.absorb(x) if is_value(x) else trace.unwrap(x)
 
     return list(map(unwrap, out)) if isinstance(out, list | tuple) else unwrap(out)
-
-
-def dense(x: Any, aval: Any) -> Any:
-    """`x` as a plain array of the type that the program gave it."""
-    if not is_custom(x):
-        return force(x)
-    array = materialise(x)
-    got = typeof(array)
-    if not isinstance(aval, _compat.ShapedArray):
-        return array
-    if (got.shape, got.dtype) != (aval.shape, aval.dtype):
-        raise TypeError(
-            f"{type(x).__name__}.materialise() returned {got.str_short()}, but its "
-            f"aval() is {aval.str_short()}. The two must agree in shape and dtype."
-        )
-    if got.weak_type != aval.weak_type:
-        array = jax.lax.convert_element_type_p.bind(
-            array, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
-        )
-    return remember(_compat.vary(array, _compat.varying_axes(aval)), known(x))
-
-
-class running:
-    """Run a block on a new trace in this scope, above the current one."""
-
-    __slots__ = ("lifting", "outermost", "trace")
-
-    def __init__(self, scope: Scope) -> None:
-        self.trace = QuaxTrace(trace_state.trace, scope)
-
-    def __enter__(self) -> QuaxTrace:
-        self.outermost = state.facts is None
-        if self.outermost:
-            state.facts, state.consumed = {}, []
-        self.lifting = LIFTING.swap_local(self.trace.scope.held)
-        trace_state.set_trace(self.trace)
-        return self.trace
-
-    def __exit__(self, *_: object) -> None:
-        trace_state.set_trace(self.trace.parent)
-        LIFTING.set_local(self.lifting)
-        if self.outermost and state.facts is not None:
-            state.facts.clear()
-            state.facts = None
-
-
-def run(
-    scope: Scope,
-    fn: Callable[..., Sequence[Any]],
-    items: Sequence[Any],
-    avals: Sequence[Any],
-) -> tuple[list[Any], list[Any]]:
-    """Call a flat function on disguised items; give its results, and the
-    type that the program gave each one that is a Value.
-    """
-    with running(scope) as trace:
-        outs = fn(*map(trace.wrap, items, avals))
-    types = [x.aval if isinstance(x, QuaxTracer) else None for x in outs]
-    return list(map(trace.unwrap, outs)), types

@@ -1,16 +1,17 @@
 """The tracers that disguise Values as arrays."""
 
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+import jax
 
 from . import _compat
-from ._lazy import LazyFill, force
+from ._context import operation
+from ._facts import Disguise
+from ._operation import dense
 from ._value import Value
 
 
-class QuaxTracer(_compat.Tracer):
+class QuaxTracer(_compat.Tracer, Disguise):
     """A Value inside quaxified code. Plain arrays are never wrapped."""
 
     __slots__ = ("value",)
@@ -20,14 +21,25 @@ class QuaxTracer(_compat.Tracer):
         self.aval = aval
         self.value = value
 
-    def _disguised(self) -> Value:
-        return self.value
-
-    def _origin_msg(self) -> str:
-        return (
-            f"\nIt stands for a {type(self.value).__name__} inside `quaxify`, which "
-            "has no plain value there. Return it from the quaxified function first."
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "value" or name not in dir(self.value):
+                raise
+        kind = type(self.value).__name__
+        message = (
+            f"Inside `quaxify` a {kind} looks like an array, so it has no `.{name}`. "
+            "Use that outside the quaxified function, or in a rule."
         )
+        raise AttributeError(message, name=name, obj=self)
+
+    def _concrete(self, name: str) -> Any:
+        """The array that this stands for, if no transformation is tracing it."""
+        if any(isinstance(x, _compat.Tracer) for x in jax.tree.leaves(self.value)):
+            return None
+        with _compat.set_current_trace(_compat.eval_trace), operation(name):
+            return dense(self.value, self.aval)
 
 
 class LazyTracer(QuaxTracer):
@@ -35,35 +47,39 @@ class LazyTracer(QuaxTracer):
 
     __slots__ = ()
 
-    def _concrete(self) -> Any:
-        assert isinstance(self.value, LazyFill)
-        if isinstance(self.value.scalar, _compat.Tracer):
-            return None
-        with _compat.set_current_trace(_compat.eval_trace):
-            return force(self.value)
-
     def to_concrete_value(self) -> Any:
-        return self._concrete()
+        return self._concrete("fill")
 
-    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
-        if (array := self._concrete()) is None:
-            return super().__array__(*args, **kwargs)
-        return array.__array__(*args, **kwargs)
-
-    def _origin_msg(self) -> str:
-        return ""
+    def full_lower(self) -> Any:
+        # So that one which outlives its `quaxify`, in a cache say, still works.
+        array = self._concrete("fill")
+        return self if array is None else array
 
 
-def _concrete_attribute(name: str) -> Callable[[LazyTracer], Any]:
-    def get(self: LazyTracer) -> Any:
-        array = self._concrete()
-        return getattr(super(LazyTracer, self) if array is None else array, name)
+def _from_concrete(kind: type[QuaxTracer], name: str) -> Any:
+    """An attribute that eager code can have of an array, but not of other tracers."""
+
+    def get(self: QuaxTracer) -> Any:
+        if (array := self._concrete(name)) is not None:
+            return getattr(array, name)
+        if hasattr(_compat.Tracer, name):
+            return getattr(super(kind, self), name)
+        return self.__getattr__(name)
 
     return get
 
 
+def _converter(name: str) -> Any:
+    get = _from_concrete(QuaxTracer, name)
+    return lambda self, *args, **kwargs: get(self)(*args, **kwargs)
+
+
 for _name in (
-    "addressable_data", "addressable_shards", "block_until_ready", "device",
-    "devices", "tobytes", "tolist",
+    "__array__", "__bool__", "__complex__", "__float__", "__int__", "item", "tobytes",
+    "tolist",
 ):  # fmt: skip
-    setattr(LazyTracer, _name, property(_concrete_attribute(_name)))
+    setattr(QuaxTracer, _name, _converter(_name))
+for _name in (
+    "addressable_data", "addressable_shards", "block_until_ready", "device", "devices",
+):  # fmt: skip
+    setattr(LazyTracer, _name, property(_from_concrete(LazyTracer, _name)))

@@ -4,8 +4,8 @@ import abc
 import functools
 import math
 from collections.abc import Callable, Sequence
-from types import NotImplementedType
-from typing import Any, ClassVar, Self
+from types import MethodType, NotImplementedType
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -43,6 +43,15 @@ class Value(eqx.Module):
                 return watched(self, lambda: method(self, *args, **kwargs))
 
             cls.materialise = materialise
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str, /) -> Any:
+            # Equinox has work to do only for methods; fields are on every hot path.
+            found = object.__getattribute__(self, name)
+            return (
+                super().__getattribute__(name) if type(found) is MethodType else found
+            )
 
     @abc.abstractmethod
     def aval(self) -> _compat.AbstractValue:
@@ -132,7 +141,7 @@ class Value(eqx.Module):
             return NotImplemented
         return _with_children(self, parts)
 
-    def to_tangent(self, leaves: Self, *, cotangent: bool) -> Any:
+    def to_tangent(self, leaves: Any, *, cotangent: bool) -> Any:
         """Say what the tangents, or cotangents, of this value's leaves mean.
 
         Quax asks at a custom derivative rule when `grad` or `jvp` is outside
@@ -146,7 +155,8 @@ class Value(eqx.Module):
 
         Returns:
             An array or a Value, which JAX must be able to see is linear in
-            `leaves`: keep them in other arrays than `self`'s. For cotangents, `NotImplemented` makes Quax
+            `leaves`: keep them in other arrays than `self`'s. For cotangents,
+            `NotImplemented` makes Quax
             materialise this value wherever such a rule returns it.
         """
         if is_entrywise(self):
@@ -213,7 +223,7 @@ class ArrayValue(Value):
         return math.prod(self.shape)
 
     @property
-    def __jax_array__(self) -> Callable[[], jax.Array]:
+    def __jax_array__(self) -> Callable[[], Any]:
         # Absent outside quaxified code, where Equinox would take us for an array.
         if LIFTING.value is None or not is_lifting(self):
             raise AttributeError("__jax_array__")

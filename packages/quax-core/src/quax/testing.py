@@ -149,12 +149,7 @@ def check_value(
         raise TypeError(
             f"`check_value` takes an ArrayValue, not {type(value).__name__}."
         )
-    if functions is None:
-        functions = _operations(value)
-    elif not isinstance(functions, Mapping):
-        functions = {
-            f"{i}: {getattr(f, '__name__', f)}": f for i, f in enumerate(functions)
-        }
+    named = _operations(value) if functions is None else _named(functions)
     array = dense(value)
     if (array.shape, array.dtype) != (value.shape, value.dtype):
         raise AssertionError(
@@ -162,7 +157,7 @@ def check_value(
             f"dense form is {jax.typeof(array).str_short()}."
         )
     failures = []
-    for programs, transforms in ((functions, True), (_control_flow(value), False)):
+    for programs, transforms in ((named, True), (_control_flow(value), False)):
         for name, fn in programs.items():
             for label, compare in _checks(value, name, fn, dense, transforms):
                 if problem := _problem(compare, value, tolerance):
@@ -175,6 +170,12 @@ def check_value(
             "value entry by entry: override `to_tangent` and `from_tangent`. If only "
             "scan fails, see `leaf_axes` and `with_shape`."
         )
+
+
+def _named(functions: Any) -> Mapping[str, Function]:
+    if isinstance(functions, Mapping):
+        return functions
+    return {f"{i}: {getattr(f, '__name__', f)}": f for i, f in enumerate(functions)}
 
 
 def _problem(compare: Callable[[], Any], value: Value, tolerance: float) -> str | None:

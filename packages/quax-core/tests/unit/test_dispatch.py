@@ -208,6 +208,27 @@ def test_eager_code_branches_on_plain_results():
     assert_close(quax.quaxify(fn)(Sealed(X), jnp.ones(3)).array, X[::2])
 
 
+def test_eager_code_converts_a_value_that_is_willing():
+    convert = lambda x: (
+        float(x[0]),
+        bool(x[1]),
+        x[2].item(),
+        np.asarray(x),
+        x.tolist(),
+    )
+    assert_close(quax.quaxify(convert)(Box(X)), convert(X))
+    with pytest.raises(RuntimeError, match="Sealed was materialised"):
+        quax.quaxify(convert)(Sealed(X))
+    for attempt in (float, bool, lambda x: x.item()):
+        with pytest.raises(jax.errors.ConcretizationTypeError):
+            jax.jit(quax.quaxify(attempt))(Box(X[0]))
+
+
+def test_own_attributes_are_hidden_inside():
+    with pytest.raises(AttributeError, match="a Pair looks like an array.*`.left`"):
+        quax.quaxify(lambda x: x.left)(Pair(X, X))
+
+
 def test_threads_are_independent():
     barrier, results = threading.Barrier(2, timeout=60), {}
 

@@ -161,6 +161,12 @@ def test_huge_fills_act_as_plain_arrays(wrap):
     )
 
 
+def test_huge_fill_outlives_its_call():
+    kept = []
+    quax.quaxify(lambda: kept.append(jnp.ones(2**20)))()
+    assert jnp.sum(kept[0]) == quax.quaxify(jnp.sum)(kept[0]) == 2**20
+
+
 def test_huge_fill_is_concrete_in_eager_code():
     def fn():
         big = jnp.ones(2**20)

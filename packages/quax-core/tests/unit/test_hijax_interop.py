@@ -54,7 +54,8 @@ def test_a_hijax_value_cannot_be_a_pytree():
 
 
 def test_importing_quax_leaves_hijax_alone():
-    code = "import sys, quax; sys.exit(any(m.endswith(('experimental.hijax', 'examples.hijax')) for m in sys.modules))"  # noqa: E501
+    loaded = "{'jax.experimental.hijax', 'quax.experimental.hijax'} & set(sys.modules)"
+    code = f"import sys, quax; assert not {loaded}"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -1,4 +1,4 @@
-"""Operations that change no value, shardings, and JAX's other higher-order primitives."""
+"""Operations that change no value, shardings, and other higher-order primitives."""
 
 import gc
 
@@ -23,7 +23,7 @@ from sample_types import (
 )
 
 import quax
-from quax._trace import FUNCTION_HANDLERS, HANDLERS
+from quax._operation import FUNCTION_HANDLERS, HANDLERS
 from quax.examples.unitful import Unitful, meters
 from quax.examples.zero import Zero
 
@@ -133,6 +133,7 @@ def test_shard_map_inside(value, wrap):
 
 
 @pytest.mark.parametrize("value", [Sealed(M), HookedScaled(M, X), low_rank(size=4)])
+@pytest.mark.unchecked_leaks  # The checker objects to this on plain arrays too.
 def test_gradient_through_shard_map(value):
     body = lambda block, v: lax.psum(jax.nn.relu(block) @ v, "y")
     fn = sharded(body, (P("x", "y"), P("y")), P("x"))

@@ -172,7 +172,22 @@ def test_lifting_is_off_outside_in_rules_and_when_held_back():
 
 @pytest.mark.parametrize(
     "op",
-    "add sub mul truediv floordiv mod pow matmul lt le gt ge eq ne".split(),
+    [
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "matmul",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "eq",
+        "ne",
+    ],
 )
 def test_binary_operators(op):
     fn, x, y = getattr(operator, op), abs(M), abs(M.T) + 1

@@ -1,6 +1,5 @@
 """`cond` and `switch`, and Equinox's primitives that choose between two values."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +11,9 @@ from .._facts import UNDEFINED, either
 from .._forms import Form, avals_of, build, forms_of, leaves_of, split
 from .._join import common_form, conform, join
 from .._lazy import force
+from .._operation import Operation, dense, handles
 from .._retrace import Program, retrace, trace
-from .._trace import Operation, dense, handles, with_fills
+from .._trace import with_fills
 from .._value import is_value
 
 
@@ -91,13 +91,14 @@ def _halting(program: Program, outputs: Sequence[Form]) -> Program:
     """A branch that raises, claiming to return whatever the other branches do."""
     jaxpr = program.open_jaxpr
     position = _find_halt(jaxpr)
+    assert position is not None
     eqn = jaxpr.eqns[position]
     prefix = _compat.prefix(program.jaxpr, position, eqn.invars)
     structs = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals_of(outputs)]
 
     def halt(*items: Any) -> list[Any]:
         args = _compat.evaluate(prefix, *program.consts, *leaves_of(items))
-        raises = functools.partial(eqn.params["callback"])
+        raises = eqn.params["callback"]
         return build(outputs, jax.pure_callback(raises, structs, *args))
 
     key = ("halt", tuple(outputs))

@@ -11,9 +11,10 @@ from .._context import operation
 from .._forms import Form, build, forms_of, leaves_of, per_leaf
 from .._join import conform
 from .._lazy import is_custom, is_custom_form
+from .._operation import Operation, handles
 from .._registry import FUNCTION_RULES
-from .._retrace import Program, interpret, retrace
-from .._trace import Operation, handles, with_fills
+from .._retrace import Program, ask_of, interpret, retrace
+from .._trace import with_fills
 from .._value import is_value
 
 
@@ -58,15 +59,17 @@ def _apply_function_rule(op: Operation) -> Any:
         info.arg_names, tuple(jaxpr.in_avals), tuple(jaxpr.out_avals), op
     )
 
+    name = op.params["name"]
+
     def ask(*operands: Any) -> Any:
         if (rule := rules.choose(operands, False)) is None:
             return NotImplemented
-        return rule(*operands, call=call)
+        if (outs := rule(*operands, call=call)) is not NotImplemented:
+            checked_results(rule, name, outs, jaxpr.out_avals)
+        return outs
 
-    with operation(op.params["name"]):
-        if (outs := with_fills(ask, op.items)) is not NotImplemented:
-            checked_results("function rule", op.params["name"], outs, jaxpr.out_avals)
-    return outs
+    with operation(name):
+        return with_fills(ask, op.items)
 
 
 def _call_jit(op: Operation) -> list[Any]:
@@ -112,21 +115,15 @@ def _keep_shardable(
 
 
 def _shardings(forms: Sequence[Form], shardings: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(s for pair in zip(forms, shardings) for s in _for_leaves(*pair))
+
+
+def _for_leaves(form: Form, sharding: Any) -> list[Any]:
     """A sharding for each leaf; the compiler's choice where a type cannot say."""
-    result = []
-    for form, sharding in zip(forms, shardings):
-        if form.tree is None or sharding is _compat.UNSPECIFIED:
-            result += [sharding] * len(form.avals)
-            continue
-        found = []
-
-        def ask(*leaves: Any, form: Form = form, sharding: Any = sharding) -> list[Any]:
-            found.extend(leaf_shardings(form.build(leaves), sharding) or ())  # noqa: B023
-            return []
-
-        _compat.stage(ask, form.avals)
-        result += found or [_compat.UNSPECIFIED] * len(form.avals)
-    return tuple(result)
+    if form.tree is None or sharding is _compat.UNSPECIFIED:
+        return [sharding] * len(form.avals)
+    found = ask_of(form, lambda value: leaf_shardings(value, sharding))
+    return found or [_compat.UNSPECIFIED] * len(form.avals)
 
 
 def _layouts(forms: Sequence[Form], layouts: Sequence[Any]) -> tuple[Any, ...]:

@@ -11,8 +11,9 @@ from .._context import operation
 from .._forms import Form, build, forms_of, group, leaves_of, per_leaf
 from .._join import conform, convert
 from .._lazy import force, is_custom_form
+from .._operation import Operation, Scope, dense, handles
 from .._retrace import retrace
-from .._trace import Operation, Scope, dense, handles, run
+from .._run import run
 
 
 @handles("custom_vmap_call", always=True)

@@ -12,8 +12,9 @@ from .._context import operation
 from .._facts import is_constant, remember
 from .._forms import Form, build, forms_of, group, leaves_of, split
 from .._lazy import is_custom, is_custom_form
+from .._operation import FUNCTION_HANDLERS, Scope
+from .._run import run
 from .._tangents import Boundary, from_tangent, to_tangent
-from .._trace import FUNCTION_HANDLERS, Scope, run
 
 Flat = Callable[..., Sequence[Any]]
 

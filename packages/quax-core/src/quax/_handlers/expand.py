@@ -18,6 +18,8 @@ from .. import _compat
 from .._context import operation
 from .._forms import avals_of, build, group, leaves_of, split
 from .._lazy import is_custom
+from .._operation import FUNCTION_HANDLERS, Operation, handles
+from .._run import run
 from .._tangents import (
     Boundary,
     from_tangent,
@@ -25,7 +27,6 @@ from .._tangents import (
     is_zero,
     to_tangent,
 )
-from .._trace import FUNCTION_HANDLERS, Operation, handles, run
 from .._value import is_entrywise
 from .derivatives import on_leaves, with_vjp
 

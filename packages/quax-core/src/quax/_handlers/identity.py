@@ -12,7 +12,7 @@ from .. import _compat
 from .._axes import leaf_shardings
 from .._forms import Form, build, forms_of, leaves_of, per_leaf
 from .._lazy import force, is_custom
-from .._trace import Operation, dense, handles
+from .._operation import Operation, dense, handles
 from .._value import is_entrywise, is_value
 
 

@@ -14,9 +14,9 @@ from .._context import operation
 from .._forms import Form, build, forms_of, leaves_of, split
 from .._join import conform
 from .._lazy import force, is_custom, is_custom_form
-from .._retrace import Program, Recent, interpret, retrace, trace
+from .._operation import Operation, Scope, dense, handles
+from .._retrace import Program, Recent, ask_of, interpret, retrace, trace
 from .._tangents import from_tangent, to_tangent, zero_tangent
-from .._trace import Operation, Scope, dense, handles
 from .._value import is_entrywise
 
 _entrywise = Recent(256)
@@ -30,8 +30,7 @@ def _linear_form(form: Form, aval: Any) -> Form:
     """The form in which a linear operand or result crosses. It is never a fill."""
     if not is_custom_form(form):
         return Form.plain(aval)
-    check = lambda x: [x] if is_entrywise(x) else []
-    keeps = _entrywise.get(form, lambda: bool(trace(check, [form]).outputs))
+    keeps = _entrywise.get(form, lambda: ask_of(form, is_entrywise))
     return form.knowing(None) if keeps else Form.plain(aval)
 
 

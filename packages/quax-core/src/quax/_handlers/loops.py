@@ -12,8 +12,8 @@ from .._facts import UNDEFINED, ZERO, either, is_fill
 from .._forms import Form, build, forms_of, leaves_of, split
 from .._join import common_form, conform, convert
 from .._lazy import is_custom_form
-from .._retrace import Program, retrace, trace
-from .._trace import Operation, dense, handles
+from .._operation import Operation, dense, handles
+from .._retrace import Program, ask_of, retrace, trace
 from .._value import is_value
 
 PASSES = 8
@@ -111,10 +111,7 @@ def while_loop(op: Operation) -> list[Any]:
 
     def allowed(form: Form) -> bool:
         # Under `vmap` the loop selects on each leaf's leading axes.
-        if not verdict.ndim:
-            return True
-        check = lambda x: [x] if is_batched(x, verdict.ndim) else []
-        return bool(trace(check, [form]).outputs)
+        return not verdict.ndim or ask_of(form, lambda x: is_batched(x, verdict.ndim))
 
     initial, forms, body = _settle(
         "while_loop",

@@ -8,7 +8,8 @@ from .._axes import axes_of, leaf_specs, reshaped_form, shard_count
 from .._context import operation
 from .._forms import Form, build, leaves_of
 from .._lazy import is_custom
-from .._trace import FUNCTION_HANDLERS, Scope, dense, run
+from .._operation import FUNCTION_HANDLERS, Scope, dense
+from .._run import run
 
 
 def _resized(

@@ -39,8 +39,11 @@ class _Measured:
     powers: Powers
 
 
+_MappingSpec: Any = getattr(hijax, "MappingSpec", object)  # Public from JAX 0.11.
+
+
 @dataclasses.dataclass(frozen=True)
-class LeadingAxis(getattr(hijax, "MappingSpec", object)):
+class LeadingAxis(_MappingSpec):
     """For `in_axes` and `out_axes`: a `vmap` outside maps a Unitful's first axis."""
 
 
@@ -88,12 +91,12 @@ class _MeasuredType(hijax.HiType):
     def leading_axis_spec(self) -> Any:
         return LeadingAxis()
 
-    def dec_rank(self, size: int | None, spec: Any) -> "_MeasuredType":
+    def dec_rank(self, size: Any, spec: Any) -> "_MeasuredType":
         return _MeasuredType(
             jax.extend.core.mapped_aval(size, 0, self.array), self.powers
         )
 
-    def inc_rank(self, size: int | None, spec: Any) -> "_MeasuredType":
+    def inc_rank(self, size: Any, spec: Any) -> "_MeasuredType":
         return _MeasuredType(
             jax.extend.core.unmapped_aval(size, 0, self.array), self.powers
         )

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Self
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
@@ -165,8 +166,8 @@ def _multiplying(primitive: Any) -> Callable[..., Any]:
 @_rules("integer_pow", "rsqrt", "sqrt", "square")
 def _raising(primitive: Any) -> Callable[..., Any]:
     def rule(x: Unitful, **params: Any) -> Unitful:
-        exponent = {"rsqrt": -0.5, "sqrt": 0.5, "square": 2}.get(primitive.name)
-        units = _power(x.units, params.get("y", exponent))
+        exponents = {"rsqrt": -0.5, "sqrt": 0.5, "square": 2}
+        units = _power(x.units, exponents.get(primitive.name) or params["y"])
         return Unitful(primitive.bind(x.array, **params), units)
 
     return rule
