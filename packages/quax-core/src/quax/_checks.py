@@ -31,7 +31,7 @@ def check_static(items: Sequence[Any]) -> None:
     """After an error: raise a clearer one if a Value's shape field was traced."""
     for x in items:
         if is_value(x) and _integer_fields(x):
-            aval_of(x)
+            _check_aval(x, aval_of(x))
 
 
 def _check_aval(value: Value, aval: Any) -> None:

@@ -132,10 +132,9 @@ def _arithmetic(fn: Callable[[Any, Any], Any], otherwise: Inference) -> Inferenc
             return None
         if is_fill(a) or is_fill(b):
             return otherwise(args, params)
-        dtype = _dtype(args[0])
         if not isinstance(a, frozenset) or not isinstance(b, frozenset):
             return None
-        if not jnp.issubdtype(dtype, jnp.floating):
+        if not jnp.issubdtype(dtype := _dtype(args[0]), jnp.floating):
             return None
         (x,), (y,) = a, b
         with np.errstate(all="ignore"):

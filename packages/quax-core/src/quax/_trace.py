@@ -119,12 +119,12 @@ class QuaxTrace(_compat.Trace):
             elif kind is LazyTracer and x._trace.scope is self.scope:
                 x, lazy = x.value, True
             items.append(x)
-        infer = INFERENCES.get(primitive)
-        fact = infer and infer(items, params)
 
         trace, lifting = trace_state.trace, LIFTING.swap_local(None)
         trace_state.set_trace(self.parent)
         try:
+            infer = INFERENCES.get(primitive)
+            fact = infer and infer(items, params)
             apply = self._dispatch if custom else self._forward
             if WATCHING.value is not None:
                 apply = _gradients.observing(apply)

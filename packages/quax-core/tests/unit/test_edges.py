@@ -125,7 +125,9 @@ def test_aval_is_read_once_and_may_bind_primitives():
             reads.append(None)
             return jax.typeof(jnp.sin(self.array))
 
-    out = quax.quaxify(lambda x: x.shape[0] * x.ndim * jnp.cos(x) + x)(Counted(X))
+    out = quax.quaxify(lambda x: x.shape[0] * x.ndim * jnp.cos(x) + (x + 0.5) - 0.5)(
+        Counted(X)
+    )
     assert len(reads) == 1
     assert_close(out, 3 * jnp.cos(X) + X)
 

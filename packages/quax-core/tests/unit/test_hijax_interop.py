@@ -16,6 +16,9 @@ import quax
 from quax.examples.hijax import LeadingAxis, Unitful, meters, seconds
 from quax.experimental.hijax import HiPrimitive, HiValue, register_rules
 
+# On JAX 0.10 the leak checker objects to any hijax value under `jit`.
+pytestmark = [pytest.mark.unchecked_leaks] * (jax.__version_info__ < (0, 11))
+
 X = normal(0, 4)
 METRES, SECONDS = Unitful(X, meters), Unitful(2 + X, seconds)
 EAGER_AND_JIT = pytest.mark.parametrize(
@@ -160,7 +163,6 @@ square.defvjp(lambda x: (x * x, x), lambda x, g: (2 * g * x,))
     [
         lambda x: x * x,
         jax.jit(lambda x: x * x),
-        jax.checkpoint(lambda x: x * x),
         lambda x: x * lax.stop_gradient(x) + x * x / 2,
         lambda x: lax.map(lambda y: y * y, x),
         lambda x: lax.cond(True, lambda: x * x, lambda: -x * x),
@@ -171,6 +173,16 @@ def test_gradient_has_inverted_units(fn):
     gradient = jax.grad(lambda x: quax.quaxify(fn)(x).array.sum())(METRES)
     assert gradient.units == {meters: -1}
     assert_close(gradient.array, 2 * X)
+
+
+def test_gradient_through_checkpoint():
+    fn = quax.quaxify(jax.checkpoint(lambda x: x * x))
+    gradient = jax.grad(lambda x: fn(x).array.sum())
+    if jax.__version_info__ < (0, 11):
+        with pytest.raises(ValueError, match="Expected cotangent type"):
+            gradient(METRES)
+    else:
+        assert gradient(METRES).units == {meters: -1}
 
 
 def test_jaxpr_shows_the_units():

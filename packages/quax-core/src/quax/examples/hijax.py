@@ -24,7 +24,7 @@ from jax.typing import ArrayLike
 import quax
 from quax.examples import unitful
 from quax.examples.unitful import Dimension, kilograms, meters, seconds
-from quax.experimental.hijax import HiPrimitive, HiValue, register_rules
+from quax.experimental.hijax import HiPrimitive, HiValue, MappingSpec, register_rules
 
 __all__ = ["Dimension", "LeadingAxis", "Unitful", "kilograms", "meters", "seconds"]
 
@@ -39,11 +39,8 @@ class _Measured:
     powers: Powers
 
 
-_MappingSpec: Any = getattr(hijax, "MappingSpec", object)  # Public from JAX 0.11.
-
-
 @dataclasses.dataclass(frozen=True)
-class LeadingAxis(_MappingSpec):
+class LeadingAxis(MappingSpec):
     """For `in_axes` and `out_axes`: a `vmap` outside maps a Unitful's first axis."""
 
 

@@ -13,14 +13,17 @@ import jax
 from jax.experimental.hijax import HiType, ShapedArray
 from jax.typing import ArrayLike
 
-from .._compat import Primitive, hijax_primitive_class
+from .._compat import Primitive, hijax, hijax_primitive_class
 from .._registry import register
 from .._value import ArrayValue
 
-__all__ = ["HiPrimitive", "HiValue", "register_rules"]
+__all__ = ["HiPrimitive", "HiValue", "MappingSpec", "register_rules"]
 
 HiPrimitive: Any = hijax_primitive_class()
 """The base class of hijax primitives, under one name for all versions of JAX."""
+
+MappingSpec: Any = hijax().MappingSpec
+"""The base class of a hijax value's `vmap` axes, which JAX 0.10 does not export."""
 
 
 class HiValue(ArrayValue):
