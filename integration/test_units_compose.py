@@ -91,7 +91,9 @@ def test_conjugate_gradients(sparse):
 
 def heat(operator, start):
     term = diffrax.ODETerm(lambda t, y, operator: -(operator @ y))
-    sol = diffeqsolve(term, diffrax.Heun(), 0, Q(0.01, "min"), Q(5, "ms"), start, operator)
+    sol = diffeqsolve(
+        term, diffrax.Heun(), 0, Q(0.01, "min"), Q(5, "ms"), start, operator
+    )
     return sol.ys[0]
 
 
@@ -103,7 +105,9 @@ def test_a_heat_equation(sparse):
 
 def test_a_heat_equation_too_large_to_be_dense():
     size = 200_000
-    ring = scipy.sparse.diags_array([-1.0, 2, -1], offsets=[-1, 0, 1], shape=(size, size))
+    ring = scipy.sparse.diags_array(
+        [-1.0, 2, -1], offsets=[-1, 0, 1], shape=(size, size)
+    )
     operator = Q(BCOO.from_scipy(ring.astype("float32")), "1/s")
     end = quax.quaxify(heat)(operator, Q(np.ones(size), "K"))
     close(end[100:-100], 1, "K")
@@ -112,16 +116,30 @@ def test_a_heat_equation_too_large_to_be_dense():
 
 @pytest.fixture(scope="module")
 def others():
-    adapted = quax_lora.loraify({"kernel": jnp.asarray(DENSE)}, rank=2, key=jax.random.key(0))
+    adapted = quax_lora.loraify(
+        {"kernel": jnp.asarray(DENSE)}, rank=2, key=jax.random.key(0)
+    )
     adapted = jax.tree.map(lambda x: x + 0.25, adapted)["kernel"]
-    quantised = quax_lora.quantise(quax_lora.loraify({"kernel": jnp.asarray(DENSE)}, rank=2, key=jax.random.key(0)), "int8")["kernel"]
-    return {"sparse": BCOO.from_dense(jnp.asarray(DENSE)), "lora": adapted, "qlora": quantised}
+    quantised = quax_lora.quantise(
+        quax_lora.loraify(
+            {"kernel": jnp.asarray(DENSE)}, rank=2, key=jax.random.key(0)
+        ),
+        "int8",
+    )["kernel"]
+    return {
+        "sparse": BCOO.from_dense(jnp.asarray(DENSE)),
+        "lora": adapted,
+        "qlora": quantised,
+    }
 
 
 @pytest.mark.parametrize("kind", ["sparse", "lora", "qlora"])
 def test_another_value_meets_a_quantity(others, kind):
     other = others[kind]
-    dense, numbers = np.asarray(quax.materialise(other)), np.arange(25.0).reshape(5, 5) + 1
+    dense, numbers = (
+        np.asarray(quax.materialise(other)),
+        np.arange(25.0).reshape(5, 5) + 1,
+    )
     q = Q(numbers, "km")
     with quax.strict():
         close(qnp.matmul(other, q), dense @ numbers, "km")
@@ -131,12 +149,27 @@ def test_another_value_meets_a_quantity(others, kind):
     close(qnp.multiply(other, q[0, 1]), dense * 2, "km")
     close(qnp.divide(other, q), dense / numbers, "1/km")
     close(qnp.matmul(others["sparse"], Q(other, "s")), DENSE @ dense, "s")
-    close(qnp.matmul(others["lora"], Q(other, "s")), quax.materialise(others["lora"]) @ dense, "s")
-    np.testing.assert_allclose(quax.materialise(qnp.add(other, Q(numbers, "%"))), dense + numbers / 100, rtol=1e-5)
+    close(
+        qnp.matmul(others["lora"], Q(other, "s")),
+        quax.materialise(others["lora"]) @ dense,
+        "s",
+    )
+    np.testing.assert_allclose(
+        quax.materialise(qnp.add(other, Q(numbers, "%"))),
+        dense + numbers / 100,
+        rtol=1e-5,
+    )
 
     branch = quax.quaxify(lambda a, b: jax.lax.cond(True, lambda: a, lambda: b))
     where = lambda a, b: qnp.where(DENSE > 0, a, b)
-    for meet in (qnp.add, qnp.maximum, qnp.less, where, branch, lambda *xs: qnp.concatenate(xs)):
+    for meet in (
+        qnp.add,
+        qnp.maximum,
+        qnp.less,
+        where,
+        branch,
+        lambda *xs: qnp.concatenate(xs),
+    ):
         for operands in [(other, q), (q, other)]:
             with pytest.raises(pint.DimensionalityError):
                 meet(*operands)
@@ -153,5 +186,7 @@ print(quax.quaxify(jnp.matmul)(BCOO.from_dense(2 * jnp.eye(1)), Quantity([3], "m
 """
     orders = list(itertools.permutations(["quax_units", "quax_sparse", "quax_lora"]))
     for order in (orders[0], orders[-1]):
-        run = subprocess.run([sys.executable, "-c", code, *order], capture_output=True, text=True)
+        run = subprocess.run(
+            [sys.executable, "-c", code, *order], capture_output=True, text=True
+        )
         assert run.stdout.strip() == "[6.0] meter", run.stderr

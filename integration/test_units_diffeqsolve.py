@@ -49,7 +49,9 @@ def assert_oscillated(sol, tolerance=1e-4):
 
 
 def solvers(usual, others):
-    names = usual.split() + (others.split() if os.environ.get("QUAX_EXHAUSTIVE") else [])
+    names = usual.split() + (
+        others.split() if os.environ.get("QUAX_EXHAUSTIVE") else []
+    )
     return pytest.mark.parametrize("name", names)
 
 
@@ -65,7 +67,8 @@ def test_a_plain_problem_passes_straight_through():
 
 
 @solvers(
-    "Euler", "Heun Midpoint Ralston Bosh3 Tsit5 Dopri5 Dopri8 LeapfrogMidpoint ReversibleHeun"
+    "Euler",
+    "Heun Midpoint Ralston Bosh3 Tsit5 Dopri5 Dopri8 LeapfrogMidpoint ReversibleHeun",
 )
 def test_fixed_steps(name):
     assert_oscillated(oscillate(getattr(dfx, name)(), Q(1, "ms")), 1e-3)
@@ -107,9 +110,15 @@ def test_tolerances_mean_the_same_in_any_unit():
         start = (Q(1, "mm").to(length), Q(0, speed))
         controller = dfx.PIDController(0, (Q(10, "nm"), Q(1, "m/s")))
         return qdfx.diffeqsolve(
-            SPRING, dfx.Bosh3(), 0, Q(20, "s"), Q(0.1, "s"), start, OMEGA,
+            SPRING,
+            dfx.Bosh3(),
+            0,
+            Q(20, "s"),
+            Q(0.1, "s"),
+            start,
+            OMEGA,
             stepsize_controller=controller,
-        )  # fmt: skip
+        )
 
     coarse, fine = solve("km", "km/s"), solve("µm", "mm/h")
     assert abs(coarse.stats["num_steps"] - fine.stats["num_steps"]) <= 3
@@ -119,7 +128,9 @@ def test_tolerances_mean_the_same_in_any_unit():
 def test_a_wrong_field_names_the_leaf_and_both_units():
     slip = dfx.ODETerm(lambda t, y, omega: (y[0], -(omega**2) * y[0]))
     start = (Q(1, "m"), Q(0, "m/s"))
-    with pytest.raises(pint.DimensionalityError, match=r"y0\[0\] must be in m/s .* is in m\."):
+    with pytest.raises(
+        pint.DimensionalityError, match=r"y0\[0\] must be in m/s .* is in m\."
+    ):
         qdfx.diffeqsolve(slip, dfx.Tsit5(), 0, Q(1, "s"), Q(0.1, "s"), start, OMEGA)
 
 
@@ -153,7 +164,9 @@ def test_every_saveat():
     subs = {
         "ts": qdfx.SubSaveAt(t0=True, ts=Q([0.5, 1], "s").to("min")),
         "steps": dfx.SubSaveAt(steps=2),
-        "fn": dfx.SubSaveAt(t1=True, fn=lambda t, y, rate: {"v": y * rate, "n": t * rate}),
+        "fn": dfx.SubSaveAt(
+            t1=True, fn=lambda t, y, rate: {"v": y * rate, "n": t * rate}
+        ),
     }
     sol = decay(saveat=dfx.SaveAt(subs=subs, dense=True), max_steps=20)
     close(sol.ts["ts"], [0, 0.5, 1], "s")
@@ -177,20 +190,33 @@ def test_steps_and_jumps_at_given_times():
         1e-5, Q(1, "mm"), step_ts=[Q(900, "s")], jump_ts=Q([0.5], "h")
     )
     sol = qdfx.diffeqsolve(
-        pulse, dfx.Heun(), 0, Q(1, "h"), None, Q(0, "km"),
-        stepsize_controller=controller, saveat=dfx.SaveAt(steps=True), max_steps=32,
-    )  # fmt: skip
+        pulse,
+        dfx.Heun(),
+        0,
+        Q(1, "h"),
+        None,
+        Q(0, "km"),
+        stepsize_controller=controller,
+        saveat=dfx.SaveAt(steps=True),
+        max_steps=32,
+    )
     last = sol.stats["num_accepted_steps"] - 1
     close(sol.ys[last], 1.8, "km")
     assert np.isclose(sol.ts.m_as("min"), 15).any()
 
-    sol = decay(dt0=None, solver=dfx.Euler(), stepsize_controller=qdfx.StepTo(Q([0, 0.5, 1], "s")))
+    sol = decay(
+        dt0=None,
+        solver=dfx.Euler(),
+        stepsize_controller=qdfx.StepTo(Q([0, 0.5, 1], "s")),
+    )
     close(sol.ys, [0.25], "km")
 
 
 def test_conversion_does_not_add_a_step():
     for seconds in (3, 5, 6, 12, 15, 20):
-        sol = qdfx.diffeqsolve(DECAY, dfx.Euler(), 0, Q(1, "h"), Q(seconds, "s"), Q(1, "m"), 0 * OMEGA)
+        sol = qdfx.diffeqsolve(
+            DECAY, dfx.Euler(), 0, Q(1, "h"), Q(seconds, "s"), Q(1, "m"), 0 * OMEGA
+        )
         assert sol.stats["num_steps"] == 3600 // seconds
 
 
@@ -198,24 +224,36 @@ def test_resuming_in_other_units():
     saveat = dfx.SaveAt(t1=True, solver_state=True)
     first = decay(solver=dfx.Heun(), saveat=saveat, dt0=0.01)
     second = qdfx.diffeqsolve(
-        DECAY, dfx.Heun(), Q(1, "s"), Q(2, "s"), Q(0.01, "s"), first.ys[0].to("mm"), OMEGA,
+        DECAY,
+        dfx.Heun(),
+        Q(1, "s"),
+        Q(2, "s"),
+        Q(0.01, "s"),
+        first.ys[0].to("mm"),
+        OMEGA,
         solver_state=first.solver_state,
-    )  # fmt: skip
+    )
     close(second.ys, [np.exp(-2)], "km")
 
 
 def test_cooling_in_celsius_backwards_in_time():
     cool = dfx.ODETerm(lambda t, y, room: (room - y) / Q(10, "min"))
-    sol = qdfx.diffeqsolve(cool, dfx.Heun(), Q(600, "s"), 0, Q(-1, "s"), Q(30, "°C"), Q(68, "°F"))
+    sol = qdfx.diffeqsolve(
+        cool, dfx.Heun(), Q(600, "s"), 0, Q(-1, "s"), Q(30, "°C"), Q(68, "°F")
+    )
     close(sol.ys, [20 + 10 * np.e], "°C")
 
 
 def test_an_event_with_root_finding():
     def landing(gravity):
         fall = dfx.ODETerm(lambda t, y, g: (y[1], -g))
-        event = dfx.Event(lambda t, y, args, **_: y[0] - Q(1, "m"), optx.Newton(1e-5, 1e-5))
+        event = dfx.Event(
+            lambda t, y, args, **_: y[0] - Q(1, "m"), optx.Newton(1e-5, 1e-5)
+        )
         start = (Q(0.021, "km"), Q(0, "m/s"))
-        sol = qdfx.diffeqsolve(fall, dfx.Heun(), 0, jnp.inf, Q(0.3, "s"), start, gravity, event=event)
+        sol = qdfx.diffeqsolve(
+            fall, dfx.Heun(), 0, jnp.inf, Q(0.3, "s"), start, gravity, event=event
+        )
         return sol.ts[-1]
 
     time, slope = quax_units.value_and_grad(landing)(Q(10, "m/s^2"))
@@ -249,7 +287,11 @@ def test_a_steady_state_with_the_implicit_adjoint():
 def test_adjoints(adjoint, derivative):
     def position(omega):
         controller = dfx.PIDController(1e-5, (Q(10, "µm"), Q(10, "µm/s")))
-        options = {"adjoint": adjoint, "stepsize_controller": controller, "max_steps": 256}
+        options = {
+            "adjoint": adjoint,
+            "stepsize_controller": controller,
+            "max_steps": 256,
+        }
         return oscillate(dfx.Bosh3(), Q(0.1, "s"), omega=omega, **options).ys[0][-1]
 
     close(derivative(position)(Q(60, "1/min")), -np.sin(1), "m s", 1e-3)
@@ -265,7 +307,9 @@ def test_adjoints(adjoint, derivative):
     ids=["outside", "vmap inside", "scan inside"],
 )
 def test_transformations(transform):
-    out = transform(lambda rate: decay(rate, solver=dfx.Heun(), dt0=0.005).ys[0])(Q([1, 2], "Hz"))
+    out = transform(lambda rate: decay(rate, solver=dfx.Heun(), dt0=0.005).ys[0])(
+        Q([1, 2], "Hz")
+    )
     close(out, np.exp([-1, -2]), "km")
 
 
@@ -276,6 +320,10 @@ def test_grad_inside_quaxify():
 
 def test_a_solve_has_no_callbacks_of_ours():
     run = lambda y0: decay(y0=y0, throw=False).ys
-    plain = lambda y0: dfx.diffeqsolve(DECAY, dfx.Tsit5(), 0, 1.0, jnp.array(0.05), y0, 1.0, throw=False).ys
+    plain = lambda y0: (
+        dfx.diffeqsolve(
+            DECAY, dfx.Tsit5(), 0, 1.0, jnp.array(0.05), y0, 1.0, throw=False
+        ).ys
+    )
     count = lambda fn, x: str(jax.make_jaxpr(fn)(x)).count("callback[")
     assert count(run, Q(1, "km")) <= count(plain, 1.0)

@@ -30,7 +30,12 @@ def _keep_box(primitive):
         return Boxed(primitive.bind(*map(quax.materialise, operands), **params))
 
 
-for _primitive in (jax.lax.add_p, jax.lax.mul_p, jax.lax.neg_p, jax.lax.broadcast_in_dim_p):
+for _primitive in (
+    jax.lax.add_p,
+    jax.lax.mul_p,
+    jax.lax.neg_p,
+    jax.lax.broadcast_in_dim_p,
+):
     _keep_box(_primitive)
 
 
@@ -66,7 +71,9 @@ def test_a_broadcast_buffer_keeps_the_type():
 
 
 def test_a_quantity_comes_back_in_its_units():
-    sol = decay(Quantity([1, 2], "km"), Quantity(1, "s"), Quantity(0.1, "s"), Quantity(1, "1/s"))
+    sol = decay(
+        Quantity([1, 2], "km"), Quantity(1, "s"), Quantity(0.1, "s"), Quantity(1, "1/s")
+    )
     assert (str(sol.ys.units), str(sol.ts.units)) == ("kilometer", "second")
     expected = np.outer([1, np.exp(-1)], [1, 2])
     np.testing.assert_allclose(sol.ys.magnitude, expected, rtol=1e-5)
@@ -94,5 +101,7 @@ def test_optax_steps_a_gradient_that_wears_the_primals_unit():
 
 
 def test_grad_inside_quaxify_gives_true_units():
-    force = quax.quaxify(jax.grad(energy))(Quantity([100, 200], "cm"), Quantity(4, "N/m"))
+    force = quax.quaxify(jax.grad(energy))(
+        Quantity([100, 200], "cm"), Quantity(4, "N/m")
+    )
     np.testing.assert_allclose(force.m_as("N"), [4, 8], rtol=1e-6)

@@ -21,7 +21,9 @@ def loss(p):
 
 
 def scaled_loss(p):
-    return (1e-3 * jnp.sum((100 * p["x"]) ** 2) + (p["warmth"] - 28 - 2 * p["gain"]) ** 2) / 5
+    return (
+        1e-3 * jnp.sum((100 * p["x"]) ** 2) + (p["warmth"] - 28 - 2 * p["gain"]) ** 2
+    ) / 5
 
 
 def fit(optimizer, value_and_grad, fn, params):
@@ -49,7 +51,11 @@ def fit(optimizer, value_and_grad, fn, params):
     ids=["clipped sgd", "adamw", "line search"],
 )
 def test_the_steps_are_the_same_in_any_units(optimizer):
-    numbers = {"x": jnp.array([1.0, -2.0]), "warmth": jnp.array(30.0), "gain": jnp.array(0.25)}
+    numbers = {
+        "x": jnp.array([1.0, -2.0]),
+        "warmth": jnp.array(30.0),
+        "gain": jnp.array(0.25),
+    }
     expected = fit(optimizer, jax.value_and_grad, scaled_loss, numbers)
     for length, temperature in [("km", "degF"), ("mm", "K")]:
         start = {
@@ -57,7 +63,12 @@ def test_the_steps_are_the_same_in_any_units(optimizer):
             "warmth": Q(300, "K").to(temperature),
             "gain": jnp.array(0.5),
         }
-        end = fit(scaled(optimizer, SCALES, LOSS_SCALE), quax_units.value_and_grad, loss, start)
+        end = fit(
+            scaled(optimizer, SCALES, LOSS_SCALE),
+            quax_units.value_and_grad,
+            loss,
+            start,
+        )
         assert end["x"].units == pint.Unit(length)
         np.testing.assert_allclose(end["x"].m_as("hm"), expected["x"], 1e-4, 1e-5)
         np.testing.assert_allclose(end["warmth"].m_as("daK"), expected["warmth"], 1e-5)

@@ -40,7 +40,9 @@ def on_one_device():
 
 def manually(mesh):
     spec = P("ensemble")
-    return jax.shard_map(jax.vmap(swing), mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    return jax.shard_map(
+        jax.vmap(swing), mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
+    )
 
 
 @pytest.mark.parametrize(
@@ -51,7 +53,9 @@ def manually(mesh):
 def test_a_sharded_ensemble_matches_one_device(mesh, on_one_device, distribute):
     omegas = jax.device_put(Q(PER_MINUTE, "1/min"), NamedSharding(mesh, P("ensemble")))
     ends = jax.jit(distribute(mesh))(omegas)
-    assert [shard.data.shape for shard in ends.magnitude.addressable_shards] == [(2,)] * 4
+    assert [shard.data.shape for shard in ends.magnitude.addressable_shards] == [
+        (2,)
+    ] * 4
     np.testing.assert_allclose(ends.m_as("m"), on_one_device, atol=1e-5)
 
 

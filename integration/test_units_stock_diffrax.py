@@ -18,7 +18,9 @@ def solve(field, y0, args, solver, dt0, save=None, **options):
     saveat = dfx.SaveAt(**(save or {"t1": True}))
     t0, t1 = quax.lift((Q(0, "s"), Q(1, "s")))
     term = dfx.ODETerm(field)
-    return dfx.diffeqsolve(term, solver, t0, t1, dt0, y0, args, saveat=saveat, **options)
+    return dfx.diffeqsolve(
+        term, solver, t0, t1, dt0, y0, args, saveat=saveat, **options
+    )
 
 
 def decay(t, y, rate):
@@ -31,9 +33,14 @@ def spring(t, y, omega):
 
 def test_decay_saved_at_several_times_with_adaptive_steps():
     sol = quax.quaxify(solve)(
-        decay, Q(1, "km"), Q(1, "1/s"), dfx.Tsit5(), Q(100, "ms"), {"ts": Q([0.25, 0.5, 1], "s")},
+        decay,
+        Q(1, "km"),
+        Q(1, "1/s"),
+        dfx.Tsit5(),
+        Q(100, "ms"),
+        {"ts": Q([0.25, 0.5, 1], "s")},
         stepsize_controller=dfx.PIDController(1e-5, Q(1, "mm")),
-    )  # fmt: skip
+    )
     close(sol.ys, np.exp([-0.25, -0.5, -1]), "km")
     close(sol.ts, [0.25, 0.5, 1], "s")
 
@@ -47,14 +54,22 @@ def test_an_oscillator():
 
 def test_saving_steps():
     sol = quax.quaxify(solve)(
-        decay, Q(1, "km"), Q(60, "1/min"), dfx.Euler(), Q(0.5, "s"), {"steps": True}, max_steps=3
+        decay,
+        Q(1, "km"),
+        Q(60, "1/min"),
+        dfx.Euler(),
+        Q(0.5, "s"),
+        {"steps": True},
+        max_steps=3,
     )
     close(sol.ys, [0.5, 0.25, np.inf], "km")
 
 
 def test_a_wrong_field_is_refused():
     with pytest.raises(pint.DimensionalityError):
-        quax.quaxify(solve)(lambda t, y, _: y, Q(1, "m"), None, dfx.Euler(), Q(0.1, "s"))
+        quax.quaxify(solve)(
+            lambda t, y, _: y, Q(1, "m"), None, dfx.Euler(), Q(0.1, "s")
+        )
 
 
 def end(rate, y0, dt0):
@@ -71,8 +86,14 @@ def test_grad_outside():
     close(jax.grad(in_km)(Q(1, "1/s")), -np.exp(-1), "1/s", 1e-3)
 
 
-@pytest.mark.parametrize(("solver", "dt0"), [(dfx.Kvaerno3(), Q(0.1, "s")), (dfx.Bosh3(), None)])
+@pytest.mark.parametrize(
+    ("solver", "dt0"), [(dfx.Kvaerno3(), Q(0.1, "s")), (dfx.Bosh3(), None)]
+)
 def test_what_is_not_consistent_points_to_the_adapter(solver, dt0):
     controller = dfx.PIDController(1e-5, Q(1, "mm"))
-    with pytest.raises(pint.DimensionalityError, match=r"quax_units\.diffrax\.diffeqsolve"):
-        quax.quaxify(solve)(decay, Q(1, "km"), Q(1, "1/s"), solver, dt0, stepsize_controller=controller)
+    with pytest.raises(
+        pint.DimensionalityError, match=r"quax_units\.diffrax\.diffeqsolve"
+    ):
+        quax.quaxify(solve)(
+            decay, Q(1, "km"), Q(1, "1/s"), solver, dt0, stepsize_controller=controller
+        )

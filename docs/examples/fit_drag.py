@@ -26,7 +26,9 @@ UP = jnp.array([0.0, 1.0])
 
 def flight(t, state, params):
     _, velocity = state
-    drag = 0.5 * AIR_DENSITY * params["drag"] * AREA * jnp.linalg.norm(velocity) * velocity
+    drag = (
+        0.5 * AIR_DENSITY * params["drag"] * AREA * jnp.linalg.norm(velocity) * velocity
+    )
     return velocity, -params["g"] * UP - drag / MASS
 
 

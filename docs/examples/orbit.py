@@ -17,12 +17,18 @@ GM = Quantity(3.986004418e14, "m^3/s^2")
 
 def gravity(t, state, args):
     r = state["position"]
-    return {"position": state["velocity"], "velocity": -GM * r / jnp.linalg.norm(r) ** 3}
+    return {
+        "position": state["velocity"],
+        "velocity": -GM * r / jnp.linalg.norm(r) ** 3,
+    }
 
 
 def gravity_with_a_slip(t, state, args):
     r = state["position"]
-    return {"position": state["velocity"], "velocity": -GM * r / jnp.linalg.norm(r) ** 2}
+    return {
+        "position": state["velocity"],
+        "velocity": -GM * r / jnp.linalg.norm(r) ** 2,
+    }
 
 
 def propagate(field, start, duration):

@@ -35,7 +35,9 @@ def orbits(solve, make, satellites, mixed):
     time_unit, second = ("min", 1 / 60) if mixed else ("s", 1)
     gm = make(3.986e14, "m^3/s^2") if mixed else make(3.986e5, "km^3/s^2")
     atol = make(1e-3, "km"), make(1e-3, "km/s")
-    controller = diffrax.PIDController(1e-6, 1e-3 if solve is diffrax.diffeqsolve else atol)
+    controller = diffrax.PIDController(
+        1e-6, 1e-3 if solve is diffrax.diffeqsolve else atol
+    )
     times = [make(t * second, time_unit) for t in (0.0, 86400.0, 10.0)]
     radii = jnp.linspace(7000, 7100, satellites)[:, None]
     start = (
@@ -56,7 +58,9 @@ def compiled_solves():
     for satellites, mixed in [(1, False), (1, True), (256, True)]:
         calls, steps, callbacks = {}, {}, {}
         for name, (run, start) in {
-            "plain": orbits(diffrax.diffeqsolve, lambda x, _: jnp.asarray(x), satellites, False),
+            "plain": orbits(
+                diffrax.diffeqsolve, lambda x, _: jnp.asarray(x), satellites, False
+            ),
             "ours": orbits(diffeqsolve, Quantity, satellites, mixed),
         }.items():
             lowered = jax.jit(run).lower(start)
@@ -81,7 +85,9 @@ def eager_operators():
         pairs = {"plain": (x, y), "ours": (Quantity(x, "m"), Quantity(y, other))}
         if unxt:
             pairs["unxt"] = unxt.Quantity(x, "m"), unxt.Quantity(y, other)
-        calls = {name: lambda op=op, pair=pair: op(*pair) for name, pair in pairs.items()}
+        calls = {
+            name: lambda op=op, pair=pair: op(*pair) for name, pair in pairs.items()
+        }
         compare(label, calls, target)
 
 
@@ -106,7 +112,9 @@ def tracing():
         "ours": trace(quax.quaxify(leapfrog), *map(Quantity, numbers, units)),
     }
     if unxt:
-        calls["unxt"] = trace(quax.quaxify(leapfrog), *map(unxt.Quantity, numbers, units))
+        calls["unxt"] = trace(
+            quax.quaxify(leapfrog), *map(unxt.Quantity, numbers, units)
+        )
     compare("300 operations under quaxify", calls, 3, rounds=5)
 
     def trace_solve(solve, make):
@@ -122,7 +130,9 @@ def tracing():
     sizes = iter(range(2, 100))
     plain = trace_solve(diffrax.diffeqsolve, lambda x, _: jnp.asarray(x))
     ours = trace_solve(diffeqsolve, Quantity)
-    report("the orbit's diffeqsolve", ours / plain, 3, f"plain JAX: {plain * 1e3:.0f} ms")
+    report(
+        "the orbit's diffeqsolve", ours / plain, 3, f"plain JAX: {plain * 1e3:.0f} ms"
+    )
 
 
 def recompilation():

@@ -21,7 +21,9 @@ PAGE = HERE.parents[2] / "docs" / "units" / "functions.md"
 MODES = ("top", "jit", "scan", "vmap", "grad")
 REFUSALS = (pint.DimensionalityError, TypeError)
 
-_A = np.array([[4, 1, 0.5, 0.2], [1, 3, 0.3, 0.1], [0.5, 0.3, 2, 0.4], [0.2, 0.1, 0.4, 1]])
+_A = np.array(
+    [[4, 1, 0.5, 0.2], [1, 3, 0.3, 0.1], [0.5, 0.3, 2, 0.4], [0.2, 0.1, 0.4, 1]]
+)
 # Each operand's numbers, the unit that they are typed in, and the coherent SI unit.
 OPERANDS = {
     "a": ([1.5, -0.25, 0.75, 2.125], "km", "m"),
@@ -36,22 +38,26 @@ OPERANDS = {
 CONSTANTS = {"i": np.array([2, 0, 3, 1]), "c": np.array([True, False, True, False])}
 
 # Functions with no operand that could carry a unit.
-UNITLESS = """
-array_repr array_str bartlett bitwise_and bitwise_count bitwise_invert
-bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor blackman
-broadcast_shapes can_cast diag_indices einsum_path empty eye from_dlpack frombuffer
-fromfile fromiter fromstring gcd get_printoptions hamming hanning identity indices
-invert isdtype issubdtype iterable ix_ kaiser lcm left_shift load mask_indices ones
-packbits printoptions promote_types ravel_multi_index result_type right_shift save
-savez set_printoptions tri tril_indices triu_indices unpackbits unravel_index zeros
-""".split()
+UNITLESS = [
+    "array_repr", "array_str", "bartlett", "bitwise_and", "bitwise_count",
+    "bitwise_invert", "bitwise_left_shift", "bitwise_not", "bitwise_or",
+    "bitwise_right_shift", "bitwise_xor", "blackman", "broadcast_shapes", "can_cast",
+    "diag_indices", "einsum_path", "empty", "eye", "from_dlpack", "frombuffer",
+    "fromfile", "fromiter", "fromstring", "gcd", "get_printoptions", "hamming",
+    "hanning", "identity", "indices", "invert", "isdtype", "issubdtype", "iterable",
+    "ix_", "kaiser", "lcm", "left_shift", "load", "mask_indices", "ones", "packbits",
+    "printoptions", "promote_types", "ravel_multi_index", "result_type", "right_shift",
+    "save", "savez", "set_printoptions", "tri", "tril_indices", "triu_indices",
+    "unpackbits", "unravel_index", "zeros",
+]  # fmt: skip
 
 # Where a function may refuse on some supported JAX, and what to do about it.
 _INLINED = {"jit", "scan", "grad"}
-_BARE_CONSTANT_IN_DERIVATIVE = """
-angle arctan2 atan2 frexp geomspace heaviside hypot interp ldexp linalg.det linalg.eigh
-linalg.eigvals linalg.lstsq linalg.svd modf nan_to_num sinc
-""".split()
+_BARE_CONSTANT_IN_DERIVATIVE = [
+    "angle", "arctan2", "atan2", "frexp", "geomspace", "heaviside", "hypot", "interp",
+    "ldexp", "linalg.det", "linalg.eigh", "linalg.eigvals", "linalg.lstsq",
+    "linalg.svd", "modf", "nan_to_num", "sinc",
+]  # fmt: skip
 REFUSES = {
     **dict.fromkeys(_BARE_CONSTANT_IN_DERIVATIVE, ({"grad"}, "Use `quax_units.grad`.")),
     **dict.fromkeys(
@@ -64,8 +70,8 @@ REFUSES = {
     "trim_zeros": (MODES, "The length would depend on the values."),
 }
 
-# Where pint's NumPy support drops or misplaces a unit, and physics decides.
-PINT_IS_WRONG = {"full"}
+# Where pint's NumPy support drops a unit or, before 0.26, skips a conversion.
+PINT_IS_WRONG = {"floor_divide", "fmod", "full", "mod", "remainder"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +87,9 @@ class Case:
         return list(dict.fromkeys(word for word in used if word in OPERANDS))
 
     def function(self, module):
-        return functools.reduce(lambda m, n: getattr(m, n, None), self.name.split("."), module)
+        return functools.reduce(
+            lambda m, n: getattr(m, n, None), self.name.split("."), module
+        )
 
     def evaluate(self, module, *operands):
         names = {"np": module, "f": self.function(module), **CONSTANTS}
@@ -92,14 +100,18 @@ class Case:
         fn = functools.partial(self.evaluate, jnp)
 
         def total(*xs):
-            floats = [x for x in leaves(fn(*xs)) if jnp.issubdtype(x.dtype, jnp.inexact)]
+            floats = [
+                x for x in leaves(fn(*xs)) if jnp.issubdtype(x.dtype, jnp.inexact)
+            ]
             return jnp.sum(jnp.real(floats[0]) * _weights(floats[0].shape))
 
         twice = lambda xs: [jnp.stack([x, x]) for x in xs]
         return {
             "top": fn,
             "jit": jax.jit(fn),
-            "scan": lambda *xs: jax.lax.scan(lambda _, x: (_, fn(*x)), (), twice(xs))[1],
+            "scan": lambda *xs: jax.lax.scan(lambda _, x: (_, fn(*x)), (), twice(xs))[
+                1
+            ],
             "vmap": lambda *xs: jax.vmap(fn)(*twice(xs)),
             "grad": jax.grad(total),
         }[mode]
@@ -110,7 +122,7 @@ class Case:
         return leaves(quax.quaxify(self.transformed(mode))(*operands))
 
     def in_si(self, mode):
-        """Plain JAX's results on SI magnitudes, each with the unit that it must have."""
+        """Plain JAX's results on SI magnitudes, and the units that they must have."""
         operands = [_pint(name).m_as(OPERANDS[name][2]) for name in self.variables]
         operands = list(map(jnp.asarray, operands))
         results, units = leaves(self.transformed(mode)(*operands)), self.units
@@ -164,15 +176,16 @@ def page():
     """The text of the table in the docs."""
     refused = sum("top" in modes for modes, _ in REFUSES.values())
     lines = [
-        "<!-- Written by packages/quax-units/tests/sweep.py. Edit that, and run it. -->",
         "# Functions with units",
         "",
-        f"Of the {len(CASES)} functions in `jax.numpy`, `linalg` and `fft` that take an "
-        f"array, {len(CASES) - refused} give the right answer for the call shown, and "
-        f"{refused} refuse. Each call is compared with plain JAX on SI magnitudes, and "
-        "with pint where pint has the function. It runs at the top level of `quaxify` "
-        "and under an inner `jit`, `scan`, `vmap` and `grad`. A refusal is an error "
-        "when tracing; no call gives a wrong answer.",
+        "<!-- Generated by packages/quax-units/tests/sweep.py. -->",
+        "",
+        f"Of the {len(CASES)} functions in `jax.numpy`, `linalg` and `fft` that take "
+        f"an array, {len(CASES) - refused} give the right answer for the call shown, "
+        f"and {refused} refuse. Each call is compared with plain JAX on SI magnitudes, "
+        "and with pint where pint has the function. It runs at the top level of "
+        "`quaxify` and under an inner `jit`, `scan`, `vmap` and `grad`. A refusal is "
+        "an error when tracing; no call gives a wrong answer.",
         "",
         "`a`, `A` and complex `z` are in km, `b` and `B` in m, `t` in minutes, `theta` "
         "in degrees and `r` in km/m. `i` and `c` are plain indices and a mask. Results "

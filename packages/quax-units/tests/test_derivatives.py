@@ -40,7 +40,9 @@ def test_value_and_grad_of_pytrees(wrap):
 
 @WHERE
 def test_hessian(wrap):
-    by_body, (mass_by_body, twice) = wrap(qu.hessian(energy, (0, 1)))(BODY, Q(2000, "g"))
+    by_body, (mass_by_body, twice) = wrap(qu.hessian(energy, (0, 1)))(
+        BODY, Q(2000, "g")
+    )
     close(by_body["v"][0]["v"], 2 * np.eye(2), "kg")
     close(by_body["h"][0]["v"], [0, 0], "kg/s")
     close(by_body["h"][1], 9.8, "m/s^2")

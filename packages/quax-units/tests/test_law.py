@@ -44,7 +44,11 @@ ALIKE = [
     lambda a, b: lax.fori_loop(0, 3, lambda _, c: 0.5 * c + b, a),
     lambda a, b: lax.scan(lambda c, x: (c + x[0], c + x[1]), 0.0, (a, b))[1],
 ]
-PRODUCTS = [(jnp.multiply, 1), (jnp.divide, -1), (lambda a, b: jnp.outer(a, b) @ MASK, 1)]
+PRODUCTS = [
+    (jnp.multiply, 1),
+    (jnp.divide, -1),
+    (lambda a, b: jnp.outer(a, b) @ MASK, 1),
+]
 POWERS = [
     (jnp.sqrt, 0.5),
     (jnp.reciprocal, -1),
@@ -67,7 +71,9 @@ def random_program(rng, dimensions):
         elif kind < 0.8:
             j, (fn, sign) = rng.randrange(len(dimensions)), rng.choice(PRODUCTS)
             steps.append((fn, i, j))
-            dimensions.append(tuple(p + sign * q for p, q in zip(dimensions[i], dimensions[j])))
+            dimensions.append(
+                tuple(p + sign * q for p, q in zip(dimensions[i], dimensions[j]))
+            )
         else:
             fn, power = rng.choice(POWERS)
             steps.append((fn, i))
@@ -79,7 +85,9 @@ def si_unit(dimension):
     return "m^({}) s^({})".format(*dimension)
 
 
-@pytest.mark.parametrize("seed", range(400 if os.environ.get("QUAX_EXHAUSTIVE") else 12))
+@pytest.mark.parametrize(
+    "seed", range(400 if os.environ.get("QUAX_EXHAUSTIVE") else 12)
+)
 def test_the_result_does_not_depend_on_the_units_typed(seed):
     rng = random.Random(seed)
     inputs = list(SPELLINGS) * 2
@@ -100,4 +108,6 @@ def test_the_result_does_not_depend_on_the_units_typed(seed):
         ]
         results = jax.jit(quax.quaxify(program))(*typed)
         for got, value, dimension in zip(results, expected, dimensions[len(inputs) :]):
-            np.testing.assert_allclose(magnitude(got, si_unit(dimension)), value, rtol=1e-4)
+            np.testing.assert_allclose(
+                magnitude(got, si_unit(dimension)), value, rtol=1e-4
+            )

@@ -55,11 +55,17 @@ def test_float64():
     ("make", "kind", "message"),
     [
         (lambda: Q(Q(1, "m"), "s"), TypeError, "already a Quantity"),
-        (lambda: quax.quaxify(lambda x: Q(x, "s") * 2)(Q(1, "m")), TypeError, "already"),
+        (
+            lambda: quax.quaxify(lambda x: Q(x, "s") * 2)(Q(1, "m")),
+            TypeError,
+            "already",
+        ),
         (lambda: quax.quaxify(lambda x: Q(x, "s"))(Q(1, "m")), TypeError, "already"),
         (lambda: Q([Q(1, "m")], "m"), TypeError, "stack"),
         (lambda: Q(None, "m"), TypeError, "NoneType"),
         (lambda: Q("3", "m"), TypeError, "must be a number"),
+        (lambda: Q(1e40, "m"), ValueError, "range of float32"),
+        (lambda: Q(np.array([0, 1e-50]), "m"), ValueError, "jax_enable_x64"),
         (lambda: Q("km"), ValueError, "3 km"),
         (lambda: Q(1, 5), TypeError, "must be a string"),
         (lambda: Q(1, "m*"), ValueError, "Cannot read"),
@@ -82,7 +88,9 @@ def test_bad_input(make, kind, message):
         make()
 
 
-@pytest.mark.parametrize("lose", [np.asarray, np.array, float, int, complex, jnp.asarray])
+@pytest.mark.parametrize(
+    "lose", [np.asarray, np.array, float, int, complex, jnp.asarray]
+)
 def test_a_unit_is_never_dropped(lose):
     with pytest.raises(pint.DimensionalityError, match="m_as"):
         lose(Q(1, "m"))
@@ -95,21 +103,27 @@ def test_numbers_and_angles_convert_to_floats():
 
 OPERATIONS = [
     "a + b", "b - a", "a * b", "a / b", "a // b", "a % b", "a ** 2", "a ** 0.5", "-a",
-    "abs(-a)", "a @ b", "2 / a", "a < b", "a >= b", "a == b", "a != b", "a[1]", "a[::-1]",
-    "a[a > b]", "a.sum()", "a.mean()", "a.std()", "a.var()", "a.max()", "a.cumsum()",
-    "a.prod()", "a.reshape(3, 1).T", "a.dot(b)", "a.clip(b[0], b[1])", "a.round(1)",
-    "a.argmax()", "np.arange(3) * a", "np.float64(2) * a", "a * u.s", "u.s * a",
-    "a / u.s", "u.s / a", "a + u.Quantity(3, 'ft')", "u.Quantity(3, 'ft') + a",
-    "u.Quantity(3, 's') * a", "u.Quantity(1, 'mile') < a", "sum(a)", "list(a)[2]",
-    "divmod(a, b)[1]", "a.to_base_units()", "a.to(b.units)", "2 ** (a / b)",
+    "abs(-a)", "a @ b", "2 / a", "a < b", "a >= b", "a == b", "a != b", "a[1]",
+    "a[::-1]", "a[a > b]", "a.sum()", "a.mean()", "a.std()", "a.var()", "a.max()",
+    "a.cumsum()", "a.prod()", "a.reshape(3, 1).T", "a.dot(b)", "a.clip(b[0], b[1])",
+    "a.round(1)", "a.argmax()", "np.arange(3) * a", "np.float64(2) * a", "a * u.s",
+    "u.s * a", "a / u.s", "u.s / a", "a + u.Quantity(3, 'ft')",
+    "u.Quantity(3, 'ft') + a", "u.Quantity(3, 's') * a", "u.Quantity(1, 'mile') < a",
+    "sum(a)", "list(a)[2]", "divmod(a, b)[1]", "a.to_base_units()", "a.to(b.units)",
+    "2 ** (a / b)",
 ]  # fmt: skip
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_behaves_as_pint(operation):
     def run(make):
-        a, b = make(np.array([1.53, 0.25, 2]), "km"), make(np.array([400.0, 900, 700]), "m")
-        return eval(operation, {"a": a, "b": b, "np": np, "u": pint.get_application_registry()})
+        a, b = (
+            make(np.array([1.53, 0.25, 2]), "km"),
+            make(np.array([400.0, 900, 700]), "m"),
+        )
+        return eval(
+            operation, {"a": a, "b": b, "np": np, "u": pint.get_application_registry()}
+        )
 
     got, expected = run(Q), run(pint.Quantity)
     if isinstance(expected, pint.Quantity) and not expected.dimensionless:
@@ -157,7 +171,8 @@ def test_format_specs(spec, numbers):
 
 
 @pytest.mark.parametrize(
-    "unit", ["N·m", "kW·h", "kg·m²", "1/s", "W/(K·m)", "m^(1/3)", "°C", "%", "Δ°F", "dBm"]
+    "unit",
+    ["N·m", "kW·h", "kg·m²", "1/s", "W/(K·m)", "m^(1/3)", "°C", "%", "Δ°F", "dBm"],
 )
 def test_repr_keeps_the_spelling_and_reads_back(unit):
     assert repr(Q(2, unit)) == f"Quantity(2., '{unit}')"
@@ -186,7 +201,15 @@ def test_equal_units_share_a_compilation():
     traces = []
     double = jax.jit(lambda q: traces.append(q) or 2 * q)
     other = pint.UnitRegistry()
-    for unit in ["m/s", "meter / second", "s^-1 m", other.m / other.s, "J", "N*m", "m N"] * 2:
+    for unit in [
+        "m/s",
+        "meter / second",
+        "s^-1 m",
+        other.m / other.s,
+        "J",
+        "N*m",
+        "m N",
+    ] * 2:
         double(Q(1, unit))
     assert len(traces) == 3
 
@@ -231,7 +254,9 @@ def test_units_defined_in_the_application_registry():
     np.testing.assert_allclose(Q(1000, "double_pace/h").m_as("km/h"), 1.48, rtol=1e-6)
 
 
-@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
 @pytest.mark.parametrize("magnitude", [2.0, np.arange(3, dtype="float16")])
 def test_copies(clone, magnitude):
     q = Q(magnitude, "km^(1/2)/s")
@@ -240,14 +265,22 @@ def test_copies(clone, magnitude):
 
 
 def test_a_pickle_opens_where_its_unit_is_not_defined(smoots):
-    code = "import pickle, sys; q = pickle.load(sys.stdin.buffer); print(q, '=', q.to('m'))"
+    code = """
+import pickle, sys, jax, quax_units
+assert "diffrax" not in sys.modules and "optax" not in sys.modules
+jax.config.update("jax_num_cpu_devices", 2)  # Too late if the import made an array.
+q = pickle.load(sys.stdin.buffer)
+print(q, "=", q.to("m"))
+"""
     data = pickle.dumps(Q(2, smoots.smoot))
     run = subprocess.run([sys.executable, "-c", code], input=data, capture_output=True)
     assert run.stdout.decode().strip() == "2.0 smoot = 3.4036 meter", run.stderr
 
 
 def test_pickles_of_the_first_release_open():
-    stored = pickle.loads(Path(__file__).with_name("quantities-0.1.pickle").read_bytes())
+    stored = pickle.loads(
+        Path(__file__).with_name("quantities-0.1.pickle").read_bytes()
+    )
     np.testing.assert_allclose(stored["speed"].m_as("m/s"), [10, 20], rtol=1e-6)
     assert jax.tree.structure(stored["speed"]) == jax.tree.structure(Q(1, "km/h"))
     np.testing.assert_allclose(stored["temperature"].m_as("K"), 293.15)

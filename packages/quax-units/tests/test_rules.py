@@ -81,6 +81,11 @@ def test_products_cancel_and_otherwise_keep_their_spelling(a, b, expected):
     assert repr(Q(1, a) * Q(1, b)) == expected
 
 
+def test_an_extreme_factor_waits_for_the_conversion():
+    mass = Q(1e-24, "g/cm^3") * Q(1, "kpc") ** 3
+    close(mass, 1e-24 * 3.0856776e21**3 / 1e24, "Yg")
+
+
 @pytest.mark.parametrize("unroll", [False, True])
 def test_units_do_not_pile_up_in_a_loop(unroll):
     def discharge(v, dt, r, c):
@@ -129,10 +134,12 @@ def test_angles():
 
 TEMPERATURES = [
     "c - f", "f - c", "c + d", "d + c", "c - d", "c - k", "k - c", "k + d", "c < f",
-    "c >= k", "np.maximum(c, f)", "np.diff(c)", "np.sort(c)", "np.mean(f)", "np.median(c)",
-    "np.ptp(c)", "np.concatenate([c, f])", "c.max()", "(c - f) * k", "np.percentile(c, 30)",
-    "np.linspace(c[0], f[1], 3)", "np.interp(0.25, np.arange(2.0), c)", "np.round(f)",
+    "c >= k", "np.maximum(c, f)", "np.diff(c)", "np.sort(c)", "np.mean(f)",
+    "np.median(c)", "np.concatenate([c, f])", "c.max()", "(c - f) * k",
+    "np.percentile(c, 30)", "np.linspace(c[0], f[1], 3)",
+    "np.interp(0.25, np.arange(2.0), c)", "np.round(f)",
     "np.average(c, weights=np.arange(1.0, 3))", "np.clip(c, f[0], f[1])",
+    "np.searchsorted(c, f)",
 ]  # fmt: skip
 
 
@@ -153,10 +160,10 @@ def test_temperatures_as_in_pint(operation):
 @pytest.mark.parametrize(
     "operation",
     [
-        "c + k", "2 * c", "c / c", "-c", "abs(c)", "c ** 2", "c.sum()", "c > 0", "d - c",
-        "np.sign(c)", "np.pad(c, 1)", "np.where(c > f, c, 0)", "np.exp(c)", "c.to(d.units)",
-        "d.to(c.units)", "c < d", "np.hypot(c, c)", "np.nan_to_num(c)", "np.fft.fft(c)",
-        "bool(c[0])", "np.linalg.norm(c)", "c % c",
+        "c + k", "2 * c", "c / c", "-c", "abs(c)", "c ** 2", "c.sum()", "c > 0",
+        "d - c", "np.sign(c)", "np.pad(c, 1)", "np.where(c > f, c, 0)", "np.exp(c)",
+        "c.to(d.units)", "d.to(c.units)", "c < d", "np.hypot(c, c)", "np.nan_to_num(c)",
+        "np.fft.fft(c)", "bool(c[0])", "np.linalg.norm(c)", "c % c",
     ],
 )  # fmt: skip
 def test_ambiguous_temperatures_refuse(operation):
@@ -166,19 +173,30 @@ def test_ambiguous_temperatures_refuse(operation):
 
 def test_the_spread_of_temperatures_is_a_difference():
     close(Q([50, 68], "degF").std(), 5, "K")
+    close(Q([50, 68], "degF").ptp(), 18, "delta_degF")
     close(Q([50, 68], "degF").var(), 25, "K^2")
     assert qnp.isclose(Q(0, "degC"), Q(32, "degF"))
 
 
 @pytest.mark.parametrize(
-    ("source", "target"), [("dBm", "W"), ("mW", "dBW"), ("dBm", "dBW"), ("dB", ""), ("", "Np"), ("octave", "decade")]
+    ("source", "target"),
+    [
+        ("dBm", "W"),
+        ("mW", "dBW"),
+        ("dBm", "dBW"),
+        ("dB", ""),
+        ("", "Np"),
+        ("octave", "decade"),
+    ],
 )
 def test_logarithmic_conversions_as_in_pint(source, target):
     close(Q(3, source), pint.Quantity(3.0, source).m_as(target), target)
 
 
 @pytest.mark.parametrize("unit", ["dB", "dBm"])
-@pytest.mark.parametrize("fn", [lambda x: x + x, lambda x: 2 * x, qnp.mean, lambda x: x > 0])
+@pytest.mark.parametrize(
+    "fn", [lambda x: x + x, lambda x: 2 * x, qnp.mean, lambda x: x > 0]
+)
 def test_logarithmic_arithmetic_refuses(fn, unit):
     with pytest.raises(pint.LogarithmicUnitCalculusError):
         fn(Q([3, 6], unit))
@@ -213,15 +231,25 @@ def test_scipy_factorisations():
 def test_lax_primitives():
     x = Q([1, 5, 2, 4], "km")
     run = lambda fn, *more: quax.quaxify(fn)(x, *more)
-    close(run(lambda x: lax.reduce_window(x, 0.0, lax.add, (2,), (2,), "VALID")), [6, 6], "km")
+    close(
+        run(lambda x: lax.reduce_window(x, 0.0, lax.add, (2,), (2,), "VALID")),
+        [6, 6],
+        "km",
+    )
     pool = lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (2,), (2,), "VALID")
     close(run(pool), [5, 4], "km")
     np.testing.assert_array_equal(run(jax.grad(lambda x: pool(x).sum())), [0, 1, 0, 1])
     close(run(lambda x: lax.associative_scan(jnp.maximum, x)), [1, 5, 5, 5], "km")
     close(run(lambda x: lax.reduce(x, 0.0, lambda a, b: a + b + 0, (0,))), 12, "km")
-    close(run(lambda x, t: lax.sort_key_val(x, t)[1], Q([1, 2, 3, 4], "s")), [1, 3, 4, 2], "s")
+    close(
+        run(lambda x, t: lax.sort_key_val(x, t)[1], Q([1, 2, 3, 4], "s")),
+        [1, 3, 4, 2],
+        "s",
+    )
     close(run(lambda x, y: lax.clamp(0.0, x, y), Q(3000, "m")), [1, 3, 2, 3], "km")
-    close(run(lambda x: jax.ops.segment_sum(x, jnp.array([0, 0, 1, 1]), 2)), [6, 6], "km")
+    close(
+        run(lambda x: jax.ops.segment_sum(x, jnp.array([0, 0, 1, 1]), 2)), [6, 6], "km"
+    )
     close(run(lambda x: jax.nn.relu(x - x[2])), [0, 3, 0, 2], "km")
     for meaningless in (
         lambda x: lax.reduce(x, 0.0, lambda a, b: a * b + 0, (0,)),
@@ -240,7 +268,9 @@ def test_convert_and_magnitude(wrap):
     assert repr(wrap(lambda x: convert(x, "degF"))(x)) == "Quantity([68., 86.], '°F')"
     np.testing.assert_allclose(wrap(lambda x: magnitude(x, "K"))(x), [293.15, 303.15])
     close(wrap(lambda x: convert(x, "deg"))(jnp.array([np.pi])), [180], "deg")
-    np.testing.assert_allclose(wrap(lambda x: magnitude(x, "%"))(jnp.arange(2)), [0, 100])
+    np.testing.assert_allclose(
+        wrap(lambda x: magnitude(x, "%"))(jnp.arange(2)), [0, 100]
+    )
     with pytest.raises(pint.DimensionalityError, match="magnitude"):
         wrap(lambda x: magnitude(x, "m"))(x)
     with pytest.raises(pint.DimensionalityError, match="has no unit"):

@@ -18,11 +18,14 @@ import pytest
 import quax
 from quax_units import Quantity
 
-sweep = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("sweep.py"))))
+sweep = types.SimpleNamespace(
+    **runpy.run_path(str(Path(__file__).with_name("sweep.py")))
+)
 AVAILABLE = [case for case in sweep.CASES if case.function(jnp) is not None]
-DELICATE = """
-deg2rad floor_divide hypot interp isclose linalg.det linalg.solve maximum mean power sinc
-""".split()
+DELICATE = [
+    "deg2rad", "floor_divide", "hypot", "interp", "isclose", "linalg.det",
+    "linalg.solve", "maximum", "mean", "power", "sinc",
+]  # fmt: skip
 
 
 def runs():
@@ -90,7 +93,9 @@ def test_at_least_95_percent_are_right_at_top_level():
 
 
 @pytest.mark.parametrize(
-    "case", [c for c in AVAILABLE if c.variables[0] in ("r", "theta")], ids=lambda c: c.name
+    "case",
+    [c for c in AVAILABLE if c.variables[0] in ("r", "theta")],
+    ids=lambda c: c.name,
 )
 def test_functions_of_numbers_refuse_lengths(case):
     lengths = [Quantity(jnp.ones(4), "km") for _ in case.variables]

@@ -1,8 +1,11 @@
 """Physical units for JAX programs, checked at trace time.
 
 `quax_units.diffrax` and `quax_units.optax` adapt those libraries, and are imported
-on their own.
+when first used.
 """
+
+import importlib
+from types import ModuleType
 
 from . import _rules  # noqa: F401
 from ._derivatives import grad, hessian, jacfwd, jacrev, value_and_grad
@@ -19,3 +22,9 @@ __all__ = [
     "magnitude",
     "value_and_grad",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("diffrax", "optax"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

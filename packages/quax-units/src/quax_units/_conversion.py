@@ -2,25 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
-import quax
-
 from . import _errors
+from ._magnitudes import on_magnitudes
 from ._unit import ONE, Unit
-
-
-def on_magnitudes(fn: Callable[..., Any], *magnitudes: Any) -> Any:
-    """Call a JAX function on magnitudes, any of which may be a Value itself."""
-    if any(quax.Value in type(m).__mro__ for m in magnitudes):
-        return quax.quaxify(fn)(*magnitudes)
-    return fn(*magnitudes)
 
 
 def takes_unit(fill: frozenset[float] | None, unit: Unit) -> bool:

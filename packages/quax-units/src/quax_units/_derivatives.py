@@ -178,7 +178,9 @@ def _map(structure: Any, tree: Any, labels: list[Label], fn: Callable[..., Any])
     return structure.unflatten(map(fn, structure.flatten_up_to(tree), labels))
 
 
-def call_with_quantities(fun: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+def call_with_quantities(
+    fun: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
+) -> Any:
     """Run `fun`, whether it was written for arrays or for Quantities."""
     try:
         return quax.quaxify(fun)(*args, **kwargs)

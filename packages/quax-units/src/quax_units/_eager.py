@@ -44,7 +44,9 @@ def _product(
 
 
 def _is_ordinary(magnitude: Any, unit: Unit) -> bool:
-    return unit.multiplicative and not unit.is_number and isinstance(magnitude, jax.Array)
+    return (
+        unit.multiplicative and not unit.is_number and isinstance(magnitude, jax.Array)
+    )
 
 
 add: Shortcut = functools.partial(_sum, operator.add)

@@ -53,7 +53,7 @@ def _diffrax_advice() -> str:
 
 def incompatible(a: Unit, b: Unit, operation: str) -> pint.DimensionalityError:
     """The error for two operands that must have one dimension and do not."""
-    reason = f"`{operation}` needs operands of one dimension, but got {a} and {b}."
+    reason = f"{_named(operation)} needs values of one dimension, but got {a} and {b}."
     return mismatch(a, b, reason + (BARE_NUMBER if ONE in (a, b) else ""))
 
 
@@ -72,7 +72,7 @@ def not_multiplicative(operation: str, *units: Unit) -> Exception:
     kinds = {unit.kind for unit in units}
     if "packed" in kinds:
         return TypeError(
-            f"`{operation}` cannot use packed LU factors, whose two triangles have "
+            f"{_named(operation)} cannot use packed LU factors, whose triangles have "
             "different units. Pass them to `lu_solve`, or use `jax.scipy.linalg.lu`. "
             "For `slogdet`, first divide the matrix by a Quantity of its dimension; "
             "to differentiate `det`, use `quax_units.grad`."
@@ -88,8 +88,12 @@ def not_multiplicative(operation: str, *units: Unit) -> Exception:
             "a difference in 'delta_degC' or 'delta_degF'."
         )
     listed = " and ".join(map(str, units))
-    error.add_note(f"`{operation}` has no one meaning for {listed}. {remedy}")
+    error.add_note(f"{_named(operation)} has no one meaning for {listed}. {remedy}")
     return error
+
+
+def _named(operation: str) -> str:
+    return operation if " " in operation else f"`{operation}`"
 
 
 def _shown(unit: Unit) -> tuple[Any, str]:

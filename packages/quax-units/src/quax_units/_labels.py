@@ -12,6 +12,7 @@ from fractions import Fraction
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
@@ -111,15 +112,20 @@ def settled(label: Any) -> Label:
 def derived(*factors: tuple[Label, int | Fraction]) -> Label:
     """A product of powers of differences in these units, such as that of a rate."""
     labels, powers = [settled(label) for label, _ in factors], [p for _, p in factors]
-    if all(isinstance(label, Unit) for label in labels):
-        return _derived_unit(labels, powers)
-    return _label_p.bind(*map(_scalar, labels), powers=tuple(powers), dtype=_LABEL_DTYPE)
+    units = [label for label in labels if isinstance(label, Unit)]
+    if len(units) == len(labels):
+        return _derived_unit(units, powers)
+    return _label_p.bind(
+        *map(_scalar, labels), powers=tuple(powers), dtype=_LABEL_DTYPE
+    )
 
 
 def strip(x: Any, label: Label, what: str) -> Any:
     """The magnitude of `x` in a unit. `what` names it in errors."""
     label = settled(label)
-    if not isinstance(x, quax.Value) and not jnp.issubdtype(jnp.result_type(x), jnp.inexact):
+    if not isinstance(x, quax.Value) and not jnp.issubdtype(
+        jnp.result_type(x), jnp.inexact
+    ):
         x = float(x) if isinstance(x, int) else jnp.asarray(x, float)
     if isinstance(label, Unit) and (isinstance(x, Quantity) or not is_quaxified()):
         return magnitude_in(x, label, what)

@@ -1,28 +1,33 @@
 """The Quantity type: construction, pint's interface and Quax's hooks."""
 
 import functools
-import numbers
 import re
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from typing import Any, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
+import jax.core
 import numpy as np
 import pint
 from jax.extend.core import Primitive
+from pint.compat import upcast_type_map
 
 import quax
 
 from . import _eager, _errors, _stored
 from ._conversion import common_unit, converted, rescaled, takes_unit
-from ._registry import UnitLike, as_unit, registry_of, to_pint_unit
+from ._magnitudes import floating, is_value
+from ._registry import (
+    PintQuantity,
+    PintUnit,
+    UnitLike,
+    as_unit,
+    registry_of,
+    to_pint_unit,
+)
 from ._unit import ONE, Unit
 
-PintQuantity = pint.facets.plain.PlainQuantity
-_PintUnit = pint.facets.plain.PlainUnit
 _NUMBER_AND_UNIT = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(.*)")
 
 # Filled by `_rules`. The entry for None serves every primitive that has no other.
@@ -38,8 +43,8 @@ def _operator(name: str, shortcut: _eager.Shortcut | None = None) -> Any:
         if type(other) is not Quantity:
             if isinstance(other, PintQuantity):
                 other = Quantity(other)
-            elif isinstance(other, _PintUnit):
-                other = Quantity(1.0, other)
+            elif isinstance(other, PintUnit):
+                other = labelled(floating(1.0), as_unit(other))
         if shortcut is not None and not quax.is_lifting(self):
             out = shortcut(self.magnitude, self._unit, bare(other), unit_in(other))
             if out is not None:
@@ -80,16 +85,16 @@ class Quantity(quax.Operators, quax.ArrayValue):
         if isinstance(magnitude, PintQuantity):
             unit = as_unit(magnitude.units)
             target = unit if units is None else as_unit(units, like=unit)
-            magnitude = converted(_floating(magnitude.magnitude), unit, target)
+            magnitude = converted(floating(magnitude.magnitude), unit, target)
         elif isinstance(magnitude, str) and units is None:
             if (parts := _NUMBER_AND_UNIT.fullmatch(magnitude)) is None:
                 raise ValueError(f"Expected text like '3 km', but got {magnitude!r}.")
             text = parts[2].strip().removeprefix("*")
             target = as_unit("1" + text if text.startswith("/") else text)
-            magnitude = _floating(float(parts[1]))
+            magnitude = floating(float(parts[1]))
         else:
             target = ONE if units is None else as_unit(units)
-            magnitude = _floating(magnitude)
+            magnitude = floating(magnitude)
         self.magnitude = magnitude
         self._unit = target
 
@@ -141,9 +146,11 @@ class Quantity(quax.Operators, quax.ArrayValue):
 
     def to_base_units(self) -> "Quantity":
         """The same value in the registry's base units, by default those of SI."""
-        return self.to(registry_of(self._unit).Quantity(1.0, self.units).to_base_units().u)
+        return self.to(
+            registry_of(self._unit).Quantity(1.0, self.units).to_base_units().u
+        )
 
-    def is_compatible_with(self, other: "UnitLike | Quantity") -> bool:
+    def is_compatible_with(self, other: Any) -> bool:
         """Whether this has the dimension of a unit or of another quantity."""
         if isinstance(other, Quantity | PintQuantity):
             other = other.units
@@ -159,6 +166,10 @@ class Quantity(quax.Operators, quax.ArrayValue):
         owner: Any = registry_of(self._unit) if registry is None else registry
         numbers = np.array(quax.materialise(self.magnitude))[()]
         return owner.Quantity(numbers, to_pint_unit(self._unit, owner))
+
+    def block_until_ready(self) -> Self:
+        """As `jax.Array.block_until_ready`."""
+        return jax.block_until_ready(self)
 
     __add__ = _operator("__add__", _eager.add)
     __sub__ = _operator("__sub__", _eager.subtract)
@@ -213,7 +224,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
     def aval(self) -> jax.core.ShapedArray:
         """The magnitude's shape and dtype."""
         magnitude = self.magnitude
-        return magnitude.aval() if _is_value(magnitude) else jax.typeof(magnitude)
+        return magnitude.aval() if is_value(magnitude) else jax.typeof(magnitude)
 
     def materialise(self) -> Any:
         """Refuse, unless this is a number or an angle, which is given in radians."""
@@ -238,16 +249,16 @@ class Quantity(quax.Operators, quax.ArrayValue):
     def join(self, other: Any) -> tuple[Any, Any]:
         """Convert this and another value to the finer of their units."""
         pair = [(unit_in(x), quax.known_fill(x)) for x in (self, other)]
-        unit = common_unit(pair, "a branch or a loop's carry")
+        unit = common_unit(pair, "a branch or a loop")
         mine, theirs = (magnitude_in(x, unit) for x in (self, other))
-        if _is_value(mine) or _is_value(theirs):
+        if is_value(mine) or is_value(theirs):
             mine, theirs = quax.join(mine, theirs)
         return result(mine, unit), result(theirs, unit)
 
-    def to_tangent(self, leaves: Self, *, cotangent: bool) -> Any:
+    def to_tangent(self, leaves: Any, *, cotangent: bool) -> Any:
         """A tangent is a difference in this unit, and a cotangent is its inverse."""
         inner = leaves.magnitude
-        if _is_value(self.magnitude):
+        if is_value(self.magnitude):
             inner = self.magnitude.to_tangent(inner, cotangent=cotangent)
             if inner is NotImplemented:
                 return NotImplemented
@@ -257,7 +268,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
         """Convert a derivative rule's result to the unit that `to_tangent` gives."""
         what = f"the {'co' * cotangent}tangent of a value in {self._unit}"
         inner = magnitude_in(tangent, _tangent_unit(self._unit, cotangent), what)
-        if _is_value(self.magnitude):
+        if is_value(self.magnitude):
             inner = self.magnitude.from_tangent(inner, cotangent=cotangent)
         else:
             inner = quax.materialise(inner)
@@ -265,61 +276,18 @@ class Quantity(quax.Operators, quax.ArrayValue):
 
 
 for _name in (
-    "divmod", "rdivmod", "radd", "rsub", "rtruediv", "floordiv", "rfloordiv", "mod", "rmod", "pow",
-    "rpow", "matmul", "rmatmul", "eq", "ne", "lt", "le", "gt", "ge",
+    "divmod", "rdivmod", "radd", "rsub", "rtruediv", "floordiv", "rfloordiv", "mod",
+    "rmod", "pow", "rpow", "matmul", "rmatmul", "eq", "ne", "lt", "le", "gt", "ge",
 ):  # fmt: skip
     setattr(Quantity, f"__{_name}__", _operator(f"__{_name}__"))
 
 # pint leaves `pint_quantity * ours` to us only if it finds our class here.
-pint.compat.upcast_type_map[f"{Quantity.__module__}.Quantity"] = Quantity
-
-
-def _is_value(x: Any) -> bool:
-    return quax.Value in type(x).__mro__
+upcast_type_map[f"{Quantity.__module__}.Quantity"] = Quantity
 
 
 def _is_concrete(x: Any) -> bool:
     arrays = (jax.Array, np.ndarray, np.generic, float)
     return isinstance(x, arrays) and not isinstance(x, jax.core.Tracer)
-
-
-def _floating(magnitude: Any) -> Any:
-    """A magnitude as the user gave it, as an inexact array or Value."""
-    if _is_value(magnitude):
-        if jnp.issubdtype(magnitude.dtype, jnp.inexact):
-            return magnitude
-        return quax.quaxify(lambda x: x.astype(float))(magnitude)
-    if isinstance(magnitude, jax.Array):
-        inexact = jnp.issubdtype(magnitude.dtype, jnp.inexact)
-        return magnitude if inexact else magnitude.astype(float)
-    if isinstance(magnitude, int | Fraction):
-        magnitude = float(magnitude)
-    if isinstance(magnitude, list | tuple):
-        is_quantity = lambda x: isinstance(x, Quantity | PintQuantity)
-        entries = jax.tree.leaves(magnitude, is_leaf=is_quantity)
-        if any(map(is_quantity, entries)):
-            raise TypeError(
-                "A Quantity's magnitude cannot be a list of quantities. Put them "
-                "together with `quax.numpy.stack`."
-            )
-        if any(isinstance(entry, jax.Array) for entry in entries):
-            return _floating(jnp.asarray(magnitude))
-    host = np.asarray(magnitude)
-    if host.dtype == object and all(isinstance(x, numbers.Real) for x in host.flat):
-        host = host.astype(float)
-    if host.dtype.kind in "OSUMm" or isinstance(magnitude, np.ma.MaskedArray):
-        raise TypeError(
-            "A Quantity's magnitude must be a number, an array of numbers or a "
-            f"`quax.Value`, but got {type(magnitude).__name__} {magnitude!r:.40}."
-        )
-    if hasattr(magnitude, "unit") or hasattr(magnitude, "units"):
-        raise TypeError(
-            f"This {type(magnitude).__name__} has a unit of its own, which would be "
-            "lost. Pass its bare numbers, and that unit as a string."
-        )
-    if not jnp.issubdtype(host.dtype, jnp.inexact):
-        host = host.astype(float)
-    return jnp.asarray(magnitude if type(magnitude) in (float, complex) else host)
 
 
 def _tangent_unit(unit: Unit, cotangent: bool) -> Unit:
@@ -331,8 +299,7 @@ def _tangent_unit(unit: Unit, cotangent: bool) -> Unit:
 @functools.cache
 def _structure(unit: Unit) -> Any:
     spec: Any = unit
-    with jax.ensure_compile_time_eval():
-        return jax.tree.structure(Quantity(1.0, spec))
+    return jax.tree.structure(Quantity(jax.ShapeDtypeStruct((), np.float32), spec))
 
 
 def labelled(magnitude: Any, unit: Unit) -> Quantity:

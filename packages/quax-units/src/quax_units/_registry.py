@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 import pint
+from pint.facets.plain import PlainQuantity, PlainUnit
 from pint.util import string_preprocessor
 
 from ._unit import Atom, Unit, rational, unit_from
@@ -17,6 +18,9 @@ MAX_LENGTH = 200
 MAX_EXPONENT = 100
 
 UnitLike = str | pint.Unit
+# The bases of the classes that each registry makes for itself.
+PintQuantity = PlainQuantity
+PintUnit = PlainUnit
 
 # The registry in which each atom was first met, for those that users define.
 _HOMES: dict[Atom, Any] = {}
@@ -34,7 +38,7 @@ def application_registry() -> Any:
     return pint.get_application_registry().get()
 
 
-def as_unit(spec: UnitLike | Unit, like: Unit | None = None) -> Unit:
+def as_unit(spec: UnitLike | PintUnit | Unit, like: Unit | None = None) -> Unit:
     """The token for a unit as a user gives it.
 
     Text that the application registry does not know is tried in the registry that
@@ -49,7 +53,7 @@ def as_unit(spec: UnitLike | Unit, like: Unit | None = None) -> Unit:
             if like is None or registry_of(like) is application_registry():
                 raise
             return _parse(spec, registry_of(like))
-    if isinstance(spec, pint.facets.plain.PlainUnit):
+    if isinstance(spec, PintUnit):
         return _from_names(tuple(spec._units.items()), spec._REGISTRY)
     raise TypeError(
         f"A unit must be a string such as 'km/s' or a `pint.Unit`, but got "
@@ -72,9 +76,9 @@ def _parse(text: str, registry: Any) -> Unit:
             "exponents, as in 'm^2', 's^-1' or 'm^(1/3)'; put factors in the magnitude."
         )
     try:
-        names = tuple(registry.parse_units(spelled)._units.items())
+        names = tuple(registry.parse_units(spelled, as_delta=False)._units.items())
     except pint.UndefinedUnitError as error:
-        raise _UnknownUnit(error.unit_names, _suggestion(error, registry)) from None
+        raise UnknownUnitError(error.unit_names, _suggestion(error, registry)) from None
     except Exception as error:  # pint's parser raises many kinds, bare asserts too.
         raise ValueError(
             f"Cannot read the unit {text!r}; write it like 'kg*m/s^2'. {error}"
@@ -84,7 +88,9 @@ def _parse(text: str, registry: Any) -> Unit:
     return _from_names(names, registry)
 
 
-class _UnknownUnit(pint.UndefinedUnitError):
+class UnknownUnitError(pint.UndefinedUnitError):
+    """pint's error, with a suggestion."""
+
     def __init__(self, unit_names: Any, advice: str = "") -> None:
         super().__init__(unit_names)
         self.advice = advice
@@ -118,7 +124,7 @@ def _from_names(names: tuple[tuple[str, Any], ...], registry: Any) -> Unit:
                 f"The logarithmic unit {atom.symbol} cannot be raised to a power or "
                 "combined with other units. Use a linear unit."
             )
-    # As in pint's parser, °C/s can only mean a temperature difference per second.
+    # As in pint, °C/s can only mean a temperature difference per second.
     alone = [(unit_from([(atom, Fraction(1))]), power) for atom, power in factors]
     return unit_from(f for u, power in alone for f in (u.difference**power).factors)
 

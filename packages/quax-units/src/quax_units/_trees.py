@@ -6,16 +6,10 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 
-import quax
-
 from ._labels import Label, attach, label_of, strip
+from ._magnitudes import is_value
 from ._quantity import Quantity
 from ._unit import ONE
-
-
-def is_value(x: Any) -> bool:
-    """Whether a node is a Value, which we treat as one leaf."""
-    return quax.Value in type(x).__mro__
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:

@@ -173,14 +173,16 @@ def product(a: Unit, b: Unit) -> tuple[Unit, Fraction]:
     """The unit of a product, and the factor by which to multiply its magnitude.
 
     Atoms that cancel, like min/s or ms/(kΩ·µF), go into the factor. Left in, they
-    would pile up in a loop until the magnitude overflowed.
+    would pile up in a loop until the magnitude overflowed. The exception is a factor
+    so extreme, like pc³/cm³, that applying it would cause the overflow.
     """
     if a is ONE or b is ONE:
         return a * b, Fraction(1)
     unit = whole = a * b
     while (number := _cancelling_part(unit)) is not None:
         unit = unit * number**-1
-    return unit, (whole * unit**-1).scale
+    factor = (whole * unit**-1).scale
+    return (unit, factor) if 2**-80 < factor < 2**80 else (whole, Fraction(1))
 
 
 def _cancelling_part(unit: Unit) -> Unit | None:

@@ -4,14 +4,16 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pint
 
 from . import _errors, _trees
-from ._conversion import converted, on_magnitudes
+from ._conversion import converted
 from ._derivatives import call_with_quantities
+from ._magnitudes import on_magnitudes
 from ._quantity import Quantity, bare, labelled, magnitude_in, unit_in
 from ._registry import as_unit
 from ._unit import ONE, Unit
@@ -58,7 +60,7 @@ def scaled(
     """
     inner = optax.with_extra_args_support(optimizer)
 
-    def init(params: Any) -> _State:
+    def init(params: Any) -> Any:
         leaves, _ = _trees.flatten(params)
         units = tuple(unit_in(x) if isinstance(x, Quantity) else None for x in leaves)
         numbers = _Scaling(params, units, scales, loss_scale).parameters(params)
@@ -75,7 +77,9 @@ def scaled(
                 call_with_quantities(value_fn, [scaling.physical(numbers)], kwargs)
             )
         numbers = None if params is None else scaling.parameters(params)
-        steps, new = inner.update(scaling.gradients(updates), state.inner, numbers, **extra)
+        steps, new = inner.update(
+            scaling.gradients(updates), state.inner, numbers, **extra
+        )
         return scaling.updates(steps, params), _State(new, state.units)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -133,11 +137,13 @@ class _Scaling:
         numbers = []
         for x, unit, size, name in self._leaves(gradients):
             try:
-                x = magnitude_in(x, self._loss_unit * unit**-1, f"the gradient of {name}")
+                x = magnitude_in(
+                    x, self._loss_unit * unit**-1, f"the gradient of {name}"
+                )
             except pint.DimensionalityError as error:
                 error.add_note(
-                    "`scaled` takes gradients in true units: use `quax_units.grad`, not "
-                    "`jax.grad`, and give `loss_scale` the dimension of the loss."
+                    "`scaled` takes gradients in true units: use `quax_units.grad`, "
+                    "not `jax.grad`, and give `loss_scale` the dimension of the loss."
                 )
                 raise
             numbers.append(_times(x, size / self._loss_size))
@@ -171,7 +177,9 @@ def _size(scale: Any, unit: Unit, what: str) -> Any:
     if not isinstance(numbers := bare(scale), jax.core.Tracer):
         host = np.asarray(numbers)
         if not np.all(np.isfinite(host) & (host > 0)):
-            raise ValueError(f"A typical size is positive and finite, but {what} is {scale}.")
+            raise ValueError(
+                f"A typical size is positive and finite, but {what} is {scale}."
+            )
     return converted(numbers, unit_in(scale), unit, what)
 
 

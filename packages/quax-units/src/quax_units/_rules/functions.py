@@ -113,6 +113,15 @@ def _takes_sign(call: _Call) -> Any:
     return call.run(**{name: call.common(name)})
 
 
+@_rule(jnp.searchsorted)
+def _searchsorted(call: _Call) -> Any:
+    # Its test for a negative zero would be refused in °C.
+    if all(unit_in(x).kind != "offset" for x in call.given("a", "v")):
+        return NotImplemented
+    unit = call.common("a", "v", linear=False)
+    return call.run(a=unit, v=unit)
+
+
 @_rule(jnp.frexp)
 def _frexp(call: _Call) -> Any:
     unit = call.common("x")
@@ -193,7 +202,9 @@ def _unwrap(call: _Call) -> Any:
     unit = call.common("p")
     if unit.dimension:
         return NotImplemented
-    if unit.scale != 1 and any(unit_in(x) is ONE for x in call.given("period", "discont")):
+    if unit.scale != 1 and any(
+        unit_in(x) is ONE for x in call.given("period", "discont")
+    ):
         raise _errors.mismatch(
             ONE,
             unit,
@@ -254,7 +265,12 @@ def _det(call: _Call) -> Any:
 def _lstsq(call: _Call) -> Any:
     a, b = call.common("a"), call.common("b")
     x, residuals, rank, singular = call.run(a=a, b=b)
-    return [product_result(x, b, a**-1), result(residuals, b**2), rank, result(singular, a)]
+    return [
+        product_result(x, b, a**-1),
+        result(residuals, b**2),
+        rank,
+        result(singular, a),
+    ]
 
 
 @_rule(jax.scipy.linalg.lu)

@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -35,7 +36,9 @@ def _product(op: Operation) -> Any:
 
 def _refuse_degree_factor(unit: Unit, factor: Any) -> None:
     """An inlined `deg2rad` is only this product, and would keep the label "deg"."""
-    if not unit.has_angle or not isinstance(literal := quax.known_literal(factor), float):
+    if not unit.has_angle or not isinstance(
+        literal := quax.known_literal(factor), float
+    ):
         return
     tolerance = max(float(jnp.finfo(jnp.result_type(factor)).eps), 2e-7)
     for ratio in (math.pi / 180, 180 / math.pi):

@@ -9,7 +9,8 @@ from jax.extend.core import jaxpr_as_fun
 import quax
 
 from .. import _errors
-from .._conversion import converted, on_magnitudes
+from .._conversion import converted
+from .._magnitudes import on_magnitudes
 from .._quantity import bare, magnitude_in, result, unit_in
 from .._unit import ONE
 from .table import Operation, meeting_unit, rule
@@ -59,7 +60,7 @@ def _gather(op: Operation) -> Any:
     operands, fill = [op.operands[0]], op.params["fill_value"]
     if op.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and fill is not None:
         operands.append(fill)
-    unit = meeting_unit(operands, "gather with `fill_value`")
+    unit = meeting_unit(operands, "indexing with a `fill_value`")
     return result(op.bind({0: unit}), unit)
 
 

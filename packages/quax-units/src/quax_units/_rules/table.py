@@ -9,7 +9,8 @@ from jax.extend.core import Primitive
 import quax
 
 from .. import _errors
-from .._conversion import common_unit, converted, on_magnitudes
+from .._conversion import common_unit, converted
+from .._magnitudes import on_magnitudes
 from .._quantity import RULES, bare, magnitude_in, result, unit_in
 from .._unit import ONE, Unit
 

@@ -76,7 +76,9 @@ def bare_adjoint(adjoint: Any, frame: Frame, ends: tuple[Any, Any]) -> Any:
 
 def _with_tolerances(owner: Any, frame: Frame, whose: str) -> Any:
     state = frame.state.scaled(1)
-    given = _trees.spread(owner.atol, state.structure.unflatten(state.names), "atol", "y0")
+    given = _trees.spread(
+        owner.atol, state.structure.unflatten(state.names), "atol", "y0"
+    )
     atol = state.strip(state.structure.unflatten(given), whose + " `atol` for {}")
     leaves = jax.tree.leaves(atol)
     shared = {(id(x), id(label)) for x, label in zip(given, state.labels)}
@@ -117,6 +119,9 @@ class _PerLeafController(diffrax.AbstractAdaptiveStepSizeController):
 
     controller: diffrax.PIDController
 
+    def __init__(self, controller: diffrax.PIDController) -> None:
+        self.controller = controller
+
     @property
     def rtol(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.controller.rtol
@@ -126,7 +131,7 @@ class _PerLeafController(diffrax.AbstractAdaptiveStepSizeController):
         return self.controller.atol
 
     @property
-    def norm(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def norm(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         return self.controller.norm
 
     def wrap(self, direction: Any) -> "_PerLeafController":
@@ -152,7 +157,9 @@ class _PerLeafController(diffrax.AbstractAdaptiveStepSizeController):
                 return error / _add(atol, self.rtol * size)
 
         if y_error is not None:
-            y_error = jax.tree.map(relative, self.atol.like(y0), y0, y1_candidate, y_error)
+            y_error = jax.tree.map(
+                relative, self.atol.like(y0), y0, y1_candidate, y_error
+            )
         zeros = jax.tree.map(jnp.zeros_like, y0)
         return replace(self.controller, rtol=0, atol=1).adapt_step_size(
             t0, t1, zeros, zeros, args, y_error, error_order, controller_state

@@ -5,6 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax import lax
 
@@ -31,8 +32,8 @@ class Part(eqx.Module):
         leaves, structure = _trees.flatten(tree)
         if structure != self.structure:
             raise ValueError(
-                f"Expected {what.format('the state')} to be a pytree like the state, "
-                f"{self.structure}, but got {structure}."
+                f"Expected a pytree like the state, {self.structure}, but got "
+                f"{structure} as {what.format('y0')}."
             )
         return structure.unflatten(
             quax.materialise(strip(x, label, what.format(name)))
@@ -48,7 +49,9 @@ class Part(eqx.Module):
         """The two parts of a state that is a pair."""
         children = self.structure.children()
         if len(children) != 2:
-            raise ValueError(f"{why} needs `y0` to be a pair, but got {self.structure}.")
+            raise ValueError(
+                f"{why} needs `y0` to be a pair, but got {self.structure}."
+            )
         cut = children[0].num_leaves
         return (
             Part(self.labels[:cut], self.names[:cut], children[0]),
@@ -86,7 +89,7 @@ class Frame(eqx.Module):
         exact = label_of(ts) is self.time
         ts = strip(ts, self.time, f"`{name}`")
         for end in () if exact else ends:
-            gap = lax.stop_gradient(jnp.asarray(end - ts, jnp.result_type(ts)))
+            gap = lax.stop_gradient(jnp.asarray(end - ts))
             near = jnp.abs(gap) <= 4 * jnp.finfo(gap.dtype).eps * jnp.abs(end)
             ts = ts + jnp.where(near & jnp.isfinite(gap), gap, 0)
         return ts

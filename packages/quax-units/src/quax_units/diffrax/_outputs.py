@@ -53,7 +53,11 @@ def bare_event(event: Any, frame: Frame, context: dict[str, Any]) -> Any:
         is_leaf=callable,
     )
     finder = event.root_finder
-    if finder is not None and not is_number(finder.atol) and label_of(finder.atol) is not ONE:
+    if (
+        finder is not None
+        and not is_number(finder.atol)
+        and label_of(finder.atol) is not ONE
+    ):
         finder = replace(finder, atol=frame.duration(finder.atol, "root_finder.atol"))
     return replace(event, cond_fn=conditions, root_finder=finder)
 

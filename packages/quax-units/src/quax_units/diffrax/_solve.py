@@ -11,7 +11,8 @@ import quax
 
 from .. import _trees
 from .._labels import is_quaxified, label_of
-from .._quantity import PintQuantity
+from .._magnitudes import is_value
+from .._registry import PintQuantity
 from ._controllers import bare_adjoint, bare_controller, bare_solver
 from ._frame import Frame, Part
 from ._outputs import Resumable, bare_event, bare_saveat, solution_in_units
@@ -82,7 +83,7 @@ def diffeqsolve(
         "controller_state": controller_state,
         "made_jump": made_jump,
     }
-    marks = lambda x: _trees.is_value(x) or isinstance(x, Resumable | PintQuantity)
+    marks = lambda x: is_value(x) or isinstance(x, Resumable | PintQuantity)
     found = list(filter(marks, jax.tree.leaves((problem, options), is_leaf=marks)))
     if not found and not is_quaxified():
         return diffrax.diffeqsolve(*problem, **options)

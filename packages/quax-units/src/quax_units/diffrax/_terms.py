@@ -95,7 +95,9 @@ class _Field(eqx.Module):
 
     def __call__(self, t: Any, y: Any, args: Any) -> Any:
         what = "the rate that the vector field returns for {}"
-        return _checked(self.fn.whole(), self.frame.attach(t, y, args), self.rates, what)
+        return _checked(
+            self.fn.whole(), self.frame.attach(t, y, args), self.rates, what
+        )
 
 
 class _PotentialGradient(eqx.Module):
@@ -189,7 +191,9 @@ class _Term(diffrax.AbstractTerm):
 
 @quax.quaxify
 def _call_and_split(term: Any, method: str, args: Any, kwargs: Any) -> _trees.Split:
-    leaves, structure = _trees.flatten(quax.lift(getattr(term, method)(*args, **kwargs)))
+    leaves, structure = _trees.flatten(
+        quax.lift(getattr(term, method)(*args, **kwargs))
+    )
     numbers = [eqx.is_array_like(x) for x in leaves]
     labels = [label_or_zero(x) if ok else ONE for x, ok in zip(leaves, numbers)]
     bare = [_trees.split(x).magnitudes for x in leaves]
