@@ -7,6 +7,7 @@ The models, in gpt2.py and llama.py, are ordinary JAX.
 """
 
 import argparse
+import sys
 import zlib
 from pathlib import Path
 
@@ -136,4 +137,5 @@ def parse_arguments(argv=None):
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # A sample can hold anything.
     main(parse_arguments())

@@ -12,15 +12,6 @@ import quax_lora
 from quax_lora import LoraArray, TrainableArray
 
 
-def _quick(fn):
-    """`jit` for a program that runs once, where optimising would take most time."""
-    options = {
-        "xla_backend_optimization_level": 0,
-        "xla_llvm_disable_expensive_passes": True,
-    }
-    return jax.jit(fn, compiler_options=options)
-
-
 def _is_value(x):
     return isinstance(x, quax.Value)
 
@@ -97,7 +88,7 @@ def _matches_dense(fn, model, *args, tolerance=1e-4):
             factored = evaluate(quax.quaxify(fn))
         return factored, evaluate(lambda model, *args: fn(_dense(model), *args))
 
-    (grads, out), (dense_grads, dense_out) = _quick(both)()
+    (grads, out), (dense_grads, dense_out) = jax.jit(both)()
     _close(out, dense_out, tolerance)
     _close(grads, dense_grads, 10 * tolerance)
     assert any(np.any(g) for g in jax.tree.leaves(grads[0]))
@@ -124,12 +115,19 @@ def _helper(fn):
 
 
 normal_fixture = _helper(_normal)
-quick_fixture = _helper(_quick)
 dense_fixture = _helper(_dense)
 close_fixture = _helper(_close)
 trained_fixture = _helper(_trained)
 matches_dense_fixture = _helper(_matches_dense)
 weight_fixture = _helper(_weight)
+
+
+@pytest.fixture(autouse=True)
+def _compile_quickly():
+    """These programs run once, so optimising them would take most of the time."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(scope="session")

@@ -27,7 +27,7 @@ def base(fixtures):
 
 @pytest.fixture
 def edited(fixtures, tmp_path):
-    """A copy of a PEFT adapter with other options, and tensors set or (None) removed."""
+    """A copy of a PEFT adapter with other options and tensors. None removes one."""
 
     def edited(name="plain", tensors=(), **options):
         folder = shutil.copytree(
@@ -112,6 +112,19 @@ def test_tensors_that_do_not_fit(name, tensors, options, message, base, edited):
         load_adapter(base, edited(name, tensors, **options))
 
 
+def test_spare_copies_of_a_bias_are_passed_over(base, edited):
+    prefix = "base_model.model.transformer"
+    tensors = {
+        f"base_model.model.{key}": x for key, x in base.items() if "bias" in key
+    } | {
+        f"{prefix}.ln_f.{name}": i * ONES
+        for i, name in enumerate(["weight", "original_module.bias", "bias"])
+    }
+    folder = edited(tensors=tensors, bias="all", modules_to_save=["ln_f"])
+    merged = quax_lora.merge(load_adapter(base, folder))
+    np.testing.assert_array_equal(merged["transformer.ln_f.bias"], 2 * ONES)
+
+
 def test_wrong_base(base, edited, fixtures):
     others = {
         "is unused": {k: x for k, x in base.items() if ".h.1." not in k},
@@ -176,7 +189,12 @@ def test_config_as_windows_saves_it(encoding, base, edited):
 def test_smallest_config(targets, base, edited):
     folder = edited()
     before = load_adapter(base, folder)
-    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 12, "target_modules": targets}
+    config = {
+        "peft_type": "LORA",
+        "r": 4.0,
+        "lora_alpha": 12,
+        "target_modules": targets,
+    }
     (folder / CONFIG).write_text(json.dumps(config))
     with pytest.raises(AdapterError, match='c_proj.*contradicts. Pass layout="in_out"'):
         load_adapter(base, folder)
@@ -228,6 +246,16 @@ def test_round_trip(options, base, key, trained, tmp_path):
     assert eqx.tree_equal(load_adapter(base, tmp_path / "new/folder"), model)
 
 
+def test_layer_type_outranks_an_embeddings_name(key, tmp_path):
+    base = {"wte": eqx.nn.Linear(3, 4, key=key), "wpe": {"weight": jnp.ones((4, 3))}}
+    save_adapter(quax_lora.loraify(base, rank=1, key=key), tmp_path)
+    keys = set(load_file(tmp_path / TENSORS))
+    assert {
+        "base_model.model.wte.lora_A.weight",
+        "base_model.model.wpe.lora_embedding_A",
+    } < keys
+
+
 def test_rename(key, normal, trained, tmp_path):
     base = {"query": {"kernel": normal(4, 4)}}
     model = trained(quax_lora.loraify(base, rank=2, key=key))
@@ -273,7 +301,7 @@ def test_save_that_stops_at_any_step(
 
         return call
 
-    for stop in itertools.count():
+    for stop in itertools.count():  # noqa: B007
         save_adapter(old, tmp_path)
         calls = itertools.count()
         with monkeypatch.context() as patch:

@@ -59,6 +59,7 @@ def test_targets(options, expected, loraify):
         ({"rank": 0}, "rank must be a positive integer, got 0"),
         ({"rank": 2.0}, "rank must be a positive integer"),
         ({"rank_pattern": {"q": -1}}, "rank must be a positive integer"),
+        ({"key": 0}, "`key` must be a key"),
         ({"alpha": 0}, "alpha must be a non-zero number"),
         ({"dropout": 1.0}, r"`dropout` must be in \[0, 1\)"),
         ({"bias": "some"}, "`bias` must be"),

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import quax
+import quax.testing
 import quax_lora
 from quax_lora import LoraArray
 
@@ -66,10 +67,14 @@ MATRIX = {
 }
 
 
-@pytest.mark.parametrize("dora", [False, True], ids=["lora", "dora"])
 @pytest.mark.parametrize("name", MATRIX)
-def test_matrix(name, dora, weight, normal, matches_dense):
-    matches_dense(MATRIX[name], weight((6, 8), dora=dora), normal(3, 6))
+def test_matrix(name, weight, normal, matches_dense):
+    matches_dense(MATRIX[name], weight((6, 8)), normal(3, 6))
+
+
+def test_matrix_with_dora(weight, normal, matches_dense):
+    every_use = lambda w, x: {name: fn(w, x) for name, fn in MATRIX.items()}
+    matches_dense(every_use, weight((6, 8), dora=True), normal(3, 6))
 
 
 def test_matrix_stored_the_other_way_round(weight, normal, matches_dense):
@@ -106,9 +111,9 @@ STACKED = {
 
 
 @pytest.mark.parametrize("dora", [False, True], ids=["lora", "dora"])
-@pytest.mark.parametrize("name", STACKED)
-def test_stacked(name, dora, weight, normal, matches_dense):
-    matches_dense(STACKED[name], weight((4, 6, 6), 1, 0, dora=dora), normal(3, 6))
+def test_stacked(dora, weight, normal, matches_dense):
+    every_use = lambda w, x: {name: fn(w, x) for name, fn in STACKED.items()}
+    matches_dense(every_use, weight((4, 6, 6), 1, 0, dora=dora), normal(3, 6))
 
 
 def test_stacked_layers_scan_outside_quaxify(weight, normal, dense, close):
@@ -181,6 +186,15 @@ def test_convolution(name, dora, weight, normal, matches_dense):
 def test_cast(dtype, weight, normal, matches_dense):
     fn = lambda w, x: (x.astype(dtype) @ w.astype(dtype), w.astype(dtype)[IDS])
     matches_dense(fn, weight((6, 8)), normal(3, 6), tolerance=2e-2)
+
+
+def test_cast_to_eight_bits_rounds_the_sum(weight, dense, close):
+    fn = lambda w: w.astype(jnp.float8_e4m3fn).astype(jnp.float32)
+    close(quax.quaxify(fn)(weight((6, 8))), fn(dense(weight((6, 8)))), 0)
+
+
+def test_passes_the_checks_of_any_value(weight):
+    quax.testing.check_value(weight((6, 8)), [use])
 
 
 def test_small_multiple_does_not_overflow_in_float16():

@@ -115,7 +115,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("name", ADAPTERS)
-def test_adapter(name, fixtures, gpt2_forward, close, tmp_path, quick):
+def test_adapter(name, fixtures, gpt2_forward, close, tmp_path):
     folder = fixtures / name / "adapter"
     expected = load_file(fixtures / name / "expected.safetensors")
     theirs = load_file(folder / "adapter_model.safetensors")
@@ -131,12 +131,14 @@ def test_adapter(name, fixtures, gpt2_forward, close, tmp_path, quick):
     for form, convert in FORMS.items():
         base, back = convert(load_base(fixtures, name))
         model = quax_lora.load_adapter(base, folder)
-        merged = quick(lambda model, back=back: back(quax_lora.merge(model)))(model)
+        merged = jax.jit(lambda model, back=back: back(quax_lora.merge(model)))(model)
         for key in filter(lambda key: key.startswith("merged."), expected):
             close(merged[key.removeprefix("merged.")], expected[key], 2e-6)
         if form in ("flat", "equinox", "nnx"):
             with quax.strict():
-                out = quick(quax.quaxify(lambda m, back=back: forward(back(m))))(model)
+                out = jax.jit(quax.quaxify(lambda m, back=back: forward(back(m))))(
+                    model
+                )
             close(out, logits, 1e-5)
 
         quax_lora.save_adapter(model, tmp_path)

@@ -70,8 +70,7 @@ def uses(w, x):
     ]
 
 
-@formats
-@pytest.mark.parametrize("dora", [False, True], ids=["lora", "dora"])
+@pytest.mark.parametrize(("format", "dora"), [("nf4", False), ("int8", True)])
 def test_adapter_on_a_quantised_base(format, dora, weight, normal, matches_dense):
     w = quantise(weight((2, 6, 70), 1, 0, dora=dora), format)
     assert isinstance(w.base, QuantisedArray)

@@ -34,10 +34,10 @@ def sharded(key, normal, trained):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_factors_follow_the_weight(axis_type, sharded, tmp_path):
-    w = sharded(make_mesh(axis_type), "dora")
-    quax_lora.save_adapter({"kernel": w}, tmp_path)
-    loaded = quax_lora.load_adapter({"kernel": w.base}, tmp_path)["kernel"]
-    for w in w, loaded:
+    fresh = sharded(make_mesh(axis_type), "dora")
+    quax_lora.save_adapter({"kernel": fresh}, tmp_path)
+    loaded = quax_lora.load_adapter({"kernel": fresh.base}, tmp_path)["kernel"]
+    for w in (fresh, loaded):
         shards = [x.addressable_shards[0].data.shape for x in (w.a, w.b, w.magnitude)]
         assert shards == [(4, 2), (2, 128), (128,)]
         assert quax_lora.merge(w).sharding.is_equivalent_to(w.base.sharding, 2)

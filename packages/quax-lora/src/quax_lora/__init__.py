@@ -1,5 +1,7 @@
 """Low-rank adaptation of any JAX model."""
 
+import quax_core as _quax_core  # noqa: F401
+
 from . import _rules as _rules
 from ._array import LoraArray
 from ._dropout import with_dropout

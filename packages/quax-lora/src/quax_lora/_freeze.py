@@ -72,7 +72,7 @@ def _no_step(x: Any) -> Any:
 
 
 def _adapter(model: Any) -> Any:
-    """The adapter, out of any NNX Variables: `nnx.Optimizer` needs those to be arrays."""
+    """The adapter without NNX's Variables, in which `nnx.Optimizer` wants arrays."""
 
     def is_variable(x: Any) -> bool:
         return "flax.Variable" in library_classes(x)

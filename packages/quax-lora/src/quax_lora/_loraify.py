@@ -18,7 +18,6 @@ from ._layout import (
     check_layout,
     layout_of,
     of_layer,
-    of_name,
     stated,
 )
 from ._patterns import (
@@ -101,6 +100,8 @@ def loraify(
             raise ValueError(f"An alpha must be a non-zero number, got {value!r}.")
     if bias not in ("none", "lora_only", "all"):
         raise ValueError(f'`bias` must be "none", "lora_only" or "all", got {bias!r}.')
+    if not hasattr(key, "dtype"):
+        raise TypeError(f"`key` must be a key such as jax.random.key(0), got {key!r}.")
 
     tree = Model(model)
     check_layout(layout, tree)
@@ -193,10 +194,12 @@ def _targets(
 
 def is_hidden_linear(site: Site, layout: LayoutOption) -> bool:
     """Whether `all-linear` selects a weight: a linear layer that is not the head."""
-    if _transformers.is_head(site.module) or _transformers.is_embedding(site.module):
-        return False
-    known = stated(site, layout) or of_layer(site) or of_name(site)
-    return known is None or known.kind == "linear"
+    known = stated(site, layout) or of_layer(site)
+    return not (
+        _transformers.is_head(site.module)
+        or _transformers.is_embedding(site.module, site)
+        or (known is not None and known.kind != "linear")
+    )
 
 
 def _initial_factors(

@@ -1,6 +1,7 @@
 """What the names in Hugging Face's checkpoints tell that their arrays do not."""
 
-from ._sites import Model
+from ._layout import of_layer, of_name
+from ._sites import Model, Site
 
 _EMBEDDINGS = {
     "embed_in",
@@ -8,7 +9,6 @@ _EMBEDDINGS = {
     "embed_tokens",
     "position_embeddings",
     "relative_attention_bias",
-    "shared",
     "token_embedding",
     "position_embedding",
     "token_type_embeddings",
@@ -19,7 +19,10 @@ _EMBEDDINGS = {
 _HEADS = {"classifier", "embed_out", "lm_head", "score"}
 
 
-def is_embedding(module: str) -> bool:
+def is_embedding(module: str, site: Site) -> bool:
+    """Whether a weight is an embedding: by its layer, or else by its module's name."""
+    if known := of_layer(site) or of_name(site):
+        return known.kind == "embedding"
     return module.rpartition(".")[2] in _EMBEDDINGS
 
 

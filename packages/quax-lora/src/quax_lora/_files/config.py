@@ -127,7 +127,9 @@ def read_config(path: Path) -> Config:
     """Parse a config, refusing any option that would change the mathematics."""
     try:
         # Given bytes, json copes with a BOM and with UTF-16.
-        given = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        given = json.loads(
+            path.read_bytes(), object_pairs_hook=_without_repeats, parse_float=_number
+        )
     except ValueError as error:
         raise AdapterError(
             f"{path} is not valid JSON ({error}). Mend it, and save it as UTF-8."
@@ -171,6 +173,12 @@ def _is_default(key: str, value: Any) -> bool:
     if value == {} and key.endswith("_config"):
         return key in ("loftq_config", "megatron_config")
     return not value
+
+
+def _number(text: str) -> float:
+    """Some tools write a rank as `8.0`."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

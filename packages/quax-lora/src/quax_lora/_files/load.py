@@ -1,6 +1,7 @@
 """Loading an adapter onto its base."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -111,7 +112,7 @@ class _Loader:
         for key, tensor in self.tensors.items():
             if ending := next((e for e in _ENDINGS if key.endswith(f".{e}")), None):
                 self.add_factor(updates, key, ending)
-            else:
+            elif not self.is_spare_bias(key):
                 whole[key] = tensor
         self.check_complete(updates)
 
@@ -139,6 +140,12 @@ class _Loader:
                     key = ".base_layer.".join(key.rsplit(".", 1))
                 raise self.missing(PREFIX + key, option)
         return changes
+
+    def is_spare_bias(self, key: str) -> bool:
+        """With `bias="all"`, PEFT writes each bias in `modules_to_save` thrice."""
+        used = re.sub(r"\.(modules_to_save|original_module)\.", ".", key)
+        spare = used != key and used in self.tensors
+        return spare and self.config.bias == "all" and self.config.saves(used)
 
     def add_factor(self, updates: dict[Site, Update], key: str, ending: str) -> None:
         module = key.removesuffix(f".{ending}")
@@ -196,7 +203,7 @@ class _Loader:
             if not linear_only or (
                 len(site.shape) == 2 and is_hidden_linear(site, None)
             ):
-                embeds = _transformers.is_embedding(module)
+                embeds = _transformers.is_embedding(module, site)
                 raise self.missing(
                     Update(module, site, 0, embeds).key("a"), "target_modules"
                 )
@@ -277,9 +284,8 @@ class _Loader:
         self, key: str, value: np.ndarray, site: Site, updates: dict[Site, Update]
     ) -> None:
         """PEFT stores embeddings and heads beside their updates. They must be ours."""
-        named = _transformers.is_embedding(site.module) or _transformers.is_head(
-            site.parent
-        )
+        is_table = _transformers.is_embedding(site.module, site)
+        named = is_table or _transformers.is_head(site.parent)
         if not (named or (site in updates and ".base_layer." in key)):
             raise self.error(
                 f'{PREFIX}{key} is unused: neither "bias" nor "modules_to_save" in '

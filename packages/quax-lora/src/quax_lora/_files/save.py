@@ -143,7 +143,7 @@ def _factors(module: str, site: Site, layout: Layout) -> dict[str, np.ndarray]:
         if array is not None
     }
     keys = EMBEDDING_KEYS if layout.kind == "embedding" else LINEAR_KEYS
-    if layout in (IN_OUT, OUT_IN) and _transformers.is_embedding(module):
+    if layout in (IN_OUT, OUT_IN) and _transformers.is_embedding(module, site):
         # PEFT would ignore a linear layer's keys on an embedding.
         keys = EMBEDDING_KEYS
         if layout == OUT_IN and w.magnitude is not None:
@@ -187,7 +187,7 @@ def _config(
         roles_of(site.leaf) == "io"
         for name, site in adapted.items()
         if site.name == "weight" and site.leaf.kind == "linear"
-        if not _transformers.is_embedding(name)
+        if not _transformers.is_embedding(name, site)
     ]
     return {
         "peft_type": "LORA",

@@ -1,6 +1,7 @@
 """Casts, multiples and placement of a LoraArray."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -29,7 +30,9 @@ def cast(w: LoraArray, **params: Any) -> Any:
     """Cast the base. The factors keep their precision, as they are what trains."""
     dtype = params["new_dtype"]
     was_complex = jnp.issubdtype(aval_of(w.base).dtype, jnp.complexfloating)
-    if not jnp.issubdtype(dtype, jnp.complexfloating if was_complex else jnp.inexact):
+    family = jnp.complexfloating if was_complex else jnp.inexact
+    # Rounding to 8 bits is coarse enough to be the point, so it must be of the sum.
+    if not jnp.issubdtype(dtype, family) or jnp.dtype(dtype).itemsize == 1:
         return NotImplemented
     # DoRA's norm is that of the weight before it is rounded.
     return replace(resolve(w), base=bind(lax.convert_element_type_p, params, w.base))
@@ -98,7 +101,15 @@ def _place_dora(name: str) -> None:
     def place(w: LoraArray, **params: Any) -> Any:
         if w.magnitude is None:
             return NotImplemented
-        return bind(primitive, params, resolve(w))
+        # JAX 0.10 binds `reshard` under a mesh whose axes are all automatic.
+        mesh = aval_of(w.base).sharding.mesh
+        with (
+            jax.sharding.use_abstract_mesh(mesh)
+            if mesh.explicit_axes
+            else nullcontext()
+        ):
+            w = resolve(w)
+        return bind(primitive, params, w)
 
 
 _place_dora("sharding_constraint")
