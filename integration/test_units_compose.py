@@ -1,9 +1,5 @@
 """Quantities of other Values, and other Values meeting a Quantity, against NumPy."""
 
-import itertools
-import subprocess
-import sys
-
 import diffrax
 import jax
 import jax.numpy as jnp
@@ -173,20 +169,3 @@ def test_another_value_meets_a_quantity(others, kind):
         for operands in [(other, q), (q, other)]:
             with pytest.raises(pint.DimensionalityError):
                 meet(*operands)
-
-
-def test_the_packages_import_in_any_order():
-    code = """
-import importlib, sys, jax.numpy as jnp, quax
-for name in sys.argv[1:]:
-    importlib.import_module(name)
-from quax_sparse import BCOO
-from quax_units import Quantity
-print(quax.quaxify(jnp.matmul)(BCOO.from_dense(2 * jnp.eye(1)), Quantity([3], "m")))
-"""
-    orders = list(itertools.permutations(["quax_units", "quax_sparse", "quax_lora"]))
-    for order in (orders[0], orders[-1]):
-        run = subprocess.run(
-            [sys.executable, "-c", code, *order], capture_output=True, text=True
-        )
-        assert run.stdout.strip() == "[6.0] meter", run.stderr

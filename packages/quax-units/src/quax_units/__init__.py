@@ -7,6 +7,8 @@ when first used.
 import importlib
 from types import ModuleType
 
+import quax_core as _quax_core  # noqa: F401
+
 from . import _rules  # noqa: F401
 from ._derivatives import grad, hessian, jacfwd, jacrev, value_and_grad
 from ._labels import convert, magnitude
