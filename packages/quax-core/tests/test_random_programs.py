@@ -3,6 +3,7 @@
 Set QUAX_PROGRAMS to run more of them, and QUAX_FIRST_PROGRAM to start elsewhere.
 """
 
+import contextlib
 import os
 import random
 
@@ -137,15 +138,13 @@ KINDS = [
 ]
 
 
-@pytest.mark.unchecked_leaks
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
-def test_random_program(seed):
+def draw(seed):
+    """A way to measure a random program on random Values, and that program."""
     generator = Generator(seed)
     choose = generator.random.choice
     mode = choose(["value", "jvp", "grad", "grad", "vmap of grad"])
     program = generator.program(3, forward=mode == "jvp", reverse="grad" in mode)
     args = tuple(jax.tree.map(lambda x: x / 2, choose(KINDS)(seed + i)) for i in (0, 7))
-    wrap = choose([lambda f: f, jax.jit])
 
     def measure(f):
         if mode == "value":
@@ -157,10 +156,19 @@ def test_random_program(seed):
             return gradient(args)
         return jax.vmap(gradient)(jax.tree.map(lambda x: jnp.stack([x, -x]), args))
 
-    ours = wrap(lambda xs: dense(quax.quaxify(program)(*xs)))
-    try:
-        theirs = measure(jax.jit(lambda xs: program(*dense(xs))))
-        assert_close(measure(ours), theirs, 2e-3)
-    finally:
-        if seed % 50 == 49:
-            jax.clear_caches()
+    return measure, program, choose([lambda f: f, jax.jit])
+
+
+@pytest.mark.unchecked_leaks
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
+def test_random_program(seed):
+    if seed % 50 == 49:
+        jax.clear_caches()
+    # JAX itself fails on a few nests of vmap and custom_jvp; those are drawn again.
+    for attempt in range(3):
+        measure, program, wrap = draw(seed + attempt * 10**6)
+        with contextlib.suppress(TypeError, ValueError, AssertionError):
+            theirs = measure(jax.jit(lambda xs, f=program: f(*dense(xs))))
+            break
+    ours = measure(wrap(lambda xs: dense(quax.quaxify(program)(*xs))))
+    assert_close(ours, theirs, 2e-3)

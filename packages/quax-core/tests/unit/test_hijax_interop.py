@@ -178,7 +178,7 @@ def test_gradient_has_inverted_units(fn):
 def test_gradient_through_checkpoint():
     fn = quax.quaxify(jax.checkpoint(lambda x: x * x))
     gradient = jax.grad(lambda x: fn(x).array.sum())
-    if jax.__version_info__ < (0, 11):
+    if jax.__version_info__ < (0, 12):
         with pytest.raises(ValueError, match="Expected cotangent type"):
             gradient(METRES)
     else:

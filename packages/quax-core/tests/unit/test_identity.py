@@ -150,6 +150,22 @@ def test_shard_map_closes_over_a_value_and_keeps_a_whole_one():
         assert_matches_dense(fn, low_rank(size=4), M, transform=jax.jit)
 
 
+@pytest.mark.unchecked_leaks
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda m: lax.fori_loop(0, 2, lambda _, c: c + m, jnp.zeros_like(m)),
+        lambda m: jax.reshard(m, P(None, "y")),
+        lambda m: jax.shard_map(lambda rows: rows * rows, out_specs=P("x"))(m),
+    ],
+)
+def test_shardings_in_types(fn):
+    with jax.set_mesh(jax.make_mesh((2, 2), ("x", "y"), (AxisType.Explicit,) * 2)):
+        value = Sealed(jax.device_put(M, P("x")))
+        assert_matches_dense(lambda m: fn(m).sum(), value)
+        assert_matches_dense(jax.grad(lambda m: fn(m).sum()), value)
+
+
 @EAGER_AND_JIT
 def test_shard_map_outside(wrap):
     body = lambda x: lax.psum(lax.fori_loop(0, 2, lambda _, c: c * x, x), "x")

@@ -91,23 +91,19 @@ def shard_map(
             shards = list(map(_varying_as, build(inputs, leaves), shard_avals))
             outs, out_avals = run(scope, flat, shards, shard_avals)
             tree, out_specs = returned
-            whole_avals = tuple(
-                aval and _compat.unshard_aval(mesh, check, spec, aval)
-                for spec, aval in zip(out_specs, out_avals)
-            )
-            outs, forms, out_specs = _cross(
-                outs, out_avals, out_specs, mesh, whole=True
-            )
-        outs = _compat.flat_tree(outs).with_aux((tree, forms, whole_avals))
-        return outs.with_aux(out_specs)
+            leaves_out, forms, specs = _cross(outs, out_avals, out_specs, mesh, True)
+        shards_out = tuple(zip(out_specs, out_avals))
+        flat_out = _compat.flat_tree(leaves_out).with_aux((tree, forms, shards_out))
+        return flat_out.with_aux(specs)
 
-    outs, (tree, forms, out_avals) = primitive.bind(
+    outs, (tree, forms, shards_out) = primitive.bind(
         *leaves,
         subfuns=(body,),
         in_specs=specs,
         debug_info=debug_info.with_unknown_names(),
         **params,
     ).unpack_aux()
+    out_avals = [a and _compat.unshard_aval(mesh, check, s, a) for s, a in shards_out]
     return build(forms, list(outs)), out_avals, tree
 
 

@@ -39,8 +39,11 @@ class Dimension:
 
 
 kilograms = Dimension("kg")
+"""Mass."""
 meters = Dimension("m")
+"""Length."""
 seconds = Dimension("s")
+"""Time."""
 
 Units = Mapping[Dimension, float]
 

@@ -1,0 +1,157 @@
+"""The cost of `quaxify` itself, beside plain JAX and beside PyPI's quax.
+
+PyPI's quax cannot share an environment with ours. Give the interpreter of one that
+has it as `--pypi-python`; it runs the first three measurements against its own plain
+JAX.
+"""
+
+import argparse
+import gc
+import json
+import subprocess
+import time
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from timing import race, report
+
+import quax
+
+
+class Wrapped(quax.ArrayValue):
+    array: jax.Array
+
+    def aval(self):
+        return jax.typeof(self.array)
+
+    def materialise(self):
+        return self.array
+
+
+class Other(Wrapped):
+    pass
+
+
+@quax.register(lax.add_p)
+def _(x: Wrapped, y: Wrapped):
+    return Wrapped(lax.add(x.array, y.array))
+
+
+@quax.register(lax.dot_general_p)
+def _(x: Wrapped, y: Wrapped, **params):
+    return Wrapped(lax.dot_general_p.bind(x.array, y.array, **params))
+
+
+X = jnp.ones(8)
+V = Wrapped(X)
+
+
+def additions(count):
+    def fn(a, b):
+        for _ in range(count):
+            a = a + b
+        return a
+
+    return fn
+
+
+def tracing(fn, *args):
+    return lambda: jax.make_jaxpr(lambda *xs: fn(*xs))(*args) and None
+
+
+def ratio(ours, plain, **options):
+    times = race({"ours": ours, "plain": plain}, **options)
+    return times["ours"] / times["plain"]
+
+
+def overheads():
+    fn = additions(1000)
+    ours = quax.quaxify(fn)
+    warm, warm_plain = jax.jit(quax.quaxify(additions(1))), jax.jit(additions(1))
+    return [
+        ratio(tracing(ours, V, V), tracing(fn, X, X), rounds=10),
+        ratio(lambda: ours(V, V), lambda: fn(X, X)),
+        ratio(lambda: warm(V, V).array, lambda: warm_plain(X, X), rounds=30),
+    ]
+
+
+def compiled_costs():
+    def program(w, x):
+        return lax.scan(lambda c, _: (w @ c + x, None), x, length=5)[0]
+
+    w = jnp.ones((256, 256))
+    ours = jax.jit(quax.quaxify(program)).lower(Wrapped(w), Wrapped(w)).compile()
+    plain = jax.jit(program).lower(w, w).compile()
+    flops = [c.cost_analysis()["flops"] for c in (ours, plain)]
+    memory = [c.memory_analysis().temp_size_in_bytes for c in (ours, plain)]
+    report("compiled FLOPs / hand-written", flops[0] / flops[1], 1)
+    report("compiled temporaries / hand-written", memory[0] / memory[1], 1)
+
+
+def nested(depth):
+    """Loops of which every carry starts as one wrapper and comes back as another."""
+
+    def level(depth, start, step):
+        if not depth:
+            return step + step
+        return lax.fori_loop(0, 2, lambda _, c: level(depth - 1, start, step), start)
+
+    return tracing(quax.quaxify(lambda *xs: level(depth, *xs)), Other(X), V)
+
+
+def scaling():
+    long, short = (tracing(quax.quaxify(additions(n)), V, V) for n in (10_000, 1000))
+    report(
+        "trace time per operation, 10,000 / 1,000", ratio(long, short, rounds=3) / 10
+    )
+    report(
+        "trace time per loop, six deep / three deep", ratio(nested(6), nested(3)) / 2
+    )
+
+
+def memory_growth():
+    fn = quax.quaxify(lambda a, b, k: lax.cond(True, jnp.add, jnp.add, a, b) * k)
+
+    def held_after(calls):
+        for i in range(calls):
+            fn(V, V, time.time() + i)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    held_after(10)
+    tracemalloc.start()
+    before, after = held_after(100), held_after(10_000)
+    tracemalloc.stop()
+    print(f"  Python memory gained over 10,000 eager calls: {after - before:,} bytes")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pypi-python", help="an interpreter that has PyPI's quax")
+    parser.add_argument("--json", action="store_true", help="print only the overheads")
+    options = parser.parse_args()
+    if options.json:
+        print(json.dumps(overheads()))
+        return
+    notes = [""] * 3
+    if options.pypi_python:
+        command = [options.pypi_python, __file__, "--json"]
+        theirs = json.loads(subprocess.check_output(command))
+        notes = [f"PyPI's quax: {x:.2f}x" for x in theirs]
+    print(f"Core, on jax {jax.__version__}")
+    labels = (
+        "tracing 1,000 x a + b",
+        "eager a + b inside quaxify",
+        "warm jit(quaxify(f))",
+    )
+    for label, ours, target, note in zip(labels, overheads(), (2.2, 9, 1.4), notes):
+        report(f"{label} / plain JAX", ours, target, note)
+    compiled_costs()
+    scaling()
+    memory_growth()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,206 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["nox[uv]>=2025.5"]
+# ///
+"""Everything that can be run here: `python noxfile.py --list`.
+
+Needs only Python and pip. Without nox, it installs nox under `.nox/` and starts again.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+
+
+def interpreter(environment):
+    return Path(environment, "Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+def bootstrap():
+    environment = (
+        ROOT / ".nox" / f"nox-{sys.version_info.major}.{sys.version_info.minor}"
+    )
+    python, ready = interpreter(environment), environment / "ready"
+    if not ready.exists():
+        print("Installing nox and uv under .nox/ ...", flush=True)
+        venv.create(environment, with_pip=True, clear=True)
+        subprocess.run(
+            [python, "-m", "pip", "install", "-q", "nox[uv]>=2025.5"], check=True
+        )
+        ready.touch()
+    sys.exit(subprocess.run([python, __file__, *sys.argv[1:]]).returncode)
+
+
+try:
+    import nox
+    import uv
+except ImportError:
+    bootstrap()
+
+UV = uv.find_uv_bin()
+nox.options.default_venv_backend = "uv"
+nox.options.reuse_venv = "yes"
+nox.options.error_on_missing_interpreters = True
+nox.options.sessions = ["tests", "lint"]
+
+
+def sync(session, *groups):
+    """Install the locked workspace and these dependency groups."""
+    location = session.virtualenv.location
+    session.run_install(
+        *(
+            UV,
+            "sync",
+            "--quiet",
+            "--locked",
+            "--no-default-groups",
+            f"--python={location}",
+        ),
+        *(f"--group={group}" for group in groups),
+        env={"UV_PROJECT_ENVIRONMENT": location},
+        external=True,
+    )
+
+
+def side_environment(session, name, *requirements):
+    """The interpreter of an environment that must stay apart from the session's."""
+    folder = Path(session.virtualenv.location).parent / name
+    python = interpreter(folder)
+    if not python.exists():
+        session.run("python", "-m", "venv", folder)
+    session.run(python, "-m", "pip", "install", "-q", *requirements, external=True)
+    return str(python)
+
+
+def run_tests(session):
+    session.run("python", "-c", "import jax; print('jax', jax.__version__)")
+    session.run(
+        "pytest", "-q", "--numprocesses=auto", "--maxprocesses=4", *session.posargs
+    )
+
+
+@nox.session
+def demo(session):
+    """Run the three example jobs at a small size."""
+    sync(session, "examples")
+    for program, *arguments in (
+        ["orbit.py"],
+        ["finetune.py"],
+        ["sparse_solve.py", "--grid=100"],
+    ):
+        session.run("python", f"docs/examples/{program}", *arguments)
+
+
+@nox.session
+def tests(session):
+    """Run the test suite. Choose an interpreter with `--force-python 3.12`."""
+    sync(session, "test")
+    run_tests(session)
+
+
+@nox.session(name="tests-jax-0.11", python="3.12")
+def tests_between(session):
+    """Run the test suite on the JAX release between the two that are locked."""
+    sync(session, "test")
+    session.install("--quiet", "jax==0.11.*", "jaxlib==0.11.*", "flax")
+    run_tests(session)
+
+
+@nox.session(python="3.12")
+def lint(session):
+    """Run ruff on all code, and pyright on the source."""
+    sync(session, "lint")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("pyright", "--pythonpath", interpreter(session.virtualenv.location))
+
+
+@nox.session
+def docs(session):
+    """Build the manual into site/, failing on any warning."""
+    sync(session, "docs")
+    session.run("zensical", "build", "--clean", "--strict")
+
+
+PEFT = "torch==2.13.0", "peft==0.22.0", "transformers==5.27.1"
+
+
+@nox.session(python="3.12")
+def bench(session):
+    """Print every speed and memory ratio. Name some: `-- core units sparse lora`."""
+    sync(session, "test")
+    for name in session.posargs or ("core", "units", "sparse", "lora"):
+        options = []
+        if name == "core":
+            version = "import jax; print(jax.__version__)"
+            jax = "jax==" + session.run("python", "-c", version, silent=True).strip()
+            python = side_environment(session, "pypi-quax", "quax==0.4.6", jax)
+            options = ["--pypi-python", python]
+        elif name == "lora" and (python := interpreter(ROOT / ".nox/torch")).exists():
+            options = ["--peft-python", python]
+        session.run("python", f"integration/benchmarks/bench_{name}.py", *options)
+
+
+@nox.session(python="3.11")
+def peft(session):
+    """Trade adapters with real PEFT. Installs torch, which `bench` then uses too."""
+    sync(session, "test")
+    python = side_environment(session, "torch", *PEFT)
+    session.run(
+        "pytest", "integration/peft", *session.posargs, env={"PEFT_PYTHON": python}
+    )
+
+
+JOBS = {
+    "units": ("[diffrax]", ["orbit.py"]),
+    "sparse": ("", ["sparse_solve.py", "--grid=30"]),
+    "lora": ("[optax]", ["finetune.py"]),
+}
+
+
+@nox.session
+@nox.parametrize("source", ["wheels", "git"])
+@nox.parametrize("installer", ["pip", "uv"])
+def install(session, installer, source):
+    """Install each package with core alone, outside the checkout, and run its job."""
+    with tempfile.TemporaryDirectory() as scratch, session.chdir(scratch):
+        shutil.copytree(ROOT / "docs/examples", "examples")
+        if source == "wheels":
+            build = "build", "-q", "--all-packages", "--wheel", "--project", ROOT
+            session.run(UV, *build, "--out-dir", Path(scratch, "wheels"), external=True)
+
+        def requirement(name, extras=""):
+            if source == "wheels":
+                (wheel,) = Path(scratch).glob(f"wheels/quax_{name}-*.whl")
+                return f"{wheel}{extras}"
+            folder = f"subdirectory=packages/quax-{name}"
+            return f"quax-{name}{extras} @ git+{ROOT.as_uri()}#{folder}"
+
+        for name, (extras, (program, *arguments)) in JOBS.items():
+            python = interpreter(Path(scratch, name))
+            wanted = [requirement(name, extras)]
+            # From a git URL, uv finds core by itself.
+            if (installer, source) != ("uv", "git"):
+                wanted.append(requirement("core"))
+            wanted += ["tqdm"] if name == "lora" else []
+            if installer == "pip":
+                session.run("python", "-m", "venv", name)
+                command = python, "-m", "pip", "install", "-q", "--no-compile"
+            else:
+                session.run("python", "-m", "venv", "--without-pip", name)
+                command = UV, "pip", "install", "-q", "--python", python
+            session.run(*command, *wanted, external=True)
+            session.run(
+                python, ROOT / "integration/packaging/alone.py", name, external=True
+            )
+            session.run(python, f"examples/{program}", *arguments, external=True)
+
+
+if __name__ == "__main__":
+    nox.main()
