@@ -75,14 +75,12 @@ def main():
         x, seconds = timed(lambda: sparse_solve(a, b))
 
     matrix = a.to_scipy()
-    (expected, _), scipy_seconds = timed(
+    (expected, _), elapsed = timed(
         lambda: scipy.sparse.linalg.cg(matrix, b, rtol=TOLERANCE)
     )
     residual = lambda x: np.linalg.norm(matrix @ np.asarray(x) - b) / np.linalg.norm(b)
     print(f"  JAX's cg:   {seconds:.3f} s, relative residual {residual(x):.1e}")
-    print(
-        f"  scipy's cg: {scipy_seconds:.3f} s, relative residual {residual(expected):.1e}"
-    )
+    print(f"  scipy's cg: {elapsed:.3f} s, relative residual {residual(expected):.1e}")
     difference = np.linalg.norm(x - expected) / np.linalg.norm(expected)
     print(f"  the solutions differ by {difference:.1e}, relatively")
     if not residual(x) < 1e-6:

@@ -36,7 +36,7 @@ def uniform(scale, rng):
 
 
 def power_law(scale, rng):
-    """1,500,000 entries in 100,000 rows; the k-th longest row's length goes as k^-0.8."""
+    """1,500,000 entries in 100,000 rows; the k-th longest goes as k^-0.8."""
     n = round(100_000 * scale)
     weights = rng.permutation(np.arange(1.0, n + 1) ** -0.8)
     lengths = rng.multinomial(15 * n, weights / weights.sum())
@@ -61,7 +61,7 @@ def compiled(fn, *args):
 
 
 def compare(contenders, rounds):
-    """Each contender's time over the first's, whose time and answer are the standard."""
+    """Each contender's time over the first's, whose answer is the standard."""
     (standard, reference), *others = contenders.items()
     expected = reference()
     for name, fn in others:

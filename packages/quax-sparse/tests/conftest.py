@@ -46,21 +46,16 @@ def random_pair(rng, shape, *, n_batch=0, n_dense=0, dtype=np.float32, nse=None)
     return array, expected
 
 
-def quick_jit(fn):
-    """`jax.jit`, without the optimisations that take most of a small test's time."""
-    return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})
-
-
 def evaluate(fn, kind, *args):
     """`fn` under `quaxify` and `strict`, with the indices planned, known or traced."""
     is_sparse = lambda x: isinstance(x, BCOO)
     with quax.strict():
         if kind == "traced":
-            return quick_jit(quax.quaxify(fn))(*args)
+            return jax.jit(quax.quaxify(fn))(*args)
         if kind == "planned":
             args = [x.plan() if is_sparse(x) else x for x in args]
-            return quick_jit(quax.quaxify(fn))(*args)
-        return quick_jit(lambda: quax.quaxify(fn)(*args))()
+            return jax.jit(quax.quaxify(fn))(*args)
+        return jax.jit(lambda: quax.quaxify(fn)(*args))()
 
 
 def densify(x):
@@ -79,9 +74,16 @@ def densify(x):
 @pytest.fixture(scope="session")
 def tools():
     """The helpers above, which `--import-mode=importlib` keeps tests from importing."""
-    return types.SimpleNamespace(
-        pair=random_pair, jit=quick_jit, evaluate=evaluate, densify=densify
-    )
+    return types.SimpleNamespace(pair=random_pair, evaluate=evaluate, densify=densify)
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation():
+    """Optimising takes most of a small test's time. The benchmark checks that path."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture

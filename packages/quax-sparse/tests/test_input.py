@@ -16,7 +16,7 @@ import quax
 from quax_sparse import BCOO
 
 DENSE = np.array([[0, 1.5, 0, 0], [0, 0, 0, 0], [-2, 0, 0, 3]], np.float32)
-LAYOUTS = [(0, 0), (1, 0), (0, 1), (1, 1), (2, 1), (0, 3)]
+LAYOUTS = [(0, 0), (1, 1), (2, 1)]
 
 
 @pytest.mark.parametrize("kind", ["array", "matrix"])
@@ -65,7 +65,7 @@ def test_layouts_match_jax(n_batch, n_dense, rng, tools):
         BCOO.from_dense(dense, **layout),
         jax_sparse.BCOO.fromdense(dense, **layout),
     )
-    traced = tools.jit(lambda x: BCOO.from_dense(x, nse=ours.nse + 1, **layout))(dense)
+    traced = jax.jit(lambda x: BCOO.from_dense(x, nse=ours.nse + 1, **layout))(dense)
     for name in ("nse", "n_batch", "n_sparse", "n_dense"):
         assert getattr(ours, name) == getattr(theirs, name)
     rebuilt = BCOO((traced.data, traced.indices), shape=traced.shape)

@@ -46,7 +46,7 @@ def test_products_and_gradients(dense, rng, tools):
         gradient = jax.grad(lambda a: y[:, 0] @ (a @ x[:, 0]) + (y * (a @ x)).sum())(a)
         return a @ x[:, 0], a.T @ y[:, 0], a @ x, y.T @ a, gradient
 
-    *got, gradient = tools.jit(products)(a)
+    *got, gradient = jax.jit(products)(a)
     for result, want in zip(
         got, [dense @ x[:, 0], y[:, 0] @ dense, dense @ x, y.T @ dense]
     ):
@@ -64,7 +64,7 @@ def test_infinity_stays_in_its_rows(dense, tools):
     )
     matrix, a = scipy.sparse.csr_array(dense), BCOO.from_dense(dense, nse=dense.size)
     for a in (a, a.plan()):  # noqa: B020
-        got = tools.jit(lambda a: (a @ x, y @ a, (a * x).sum(1)))(a)
+        got = jax.jit(lambda a: (a @ x, y @ a, (a * x).sum(1)))(a)
         for result, want in zip(got, [matrix @ x, y @ matrix, matrix @ x]):
             assert_array_equal(result, want)
 
@@ -86,7 +86,7 @@ def test_holes_are_never_read(rng, large_kernels, tools):
         jnp.sin(a),
         a * x,
     ]
-    for got, want in zip(tools.jit(quax.quaxify(fn))(spoilt), fn(dense)):
+    for got, want in zip(jax.jit(quax.quaxify(fn))(spoilt), fn(dense)):
         assert_allclose(tools.densify(got), want, rtol=1e-6)
     assert_array_equal(spoilt.to_scipy().toarray(), dense)
     assert_array_equal(spoilt.with_data(2 * spoilt.data).todense(), 2 * dense)
@@ -115,7 +115,7 @@ def test_planned_sums_and_products_have_exactly_the_needed_entries(dense, tools)
     other = np.roll(dense, 1, axis=1)
     a, b = (BCOO.from_dense(x).plan() for x in (dense, other))
     fn = lambda a, b: (a + b, a * b, a @ b.T)
-    for got, want in zip(tools.jit(quax.quaxify(fn))(a, b), fn(dense, other)):
+    for got, want in zip(jax.jit(quax.quaxify(fn))(a, b), fn(dense, other)):
         assert got.is_planned
         assert got.nse == np.count_nonzero(want)
         assert_array_equal(tools.densify(got), want)

@@ -86,7 +86,8 @@ MALFORMED = {
     "Line 5 is '2 4 -250'": TEXT.replace("2 3 -", "2 4 -"),
     "claims 2 entries, but it holds 3": TEXT.replace("2 3 3", "2 3 2"),
     "claims 999,999,999,999 entries": TEXT.replace("2 3 3", "2 3 999999999999"),
-    "claims 1,000,000,000,000 entries": "%%MatrixMarket matrix array real general\n1000000 1000000\n1\n",
+    "claims 1,000,000,000,000 entries": BANNER.replace("coordinate", "array")
+    + "1000000 1000000\n1\n",
     "int32": TEXT.replace("2 3 3", "2 99999999999 3"),
     "is square": TEXT.replace("general", "symmetric"),
     r"both \(1, 2\) and \(2, 1\)": BANNER.replace("general", "symmetric")

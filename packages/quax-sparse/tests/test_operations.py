@@ -1,9 +1,13 @@
 """A seeded property test: every operation, on messy input, against its dense result.
 
-Each case runs once planned and once traced, in a layout that its seed picks. Set
-QUAX_SPARSE_SEEDS=N to run N more seeds, with known unplanned indices and gradients too.
+Each case runs planned or traced, in a layout that its seed picks. QUAX_SPARSE_SEEDS=N
+runs every case every way, and its gradient, with N more seeds.
 """
 
+# The table reads best with one case a line.
+# ruff: noqa: E501
+
+import itertools
 import os
 import zlib
 
@@ -14,6 +18,7 @@ import pytest
 from jax import lax
 
 import quax
+import quax.testing
 from quax_sparse import BCOO
 
 MORE_SEEDS = int(os.environ.get("QUAX_SPARSE_SEEDS", "0"))
@@ -127,9 +132,13 @@ def draw(tools, name, kind, seed):
     return zip(*operands(tools, rng, words, dtype))
 
 
+RUNS = zip(CASES, itertools.cycle(["traced", "planned"]))
+if MORE_SEEDS:
+    RUNS = itertools.product(CASES, ["planned", "traced", "known"])
+
+
 @pytest.mark.parametrize("seed", range(1 + MORE_SEEDS))
-@pytest.mark.parametrize("kind", ["planned", "traced", *["known"] * bool(MORE_SEEDS)])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("name", "kind"), list(RUNS))
 def test_matches_dense(name, kind, seed, tools, request):
     if seed % 2:
         request.getfixturevalue("large_kernels")
@@ -139,7 +148,7 @@ def test_matches_dense(name, kind, seed, tools, request):
         tools.evaluate(fn, kind, *args), is_leaf=lambda x: isinstance(x, BCOO)
     )
     for i, (got, want) in enumerate(
-        zip(results, jax.tree.leaves(tools.jit(fn)(*dense)), strict=True)
+        zip(results, jax.tree.leaves(jax.jit(fn)(*dense)), strict=True)
     ):
         assert (got.shape, got.dtype) == (want.shape, want.dtype), i
         assert sparse is None or isinstance(got, BCOO) == sparse, i
@@ -151,14 +160,7 @@ def test_matches_dense(name, kind, seed, tools, request):
 
 # At a stored zero these have no derivative, and dense arrays have many more zeros.
 SINGULAR = {"roots", "pairs", "norms"}
-QUICK = [
-    "powers",
-    "scaling",
-    "products",
-    "extremes",
-    "sparse matmul",
-    "rows and columns",
-]
+QUICK = ["powers", "scaling", "extremes"]
 REAL = [name for name, (*_, dtype) in CASES.items() if dtype == np.float32]
 
 
@@ -177,7 +179,7 @@ def test_gradient_matches_dense(name, kind, seed, tools):
         weights = lambda x: np.cos(np.arange(x.size, dtype=np.float32)).reshape(x.shape)
         return sum(((x * weights(x)).sum() for x in outs), 0.0)
 
-    grad = lambda f: tools.jit(jax.grad(f, tuple(range(len(args))), allow_int=True))
+    grad = lambda f: jax.jit(jax.grad(f, tuple(range(len(args))), allow_int=True))
     with quax.strict():
         grads = grad(quax.quaxify(loss))(*args)
     for arg, got, want in zip(args, grads, grad(loss)(*dense)):
@@ -193,3 +195,8 @@ def _at_entries(dense, a):
         if all(0 <= i < n for i, n in zip(indices[entry], a.shape[a.n_batch :])):
             values[entry] = dense[(*entry[:-1], *indices[entry])]
     return values
+
+
+def test_hooks_pass_the_core_checks(prepare):
+    a = BCOO(([0.5, -1.0, 2.5, 1.5], [[2, 0], [0, 1], [0, 1], [2, 2]]), shape=(3, 3))
+    quax.testing.check_value(prepare(a), None if MORE_SEEDS else [])

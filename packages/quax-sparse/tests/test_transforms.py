@@ -31,7 +31,7 @@ def both(prepare, tools):
             prepare(BCOO((d, INDICES), shape=(3, 3))), x
         )
         dense = lambda d, x: fn(jnp.zeros((3, 3)).at[tuple(INDICES.T)].add(d), x)
-        got, want = (tools.jit(transform(f))(DATA, X) for f in (sparse, dense))
+        got, want = (jax.jit(transform(f))(DATA, X) for f in (sparse, dense))
         jax.tree.map(
             lambda a, b: assert_allclose(a, b, rtol=1e-4, atol=1e-5), got, want
         )
@@ -124,7 +124,7 @@ def test_filtered_gradient_of_an_unplanned_array():
 def test_vmap_over_different_patterns(tools, rng):
     a, dense = tools.pair(rng, (4, 3, 3), n_batch=1)
     fn = lambda a: (abs(a) @ X, a.T * 2)
-    product, doubled = tools.jit(jax.vmap(quax.quaxify(fn)))(a)
+    product, doubled = jax.jit(jax.vmap(quax.quaxify(fn)))(a)
     assert_allclose(product, abs(dense) @ X)
     assert_array_equal(doubled.todense(), 2 * dense.mT)
 
@@ -169,9 +169,7 @@ def test_carry_whose_pattern_grows(prepare, tools, step):
     start, a = np.zeros((4, 4), np.float32), np.roll(np.eye(4, dtype=np.float32), 1, 1)
     start[0, 3] = 2
     run = lambda c, a: lax.fori_loop(0, 5, lambda _, c: step(c, a), c)
-    out = tools.jit(quax.quaxify(run))(
-        *(prepare(BCOO.from_dense(x)) for x in (start, a))
-    )
+    out = jax.jit(quax.quaxify(run))(*(prepare(BCOO.from_dense(x)) for x in (start, a)))
     assert_allclose(out.todense(), run(start, a))
 
 
@@ -194,7 +192,7 @@ def test_branches_with_different_patterns(tools, rng, plans):
     pairs = tools.pair(rng, (3, 4), nse=3), tools.pair(rng, (3, 4), n_batch=1)
     a, b = (x.plan() if plan else x for (x, _), plan in zip(pairs, plans))
     branches = [lambda a, b: a, lambda a, b: b, lambda a, b: jnp.zeros_like(a)]
-    choose = tools.jit(quax.quaxify(lambda i, a, b: lax.switch(i, branches, a, b)))
+    choose = jax.jit(quax.quaxify(lambda i, a, b: lax.switch(i, branches, a, b)))
     for i, want in enumerate([pairs[0][1], pairs[1][1], np.zeros((3, 4))]):
         assert_array_equal(choose(i, a, b).todense(), want)
 

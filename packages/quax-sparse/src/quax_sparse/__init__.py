@@ -1,5 +1,7 @@
 """Sparse arrays for unmodified JAX programs."""
 
+import quax_core as _quax_core  # noqa: F401
+
 from . import _rules as _rules
 from ._bcoo import BCOO
 from ._limit import dense_limit, get_dense_limit, set_dense_limit

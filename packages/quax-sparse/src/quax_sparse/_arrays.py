@@ -3,8 +3,10 @@
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 Shape = tuple[int, ...]
 Index = Any
@@ -45,17 +47,23 @@ def opaque(x: Index) -> jax.Array:
     """
     if is_traced(x) or x.size < 1024:
         return jnp.asarray(x)
-    return jax.lax.optimization_barrier(x)
+    return lax.optimization_barrier(x)
 
 
 def take(x: jax.Array, index: Index) -> jax.Array:
     """`x[index]` along the first axis. An index out of range gives some entry."""
     if not x.shape[0]:
         return jnp.zeros_like(x, shape=index.shape + x.shape[1:])
-    # One unsigned minimum merges with XLA's own clamp; `mode="clip"` would not.
-    index = jnp.minimum(index.astype(np.uint32), np.uint32(x.shape[0] - 1))
-    at = jnp.asarray(x).at[index]
-    return at.get(mode="promise_in_bounds", wrap_negative_indices=False)
+    # XLA clamps every gather, an unsigned one at half the cost. `mode="clip"` would
+    # clamp it again, and `x[index]` would make it signed.
+    offsets = tuple(range(index.ndim, index.ndim + x.ndim - 1))
+    return lax.gather(
+        x,
+        index.astype(np.uint32)[..., None],
+        lax.GatherDimensionNumbers(offsets, (0,), (0,)),
+        (1, *x.shape[1:]),
+        mode="promise_in_bounds",
+    )
 
 
 def take_or_zero(x: jax.Array, index: Index) -> jax.Array:
@@ -67,9 +75,14 @@ def add_at(total: jax.Array, index: Index, terms: jax.Array) -> jax.Array:
     """Add terms along the first axis, dropping those whose index is out of range."""
     if not total.size or not terms.size:
         return total
-    at = total.at[index]
-    combine = at.max if total.dtype == bool else at.add
-    return combine(terms, mode="drop", wrap_negative_indices=False)
+    window = tuple(range(index.ndim, terms.ndim))
+    return (lax.scatter_max if total.dtype == bool else lax.scatter_add)(
+        total,
+        index[..., None],
+        terms,
+        lax.ScatterDimensionNumbers(window, (0,), (0,)),
+        mode="drop",
+    )
 
 
 def sum_by(index: Index, terms: jax.Array, length: int) -> jax.Array:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -88,12 +88,12 @@ def check_shape(shape: Shape) -> None:
     if any(size > MAX_INDEX for size in shape):
         raise ValueError(
             f"A sparse array cannot have the shape {shape}: its indices are int32, so "
-            f"no axis may be longer than {MAX_INDEX:,}. Keep the long axis split in two."
+            f"no axis may be longer than {MAX_INDEX:,}. Split the long axis in two."
         )
 
 
 def assemble(factors: Sequence[jax.Array], route: Route, *, planned: bool) -> Storage:
-    """The array of a route's terms: planned if that is wanted and the route is known."""
+    """The array of a route's terms: planned if wanted and the route is known."""
     positions = route.positions
     check_shape(positions.shape)
     if planned and positions.is_known:

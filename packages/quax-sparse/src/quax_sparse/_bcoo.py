@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
+import jax.core
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
@@ -165,7 +165,7 @@ class BCOO(quax.Operators, quax.ArrayValue):
 
     @property
     def indices(self) -> jax.Array:
-        """The position of each of `data`, as int32 of shape `(*batch, nse, n_sparse)`."""
+        """The int32 position of each of `data`, of shape `(*batch, nse, n_sparse)`."""
         if (pattern := self._pattern) is None:
             return self._indices  # pyright: ignore[reportReturnType]
         indices = pattern.coords.T[pattern.positions.valid]
@@ -175,7 +175,7 @@ class BCOO(quax.Operators, quax.ArrayValue):
 
     @property
     def nse(self) -> int:
-        """The number of stored entries in each member of the batch, padding included."""
+        """The number of entries in each member of the batch, padding included."""
         return self._stored().slots if self._pattern is None else self._pattern.nse
 
     @property

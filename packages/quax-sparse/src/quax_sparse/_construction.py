@@ -39,8 +39,8 @@ def from_entries(args: Any, shape: Sequence[int]) -> Storage:
     ):
         raise ValueError(
             f"Data of shape {data.shape} and indices of shape {indices.shape} do not "
-            f"make an array of shape {shape}. They need the shapes (*batch, nse, *dense) "
-            "and (*batch, nse, n_sparse): for a matrix, one value and one (row, column) "
+            f"make an array of shape {shape}. They must be (*batch, nse, *dense) "
+            "and (*batch, nse, n_sparse): for a matrix, a value and a (row, column) "
             "pair per entry, as in `np.stack([rows, cols], axis=1)`."
         )
     sparse_shape = shape[n_batch : n_batch + n_sparse]
@@ -169,7 +169,7 @@ def check_leaves(array: Storage) -> None:
     data, indices = array.data, array.indices
     if not hasattr(data, "shape") or (array.pattern is None and indices is None):
         raise TypeError(
-            "This BCOO has lost a leaf, as in a gradient from `eqx.filter_grad`. Restore "
+            "This BCOO has lost a leaf, as in a gradient from `eqx.filter_grad`. Mend "
             "it with `eqx.combine(gradient, original)`, or differentiate `a.plan()`."
         )
     if array.pattern is not None:
@@ -186,8 +186,8 @@ def check_leaves(array: Storage) -> None:
         consistent = indices.ndim > 1 and indices.shape == expected
     if not consistent:
         raise ValueError(
-            "This BCOO's leaves were sliced or reshaped along its entries. `vmap`, `scan` "
-            "and `shard_map` outside `quaxify` can split only batch axes: build it with "
+            "This BCOO's leaves were sliced along its entries. `vmap`, `scan` "
+            "and `shard_map` outside `quaxify` split only batch axes: build it with "
             "`n_batch=1`, or put them inside `quaxify`."
         )
 
@@ -241,7 +241,7 @@ def check_counts(ndim: int, nse: int | None, n_batch: int, n_dense: int) -> None
         raise ValueError(f"`nse` cannot be negative, but is {nse}.")
     if min(n_batch, n_dense) < 0 or n_batch + n_dense > ndim:
         raise ValueError(
-            f"An array of {ndim} axes cannot have n_batch={n_batch} and n_dense={n_dense}."
+            f"{ndim} axes are too few for n_batch={n_batch} and n_dense={n_dense}."
         )
 
 
@@ -296,5 +296,5 @@ def _traced_nonzeros(nonzero: jax.Array, nse: int, n_batch: int) -> jax.Array:
     return eqx.error_if(
         indices,
         (members.sum(axis=tuple(range(1, members.ndim))) > nse).any(),
-        f"nse={nse} is too small for the non-zeros given to `BCOO.from_dense`. Raise it.",
+        f"nse={nse} is too small for the array given to `BCOO.from_dense`. Raise it.",
     )

@@ -87,7 +87,7 @@ def from_jax(array: Any) -> Storage:
     with jax.ensure_compile_time_eval():
         indices = jnp.broadcast_to(array.indices, (*batch, array.nse, len(shape)))
         indices, sizes = narrowed(indices), _sizes(shape, indices)
-        # JAX counts a negative index from the end, and takes any other misfit as padding.
+        # JAX counts a negative index from the end, and pads with any other misfit.
         indices = jnp.where(indices < 0, indices + sizes, indices)
         data = jnp.broadcast_to(array.data, batch + array.data.shape[len(batch) :])
         return Storage(*_padded(data, indices, shape), None, shape)

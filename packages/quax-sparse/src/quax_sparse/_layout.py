@@ -10,7 +10,7 @@ from ._arrays import MAX_INDEX
 from ._positions import Positions, host_key, host_sort
 
 SMALL = 2**14
-"""With fewer entries than this, a special kernel costs more to compile than it saves."""
+"""With fewer entries, a special kernel costs more to compile than it saves."""
 
 MOST_DIAGONALS = 32
 
@@ -33,7 +33,7 @@ def arrange(positions: Positions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     new = np.ones(count, bool)
     np.not_equal(key[1:], key[:-1], out=new[1:])
     first, repeats = order[new], np.flatnonzero(~new)
-    # The i-th duplicate has i earlier ones before it, and belongs to the last new entry.
+    # The i-th duplicate comes after i others, and belongs to the last new entry.
     owners = repeats - np.arange(1, len(repeats) + 1)
     if len(positions.shape) != 2 or len(first) < max(SMALL, 1):
         return first, order[repeats], owners
@@ -42,7 +42,7 @@ def arrange(positions: Positions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     by_diagonal = _by_diagonal(rows, positions.coords[1], first, positions.shape[0])
     if by_diagonal is None:
         slots, length = np.empty(len(first), np.int32), len(first)
-        slots[by_row_length(rows)] = np.arange(length, dtype=np.int32)
+        slots[_by_row_length(rows)] = np.arange(length, dtype=np.int32)
     else:
         slots, length = by_diagonal
     filled = np.full(length, -1, np.int32)
@@ -65,7 +65,7 @@ def _by_diagonal(
     return np.searchsorted(distinct, offsets) * n_rows + rows, length
 
 
-def by_row_length(rows: np.ndarray) -> np.ndarray:
+def _by_row_length(rows: np.ndarray) -> np.ndarray:
     """An order of row-sorted entries that puts chunks of equal width together."""
     _, widths = chunks(rows)
     return np.argsort(np.repeat(widths.astype(np.uint8), widths), kind="stable")

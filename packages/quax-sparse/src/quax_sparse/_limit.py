@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,13 +45,11 @@ def dense_limit(nbytes: int) -> Iterator[None]:
 
 
 def _checked(nbytes: Any) -> int:
-    if isinstance(nbytes, float) and nbytes.is_integer():
-        nbytes = int(nbytes)
-    if not hasattr(nbytes, "__index__") or operator.index(nbytes) < 0:
+    if not isinstance(nbytes, int | float | np.integer) or not 0 <= nbytes < math.inf:
         raise ValueError(
-            f"The dense limit is a whole number of bytes, such as 2**30, not {nbytes!r}."
+            f"The dense limit is a whole number of bytes, like 2**30, not {nbytes!r}."
         )
-    return operator.index(nbytes)
+    return int(nbytes)
 
 
 def check_dense(shape: Shape, dtype: Any, operation: str) -> None:

@@ -184,7 +184,7 @@ def _entries(text: bytes, start: int, sparse: bool, field: str) -> bytes:
     if stop < len(text):
         raise ValueError(
             f"{_quoted(text, stop)}, but an entry of a {field} matrix is "
-            f"{'a row, a column and ' * sparse}{wanted}. Separate them with spaces, and "
+            f"{'a row, a column and ' * sparse}{wanted}. Put spaces between, and "
             "write numbers like 1234.5, with a point and no commas."
         )
     body = text[start - 1 :]
@@ -217,7 +217,7 @@ def _mirrored(matrix: Any, symmetry: str) -> Any:
     if len(twice := np.intersect1d(pair[rows > cols], pair[rows < cols])):
         i, j = (int(k) + 1 for k in divmod(twice[0], size))
         raise ValueError(
-            f"It is {symmetry}, so it should list one triangle, but has both ({i}, {j}) "
+            f"It is {symmetry}, so should list one triangle, but has both ({i}, {j}) "
             f"and ({j}, {i}). If it lists every entry, put `general` in its banner."
         )
     if symmetry == "skew-symmetric" and data[~off].any():

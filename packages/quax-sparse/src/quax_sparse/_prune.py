@@ -46,7 +46,7 @@ def prune(
     Examples:
         >>> import jax.numpy as jnp
         >>> from quax_sparse import prune
-        >>> layer = {"weight": jnp.array([[1.0, -4.0], [3.0, 2.0]]), "bias": jnp.ones(2)}
+        >>> layer = {"weight": jnp.array([[1.0, -4.0], [3.0, 2.0]])}
         >>> prune(layer, 0.5)["weight"].todense()
         Array([[ 0., -4.],
                [ 3.,  0.]], dtype=float32)

@@ -20,7 +20,7 @@ from ._storage import Storage
 def with_automatic_sharding(
     function: Callable[..., Any], operands: Sequence[Any], types: Callable[[], Any]
 ) -> Any:
-    """`function(*operands)`, where `types()` gives the abstract values of its results."""
+    """`function(*operands)`, where `types()` gives the types of its results."""
     leaves = [x.data if isinstance(x, Storage) else x for x in operands]
     arrays = [x for x in leaves if isinstance(x, jax.Array)]
     meshes = [jax.sharding.get_abstract_mesh()]
@@ -30,8 +30,9 @@ def with_automatic_sharding(
         return function(*operands)
     if meshes[0].empty and not is_traced(*arrays):
         # Outside `jit`, resharding needs the devices as well as the axes.
-        shardings = (x.sharding for x in arrays if jax.typeof(x).sharding.mesh == mesh)
-        with jax.set_mesh(next(shardings).mesh):
+        on_mesh = (x for x in arrays if jax.typeof(x).sharding.mesh == mesh)
+        sharding: Any = next(on_mesh).sharding
+        with jax.set_mesh(sharding.mesh):
             return with_automatic_sharding(function, operands, types)
 
     automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))

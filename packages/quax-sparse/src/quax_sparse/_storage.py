@@ -80,7 +80,7 @@ class Storage(NamedTuple):
         return opaque(self.indices)
 
     def coordinates(self) -> list[Index]:
-        """For each axis, the coordinates of `data`, in a shape that broadcasts to it."""
+        """For each axis, the coordinates of `data`, shaped to broadcast to it."""
         return self._coordinates(self.slot_indices())
 
     def _coordinates(self, indices: Index) -> list[Index]:

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from .. import _layout
+from .._arrays import masked, opaque, take
 from .._positions import Positions
 from .diagonals import Diagonals
-from .rows import GatheredRows, Rows
+from .rows import Rows
 
 
 class PlannedMatrix:
@@ -33,16 +34,26 @@ class PlannedMatrix:
 
     def multiply(self, values: jax.Array, x: jax.Array, transposed: bool) -> Any:
         """The product with the matrix `x`, or `None` if only the tiled kernel suits."""
-        if self.slots < _layout.SMALL or not self._positions.valid.any():
+        if self.slots < _layout.SMALL:
             return None
+        vector = x.shape[1] == 1
         if (diagonals := self._kernel(_diagonals, transposed)) is not None:
-            y = diagonals.multiply(values, x[:, 0] if x.shape[1] == 1 else x)
+            y = diagonals.multiply(values, x[:, 0] if vector else x)
             return y.reshape(len(y), x.shape[1])
-        # These kernels keep an index for every row, which a few entries do not repay.
-        n_rows = self._positions.shape[transposed]
-        if x.shape[1] != 1 or n_rows > 8 * self.slots:
-            return None
-        return self._kernel(_rows, transposed).multiply(values, x[:, 0])[:, None]
+        if vector and (rows := self._kernel(_rows, transposed)) is not None:
+            return rows.multiply(values, x[:, 0])[:, None]
+        if vector and (columns := self._kernel(_rows, not transposed)) is not None:
+            return columns.multiply_transposed(values, x[:, 0])[:, None]
+        return None
+
+    def outer(self, y: jax.Array, x: jax.Array) -> jax.Array:
+        """The outer product of two vectors at each slot, and zero in the holes."""
+        (rows, cols), valid, _ = self._positions
+        factors = [
+            take(vector, opaque(np.where(valid, index, 0).astype(np.uint32)))
+            for vector, index in zip(jax.lax.optimization_barrier((y, x)), (rows, cols))
+        ]
+        return masked(None if valid.all() else opaque(valid), factors[0] * factors[1])
 
     def _kernel(self, build: Callable[[Positions], Any], transposed: bool) -> Any:
         if (build, transposed) not in self._kernels:
@@ -57,9 +68,8 @@ def _diagonals(positions: Positions) -> Diagonals | None:
     return Diagonals.recognise(slots, rows, cols, positions.shape[0])
 
 
-def _rows(positions: Positions) -> Rows | GatheredRows:
-    (rows, cols), n_rows = positions.coords, positions.shape[0]
-    if positions.valid.all() and (kernel := Rows.recognise(rows, cols, n_rows)):
-        return kernel
-    slots = np.flatnonzero(positions.valid)
-    return GatheredRows.of(slots, rows[slots], cols, n_rows)
+def _rows(positions: Positions) -> Rows | None:
+    # This kernel keeps an index for every row, which a few entries do not repay.
+    if not positions.valid.all() or positions.shape[0] > 8 * positions.length:
+        return None
+    return Rows.recognise(positions.coords[0], positions.coords[1], positions.shape)

@@ -79,6 +79,8 @@ def _run_sample(
     planned: PlannedMatrix | None,
     cpu: bool,
 ) -> jax.Array:
+    if planned and x.shape[1] == 1 and x.size and y.size:
+        return planned.outer(y[:, 0], x[:, 0])
     pairs = _indices(indices, planned)
     if not (pairs.size and x.size and y.size):
         return jnp.zeros_like(x, shape=len(pairs))
@@ -162,7 +164,7 @@ def _stacked_rows(x: jax.Array, axis: int | None) -> tuple[jax.Array, tuple[int,
 def _block_diagonal(
     indices: jax.Array, axes: Sequence[Any], size: int, sides: list[tuple[int, int]]
 ) -> jax.Array:
-    """The indices of a batch of matrices, as those of one matrix with them as blocks."""
+    """The indices of a batch of matrices, as blocks of one matrix."""
     lengths, steps = np.array(sides, np.int32).T[:, None, None]
     if size * int(steps.max()) > MAX_INDEX:
         raise ValueError(

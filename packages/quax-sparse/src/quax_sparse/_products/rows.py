@@ -1,10 +1,11 @@
-"""The matvec kernels that add up each row with unrolled gathers, not a scatter.
+"""The matvec kernel for values stored as blocks of equally wide chunks of rows.
 
 XLA's scatter runs on one core, an element at a time. A sum of a fixed number of
 gathers is one fused loop, split over all cores.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -13,113 +14,120 @@ import numpy as np
 from jax import lax
 
 from .._arrays import add_at, opaque, take
-from .._layout import by_row_length, chunk_width, chunks
-from .._positions import host_sort
+from .._layout import chunk_width, chunks
+
+_STRANDS = 4
+"""How many independent scatters share a transposed product, to run side by side."""
 
 
-def _unsigned(index: np.ndarray) -> np.ndarray:
-    """An index that XLA need clamp on one side only."""
-    return index.astype(np.uint32)
+class _Block(NamedTuple):
+    """Consecutive chunks of one width."""
+
+    first_slot: int
+    first_chunk: int
+    chunks: int
+    width: int
+
+    @property
+    def stop(self) -> int:
+        return self.first_slot + self.chunks * self.width
+
+    def lane(self, x: jax.Array, k: int) -> jax.Array:
+        """The k-th slot of each chunk. A reshape would make XLA copy the block."""
+        return lax.slice(x, (self.first_slot + k,), (self.stop,), (self.width,))
+
+    def cut(self, most_slots: int) -> Iterator["_Block"]:
+        step = max(1, most_slots // self.width)
+        for at in range(0, self.chunks, step):
+            slot, count = self.first_slot + at * self.width, min(step, self.chunks - at)
+            yield _Block(slot, self.first_chunk + at, count, self.width)
 
 
-class _RowSums(NamedTuple):
-    """How to add up terms that come as a few blocks of equally wide chunks.
+class Rows(NamedTuple):
+    """A matrix whose slots hold chunks of rows, those of equal width together.
 
     Attributes:
-        blocks: The start, stop and chunk width of each block.
-        first: Each row's first chunk, counting from one; 0 for an empty row.
-            `None` if the chunks are the rows.
-        rest: The further chunks of long rows.
-        rest_rows: Their rows.
+        blocks: The runs of equally wide chunks.
+        cols: Each slot's column.
+        owners: Each chunk's row.
+        first: One chunk of each row, counting from one; 0 for an empty row. `None`
+            if the chunks are the rows.
+        rest: The other chunks, of long rows, also counting from one.
+        n_cols: The number of columns.
     """
 
-    blocks: list[tuple[int, int, int]]
+    blocks: list[_Block]
+    cols: np.ndarray
+    owners: np.ndarray
     first: np.ndarray | None
     rest: np.ndarray
-    rest_rows: np.ndarray
+    n_cols: int
 
     @staticmethod
-    def recognise(rows: np.ndarray, n_rows: int) -> "_RowSums | None":
+    def recognise(
+        rows: np.ndarray, cols: np.ndarray, shape: tuple[int, ...]
+    ) -> "Rows | None":
+        """This kernel, if it suits the order of these entries."""
         starts, widths = chunks(rows)
         heads = np.flatnonzero(np.r_[True, widths[1:] != widths[:-1]])
         if len(heads) > 3 * chunk_width(len(rows)):
             return None
-        bounds = [*starts[heads].tolist(), len(rows)]
-        blocks = list(zip(bounds, bounds[1:], widths[heads].tolist()))
-        owners, numbers = rows[starts], np.arange(1, len(starts) + 1)
-        first = np.zeros(n_rows, np.int32)
-        first[owners] = numbers
-        rest = first[owners] != numbers
-        in_order = np.array_equal(first, numbers)
-        return _RowSums(
-            blocks,
-            None if in_order else _unsigned(first),
-            _unsigned(numbers[rest]),
-            _unsigned(owners[rest]),
+        columns = (
+            starts[heads],
+            heads,
+            np.diff(heads, append=len(starts)),
+            widths[heads],
         )
-
-    def add(self, term: Callable[[Callable[..., jax.Array]], jax.Array]) -> jax.Array:
-        """Sum each row. `term(lane)` gives the terms that `lane(array)` picks out."""
-        sums = []
-        for start, stop, width in self.blocks:
-            lanes = [
-                term(
-                    lambda a, k=k, stop=stop, w=width: lax.slice(a, (k,), (stop,), (w,))
-                )
-                for k in range(start, start + width)
-            ]
-            sums.append(sum(lanes[1:], lanes[0]))
-        if self.first is None:
-            return jnp.concatenate(lax.optimization_barrier(sums))
-        # Without the barriers XLA fuses the blocks into one serial loop.
-        sums = [jnp.zeros_like(sums[0], shape=1), *lax.optimization_barrier(sums)]
-        sums = lax.optimization_barrier(jnp.concatenate(sums))
-        y = take(sums, opaque(self.first))
-        return add_at(y, opaque(self.rest_rows), take(sums, opaque(self.rest)))
-
-
-class Rows(NamedTuple):
-    """A matrix whose slots hold chunks of rows, those of equal width together."""
-
-    sums: _RowSums
-    cols: np.ndarray
-
-    @staticmethod
-    def recognise(rows: np.ndarray, cols: np.ndarray, n_rows: int) -> "Rows | None":
-        """This kernel, if it suits the order of these entries."""
-        sums = _RowSums.recognise(rows, n_rows)
-        if sums is None or len(sums.rest) > len(rows) // 4:
+        blocks = [_Block(*block) for block in np.stack(columns, axis=1).tolist()]
+        # XLA clamps an unsigned index on one side only.
+        owners = rows[starts].astype(np.uint32)
+        numbers = np.arange(1, len(starts) + 1, dtype=np.uint32)
+        first = np.zeros(shape[0], np.uint32)
+        first[owners] = numbers
+        rest = numbers[first[owners] != numbers]
+        if len(rest) > len(rows) // 4:
             return None
-        return Rows(sums, _unsigned(cols))
+        first = None if np.array_equal(first, numbers) else first
+        return Rows(blocks, cols.view(np.uint32), owners, first, rest, shape[1])
 
     def multiply(self, values: jax.Array, x: jax.Array) -> jax.Array:
         """The product with the vector `x`."""
         cols, x = opaque(self.cols), lax.optimization_barrier(x)
-        return self.sums.add(lambda lane: lane(values) * take(x, lane(cols)))
+        sums = []
+        for block in self.blocks:
+            terms = [
+                block.lane(values, k) * take(x, block.lane(cols, k))
+                for k in range(block.width)
+            ]
+            sums.append(sum(terms[1:], terms[0]))
+        # Without the barriers XLA fuses the blocks into one serial loop.
+        sums = lax.optimization_barrier(sums)
+        if self.first is None:
+            return jnp.concatenate(sums)
+        zero = jnp.zeros_like(sums[0], shape=1)
+        sums = lax.optimization_barrier(jnp.concatenate([zero, *sums]))
+        y = take(sums, opaque(self.first))
+        rows = opaque(self.owners[self.rest - 1].view(np.int32))
+        return add_at(y, rows, take(sums, opaque(self.rest)))
 
-
-class GatheredRows(NamedTuple):
-    """A matrix in any order, such as a transpose: form each term, then fetch them."""
-
-    sums: _RowSums
-    cols: np.ndarray
-    order: np.ndarray
-
-    @staticmethod
-    def of(
-        slots: np.ndarray, rows: np.ndarray, slot_cols: np.ndarray, n_rows: int
-    ) -> "GatheredRows":
-        """The kernel for entries in these slots and rows, given every slot's column."""
-        rows, order = host_sort(rows)
-        chunked = by_row_length(rows)
-        sums = _RowSums.recognise(rows[chunked], n_rows)
-        assert sums is not None
-        return GatheredRows(
-            sums, _unsigned(slot_cols), _unsigned(slots[order[chunked]])
+    def multiply_transposed(self, values: jax.Array, y: jax.Array) -> jax.Array:
+        """The product of the transpose with the vector `y`."""
+        slots = len(self.cols)
+        strands = _STRANDS if slots >= _STRANDS * self.n_cols else 1
+        share = -(-slots // strands)
+        # Their lengths differ so that XLA does not take them for one buffer.
+        totals = [jnp.zeros_like(y, shape=self.n_cols + i) for i in range(strands)]
+        loads = [0] * strands
+        pieces = itertools.chain(
+            *(block.cut(share + block.width) for block in self.blocks)
         )
-
-    def multiply(self, values: jax.Array, x: jax.Array) -> jax.Array:
-        """The product with the vector `x`."""
-        order, x = opaque(self.order), lax.optimization_barrier(x)
-        terms = lax.optimization_barrier(values * take(x, opaque(self.cols)))
-        return self.sums.add(lambda lane: take(terms, lane(order)))
+        for block in sorted(pieces, key=lambda block: -block.chunks * block.width):
+            owners = self.owners[block.first_chunk :][: block.chunks]
+            factors = lax.optimization_barrier(take(y, opaque(owners)))
+            terms = values[block.first_slot : block.stop].reshape(-1, block.width)
+            terms = (terms * factors[:, None]).ravel()
+            cols = opaque(self.cols[block.first_slot : block.stop].view(np.int32))
+            strand = loads.index(min(loads))
+            totals[strand] = add_at(totals[strand], cols, terms)
+            loads[strand] += len(terms)
+        return sum((total[: self.n_cols] for total in totals[1:]), totals[0])

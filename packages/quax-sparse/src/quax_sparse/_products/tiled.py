@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._arrays import add_at, masked, take
+from .._arrays import MAX_INDEX, add_at, masked, sum_by, take
 
 
 def _over_tiles(
@@ -41,14 +41,32 @@ def multiply(
 ) -> jax.Array:
     """The matrix of these entries, or its transpose, times the matrix `x`."""
 
+    def sides(pairs: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Rows and columns, with the row of padding just out of range."""
+        pairs = pairs.astype(jnp.uint32)
+        rows, cols = pairs[:, int(transposed)], pairs[:, int(not transposed)]
+        inside = (rows < n_out) & (cols < len(x))
+        return jnp.where(inside, rows.astype(jnp.int32), n_out), cols
+
+    if x.shape[1] == 1:
+        rows, cols = sides(indices)
+        return _row_sums(rows, values * take(x[:, 0], cols), n_out)[:, None]
+
     def step(start: jax.Array | int, length: int, y: jax.Array) -> jax.Array:
-        tile = _window(indices, start, length).astype(jnp.uint32)
-        rows, cols = tile[:, int(transposed)], tile[:, int(not transposed)]
-        terms = _window(values, start, length)[:, None] * take(x, cols)
-        return add_at(y, jnp.where(cols < len(x), rows, n_out), terms)
+        rows, cols = sides(_window(indices, start, length))
+        return add_at(y, rows, _window(values, start, length)[:, None] * take(x, cols))
 
     y = jnp.zeros_like(x, shape=(n_out, x.shape[1]))
     return _over_tiles(step, y, len(values), _tile(x.shape[1], cached))
+
+
+def _row_sums(rows: jax.Array, terms: jax.Array, n_rows: int) -> jax.Array:
+    if not n_rows <= len(terms) < MAX_INDEX // 2:
+        return sum_by(rows, terms, n_rows)
+    # With two totals a row, neighbouring entries need not wait for each other's sum.
+    turn = jnp.arange(len(terms), dtype=jnp.int32) & 1
+    totals = sum_by(2 * rows + turn, terms, 2 * n_rows)
+    return lax.slice_in_dim(totals, 0, None, 2) + lax.slice_in_dim(totals, 1, None, 2)
 
 
 def sample(y: jax.Array, x: jax.Array, indices: jax.Array, cached: bool) -> jax.Array:

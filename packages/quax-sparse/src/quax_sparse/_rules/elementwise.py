@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
@@ -19,13 +20,15 @@ from .register import rule
 
 # Whether one of these keeps zeros zero is found by trying it, so the list need only
 # be of elementwise primitives: `x > 0` does, and `x > -1` does not.
-POINTWISE = """
-    abs acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i1e
-    cbrt ceil clamp complex eq eq_to erf erf_inv exp2m1 expm1 floor fma fmuladd ge gt
-    integer_pow le le_to log1p log2p1 lt lt_to max min mulhi ne nextafter or
-    population_count pow reduce_precision rem round shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sinpi sqrt square tan tanh tanpi xor
-""".split()
+POINTWISE = (
+    "abs", "acos", "acosh", "acospi", "asin", "asinh", "asinpi", "atan", "atan2",
+    "atan2pi", "atanh", "atanpi", "bessel_i1e", "cbrt", "ceil", "clamp", "complex",
+    "eq", "eq_to", "erf", "erf_inv", "exp2m1", "expm1", "floor", "fma", "fmuladd", "ge",
+    "gt", "integer_pow", "le", "le_to", "log1p", "log2p1", "lt", "lt_to", "max", "min",
+    "mulhi", "ne", "nextafter", "or", "population_count", "pow", "reduce_precision",
+    "rem", "round", "shift_left", "shift_right_arithmetic", "shift_right_logical",
+    "sign", "sin", "sinh", "sinpi", "sqrt", "square", "tan", "tanh", "tanpi", "xor",
+)  # fmt: skip
 
 
 def _shape(operands: Sequence[Any]) -> Shape:
@@ -75,7 +78,7 @@ def on_union(function: Callable[..., jax.Array], operands: Sequence[Any]) -> Sto
 def gives_zero(
     function: Callable[..., Any], operands: Sequence[Any], **params: Any
 ) -> bool:
-    """Whether the operands are sparse or literals, and their implicit zeros give zero."""
+    """Whether all operands are sparse or literals, and implicit zeros give zero."""
     background = tuple(
         (0 if isinstance(x, Storage) else quax.known_literal(x), _dtype(x))
         for x in operands
@@ -143,7 +146,7 @@ def multiply(primitive: Primitive, x: Any, y: Any, **params: Any) -> Any:
     shape, arrays, dtype = _shape([x, y]), _sparse([x, y]), _dtype(x)
     # Casting the operands up, as `out_dtype` asks, does not commute with their sum.
     plain = params.get("out_dtype") in (None, dtype)
-    distributes = plain and (primitive.name == "mul" or dtype == bool)
+    distributes = plain and (primitive.name == "mul" or dtype.kind == "b")
     if len(arrays) == 1:
         target = stretched(arrays[0], shape)
         operands = [target if isinstance(v, Storage) else v for v in (x, y)]

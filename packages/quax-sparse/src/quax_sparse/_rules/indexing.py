@@ -1,7 +1,6 @@
 """Slices and gathers. Single elements come out dense; anything larger stays sparse."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from jax import lax
 
 import quax
 
-from .._arrays import Index, Shape, is_traced, namespace, on_host, opaque, take_or_zero
+from .._arrays import Index, Shape, is_traced, namespace, opaque, take_or_zero
 from .._assembly import Route, assemble, rebuild
 from .._construction import narrowed
 from .._positions import Positions, everywhere, find, pairs
@@ -88,7 +87,7 @@ def _clamped(start: Index, size: int, length: int) -> Index:
 
 @rule("dynamic_slice")
 def dynamic_slice(x: Any, *starts: Any, slice_sizes: Shape) -> Any:
-    """With a traced start the result's indices are traced, even from a planned array."""
+    """A traced start gives traced indices, even from a planned array."""
     if not isinstance(x, Storage) or any(isinstance(s, Storage) for s in starts):
         return NotImplemented
     starts = tuple(
@@ -103,13 +102,15 @@ def dynamic_slice(x: Any, *starts: Any, slice_sizes: Shape) -> Any:
     if tuple(slice_sizes[batch:]) == x.shape[batch:]:
 
         def members(leaf: Any) -> Any:
-            for axis in range(batch if leaf is not None else 0):
+            for axis in range(batch):
                 leaf = lax.dynamic_slice_in_dim(
                     leaf, starts[axis], slice_sizes[axis], axis
                 )
             return leaf
 
-        return x._replace(data=members(x.data), indices=members(x.indices))
+        return x._replace(
+            **jax.tree.map(members, {"data": x.data, "indices": x.indices})
+        )
     entries = x.positions()
     coords = tuple(
         opaque(coord) - start for coord, start in zip(entries.coords, starts)
@@ -122,7 +123,7 @@ def index_positions(
     indices: Any,
     shape: Shape,
     window: Shape,
-    indexed: Axes,
+    indexed: Sequence[int],
     batching: dict[int, int],
     clip: bool,
 ) -> Positions:
@@ -215,6 +216,6 @@ def gather(
 
 
 _OUT_OF_RANGE = (
-    "An index into a sparse array is out of range, and the result cannot be both sparse "
+    "An index into a sparse array is out of range, and a result cannot be both sparse "
     'and filled with NaN. Pass `mode="clip"` or `fill_value=0`.'
 )

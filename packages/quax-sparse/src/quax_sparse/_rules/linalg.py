@@ -54,7 +54,7 @@ def dot_general(
 
 def _working_dtype(dtype: np.dtype) -> np.dtype:
     """Long sums need more bits than booleans and half-precision floats have."""
-    if dtype == bool:
+    if dtype.kind == "b":
         return np.dtype(np.int32)
     narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
     return np.dtype(np.float32) if narrow else dtype

@@ -68,7 +68,7 @@ def _reshaped(entries: Positions, shape: Shape) -> Route:
         if not block.is_known and math.prod(block.shape) > MAX_INDEX:
             raise ValueError(
                 f"Cannot reshape a sparse array from {entries.shape} to {shape} with "
-                f"traced indices: an offset over {MAX_INDEX:,} would overflow them. Call "
+                f"traced indices: offsets over {MAX_INDEX:,} would overflow them. Call "
                 "`.plan()` on it first, or reshape it outside `jit`."
             )
         offset = host_key(block) if block.is_known else block.flat()
