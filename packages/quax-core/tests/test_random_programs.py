@@ -93,7 +93,7 @@ class Generator:
         f = inner()
 
         def program(x, y):
-            step = lambda c, row: (f(c, y), row * 0.5)
+            step = lambda c, row: (f(c, y) + row, row * 0.5)
             carry, rows = lax.scan(step, jnp.zeros((3, 3)), x)
             return carry + rows
 

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from . import _compat
 from ._context import LIFTING
+from ._pointwise import mixes_entries
 from ._watch import watched
 
 
@@ -101,7 +102,8 @@ class Value(eqx.Module):
 
         Quax asks in order to slice, stack or shard a value: for scan's `xs` and
         `ys`, `shard_map` and shardings. The default knows the answer only where
-        every leaf has the value's own shape.
+        every leaf has the value's own shape and, if there are several,
+        `materialise` combines them entry by entry.
 
         Returns:
             An entry for each of `jax.tree.leaves(self)`: its axis, or `None` if
@@ -111,6 +113,8 @@ class Value(eqx.Module):
         shape = getattr(self.aval(), "shape", None)
         arrays = [part for part in parts if not is_static(part)]
         if not arrays or any(_shape(part) != shape for part in arrays):
+            return NotImplemented
+        if len(arrays) > 1 and _leaves_mix(self):
             return NotImplemented
         axes: list[int | None] = []
         for part in parts:
@@ -292,6 +296,14 @@ def _with_children(value: Value, parts: Sequence[Any]) -> Any:
 def _shape(x: Any) -> tuple[int, ...] | None:
     aval = x.aval() if isinstance(x, Value) else _compat.typeof(x)
     return getattr(aval, "shape", None)
+
+
+def _leaves_mix(value: Value) -> bool:
+    """Whether leaves that happen to have the value's shape are, say, its factors."""
+    arrays, rest = eqx.partition(value, lambda leaf: not is_static(leaf))
+    leaves, tree = jax.tree.flatten(arrays)
+    dense = lambda *xs: materialise(eqx.combine(jax.tree.unflatten(tree, xs), rest))
+    return mixes_entries(dense, leaves)
 
 
 def is_entrywise(value: Value) -> bool:

@@ -175,6 +175,12 @@ def test_scan_over_rows_with_column_scales(kind):
     assert entry.bytes == (12 if kind is HookedScaled else 36)
 
 
+def test_scan_over_square_factors():
+    assert_matches_dense(lambda m: lax.map(jnp.sin, m), low_rank(rank=3, size=3))
+    with quax.strict():
+        assert_matches_dense(lambda m: lax.map(lambda row: row + row, m), Pair(M, M.T))
+
+
 def test_stacked_values():
     stack = lambda x: lax.scan(lambda c, _: (c * 2.0, c), x, length=4)[1]
     assert quax.quaxify(stack)(Zero((3,), jnp.float32)).shape == (4, 3)
