@@ -25,6 +25,10 @@ def compare(label, contenders, target=None, **options):
         report(f"  {name}", seconds / plain)
 
 
+def no_unit(x, unit):
+    return jnp.asarray(x)
+
+
 def gravity(t, state, gm):
     r, v = state
     return v, -gm * r / jnp.linalg.norm(r, axis=-1, keepdims=True) ** 3
@@ -53,24 +57,34 @@ def orbits(solve, make, satellites, mixed):
     return run, start
 
 
+def compile_solve(run, start):
+    """A call of the compiled solve, its number of steps, and of host callbacks."""
+    compiled = jax.jit(run).lower(start).compile()
+    steps = int(jax.tree.leaves(compiled(start))[-1])
+    callbacks = compiled.as_text().count("python_cpu_callback")
+    return lambda: compiled(start), f"{steps} steps, {callbacks} callbacks"
+
+
+def on_leaves(run, start):
+    """The same solve with arrays in and out, so that a call handles no Quantity."""
+    leaves, structure = jax.tree.flatten(start)
+    return lambda xs: jax.tree.leaves(run(structure.unflatten(xs))), leaves
+
+
 def compiled_solves():
     print("Compiled solve: a day of orbits, Tsit5, adaptive")
     for satellites, mixed in [(1, False), (1, True), (256, True)]:
-        calls, steps, callbacks = {}, {}, {}
-        for name, (run, start) in {
-            "plain": orbits(
-                diffrax.diffeqsolve, lambda x, _: jnp.asarray(x), satellites, False
-            ),
-            "ours": orbits(diffeqsolve, Quantity, satellites, mixed),
-        }.items():
-            lowered = jax.jit(run).lower(start)
-            compiled = lowered.compile()
-            calls[name] = lambda compiled=compiled, start=start: compiled(start)
-            steps[name] = int(compiled(start)[1])
-            callbacks[name] = compiled.as_text().count("python_cpu_callback")
+        plain = orbits(diffrax.diffeqsolve, no_unit, satellites, False)
+        ours = orbits(diffeqsolve, Quantity, satellites, mixed)
+        solves = {
+            "plain": compile_solve(*plain),
+            "ours": compile_solve(*ours),
+            "with magnitudes in and out": compile_solve(*on_leaves(*ours)),
+        }
+        calls = {name: call for name, (call, _) in solves.items()}
         units = "km, min and m³/s²" if mixed else "km and s"
         compare(f"{satellites} in {units}", calls, 1.03, rounds=40)
-        print(f"    steps {steps}; host callbacks {callbacks}")
+        print(f"    plain: {solves['plain'][1]}; ours: {solves['ours'][1]}")
 
 
 def eager_operators():
@@ -128,7 +142,7 @@ def tracing():
         return min(run() for _ in range(3))
 
     sizes = iter(range(2, 100))
-    plain = trace_solve(diffrax.diffeqsolve, lambda x, _: jnp.asarray(x))
+    plain = trace_solve(diffrax.diffeqsolve, no_unit)
     ours = trace_solve(diffeqsolve, Quantity)
     report(
         "the orbit's diffeqsolve", ours / plain, 3, f"plain JAX: {plain * 1e3:.0f} ms"

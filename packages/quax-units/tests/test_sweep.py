@@ -63,7 +63,10 @@ def test_right_or_refused(case, mode):
     except sweep.REFUSALS as error:
         if mode not in sweep.REFUSES.get(case.name, [()])[0]:
             raise
-        assert "unit" in str(error).lower() or "quantity" in str(error).lower()
+        if isinstance(error, jax.errors.ConcretizationTypeError):
+            assert case.name in str(error)
+        else:
+            assert "unit" in str(error).lower() or "quantity" in str(error).lower()
         return
     for got, (value, unit) in zip(results, expected, strict=True):
         # JAX makes a gradient that is identically zero from a literal.
