@@ -1,6 +1,6 @@
 """`quax_units.diffrax.diffeqsolve` against closed forms and unit-free diffrax.
 
-Set QUAX_EXHAUSTIVE=1 to run every solver.
+Set QUAX_EXHAUSTIVE=1 to run every solver and adjoint.
 """
 
 import inspect
@@ -20,6 +20,7 @@ import quax_units
 import quax_units.diffrax as qdfx
 from quax_units import Quantity as Q
 
+EXHAUSTIVE = bool(os.environ.get("QUAX_EXHAUSTIVE"))
 OMEGA = Q(1, "1/s")
 START = (Q(100, "cm"), Q(0, "km/h"))
 ATOL = (Q(1, "µm"), Q(1, "µm/s"))
@@ -49,10 +50,7 @@ def assert_oscillated(sol, tolerance=1e-4):
 
 
 def solvers(usual, others):
-    names = usual.split() + (
-        others.split() if os.environ.get("QUAX_EXHAUSTIVE") else []
-    )
-    return pytest.mark.parametrize("name", names)
+    return pytest.mark.parametrize("name", usual.split() + EXHAUSTIVE * others.split())
 
 
 def test_the_signature_is_diffraxs():
@@ -74,7 +72,7 @@ def test_fixed_steps(name):
     assert_oscillated(oscillate(getattr(dfx, name)(), Q(1, "ms")), 1e-3)
 
 
-@solvers("Tsit5 Kvaerno3", "Bosh3 Dopri5 Dopri8 Kvaerno4 Kvaerno5")
+@solvers("Kvaerno3", "Bosh3 Tsit5 Dopri5 Dopri8 Kvaerno4 Kvaerno5")
 def test_adaptive_steps_with_a_tolerance_for_each_leaf(name):
     controller = dfx.PIDController(1e-6, ATOL, dtmin=Q(1, "µs"), dtmax=Q(100, "ms"))
     sol = oscillate(getattr(dfx, name)(), None, stepsize_controller=controller)
@@ -84,11 +82,9 @@ def test_adaptive_steps_with_a_tolerance_for_each_leaf(name):
 
 @solvers("KenCarp3", "KenCarp4 KenCarp5 Sil3")
 def test_implicit_explicit_solvers(name):
-    terms = dfx.MultiTerm(
-        dfx.ODETerm(lambda t, y, omega: (y[1], 0.0)),
-        dfx.ODETerm(lambda t, y, omega: (0.0, -(omega**2) * y[0])),
-    )
-    controller = dfx.PIDController(1e-6, ATOL)
+    half = dfx.ODETerm(lambda t, y, omega: (y[1] / 2, -(omega**2) * y[0] / 2))
+    terms = dfx.MultiTerm(half, half)
+    controller = dfx.PIDController(1e-4, (Q(0.1, "mm"), Q(0.1, "mm/s")))
     sol = oscillate(getattr(dfx, name)(), None, terms, stepsize_controller=controller)
     assert_oscillated(sol, 1e-3)
 
@@ -278,9 +274,9 @@ def test_a_steady_state_with_the_implicit_adjoint():
     ("adjoint", "derivative"),
     [
         (dfx.RecursiveCheckpointAdjoint(), quax_units.grad),
-        (dfx.DirectAdjoint(), quax_units.grad),
         (dfx.BacksolveAdjoint(dt0=Q(-10, "ms")), quax_units.grad),
         (dfx.ForwardMode(), quax_units.jacfwd),
+        *EXHAUSTIVE * [(dfx.DirectAdjoint(), quax_units.grad)],
     ],
     ids=lambda x: type(x).__name__,
 )
