@@ -12,6 +12,7 @@ import subprocess
 import time
 import tracemalloc
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -75,6 +76,18 @@ def overheads():
         ratio(lambda: ours(V, V), lambda: fn(X, X)),
         ratio(lambda: warm(V, V).array, lambda: warm_plain(X, X), rounds=30),
     ]
+
+
+def warm_call_without_quax():
+    """What it costs to pass Equinox modules through `jit`, with no `quaxify` at all."""
+
+    class Module(eqx.Module):
+        array: jax.Array
+
+    by_hand = jax.jit(lambda a, b: Module(a.array + b.array))
+    warm, module = jax.jit(quax.quaxify(additions(1))), Module(X)
+    ours, theirs = lambda: warm(V, V).array, lambda: by_hand(module, module).array
+    report("warm jit(quaxify(f)) / jit on plain Equinox modules", ratio(ours, theirs))
 
 
 def compiled_costs():
@@ -148,6 +161,7 @@ def main():
     )
     for label, ours, target, note in zip(labels, overheads(), (2.2, 9, 1.4), notes):
         report(f"{label} / plain JAX", ours, target, note)
+    warm_call_without_quax()
     compiled_costs()
     scaling()
     memory_growth()

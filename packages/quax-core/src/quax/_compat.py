@@ -144,9 +144,9 @@ def is_inlined(params: dict[str, Any]) -> bool:
     """Whether JAX would splice this `jit` into its caller."""
     if params["inline"] is not _INLINE:
         return False
-    for sharding in params["in_shardings"] + params["out_shardings"]:
-        if sharding is not UNSPECIFIED:
-            return False
+    shardings = params["in_shardings"] + params["out_shardings"]
+    if shardings.count(UNSPECIFIED) != len(shardings):
+        return False
     return not any(params["in_layouts"] + params["out_layouts"])
 
 
@@ -162,7 +162,6 @@ def jitted_part(function: Callable[..., Any]) -> Callable[..., Any] | None:
     return names.get(f"_{function.__name__}")
 
 
-@functools.cache
 def binds_plainly(candidate: Primitive) -> bool:
     """Whether binding this primitive just asks `process_primitive` for one result."""
     overrides = {"bind", "bind_with_trace", "get_bind_params"}

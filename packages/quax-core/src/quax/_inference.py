@@ -177,6 +177,9 @@ def _family(infer: Inference, *names: str) -> dict[_compat.Primitive, Inference]
     return dict.fromkeys(_compat.primitives(*names), infer)
 
 
+COMPARISONS = frozenset(_compat.primitives("eq", "ne"))
+"""The primitives that give a fact without taking one."""
+
 _ALL = slice(None)
 _BUFFER_AND_UPDATE = slice(0, 3, 2)
 

@@ -1,5 +1,6 @@
 """The trace: it takes the disguise off each operand and dispatches the primitive."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,9 +17,9 @@ from ._checks import (
     expected_results,
 )
 from ._compat import Primitive, trace_state, typeof
-from ._context import LIFTING, WATCHING, annotate, operation
+from ._context import LIFTING, WATCHING, annotate, operation, state
 from ._facts import UNDEFINED, known, remember
-from ._inference import INFERENCES
+from ._inference import COMPARISONS, INFERENCES
 from ._lazy import LazyFill, apply_lazily, force, is_custom, is_huge
 from ._operation import (
     ALWAYS_HANDLED,
@@ -84,25 +85,13 @@ class QuaxTrace(_compat.Trace):
     ) -> Any:
         if primitive is _JIT and _compat.is_inlined(params):
             jaxpr = params["jaxpr"]
-            source = jaxpr.jaxpr.debug_info.func_src_info
+            source, only = _summaries.get(id(jaxpr)) or _summarise(jaxpr)
             if source not in FUNCTION_RULES and _JIT not in PRIMITIVE_RULES:
-                return self._inline(jaxpr, tracers)
+                if only is not None:
+                    return [self._apply(only[0], tracers, only[1], only[2])]
+                with _compat.set_current_trace(self):
+                    return _compat.evaluate(jaxpr, *tracers, inline=True)
         return self._apply(primitive, tracers, params, None)
-
-    def _inline(self, closed: _compat.ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
-        """Run a jit's body on this trace. Most are one primitive, like `jnp.add`."""
-        jaxpr = closed.jaxpr
-        if len(eqns := jaxpr.eqns) == 1:
-            (eqn,) = eqns
-            if (
-                eqn.invars == jaxpr.invars
-                and eqn.outvars == jaxpr.outvars
-                and _compat.binds_plainly(eqn.primitive)
-            ):
-                aval = eqn.outvars[0].aval
-                return [self._apply(eqn.primitive, args, eqn.params, aval)]
-        with _compat.set_current_trace(self):
-            return _compat.evaluate(closed, *args, inline=True)
 
     def _apply(
         self,
@@ -111,11 +100,12 @@ class QuaxTrace(_compat.Trace):
         params: dict[str, Any],
         out_aval: Any,
     ) -> Any:
-        items, custom, lazy = [], False, False
+        items, custom, lazy = [], 0, False
         for x in args:
             kind = type(x)
             if kind is QuaxTracer and x._trace.scope is self.scope:
-                x, custom = x.value, True
+                x = x.value
+                custom += 1
             elif kind is LazyTracer and x._trace.scope is self.scope:
                 x, lazy = x.value, True
             items.append(x)
@@ -123,7 +113,9 @@ class QuaxTrace(_compat.Trace):
         trace, lifting = trace_state.trace, LIFTING.swap_local(None)
         trace_state.set_trace(self.parent)
         try:
-            infer = INFERENCES.get(primitive)
+            # Values have no facts until a literal has given some array one.
+            informed = custom < len(items) or state.facts or primitive in COMPARISONS
+            infer = INFERENCES.get(primitive) if informed else None
             fact = infer and infer(items, params)
             apply = self._dispatch if custom else self._forward
             if WATCHING.value is not None:
@@ -322,6 +314,25 @@ class QuaxTrace(_compat.Trace):
     ) -> Any:
         outs, tree = self._handle_functions("shard_map", args, primitive, fun, **params)
         return tree.update(outs)
+
+
+_summaries: dict[int, tuple[str, Any]] = {}
+
+
+def _summarise(closed: _compat.ClosedJaxpr) -> tuple[str, Any]:
+    """An inlined jit's source; and if, like `jnp.add`, it is one primitive, that.
+
+    Every operator on an array comes this way, so the answer is kept.
+    """
+    jaxpr, only = closed.jaxpr, None
+    if len(jaxpr.eqns) == 1:
+        (eqn,) = jaxpr.eqns
+        direct = eqn.invars == jaxpr.invars and eqn.outvars == jaxpr.outvars
+        if direct and _compat.binds_plainly(eqn.primitive):
+            only = eqn.primitive, eqn.params, eqn.outvars[0].aval
+    summary = _summaries[id(closed)] = jaxpr.debug_info.func_src_info, only
+    weakref.finalize(closed, _summaries.pop, id(closed), None)
+    return summary
 
 
 def _kind(x: Any) -> str:
