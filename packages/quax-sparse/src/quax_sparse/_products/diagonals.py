@@ -67,9 +67,12 @@ class Diagonals(NamedTuple):
 
 def _windows(x: jax.Array, starts: Sequence[int], length: int) -> list[jax.Array]:
     """`x[start : start + length]` for each start, with zeros beyond either end."""
+    if x.ndim > 1 and len(starts) > 1:
+        # A copy of a matrix costs more than a branch for each of its rows.
+        return [_windows(x, [start], length)[0] for start in starts]
     before, after = max(0, -min(starts)), max(0, max(starts) + length - len(x))
     if before or after:
         widths = [(before, after, 0)] + [(0, 0, 0)] * (x.ndim - 1)
-        # Fused into the sum, the padding would cost a branch for every term.
-        x = lax.optimization_barrier(lax.pad(x, np.zeros((), x.dtype), widths))
+        x = lax.pad(x, np.zeros((), x.dtype), widths)
+        x = lax.optimization_barrier(x) if x.ndim == 1 else x
     return [lax.slice_in_dim(x, before + at, before + at + length) for at in starts]
