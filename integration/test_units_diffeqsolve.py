@@ -145,9 +145,13 @@ def test_bare_numbers_are_refused(options, message):
         decay(**options)
 
 
-def test_diffraxs_own_constructors_point_to_ours():
-    with pytest.raises(pint.DimensionalityError, match="quax_units.diffrax.*`SaveAt`"):
-        dfx.SaveAt(ts=Q([1, 2], "s"))
+def test_diffraxs_own_constructors_take_times_with_units():
+    for ts in (Q([1, 2], "s"), [Q(1, "s"), Q(2000, "ms")]):
+        assert dfx.SaveAt(ts=ts).subs.ts.m_as("s").tolist() == [1, 2]
+        assert dfx.StepTo(ts).ts.m_as("s").tolist() == [1, 2]
+    clipped = dfx.PIDController(1e-3, Q(1, "mm"), jump_ts=Q([2, 1], "h"))
+    assert clipped.jump_ts.m_as("min").tolist() == [60, 120]
+    assert dfx.SaveAt(ts=[1, 2]).subs.ts.tolist() == [1, 2]
 
 
 def test_a_steady_state_needs_tolerances_per_time():
@@ -158,7 +162,7 @@ def test_a_steady_state_needs_tolerances_per_time():
 
 def test_every_saveat():
     subs = {
-        "ts": qdfx.SubSaveAt(t0=True, ts=Q([0.5, 1], "s").to("min")),
+        "ts": dfx.SubSaveAt(t0=True, ts=Q([0.5, 1], "s").to("min")),
         "steps": dfx.SubSaveAt(steps=2),
         "fn": dfx.SubSaveAt(
             t1=True, fn=lambda t, y, rate: {"v": y * rate, "n": t * rate}
@@ -182,7 +186,7 @@ def test_every_saveat():
 
 def test_steps_and_jumps_at_given_times():
     pulse = dfx.ODETerm(lambda t, y, _: jnp.where(t < Q(30, "min"), Q(1, "m/s"), 0))
-    controller = qdfx.PIDController(
+    controller = dfx.PIDController(
         1e-5, Q(1, "mm"), step_ts=[Q(900, "s")], jump_ts=Q([0.5], "h")
     )
     sol = qdfx.diffeqsolve(
@@ -203,7 +207,7 @@ def test_steps_and_jumps_at_given_times():
     sol = decay(
         dt0=None,
         solver=dfx.Euler(),
-        stepsize_controller=qdfx.StepTo(Q([0, 0.5, 1], "s")),
+        stepsize_controller=dfx.StepTo(Q([0, 0.5, 1], "s")),
     )
     close(sol.ys, [0.25], "km")
 

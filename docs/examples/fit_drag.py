@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 import quax_units
 from quax_units import Quantity
-from quax_units.diffrax import SaveAt, diffeqsolve
+from quax_units.diffrax import diffeqsolve
 from quax_units.optax import scaled
 
 MASS = Quantity(145, "g")
@@ -41,7 +41,7 @@ def positions(params):
         dt0=Quantity(50, "ms"),
         y0=LAUNCH,
         args=params,
-        saveat=SaveAt(ts=TIMES),
+        saveat=diffrax.SaveAt(ts=TIMES),
         max_steps=128,
     )
     return solution.ys[0]

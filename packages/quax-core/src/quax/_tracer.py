@@ -34,6 +34,10 @@ class QuaxTracer(_compat.Tracer, Disguise):
         )
         raise AttributeError(message, name=name, obj=self)
 
+    def _origin_msg(self) -> str:
+        kind = type(self.value).__name__
+        return f"\nIt stands for a {kind}, whose entries JAX cannot read in `quaxify`."
+
     def _concrete(self, name: str) -> Any:
         """The array that this stands for, if no transformation is tracing it."""
         if any(isinstance(x, _compat.Tracer) for x in jax.tree.leaves(self.value)):
@@ -46,6 +50,9 @@ class LazyTracer(QuaxTracer):
     """A huge fill. In eager code it acts as the concrete array that it stands for."""
 
     __slots__ = ()
+
+    def _origin_msg(self) -> str:
+        return ""
 
     def to_concrete_value(self) -> Any:
         return self._concrete("fill")

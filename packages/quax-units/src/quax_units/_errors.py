@@ -47,7 +47,7 @@ def _diffrax_advice() -> str:
     return (
         " Unmodified diffrax takes units only under `quaxify`, with an explicit solver "
         "and a `dt0`. `quax_units.diffrax.diffeqsolve` takes them with every solver, "
-        "and that module has a `SaveAt` and controllers that take times with units."
+        "and importing that module lets `SaveAt` and the controllers take units too."
     )
 
 

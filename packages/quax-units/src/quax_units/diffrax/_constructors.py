@@ -1,39 +1,50 @@
-"""Building those of diffrax's objects whose constructors refuse a Quantity."""
+"""Letting diffrax's own classes be built from times with units.
 
+Three of them call `jnp.asarray` on their times, which a Quantity refuses, and every
+`SaveAt` and `PIDController` is made of those. We run such a call under `quaxify`.
+A call with no Quantity in it is left exactly as it was.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import diffrax
+import jax
 
 import quax
 
-
-def _build(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return quax.quaxify(lambda args, kwargs: cls(*args, **kwargs))(args, kwargs)
+from .._quantity import Quantity
 
 
-def SaveAt(**kwargs: Any) -> diffrax.SaveAt:
-    """A `diffrax.SaveAt` whose `ts` may have units."""
-    return _build(diffrax.SaveAt, (), kwargs)
+def _has_units(tree: Any) -> bool:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Quantity))
+    return any(isinstance(x, Quantity) and not quax.is_lifting(x) for x in leaves)
 
 
-def SubSaveAt(**kwargs: Any) -> diffrax.SubSaveAt:
-    """A `diffrax.SubSaveAt` whose `ts` may have units."""
-    return _build(diffrax.SubSaveAt, (), kwargs)
+def _extend_constructor(cls: Any) -> None:
+    original = cls.__init__
+
+    @functools.wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        if not _has_units((args, kwargs)):
+            return original(self, *args, **kwargs)
+        built = quax.quaxify(lambda args, kwargs: cls(*args, **kwargs))(args, kwargs)
+        vars(self).update(vars(built))
+
+    cls.__init__ = __init__
 
 
-def StepTo(ts: Any) -> diffrax.StepTo:
-    """A `diffrax.StepTo` whose `ts` may have units."""
-    return _build(diffrax.StepTo, (ts,), {})
+def _extend_converter(field: dataclasses.Field[Any]) -> None:
+    original: Callable[[Any], Any] = field.metadata["converter"]
+    convert = lambda x: quax.quaxify(original)(x) if _has_units(x) else original(x)
+    field.metadata = type(field.metadata)({**field.metadata, "converter": convert})
 
 
-def PIDController(*args: Any, **kwargs: Any) -> Any:
-    """A `diffrax.PIDController` whose `step_ts` and `jump_ts` may have units.
-
-    diffrax's own class is enough for an `atol`, `dtmin` and `dtmax` with units.
-    """
-    return _build(diffrax.PIDController, args, kwargs)
-
-
-def ClipStepSizeController(*args: Any, **kwargs: Any) -> diffrax.ClipStepSizeController:
-    """A `diffrax.ClipStepSizeController` whose times may have units."""
-    return _build(diffrax.ClipStepSizeController, args, kwargs)
+def accept_quantities() -> None:
+    """Extend the classes. Importing `quax_units.diffrax` does this, once."""
+    _extend_constructor(diffrax.SubSaveAt)
+    _extend_constructor(diffrax.ClipStepSizeController)
+    (times,) = dataclasses.fields(diffrax.StepTo)
+    _extend_converter(times)
