@@ -202,12 +202,20 @@ def test_example_exports_what_peft_loads(name, tmp_path, monkeypatch):
     lm = runpy.run_path(EXAMPLES / "language_model.py")["pretrained"](name)
     tokens = np.array([lm.encode("the old owl sings. a shy fox sleeps.")])
     model = quax_lora.load_adapter(lm.params, tmp_path / "adapter")
-    ours = jax.jit(quax.quaxify(lm.forward))(model, tokens)
+    forward = jax.jit(quax.quaxify(lm.forward))
+    single = np.asarray(forward(model, tokens))
+    # A deep model can magnify float32's rounding, so the comparison is in float64.
+    with jax.enable_x64():
+        ours = np.asarray(
+            forward(jax.tree.map(lambda x: x.astype(float), model), tokens)
+        )
 
     base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     change = np.abs(logits_of(base, tokens) - ours).max()
-    theirs = logits_of(load_with_peft(base, tmp_path / "adapter"), tokens)
-    print(f"{name}: logits moved by {change:.3g}, and differ from PEFT's by", end=" ")
-    print(f"{np.abs(theirs - ours).max():.2g}")
+    theirs = logits_of(load_with_peft(base, tmp_path / "adapter").double(), tokens)
+    print(
+        f"{name}: training moved the logits by {change:.3g}, float32 rounding by "
+        f"{np.abs(single - ours).max():.2g}, PEFT by {np.abs(theirs - ours).max():.2g}"
+    )
     assert change > 0.1
     np.testing.assert_allclose(theirs, ours, atol=2e-3)

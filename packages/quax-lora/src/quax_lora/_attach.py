@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 
 import quax
@@ -77,7 +78,7 @@ def _follow(array: jax.Array, base: Weight, labels: Any) -> jax.Array:
     leaf = base.codes if isinstance(base, QuantisedArray) else base
     if not isinstance(leaf, jax.Array):
         return array
-    traced = isinstance(leaf, jax.core.Tracer)
+    traced = isinstance(leaf, Tracer)
     sharding = jax.typeof(leaf).sharding if traced else leaf.sharding
     if not isinstance(sharding, NamedSharding):
         return array

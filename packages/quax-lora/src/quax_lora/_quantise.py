@@ -2,8 +2,8 @@
 
 from typing import Any, Literal, TypeVar
 
-import jax
 import jax.numpy as jnp
+from jax.core import Tracer
 
 from ._array import LoraArray, roles_of
 from ._layout import of_layer
@@ -33,7 +33,8 @@ def quantise(
         format: `"int8"`, or `"nf4"` for QLoRA's 4-bit NormalFloat.
         targets: The weights to quantise, selected as in `loraify`. By default every
             matrix, embedding and kernel.
-        exclude: Weights to leave as they are.
+        exclude: Weights to leave as they are. With NF4, name a language model's head,
+            or the embedding that is tied to it.
 
     Examples:
         >>> import jax.numpy as jnp, quax_lora
@@ -81,7 +82,7 @@ def _quantised(site: Site, format: str) -> Any:
         roles = "o" * weight.ndim
     # Blocks never span stacked layers, so that those can be scanned and indexed.
     encoded = encode(weight, format, [i for i, role in enumerate(roles) if role != "b"])
-    traced = isinstance(encoded.scales, jax.core.Tracer)
+    traced = isinstance(encoded.scales, Tracer)
     if not traced and not jnp.isfinite(encoded.scales).all():
         raise ValueError(
             f"{site.path!r} holds an infinity or a NaN, which would spoil its whole "

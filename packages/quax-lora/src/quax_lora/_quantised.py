@@ -7,9 +7,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.core import ShapedArray
 
+from ._contract import Labelled, Placement
 from ._value import Stored, Weight, aval_of, replace, training_dtype
 
 BLOCK = 64
@@ -148,19 +148,17 @@ def _decode(
         unit = codes.astype(scales.dtype)
         scales = scales / 127
     else:
-        shifts = lax.expand_dims(np.array([4, 0], np.uint8), range(codes.ndim))
-        nibbles = (codes[..., None] >> shifts) & 15
-        nibbles = nibbles.reshape(*codes.shape[:-1], 2 * codes.shape[-1])
-        unit = _nf4_level(nibbles, NF4_LEVELS.astype(scales.dtype))
+        unit = _nf4_pairs(codes, scales.dtype)
+        unit = unit.reshape(*codes.shape[:-1], 2 * codes.shape[-1])
     blocks = _in_blocks(unit) * scales[..., None]
     rows = blocks.reshape(*blocks.shape[:-2], blocks.shape[-2] * BLOCK)[..., :length]
     return jnp.moveaxis(rows, -1, axis).astype(dtype)
 
 
-def _nf4_level(nibbles: jax.Array, levels: np.ndarray) -> Any:
-    """`levels[nibbles]` as a tree of selects, which vectorises and shards."""
-    if len(levels) == 1:
-        return levels[0]
-    half = len(levels) // 2
-    low, high = _nf4_level(nibbles, levels[:half]), _nf4_level(nibbles, levels[half:])
-    return jnp.where(nibbles & half != 0, high, low)
+def _nf4_pairs(codes: jax.Array, dtype: Any) -> jax.Array:
+    """The two levels in each byte, along a new last axis."""
+    table = np.stack([NF4_LEVELS.repeat(16), np.tile(NF4_LEVELS, 16)], axis=1)
+    axes = tuple(range(codes.ndim))
+    sharding = Placement.of(Labelled(codes, axes)).sharding((*axes, "pair"))
+    rows = jnp.asarray(table, dtype).at[codes.astype(jnp.int32)]
+    return rows.get(mode="promise_in_bounds", out_sharding=sharding)

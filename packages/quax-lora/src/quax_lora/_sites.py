@@ -7,7 +7,6 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.tree_util import PyTreeDef
 
 import quax
 
@@ -102,7 +101,7 @@ class Model:
         pairs, treedef = jax.tree_util.tree_flatten_with_path(
             tree, visit, is_leaf_takes_path=True
         )
-        self._treedef: PyTreeDef = treedef
+        self._treedef = treedef
         self._leaves = [leaf for _, leaf in pairs]
         self.sites = [
             _site(index, keys, nodes)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from ._array import LoraArray
@@ -48,7 +49,7 @@ def select_adapter(stack: Any, index: ArrayLike) -> Any:
     """
     _check_partitioned(stack, "select_adapter")
     count = jax.tree.leaves(stack)[0].shape[0]
-    if not isinstance(index, jax.core.Tracer):
+    if not isinstance(index, Tracer):
         known = np.asarray(index)
         if np.any((known < -count) | (known >= count)):
             raise IndexError(f"There is no adapter {known} in a stack of {count}.")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
@@ -112,7 +113,7 @@ def save_merged(model: Any, file: str | os.PathLike[str]) -> None:
     sites = _unique(
         (site.prefix + site.path, site)
         for site in Model(model).sites
-        if not jax.dtypes.issubdtype(site.leaf.dtype, jax.dtypes.prng_key)
+        if not jnp.issubdtype(site.leaf.dtype, jax.dtypes.prng_key)
     )
     # One weight at a time, so that the device never holds a second model.
     tensors = {

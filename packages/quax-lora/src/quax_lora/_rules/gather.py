@@ -118,9 +118,11 @@ class _Lookup:
                 return lax.squeeze(cut, numbers.collapsed_slice_dims)
             return lax.gather(array, indices, numbers, window_sizes, mode="clip")
 
-        if (sharding := placement.sharding(labels)) is not None:
-            take = jax.sharding.auto_axes(take, out_sharding=sharding)
-        return Labelled(take(part.array, indices), labels)
+        sharding = placement.sharding(labels)
+        placed: Any = take
+        if sharding is not None:
+            placed = jax.sharding.auto_axes(take, out_sharding=sharding)
+        return Labelled(placed(part.array, indices), labels)
 
     def in_bounds(self) -> Labelled:
         inside = jnp.ones(self.batch_shape, bool)
