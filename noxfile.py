@@ -150,11 +150,10 @@ def bench(session):
 @nox.session(python="3.11")
 def peft(session):
     """Trade adapters with real PEFT. Installs torch, which `bench` then uses too."""
-    sync(session, "test")
-    python = side_environment(session, "torch", *PEFT)
-    session.run(
-        "pytest", "integration/peft", *session.posargs, env={"PEFT_PYTHON": python}
-    )
+    ours = "--editable=packages/quax-core", "--editable=packages/quax-lora[optax]"
+    python = side_environment(session, "torch", *PEFT, *ours, "pytest", "tqdm")
+    checks = "integration/peft/check_adapters.py"
+    session.run(python, "-m", "pytest", "-q", checks, *session.posargs, external=True)
 
 
 JOBS = {

@@ -16,6 +16,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import set_current_trace, take_current_trace
 from timing import race, report
 
 import quax
@@ -36,7 +37,7 @@ class Other(Wrapped):
 
 
 @quax.register(lax.add_p)
-def _(x: Wrapped, y: Wrapped):
+def add(x: Wrapped, y: Wrapped):
     return Wrapped(lax.add(x.array, y.array))
 
 
@@ -76,6 +77,31 @@ def overheads():
         ratio(lambda: ours(V, V), lambda: fn(X, X)),
         ratio(lambda: warm(V, V).array, lambda: warm_plain(X, X), rounds=30),
     ]
+
+
+def eager_without_quax():
+    """What any tracer costs: one that runs the same rule, and decides nothing."""
+
+    class Tracer(jax.core.Tracer):
+        def __init__(self, trace, value):
+            self._trace, self.value, self.aval = trace, value, Wrapped.aval(value)
+
+    class Trace(jax.core.Trace):
+        def process_primitive(self, primitive, tracers, params):
+            with set_current_trace(below):
+                return [Tracer(self, add(*(x.value for x in tracers)))]
+
+    with take_current_trace() as below:
+        fn, trace = additions(1000), Trace()
+
+    def bare():
+        with set_current_trace(trace):
+            return fn(Tracer(trace, V), Tracer(trace, V)).value
+
+    ours = quax.quaxify(fn)
+    times = race({"ours": lambda: ours(V, V), "bare": bare, "plain": lambda: fn(X, X)})
+    report("eager a + b on a bare tracer / plain JAX", times["bare"] / times["plain"])
+    report("eager a + b inside quaxify / a bare tracer", times["ours"] / times["bare"])
 
 
 def warm_call_without_quax():
@@ -161,6 +187,7 @@ def main():
     )
     for label, ours, target, note in zip(labels, overheads(), (2.2, 9, 1.4), notes):
         report(f"{label} / plain JAX", ours, target, note)
+    eager_without_quax()
     warm_call_without_quax()
     compiled_costs()
     scaling()
