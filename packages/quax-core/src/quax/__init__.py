@@ -9,9 +9,9 @@ from ._handlers.calls import FunctionCall
 from ._join import join
 from ._lift import lift
 from ._operators import Operators
-from ._quaxify import quaxify
+from ._quaxify import apply, quaxify
 from ._registry import register, register_function
-from ._value import ArrayValue, Value, is_lifting, materialise
+from ._value import ArrayValue, Value, is_lifting, is_value, materialise
 from ._watch import Materialisation, MaterialisationError
 
 __all__ = [
@@ -23,8 +23,10 @@ __all__ = [
     "MaterialisationError",
     "Operators",
     "Value",
+    "apply",
     "explain",
     "is_lifting",
+    "is_value",
     "join",
     "known_equality",
     "known_fill",

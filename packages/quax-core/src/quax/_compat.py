@@ -77,7 +77,7 @@ def primitive(name: str) -> Primitive | None:
 
     JAX exports only some of its primitives, and the set changes between releases.
 
-    Example:
+    Examples:
         >>> import jax, quax
         >>> quax.primitive("add") is jax.lax.add_p
         True

@@ -30,7 +30,7 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
     `jax.grad(quaxify(f))`, it is traced as it stands; otherwise it is traced under
     `quaxify`. The list includes any dense gradient of a sparse or factored Value.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, quax
         >>> from quax.examples.zero import Zero
         >>> (entry,) = quax.explain(jnp.cos)(Zero((2, 3), jnp.float32))

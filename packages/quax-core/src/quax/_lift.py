@@ -118,7 +118,7 @@ def lift(tree: T) -> T:
     `jax.lax` function, or an argument of an inner `grad`. Outside quaxified code,
     and inside a rule, it changes nothing.
 
-    Example:
+    Examples:
         >>> import jax, quax
         >>> from quax.examples.unitful import Unitful, meters
         >>> def walk(step):

@@ -53,7 +53,7 @@ def quaxify(fn: Callable[..., Any], filter_spec: Any = True) -> Callable[..., An
     Returns:
         A pytree that is called like `fn`, and returns Values in place of arrays.
 
-    Example:
+    Examples:
         >>> import quax
         >>> from quax.examples.unitful import Unitful, meters, seconds
         >>> speed = quax.quaxify(lambda distance, time: distance / time)
@@ -63,6 +63,15 @@ def quaxify(fn: Callable[..., Any], filter_spec: Any = True) -> Callable[..., An
     if not callable(fn):
         raise TypeError(f"`quaxify` takes a function, not {type(fn).__name__}.")
     return eqx.module_update_wrapper(_Quaxified(fn, filter_spec))
+
+
+def apply(fn: Callable[..., Any], /, *operands: Any) -> Any:
+    """Call `fn`, under `quaxify` only if one of the operands is a Value.
+
+    For a rule that computes on leaves which may themselves be Values. Plain leaves
+    then cost no second trace.
+    """
+    return quaxify(fn)(*operands) if any(map(is_value, operands)) else fn(*operands)
 
 
 def call(fn: Any, args: Any, kwargs: Any, filter_spec: Any = True) -> Any:

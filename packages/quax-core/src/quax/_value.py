@@ -269,7 +269,7 @@ def materialise(x: "ArrayLike | Value") -> Any:
 
 
 def is_value(x: Any) -> bool:
-    """Whether a node of a pytree is a Value."""
+    """Whether `x` is a Value: a fast `is_leaf` that keeps Values whole in a pytree."""
     return Value in type(x).__mro__
 
 

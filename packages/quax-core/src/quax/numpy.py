@@ -1,6 +1,6 @@
 """`jax.numpy`, with every function quaxified. So are `linalg` and `fft`.
 
-Example:
+Examples:
     >>> import quax.numpy as qnp
     >>> from quax.examples.unitful import Unitful, meters
     >>> qnp.square(Unitful(3.0, meters)).units

@@ -140,7 +140,7 @@ def check_value(
     Raises:
         AssertionError: Listing each check that failed.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, quax.testing
         >>> from quax.examples.zero import Zero
         >>> quax.testing.check_value(Zero((2, 3), jnp.float32), [jnp.negative])

@@ -14,16 +14,7 @@ import quax
 
 from ._contract import Labelled, Placement, contract, drop
 from ._quantised import decoded
-from ._value import (
-    Stored,
-    Weight,
-    aval_of,
-    call,
-    frozen,
-    is_value,
-    replace,
-    working_dtype,
-)
+from ._value import Stored, Weight, aval_of, frozen, replace, working_dtype
 
 # Each axis of a weight has a role: "b"atch, "i"nput or "o"utput. These are the
 # axes of each array beside the base, where "*" is one that the weight lacks.
@@ -137,14 +128,14 @@ class LoraArray(Stored):
     def leaf_axes(self, axis: int) -> Any:
         if self.magnitude is not None and roles_of(self)[axis] == "i":
             return NotImplemented  # DoRA's norm needs all of the inputs.
-        axes = self.base.leaf_axes(axis) if is_value(self.base) else (axis,)
+        axes = self.base.leaf_axes(axis) if quax.is_value(self.base) else (axis,)
         if axes is NotImplemented:
             return NotImplemented
         labels = (part.labels for part in parts_of(self).values())
         return (*axes, *(ls.index(axis) if axis in ls else None for ls in labels))
 
     def with_shape(self, shape: tuple[int, ...]) -> Self:
-        base = self.base.with_shape(shape) if is_value(self.base) else self.base
+        base = self.base.with_shape(shape) if quax.is_value(self.base) else self.base
         if base is NotImplemented:
             return NotImplemented
         roles = self.trailing_roles[max(0, len(self.trailing_roles) - len(shape)) :]
@@ -274,7 +265,7 @@ def norm(w: LoraArray) -> jax.Array:
         own = Labelled(own, tuple(order)).along(labels_of("gain", roles))
         return jnp.maximum(jnp.real(own + update), 0)
 
-    return jnp.sqrt(quax.materialise(call(squared, decoded(frozen(w.base)))))
+    return jnp.sqrt(quax.materialise(quax.apply(squared, decoded(frozen(w.base)))))
 
 
 def resolve(w: LoraArray) -> LoraArray:

@@ -5,9 +5,11 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+import quax
+
 from ._array import LoraArray
 from ._partition import adapters_in
-from ._value import is_value, replace
+from ._value import replace
 
 _Model = TypeVar("_Model")
 
@@ -24,7 +26,7 @@ def with_dropout(model: _Model, key: jax.Array) -> _Model:
             draws a mask of its own from it.
     """
     adapters_in(model, "with_dropout")
-    leaves, treedef = jax.tree.flatten(model, is_leaf=is_value)
+    leaves, treedef = jax.tree.flatten(model, is_leaf=quax.is_value)
 
     def seeded(index: int, x: Any) -> Any:
         if not isinstance(x, LoraArray) or x.dropout == 0:

@@ -7,10 +7,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+import quax
+
 from ._partition import adapter_of, partition
 from ._quantised import QuantisedArray
 from ._sites import is_adapter, library_classes
-from ._value import is_value, replace
+from ._value import replace
 
 if TYPE_CHECKING:
     import optax
@@ -42,7 +44,8 @@ def freeze(
     def init(params: Any) -> Any:
         _, frozen = partition(params)
         if any(
-            isinstance(x, QuantisedArray) for x in jax.tree.leaves(frozen, is_value)
+            isinstance(x, QuantisedArray)
+            for x in jax.tree.leaves(frozen, quax.is_value)
         ):
             raise TypeError(
                 "`freeze` cannot take a quantised base, whose integer codes have no "
@@ -80,18 +83,18 @@ def _adapter(model: Any) -> Any:
     unboxed = jax.tree.map(
         lambda x: x.get_raw_value() if is_variable(x) else x,
         model,
-        is_leaf=lambda x: is_variable(x) or is_value(x),
+        is_leaf=lambda x: is_variable(x) or quax.is_value(x),
     )
     return adapter_of(unboxed)
 
 
 def _overlay(adapter: Any, model: Any) -> Any:
     """`model`, with the arrays of `adapter` for those of its own adapter."""
-    new = iter(jax.tree.leaves(adapter, is_value))
+    new = iter(jax.tree.leaves(adapter, quax.is_value))
     return jax.tree.map(
         lambda x: replace(next(new), base=x.base) if is_adapter(x) else x,
         model,
-        is_leaf=is_value,
+        is_leaf=quax.is_value,
     )
 
 

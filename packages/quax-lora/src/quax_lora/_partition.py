@@ -10,23 +10,23 @@ import quax
 from ._array import LoraArray
 from ._quantised import QuantisedArray
 from ._sites import is_adapter
-from ._value import is_value, replace
+from ._value import replace
 
 _Model = TypeVar("_Model")
 
 
 def _map(fn: Callable[[Any], Any], model: Any) -> Any:
-    return jax.tree.map(fn, model, is_leaf=is_value)
+    return jax.tree.map(fn, model, is_leaf=quax.is_value)
 
 
 def is_slot(x: Any) -> bool:
     """Whether `x` is a leaf of an adapter, where None stands for a frozen tensor."""
-    return x is None or is_value(x)
+    return x is None or quax.is_value(x)
 
 
 def adapters_in(model: Any, caller: str) -> list[Any]:
     """The adapted tensors of a model, which must have some."""
-    found = list(filter(is_adapter, jax.tree.leaves(model, is_leaf=is_value)))
+    found = list(filter(is_adapter, jax.tree.leaves(model, is_leaf=quax.is_value)))
     if not found:
         raise ValueError(
             f"`{caller}` needs an adapted model, and this one has no LoraArray. Pass "

@@ -5,13 +5,15 @@ from typing import Any, Literal, TypeVar
 import jax.numpy as jnp
 from jax.core import Tracer
 
+import quax
+
 from ._array import LoraArray, roles_of
 from ._layout import of_layer
 from ._patterns import Selector, no_match, select
 from ._quantised import QuantisedArray, encode
 from ._sites import Model, Site
 from ._trainable import TrainableArray
-from ._value import is_value, replace
+from ._value import replace
 
 _Model = TypeVar("_Model")
 
@@ -64,7 +66,7 @@ def quantise(
 def _quantised(site: Site, format: str) -> Any:
     adapted = isinstance(site.leaf, LoraArray)
     weight = site.leaf.base if adapted else site.leaf
-    if is_value(weight):
+    if quax.is_value(weight):
         what = (
             weight.format
             if isinstance(weight, QuantisedArray)

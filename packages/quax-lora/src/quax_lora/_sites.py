@@ -12,7 +12,7 @@ import quax
 
 from ._array import LoraArray
 from ._trainable import TrainableArray
-from ._value import aval_of, is_value
+from ._value import aval_of
 
 # A leaf with one of these names is the weight of the module that holds it.
 WEIGHT_NAMES = ("weight", "kernel", "embedding")
@@ -96,7 +96,7 @@ class Model:
 
         def visit(keys: Any, node: Any) -> bool:
             nodes[keys] = node
-            return is_value(node)
+            return quax.is_value(node)
 
         pairs, treedef = jax.tree_util.tree_flatten_with_path(
             tree, visit, is_leaf_takes_path=True

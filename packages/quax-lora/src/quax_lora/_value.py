@@ -1,7 +1,6 @@
 """What the package's Value types share, and working on operands of any type."""
 
 import copy
-from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -42,24 +41,13 @@ def replace(value: _T, **fields: Any) -> _T:
     return result
 
 
-def is_value(x: object) -> bool:
-    return isinstance(x, quax.Value)
-
-
 def aval_of(x: Weight) -> ShapedArray:
-    return x.aval() if is_value(x) else jax.typeof(x)
-
-
-def call(fn: Callable[..., Any], *operands: Any) -> Any:
-    """Call `fn`, through `quaxify` only if an operand is a Value."""
-    if any(map(is_value, operands)):
-        return quax.quaxify(fn)(*operands)
-    return fn(*operands)
+    return x.aval() if quax.is_value(x) else jax.typeof(x)
 
 
 def bind(primitive: Primitive, params: dict[str, Any], *operands: Any) -> Any:
     """Apply a primitive to operands that may be Values."""
-    return call(lambda *xs: primitive.bind(*xs, **params), *operands)
+    return quax.apply(lambda *xs: primitive.bind(*xs, **params), *operands)
 
 
 def frozen(x: Weight) -> Weight:

@@ -9,8 +9,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+import quax
+
 from . import _errors
-from ._magnitudes import on_magnitudes
 from ._unit import ONE, Unit
 
 
@@ -71,7 +72,7 @@ def converted(magnitude: Any, source: Unit, target: Unit, what: str = "") -> Any
             "temperature difference.",
         )
     convert = _convert_logarithmic if "log" in kinds else _convert_offset
-    return on_magnitudes(lambda m: convert(m, source, target), magnitude)
+    return quax.apply(lambda m: convert(m, source, target), magnitude)
 
 
 def _is_difference(unit: Unit) -> bool:
@@ -122,7 +123,7 @@ def rescaled(magnitude: Any, factor: Fraction) -> Any:
             x = lax.optimization_barrier(jnp.multiply(x, step))
         return x
 
-    return on_magnitudes(multiply, magnitude)
+    return quax.apply(multiply, magnitude)
 
 
 @functools.cache

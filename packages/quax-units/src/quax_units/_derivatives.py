@@ -51,7 +51,7 @@ def grad(
         argnums: Which positional arguments to differentiate; each may be a pytree.
         has_aux: Whether `fun` returns `(result, aux)`.
 
-    Example:
+    Examples:
         >>> from quax_units import Quantity, grad
         >>> grad(lambda x, t: x / t, argnums=1)(Quantity(15, "m"), Quantity(1, "s"))
         Quantity(-15., 'm/s²')

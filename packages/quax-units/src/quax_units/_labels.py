@@ -44,7 +44,7 @@ def magnitude(x: Any, units: UnitLike) -> Any:
     Raises:
         pint.DimensionalityError: If the units measure something else.
 
-    Example:
+    Examples:
         >>> import quax
         >>> from quax_units import Quantity, magnitude
         >>> float(quax.quaxify(lambda x: magnitude(x, "m"))(Quantity(2, "km")))
@@ -63,7 +63,7 @@ def convert(x: Any, units: UnitLike) -> Any:
     Raises:
         pint.DimensionalityError: If the units measure something else.
 
-    Example:
+    Examples:
         >>> import quax
         >>> from quax_units import Quantity, convert
         >>> quax.quaxify(lambda x: convert(x, "m"))(Quantity(2, "km"))

@@ -1,7 +1,6 @@
 """What a magnitude may be: an inexact array, or another Value."""
 
 import numbers
-from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -14,18 +13,6 @@ import quax
 from ._registry import PintQuantity
 
 
-def is_value(x: Any) -> bool:
-    """Whether this is a `quax.Value`; faster than `isinstance` on an abstract class."""
-    return quax.Value in type(x).__mro__
-
-
-def on_magnitudes(fn: Callable[..., Any], *magnitudes: Any) -> Any:
-    """Call a JAX function on magnitudes, any of which may be a Value itself."""
-    if any(map(is_value, magnitudes)):
-        return quax.quaxify(fn)(*magnitudes)
-    return fn(*magnitudes)
-
-
 def floating(magnitude: Any) -> Any:
     """A magnitude as the user gave it, as an inexact array or Value."""
     if isinstance(magnitude, jax.ShapeDtypeStruct):
@@ -36,14 +23,14 @@ def floating(magnitude: Any) -> Any:
             "convert ours, use `.to(unit)`; from another library, pass the bare "
             "numbers, and their unit as a string."
         )
-    if is_value(magnitude) or isinstance(magnitude, jax.Array):
+    if quax.is_value(magnitude) or isinstance(magnitude, jax.Array):
         if jnp.issubdtype(magnitude.dtype, jnp.inexact):
             return magnitude
-        return on_magnitudes(lambda x: x.astype(float), magnitude)
+        return quax.apply(lambda x: x.astype(float), magnitude)
     if isinstance(magnitude, int | Fraction):
         magnitude = float(magnitude)
     if isinstance(magnitude, list | tuple):
-        is_quantity = lambda x: is_value(x) or isinstance(x, PintQuantity)
+        is_quantity = lambda x: quax.is_value(x) or isinstance(x, PintQuantity)
         entries = jax.tree.leaves(magnitude, is_leaf=is_quantity)
         if any(map(is_quantity, entries)):
             raise TypeError(

@@ -17,7 +17,7 @@ import quax
 
 from . import _eager, _errors, _stored
 from ._conversion import common_unit, converted, rescaled, takes_unit
-from ._magnitudes import floating, is_value
+from ._magnitudes import floating
 from ._registry import (
     PintQuantity,
     PintUnit,
@@ -69,7 +69,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
     Attributes:
         magnitude: The numbers, in `units`.
 
-    Example:
+    Examples:
         >>> from quax_units import Quantity
         >>> speed = Quantity([36, 72], "km") / Quantity(1, "h")
         >>> speed
@@ -224,7 +224,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
     def aval(self) -> jax.core.ShapedArray:
         """The magnitude's shape and dtype."""
         magnitude = self.magnitude
-        return magnitude.aval() if is_value(magnitude) else jax.typeof(magnitude)
+        return magnitude.aval() if quax.is_value(magnitude) else jax.typeof(magnitude)
 
     def materialise(self) -> Any:
         """Refuse, unless this is a number or an angle, which is given in radians."""
@@ -251,14 +251,14 @@ class Quantity(quax.Operators, quax.ArrayValue):
         pair = [(unit_in(x), quax.known_fill(x)) for x in (self, other)]
         unit = common_unit(pair, "a branch or a loop")
         mine, theirs = (magnitude_in(x, unit) for x in (self, other))
-        if is_value(mine) or is_value(theirs):
+        if quax.is_value(mine) or quax.is_value(theirs):
             mine, theirs = quax.join(mine, theirs)
         return result(mine, unit), result(theirs, unit)
 
     def to_tangent(self, leaves: Any, *, cotangent: bool) -> Any:
         """A tangent is a difference in this unit, and a cotangent is its inverse."""
         inner = leaves.magnitude
-        if is_value(self.magnitude):
+        if quax.is_value(self.magnitude):
             inner = self.magnitude.to_tangent(inner, cotangent=cotangent)
             if inner is NotImplemented:
                 return NotImplemented
@@ -268,7 +268,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
         """Convert a derivative rule's result to the unit that `to_tangent` gives."""
         what = f"the {'co' * cotangent}tangent of a value in {self._unit}"
         inner = magnitude_in(tangent, _tangent_unit(self._unit, cotangent), what)
-        if is_value(self.magnitude):
+        if quax.is_value(self.magnitude):
             inner = self.magnitude.from_tangent(inner, cotangent=cotangent)
         else:
             inner = quax.materialise(inner)

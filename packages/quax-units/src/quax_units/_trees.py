@@ -6,20 +6,21 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 
+import quax
+
 from ._labels import Label, attach, label_of, strip
-from ._magnitudes import is_value
 from ._quantity import Quantity
 from ._unit import ONE
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
     """A tree's leaves, with Values left whole, and its structure."""
-    return jax.tree.flatten(tree, is_leaf=is_value)
+    return jax.tree.flatten(tree, is_leaf=quax.is_value)
 
 
 def paths(tree: Any, name: str) -> list[str]:
     """How the user would write each leaf of a tree called `name`."""
-    leaves = jax.tree.leaves_with_path(tree, is_leaf=is_value)
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=quax.is_value)
     return [name + jax.tree_util.keystr(path) for path, _ in leaves]
 
 

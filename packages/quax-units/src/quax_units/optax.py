@@ -10,10 +10,11 @@ import numpy as np
 import optax
 import pint
 
+import quax
+
 from . import _errors, _trees
 from ._conversion import converted
 from ._derivatives import call_with_quantities
-from ._magnitudes import on_magnitudes
 from ._quantity import Quantity, bare, labelled, magnitude_in, unit_in
 from ._registry import as_unit
 from ._unit import ONE, Unit
@@ -46,7 +47,7 @@ def scaled(
         An optimiser that takes gradients in their true units, as `quax_units.grad`
         gives them, and returns updates for `optax.apply_updates`.
 
-    Example:
+    Examples:
         >>> import optax
         >>> import quax_units.optax
         >>> from quax_units import Quantity, grad
@@ -185,4 +186,4 @@ def _size(scale: Any, unit: Unit, what: str) -> Any:
 
 def _times(x: Any, factor: Any) -> Any:
     """A magnitude times a factor, in the magnitude's own dtype."""
-    return on_magnitudes(lambda x: (x * factor).astype(jnp.result_type(x)), x)
+    return quax.apply(lambda x: (x * factor).astype(jnp.result_type(x)), x)

@@ -3,7 +3,7 @@
 The arithmetic is that of `quax.examples.unitful`. What the type adds is that JAX
 knows the units: a gradient has the inverse ones, and a jaxpr prints them.
 
-Example:
+Examples:
     >>> import jax, quax
     >>> from quax.examples.hijax import Unitful, meters
     >>> area = lambda x: quax.quaxify(lambda y: y * y)(x).array

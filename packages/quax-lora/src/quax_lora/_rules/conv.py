@@ -11,7 +11,7 @@ import quax
 
 from .._array import RANK, LoraArray, compute_dtype, parts_of, resolve
 from .._contract import Labelled, drop
-from .._value import aval_of, call, frozen
+from .._value import aval_of, frozen
 
 
 @quax.register(lax.conv_general_dilated_p)
@@ -66,10 +66,10 @@ def convolve(x: ArrayLike, w: LoraArray, **params: Any) -> Any:
     if gain_first:
         x = gain(x, x_features, groups)
     if w.gain is None:
-        result = call(conv, x, frozen(w.base))
+        result = quax.apply(conv, x, frozen(w.base))
     else:
         wide = lambda x, k: conv(x, k.astype(dtype), preferred_element_type=dtype)
-        result = call(wide, x.astype(dtype), frozen(w.base))
+        result = quax.apply(wide, x.astype(dtype), frozen(w.base))
 
     # Dropout goes on the side that `a` faces, so a transposed use has the same mask.
     a_faces_x = (mixer == "b") == (axis == out_axis)

@@ -20,7 +20,7 @@ from .._array import (
     resolve,
 )
 from .._contract import Labelled, Placement, contract, drop
-from .._value import aval_of, call, frozen, replace
+from .._value import aval_of, frozen, replace
 
 Labels = tuple[Hashable, ...]
 
@@ -105,7 +105,7 @@ def _product(w: LoraArray, x: Any, side: int, params: dict[str, Any]) -> Any:
         result = dot(x, base, preferred_element_type=dtype)
         return (add_update(result, x, scaled) * after).astype(out_dtype)
 
-    return call(factored if w.gain is None else with_gain, x, frozen(w.base))
+    return quax.apply(factored if w.gain is None else with_gain, x, frozen(w.base))
 
 
 def _update(x: Labelled, w: LoraArray, result: Labelled, precision: Any) -> jax.Array:

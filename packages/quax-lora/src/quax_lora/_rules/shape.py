@@ -13,7 +13,7 @@ import quax
 from .._array import PARTS, RANK, LoraArray, labels_of, resolve, roles_of, shape_of
 from .._contract import Labelled, Placement
 from .._quantised import QuantisedArray
-from .._value import aval_of, bind, call, replace
+from .._value import aval_of, bind, replace
 from .parts import pick, rebuild, unless_vector
 
 
@@ -183,7 +183,7 @@ def _pieces(w: Any, sizes: Any, axis: int) -> list[Any]:
 
 @quax.register(lax.split_p)
 def split(w: LoraArray | QuantisedArray, *, sizes: Any, axis: int) -> list[Any]:
-    return call(lambda w: _pieces(w, sizes, axis), w)
+    return quax.apply(lambda w: _pieces(w, sizes, axis), w)
 
 
 if (unstack_p := quax.primitive("unstack")) is not None:
@@ -194,4 +194,4 @@ if (unstack_p := quax.primitive("unstack")) is not None:
             pieces = _pieces(w, [1] * w.shape[axis], axis)
             return [lax.squeeze(piece, [axis]) for piece in pieces]
 
-        return call(layers, w)
+        return quax.apply(layers, w)

@@ -10,7 +10,6 @@ import quax
 
 from .. import _errors
 from .._conversion import converted
-from .._magnitudes import on_magnitudes
 from .._quantity import bare, magnitude_in, result, unit_in
 from .._unit import ONE
 from .table import Operation, meeting_unit, rule
@@ -121,5 +120,5 @@ def _reduce(op: Operation) -> Any:
         arrays, initial = list(xs[:count]), list(xs[count:])
         return lax.reduce(arrays, initial, on_numbers, op.params["dimensions"])
 
-    outs = on_magnitudes(reduce, *map(magnitude_in, op.operands, units * 2))
+    outs = quax.apply(reduce, *map(magnitude_in, op.operands, units * 2))
     return list(map(result, outs, units))

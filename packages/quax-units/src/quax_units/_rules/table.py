@@ -10,7 +10,6 @@ import quax
 
 from .. import _errors
 from .._conversion import common_unit, converted
-from .._magnitudes import on_magnitudes
 from .._quantity import RULES, bare, magnitude_in, result, unit_in
 from .._unit import ONE, Unit
 
@@ -56,7 +55,7 @@ class Operation:
             magnitude_in(x, units[i]) if i in units else number(x, self.name)
             for i, x in enumerate(self.operands)
         ]
-        return on_magnitudes(
+        return quax.apply(
             lambda *xs: self.primitive.bind(*xs, **self.params), *magnitudes
         )
 

@@ -11,7 +11,6 @@ import quax
 
 from .. import _trees
 from .._labels import is_quaxified, label_of
-from .._magnitudes import is_value
 from .._registry import PintQuantity
 from ._controllers import bare_adjoint, bare_controller, bare_solver
 from ._frame import Frame, Part
@@ -59,7 +58,7 @@ def diffeqsolve(
         pint.DimensionalityError: When tracing, if a rate, a time or a tolerance has
             the wrong dimension. It names the leaf of the state and both units.
 
-    Example:
+    Examples:
         >>> import diffrax
         >>> from quax_units import Quantity
         >>> from quax_units.diffrax import diffeqsolve
@@ -83,7 +82,7 @@ def diffeqsolve(
         "controller_state": controller_state,
         "made_jump": made_jump,
     }
-    marks = lambda x: is_value(x) or isinstance(x, Resumable | PintQuantity)
+    marks = lambda x: quax.is_value(x) or isinstance(x, Resumable | PintQuantity)
     found = list(filter(marks, jax.tree.leaves((problem, options), is_leaf=marks)))
     if not found and not is_quaxified():
         return diffrax.diffeqsolve(*problem, **options)
