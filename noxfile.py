@@ -63,7 +63,8 @@ def sync(session, *groups):
             f"--python={location}",
         ),
         *(f"--group={group}" for group in groups),
-        env={"UV_PROJECT_ENVIRONMENT": location},
+        # Without bytecode, each of the tests' many processes would compile JAX anew.
+        env={"UV_PROJECT_ENVIRONMENT": location, "UV_COMPILE_BYTECODE": "1"},
         external=True,
     )
 

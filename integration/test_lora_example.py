@@ -3,7 +3,6 @@
 import re
 import runpy
 
-import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -14,16 +13,12 @@ def finetune(repository, monkeypatch, capsys):
     monkeypatch.syspath_prepend(repository / "docs/examples")
     program = runpy.run_path(repository / "docs/examples/finetune.py")
 
-    # Optimising programs that run for a few steps would take most of the time.
-    jax.config.update("jax_disable_most_optimizations", True)
-
     def finetune(*options):
         options = [*map(str, options), "--length", "16", "--batch", "2"]
         program["main"](program["parse_arguments"](options))
         return capsys.readouterr().out
 
-    yield finetune
-    jax.config.update("jax_disable_most_optimizations", False)
+    return finetune
 
 
 def test_resumed_run_matches_an_uninterrupted_one(finetune, tmp_path):

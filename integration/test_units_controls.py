@@ -19,14 +19,6 @@ from quax_units.diffrax import diffeqsolve
 EXHAUSTIVE = bool(os.environ.get("QUAX_EXHAUSTIVE"))
 
 
-@pytest.fixture(scope="module", autouse=True)
-def unoptimised():
-    """Brownian trees are slow to compile, and each solve here runs once."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
-
-
 def path(make, shape=(), levy_area=dfx.SpaceTimeLevyArea):
     key = jax.random.key(0)
     return dfx.VirtualBrownianTree(

@@ -122,14 +122,6 @@ matches_dense_fixture = _helper(_matches_dense)
 weight_fixture = _helper(_weight)
 
 
-@pytest.fixture(autouse=True)
-def _compile_quickly():
-    """These programs run once, so optimising them would take most of the time."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
-
-
 @pytest.fixture(scope="session")
 def key():
     return jax.random.key(0)

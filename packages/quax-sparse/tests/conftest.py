@@ -77,15 +77,6 @@ def tools():
     return types.SimpleNamespace(pair=random_pair, evaluate=evaluate, densify=densify)
 
 
-@pytest.fixture(autouse=True)
-def quick_compilation():
-    """Optimising takes most of a small test's time. The benchmark checks that path."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

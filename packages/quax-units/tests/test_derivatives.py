@@ -10,8 +10,6 @@ import quax
 import quax_units as qu
 from quax_units import Quantity as Q
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 MATRIX = np.array([[4, 1, 0, 0], [1, 5, 1, 0], [0, 1, 3, 1], [0, 0, 1, 7.0]])
 
 

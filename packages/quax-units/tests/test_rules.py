@@ -13,8 +13,6 @@ import quax.numpy as qnp
 from quax_units import Quantity as Q
 from quax_units import convert, magnitude
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 MATRIX = np.array([[4, 1, 0, 0], [2, 5, 1, 0], [0, 1, 3, 1], [1, 0, 2, 6.0]])
 
 

@@ -18,8 +18,6 @@ import pytest
 import quax
 from quax_units import Quantity
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 sweep = types.SimpleNamespace(
     **runpy.run_path(str(Path(__file__).with_name("sweep.py")))
 )
