@@ -260,8 +260,8 @@ class QuaxTrace(_compat.Trace):
             expected = expected_results(primitive, list(map(typeof, args)), params)
         if not primitive.multiple_results:
             return self.wrap(out, checked_result(rule, primitive.name, out, expected))
-        if len(expected) == 1 and not isinstance(out, list | tuple):
-            out = [out]
+        if is_value(out) and not out._joins_nested_calls and hasattr(out, "__iter__"):
+            out = list(out)  # unxt returns its results as one Value that yields them.
         avals = checked_results(rule, primitive.name, out, expected)
         return list(map(self.wrap, out, avals))
 
