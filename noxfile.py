@@ -180,7 +180,9 @@ def install(session, installer, source):
                 (wheel,) = Path(scratch).glob(f"wheels/quax_{name}-*.whl")
                 return f"{wheel}{extras}"
             folder = f"subdirectory=packages/quax-{name}"
-            return f"quax-{name}{extras} @ git+{ROOT.as_uri()}#{folder}"
+            # Older versions of pip reject a URL with no host.
+            url = ROOT.as_uri().replace("file:///", "file://localhost/")
+            return f"quax-{name}{extras} @ git+{url}#{folder}"
 
         for name, (extras, (program, *arguments)) in JOBS.items():
             python = interpreter(Path(scratch, name))
