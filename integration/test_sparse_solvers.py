@@ -12,7 +12,7 @@ from jax.scipy.sparse import linalg
 from numpy.testing import assert_allclose
 
 import quax
-from quax_sparse import BCOO
+from quax_sparse import BCOO, dense_limit
 
 N = 12
 B = np.cos(np.arange(N, dtype=np.float32))
@@ -106,8 +106,15 @@ def test_lineax_cg_on_a_diagonal():
     assert_allclose(x, [1, 2], rtol=1e-5)
 
 
-@pytest.mark.parametrize("planned", [False, True])
-def test_heat_equation(planned):
+@pytest.mark.parametrize(
+    ("planned", "adjoint"),
+    [
+        (False, diffrax.RecursiveCheckpointAdjoint()),
+        (True, diffrax.RecursiveCheckpointAdjoint()),
+        (True, diffrax.DirectAdjoint()),
+    ],
+)
+def test_heat_equation(planned, adjoint):
     matrix = tridiagonal(1.0, -2.0, 1.0)
 
     @quax.quaxify
@@ -126,12 +133,9 @@ def test_heat_equation(planned):
         ).ys[0]
 
     a, dense = as_bcoo(matrix, planned), matrix.toarray()
-    if not planned:
-        assert_allclose(final(a), scipy.linalg.expm(dense) @ B, atol=1e-5)
-        return
-    # The default adjoint differentiates inside `quaxify`, where gradients are dense.
-    total = lambda a: ((u := final(a, adjoint=diffrax.DirectAdjoint())).sum(), u)
-    gradient, u = jax.jit(jax.grad(total, has_aux=True))(a)
+    total = lambda data: ((u := final(a.with_data(data), adjoint=adjoint)).sum(), u)
+    with dense_limit(0):
+        gradient, u = jax.jit(jax.grad(total, has_aux=True))(a.data)
     assert_allclose(u, scipy.linalg.expm(dense) @ B, atol=1e-5)
     want = scipy.linalg.expm_frechet(dense.T, np.outer(np.ones(N), B))[1]
-    assert_allclose(gradient.todense(), want * (dense != 0), atol=1e-4)
+    assert_allclose(gradient, want[tuple(np.asarray(a.indices).T)], atol=1e-4)

@@ -25,19 +25,18 @@ def entries(a):
 
 
 @pytest.mark.parametrize(
-    "fn",
+    ("fn", "terabytes", "name"),
     [
-        jnp.exp,
-        lambda a: a + 1,
-        lambda a: a >= 0,
-        lambda a: jnp.cumsum(a, 0),
-        lambda a: a / a,
+        (jnp.exp, 4, "exp"),
+        (lambda a: 2 * (a + 1), 4, "add"),
+        (lambda a: a >= 0, 1, "ge"),
+        (lambda a: jnp.cumsum(a, 0), 4, "cumsum"),
+        (lambda a: a / a, 4, "div"),
     ],
 )
-def test_dense_results_are_refused(huge, fn):
-    with pytest.raises(
-        ValueError, match=r"(?s)4,000,000,000,000 bytes.*applying `\w+`"
-    ):
+def test_dense_results_are_refused(huge, fn, terabytes, name):
+    message = f"(?s){terabytes},000,000,000,000 bytes.*applying `{name}`"
+    with pytest.raises(ValueError, match=message):
         quax.quaxify(fn)(huge)
 
 

@@ -45,6 +45,9 @@ case("relu6", "S34", jax.nn.relu6)
 case("smooth activations", "S33", each(jax.nn.leaky_relu, jax.nn.silu, jax.nn.soft_sign, jax.nn.mish, jax.nn.hard_silu))
 case("activations, batched", "S33", jax.vmap(each(jax.nn.leaky_relu, jax.nn.silu, lambda a: a.clip(-0.7, 1.2))))
 case("literals", "S34", lambda a: [a * 3, 3 * a, a / 4, a + 0, 0 - a, jnp.maximum(a, -0.7), jnp.minimum(0.7, a), jnp.clip(a, -0.7, 1.2), jnp.clip(a, max=0.7), jnp.fmod(a, 1.5)])
+case("composites", "S34", lambda a: [1 - jnp.cos(a), jax.nn.gelu(a), jax.nn.relu(a - 1), jnp.log(jnp.cosh(a)), a * jax.nn.sigmoid(a), ~(a <= 0), jax.scipy.special.i1(a)])
+case("composites of two", "S34 S34 D", lambda a, b, t: [jnp.exp(a) - jnp.exp(b), (a + 1) * (b + 1) - 1, a * jnp.cos(b), a / (1 + b * b), jnp.where(a >= b, a, b), jnp.where(abs(b) > t, a, 0)])
+case("masks that hold at zero", "S34 D34", lambda a, d: [jnp.where(a == 0, 0, d), jnp.where(a >= 0, a, d)])
 case("comparisons", "S34", lambda a: [a > 0, a != 0, a < -0.7, abs(a) >= 1, a == 1, jnp.isnan(a), jnp.isinf(a), jnp.nan_to_num(a)])
 case("casts", "S34", lambda a: [a.astype(t) for t in (int, bool, jnp.bfloat16, jnp.complex64)])
 case("integers", "S34 S34", lambda a, b: [a * b, a - b, a // 2, a % 3, a / 2, a & b, a | b, a ^ b, a & 6, a << 1, a**2], dtype=np.int32)
@@ -161,17 +164,13 @@ def test_matches_dense(name, kind, seed, tools, request):
 
 # At a stored zero these have no derivative, and dense arrays have many more zeros.
 SINGULAR = {"roots", "pairs", "norms"}
-# Its own derivative rule starts from `x < 6`, which is dense.
-DENSE_RULE = {"relu6"}
 QUICK = ["powers", "scaling", "extremes"]
 REAL = [name for name, (*_, dtype) in CASES.items() if dtype == np.float32]
 
 
 @pytest.mark.parametrize("seed", range(1 + MORE_SEEDS // 3))
 @pytest.mark.parametrize("kind", ["planned", "traced"])
-@pytest.mark.parametrize(
-    "name", sorted(set(REAL) - SINGULAR - DENSE_RULE) if MORE_SEEDS else QUICK
-)
+@pytest.mark.parametrize("name", sorted(set(REAL) - SINGULAR) if MORE_SEEDS else QUICK)
 def test_gradient_matches_dense(name, kind, seed, tools):
     """The gradient of a stored value is the dense gradient at its position."""
     fn = CASES[name][1]

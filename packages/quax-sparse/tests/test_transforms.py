@@ -5,11 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import quax
-from quax_sparse import BCOO, dense_limit
+from quax_sparse import BCOO
 
 INDICES = np.array([[2, 0], [0, 1], [1, 1], [0, 1], [2, 2]])
 DATA = np.array([0.5, -1.0, 0.0, 2.5, 1.5], np.float32)
@@ -179,12 +180,35 @@ def test_carry_that_starts_as_zeros(prepare):
     assert_allclose(quax.quaxify(run)(a).todense(), 3 * a.todense())
 
 
-def test_large_unplanned_carry_that_keeps_growing_is_refused():
-    a = BCOO((np.ones(1000), np.zeros((1000, 2), int)), shape=(10**5, 10**5))
-    run = lambda a: lax.fori_loop(0, 3, lambda _, c: c + a, a)
-    with dense_limit(10**5), pytest.raises(ValueError, match=r"Call `.plan\(\)`"):
-        quax.quaxify(run)(a)
-    assert_array_equal(quax.quaxify(run)(a.plan()).data, [4000])
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_large_unplanned_carry_keeps_its_distinct_entries(batch):
+    n, places = 10**5, [[7, 0], [0, 99_999], [7, 0]]
+    indices = np.broadcast_to(places, (*batch, 3, 2))
+    values = np.arange(1.0, 1 + indices.size // 2).reshape(*batch, 3)
+
+    def total(values):
+        a = BCOO((values, indices), shape=(*batch, n, n))
+        run = lambda a: lax.fori_loop(0, 20, lambda _, c: c + a.mT, a)
+        out = quax.quaxify(run)(a)
+        return out[..., 0, 7].sum(), out
+
+    with quax.strict():
+        gradient, out = jax.jit(jax.grad(total, has_aux=True))(values)
+    assert out.nse == 8
+    assert_array_equal(gradient, np.broadcast_to([20, 0, 20], values.shape))
+    assert_array_equal(out[..., 7, 0], values[..., 0] + values[..., 2])
+    assert_array_equal(out[..., n - 1, 0], 20 * values[..., 1])
+    assert out.sum() == 21 * values.sum()
+
+
+def test_large_unplanned_carry_that_outgrows_its_room_is_an_error():
+    n, diagonal = 10**5, np.arange(12)[:, None, None].repeat(2, axis=2)
+    terms = BCOO((np.ones((12, 1)), diagonal), shape=(12, n, n))
+    run = quax.quaxify(lambda c, xs: lax.scan(lambda c, x: (c + x, None), c, xs)[0])
+    start = lambda nse: BCOO.from_scipy(scipy.sparse.coo_array((n, n)), nse=nse)
+    with pytest.raises(Exception, match=r"outgrown its room of 2 .*larger `nse`"):
+        jax.block_until_ready(run(start(1), terms))
+    assert_array_equal(run(start(12), terms).to_scipy().diagonal()[:13], [1] * 12 + [0])
 
 
 @pytest.mark.parametrize("plans", [(0, 0), (0, 1), (1, 1)])

@@ -3,6 +3,7 @@
 from . import _handlers as _handlers
 from . import numpy
 from ._compat import primitive
+from ._deferred import Deferred
 from ._explain import Explanation, explain, strict
 from ._facts import Equality, known_equality, known_fill, known_literal
 from ._handlers.calls import FunctionCall
@@ -16,6 +17,7 @@ from ._watch import Materialisation, MaterialisationError
 
 __all__ = [
     "ArrayValue",
+    "Deferred",
     "Equality",
     "Explanation",
     "FunctionCall",

@@ -26,7 +26,6 @@ from jax._src import linear_util as lu
 from jax._src.interpreters import partial_eval as pe
 
 AbstractValue = core.AbstractValue
-Literal = core.Literal
 Primitive = core.Primitive
 ShapedArray = core.ShapedArray
 SymbolicZero = ad_util.SymbolicZero
@@ -40,7 +39,6 @@ ClosedJaxpr = Any
 
 cached_abstract_eval = pe._cached_abstract_eval
 constant_folding = config.eager_constant_folding
-escaped_tracer_error = core.escaped_tracer_error
 eval_trace = core.eval_trace
 function_source = api_util.fun_sourceinfo
 is_user_file = source_info_util.is_user_filename
@@ -140,10 +138,20 @@ def prefix(jaxpr: ClosedJaxpr, count: int, outvars: Sequence[Any]) -> ClosedJaxp
     )
 
 
+def with_equations(jaxpr: Any, eqns: Sequence[Any]) -> Any:
+    """A jaxpr, closed or not, with other equations for the same variables."""
+    if getattr(jaxpr, "jaxpr", jaxpr) is jaxpr:
+        return jaxpr.replace(eqns=list(eqns))
+    return closed(jaxpr.jaxpr.replace(eqns=list(eqns)), jaxpr.consts)
+
+
 def is_inlined(params: dict[str, Any]) -> bool:
     """Whether JAX would splice this `jit` into its caller."""
-    if params["inline"] is not _INLINE:
-        return False
+    return params["inline"] is _INLINE and leaves_placement_alone(params)
+
+
+def leaves_placement_alone(params: dict[str, Any]) -> bool:
+    """Whether a `jit` asks for no sharding and no layout."""
     shardings = params["in_shardings"] + params["out_shardings"]
     if shardings.count(UNSPECIFIED) != len(shardings):
         return False

@@ -22,6 +22,8 @@ WATCHING = _compat.user_context(None)
 class _State(threading.local):
     operation: str | None = None
     """The primitive being dispatched. The hot path sets it only while watching."""
+    line: str | None = None
+    """The user's line, where it is not the one that is running now."""
     materialising: bool = False
     transposing: bool = False
     facts: dict[int, tuple[Any, Any]] | None = None
@@ -62,6 +64,16 @@ def operation(name: str) -> Iterator[None]:
         state.operation = previous
 
 
+@contextlib.contextmanager
+def at_line(line: str) -> Iterator[None]:
+    """Blame what happens in a block on an earlier line."""
+    previous, state.line = state.line, line
+    try:
+        yield
+    finally:
+        state.line = previous
+
+
 def _is_ours(path: str) -> bool:
     """Whether a file is inside Quax, a `quax_*` package or a library under them."""
     in_package = re.split(r"[/\\](?:src|site-packages|dist-packages)(?=[/\\])", path)
@@ -77,6 +89,8 @@ def user_frames() -> Iterator[Any]:
 
 def source_line() -> str:
     """The user's line behind an operation, and the library's line if one is between."""
+    if state.line is not None:
+        return state.line
     recorded = ((f.file_name, f.start_line, f.function_name) for f in user_frames())
     # JAX's record stops at the function being traced, which may be a library's.
     live = (

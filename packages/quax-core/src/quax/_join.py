@@ -8,7 +8,7 @@ from ._facts import UNDEFINED, either, known, remember
 from ._forms import Form, leaves_of
 from ._lazy import force, is_custom, is_custom_form
 from ._operation import dense
-from ._retrace import Program, Recent, trace
+from ._retrace import Program, Recent, ask_of, trace
 from ._trace import with_fills
 from ._value import materialise
 
@@ -104,3 +104,37 @@ def conform(program: Program, outputs: Sequence[Form]) -> Program:
         return program
     outputs = tuple(outputs)
     return program.then(outputs, lambda outs: list(map(convert, outs, outputs)))
+
+
+def can_fit(form: Form, room: Form) -> bool:
+    """Whether `fit_into` takes a value of the one form to the other."""
+    if form.kind is not room.kind or form.matches(room):
+        return False
+    return ask_of(form, lambda x: _fit(x, room) is not NotImplemented)
+
+
+def _fit(x: Any, room: Form) -> Any:
+    out = type(x).fit_into(x, room.stand_in())
+    if out is not NotImplemented and not Form.of(out).matches(room):
+        raise TypeError(
+            f"{type(x).__name__}.fit_into must return the structure that it is given, "
+            f"{room}, but returned {Form.of(out)}."
+        )
+    return out if out is NotImplemented else _vary_like(out, room)
+
+
+def fitted(program: Program, rooms: Sequence[Form | None]) -> Program:
+    """A program with its first results fitted into these forms, where they can be."""
+    chosen = {
+        i: room
+        for i, (form, room) in enumerate(zip(program.outputs, rooms))
+        if room is not None and can_fit(form, room)
+    }
+    if not chosen:
+        return program
+    return program.then(
+        ("fitted", *chosen.items()),
+        lambda outs: [
+            _fit(x, chosen[i]) if i in chosen else x for i, x in enumerate(outs)
+        ],
+    )

@@ -7,7 +7,7 @@ from ._compat import trace_state
 from ._context import LIFTING, state
 from ._operation import Scope
 from ._trace import QuaxTrace
-from ._tracer import QuaxTracer
+from ._tracer import DeferredTracer, QuaxTracer
 
 
 class running:
@@ -39,11 +39,20 @@ def run(
     fn: Callable[..., Sequence[Any]],
     items: Sequence[Any],
     avals: Sequence[Any],
+    *,
+    defer: bool = False,
 ) -> tuple[list[Any], list[Any]]:
     """Call a flat function on disguised items; give its results, and the
     type that the program gave each one that is a Value.
+
+    A deferred result is materialised, unless `defer`.
     """
     with running(scope) as trace:
         outs = fn(*map(trace.wrap, items, avals))
+        outs = outs if defer else [_settled(trace, x) for x in outs]
     types = [x.aval if isinstance(x, QuaxTracer) else None for x in outs]
-    return list(map(trace.unwrap, outs)), types
+    return list(map(trace.peek, outs)), types
+
+
+def _settled(trace: QuaxTrace, x: Any) -> Any:
+    return trace.unwrap(x) if type(x) is DeferredTracer else x

@@ -1,5 +1,6 @@
 """Tangents and cotangents of leaves, to and from the ones that a rule works with."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from . import _compat
 from ._compat import SymbolicZero
+from ._deferred import is_deferred
 from ._facts import FILLS, ZERO, Fact, forget, is_constant, is_fill, known, remember
 from ._forms import Form, build, forms_of, group, leaves_of
 from ._join import try_convert
@@ -138,19 +140,24 @@ class Boundary:
         items: Sequence[Any],
         avals: Sequence[Any],
         keeps: Callable[[Value], bool] = can_leave_rule,
+        *,
+        defer: bool = False,
     ) -> None:
         self.scope = scope
         self.inputs = forms_of(items)
+        if defer:  # Whether a result is sparse may hang on any literal.
+            self.inputs = tuple(map(Form.knowing, self.inputs, map(known, items)))
         self.avals = tuple(avals)
         self.outputs: tuple[Form, ...] = ()
         self.out_avals: tuple[Any, ...] | None = None
-        self._keeps = keeps
+        self._keeps = lambda x: is_deferred(x) or keeps(x)
+        self._run = functools.partial(run, scope, defer=defer)
 
     def call(
         self, fn: Callable[..., Sequence[Any]], leaves: Sequence[Any]
     ) -> list[Any]:
         """Run a function of the inputs, from leaves to leaves."""
-        outs, avals = run(self.scope, fn, build(self.inputs, leaves), self.avals)
+        outs, avals = self._run(fn, build(self.inputs, leaves), self.avals)
         return leaves_of(self.leave(outs, avals))
 
     def leave(self, outs: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
@@ -188,17 +195,26 @@ class Boundary:
         tangents: Sequence[Any],
         *,
         symbolic: bool,
+        function: Callable[..., Sequence[Any]] | None = None,
     ) -> tuple[list[Any], list[Any]]:
-        """Run a flat JVP rule, from leaves to leaves, with `None` for zero."""
+        """Run a flat JVP rule, from leaves to leaves, with `None` for zero.
+
+        `function` supplies the primal outputs if the rule's have another structure.
+        """
         primals = build(self.inputs, leaves)
         meant = [
             to_tangent(x, aval, part, symbolic=symbolic, cotangent=False)
             for x, aval, part in zip(primals, self.avals, group(self.inputs, tangents))
         ]
         types = [*self.avals, *(aval.to_tangent_aval() for aval in self.avals)]
-        outs, avals = run(self.scope, rule, [*primals, *meant], types)
+        outs, avals = self._run(rule, [*primals, *meant], types)
         half = len(outs) // 2
-        primals_out = self.leave(outs[:half], avals[:half])
+        try:
+            primals_out = self.leave(outs[:half], avals[:half])
+        except _Mismatch:
+            if function is None:
+                raise
+            primals_out = self.leave(*self._run(function, primals, self.avals))
         tangents_out = [
             leaf
             for primal, tangent in zip(primals_out, outs[half:])
@@ -217,6 +233,10 @@ def _perturbed(fact: Fact) -> Fact:
     return fact
 
 
+class _Mismatch(TypeError):
+    """A derivative rule and its function give one output different structures."""
+
+
 def _cast(x: Any, form: Form) -> Any:
     """Convert a rule's primal output to the form that the function gave it."""
     if (converted := try_convert(x, form)) is not NotImplemented:
@@ -224,7 +244,7 @@ def _cast(x: Any, form: Form) -> Any:
     like = form.stand_in()
     if is_entrywise(like):
         return type(like).from_tangent(like, force(x), cotangent=False)
-    raise TypeError(
+    raise _Mismatch(
         f"A function with a custom derivative returned {form}, but its rule computed "
         f"{Form.of(x)} for the same output. Have the rule call the function."
     )

@@ -18,6 +18,7 @@ from ._checks import (
 )
 from ._compat import Primitive, trace_state, typeof
 from ._context import LIFTING, WATCHING, annotate, operation, state
+from ._deferred import is_deferred, is_spliced, shared_hook, stays_deferred, with_origin
 from ._facts import UNDEFINED, known, remember
 from ._inference import COMPARISONS, INFERENCES
 from ._lazy import LazyFill, apply_lazily, force, is_custom, is_huge
@@ -30,8 +31,9 @@ from ._operation import (
     dense,
     lifts,
 )
+from ._pointwise import is_pointwise
 from ._registry import FUNCTION_RULES, PRIMITIVE_RULES
-from ._tracer import LazyTracer, QuaxTracer
+from ._tracer import DeferredTracer, LazyTracer, QuaxTracer
 from ._value import Value, is_value
 
 _JIT = _compat.primitive("jit")
@@ -55,14 +57,20 @@ class QuaxTrace(_compat.Trace):
         """Disguise `x` as an array, if it is a Value."""
         if not is_value(x):
             return x
-        tracer = LazyTracer if type(x) is LazyFill else QuaxTracer
+        tracer = DeferredTracer if is_deferred(x) else QuaxTracer
+        tracer = LazyTracer if type(x) is LazyFill else tracer
         return tracer(self, x, aval_of(x) if aval is None else aval)
 
     def unwrap(self, x: Any) -> Any:
         """Take off the disguise, if this scope put it on."""
         if isinstance(x, QuaxTracer) and x._trace.scope is self.scope:
-            return x.value
+            return x.settle() if type(x) is DeferredTracer else x.value
         return x
+
+    def peek(self, x: Any) -> Any:
+        """As `unwrap`, but what is still deferred stays so."""
+        deferred = type(x) is DeferredTracer and x._trace.scope is self.scope
+        return x.value if deferred and x.settled is None else self.unwrap(x)
 
     def absorb(self, value: Value) -> Value:
         """Take the disguise off the leaves of a Value built in quaxified code."""
@@ -76,7 +84,7 @@ class QuaxTrace(_compat.Trace):
         return value
 
     def stage_value(self, val: Any) -> Any:
-        if self.unwrap(val) is not val:
+        if self.peek(val) is not val:
             return val
         return remember(self.parent.stage_value(val), known(val))
 
@@ -108,6 +116,8 @@ class QuaxTrace(_compat.Trace):
                 custom += 1
             elif kind is LazyTracer and x._trace.scope is self.scope:
                 x, lazy = x.value, True
+            elif kind is DeferredTracer and x._trace.scope is self.scope:
+                return self._apply_deferred(primitive, args, params, out_aval)
             items.append(x)
 
         trace, lifting = trace_state.trace, LIFTING.swap_local(None)
@@ -132,8 +142,46 @@ class QuaxTrace(_compat.Trace):
 
         if fact is not None:
             for x in out if primitive.multiple_results else [out]:
-                remember(self.unwrap(x), fact)
+                remember(self.peek(x), fact)
         return out
+
+    def _apply_deferred(
+        self,
+        primitive: Primitive,
+        args: Sequence[Any],
+        params: dict[str, Any],
+        out_aval: Any,
+    ) -> Any:
+        """Take one more deferred step, or else go on with plain arrays."""
+        items = list(map(self.peek, args))
+        if any(map(is_deferred, items)):
+            with _compat.set_current_trace(self.parent), operation(primitive.name):
+                out = self._defer(primitive, args, items, params, out_aval)
+            if out is not NotImplemented:
+                return out
+        args = [self.unwrap(x) if type(x) is DeferredTracer else x for x in args]
+        return self._apply(primitive, args, params, out_aval)
+
+    def _defer(
+        self,
+        primitive: Primitive,
+        args: Sequence[Any],
+        items: list[Any],
+        params: dict[str, Any],
+        out_aval: Any,
+    ) -> Any:
+        """Offer an elementwise step to the operands' `defer_elementwise`."""
+        if primitive is _JIT and is_spliced(items, params):
+            with _compat.set_current_trace(self):
+                return _compat.evaluate(params["jaxpr"], *args, inline=True)
+        hook = shared_hook(items)
+        if hook is None or not is_pointwise(primitive, list(map(typeof, args)), params):
+            return NotImplemented
+        out = with_fills(lambda *xs: hook(primitive, list(xs), params), items)
+        if out is NotImplemented:
+            return out
+        out = with_origin(out, primitive.name, items)
+        return self._accept(hook, primitive, args, params, out, out_aval)
 
     def _dispatch(
         self,
@@ -156,6 +204,10 @@ class QuaxTrace(_compat.Trace):
                 return self._accept(rule, primitive, args, params, out, out_aval)
 
         if (out := self._handle(primitive, args, items, params)) is not NotImplemented:
+            return out
+
+        out = self._defer(primitive, args, items, params, out_aval)
+        if out is not NotImplemented:
             return out
 
         if any(is_value(x) and type(x).is_dense for x in items):
@@ -268,7 +320,9 @@ class QuaxTrace(_compat.Trace):
     def _handle_functions(
         self, name: str, args: Sequence[Any], *functions: Any, **params: Any
     ) -> tuple[list[Any], Any]:
-        items = list(map(self.unwrap, args))
+        items = list(map(self.peek, args))
+        if name != "custom_jvp_call" or not stays_deferred(items):
+            items = list(map(self.unwrap, args))
         avals = tuple(map(typeof, args))
         with _compat.set_current_trace(self.parent), operation(name):
             handler = FUNCTION_HANDLERS[name]

@@ -63,6 +63,28 @@ class LazyTracer(QuaxTracer):
         return self if array is None else array
 
 
+class DeferredTracer(LazyTracer):
+    """A `Deferred`, which is the plain array `settled` once anything has needed it."""
+
+    __slots__ = ("settled",)
+
+    def __init__(self, trace: Any, value: Value, aval: Any) -> None:
+        super().__init__(trace, value, aval)
+        self.settled = None
+
+    def settle(self) -> Any:
+        """The plain array, formed where the deferred steps would have formed it."""
+        if self.settled is None:
+            with _compat.set_current_trace(self._trace.parent), operation("deferred"):  # pyright: ignore[reportAttributeAccessIssue]
+                self.settled = dense(self.value, self.aval)
+        return self.settled
+
+    def _concrete(self, name: str) -> Any:
+        if any(isinstance(x, _compat.Tracer) for x in jax.tree.leaves(self.value)):
+            return None
+        return None if isinstance(array := self.settle(), _compat.Tracer) else array
+
+
 def _from_concrete(kind: type[QuaxTracer], name: str) -> Any:
     """An attribute that eager code can have of an array, but not of other tracers."""
 

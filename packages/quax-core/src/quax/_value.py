@@ -83,6 +83,24 @@ class Value(eqx.Module):
         """
         return primitive.bind(*map(materialise, values), **params)
 
+    @staticmethod
+    def defer_elementwise(
+        primitive: _compat.Primitive,
+        values: Sequence["ArrayLike | Value"],
+        params: dict[str, Any],
+    ) -> Any:
+        """Take an elementwise step for which the type would be materialised.
+
+        Called where no rule applies or an operand is a `quax.Deferred`, if all the
+        Values among the operands have this same hook.
+
+        Returns:
+            A `quax.Deferred`; an array or a Value, to end the deferral; or
+            `NotImplemented`, to go on as if there were no hook.
+        """
+        del primitive, values, params
+        return NotImplemented
+
     def join(self, other: "ArrayLike | Value") -> tuple[Any, Any] | NotImplementedType:
         """Convert two values that meet at a branch or a carry to one structure.
 
@@ -95,6 +113,22 @@ class Value(eqx.Module):
             other's hook and then materialise both.
         """
         del other
+        return NotImplemented
+
+    def fit_into(self, like: Self) -> Self | NotImplementedType:
+        """Convert to the structure of a loop's carry, where `join` only ever grows it.
+
+        Quax then keeps the second structure that the carry had, and asks this of the
+        body's result. If whether it fits depends on the data, check that at run time.
+
+        Args:
+            like: A stand-in, whose data means nothing.
+
+        Returns:
+            The same array, structured like `like`; or `NotImplemented`, to refuse the
+            loop.
+        """
+        del like
         return NotImplemented
 
     def leaf_axes(self, axis: int) -> tuple[int | None, ...] | NotImplementedType:

@@ -1,5 +1,6 @@
 """Reporting each materialisation to `explain` and `strict`."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 from jax.interpreters import ad, batching, mlir
 
 from . import _compat
-from ._context import WATCHING, source_line, state
+from ._context import WATCHING, at_line, operation, source_line, state
 
 
 class MaterialisationError(RuntimeError):
@@ -37,6 +38,15 @@ class Materialisation(NamedTuple):
             f"{self.type.__name__} {what} `{self.primitive}` "
             f"({self.bytes:,} bytes) at {self.source}"
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The step at which a materialisation was put off. It is no part of a structure."""
+
+    kind: type = dataclasses.field(compare=False)
+    name: str = dataclasses.field(compare=False)
+    line: str = dataclasses.field(compare=False)
 
 
 class Explaining:
@@ -80,11 +90,18 @@ def describe(kind: type, aval: Any, name: str, gradient: bool) -> Materialisatio
 
 def watched(value: Any, materialise: Callable[[], Any]) -> Any:
     """Materialise a value, and report it once if that is part of an operation."""
+    if type(origin := vars(value).get("_origin")) is not Origin:
+        return _reported(type(value), value, materialise)
+    with at_line(origin.line), operation(origin.name):
+        return _reported(origin.kind, value, materialise)
+
+
+def _reported(kind: Any, value: Any, materialise: Callable[[], Any]) -> Any:
     if WATCHING.value is None or state.operation is None or state.materialising:
         return materialise()
-    if type(value).is_dense:
+    if kind.is_dense:
         return materialise()
-    entry = describe(type(value), value.aval(), state.operation, gradient=False)
+    entry = describe(kind, value.aval(), state.operation, gradient=False)
     state.materialising = True
     try:
         dense = materialise()

@@ -10,11 +10,11 @@ import numpy as np
 
 import quax
 
-from ._arrays import Index, Shape, masked, opaque, take_or_zero
+from ._arrays import Index, Shape, masked, opaque, sum_by, take, take_or_zero
 from ._assembly import Recipe, Route, check_shape, rebuild
 from ._limit import check_bytes
-from ._positions import Positions, chain, everywhere, find
-from ._storage import Storage, are_planned, remembered
+from ._positions import Positions, chain, everywhere, find, leaders
+from ._storage import Overlay, Storage, are_planned, remembered
 
 
 def is_zero(x: Any) -> bool:
@@ -125,9 +125,11 @@ def sample(x: Any, target: Storage) -> jax.Array:
         if x.is_aligned(target):
             return data
         return take_or_zero(data.ravel(), lookup(x, target))
+    if isinstance(x, Overlay):
+        return _sample_overlay(x, target)
     shape, dtype = target.data.shape, jax.typeof(x).dtype
     # A huge fill is never allocated if it is never touched.
-    if (literal := quax.known_literal(x)) is not None:
+    if np.ndim(x) and (literal := quax.known_literal(x)) is not None:
         return jnp.full(shape, np.asarray(literal).astype(dtype))
     x = jnp.asarray(x)
     if not x.size:
@@ -139,6 +141,19 @@ def sample(x: Any, target: Storage) -> jax.Array:
         at = x.at[tuple(jnp.broadcast_to(coords[axis], shape) for axis in axes)]
         x = at.get(mode="clip", wrap_negative_indices=False)
     return jnp.broadcast_to(x, shape)
+
+
+def _sample_overlay(x: Overlay, target: Storage) -> jax.Array:
+    """Right in every slot, since it stands in for a dense operand."""
+    stored, data = x.stored, x.stored.data
+    if not stored.is_aligned(target):
+        places = lookup(stored, target)
+        values = take(stored.merged()[0].ravel(), places)
+        return jnp.where(places < data.size, values, x.fill)
+    if stored.pattern is not None:
+        return data
+    first = opaque(leaders(stored.positions()))
+    return take(sum_by(first, data.ravel(), data.size), first).reshape(data.shape)
 
 
 def sample_all(x: Any, target: Storage) -> jax.Array:

@@ -14,10 +14,11 @@ import quax
 
 from . import _assembly, _construction, _conversion, _hooks
 from ._arrays import on_device
+from ._filled import Filled, defer_elementwise
 from ._limit import check_dense
 from ._pattern import Pattern
 from ._sharding import with_automatic_sharding
-from ._storage import Storage
+from ._storage import Overlay, Storage
 
 
 class BCOO(quax.Operators, quax.ArrayValue):
@@ -56,6 +57,8 @@ class BCOO(quax.Operators, quax.ArrayValue):
     _indices: jax.Array | None
     _pattern: Pattern | None = eqx.field(static=True)
     _sparse_shape: tuple[int, ...] = eqx.field(static=True)
+
+    defer_elementwise = staticmethod(defer_elementwise)
 
     def __init__(self, args: tuple[Any, Any], *, shape: Sequence[int]) -> None:
         storage = _construction.from_entries(args, shape)
@@ -211,6 +214,10 @@ class BCOO(quax.Operators, quax.ArrayValue):
         joined = _hooks.join(unwrap(self), unwrap(other))
         return NotImplemented if joined is None else (wrap(joined[0]), wrap(joined[1]))
 
+    def fit_into(self, like: Self) -> "BCOO | NotImplementedType":
+        fitted = _hooks.fit_into(unwrap(self), unwrap(like))
+        return NotImplemented if fitted is None else wrap(fitted)
+
     def leaf_axes(self, axis: int) -> tuple[int | None, ...] | NotImplementedType:
         axes = _hooks.leaf_axes(self._stored(), axis)
         return NotImplemented if axes is None else axes
@@ -222,7 +229,9 @@ class BCOO(quax.Operators, quax.ArrayValue):
         return wrap(_hooks.to_tangent(unwrap(self), leaves._data, cotangent))
 
     def from_tangent(self, tangent: Any, *, cotangent: bool) -> Any:
-        if not isinstance(tangent, BCOO):
+        if not isinstance(tangent, BCOO | Filled):
+            if quax.known_literal(tangent) is None:
+                check_dense(self.shape, self.dtype, "a custom derivative rule")
             tangent = quax.materialise(tangent)
         return wrap(_hooks.from_tangent(unwrap(self), unwrap(tangent), cotangent))
 
@@ -247,7 +256,9 @@ def _dense(array: BCOO) -> jax.Array:
 
 
 def unwrap(x: Any) -> Any:
-    """A BCOO's storage; anything else as it is."""
+    """What one of our Values stores; anything else as it is."""
+    if isinstance(x, Filled):
+        return x.overlay().simplified()
     if not isinstance(x, BCOO):
         return x
     indices = None if x._indices is None else on_device(x._indices)
@@ -255,7 +266,9 @@ def unwrap(x: Any) -> Any:
 
 
 def wrap(x: Any) -> Any:
-    """The BCOO of a storage, with no checks; anything else as it is."""
+    """The inverse of `unwrap`, with no checks."""
+    if isinstance(x, Overlay):
+        return Filled.of(x)
     if not isinstance(x, Storage):
         return x
     array = object.__new__(BCOO)

@@ -3,14 +3,16 @@
 import math
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
 
 from ._alignment import is_zero, sample, sample_all, union
-from ._arrays import masked
+from ._arrays import masked, sum_by
 from ._limit import check_bytes
+from ._positions import from_matrix, leaders
 from ._storage import Storage, are_planned
 
 
@@ -76,6 +78,38 @@ def join(array: Storage, other: Any) -> tuple[Storage, Storage] | None:
             "Call `.plan()` on the operands, so that a sum keeps only distinct entries",
         )
     return _padded(a, slots), _padded(b, slots)
+
+
+def fit_into(array: Storage, like: Storage) -> Storage | None:
+    """The distinct entries, in as many slots as `like` has. Too few is an error."""
+    if like.pattern is not None or not like.sparse_shape:
+        return None
+    array = array.unplanned()
+    array = array.flattened() if like.data.ndim == 1 else array
+    if (array.n_batch, array.sparse_shape) != (like.n_batch, like.sparse_shape):
+        return None
+    if array.slots <= like.slots:
+        return _padded(array, like.slots)
+
+    def member(data: jax.Array, indices: jax.Array) -> tuple[jax.Array, ...]:
+        first = leaders(from_matrix(indices, array.sparse_shape))
+        live = first == jnp.arange(array.slots, dtype=np.int32)
+        slots = jnp.where(live, jnp.cumsum(live, dtype=np.int32) - 1, like.slots)
+        data = sum_by(slots, sum_by(first, data, array.slots), like.slots)
+        padding = np.array(array.sparse_shape, np.int32)[None]
+        indices = sum_by(slots, indices - padding, like.slots) + padding
+        return data, indices, live.sum()
+
+    for _ in range(array.n_batch):
+        member = jax.vmap(member)
+    data, indices, needed = member(array.data, array.slot_indices())
+    data, indices = eqx.error_if(
+        (data, indices),
+        (needed > like.slots).any(),
+        f"A loop's sparse carry has outgrown its room of {like.slots:,} entries. Start "
+        "it from an array with a larger `nse`, or call `.plan()` on the operands.",
+    )
+    return array._replace(data=data, indices=indices)
 
 
 def _empty_like(array: Storage) -> Storage:

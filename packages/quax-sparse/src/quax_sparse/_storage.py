@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -174,6 +174,31 @@ class Storage(NamedTuple):
         at = zeros.at[tuple(coords)]
         combine = at.max if data.dtype == bool else at.add
         return combine(data, mode="drop", wrap_negative_indices=False)
+
+
+class Overlay(NamedTuple):
+    """Entries, and the one value that every other element has.
+
+    Attributes:
+        fill: A NumPy scalar if it is known, else a JAX one.
+    """
+
+    stored: Storage
+    fill: Any
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the array."""
+        return self.stored.shape
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the fill is known while tracing."""
+        return isinstance(self.fill, np.generic)
+
+    def simplified(self) -> "Overlay | Storage":
+        """The entries alone, if the fill is known to be zero."""
+        return self.stored if self.is_known and self.fill == 0 else self
 
 
 def listed(data: jax.Array, positions: Positions) -> Storage:

@@ -8,6 +8,7 @@ from .. import _compat
 from .._axes import leaf_shardings
 from .._checks import checked_results
 from .._context import operation
+from .._deferred import is_spliced
 from .._forms import Form, build, forms_of, leaves_of, per_leaf
 from .._join import conform
 from .._lazy import is_custom, is_custom_form
@@ -45,7 +46,8 @@ class FunctionCall:
 def jit(op: Operation) -> list[Any]:
     if (outs := _apply_function_rule(op)) is not NotImplemented:
         return outs
-    return _call_jit(op)
+    # The trace itself runs the steps of one that may be deferred.
+    return NotImplemented if is_spliced(op.items, op.params) else _call_jit(op)
 
 
 def _apply_function_rule(op: Operation) -> Any:

@@ -9,12 +9,14 @@ import jax
 from .. import _compat
 from .._compat import SymbolicZero
 from .._context import operation
+from .._deferred import stays_deferred
 from .._facts import is_constant, remember
 from .._forms import Form, build, forms_of, group, leaves_of, split
 from .._lazy import is_custom, is_custom_form
 from .._operation import FUNCTION_HANDLERS, Scope
+from .._pullback import backward_on_leaves, leaf_cotangents
 from .._run import run
-from .._tangents import Boundary, from_tangent, to_tangent
+from .._tangents import Boundary, to_tangent
 
 Flat = Callable[..., Sequence[Any]]
 
@@ -39,14 +41,19 @@ def custom_jvp_call(
     *,
     symbolic_zeros: bool,
 ) -> tuple[Any, Any, None]:
-    boundary, name = Boundary(scope, items, avals), fun.debug_info.func_name
-    flat_rule = _compat.call_afresh(jvp)
-    function = jax.custom_jvp(on_leaves(boundary, _compat.call_afresh(fun), name))
+    defer, name = stays_deferred(items), fun.debug_info.func_name
+    boundary = Boundary(scope, items, avals, defer=defer)
+    flat_function, flat_rule = map(_compat.call_afresh, (fun, jvp))
+    function = jax.custom_jvp(on_leaves(boundary, flat_function, name))
 
     def rule(leaves: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
         with operation(name):
             outs, tangents = boundary.push_forward(
-                flat_rule, leaves, tangents, symbolic=symbolic_zeros
+                flat_rule,
+                leaves,
+                tangents,
+                symbolic=symbolic_zeros,
+                function=flat_function if defer else None,
             )
         return outs, [
             SymbolicZero(_compat.typeof(out).to_tangent_aval()) if t is None else t
@@ -124,13 +131,6 @@ def with_vjp(
             for forms in (inputs, boundary.outputs)
         )
         out_avals = boundary.out_avals or ()
-        logs = []
-
-        def flat(*disguised: Any) -> Sequence[Any]:
-            results, log = backward(*disguised)
-            logs.append(log)
-            return results
-
         with operation(name):
             meant = [
                 to_tangent(out, aval, part, symbolic=symbolic, cotangent=True)
@@ -139,16 +139,18 @@ def with_vjp(
                 )
             ]
             types = [*static.avals, *(aval.to_tangent_aval() for aval in out_avals)]
-            results, _ = run(scope, flat, [*residuals, *meant], types)
+            wanted = [
+                primal if needed and not is_constant(form.fact) else None
+                for primal, form, needed in zip(primals, inputs, static.perturbed)
+            ]
+            results, log = backward_on_leaves(
+                scope, backward, [*residuals, *meant], types, wanted
+            )
             cts_in = []
-            for primal, form, ct, needed in zip(
-                primals, inputs, results, static.perturbed
-            ):
-                if needed and not is_constant(form.fact):
-                    cts_in += from_tangent(primal, ct, cotangent=True)
-                else:
-                    cts_in += [None] * len(form.avals)
-        return tuple(cts_in), logs[0]
+            for primal, form, ct in zip(wanted, inputs, results):
+                zeros = [None] * len(form.avals)
+                cts_in += zeros if primal is None else leaf_cotangents(primal, ct)
+        return tuple(cts_in), log
 
     function = jax.custom_vjp(on_leaves(boundary, fun, name))
     _compat.define_vjp(function, fwd, bwd)

@@ -10,11 +10,11 @@ from .. import _compat
 from .._axes import axes_of, is_batched, reshaped_form, stacked_form
 from .._facts import UNDEFINED, ZERO, either, is_fill
 from .._forms import Form, build, forms_of, leaves_of, split
-from .._join import common_form, conform, convert
+from .._join import can_fit, common_form, conform, convert, fitted
 from .._lazy import is_custom_form
 from .._operation import Operation, dense, handles
 from .._retrace import Program, ask_of, retrace, trace
-from .._value import is_value
+from .._value import Value, is_value
 
 PASSES = 8
 """How often one carry may change structure before the loop is refused."""
@@ -23,8 +23,12 @@ PASSES = 8
 class _Carry:
     """What is known so far of the form in which one value goes round a loop."""
 
-    def __init__(self, loop: str, position: int, initial: Form, aval: Any) -> None:
+    def __init__(
+        self, loop: str, position: int, initial: Form, aval: Any, capped: bool
+    ) -> None:
         self.loop, self.position, self.aval = loop, position, aval
+        self.capped = capped
+        """Whether to stop it growing, and fit the body's results into it instead."""
         fact = ZERO if initial.fact == UNDEFINED else initial.fact
         # Keeping track of a counter's first value would cost every loop a pass.
         counter = getattr(aval, "shape", ()) == () and not _is_floating(aval)
@@ -37,7 +41,10 @@ class _Carry:
     def meet(self, result: Form) -> bool:
         """Take in the form that the body returned; say whether ours changed."""
         before, fact = self.form, either(self.form.fact, result.fact)
-        after = common_form(before, result, self.aval)
+        if self.is_full() and can_fit(result, before):
+            after = before.knowing(fact)
+        else:
+            after = common_form(before, result, self.aval)
         if after is None and before.kind is result.kind:
             # Follow the change, to learn whether it ever ends.
             self.drift, self.drifting = self.drift or (before, result), True
@@ -51,6 +58,15 @@ class _Carry:
                 raise self.error(f"was still changing after {PASSES} passes")
         self.form = after
         return not after.matches(before) or after.fact != before.fact
+
+    def has_grown(self) -> bool:
+        """Whether `join` has changed its structure, and its type has another way."""
+        kind = self.form.kind
+        fits = getattr(kind, "fit_into", Value.fit_into) is not Value.fit_into
+        return fits and sum(form.kind is kind for form in self.history) > 1
+
+    def is_full(self) -> bool:
+        return self.capped and self.has_grown()
 
     def error(self, why: str) -> TypeError:
         before, after = self.drift or self.history[-2:]
@@ -83,10 +99,27 @@ def _settle(
     allowed: Callable[[Form], bool] = lambda _: True,
 ) -> tuple[list[Any], list[Form], Program]:
     """Find the carries' forms; give the converted initial values, them and the body."""
-    carries = [
-        _Carry(loop, i, form, aval)
-        for i, (form, aval) in enumerate(zip(forms_of(initial), avals))
-    ]
+
+    def fresh(capped: bool) -> list[_Carry]:
+        forms = enumerate(zip(forms_of(initial), avals))
+        return [_Carry(loop, i, form, aval, capped) for i, (form, aval) in forms]
+
+    carries = fresh(capped=False)
+    try:
+        return _iterate(carries, initial, trace_body, allowed)
+    except (TypeError, ValueError):
+        # Growing without end shows as too many passes, or as a type's own size limit.
+        if not any(carry.has_grown() for carry in carries):
+            raise
+    return _iterate(fresh(capped=True), initial, trace_body, allowed)
+
+
+def _iterate(
+    carries: Sequence[_Carry],
+    initial: Sequence[Any],
+    trace_body: Callable[[list[Form]], Program],
+    allowed: Callable[[Form], bool],
+) -> tuple[list[Any], list[Form], Program]:
     while True:
         for carry in carries:
             if carry.form.tree is not None and not allowed(carry.form):
@@ -95,6 +128,7 @@ def _settle(
         body = trace_body(forms)
         changed = [carry.meet(out) for carry, out in zip(carries, body.outputs)]
         if not any(changed):
+            body = fitted(body, [c.form if c.is_full() else None for c in carries])
             return [c.start(x) for c, x in zip(carries, initial)], forms, body
         for carry, x in zip(carries, initial):
             if carry.drift is not None and carry.form.tree is None:

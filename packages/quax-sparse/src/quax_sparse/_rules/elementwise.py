@@ -14,7 +14,7 @@ import quax
 
 from .._alignment import is_zero, lookup, sample, stretched, total, union
 from .._arrays import Index, Shape, masked
-from .._storage import Storage, are_planned
+from .._storage import Overlay, Storage, are_planned
 from .contraction import contract
 from .register import rule
 
@@ -31,9 +31,9 @@ POINTWISE = (
 )  # fmt: skip
 
 
-def _shape(operands: Sequence[Any]) -> Shape:
-    shapes = (x.shape if isinstance(x, Storage) else np.shape(x) for x in operands)
-    return jax.lax.broadcast_shapes(*shapes)
+def broadcast_shape(operands: Sequence[Any]) -> Shape:
+    """The shape of an elementwise primitive's result."""
+    return jax.lax.broadcast_shapes(*map(np.shape, operands))
 
 
 def _sparse(operands: Sequence[Any]) -> list[Storage]:
@@ -41,10 +41,11 @@ def _sparse(operands: Sequence[Any]) -> list[Storage]:
 
 
 def _dtype(x: Any) -> np.dtype:
+    x = x.stored if isinstance(x, Overlay) else x
     return jax.typeof(x.data if isinstance(x, Storage) else x).dtype
 
 
-def _evaluate(
+def evaluate(
     function: Callable[..., jax.Array],
     operands: Sequence[Any],
     target: Storage,
@@ -66,32 +67,44 @@ def _evaluate(
     return target.holding(masked(live, function(*values)))
 
 
-def _common(arrays: Sequence[Storage], shape: Shape) -> Storage:
+def common(arrays: Sequence[Storage], shape: Shape) -> Storage:
+    """An array of this shape with a slot wherever any of these has one."""
     return union([stretched(array, shape) for array in arrays])
 
 
 def on_union(function: Callable[..., jax.Array], operands: Sequence[Any]) -> Storage:
     """Apply a function wherever any sparse operand has an entry."""
-    return _evaluate(function, operands, _common(_sparse(operands), _shape(operands)))
+    return evaluate(
+        function, operands, common(_sparse(operands), broadcast_shape(operands))
+    )
 
 
 def gives_zero(
     function: Callable[..., Any], operands: Sequence[Any], **params: Any
 ) -> bool:
     """Whether all operands are sparse or literals, and implicit zeros give zero."""
-    background = tuple(
-        (0 if isinstance(x, Storage) else quax.known_literal(x), _dtype(x))
-        for x in operands
-    )
-    known = all(value is not None for value, _ in background)
-    return known and _try(function, background, tuple(params.items()))
+    literals = [
+        0 if isinstance(x, Storage) else quax.known_literal(x) for x in operands
+    ]
+    if any(literal is None for literal in literals):
+        return False
+    scalars = [np.asarray(v).astype(_dtype(x)) for v, x in zip(literals, operands)]
+    return bool(on_scalars(function, scalars, params) == 0)
+
+
+def on_scalars(
+    function: Callable[..., Any], scalars: Sequence[Any], params: dict[str, Any]
+) -> np.generic:
+    """A function of NumPy scalars, worked out now even if we are being traced."""
+    key = tuple((x.tobytes(), x.dtype) for x in scalars)
+    return _on_bytes(function, key, tuple(params.items()))
 
 
 @functools.lru_cache(1024)
-def _try(function: Callable[..., Any], operands: tuple, params: tuple) -> bool:
-    scalars = [np.asarray(value).astype(dtype) for value, dtype in operands]
+def _on_bytes(function: Callable[..., Any], operands: tuple, params: tuple) -> Any:
+    scalars = [np.frombuffer(raw, dtype).reshape(()) for raw, dtype in operands]
     with jax.core.eval_context(), jax.debug_nans(False), jax.debug_infs(False):
-        return bool(np.asarray(function(*scalars, **dict(params))) == 0)
+        return np.asarray(function(*scalars, **dict(params)))[()]
 
 
 @rule(*POINTWISE, with_primitive=True)
@@ -118,7 +131,7 @@ def cast(x: Storage, *, new_dtype: Any, **_: Any) -> Storage:
         inexact and jnp.finfo(new_dtype).bits >= jnp.finfo(old).bits
     ):
         return x.holding(convert(x.data))
-    return _evaluate(convert, [x], x)
+    return evaluate(convert, [x], x)
 
 
 @rule("add", "add_any", "sub", with_primitive=True)
@@ -127,12 +140,12 @@ def add(primitive: Primitive, x: Any, y: Any, **params: Any) -> Any:
     arrays = _sparse([x, y])
     if not all(isinstance(v, Storage) or is_zero(v) for v in (x, y)):
         return NotImplemented
-    shape = _shape([x, y])
+    shape = broadcast_shape([x, y])
     bind = functools.partial(primitive.bind, **params)
     if len(arrays) == 2 and x.is_aligned(y):
         return x.holding(bind(x.data, y.data))
     if len(arrays) == 2 and are_planned(arrays):
-        return _evaluate(bind, arrays, _common(arrays, shape))
+        return evaluate(bind, arrays, common(arrays, shape))
     if primitive.name == "sub" and isinstance(y, Storage):
         arrays[-1] = y.holding(jax.lax.neg(y.data))
     arrays = [stretched(array, shape) for array in arrays]
@@ -143,16 +156,16 @@ def add(primitive: Primitive, x: Any, y: Any, **params: Any) -> Any:
 def multiply(primitive: Primitive, x: Any, y: Any, **params: Any) -> Any:
     """An implicit zero in either operand gives zero, even against inf or NaN."""
     bind = functools.partial(primitive.bind, **params)
-    shape, arrays, dtype = _shape([x, y]), _sparse([x, y]), _dtype(x)
+    shape, arrays, dtype = broadcast_shape([x, y]), _sparse([x, y]), _dtype(x)
     # Casting the operands up, as `out_dtype` asks, does not commute with their sum.
     plain = params.get("out_dtype") in (None, dtype)
     distributes = plain and (primitive.name == "mul" or dtype.kind == "b")
     if len(arrays) == 1:
         target = stretched(arrays[0], shape)
         operands = [target if isinstance(v, Storage) else v for v in (x, y)]
-        return _evaluate(bind, operands, target, linear=distributes)
+        return evaluate(bind, operands, target, linear=distributes)
     if x.is_aligned(y):
-        return _evaluate(bind, arrays, x)
+        return evaluate(bind, arrays, x)
     whole = [array for array in arrays if array.shape == shape]
     if (
         distributes
@@ -162,7 +175,7 @@ def multiply(primitive: Primitive, x: Any, y: Any, **params: Any) -> Any:
         return _outer_product(x, y, shape)
     target = min(whole, key=lambda a: a.data.size) if whole else stretched(x, shape)
     other = x if target is y else y
-    return _evaluate(bind, arrays, target, only=lookup(other, target) < other.data.size)
+    return evaluate(bind, arrays, target, only=lookup(other, target) < other.data.size)
 
 
 def _outer_product(x: Storage, y: Storage, shape: Shape) -> Storage:
@@ -178,10 +191,10 @@ def divide(primitive: Primitive, x: Any, y: Any, **params: Any) -> Any:
     """Division by a dense array is a product with its reciprocal."""
     if isinstance(y, Storage):
         return NotImplemented
-    target = stretched(x, _shape([x, y]))
+    target = stretched(x, broadcast_shape([x, y]))
     bind = functools.partial(primitive.bind, **params)
     inexact = jnp.issubdtype(_dtype(x), jnp.inexact)
-    return _evaluate(bind, [target, y], target, linear=bool(inexact))
+    return evaluate(bind, [target, y], target, linear=bool(inexact))
 
 
 @rule("select_n")
@@ -195,5 +208,5 @@ def select(which: Any, *cases: Any) -> Any:
         support.append(which)
     elif isinstance(which, Storage) and is_zero(cases[0]):
         support = support if support and not are_planned([which]) else [which]
-    target = _common(support, _shape(cases))
-    return _evaluate(jax.lax.select_n, [which, *cases], target)
+    target = common(support, broadcast_shape(cases))
+    return evaluate(jax.lax.select_n, [which, *cases], target)

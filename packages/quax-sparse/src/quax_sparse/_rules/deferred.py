@@ -1,0 +1,116 @@
+"""Elementwise steps that turn the implicit zeros into something else, or back again.
+
+The implicit elements all go through the same steps, so one scalar follows them. Where
+that is known to be zero again, as in `1 - cos(a)`, the result is a `BCOO`.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+
+import quax
+
+from .._bcoo import unwrap, wrap
+from .._storage import Overlay, Storage
+from . import elementwise
+
+
+def step(primitive: Primitive, values: Sequence[Any], params: dict[str, Any]) -> Any:
+    """Apply a primitive to the stored values and to the fill, or decline."""
+    if _on_mesh(values):
+        return NotImplemented
+    operands = list(map(unwrap, values))
+    if (out := _absorbed(primitive, operands, params)) is not NotImplemented:
+        return wrap(out)
+    arrays = [x.stored if isinstance(x, Overlay) else x for x in operands]
+    arrays = [x for x in arrays if isinstance(x, Storage)]
+    shape = elementwise.broadcast_shape(operands)
+    fills = list(map(_fill, operands))
+    chosen = _chosen(fills) if primitive.name == "select_n" else None
+    needed = fills if chosen is None else [fills[chosen]]
+    if any(x.shape != shape for x in arrays) or any(x is None for x in needed):
+        return NotImplemented
+    bind = functools.partial(primitive.bind, **params)
+    stored = elementwise.evaluate(bind, operands, elementwise.common(arrays, shape))
+    if chosen is not None:
+        fill = fills[chosen]
+    elif (fill := _fold(primitive, operands, fills, params)) is None:
+        fill = bind(*map(_actual, operands, fills))
+        fill = jnp.asarray(fill, stored.data.dtype)
+    return wrap(Overlay(stored, fill).simplified())
+
+
+def _on_mesh(values: Sequence[Any]) -> bool:
+    """Whether types carry shardings here, which a bare scalar could not keep up."""
+    leaves = [x for x in jax.tree.leaves(values) if isinstance(x, jax.Array)]
+    meshes = [jax.typeof(x).sharding.mesh for x in leaves]
+    meshes.append(jax.sharding.get_abstract_mesh())
+    return any(mesh.explicit_axes or mesh.manual_axes for mesh in meshes)
+
+
+def _absorbed(primitive: Primitive, operands: list[Any], params: dict[str, Any]) -> Any:
+    """The rules that are sparse against any dense operand are so against a fill."""
+    if not any(isinstance(x, Storage) for x in operands):
+        return NotImplemented
+    if primitive.name in ("mul", "and"):
+        return elementwise.multiply(primitive, *operands, **params)
+    if primitive.name == "div":
+        return elementwise.divide(primitive, *operands, **params)
+    if primitive.name == "select_n":
+        return elementwise.select(*operands)
+    return NotImplemented
+
+
+def _fill(x: Any) -> Any:
+    """An operand's value at every implicit position: a NumPy scalar if it is known."""
+    if isinstance(x, Overlay):
+        return x.fill
+    if isinstance(x, Storage):
+        return x.data.dtype.type(0)
+    if (literal := quax.known_literal(x)) is not None:
+        return np.asarray(literal).astype(jax.typeof(x).dtype)[()]
+    return jnp.reshape(x, ()) if math.prod(np.shape(x)) == 1 else None
+
+
+def _chosen(fills: list[Any]) -> int | None:
+    """Which operand a select takes at the implicit positions, if that is known."""
+    which, *cases = fills
+    if not isinstance(which, np.generic):
+        return None
+    return 1 + min(max(int(which), 0), len(cases) - 1)
+
+
+def _actual(x: Any, fill: Any) -> Any:
+    """A plain scalar itself, since a literal forgets the sign of zero."""
+    return fill if isinstance(x, Storage | Overlay) or np.ndim(x) else x
+
+
+def _fold(
+    primitive: Primitive, operands: list[Any], fills: list[Any], params: dict[str, Any]
+) -> Any:
+    """The result's fill, if it is known."""
+    if not all(isinstance(fill, np.generic) for fill in fills):
+        return None
+    # A literal zero may be either zero, and dividing by it tells them apart.
+    choices = [
+        [fill, -fill] if _may_be_negative_zero(x, fill) else [fill]
+        for x, fill in zip(operands, fills)
+    ]
+    first, *others = (
+        elementwise.on_scalars(primitive.bind, scalars, params)
+        for scalars in itertools.product(*choices)
+    )
+    agree = all(x == first or (x != x and first != first) for x in others)
+    return first if agree else None
+
+
+def _may_be_negative_zero(x: Any, fill: np.generic) -> bool:
+    plain = not isinstance(x, Storage | Overlay)
+    return plain and fill == 0 and jnp.issubdtype(fill.dtype, jnp.floating)

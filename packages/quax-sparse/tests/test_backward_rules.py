@@ -1,0 +1,91 @@
+"""A custom backward rule's dense cotangent is only ever formed at the entries."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from numpy.testing import assert_allclose
+
+import quax
+from quax_sparse import BCOO, dense_limit
+
+
+def matmul_with(cotangent):
+    """`a @ x`, whose backward rule gives `cotangent(g, x)` for `a`."""
+    matmul = jax.custom_vjp(jnp.matmul)
+    matmul.defvjp(
+        lambda a, x: (a @ x, (a, x)),
+        lambda saved, g: (cotangent(g, saved[1]), saved[0].T @ g),
+    )
+    return matmul
+
+
+def outer(g, x):
+    return jnp.einsum("i,j->ij", g, x)
+
+
+def by_loop(g, x):
+    x = jnp.asarray(x)
+
+    def step(k, total):
+        add = lambda: total + outer(g[:, k], x[:, k])
+        return lax.cond(g[0, k] > 100, lambda: total, add)
+
+    start = jnp.zeros((len(g), len(x)))
+    more = lambda carry: carry[0] < x.shape[1]
+    return lax.while_loop(more, lambda c: (c[0] + 1, step(*c)), (0, start))[1]
+
+
+def by_scan(g, x):
+    step = lambda total, columns: (total - jax.jit(outer)(*columns), None)
+    return -lax.scan(step, jnp.zeros((len(x), len(g))), (x.T, g.T))[0].T
+
+
+RULES = {
+    "product": lambda g, x: g @ x.T,
+    "transposed and scaled": lambda g, x: 4 * (x @ g.T).T / 2 - g @ x.T,
+    "loop": by_loop,
+    "scan": by_scan,
+    "broadcast": lambda g, x: g[:, 1:] @ x[:, 1:].T + jnp.outer(g[:, 0], x[:, 0]),
+}
+SPARSE = ["product", "transposed and scaled", "loop", "scan"]
+
+
+def gradient(rule, a, x):
+    loss = quax.quaxify(lambda a: jnp.sin(matmul_with(rule)(a, x)).sum())
+    return lambda data: jax.grad(lambda data: loss(a.with_data(data)))(data)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_matches_dense(name, prepare, rng):
+    a = prepare(BCOO(([1, -2, 0.5, 3], [[2, 0], [0, 3], [2, 0], [1, 1]]), shape=(3, 4)))
+    x = rng.standard_normal((4, 2), np.float32)
+    want = np.cos(a.todense() @ x) @ x.T
+    with dense_limit(0 if name in SPARSE else 48):
+        got = jax.jit(gradient(RULES[name], a, x))(a.data)
+    assert_allclose(got, want[tuple(np.asarray(a.indices).T)], atol=1e-5)
+
+
+def test_cotangent_that_is_read_whole_stays_whole(rng):
+    a, x = BCOO.from_dense(np.eye(3)).plan(), rng.standard_normal((3, 2), np.float32)
+    normalised = lambda g, x: (full := g @ x.T) / jnp.linalg.norm(full)
+    run = jax.jit(gradient(normalised, a, x))
+    assert_allclose(run(a.data), np.diag(normalised(np.cos(x), x)), atol=1e-6)
+    with dense_limit(35), pytest.raises(ValueError, match="custom derivative rule"):
+        run(a.data)
+
+
+def test_second_order(rng):
+    a, x = BCOO.from_dense(np.eye(3)).plan(), rng.standard_normal((3, 2), np.float32)
+    with dense_limit(0):
+        hessian = jax.jit(jax.jacrev(gradient(by_scan, a, x)))(a.data)
+    assert_allclose(hessian, np.diag((-np.sin(x) * x**2).sum(1)), atol=1e-5)
+
+
+def test_huge_matrix_without_jit():
+    n = 10**6
+    a = BCOO(([2.0, 3.0], [[0, 1], [n - 1, 2]]), shape=(n, n))
+    x = jnp.ones((n, 1)).at[1].set(0.5)
+    got = gradient(RULES["product"], a, x)(a.data)
+    assert_allclose(got, [0.5 * np.cos(1), np.cos(3)], rtol=1e-6)
