@@ -20,6 +20,7 @@ import quax
 from quax_sparse import BCOO
 
 MATVEC_TARGETS = {"laplacian": 0.4, "uniform": 0.6, "power-law": 0.8}
+MOST_TERMS = 70_000_000
 
 
 def laplacian(scale, rng):
@@ -95,7 +96,7 @@ def bench_matvec(name, matrix, rng, rounds):
     x = rng.standard_normal(matrix.shape[1], np.float32)
     a, theirs, on_device = BCOO.from_scipy(matrix), _jax_bcoo(matrix), jnp.asarray(x)
     start = time.perf_counter()
-    planned, _ = compiled(jnp.matmul, a.plan(), on_device)
+    planned, temporaries = compiled(jnp.matmul, a.plan(), on_device)
     setup = time.perf_counter() - start
     matmul = jax.jit(lambda a, x: a @ x)
     contenders = {
@@ -110,6 +111,7 @@ def bench_matvec(name, matrix, rng, rounds):
     report(
         "unplanned matvec / JAX's BCOO", ratios["unplanned"] / ratios["JAX's BCOO"], 0.8
     )
+    report("planned matvec: temporaries / values", temporaries / matrix.data.nbytes)
     report("JAX's BCOO matvec / scipy", ratios["JAX's BCOO"])
     return ratios
 
@@ -120,15 +122,17 @@ def bench_transpose(name, matrix, rng, rounds):
     backward = jax.jit(
         lambda a, y: jax.vjp(lambda x: quax.quaxify(jnp.matmul)(a, x), y)[1](y)[0]
     )
+    planned, temporaries = compiled(lambda a, y: a.T @ y, a, on_device)
     contenders = {
         "scipy": lambda: transposed @ y,
-        "planned A.T @ x": compiled(lambda a, y: a.T @ y, a, on_device)[0],
+        "planned A.T @ x": planned,
         "backward pass to x": lambda: backward(a, on_device),
         "A.T.plan() @ x": compiled(jnp.matmul, a.T.plan(), on_device)[0],
     }
     ratios, seconds = compare(contenders, rounds)
     for label in list(contenders)[1:]:
         report(f"{label} / scipy", ratios[label], 1.0, milliseconds("scipy", seconds))
+    report("planned A.T @ x: temporaries / values", temporaries / matrix.data.nbytes)
 
     gradient = jax.jit(jax.grad(quax.quaxify(lambda a, y: y @ (a @ y))))
     rows, cols = np.asarray(a.indices).T
@@ -158,7 +162,7 @@ def bench_columns(name, matrix, rng, rounds):
     # JAX's own holds a term for every entry and column, which outgrows most machines.
     if fits := matrix.nnz * x[0].nbytes < 2**30:
         contenders["jax"] = lambda: matmul(theirs, x)
-    ratios, seconds = compare(contenders, min(rounds, 3))
+    ratios, seconds = compare(contenders, min(rounds, 9))
     for kind, (_, temporaries) in ours.items():
         if fits:
             report(
@@ -194,22 +198,25 @@ def bench_sum(name, matrix, rng, rounds):
 
 def bench_product(name, matrix, rng, rounds):
     terms = int(np.diff(matrix.indptr)[matrix.indices].sum(dtype=np.int64))
-    if terms > 70_000_000:
-        print(f"  A @ B is left out: it has {terms:,} terms")
-        return
-    _bench_pair("A @ B", lambda a, b: a @ b, matrix, matrix, min(rounds, 2))
+    left = matrix
+    if terms > MOST_TERMS:  # The dense limit would refuse the whole product.
+        left = matrix[: matrix.shape[0] * MOST_TERMS // terms]
+        print(f"  A @ B has {terms:,} terms, so A is cut to {left.shape[0]:,} rows")
+    _bench_pair("A @ B", lambda a, b: a @ b, left, matrix, min(rounds, 2))
 
 
 def _bench_pair(label, fn, left, right, rounds):
     a, b = BCOO.from_scipy(left).plan(), BCOO.from_scipy(right).plan()
     start = time.perf_counter()
-    call, _ = compiled(fn, a, b)
+    call, temporaries = compiled(fn, a, b)
     setup = time.perf_counter() - start
     ratios, seconds = compare(
         {"scipy": lambda: fn(left, right), "planned": call}, rounds
     )
     note = f"{milliseconds('scipy', seconds)}; planned and compiled in {setup:.1f} s"
     report(f"planned {label} / scipy", ratios["planned"], 1.0, note)
+    result = call().data.nbytes
+    report(f"planned {label}: temporaries / the result's values", temporaries / result)
 
 
 def _jax_bcoo(matrix):

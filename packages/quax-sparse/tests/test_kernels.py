@@ -104,6 +104,35 @@ def test_many_tiles_and_a_remainder(rng, prepare):
     assert_allclose(gradient, (y @ x.T)[tuple(np.asarray(a.indices).T)], rtol=1e-5)
 
 
+@pytest.mark.parametrize("order", ["even", "one long row", "unsorted"])
+def test_many_columns(rng, prepare, large_kernels, order):
+    """Enough columns for several tiles, with empty rows, padding and an infinity."""
+    rows = np.repeat(np.arange(1, 139), rng.integers(2, 4, 138))
+    rows = np.r_[rows, [139] * 40] if order == "one long row" else rows
+    rows = rng.permutation(rows) if order == "unsorted" else rows
+    entries = (
+        rng.integers(1, 5, len(rows)).astype("f4"),
+        rng.integers(49, size=len(rows)),
+    )
+    matrix = scipy.sparse.coo_array((entries[0], (rows, entries[1])), shape=(140, 50))
+    indices = np.r_[np.stack(matrix.coords, axis=1), [[140, 50]] * 5]
+    a = prepare(BCOO((np.r_[matrix.data, [0] * 5], indices), shape=(140, 50)))
+    x, y = (rng.integers(-3, 4, (n, 2**15)).astype("f4") for n in (50, 140))
+    x[[0, 49], 0] = np.inf
+
+    def products(a, x, y):
+        product, pullback = jax.vjp(lambda d, x: a.with_data(d) @ x, a.data, x)
+        return product, *pullback(y.at[:, 0].set(1))
+
+    product, to_values, to_x = jax.jit(products)(a, x, y)
+    y[:, 0] = 1
+    assert_array_equal(product, matrix @ x)
+    assert_array_equal(to_x, matrix.T @ y)
+    assert_array_equal(
+        to_values, np.pad(y @ x.T, (0, 1))[tuple(np.asarray(a.indices).T)]
+    )
+
+
 def test_half_precision_accumulates_in_single(prepare):
     a = prepare(BCOO.from_dense(jnp.ones((2, 1024), jnp.bfloat16)))
     out = a @ jnp.ones(1024, jnp.bfloat16)

@@ -1,5 +1,6 @@
 """Index arrays that live on the host when they are known, and in JAX when traced."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -96,3 +97,9 @@ def masked(keep: Index | None, x: jax.Array, otherwise: int = 0) -> jax.Array:
     if keep is None:
         return x
     return jnp.where(keep, x, np.asarray(otherwise, x.dtype))
+
+
+def add_up(terms: Sequence[jax.Array]) -> jax.Array:
+    """A sum by halves, so that its additions need not wait for each other."""
+    half = len(terms) // 2
+    return add_up(terms[:half]) + add_up(terms[half:]) if half else terms[0]

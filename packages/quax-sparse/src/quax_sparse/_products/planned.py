@@ -32,8 +32,10 @@ class PlannedMatrix:
         """A row and a column for each slot, with the holes as padding."""
         return self._positions.matrix()
 
-    def multiply(self, values: jax.Array, x: jax.Array, transposed: bool) -> Any:
-        """The product with the matrix `x`, or `None` if only the tiled kernel suits."""
+    def multiply(
+        self, values: jax.Array, x: jax.Array, transposed: bool, cpu: bool
+    ) -> Any:
+        """The product with the matrix `x`, or `None` if no special kernel suits."""
         if self.slots < _layout.SMALL:
             return None
         vector = x.shape[1] == 1
@@ -42,6 +44,9 @@ class PlannedMatrix:
             return y.reshape(len(y), x.shape[1])
         if vector and (rows := self._kernel(_rows, transposed)) is not None:
             return rows.multiply(values, x[:, 0])[:, None]
+        repays = self.slots * x.shape[1] >= 256 * _layout.SMALL
+        if repays and (rows := self._kernel(_rows, transposed)) is not None:
+            return rows.multiply_columns(values, x, cpu)
         if vector and (columns := self._kernel(_rows, not transposed)) is not None:
             return columns.multiply_transposed(values, x[:, 0])[:, None]
         return None

@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .._arrays import MAX_INDEX, Shape, opaque
-from . import tiled
+from . import listed
 from .planned import PlannedMatrix
 
 Matrix = jax.Array | PlannedMatrix
@@ -67,9 +67,11 @@ def _run_multiply(
 ) -> jax.Array:
     if not (values.size and x.size and n_out):
         return jnp.zeros_like(x, shape=(n_out, x.shape[1]))
-    if planned and (y := planned.multiply(values, x, transposed)) is not None:
+    if planned and (y := planned.multiply(values, x, transposed, cpu)) is not None:
         return y
-    return tiled.multiply(values, x, _indices(indices, planned), n_out, transposed, cpu)
+    return listed.multiply(
+        values, x, _indices(indices, planned), n_out, transposed, cpu
+    )
 
 
 def _run_sample(
@@ -84,7 +86,7 @@ def _run_sample(
     pairs = _indices(indices, planned)
     if not (pairs.size and x.size and y.size):
         return jnp.zeros_like(x, shape=len(pairs))
-    return tiled.sample(y, x, pairs, cpu)
+    return listed.sample(y, x, pairs, cpu)
 
 
 def _like(aval: Any, shape: Shape) -> Any:

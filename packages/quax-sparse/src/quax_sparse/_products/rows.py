@@ -1,9 +1,10 @@
-"""The matvec kernel for values stored as blocks of equally wide chunks of rows.
+"""The kernels for values stored as blocks of equally wide chunks of rows.
 
 XLA's scatter runs on one core, an element at a time. A sum of a fixed number of
 gathers is one fused loop, split over all cores.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,11 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._arrays import add_at, opaque, take
+from .._arrays import add_at, add_up, opaque, take
 from .._layout import chunk_width, chunks
+from .tiles import Start, over_tiles, window
 
 _STRANDS = 4
 """How many independent scatters share a transposed product, to run side by side."""
+
+_PIECE = 2**19
+"""The slots that one of them takes at a time. Larger temporaries cost page faults."""
 
 
 class _Block(NamedTuple):
@@ -53,7 +58,7 @@ class Rows(NamedTuple):
         first: One chunk of each row, counting from one; 0 for an empty row. `None`
             if the chunks are the rows.
         rest: The other chunks, of long rows, also counting from one.
-        n_cols: The number of columns.
+        shape: The matrix's.
     """
 
     blocks: list[_Block]
@@ -61,7 +66,7 @@ class Rows(NamedTuple):
     owners: np.ndarray
     first: np.ndarray | None
     rest: np.ndarray
-    n_cols: int
+    shape: tuple[int, ...]
 
     @staticmethod
     def recognise(
@@ -88,7 +93,7 @@ class Rows(NamedTuple):
         if len(rest) > len(rows) // 4:
             return None
         first = None if np.array_equal(first, numbers) else first
-        return Rows(blocks, cols.view(np.uint32), owners, first, rest, shape[1])
+        return Rows(blocks, cols.view(np.uint32), owners, first, rest, shape)
 
     def multiply(self, values: jax.Array, x: jax.Array) -> jax.Array:
         """The product with the vector `x`."""
@@ -99,7 +104,7 @@ class Rows(NamedTuple):
                 block.lane(values, k) * take(x, block.lane(cols, k))
                 for k in range(block.width)
             ]
-            sums.append(sum(terms[1:], terms[0]))
+            sums.append(add_up(terms))
         # Without the barriers XLA fuses the blocks into one serial loop.
         sums = lax.optimization_barrier(sums)
         if self.first is None:
@@ -110,24 +115,49 @@ class Rows(NamedTuple):
         rows = opaque(self.owners[self.rest - 1].view(np.int32))
         return add_at(y, rows, take(sums, opaque(self.rest)))
 
+    def multiply_columns(self, values: jax.Array, x: jax.Array, cpu: bool) -> jax.Array:
+        """The product with the matrix `x`."""
+        cols, owners = opaque(self.cols), opaque(self.owners.view(np.int32))
+        x = lax.optimization_barrier(x)
+
+        def step(block: _Block, start: Start, count: int, y: jax.Array) -> jax.Array:
+            span = block.first_slot + start * block.width, count * block.width
+            factors, places = lax.optimization_barrier(
+                (window(values, *span), window(cols, *span))
+            )
+            rows = window(owners, block.first_chunk + start, count)
+            lane = _Block(0, 0, count, block.width).lane
+            terms = [
+                lane(factors, k)[:, None] * take(x, lane(places, k))
+                for k in range(block.width)
+            ]
+            return add_at(y, rows, lax.optimization_barrier(add_up(terms)))
+
+        y = jnp.zeros_like(x, shape=(self.shape[0], x.shape[1]))
+        for block in self.blocks:
+            each = functools.partial(step, block)
+            y = over_tiles(each, y, block.chunks, x.shape[1], cpu=cpu, parallel=True)
+        return y
+
     def multiply_transposed(self, values: jax.Array, y: jax.Array) -> jax.Array:
         """The product of the transpose with the vector `y`."""
-        slots = len(self.cols)
-        strands = _STRANDS if slots >= _STRANDS * self.n_cols else 1
-        share = -(-slots // strands)
+        slots, n_cols = len(self.cols), self.shape[1]
+        strands = _STRANDS if slots >= _STRANDS * n_cols else 1
+        share = min(-(-slots // strands), max(_PIECE, slots // 64))
         # Their lengths differ so that XLA does not take them for one buffer.
-        totals = [jnp.zeros_like(y, shape=self.n_cols + i) for i in range(strands)]
+        totals = [jnp.zeros_like(y, shape=n_cols + i) for i in range(strands)]
         loads = [0] * strands
         pieces = itertools.chain(
             *(block.cut(share + block.width) for block in self.blocks)
         )
         for block in sorted(pieces, key=lambda block: -block.chunks * block.width):
-            owners = self.owners[block.first_chunk :][: block.chunks]
-            factors = lax.optimization_barrier(take(y, opaque(owners)))
+            strand = loads.index(min(loads))
+            owners = opaque(self.owners[block.first_chunk :][: block.chunks])
+            # Waiting for the strand's total lets its pieces share one buffer of terms.
+            factors, total = lax.optimization_barrier((take(y, owners), totals[strand]))
             terms = values[block.first_slot : block.stop].reshape(-1, block.width)
             terms = (terms * factors[:, None]).ravel()
             cols = opaque(self.cols[block.first_slot : block.stop].view(np.int32))
-            strand = loads.index(min(loads))
-            totals[strand] = add_at(totals[strand], cols, terms)
+            totals[strand] = add_at(total, cols, terms)
             loads[strand] += len(terms)
-        return sum((total[: self.n_cols] for total in totals[1:]), totals[0])
+        return add_up([total[:n_cols] for total in totals])

@@ -1,0 +1,110 @@
+"""Kernels for a list of entries in any order."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .. import _layout
+from .._arrays import MAX_INDEX, add_at, add_up, masked, sum_by, take
+from .tiles import Start, over_tiles, window
+
+_WIDE = 32
+"""From this many columns on, an entry is enough work to be worth a second core."""
+
+
+def multiply(
+    values: jax.Array,
+    x: jax.Array,
+    indices: jax.Array,
+    n_out: int,
+    transposed: bool,
+    cpu: bool,
+) -> jax.Array:
+    """The matrix of these entries, or its transpose, times the matrix `x`."""
+
+    def sides(pairs: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Rows and columns, with the row of padding just out of range."""
+        pairs = pairs.astype(jnp.uint32)
+        rows, cols = pairs[:, int(transposed)], pairs[:, int(not transposed)]
+        inside = (rows < n_out) & (cols < len(x))
+        return jnp.where(inside, rows.astype(jnp.int32), n_out), cols
+
+    if x.shape[1] == 1:
+        rows, cols = sides(indices)
+        return _row_sums(rows, values * take(x[:, 0], cols), n_out)[:, None]
+
+    def step(start: Start, length: int, y: jax.Array) -> jax.Array:
+        rows, cols = sides(window(indices, start, length))
+        return add_at(y, rows, window(values, start, length)[:, None] * take(x, cols))
+
+    wide = x.shape[1] >= _WIDE
+
+    def scatter() -> jax.Array:
+        y = jnp.zeros_like(x, shape=(n_out, x.shape[1]))
+        return over_tiles(step, y, len(values), x.shape[1], cpu=cpu, parallel=wide)
+
+    width = -(-len(values) // n_out)
+    repays = len(values) * x.shape[1] >= 1024 * _layout.SMALL
+    if not (cpu and wide and repays and 1 < width <= 16):
+        return scatter()
+    rows = indices[:, int(transposed)].astype(np.uint32)
+    short = (rows[:-width] != rows[width:]) | (rows[width:] >= n_out)
+    even = (rows[:-1] <= rows[1:]).all() & short.all()
+    gather = lambda: _even_rows(values, x, *sides(indices), n_out, width)
+    return lax.cond(even, gather, scatter)
+
+
+def _even_rows(
+    values: jax.Array,
+    x: jax.Array,
+    rows: jax.Array,
+    cols: jax.Array,
+    n_rows: int,
+    width: int,
+) -> jax.Array:
+    """The product for sorted rows of at most `width` entries, as in a stencil or mesh.
+
+    Unlike a scatter, it writes each row of the result once.
+    """
+    starts = jnp.full_like(rows, len(rows), shape=n_rows)
+    places = jnp.arange(len(rows), dtype=np.int32)
+    starts = starts.at[rows].min(places, mode="drop", wrap_negative_indices=False)
+    slots = starts[:, None] + jnp.arange(width, dtype=np.int32)
+    own = take(rows, slots) == jnp.arange(n_rows, dtype=np.int32)[:, None]
+    cols = jnp.where(own & (slots < len(rows)), take(cols, slots), np.uint32(len(x)))
+    values, cols, x = lax.optimization_barrier((take(values, slots), cols, x))
+    return add_up(
+        [
+            masked(cols[:, k, None] < len(x), values[:, k, None] * take(x, cols[:, k]))
+            for k in range(width)
+        ]
+    )
+
+
+def _row_sums(rows: jax.Array, terms: jax.Array, n_rows: int) -> jax.Array:
+    if not n_rows <= len(terms) < MAX_INDEX // 2:
+        return sum_by(rows, terms, n_rows)
+    # With two totals a row, neighbouring entries need not wait for each other's sum.
+    turn = jnp.arange(len(terms), dtype=jnp.int32) & 1
+    totals = sum_by(2 * rows + turn, terms, 2 * n_rows)
+    return lax.slice_in_dim(totals, 0, None, 2) + lax.slice_in_dim(totals, 1, None, 2)
+
+
+def sample(y: jax.Array, x: jax.Array, indices: jax.Array, cpu: bool) -> jax.Array:
+    """The elements of `y @ x.T` at these indices, and zero for padding."""
+
+    def step(start: Start, length: int, out: jax.Array) -> jax.Array:
+        tile = window(indices, start, length).astype(jnp.uint32)
+        rows, cols = tile[:, 0], tile[:, 1]
+        dots = (take(y, rows) * take(x, cols)).sum(axis=1, dtype=x.dtype)
+        dots = masked((rows < len(y)) & (cols < len(x)), dots)
+        return lax.dynamic_update_slice_in_dim(
+            out, dots, start, 0, allow_negative_indices=False
+        )
+
+    out = jnp.zeros_like(x, shape=len(indices))
+    if (columns := x.shape[1]) == 1:
+        return step(0, len(indices), out)
+    wide = columns >= _WIDE
+    return over_tiles(step, out, len(indices), columns, cpu=cpu, parallel=wide)
