@@ -153,8 +153,10 @@ class Rows(NamedTuple):
         for block in sorted(pieces, key=lambda block: -block.chunks * block.width):
             strand = loads.index(min(loads))
             owners = opaque(self.owners[block.first_chunk :][: block.chunks])
-            # Waiting for the strand's total lets its pieces share one buffer of terms.
-            factors, total = lax.optimization_barrier((take(y, owners), totals[strand]))
+            factors, total = lax.optimization_barrier(take(y, owners)), totals[strand]
+            if loads[strand] >= _PIECE:
+                # Waiting for the total lets the strand's pieces share one buffer.
+                factors, total = lax.optimization_barrier((factors, total))
             terms = values[block.first_slot : block.stop].reshape(-1, block.width)
             terms = (terms * factors[:, None]).ravel()
             cols = opaque(self.cols[block.first_slot : block.stop].view(np.int32))
