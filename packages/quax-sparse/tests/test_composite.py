@@ -46,6 +46,7 @@ SPARSE = {
     "reciprocal": lambda a, t: jnp.where(a == 0, 0, 1 / jnp.where(a == 0, 1, a)),
     "hard threshold": lambda a, t: jnp.where(abs(a) > t, a, 0) + a * (a < t),
     "soft threshold": lambda a, t: jnp.sign(a) * jax.nn.relu(abs(a) - t),
+    "tangent": lambda a, t: jax.jvp(jnp.tanh, (a,), (t * a,))[1],
     "softsign": lambda a, t: a / (t + abs(a)),
 }
 

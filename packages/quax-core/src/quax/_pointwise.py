@@ -16,11 +16,12 @@ _POINTWISE = frozenset(
         "fma", "fmuladd", "ge", "gt", "igamma", "igamma_grad_a", "igammac", "imag",
         "integer_pow", "is_finite", "le", "le_to", "lgamma", "log", "log1p", "log2",
         "log2p1", "logistic", "lt", "lt_to", "max", "min", "mul", "mulhi", "ne", "neg",
-        "nextafter", "not", "or", "polygamma", "polynomial", "population_count", "pow",
-        "real", "reduce_precision", "regularized_incomplete_beta", "rem", "round",
-        "rsqrt", "select_n", "shift_left", "shift_right_arithmetic",
-        "shift_right_logical", "sign", "sin", "sinh", "sinpi", "sqrt", "square",
-        "stop_gradient", "sub", "tan", "tanh", "tanpi", "xor", "zeta",
+        "nextafter", "not", "one_minus_square", "or", "polygamma", "polynomial",
+        "population_count", "pow", "real", "reduce_precision",
+        "regularized_incomplete_beta", "rem", "round", "rsqrt", "select_n",
+        "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign", "sin",
+        "sinh", "sinpi", "sqrt", "square", "stop_gradient", "sub", "tan", "tanh",
+        "tanpi", "xor", "zeta",
     )
 )  # fmt: skip
 _WRAPPING = ("custom_jvp_call", "jit", "pvary")
