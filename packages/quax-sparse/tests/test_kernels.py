@@ -148,3 +148,23 @@ def test_planned_sums_and_products_have_exactly_the_needed_entries(dense, tools)
         assert got.is_planned
         assert got.nse == np.count_nonzero(want)
         assert_array_equal(tools.densify(got), want)
+
+
+def test_order_of_a_planned_leaf_never_changes(rng):
+    """Checkpoints that store leaves alone depend on it."""
+    for n, width in [(12_000, 8), (60_000, 16)]:
+        rows = np.repeat(np.arange(n), lengths := rng.integers(20, size=n))
+        within = np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows]
+        values = np.arange(len(rows), dtype=np.float32)
+        indices = np.stack([rows, 3 * within], axis=1)
+        (leaf,) = jax.tree.leaves(BCOO((values, indices), shape=(n, 60)).plan())
+        chunk_widths = np.minimum(width, lengths[rows] - within // width * width)
+        assert_array_equal(leaf, values[np.argsort(chunk_widths, kind="stable")])
+
+    diagonals = rng.random((2, 10_000), np.float32)
+    diagonals[0, 0] = 0
+    band = scipy.sparse.diags_array([diagonals[0, 1:], diagonals[1]], offsets=[-1, 0])
+    (leaf,) = jax.tree.leaves(BCOO.from_scipy(band).plan())
+    assert_array_equal(leaf, diagonals.ravel())
+    (leaf,) = jax.tree.leaves(BCOO.from_scipy(band.tocsr()[:3]).plan())
+    assert_array_equal(leaf, band.tocsr()[:3].data)

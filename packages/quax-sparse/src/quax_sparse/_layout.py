@@ -1,7 +1,7 @@
 """The order in which a planned matrix stores its values.
 
-The order is all that is chosen here. The kernels recognise it from the pattern, so
-a pattern stays right whatever a later release would choose.
+The order is all that is chosen here; the kernels recognise it from the pattern. It is
+a stored format, since checkpoints hold a planned array's leaf without its pattern.
 """
 
 import numpy as np

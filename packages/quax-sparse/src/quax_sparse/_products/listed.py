@@ -30,9 +30,17 @@ def multiply(
         inside = (rows < n_out) & (cols < len(x))
         return jnp.where(inside, rows.astype(jnp.int32), n_out), cols
 
+    def matvec(part: slice, spare: int) -> jax.Array:
+        rows, cols = sides(indices[part])
+        terms = values[part] * take(x[:, 0], cols)
+        return _row_sums(rows, terms, n_out + spare)[:n_out, None]
+
     if x.shape[1] == 1:
-        rows, cols = sides(indices)
-        return _row_sums(rows, values * take(x[:, 0], cols), n_out)[:, None]
+        half = len(values) // 2
+        if not cpu or half < max(2 * n_out, 8 * _layout.SMALL):
+            return matvec(slice(None), 0)
+        # Two scatters run side by side, if XLA does not take their totals for one.
+        return matvec(slice(half), 0) + matvec(slice(half, None), 1)
 
     def step(start: Start, length: int, y: jax.Array) -> jax.Array:
         rows, cols = sides(window(indices, start, length))
