@@ -1,5 +1,7 @@
 """Elementwise functions that keep zeros zero, though their steps do not."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import jax.scipy.special as special
@@ -11,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import quax
 from quax_sparse import BCOO
 
+MORE_SEEDS = int(os.environ.get("QUAX_SPARSE_SEEDS", "0"))
 DENSE = np.array([[0, 1.5, 0], [-2, 0, 0.25]], np.float32)
 # Unsorted, with a duplicate and padding.
 ENTRIES = [-2, 1, 0, 0.25, 0.5], [[1, 0], [0, 1], [2, 3], [1, 2], [0, 1]]
@@ -22,20 +25,29 @@ def a(prepare):
 
 
 def at_entries(dense, a):
-    return np.pad(dense, (0, 1))[tuple(np.asarray(a.indices).T)]
+    """Zero for padding, which may have any index that is out of range."""
+    return np.pad(dense, (0, 1))[tuple(np.clip(a.indices, -1, np.array(a.shape)).T)]
 
 
 @jax.custom_jvp
-def shifted_exp(x, shift):
-    return jnp.exp(x - shift)
+def exp_below_peak(x):
+    return jnp.exp(x - x.max())
 
 
-@shifted_exp.defjvp
+@exp_below_peak.defjvp
 def _(primals, tangents):
     # The same function again, by dense steps.
-    y = jnp.exp(primals[0] - primals[1] * jnp.ones(primals[0].shape))
-    return y, y * (tangents[0] - tangents[1])
+    peak, change = jax.jvp(jnp.max, primals, tangents)
+    y = jnp.exp(primals[0] - jnp.full(primals[0].shape, peak))
+    return y, y * (tangents[0] - change)
 
+
+@jax.custom_jvp
+def with_slope(x, t):
+    return x + 1
+
+
+with_slope.defjvp(lambda xs, ts: (with_slope(*xs), ts[0] + ts[1]))
 
 SPARSE = {
     "1 - cos": lambda a, t: 1 - jnp.cos(a),
@@ -74,8 +86,8 @@ def test_stays_sparse_with_the_dense_gradient(a, name):
 DENSE_RESULTS = {
     "traced fill": lambda a, t: jnp.exp(a * t) + t * jnp.cos(a - t),
     "through a rule": lambda a, t: jax.nn.softplus(a + t),
-    "through a dense rule": lambda a, t: shifted_exp(a, t),
-    "fill from the values": lambda a, t: shifted_exp(a, a.max() * t),
+    "through a dense rule": lambda a, t: exp_below_peak(a * t),
+    "from a rule alone": with_slope,
 }
 
 
@@ -88,6 +100,12 @@ def test_implicit_elements_keep_their_derivative(a, name):
     want = jax.grad(lambda *xs: fn(*xs).sum(), (0, 1))(DENSE, 0.5)
     assert_allclose(got[0], at_entries(want[0], a), rtol=1e-5)
     assert_allclose(got[1], want[1], rtol=1e-5)
+
+
+def test_full_array_has_no_implicit_element_to_differentiate(prepare):
+    a = prepare(BCOO.from_dense(np.float32([[1, 2], [4, 8]])))
+    total = lambda t, a: quax.quaxify(lambda a: jnp.log(a + t).sum())(a)
+    assert jax.jit(jax.grad(total))(0.0, a) == 1 + 1 / 2 + 1 / 4 + 1 / 8
 
 
 def test_gradient_inside_quaxify_has_every_element(a):
@@ -132,3 +150,50 @@ def test_huge_array(prepare, jit):
     out = jit(quax.quaxify(fn))(a).to_scipy()
     assert out.nnz == 2
     assert_allclose([out[5, 5], out[0, 999_999]], fn(jnp.array([1.0, -0.5])), rtol=1e-5)
+
+
+UNARY = [
+    jnp.cos,
+    jnp.tanh,
+    jnp.negative,
+    jax.nn.relu,
+    jax.nn.sigmoid,
+    jax.nn.softplus,
+    jax.checkpoint(jnp.cos),
+    lambda x: x - 1,
+    lambda x: x.T.T + 0.5,
+    lambda x: (x >= 0).astype(np.float32),
+    lambda x: lax.scan(lambda c, _: (1 - jnp.cos(c), None), x, length=2)[0],
+]
+BINARY = [
+    jnp.add,
+    jnp.subtract,
+    jnp.multiply,
+    jnp.logaddexp,
+    lambda x, y: x / (1 + y * y),
+    lambda x, y: jnp.where(x > 0.3, x, y),
+    lambda x, y: jnp.where(x < 0.3, 0, y),
+]
+
+
+@pytest.mark.parametrize("seed", range(4 + 100 * MORE_SEEDS))
+def test_random_expression(seed, tools):
+    rng = np.random.default_rng(seed)
+    (a, dense_a), (b, dense_b) = (tools.pair(rng, (3, 4), nse=5) for _ in range(2))
+    a, b = (x.plan() if rng.random() < 0.6 else x for x in (a, b))
+    weights, draws = rng.standard_normal((3, 4), np.float32), rng.random((8, 3))
+
+    def loss(a, b, t):
+        pool = [weights, t, b, a]
+        for i, j, k in draws:
+            fn = (UNARY + 2 * BINARY)[int(i * (len(UNARY) + 2 * len(BINARY)))]
+            x, y = pool[-1 - int(2 * j)], pool[int(k**0.5 * len(pool))]
+            pool.append(fn(x) if fn in UNARY else fn(x, y))
+        return ((pool[-1] + pool[-2]) * weights).sum()
+
+    sparse = lambda x, y, t: quax.quaxify(loss)(a.with_data(x), b.with_data(y), t)
+    got = jax.jit(jax.value_and_grad(jax.jit(sparse), (0, 1, 2)))(a.data, b.data, 0.7)
+    total, grads = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(dense_a, dense_b, 0.7)
+    want = total, (at_entries(grads[0], a), at_entries(grads[1], b), grads[2])
+    for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(want)):
+        assert_allclose(x, y, rtol=1e-4, atol=1e-4)

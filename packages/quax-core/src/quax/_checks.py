@@ -79,6 +79,21 @@ def _not_static(kind: type, name: str) -> TypeError:
     )
 
 
+def overridden_default(items: Sequence[Any]) -> Callable[..., Any] | None:
+    """The `default` that one type among the operands overrides, if any."""
+    default, owner = None, None
+    for x in items:
+        kind = type(x)
+        if is_value(x) and kind.default is not Value.default:
+            if owner is not None and kind.default != default:
+                raise TypeError(
+                    f"Both {owner.__name__} and {kind.__name__} override `default`, so "
+                    "neither can be chosen. Register a rule for the two together."
+                )
+            default, owner = kind.default, kind
+    return default
+
+
 def expected_results(
     primitive: _compat.Primitive, avals: Sequence[Any], params: dict[str, Any]
 ) -> Any:

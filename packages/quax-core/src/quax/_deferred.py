@@ -58,11 +58,10 @@ def is_spliced(items: Sequence[Any], params: dict[str, Any]) -> bool:
 def stays_deferred(items: Sequence[Any]) -> bool:
     """Whether deferral may reach into and out of a `custom_jvp` of these operands.
 
-    With a plain array among them, its rule might give a tangent of any structure.
+    With a plain variable among them, its rule might give a tangent of any structure.
     """
-    plain = (x for x in items if not is_value(x) and not is_constant(known(x)))
-    scalars = all(getattr(_compat.typeof(x), "shape", None) == () for x in plain)
-    return scalars and shared_hook(items) is not None
+    plain = (x for x in items if not is_value(x))
+    return shared_hook(items) is not None and all(is_constant(known(x)) for x in plain)
 
 
 def with_origin(out: Any, name: str, items: Sequence[Any]) -> Any:

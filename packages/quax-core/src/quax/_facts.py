@@ -4,10 +4,11 @@ Facts live in a table beside the arrays, so that plain results stay plain. The t
 lasts as long as the outermost `quaxify`, and only literals ever seed it.
 """
 
+import contextlib
 import dataclasses
 import math
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -93,6 +94,21 @@ class Disguise:
 
 
 _HOST = (float, int, complex, np.generic, np.ndarray)
+
+
+@contextlib.contextmanager
+def keeping_facts() -> Iterator[None]:
+    """Keep facts in a block that may run after its `quaxify` has returned."""
+    if state.facts is not None:
+        yield
+        return
+    table = state.facts = {}
+    state.consumed = []
+    try:
+        yield
+    finally:
+        table.clear()
+        state.facts = None
 
 
 def remember(x: Any, fact: Fact) -> Any:

@@ -77,6 +77,16 @@ def is_huge(shape: Sequence[Any]) -> bool:
     return jax.sharding.get_abstract_mesh().empty
 
 
+def is_huge_fill(operand: Any, params: dict[str, Any]) -> bool:
+    """Whether a `broadcast_in_dim` makes a huge fill of a literal."""
+    return (
+        not params["broadcast_dimensions"]
+        and params["sharding"] is None
+        and isinstance(known(operand), frozenset)
+        and is_huge(params["shape"])
+    )
+
+
 def apply_lazily(
     primitive: _compat.Primitive,
     items: Sequence[Any],

@@ -1,6 +1,5 @@
 """The trace: it takes the disguise off each operand and dispatches the primitive."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,13 +14,15 @@ from ._checks import (
     checked_result,
     checked_results,
     expected_results,
+    overridden_default,
 )
 from ._compat import Primitive, trace_state, typeof
 from ._context import LIFTING, WATCHING, annotate, operation, state
 from ._deferred import is_deferred, is_spliced, shared_hook, stays_deferred, with_origin
 from ._facts import UNDEFINED, known, remember
 from ._inference import COMPARISONS, INFERENCES
-from ._lazy import LazyFill, apply_lazily, force, is_custom, is_huge
+from ._inlined import summaries, summarise
+from ._lazy import LazyFill, apply_lazily, force, is_custom, is_huge_fill
 from ._operation import (
     ALWAYS_HANDLED,
     FUNCTION_HANDLERS,
@@ -93,7 +94,7 @@ class QuaxTrace(_compat.Trace):
     ) -> Any:
         if primitive is _JIT and _compat.is_inlined(params):
             jaxpr = params["jaxpr"]
-            source, only = _summaries.get(id(jaxpr)) or _summarise(jaxpr)
+            source, only = summaries.get(id(jaxpr)) or summarise(jaxpr)
             if source not in FUNCTION_RULES and _JIT not in PRIMITIVE_RULES:
                 if only is not None:
                     return [self._apply(only[0], tracers, only[1], only[2])]
@@ -217,7 +218,7 @@ class QuaxTrace(_compat.Trace):
             ]
             return self._apply(primitive, args, params, out_aval)
 
-        if (default := _overridden_default(items)) is not None:
+        if (default := overridden_default(items)) is not None:
             if lazy:
                 out = with_fills(
                     lambda *xs: default(primitive, list(xs), params), items
@@ -258,7 +259,7 @@ class QuaxTrace(_compat.Trace):
             if outs := apply_lazily(primitive, items, params, op.out_avals):
                 outs = list(map(self.wrap, outs))
                 return outs if primitive.multiple_results else outs[0]
-        elif primitive is _BROADCAST and _is_huge_fill(items[0], params):
+        elif primitive is _BROADCAST and is_huge_fill(items[0], params):
             return self.wrap(LazyFill(items[0], tuple(params["shape"])))
         elif (
             primitive in _EMPTY and (out := self._empty(primitive, params)) is not None
@@ -370,50 +371,8 @@ class QuaxTrace(_compat.Trace):
         return tree.update(outs)
 
 
-_summaries: dict[int, tuple[str, Any]] = {}
-
-
-def _summarise(closed: _compat.ClosedJaxpr) -> tuple[str, Any]:
-    """An inlined jit's source; and if, like `jnp.add`, it is one primitive, that.
-
-    Every operator on an array comes this way, so the answer is kept.
-    """
-    jaxpr, only = closed.jaxpr, None
-    if len(jaxpr.eqns) == 1:
-        (eqn,) = jaxpr.eqns
-        direct = eqn.invars == jaxpr.invars and eqn.outvars == jaxpr.outvars
-        if direct and _compat.binds_plainly(eqn.primitive):
-            only = eqn.primitive, eqn.params, eqn.outvars[0].aval
-    summary = _summaries[id(closed)] = jaxpr.debug_info.func_src_info, only
-    weakref.finalize(closed, _summaries.pop, id(closed), None)
-    return summary
-
-
 def _kind(x: Any) -> str:
     return type(x).__name__ if is_custom(x) else "array"
-
-
-def _is_huge_fill(operand: Any, params: dict[str, Any]) -> bool:
-    return (
-        not params["broadcast_dimensions"]
-        and params["sharding"] is None
-        and isinstance(known(operand), frozenset)
-        and is_huge(params["shape"])
-    )
-
-
-def _overridden_default(items: Sequence[Any]) -> Callable[..., Any] | None:
-    default, owner = None, None
-    for x in items:
-        kind = type(x)
-        if is_value(x) and kind.default is not Value.default:
-            if owner is not None and kind.default != default:
-                raise TypeError(
-                    f"Both {owner.__name__} and {kind.__name__} override `default`, so "
-                    "neither can be chosen. Register a rule for the two together."
-                )
-            default, owner = kind.default, kind
-    return default
 
 
 def _ask_lazily(

@@ -75,7 +75,8 @@ class DeferredTracer(LazyTracer):
     def settle(self) -> Any:
         """The plain array, formed where the deferred steps would have formed it."""
         if self.settled is None:
-            with _compat.set_current_trace(self._trace.parent), operation("deferred"):  # pyright: ignore[reportAttributeAccessIssue]
+            trace: Any = self._trace
+            with _compat.set_current_trace(trace.parent), operation("deferred"):
                 self.settled = dense(self.value, self.aval)
         return self.settled
 

@@ -10,7 +10,7 @@ from .. import _compat
 from .._compat import SymbolicZero
 from .._context import operation
 from .._deferred import stays_deferred
-from .._facts import is_constant, remember
+from .._facts import is_constant, keeping_facts, remember
 from .._forms import Form, build, forms_of, group, leaves_of, split
 from .._lazy import is_custom, is_custom_form
 from .._operation import FUNCTION_HANDLERS, Scope
@@ -25,7 +25,7 @@ def on_leaves(boundary: Boundary, fn: Flat, name: str) -> Callable[..., list[Any
     """A function of the boundary's inputs as a function of their leaves."""
 
     def call(*leaves: Any) -> list[Any]:
-        with operation(name):
+        with operation(name), keeping_facts():
             return boundary.call(fn, leaves)
 
     call.__name__ = call.__qualname__ = name
@@ -47,7 +47,7 @@ def custom_jvp_call(
     function = jax.custom_jvp(on_leaves(boundary, flat_function, name))
 
     def rule(leaves: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
-        with operation(name):
+        with operation(name), keeping_facts():
             outs, tangents = boundary.push_forward(
                 flat_rule,
                 leaves,

@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 
 import quax
 
+from .._arrays import masked
 from .._bcoo import unwrap, wrap
 from .._storage import Overlay, Storage
 from . import elementwise
@@ -42,8 +43,8 @@ def step(primitive: Primitive, values: Sequence[Any], params: dict[str, Any]) ->
     if chosen is not None:
         fill = fills[chosen]
     elif (fill := _fold(primitive, operands, fills, params)) is None:
-        fill = bind(*map(_actual, operands, fills))
-        fill = jnp.asarray(fill, stored.data.dtype)
+        scalars = _unless_full(stored, list(map(_actual, operands, fills)))
+        fill = jnp.asarray(bind(*scalars), stored.data.dtype)
     return wrap(Overlay(stored, fill).simplified())
 
 
@@ -90,6 +91,16 @@ def _chosen(fills: list[Any]) -> int | None:
 def _actual(x: Any, fill: Any) -> Any:
     """A plain scalar itself, since a literal forgets the sign of zero."""
     return fill if isinstance(x, Storage | Overlay) or np.ndim(x) else x
+
+
+def _unless_full(stored: Storage, scalars: list[Any]) -> list[Any]:
+    """Where no element is implicit, an infinite slope at the fill must not count."""
+    size = math.prod(stored.shape)
+    if stored.data.size < size:
+        return scalars
+    live = stored.merged()[1]
+    used = live is not None and live.sum() < size
+    return [masked(used, jnp.asarray(x), 1) for x in scalars]
 
 
 def _fold(
