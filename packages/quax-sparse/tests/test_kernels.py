@@ -28,6 +28,9 @@ PATTERNS = {
     "banded, wide": lambda rng: banded(rng, (30, 50), (3, 4, 9)),
     "banded, tall": lambda rng: banded(rng, (45, 40), (-5, -2)),
     "even rows": lambda rng: rng.random((40, 50)).argsort(axis=1) < 3,
+    "nearly even rows": lambda rng: (
+        rng.random((40, 50)).argsort(axis=1) < np.c_[[3, 2, 0, 3, 1] + [3] * 35]
+    ),
     "skewed": skewed,
 }
 

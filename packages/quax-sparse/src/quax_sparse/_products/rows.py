@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._arrays import add_at, add_up, opaque, take
+from .._arrays import add_at, add_up, opaque, take, take_or_zero
 from .._layout import chunk_width, chunks
 from .tiles import Start, over_tiles, window
 
@@ -109,11 +109,28 @@ class Rows(NamedTuple):
         sums = lax.optimization_barrier(sums)
         if self.first is None:
             return jnp.concatenate(sums)
+        if (
+            0 < self.blocks[-1].first_chunk <= len(self.owners) // 16
+            and not self.rest.size
+        ):
+            return self._mostly_last(sums)
         zero = jnp.zeros_like(sums[0], shape=1)
         sums = lax.optimization_barrier(jnp.concatenate([zero, *sums]))
         y = take(sums, opaque(self.first))
         rows = opaque(self.owners[self.rest - 1].view(np.int32))
         return add_at(y, rows, take(sums, opaque(self.rest)))
+
+    def _mostly_last(self, sums: list[jax.Array]) -> jax.Array:
+        """The rows in order, without copying the last block, which has nearly all."""
+        assert self.first is not None
+        *others, last = sums
+        before = self.blocks[-1].first_chunk
+        # JAX 0.10 fuses the sums into the gather, unless a scatter comes between.
+        last = add_at(last, np.arange(2, dtype=np.int32), jnp.zeros_like(last, shape=2))
+        places = np.where(self.first > before, self.first - (before + 1), len(last))
+        y = take_or_zero(last, opaque(places.astype(np.uint32)))
+        rows = opaque(self.owners[:before].view(np.int32))
+        return add_at(y, rows, jnp.concatenate(others))
 
     def multiply_columns(self, values: jax.Array, x: jax.Array, cpu: bool) -> jax.Array:
         """The product with the matrix `x`."""
