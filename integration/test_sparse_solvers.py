@@ -12,7 +12,7 @@ from jax.scipy.sparse import linalg
 from numpy.testing import assert_allclose
 
 import quax
-from quax_sparse import BCOO, dense_limit
+from quax_sparse import BCOO
 
 N = 12
 B = np.cos(np.arange(N, dtype=np.float32))
@@ -134,8 +134,9 @@ def test_heat_equation(planned, adjoint):
 
     a, dense = as_bcoo(matrix, planned), matrix.toarray()
     total = lambda data: ((u := final(a.with_data(data), adjoint=adjoint)).sum(), u)
-    with dense_limit(0):
-        gradient, u = jax.jit(jax.grad(total, has_aux=True))(a.data)
+    program = jax.jit(jax.grad(total, has_aux=True)).lower(a.data).compile()
+    assert f"f32[{N},{N}]" not in program.as_text()
+    gradient, u = program(a.data)
     assert_allclose(u, scipy.linalg.expm(dense) @ B, atol=1e-5)
     want = scipy.linalg.expm_frechet(dense.T, np.outer(np.ones(N), B))[1]
     assert_allclose(gradient, want[tuple(np.asarray(a.indices).T)], atol=1e-4)

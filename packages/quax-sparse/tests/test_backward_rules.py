@@ -8,7 +8,7 @@ from jax import lax
 from numpy.testing import assert_allclose
 
 import quax
-from quax_sparse import BCOO, dense_limit
+from quax_sparse import BCOO
 
 
 def matmul_with(cotangent):
@@ -57,13 +57,19 @@ def gradient(rule, a, x):
     return lambda data: jax.grad(lambda data: loss(a.with_data(data)))(data)
 
 
+def has_dense_array(jitted, a):
+    program = jitted.lower(a.data).as_text()
+    return any(f"<{m}x{n}xf32>" in program for m, n in (a.shape, a.shape[::-1]))
+
+
 @pytest.mark.parametrize("name", RULES)
 def test_matches_dense(name, prepare, rng):
     a = prepare(BCOO(([1, -2, 0.5, 3], [[2, 0], [0, 3], [2, 0], [1, 1]]), shape=(3, 4)))
     x = rng.standard_normal((4, 2), np.float32)
     want = np.cos(a.todense() @ x) @ x.T
-    with dense_limit(0 if name in SPARSE else 48):
-        got = jax.jit(gradient(RULES[name], a, x))(a.data)
+    run = jax.jit(gradient(RULES[name], a, x))
+    assert has_dense_array(run, a) == (name not in SPARSE)
+    got = run(a.data)
     assert_allclose(got, want[tuple(np.asarray(a.indices).T)], atol=1e-5)
 
 
@@ -72,20 +78,21 @@ def test_cotangent_that_is_read_whole_stays_whole(rng):
     normalised = lambda g, x: (full := g @ x.T) / jnp.linalg.norm(full)
     run = jax.jit(gradient(normalised, a, x))
     assert_allclose(run(a.data), np.diag(normalised(np.cos(x), x)), atol=1e-6)
-    with dense_limit(35), pytest.raises(ValueError, match="custom derivative rule"):
-        run(a.data)
 
 
 def test_second_order(rng):
     a, x = BCOO.from_dense(np.eye(3)).plan(), rng.standard_normal((3, 2), np.float32)
-    with dense_limit(0):
-        hessian = jax.jit(jax.jacrev(gradient(by_scan, a, x)))(a.data)
+    hessian = jax.jit(jax.jacrev(gradient(by_scan, a, x)))(a.data)
     assert_allclose(hessian, np.diag((-np.sin(x) * x**2).sum(1)), atol=1e-5)
 
 
-def test_huge_matrix_without_jit():
+@pytest.mark.parametrize(
+    ("rule", "jit"), [(RULES["product"], lambda f: f), (jnp.outer, jax.jit)]
+)
+def test_huge_matrix(rule, jit):
+    """`jnp.outer` is no `dot_general`, but XLA fuses it with the reading of entries."""
     n = 10**6
     a = BCOO(([2.0, 3.0], [[0, 1], [n - 1, 2]]), shape=(n, n))
     x = jnp.ones((n, 1)).at[1].set(0.5)
-    got = gradient(RULES["product"], a, x)(a.data)
+    got = jit(gradient(rule, a, x))(a.data)
     assert_allclose(got, [0.5 * np.cos(1), np.cos(3)], rtol=1e-6)

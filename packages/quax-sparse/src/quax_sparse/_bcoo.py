@@ -20,10 +20,6 @@ from ._pattern import Pattern
 from ._sharding import with_automatic_sharding
 from ._storage import Overlay, Storage
 
-_USE_PRODUCTS = (
-    "Have the rule build it of `@` or `einsum`, with any `vmap` outside `quaxify`"
-)
-
 
 class BCOO(quax.Operators, quax.ArrayValue):
     """A sparse array: a list of entries and their indices.
@@ -234,10 +230,7 @@ class BCOO(quax.Operators, quax.ArrayValue):
 
     def from_tangent(self, tangent: Any, *, cotangent: bool) -> Any:
         if not isinstance(tangent, BCOO | Filled):
-            if quax.known_literal(tangent) is None:
-                check_dense(
-                    self.shape, self.dtype, "a custom derivative rule", _USE_PRODUCTS
-                )
+            # The limit stays out of this: XLA often computes only the elements read.
             tangent = quax.materialise(tangent)
         return wrap(_hooks.from_tangent(unwrap(self), unwrap(tangent), cotangent))
 

@@ -52,17 +52,12 @@ def _checked(nbytes: Any) -> int:
     return int(nbytes)
 
 
-def check_dense(
-    shape: Shape,
-    dtype: Any,
-    operation: str,
-    remedy: str = "Keep to operations that leave zeros zero",
-) -> None:
+def check_dense(shape: Shape, dtype: Any, operation: str) -> None:
     """Refuse a dense array that would be over the limit."""
     check_bytes(
         math.prod(shape) * np.dtype(dtype).itemsize,
         f"make a sparse {np.dtype(dtype).name}{list(shape)} dense for {operation}",
-        remedy,
+        "Keep to operations that leave zeros zero",
     )
 
 
