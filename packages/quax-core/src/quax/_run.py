@@ -7,7 +7,7 @@ from ._compat import trace_state
 from ._context import LIFTING, state
 from ._operation import Scope
 from ._trace import QuaxTrace
-from ._tracer import DeferredTracer, QuaxTracer
+from ._tracer import QuaxTracer
 
 
 class running:
@@ -49,10 +49,6 @@ def run(
     """
     with running(scope) as trace:
         outs = fn(*map(trace.wrap, items, avals))
-        outs = outs if defer else [_settled(trace, x) for x in outs]
+        outs = outs if defer else list(map(trace.settled, outs))
     types = [x.aval if isinstance(x, QuaxTracer) else None for x in outs]
     return list(map(trace.peek, outs)), types
-
-
-def _settled(trace: QuaxTrace, x: Any) -> Any:
-    return trace.unwrap(x) if type(x) is DeferredTracer else x

@@ -73,6 +73,10 @@ class QuaxTrace(_compat.Trace):
         deferred = type(x) is DeferredTracer and x._trace.scope is self.scope
         return x.value if deferred and x.settled is None else self.unwrap(x)
 
+    def settled(self, x: Any) -> Any:
+        """The plain array of a deferred tracer; anything else keeps its disguise."""
+        return self.unwrap(x) if type(x) is DeferredTracer else x
+
     def absorb(self, value: Value) -> Value:
         """Take the disguise off the leaves of a Value built in quaxified code."""
         leaves, tree = jax.tree.flatten(value)
@@ -160,8 +164,7 @@ class QuaxTrace(_compat.Trace):
                 out = self._defer(primitive, args, items, params, out_aval)
             if out is not NotImplemented:
                 return out
-        args = [self.unwrap(x) if type(x) is DeferredTracer else x for x in args]
-        return self._apply(primitive, args, params, out_aval)
+        return self._apply(primitive, list(map(self.settled, args)), params, out_aval)
 
     def _defer(
         self,

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from jax import lax
 from numpy.testing import assert_allclose
+from sample_types import Bare
 
 import quax
 
@@ -46,14 +47,8 @@ class OverConstant(quax.Deferred):
         return jnp.where(np.eye(len(self.entries)), self.entries, self.rest)
 
 
-class Other(quax.ArrayValue):
-    array: jax.Array
-
-    def aval(self):
-        return jax.typeof(self.array)
-
-    def materialise(self):
-        return self.array
+class Other(Bare):
+    """Has a rule for plain arrays, which must match a deferred operand."""
 
 
 @quax.register(lax.mul_p)

@@ -31,7 +31,8 @@ def rewrite(jaxpr: Any, demands: Sequence[Demand]) -> tuple[Any, list[Demand]]:
     for eqn in reversed(inner.eqns):
         new, on_operands = _visit(eqn, [table.get(id(var)) for var in eqn.outvars])
         note(eqn.invars, on_operands)
-        eqns.insert(0, new)
+        eqns.append(new)
+    eqns.reverse()
     if any(new is not old for new, old in zip(eqns, inner.eqns)):
         jaxpr = _compat.with_equations(jaxpr, eqns)
     return jaxpr, [table.get(id(var)) for var in inner.invars]
