@@ -214,7 +214,7 @@ class BCOO(quax.Operators, quax.ArrayValue):
         joined = _hooks.join(unwrap(self), unwrap(other))
         return NotImplemented if joined is None else (wrap(joined[0]), wrap(joined[1]))
 
-    def fit_into(self, like: Self) -> "BCOO | NotImplementedType":
+    def fit_into(self, like: Any) -> "BCOO | NotImplementedType":
         fitted = _hooks.fit_into(unwrap(self), unwrap(like))
         return NotImplemented if fitted is None else wrap(fitted)
 
