@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pint
 import pytest
+from tolerance import assert_near
 
 import quax
 import quax_lora
@@ -70,7 +71,7 @@ def test_right_answer_or_dimension_error(first, operation):
             continue
         numbers, got = in_metres(jax.jit(quax.quaxify(fn))(x, y))
         assert got == power(p, q)
-        np.testing.assert_allclose(numbers, fn(a, b), rtol=1e-4, atol=1e-4)
+        assert_near(numbers, fn(a, b), rtol=1e-4, of_largest=1e-4)
 
 
 PROGRAM = """

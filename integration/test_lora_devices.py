@@ -12,6 +12,7 @@ import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from tolerance import assert_near
 
 import quax
 import quax_lora
@@ -74,7 +75,7 @@ def one_device():
 
 def assert_same(model, expected):
     for x, y in zip(jax.tree.leaves(model), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(x, y, atol=1e-5)
+        assert_near(x, y, of_largest=1e-5)
 
 
 @pytest.mark.parametrize(

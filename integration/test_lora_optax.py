@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from tolerance import assert_near
 
 import quax
 import quax_lora
@@ -61,7 +62,7 @@ def test_gradient_is_a_lora_array(base, model):
     assert isinstance(grad, LoraArray)
     assert (grad.scale, grad.in_axes) == (w.scale, w.in_axes)
     dense_grad = jax.grad(dense_loss)(base)["in.weight"]
-    np.testing.assert_allclose(grad.b, (dense_grad @ w.a).T, atol=1e-6)
+    assert_near(grad.b, (dense_grad @ w.a).T, of_largest=1e-6)
     assert np.any(grad.b) and not np.any(grad.base)
 
 
@@ -87,10 +88,10 @@ def test_weight_decay_moves_the_adapter_alone(base, model):
     for trained, moments in (by_partition, state), (by_freeze, freeze_state):
         assert bits(quax_lora.unload(trained)) == bits(base)
         assert sum(x.size for x in jax.tree.leaves(moments)) == 2 * (8 + 12) + 1
-        np.testing.assert_allclose(loss(trained), by_hand((a, b)), rtol=1e-2)
+        assert_near(loss(trained), by_hand((a, b)), rtol=1e-2)
         assert loss(trained) < 0.7 * loss(model)
     for x, y in zip(jax.tree.leaves(by_partition), jax.tree.leaves(by_freeze)):
-        np.testing.assert_allclose(x, y, atol=1e-3)
+        assert_near(x, y, of_largest=1e-3)
 
 
 def test_freeze_eagerly_with_trainable_biases(base):
@@ -100,7 +101,7 @@ def test_freeze_eagerly_with_trainable_biases(base):
     model = optax.apply_updates(model, updates)
     assert bits(quax_lora.unload(model)) == bits(base)
     wanted = base["out.bias"] - 0.5 * jax.grad(dense_loss)(base)["out.bias"]
-    np.testing.assert_allclose(quax_lora.merge(model)["out.bias"], wanted, atol=1e-6)
+    assert_near(quax_lora.merge(model)["out.bias"], wanted, of_largest=1e-6)
 
 
 def test_freeze_around_a_line_search(base, model):

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from tolerance import assert_near
 
 import quax
 import quax_lora
@@ -49,7 +50,7 @@ def test_training_matches_a_dense_base(planned, dora, tmp_path):
     model = train(base, dora)
     merged = quax_lora.merge(model)
     expected = quax_lora.merge(train(jnp.asarray(PRUNED), dora))
-    np.testing.assert_allclose(merged["fc.weight"], expected["fc.weight"], atol=1e-4)
+    assert_near(merged["fc.weight"], expected["fc.weight"], of_largest=1e-4)
     assert loss(merged) < loss({"fc.weight": PRUNED})
     assert quax_lora.unload(model)["fc.weight"] is base
 
@@ -67,7 +68,7 @@ def test_base_too_large_to_be_dense():
     a, b, x = RNG.standard_normal((3, n), np.float32)
     w = quax_lora.LoraArray(shift, a[:, None], b[None], scale=0.01)
     out = jax.jit(quax.quaxify(jnp.matmul))(x, w)
-    np.testing.assert_allclose(out, 2 * np.roll(x, -1) + 0.01 * (x @ a) * b, atol=1e-2)
+    assert_near(out, 2 * np.roll(x, -1) + 0.01 * (x @ a) * b, of_largest=1e-2)
 
 
 def test_sparse_input():
@@ -75,4 +76,4 @@ def test_sparse_input():
     w = quax_lora.LoraArray(jnp.eye(8), a, b.T)
     with quax.strict():
         out = quax.quaxify(jnp.matmul)(BCOO.from_dense(PRUNED), w)
-    np.testing.assert_allclose(out, PRUNED @ (np.eye(8) + a @ b.T), atol=1e-5)
+    assert_near(out, PRUNED @ (np.eye(8) + a @ b.T), of_largest=1e-5)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from jax.sharding import AxisType, NamedSharding
-from numpy.testing import assert_allclose
+from tolerance import assert_near
 
 import quax
 from quax_sparse import BCOO
@@ -51,7 +51,7 @@ def test_product_under_jit(mesh, x):
     for array in (a.data, a.indices, y):
         assert_split(array)
     assert_no_communication(product, a, x)
-    assert_allclose(y, 2 * MATRIX @ x, atol=1e-5)
+    assert_near(y, 2 * MATRIX @ x, of_largest=1e-5)
 
 
 def test_gradient_is_split_like_the_values(mesh):
@@ -60,9 +60,9 @@ def test_gradient_is_split_like_the_values(mesh):
     to_data, to_x = jax.jit(jax.grad(loss, (0, 2)))(a.data, a, X[:, 0])
     y = MATRIX @ X[:, 0]
     assert_split(to_data)
-    assert_allclose(to_x, MATRIX.T @ y, atol=1e-5)
+    assert_near(to_x, MATRIX.T @ y, of_largest=1e-5)
     want = np.outer(y, X[:, 0]) * (MATRIX.toarray() != 0)
-    assert_allclose(a.with_data(to_data).to_scipy().toarray(), want, atol=1e-5)
+    assert_near(a.with_data(to_data).to_scipy().toarray(), want, of_largest=1e-5)
 
 
 @pytest.mark.parametrize("inside", [True, False], ids=["inside", "outside"])
@@ -75,9 +75,9 @@ def test_blocks_of_rows_under_shard_map(mesh, inside):
     )
     assert_split(y := product(blocks, X))
     assert_no_communication(product, blocks, X)
-    assert_allclose(y, MATRIX @ X, atol=1e-5)
+    assert_near(y, MATRIX @ X, of_largest=1e-5)
     gradient = jax.grad(lambda x: product(blocks, x).sum())(jnp.asarray(X))
-    assert_allclose(gradient, MATRIX.T @ np.ones_like(X), atol=1e-5)
+    assert_near(gradient, MATRIX.T @ np.ones_like(X), of_largest=1e-5)
 
 
 @pytest.mark.parametrize("planned", [False, True])
@@ -85,7 +85,7 @@ def test_whole_matrix_with_a_split_batch(mesh, planned):
     a, x = BCOO.from_scipy(MATRIX), np.tile(X.T, (4, 1))
     a = a.plan() if planned else a
     product = jax.jit(quax.quaxify(lambda a, x: x @ a.T))
-    assert_allclose(product(a, jax.device_put(x, ROWS)), x @ MATRIX.T, atol=1e-5)
+    assert_near(product(a, jax.device_put(x, ROWS)), x @ MATRIX.T, of_largest=1e-5)
 
 
 def test_cg_on_a_split_matrix():
@@ -93,4 +93,4 @@ def test_cg_on_a_split_matrix():
     matrix = MATRIX + MATRIX.T + 20 * scipy.sparse.eye_array(N)
     solve = jax.jit(quax.quaxify(lambda a, b: jax.scipy.sparse.linalg.cg(a, b)[0]))
     x = solve(by_rows(mesh, matrix), X[:, 0])
-    assert_allclose(x, np.linalg.solve(matrix.toarray(), X[:, 0]), atol=1e-5)
+    assert_near(x, np.linalg.solve(matrix.toarray(), X[:, 0]), of_largest=1e-5)

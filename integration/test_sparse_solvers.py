@@ -9,7 +9,7 @@ import pytest
 import scipy.linalg
 import scipy.sparse
 from jax.scipy.sparse import linalg
-from numpy.testing import assert_allclose
+from tolerance import assert_near
 
 import quax
 from quax_sparse import BCOO
@@ -48,9 +48,9 @@ def check_solve(solve, matrix, planned):
     )
     want, adjoint = np.linalg.solve(dense, B), np.linalg.solve(dense.T, np.ones(N))
     rows, cols = np.asarray(a.indices).T
-    assert_allclose(x, want, atol=1e-4)
-    assert_allclose(to_b, adjoint, atol=1e-4)
-    assert_allclose(to_data, -adjoint[rows] * want[cols], atol=1e-4)
+    assert_near(x, want, of_largest=1e-4)
+    assert_near(to_b, adjoint, of_largest=1e-4)
+    assert_near(to_data, -adjoint[rows] * want[cols], of_largest=1e-4)
 
 
 SYMMETRIC, GENERAL = tridiagonal(-1.0, 3.0, -1.0), tridiagonal(-1.5, 4.0, -0.5)
@@ -103,7 +103,7 @@ def test_lineax_cg_on_a_diagonal():
         return lineax.linear_solve(operator, b, lineax.CG(**TOLERANCES)).value
 
     x = solve(BCOO.from_dense(np.diag([2.0, 4.0])), jnp.array([2.0, 8.0]))
-    assert_allclose(x, [1, 2], rtol=1e-5)
+    assert_near(x, [1, 2], rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -137,6 +137,6 @@ def test_heat_equation(planned, adjoint):
     program = jax.jit(jax.grad(total, has_aux=True)).lower(a.data).compile()
     assert f"f32[{N},{N}]" not in program.as_text()
     gradient, u = program(a.data)
-    assert_allclose(u, scipy.linalg.expm(dense) @ B, atol=1e-5)
+    assert_near(u, scipy.linalg.expm(dense) @ B, of_largest=1e-5)
     want = scipy.linalg.expm_frechet(dense.T, np.outer(np.ones(N), B))[1]
-    assert_allclose(gradient, want[tuple(np.asarray(a.indices).T)], atol=1e-4)
+    assert_near(gradient, want[tuple(np.asarray(a.indices).T)], of_largest=1e-4)

@@ -7,7 +7,8 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
+from tolerance import assert_near
 
 import quax
 from quax_sparse import BCOO, prune, read_matrix_market
@@ -69,7 +70,7 @@ def test_graph_convolution(graph):
 
     weights, losses = train(quax.quaxify(loss), start, optax.adam(0.02), 40, adjacency)
     twin, dense_losses = train(loss, start, optax.adam(0.02), 40, adjacency.todense())
-    assert_allclose(losses, dense_losses, rtol=1e-3, atol=1e-5)
+    assert_near(losses, dense_losses, rtol=1e-3, of_largest=1e-5)
     assert losses[-1] < losses[0] / 10
     camps = np.asarray(quax.quaxify(graph_convolution)(weights, adjacency)).argmax(1)
     assert_array_equal(camps, graph_convolution(twin, adjacency.todense()).argmax(1))
@@ -88,7 +89,7 @@ def test_pruned_mlp_under_adamw():
     )
     masks = jax.tree.map(lambda w: w != 0, dense)
     masked_loss = lambda p: loss(jax.tree.map(jnp.multiply, p, masks))
-    assert_allclose(
+    assert_near(
         optax.tree.norm(jax.jit(jax.grad(quax.quaxify(loss)))(params)),
         optax.tree.norm(jax.jit(jax.grad(masked_loss))(dense)),
         rtol=1e-5,
@@ -103,7 +104,7 @@ def test_pruned_mlp_under_adamw():
     for before, after, want in zip(params.layers, trained.layers, twin.layers):
         assert after.weight.nse == round(0.3 * after.weight.size)
         assert_array_equal(after.weight.indices, before.weight.indices)
-        assert_allclose(after.weight.todense(), want.weight, atol=1e-4)
+        assert_near(after.weight.todense(), want.weight, of_largest=1e-4)
 
 
 def test_pruned_flax_layer():
@@ -113,4 +114,4 @@ def test_pruned_flax_layer():
     got = quax.quaxify(lambda state: nnx.merge(graph, state)(x))(pruned)
     kernel = np.asarray(layer.kernel[...])
     kernel = kernel * (abs(kernel) > np.median(abs(kernel)))
-    assert_allclose(got, np.tensordot(x, kernel, 1), atol=1e-6)
+    assert_near(got, np.tensordot(x, kernel, 1), of_largest=1e-6)

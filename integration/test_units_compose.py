@@ -8,6 +8,7 @@ import pint
 import pytest
 import scipy.linalg
 import scipy.sparse
+from tolerance import assert_near
 
 import quax
 import quax.numpy as qnp
@@ -30,7 +31,7 @@ def sparse(request):
 
 def close(quantity, expected, unit):
     numbers = quax.materialise(quantity.m_as(unit))
-    np.testing.assert_allclose(numbers, expected, rtol=1e-4, atol=1e-6)
+    assert_near(numbers, expected, rtol=1e-4, of_largest=1e-6)
 
 
 def test_stiffness_times_displacement_is_a_force(sparse):
@@ -150,7 +151,7 @@ def test_another_value_meets_a_quantity(others, kind):
         quax.materialise(others["lora"]) @ dense,
         "s",
     )
-    np.testing.assert_allclose(
+    assert_near(
         quax.materialise(qnp.add(other, Q(numbers, "%"))),
         dense + numbers / 100,
         rtol=1e-5,

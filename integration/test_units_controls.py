@@ -12,6 +12,7 @@ import lineax as lx
 import numpy as np
 import pint
 import pytest
+from tolerance import assert_near
 
 from quax_units import Quantity as Q
 from quax_units.diffrax import diffeqsolve
@@ -47,7 +48,7 @@ def assert_same_as_in_si(solve, units):
         jax.tree.leaves(solve(in_si)),
     )
     for ours, theirs, unit in zip(got, expected, units, strict=True):
-        np.testing.assert_allclose(ours.m_as(unit), theirs, rtol=1e-3, atol=1e-4)
+        assert_near(ours.m_as(unit), theirs, rtol=1e-3, of_largest=1e-4)
 
 
 MORE_SOLVERS = [
@@ -106,7 +107,7 @@ def test_brownian_motion_is_in_the_root_of_time():
 
     keys = jax.random.split(jax.random.key(1), 4000)
     ends = jax.vmap(spread, (0, None))(keys, Q(2, "m/s^0.5"))
-    np.testing.assert_allclose(ends.var().m_as("m^2"), 4 * 60, rtol=0.07)
+    assert_near(ends.var().m_as("m^2"), 4 * 60, rtol=0.07)
     with pytest.raises(pint.DimensionalityError, match="times the control"):
         spread(keys[0], Q(2, "m/s"))
 
@@ -140,7 +141,7 @@ def test_an_interpolated_control(as_ode):
     sol = diffeqsolve(
         term, dfx.Midpoint(), 0, Q(2, "min"), Q(15, "s"), Q(20, "°C"), Q(400, "J/K")
     )
-    np.testing.assert_allclose(sol.ys.m_as("°C"), [40], rtol=1e-5)
+    assert_near(sol.ys.m_as("°C"), [40], rtol=1e-5)
 
 
 def test_a_term_of_the_users_own():
@@ -159,4 +160,4 @@ def test_a_term_of_the_users_own():
     sol = diffeqsolve(
         Rolling(Q(50, "cm")), dfx.Heun(), 0, Q(2, "s"), Q(1, "s"), Q(0, "km")
     )
-    np.testing.assert_allclose(sol.ys.m_as("m"), [2 * np.pi], rtol=1e-5)
+    assert_near(sol.ys.m_as("m"), [2 * np.pi], rtol=1e-5)

@@ -14,6 +14,7 @@ import numpy as np
 import optimistix as optx
 import pint
 import pytest
+from tolerance import assert_near
 
 import quax
 import quax_units
@@ -29,7 +30,7 @@ SPRING = dfx.ODETerm(lambda t, y, omega: (y[1], -(omega**2) * y[0]))
 
 
 def close(quantity, expected, unit, tolerance=1e-4):
-    np.testing.assert_allclose(quantity.m_as(unit), expected, tolerance, tolerance)
+    assert_near(quantity.m_as(unit), expected, tolerance, tolerance)
 
 
 def decay(rate=OMEGA, y0=None, solver=None, dt0=0.05, **options):
@@ -173,7 +174,7 @@ def test_every_saveat():
     close(sol.ys["ts"], [1, np.exp(-0.5), 0.36788], "km")
     close(sol.ys["steps"], np.exp(-np.linspace(0.1, 1, 10)), "km")
     close(sol.ys["fn"]["v"], [np.exp(-1)], "km/s")
-    np.testing.assert_allclose(sol.ys["fn"]["n"], [1], rtol=1e-6)
+    assert_near(sol.ys["fn"]["n"], [1], rtol=1e-6)
     close(sol.t1, 1, "s")
 
     close(sol.evaluate(Q(0.25, "s")), np.exp(-0.25), "km")
@@ -271,7 +272,7 @@ def test_a_steady_state_with_the_implicit_adjoint():
         ).ys.m_as("L")[0]  # fmt: skip
 
     value, slope = jax.value_and_grad(level)(Q(3, "L/min"))
-    np.testing.assert_allclose([value, slope.magnitude], [6, 2], rtol=1e-4)
+    assert_near([value, slope.magnitude], [6, 2], rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from tolerance import assert_near
 
 import quax
 from quax.examples.unitful import Unitful, meters
@@ -50,7 +51,7 @@ def decay(y0, t1=1.0, dt0=0.1, rate=1.0):
 def test_a_materialising_state_comes_back_plain():
     ys = decay(Boxed(jnp.array([1.0, 2.0]))).ys
     assert isinstance(ys, jax.Array)
-    np.testing.assert_allclose(ys, np.outer([1, np.exp(-1)], [1, 2]), rtol=1e-5)
+    assert_near(ys, np.outer([1, np.exp(-1)], [1, 2]), rtol=1e-5)
 
 
 def test_a_refusing_state_stops():
@@ -76,8 +77,8 @@ def test_a_quantity_comes_back_in_its_units():
     )
     assert (str(sol.ys.units), str(sol.ts.units)) == ("kilometer", "second")
     expected = np.outer([1, np.exp(-1)], [1, 2])
-    np.testing.assert_allclose(sol.ys.magnitude, expected, rtol=1e-5)
-    np.testing.assert_allclose(sol.ts.magnitude, [0, 1])
+    assert_near(sol.ys.magnitude, expected, rtol=1e-5)
+    assert_near(sol.ts.magnitude, [0, 1])
 
 
 def energy(x, stiffness):
@@ -88,20 +89,20 @@ def test_optax_steps_a_gradient_that_wears_the_primals_unit():
     x, stiffness = Quantity([1, 2], "m"), Quantity(4, "N/m")
     gradient = jax.grad(lambda x: quax.quaxify(energy)(x, stiffness).m_as("J"))(x)
     assert gradient.units == x.units
-    np.testing.assert_allclose(gradient.magnitude, [4, 8])
+    assert_near(gradient.magnitude, [4, 8])
 
     sgd = optax.sgd(0.125)
     updates, _ = sgd.update(gradient, sgd.init(x))
-    np.testing.assert_allclose(optax.apply_updates(x, updates).m_as("m"), [0.5, 1])
+    assert_near(optax.apply_updates(x, updates).m_as("m"), [0.5, 1])
 
     adam = optax.adam(0.25)
     updates, _ = adam.update(gradient, adam.init(x))
     stepped = optax.apply_updates(x, updates)
-    np.testing.assert_allclose(stepped.m_as("m"), [0.75, 1.75], rtol=1e-5)
+    assert_near(stepped.m_as("m"), [0.75, 1.75], rtol=1e-5)
 
 
 def test_grad_inside_quaxify_gives_true_units():
     force = quax.quaxify(jax.grad(energy))(
         Quantity([100, 200], "cm"), Quantity(4, "N/m")
     )
-    np.testing.assert_allclose(force.m_as("N"), [4, 8], rtol=1e-6)
+    assert_near(force.m_as("N"), [4, 8], rtol=1e-6)

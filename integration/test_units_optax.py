@@ -2,10 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pint
 import pytest
+from tolerance import assert_near
 
 import quax_units
 from quax_units import Quantity as Q
@@ -70,16 +70,16 @@ def test_the_steps_are_the_same_in_any_units(optimizer):
             start,
         )
         assert end["x"].units == pint.Unit(length)
-        np.testing.assert_allclose(end["x"].m_as("hm"), expected["x"], 1e-4, 1e-5)
-        np.testing.assert_allclose(end["warmth"].m_as("daK"), expected["warmth"], 1e-5)
-        np.testing.assert_allclose(end["gain"] / 2, expected["gain"], 1e-3)
+        assert_near(end["x"].m_as("hm"), expected["x"], 1e-4, 1e-5)
+        assert_near(end["warmth"].m_as("daK"), expected["warmth"], 1e-5)
+        assert_near(end["gain"] / 2, expected["gain"], 1e-3)
 
 
 def test_one_scale_may_cover_a_subtree():
     params = [Q(1, "km"), Q(1, "m")]
     sgd = scaled(optax.sgd(1.0), Q(2, "m"), Q(1, "J"))
     updates, _ = sgd.update([Q(1, "N"), Q(1, "kN")], sgd.init(params))
-    np.testing.assert_allclose(jax.tree.leaves(updates), [-0.004, -4000], rtol=1e-6)
+    assert_near(jax.tree.leaves(updates), [-0.004, -4000], rtol=1e-6, of_largest=0)
 
 
 def test_bad_input():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from tolerance import assert_near
 
 import quax
 from quax_units import Quantity as Q
@@ -34,7 +35,7 @@ def mesh():
 @pytest.fixture(scope="module")
 def on_one_device():
     ends = jax.vmap(swing)(Q(PER_MINUTE, "1/min")).m_as("m")
-    np.testing.assert_allclose(ends, np.cos(PER_MINUTE / 60), atol=1e-3)
+    assert_near(ends, np.cos(PER_MINUTE / 60), of_largest=1e-3)
     return ends
 
 
@@ -56,7 +57,7 @@ def test_a_sharded_ensemble_matches_one_device(mesh, on_one_device, distribute):
     assert [shard.data.shape for shard in ends.magnitude.addressable_shards] == [
         (2,)
     ] * 4
-    np.testing.assert_allclose(ends.m_as("m"), on_one_device, atol=1e-5)
+    assert_near(ends.m_as("m"), on_one_device, of_largest=1e-5)
 
 
 def test_collectives_keep_the_unit(mesh):
@@ -66,4 +67,4 @@ def test_collectives_keep_the_unit(mesh):
 
     sharded = jax.shard_map(spread, mesh=mesh, in_specs=P("ensemble"), out_specs=P())
     out = quax.quaxify(sharded)(Q(np.arange(8), "km"))
-    np.testing.assert_allclose(out.m_as("km"), 3.5)
+    assert_near(out.m_as("km"), 3.5)

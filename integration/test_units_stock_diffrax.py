@@ -5,13 +5,14 @@ import jax
 import numpy as np
 import pint
 import pytest
+from tolerance import assert_near
 
 import quax
 from quax_units import Quantity as Q
 
 
 def close(quantity, expected, unit, tolerance=1e-4):
-    np.testing.assert_allclose(quantity.m_as(unit), expected, rtol=tolerance)
+    assert_near(quantity.m_as(unit), expected, rtol=tolerance)
 
 
 def solve(field, y0, args, solver, dt0, save=None, **options):

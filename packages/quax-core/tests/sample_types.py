@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
+from tolerance import assert_near
 
 import quax
 
@@ -206,7 +207,7 @@ def assert_close(actual, expected, tolerance=1e-5):
     assert len(actual) == len(expected)
     for got, wanted in zip(actual, expected):
         assert jnp.shape(got) == jnp.shape(wanted)
-        np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance)
+        assert_near(got, wanted, rtol=tolerance, of_largest=tolerance)
 
 
 def assert_matches_dense(fn, *args, transform=lambda f: f):

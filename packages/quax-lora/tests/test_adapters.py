@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from tolerance import assert_near
 
 import quax
 import quax_lora
@@ -94,7 +95,7 @@ def test_dropout_masks_the_adapters_input(key):
     np.testing.assert_array_equal(x @ w, x)
     with quax.strict():
         out = np.asarray(x @ with_dropout(w, key))
-    np.testing.assert_allclose(np.unique(out), [0, 4 / 3])
+    assert_near(np.unique(out), [0, 4 / 3])
     assert 0.2 < np.mean(out == 0) < 0.3 and np.any(out[0] != out[1])
     np.testing.assert_array_equal(out, x @ with_dropout(w, key))
     assert np.any(out != x @ with_dropout(w, jax.random.key(1)))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from tolerance import assert_near
 
 import quax_lora
 from quax_lora import AdapterError, load_adapter, save_adapter
@@ -264,7 +265,7 @@ def test_rename(key, normal, trained, tmp_path):
     assert eqx.tree_equal(load_adapter(base, tmp_path, rename=rename), model)
     in_torch = load_adapter({"model.attn.q_proj.weight": normal(4, 4).T}, tmp_path)
     [ours], [theirs] = (jax.tree.leaves(quax_lora.merge(m)) for m in (model, in_torch))
-    np.testing.assert_allclose(ours, theirs.T, atol=1e-6)
+    assert_near(ours, theirs.T, of_largest=1e-6)
 
 
 def test_adapter_of_the_first_format_opens(fixtures):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from tolerance import assert_near
 
 import quax
 import quax_lora
@@ -212,7 +213,7 @@ def test_under_jit_and_vmap(key):
 
     stack = eqx.filter_jit(eqx.filter_vmap(make))(jax.random.split(key, 4))
     assert (stack.weight.batch_axes, stack.weight.in_axes) == ((0,), (2,))
-    np.testing.assert_allclose(quax.materialise(stack.weight), stack.weight.base, 1e-6)
+    assert_near(quax.materialise(stack.weight), stack.weight.base, 1e-6)
 
 
 def test_summary(loraify):

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from tolerance import assert_near
 
 import quax
 import quax.testing
@@ -200,12 +201,12 @@ def test_passes_the_checks_of_any_value(weight):
 def test_small_multiple_does_not_overflow_in_float16():
     w = LoraArray(jnp.full((2, 1), 3e4, "float16"), jnp.ones((2, 1)), jnp.ones((1, 1)))
     out = quax.quaxify(lambda w: jnp.full(2, 8, "float16") @ (w / 1024))(w)
-    np.testing.assert_allclose(out, [468.75], rtol=1e-3)
+    assert_near(out, [468.75], rtol=1e-3)
 
 
 def test_complex_input(weight, normal, dense):
     w, x = weight((6, 8)), normal(3, 6) * (1 + 2j)
-    np.testing.assert_allclose(x @ w, x @ dense(w), atol=1e-5)
+    assert_near(x @ w, x @ dense(w), of_largest=1e-5)
 
 
 def test_strict_promotion_modes(weight, normal, dense, close):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.scipy.stats import norm
+from tolerance import assert_near
 
 import quax
 import quax_lora
@@ -37,7 +38,7 @@ def test_each_entry_goes_to_the_nearest_level(format, length, normal):
         distances = np.abs(block[..., None] - scale[..., None] * levels(format))
         expected.append(scale * levels(format)[distances.argmin(-1)])
     decoded = quantise(w, format).materialise()
-    np.testing.assert_allclose(decoded, np.concatenate(expected, 1), atol=1e-5)
+    assert_near(decoded, np.concatenate(expected, 1), of_largest=1e-5)
 
 
 @pytest.mark.parametrize(

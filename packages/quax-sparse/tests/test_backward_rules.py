@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from numpy.testing import assert_allclose
+from tolerance import assert_near
 
 import quax
 from quax_sparse import BCOO
@@ -70,20 +70,20 @@ def test_matches_dense(name, prepare, rng):
     run = jax.jit(gradient(RULES[name], a, x))
     assert has_dense_array(run, a) == (name not in SPARSE)
     got = run(a.data)
-    assert_allclose(got, want[tuple(np.asarray(a.indices).T)], atol=1e-5)
+    assert_near(got, want[tuple(np.asarray(a.indices).T)], of_largest=1e-5)
 
 
 def test_cotangent_that_is_read_whole_stays_whole(rng):
     a, x = BCOO.from_dense(np.eye(3)).plan(), rng.standard_normal((3, 2), np.float32)
     normalised = lambda g, x: (full := g @ x.T) / jnp.linalg.norm(full)
     run = jax.jit(gradient(normalised, a, x))
-    assert_allclose(run(a.data), np.diag(normalised(np.cos(x), x)), atol=1e-6)
+    assert_near(run(a.data), np.diag(normalised(np.cos(x), x)), of_largest=1e-6)
 
 
 def test_second_order(rng):
     a, x = BCOO.from_dense(np.eye(3)).plan(), rng.standard_normal((3, 2), np.float32)
     hessian = jax.jit(jax.jacrev(gradient(by_scan, a, x)))(a.data)
-    assert_allclose(hessian, np.diag((-np.sin(x) * x**2).sum(1)), atol=1e-5)
+    assert_near(hessian, np.diag((-np.sin(x) * x**2).sum(1)), of_largest=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -95,4 +95,4 @@ def test_huge_matrix(rule, jit):
     a = BCOO(([2.0, 3.0], [[0, 1], [n - 1, 2]]), shape=(n, n))
     x = jnp.ones((n, 1)).at[1].set(0.5)
     got = jit(gradient(rule, a, x))(a.data)
-    assert_allclose(got, [0.5 * np.cos(1), np.cos(3)], rtol=1e-6)
+    assert_near(got, [0.5 * np.cos(1), np.cos(3)], rtol=1e-6)

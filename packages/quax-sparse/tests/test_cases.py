@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 from numpy.testing import assert_array_equal
+from tolerance import assert_near
 
 import quax
 from quax_sparse import BCOO
@@ -79,7 +80,7 @@ def test_gradient_with_a_three_dimensional_operand_is_small(prepare, rng, order)
 def test_cg(prepare):
     a = prepare(BCOO.from_dense(np.diag([2.0, 4.0])))
     x, _ = quax.quaxify(jax.scipy.sparse.linalg.cg)(a, jnp.array([2.0, 8.0]))
-    np.testing.assert_allclose(x, [1, 2], rtol=1e-5)
+    assert_near(x, [1, 2], rtol=1e-5)
 
 
 def test_nse_too_small():

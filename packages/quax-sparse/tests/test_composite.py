@@ -8,7 +8,8 @@ import jax.scipy.special as special
 import numpy as np
 import pytest
 from jax import lax
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
+from tolerance import assert_near
 
 import quax
 from quax_sparse import BCOO
@@ -77,10 +78,10 @@ def test_stays_sparse_with_the_dense_gradient(a, name):
         )
     assert isinstance(out, BCOO)
     assert out.is_planned == a.is_planned
-    assert_allclose(out.todense(), fn(DENSE, 1.0), atol=1e-6)
+    assert_near(out.todense(), fn(DENSE, 1.0), of_largest=1e-6)
     want = jax.grad(lambda a, t: (fn(a, t) * weights).sum(), (0, 1))(DENSE, 1.0)
-    assert_allclose(to_data, at_entries(want[0], a), atol=1e-5)
-    assert_allclose(to_t, want[1], atol=1e-5)
+    assert_near(to_data, at_entries(want[0], a), of_largest=1e-5)
+    assert_near(to_t, want[1], of_largest=1e-5)
 
 
 DENSE_RESULTS = {
@@ -95,11 +96,11 @@ DENSE_RESULTS = {
 def test_implicit_elements_keep_their_derivative(a, name):
     fn = DENSE_RESULTS[name]
     staged = jax.jit(lambda data, t: quax.quaxify(fn)(a.with_data(data), t))
-    assert_allclose(staged(a.data, 0.5), fn(DENSE, 0.5), rtol=1e-6)
+    assert_near(staged(a.data, 0.5), fn(DENSE, 0.5), rtol=1e-6)
     got = jax.grad(lambda *xs: staged(*xs).sum(), (0, 1))(a.data, 0.5)
     want = jax.grad(lambda *xs: fn(*xs).sum(), (0, 1))(DENSE, 0.5)
-    assert_allclose(got[0], at_entries(want[0], a), rtol=1e-5)
-    assert_allclose(got[1], want[1], rtol=1e-5)
+    assert_near(got[0], at_entries(want[0], a), rtol=1e-5)
+    assert_near(got[1], want[1], rtol=1e-5)
 
 
 def test_full_array_has_no_implicit_element_to_differentiate(prepare):
@@ -110,7 +111,7 @@ def test_full_array_has_no_implicit_element_to_differentiate(prepare):
 
 def test_gradient_inside_quaxify_has_every_element(a):
     gradient = jax.grad(lambda a: (jnp.exp(a) - 1).sum())
-    assert_allclose(quax.quaxify(gradient)(a), np.exp(DENSE), rtol=1e-6)
+    assert_near(quax.quaxify(gradient)(a), np.exp(DENSE), rtol=1e-6)
 
 
 def test_dense_step_is_reported_once_and_where_it_began(a):
@@ -121,7 +122,7 @@ def test_dense_step_is_reported_once_and_where_it_began(a):
     (entry,) = quax.explain(softmax)(a)
     assert (entry.type, entry.primitive, entry.bytes) == (BCOO, "exp", 24)
     assert f":{softmax.__code__.co_firstlineno + 1} " in entry.source
-    assert_allclose(quax.quaxify(softmax)(a), softmax(DENSE), rtol=1e-6)
+    assert_near(quax.quaxify(softmax)(a), softmax(DENSE), rtol=1e-6)
 
 
 def test_dense_step_acts_as_a_plain_array(a):
@@ -134,7 +135,7 @@ def test_dense_step_acts_as_a_plain_array(a):
     for got, want in zip(quax.quaxify(fn)(a), fn(jnp.asarray(DENSE))):
         assert not isinstance(got, quax.Value)
         assert got.dtype == want.dtype
-        assert_allclose(got, want, rtol=1e-6)
+        assert_near(got, want, rtol=1e-6)
 
 
 def test_sign_of_a_literal_zero_counts(a):
@@ -149,7 +150,7 @@ def test_huge_array(prepare, jit):
     fn = lambda x: jnp.where(x >= 0, 1 - jnp.cos(x), jax.nn.gelu(x))
     out = jit(quax.quaxify(fn))(a).to_scipy()
     assert out.nnz == 2
-    assert_allclose([out[5, 5], out[0, 999_999]], fn(jnp.array([1.0, -0.5])), rtol=1e-5)
+    assert_near([out[5, 5], out[0, 999_999]], fn(jnp.array([1.0, -0.5])), rtol=1e-5)
 
 
 UNARY = [
@@ -196,4 +197,4 @@ def test_random_expression(seed, tools):
     total, grads = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(dense_a, dense_b, 0.7)
     want = total, (at_entries(grads[0], a), at_entries(grads[1], b), grads[2])
     for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(want)):
-        assert_allclose(x, y, rtol=1e-4, atol=1e-4)
+        assert_near(x, y, rtol=1e-4, of_largest=1e-4)

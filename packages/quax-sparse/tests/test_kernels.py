@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
+from tolerance import assert_near
 
 import quax
 from quax_sparse import BCOO
@@ -90,7 +91,7 @@ def test_holes_are_never_read(rng, large_kernels, tools):
         a * x,
     ]
     for got, want in zip(jax.jit(quax.quaxify(fn))(spoilt), fn(dense)):
-        assert_allclose(tools.densify(got), want, rtol=1e-6)
+        assert_near(tools.densify(got), want, rtol=1e-6)
     assert_array_equal(spoilt.to_scipy().toarray(), dense)
     assert_array_equal(spoilt.with_data(2 * spoilt.data).todense(), 2 * dense)
 
@@ -101,10 +102,10 @@ def test_many_tiles_and_a_remainder(rng, prepare):
     )
     a = prepare(BCOO.from_scipy(matrix))
     x, y = rng.random((200, 40), np.float32), rng.random((300, 40), np.float32)
-    assert_allclose(a @ x, matrix @ x, rtol=1e-5)
-    assert_allclose(a @ x[:, 0], matrix @ x[:, 0], rtol=1e-5)
+    assert_near(a @ x, matrix @ x, rtol=1e-5)
+    assert_near(a @ x[:, 0], matrix @ x[:, 0], rtol=1e-5)
     gradient = jax.jit(jax.grad(lambda d: (y * (a.with_data(d) @ x)).sum()))(a.data)
-    assert_allclose(gradient, (y @ x.T)[tuple(np.asarray(a.indices).T)], rtol=1e-5)
+    assert_near(gradient, (y @ x.T)[tuple(np.asarray(a.indices).T)], rtol=1e-5)
 
 
 @pytest.mark.parametrize("order", ["even", "one long row", "unsorted"])

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
+from tolerance import assert_near
 
 import quax
 from quax_sparse import BCOO, dense_limit, get_dense_limit, set_dense_limit
@@ -57,7 +58,7 @@ def test_huge_arrays_stay_sparse(huge, jit):
     assert entries(lower) == {(N - 1, 0): 1}
     assert entries(relu) == {(N - 1, 0): 1, (5, 5): 4}
     assert entries(square) == {(0, 0): -3, (5, 5): 16, (N - 1, N - 1): -3}
-    assert_allclose(scalars, [4, 26**0.5, 2e-12, 4], rtol=1e-6)
+    assert_near(scalars, [4, 26**0.5, 2e-12, 4], rtol=1e-6, of_largest=0)
 
 
 def test_more_elements_than_int64_can_count():
@@ -70,7 +71,7 @@ def test_more_elements_than_int64_can_count():
 def test_small_arrays_materialise(prepare):
     dense = np.array([[0, 1.0], [2, 0]], np.float32)
     a = prepare(BCOO.from_dense(dense))
-    assert_allclose(quax.quaxify(jnp.exp)(a), np.exp(dense), rtol=1e-6)
+    assert_near(quax.quaxify(jnp.exp)(a), np.exp(dense), rtol=1e-6)
     assert_array_equal(a + dense, 2 * dense)
     assert_array_equal(a ** jnp.zeros(2), np.ones((2, 2)))
     assert_array_equal(quax.numpy.maximum(a, 0.5), np.maximum(dense, 0.5))
@@ -83,9 +84,7 @@ def test_small_arrays_materialise(prepare):
 def test_function_batched_along_another_axis():
     dense = np.array([[0, 1.0], [-2, 0]], np.float32)
     fn = jax.vmap(lambda row: jax.nn.leaky_relu(row) + row.clip(-0.5, 2), in_axes=1)
-    assert_allclose(
-        quax.materialise(quax.quaxify(fn)(BCOO.from_dense(dense))), fn(dense)
-    )
+    assert_near(quax.materialise(quax.quaxify(fn)(BCOO.from_dense(dense))), fn(dense))
 
 
 def test_limit_is_adjustable_and_sees_through_caches():

@@ -6,7 +6,8 @@ import gzip
 import numpy as np
 import pytest
 import scipy.io
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
+from tolerance import assert_near
 
 from quax_sparse import BCOO, read_matrix_market, write_matrix_market
 
@@ -141,4 +142,4 @@ def test_suitesparse_matrices_match_scipy(repository, rng, name):
     x = rng.normal(size=a.shape[1]).astype(np.float32)
     scale = abs(matrix) @ abs(x)
     for kind in (a, a.plan()):
-        assert_allclose((kind @ x) / scale, (matrix @ x) / scale, atol=1e-6)
+        assert_near((kind @ x) / scale, (matrix @ x) / scale, of_largest=1e-6)

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from tolerance import assert_near
 
 import quax
 import quax.testing
@@ -157,9 +158,7 @@ def test_matches_dense(name, kind, seed, tools, request):
         assert (got.shape, got.dtype) == (want.shape, want.dtype), i
         assert sparse is None or isinstance(got, BCOO) == sparse, i
         got, want = (np.asarray(x).astype(complex) for x in (tools.densify(got), want))
-        np.testing.assert_allclose(
-            got, want, rtol=1e-5, atol=1e-6, err_msg=f"result {i}"
-        )
+        assert_near(got, want, rtol=1e-5, of_largest=1e-6, err_msg=f"result {i}")
 
 
 # At a stored zero these have no derivative, and dense arrays have many more zeros.
@@ -190,7 +189,7 @@ def test_gradient_matches_dense(name, kind, seed, tools):
         if isinstance(arg, BCOO):
             got, want = got.data, _at_entries(np.asarray(want), arg)
         if want.dtype == np.float32:
-            np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
+            assert_near(got, want, rtol=1e-4, of_largest=1e-4)
 
 
 def _at_entries(dense, a):

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import scipy.sparse
 from jax import lax
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
+from tolerance import assert_near
 
 import quax
 from quax_sparse import BCOO
@@ -34,7 +35,7 @@ def both(prepare, tools):
         dense = lambda d, x: fn(jnp.zeros((3, 3)).at[tuple(INDICES.T)].add(d), x)
         got, want = (jax.jit(transform(f))(DATA, X) for f in (sparse, dense))
         jax.tree.map(
-            lambda a, b: assert_allclose(a, b, rtol=1e-4, atol=1e-5), got, want
+            lambda a, b: assert_near(a, b, rtol=1e-4, of_largest=1e-5), got, want
         )
 
     return check
@@ -107,15 +108,13 @@ def test_complex_gradient(prepare):
     dense = lambda d: abs(
         jnp.zeros((3, 3), d.dtype).at[tuple(INDICES.T)].add(d) @ x
     ).sum()
-    assert_allclose(
-        jax.jit(jax.grad(sparse))(a), jax.jit(jax.grad(dense))(a), rtol=1e-5
-    )
+    assert_near(jax.jit(jax.grad(sparse))(a), jax.jit(jax.grad(dense))(a), rtol=1e-5)
 
 
 def test_filtered_gradient_of_an_unplanned_array():
     a = BCOO((DATA, INDICES), shape=(3, 3))
     gradient = eqx.filter_grad(lambda a: (a @ X).sum())(a)
-    assert_allclose(gradient.data, X.sum(1)[INDICES[:, 1]])
+    assert_near(gradient.data, X.sum(1)[INDICES[:, 1]])
     assert_array_equal(eqx.apply_updates(a, gradient).indices, INDICES)
     assert "indices=None" in repr(gradient)
     with pytest.raises(TypeError, match="eqx.combine"):
@@ -126,7 +125,7 @@ def test_vmap_over_different_patterns(tools, rng):
     a, dense = tools.pair(rng, (4, 3, 3), n_batch=1)
     fn = lambda a: (abs(a) @ X, a.T * 2)
     product, doubled = jax.jit(jax.vmap(quax.quaxify(fn)))(a)
-    assert_allclose(product, abs(dense) @ X)
+    assert_near(product, abs(dense) @ X)
     assert_array_equal(doubled.todense(), 2 * dense.mT)
 
 
@@ -134,7 +133,7 @@ def test_vmap_over_values_on_one_pattern(prepare):
     values = np.stack([DATA, -2 * DATA])
     batch = prepare(BCOO((values, INDICES[None]), shape=(2, 3, 3)))
     assert batch.n_batch == 1
-    assert_allclose(jax.vmap(lambda a: a @ X)(batch), np.asarray(batch.todense()) @ X)
+    assert_near(jax.vmap(lambda a: a @ X)(batch), np.asarray(batch.todense()) @ X)
 
 
 def test_vmap_over_the_entries_is_refused(prepare):
@@ -157,7 +156,7 @@ def test_scan_slices_and_stacks_batches(prepare):
     batch = prepare(BCOO((values, INDICES[None]), shape=(2, 3, 3)))
     run = lambda xs: lax.scan(lambda x, a: (a @ x, abs(a).T), X, xs)
     (x, ys), (want_x, want_ys) = quax.quaxify(run)(batch), run(batch.todense())
-    assert_allclose(x, want_x)
+    assert_near(x, want_x)
     assert_array_equal(ys.todense(), want_ys)
 
 
@@ -171,13 +170,13 @@ def test_carry_whose_pattern_grows(prepare, tools, step):
     start[0, 3] = 2
     run = lambda c, a: lax.fori_loop(0, 5, lambda _, c: step(c, a), c)
     out = jax.jit(quax.quaxify(run))(*(prepare(BCOO.from_dense(x)) for x in (start, a)))
-    assert_allclose(out.todense(), run(start, a))
+    assert_near(out.todense(), run(start, a))
 
 
 def test_carry_that_starts_as_zeros(prepare):
     a = prepare(BCOO((DATA, INDICES), shape=(3, 3)))
     run = lambda a: lax.fori_loop(0, 3, lambda i, c: c + i * a, jnp.zeros_like(a))
-    assert_allclose(quax.quaxify(run)(a).todense(), 3 * a.todense())
+    assert_near(quax.quaxify(run)(a).todense(), 3 * a.todense())
 
 
 @pytest.mark.parametrize("batch", [(), (2,)])
@@ -230,4 +229,4 @@ def test_array_closed_over_or_built_inside_quaxify(prepare):
         return lax.scan(lambda x, _: (jnp.dot(a, built @ x), None), x, length=2)[0]
 
     want = np.linalg.matrix_power(np.asarray(a.todense()), 4) @ X
-    assert_allclose(jax.jit(fn)(DATA, X), want, rtol=1e-5)
+    assert_near(jax.jit(fn)(DATA, X), want, rtol=1e-5)

@@ -8,6 +8,7 @@ import numpy as np
 import pint
 import pytest
 from jax import lax
+from tolerance import assert_near
 
 import quax
 import quax.numpy as qnp
@@ -18,7 +19,7 @@ GRAVITY = Q(9.8, "m/s^2")
 
 
 def close(quantity, expected, unit):
-    np.testing.assert_allclose(quantity.m_as(unit), expected, rtol=1e-5)
+    assert_near(quantity.m_as(unit), expected, rtol=1e-5)
 
 
 def in_scan(fn):
@@ -101,7 +102,7 @@ def test_transforms_angles_and_percent():
     close(qnp.deg2rad(Q(180, "°")), np.pi, "rad")
     with pytest.raises(pint.DimensionalityError, match="quax_units.convert"):
         in_scan(jnp.deg2rad)(Q(180, "°"))
-    np.testing.assert_allclose(qnp.sin(Q(90, "°")), 1)
+    assert_near(qnp.sin(Q(90, "°")), 1)
     total = Q(50, "%") + 1
     assert isinstance(total, jax.Array)
     assert total == 1.5
@@ -125,8 +126,8 @@ def test_isclose_and_hypot():
 def test_a_factor_outside_float32(run):
     out = run(lambda x: x.m_as("pc^3"))(Q(1e30, "m^3"))
     assert out.dtype == jnp.float32
-    np.testing.assert_allclose(out, 1e30 / 3.0856775814913673e16**3, rtol=1e-5)
-    np.testing.assert_allclose(run(lambda x: x.m_as("m^3"))(Q(out, "pc^3")), 1e30, 1e-5)
+    assert_near(out, 1e30 / 3.0856775814913673e16**3, rtol=1e-5)
+    assert_near(run(lambda x: x.m_as("m^3"))(Q(out, "pc^3")), 1e30, 1e-5)
 
 
 def test_integers_neither_truncate_nor_overflow():

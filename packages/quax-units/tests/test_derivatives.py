@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pint
 import pytest
+from tolerance import assert_near
 
 import quax
 import quax_units as qu
@@ -14,7 +15,7 @@ MATRIX = np.array([[4, 1, 0, 0], [1, 5, 1, 0], [0, 1, 3, 1], [0, 0, 1, 7.0]])
 
 
 def close(quantity, expected, unit):
-    np.testing.assert_allclose(qu.magnitude(quantity, unit), expected, 1e-4, 1e-6)
+    assert_near(qu.magnitude(quantity, unit), expected, 1e-4, 1e-6)
 
 
 def energy(body, mass):

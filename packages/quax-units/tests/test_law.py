@@ -13,6 +13,7 @@ import numpy as np
 import pint
 import pytest
 from jax import lax
+from tolerance import assert_near
 
 import quax
 from quax_units import Quantity, magnitude
@@ -108,6 +109,4 @@ def test_the_result_does_not_depend_on_the_units_typed(seed):
         ]
         results = jax.jit(quax.quaxify(program))(*typed)
         for got, value, dimension in zip(results, expected, dimensions[len(inputs) :]):
-            np.testing.assert_allclose(
-                magnitude(got, si_unit(dimension)), value, rtol=1e-4
-            )
+            assert_near(magnitude(got, si_unit(dimension)), value, rtol=1e-4)

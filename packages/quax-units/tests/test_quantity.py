@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pint
 import pytest
+from tolerance import assert_near
 
 import quax
 from quax_units import Quantity as Q
@@ -98,7 +99,7 @@ def test_a_unit_is_never_dropped(lose):
 
 def test_numbers_and_angles_convert_to_floats():
     assert float(Q(50, "%")) == 0.5
-    np.testing.assert_allclose(np.asarray(Q([180], "deg")), [np.pi])
+    assert_near(np.asarray(Q([180], "deg")), [np.pi])
 
 
 OPERATIONS = [
@@ -132,14 +133,14 @@ def test_behaves_as_pint(operation):
     elif isinstance(expected, pint.Quantity):
         expected = expected.m_as("")
     assert isinstance(got, jax.Array)
-    np.testing.assert_allclose(got, expected, rtol=1e-5)
+    assert_near(got, expected, rtol=1e-5)
 
 
 def test_at():
     q = Q([1, 2], "km")
-    np.testing.assert_allclose(q.at[0].add(Q(5, "m")).m_as("m"), [1005, 2000])
-    np.testing.assert_allclose(q.at[1].multiply(3).m_as("km"), [1, 6])
-    np.testing.assert_allclose(q.at[1].min(Q(5, "m")).m_as("m"), [1000, 5])
+    assert_near(q.at[0].add(Q(5, "m")).m_as("m"), [1005, 2000])
+    assert_near(q.at[1].multiply(3).m_as("km"), [1, 6])
+    assert_near(q.at[1].min(Q(5, "m")).m_as("m"), [1000, 5])
     for misuse in (
         lambda: q.at[0].set(1.0),
         lambda: q.at[0].multiply(q[0]),
@@ -220,7 +221,7 @@ def test_exchange_with_pint():
     assert back.units == theirs.units
     assert isinstance(back.magnitude, np.ndarray)
     np.testing.assert_array_equal(back.magnitude, [1, 2])
-    np.testing.assert_allclose(Q(theirs, "K").magnitude, [274.15, 275.15])
+    assert_near(Q(theirs, "K").magnitude, [274.15, 275.15])
 
 
 @pytest.fixture(scope="module")
@@ -233,11 +234,11 @@ def smoots():
 
 def test_units_defined_in_another_registry(smoots):
     bridge = Q(364.4, smoots.smoot)
-    np.testing.assert_allclose(bridge.m_as("m"), 620.1359, rtol=1e-6)
-    np.testing.assert_allclose(bridge.m_as("kilosmoot"), 0.3644, rtol=1e-6)
+    assert_near(bridge.m_as("m"), 620.1359, rtol=1e-6)
+    assert_near(bridge.m_as("kilosmoot"), 0.3644, rtol=1e-6)
     assert (bridge.to_pint() + smoots.Quantity(1, "smoot")).m == pytest.approx(365.4)
     price = Q(2, smoots.Unit("USD/m")) * bridge
-    np.testing.assert_allclose(price.m_as("USD"), 1240.2718, rtol=1e-6)
+    assert_near(price.m_as("USD"), 1240.2718, rtol=1e-6)
     with pytest.raises(ValueError, match="does not define 'smoot'"):
         bridge.to_pint(pint.get_application_registry().get())
 
@@ -246,12 +247,12 @@ def test_one_name_with_two_definitions(smoots):
     rival = pint.UnitRegistry()
     rival.define("smoot = 2 m")
     total = Q(1, smoots.smoot) + Q(1, rival.smoot)
-    np.testing.assert_allclose(total.m_as("m"), 3.7018, rtol=1e-6)
+    assert_near(total.m_as("m"), 3.7018, rtol=1e-6)
 
 
 def test_units_defined_in_the_application_registry():
     pint.get_application_registry().define("double_pace = 1.48 m")
-    np.testing.assert_allclose(Q(1000, "double_pace/h").m_as("km/h"), 1.48, rtol=1e-6)
+    assert_near(Q(1000, "double_pace/h").m_as("km/h"), 1.48, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -281,7 +282,7 @@ def test_pickles_of_the_first_release_open():
     stored = pickle.loads(
         Path(__file__).with_name("quantities-0.1.pickle").read_bytes()
     )
-    np.testing.assert_allclose(stored["speed"].m_as("m/s"), [10, 20], rtol=1e-6)
+    assert_near(stored["speed"].m_as("m/s"), [10, 20], rtol=1e-6)
     assert jax.tree.structure(stored["speed"]) == jax.tree.structure(Q(1, "km/h"))
-    np.testing.assert_allclose(stored["temperature"].m_as("K"), 293.15)
-    np.testing.assert_allclose(stored["power"].m_as("W"), 1, rtol=1e-6)
+    assert_near(stored["temperature"].m_as("K"), 293.15)
+    assert_near(stored["power"].m_as("W"), 1, rtol=1e-6)

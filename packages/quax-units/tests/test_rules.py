@@ -7,6 +7,7 @@ import numpy as np
 import pint
 import pytest
 from jax import lax
+from tolerance import assert_near
 
 import quax
 import quax.numpy as qnp
@@ -17,7 +18,7 @@ MATRIX = np.array([[4, 1, 0, 0], [2, 5, 1, 0], [0, 1, 3, 1], [1, 0, 2, 6.0]])
 
 
 def close(quantity, expected, unit):
-    np.testing.assert_allclose(quantity.m_as(unit), expected, rtol=2e-5, atol=1e-30)
+    assert_near(quantity.m_as(unit), expected, rtol=2e-5)
 
 
 @pytest.mark.parametrize("fill", [0, 0.0, jnp.inf, -jnp.inf, jnp.nan])
@@ -129,7 +130,7 @@ def test_angles():
         qnp.unwrap(Q([0, 350], "deg"), period=360)
     close(qnp.unwrap(Q([0, 350], "deg")), [0, -10], "deg")
     close(qnp.round(Q(10.4, "deg")), 10, "deg")
-    np.testing.assert_allclose(qnp.cos(Q(30, "rpm") * Q(1, "s")), -1)
+    assert_near(qnp.cos(Q(30, "rpm") * Q(1, "s")), -1)
 
 
 TEMPERATURES = [
@@ -154,7 +155,7 @@ def test_temperatures_as_in_pint(operation):
     expected = eval(operation, temperatures(pint.Quantity, np))
     if isinstance(expected, pint.Quantity):
         got, expected = got.m_as(expected.units), expected.magnitude
-    np.testing.assert_allclose(got, expected, rtol=1e-5)
+    assert_near(got, expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -266,11 +267,9 @@ def test_lax_primitives():
 def test_convert_and_magnitude(wrap):
     x = Q([20, 30], "degC")
     assert repr(wrap(lambda x: convert(x, "degF"))(x)) == "Quantity([68., 86.], '°F')"
-    np.testing.assert_allclose(wrap(lambda x: magnitude(x, "K"))(x), [293.15, 303.15])
+    assert_near(wrap(lambda x: magnitude(x, "K"))(x), [293.15, 303.15])
     close(wrap(lambda x: convert(x, "deg"))(jnp.array([np.pi])), [180], "deg")
-    np.testing.assert_allclose(
-        wrap(lambda x: magnitude(x, "%"))(jnp.arange(2)), [0, 100]
-    )
+    assert_near(wrap(lambda x: magnitude(x, "%"))(jnp.arange(2)), [0, 100])
     with pytest.raises(pint.DimensionalityError, match="magnitude"):
         wrap(lambda x: magnitude(x, "m"))(x)
     with pytest.raises(pint.DimensionalityError, match="has no unit"):

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pint
 import pytest
+from tolerance import assert_near
 
 import quax
 from quax_units import Quantity
@@ -42,8 +43,7 @@ def assert_same(got, expected, unit):
         got = got.m_as(unit) if isinstance(got, Quantity) else Quantity(got).m_as(unit)
     expected = np.asarray(expected)
     assert np.shape(got) == expected.shape
-    size = np.abs(expected[np.isfinite(expected)].astype(complex)).max(initial=0)
-    np.testing.assert_allclose(got, expected, rtol=2e-4, atol=2e-5 * size)
+    assert_near(got, expected, rtol=2e-4, of_largest=2e-5)
 
 
 @pytest.mark.parametrize(("case", "mode"), list(runs()))

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from numpy.testing import assert_allclose
 from sample_types import Bare
+from tolerance import assert_near
 
 import quax
 
@@ -66,7 +66,7 @@ def test_deferred_steps_end_in_the_type(jit):
     with quax.strict():
         out = jit(quax.quaxify(fn))(X)
     assert isinstance(out, Diagonal)
-    assert_allclose(out.materialise(), fn(DENSE), rtol=1e-6)
+    assert_near(out.materialise(), fn(DENSE), rtol=1e-6)
 
 
 def test_nobody_else_sees_a_deferred_value():
@@ -75,7 +75,7 @@ def test_nobody_else_sees_a_deferred_value():
     assert isinstance(product, Other)
     for got, want in zip([product.array, *plain], fn(DENSE, 1)):
         assert isinstance(got, jax.Array)
-        assert_allclose(got, want, rtol=1e-6)
+        assert_near(got, want, rtol=1e-6)
 
 
 def test_strict_names_the_first_step():
