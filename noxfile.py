@@ -115,10 +115,11 @@ def tests_between(session):
 
 @nox.session(python="3.12")
 def lint(session):
-    """Run ruff on all code, and pyright on the source."""
+    """Run ruff on all code, and import-linter and pyright on the source."""
     sync(session, "lint")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", "--no-cache")
     session.run("pyright", "--pythonpath", interpreter(session.virtualenv.location))
 
 

@@ -2,18 +2,21 @@
 
 from . import _handlers as _handlers
 from . import numpy
-from ._compat import primitive
-from ._deferred import Deferred
-from ._explain import Explanation, explain, strict
-from ._facts import Equality, known_equality, known_fill, known_literal
+from ._constants.facts import Equality, known_equality, known_fill, known_literal
+from ._dispatch.registry import register, register_function
+from ._explain.reports import Explanation, explain, strict
 from ._handlers.calls import FunctionCall
-from ._join import join
+from ._jax._compat import primitive
 from ._lift import lift
 from ._operators import Operators
 from ._quaxify import apply, quaxify
-from ._registry import register, register_function
-from ._value import ArrayValue, Value, is_lifting, is_value, materialise
-from ._watch import Materialisation, MaterialisationError
+from ._subprograms.joining import join
+from ._values.deferred import Deferred
+from ._values.value import ArrayValue, Value, is_lifting, is_value, materialise
+from ._values.watch import Materialisation, MaterialisationError
+
+# `quax_core` looks for this name, to tell our package from PyPI's `quax`.
+_IS_QUAX_CORE = True
 
 __all__ = [
     "ArrayValue",

@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
-from . import _compat
-from ._axes import stacked_form
-from ._checks import aval_of, check_nesting
-from ._context import LIFTING
-from ._forms import Form, leaves_of
-from ._lazy import force
-from ._operation import Operation, handles
-from ._value import Value, is_entrywise, is_static, is_value, materialise
+from ._constants.lazy import allocated
+from ._dispatch.operation import Operation, handles
+from ._jax import _compat
+from ._state import LIFTING
+from ._subprograms.axes import stacked_spec
+from ._subprograms.specs import OperandSpec
+from ._values.checks import aval_of, check_nesting
+from ._values.leaves import leaves_of
+from ._values.value import Value, is_static, is_value, materialise, wraps_one_array
 
 T = TypeVar("T")
 
@@ -25,22 +26,22 @@ class _Recipe:
     """How `lift_p` makes a Value of its operands.
 
     Attributes:
-        entrywise: Whether the Value is one leaf of its own shape.
+        one_array: Whether the Value is one leaf of its own shape.
         batches: For each `vmap` around it, innermost first, the size and which
             operands have that axis.
     """
 
-    form: Form
+    spec: OperandSpec
     aval: Any
-    entrywise: bool
+    one_array: bool
     batches: tuple[tuple[int, tuple[bool, ...]], ...] = ()
 
     def __repr__(self) -> str:
-        return str(self.form)
+        return str(self.spec)
 
     def dense(self, *leaves: Any) -> Any:
         """The Value's plain array."""
-        fn = lambda *xs: materialise(self.form.build(xs))
+        fn = lambda *xs: materialise(self.spec.build(xs))
         for size, flags in self.batches:
             fn = jax.vmap(
                 fn, tuple(0 if flag else None for flag in flags), axis_size=size
@@ -58,7 +59,7 @@ mlir.register_lowering(lift_p, mlir.lower_fun(lift_p.impl, multiple_results=Fals
 
 def _lift_jvp(leaves: Any, tangents: Any, *, recipe: _Recipe) -> tuple[Any, Any]:
     out = lift_p.bind(*leaves, recipe=recipe)
-    if recipe.entrywise:
+    if recipe.one_array:
         # Written as a product, which JAX can transpose, and which carries any unit.
         return out, tangents[0] * lift_p.bind(jnp.ones_like(leaves[0]), recipe=recipe)
     tangents = tuple(map(ad.instantiate_zeros, tangents))
@@ -82,23 +83,23 @@ batching.primitive_batchers[lift_p] = _lift_batch
 
 @handles(lift_p, always=True)
 def _rebuild(op: Operation) -> Any:
-    recipe, items = op.params["recipe"], list(map(force, op.items))
+    recipe, items = op.params["recipe"], list(map(allocated, op.items))
     nested, outer_held = any(map(is_value, items)), op.scope.outer_held
-    if not nested and outer_held is not None and recipe.form.kind not in outer_held:
+    if not nested and outer_held is not None and recipe.spec.kind not in outer_held:
         return NotImplemented  # It belongs with the Values of the enclosing call.
-    value = _stacked(recipe, items) if recipe.batches else recipe.form.build(items)
+    value = _stacked(recipe, items) if recipe.batches else recipe.spec.build(items)
     if nested and is_value(value):
         check_nesting(value)
     return [value]
 
 
 def _stacked(recipe: _Recipe, items: Sequence[Any]) -> Any:
-    if recipe.entrywise and is_value(items[0]):
-        stale = recipe.form.build(items)
+    if recipe.one_array and is_value(items[0]):
+        stale = recipe.spec.build(items)
         return stale.with_shape(recipe.aval.shape)
-    form, leaves = recipe.form, list(items)
+    spec, leaves = recipe.spec, list(items)
     for position, (size, _) in enumerate(recipe.batches):
-        if (form := stacked_form(form, size)) is None:
+        if (spec := stacked_spec(spec, size)) is None:
             return recipe.dense(*items)
         # Give every leaf this axis, behind those of the outer batches that it has.
         for i, flag in enumerate(recipe.batches[position][1]):
@@ -107,7 +108,7 @@ def _stacked(recipe: _Recipe, items: Sequence[Any]) -> Any:
                 shape = list(jnp.shape(leaves[i]))
                 shape.insert(axis, size)
                 leaves[i] = jnp.broadcast_to(jnp.expand_dims(leaves[i], axis), shape)
-    return form.build(leaves)
+    return spec.build(leaves)
 
 
 def lift(tree: T) -> T:
@@ -131,8 +132,9 @@ def lift(tree: T) -> T:
         raise TypeError(
             f"`quax.lift` takes Values and arrays, not {type(tree).__name__}."
         )
-    if (held := LIFTING.value) is None:
+    if LIFTING.value is None:
         return tree
+    held = LIFTING.value.held
     return jax.tree.map(
         lambda x: lift_value(x) if is_value(x) and type(x) not in held else x,
         tree,
@@ -142,6 +144,8 @@ def lift(tree: T) -> T:
 
 def lift_value(value: Value) -> Any:
     """Bind one Value's leaves to the primitive that the trace turns back into it."""
-    recipe = _Recipe(Form.of(value).knowing(None), aval_of(value), is_entrywise(value))
+    recipe = _Recipe(
+        OperandSpec.of(value).knowing(None), aval_of(value), wraps_one_array(value)
+    )
     with _compat.constant_folding(False):
         return lift_p.bind(*leaves_of([value]), recipe=recipe)

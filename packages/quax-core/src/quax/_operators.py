@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._quaxify import call
-from ._value import ArrayValue, Value, materialise
+from ._values.value import ArrayValue, Value, materialise
 
 _OPERANDS = (Value, jax.Array, np.ndarray, np.generic, numbers.Number)
 

@@ -7,15 +7,15 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from ._context import LIFTING, setting
-from ._lazy import force
+from ._constants.lazy import allocated
+from ._dispatch.operation import Scope
+from ._dispatch.run import running
+from ._dispatch.trace import QuaxTrace
+from ._dispatch.tracer import QuaxTracer
 from ._lift import lift_value
-from ._operation import Scope
-from ._run import running
-from ._trace import QuaxTrace
-from ._tracer import QuaxTracer
-from ._value import Value, is_lifting, is_value
-from ._watch import note_quaxify
+from ._state import LIFTING, Lifting, setting
+from ._values.value import Value, is_lifting, is_value
+from ._values.watch import note_quaxify
 
 
 class _Quaxified(eqx.Module):
@@ -86,7 +86,9 @@ def call(fn: Any, args: Any, kwargs: Any, filter_spec: Any = True) -> Any:
         )
         taken = [t and c for t, c in zip(taken, chosen)]
 
-    if (outer_held := LIFTING.value) is not None:
+    outer_held = None
+    if LIFTING.value is not None:
+        outer_held = LIFTING.value.held
         # Values with our operators go to the running trace, where they can meet its
         # others as equals instead of taking them for plain arrays.
         for i, x in enumerate(leaves):
@@ -98,7 +100,7 @@ def call(fn: Any, args: Any, kwargs: Any, filter_spec: Any = True) -> Any:
         own = {type(x) for x, flag in zip(leaves, taken) if flag}
         outer_held |= own
 
-    scope = running(Scope(held, outer_held))
+    scope = running(Scope(Lifting(held, lift_value), outer_held))
     trace = scope.trace
     leaves = [trace.wrap(x) if flag else x for x, flag in zip(leaves, taken)]
     with scope:
@@ -138,7 +140,7 @@ def _selected(leaves: list[Any], tree: Any, filter_spec: Any) -> list[bool]:
 
 
 def _reveal(trace: QuaxTrace, x: Any) -> Any:
-    return trace.absorb(x) if is_value(x) else force(trace.unwrap(x))
+    return trace.absorb(x) if is_value(x) else allocated(trace.unwrap(x))
 
 
 def _suggest_lift(error: Exception) -> None:

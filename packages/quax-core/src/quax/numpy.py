@@ -15,7 +15,7 @@ import typing as _typing
 import jax.numpy as _jnp
 
 from ._quaxify import call as _call
-from ._watch import note_quaxify as _note_quaxify
+from ._values.watch import note_quaxify as _note_quaxify
 
 _UFUNC_METHODS = ("accumulate", "at", "outer", "reduce", "reduceat")
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from ._quaxify import quaxify
-from ._value import ArrayValue, Value, is_value, materialise
+from ._values.value import ArrayValue, Value, is_value, materialise
 
 __all__ = ["check_value"]
 

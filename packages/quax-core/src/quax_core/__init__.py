@@ -20,7 +20,7 @@ _REMEDY = (
 
 def _is_ours() -> bool:
     origin = getattr(importlib.util.find_spec("quax"), "origin", None)
-    return origin is not None and b"._handlers" in pathlib.Path(origin).read_bytes()
+    return origin is not None and b"_IS_QUAX_CORE" in pathlib.Path(origin).read_bytes()
 
 
 def _check() -> None:

@@ -23,7 +23,7 @@ from sample_types import (
 )
 
 import quax
-from quax._operation import FUNCTION_HANDLERS, HANDLERS
+from quax._dispatch.operation import FUNCTION_HANDLERS, HANDLERS
 from quax.examples.unitful import Unitful, meters
 from quax.examples.zero import Zero
 

@@ -14,14 +14,14 @@ import quax
 
 from . import _assembly, _construction, _conversion, _hooks
 from ._arrays import on_device
-from ._filled import Filled, defer_elementwise
+from ._filled import Filled
 from ._limit import check_dense
 from ._pattern import Pattern
 from ._sharding import with_automatic_sharding
-from ._storage import Overlay, Storage
+from ._storage import Overlay, Storage, Wrapper, unwrap
 
 
-class BCOO(quax.Operators, quax.ArrayValue):
+class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
     """A sparse array: a list of entries and their indices.
 
     Its axes are `n_batch` batch axes, each member with its own entries; `n_sparse`
@@ -57,8 +57,6 @@ class BCOO(quax.Operators, quax.ArrayValue):
     _indices: jax.Array | None
     _pattern: Pattern | None = eqx.field(static=True)
     _sparse_shape: tuple[int, ...] = eqx.field(static=True)
-
-    defer_elementwise = staticmethod(defer_elementwise)
 
     def __init__(self, args: tuple[Any, Any], *, shape: Sequence[int]) -> None:
         storage = _construction.from_entries(args, shape)
@@ -237,6 +235,11 @@ class BCOO(quax.Operators, quax.ArrayValue):
     def _stored(self) -> Storage:
         return Storage(self._data, self._indices, self._pattern, self._sparse_shape)
 
+    def _contents(self) -> Storage:
+        indices = None if self._indices is None else on_device(self._indices)
+        data = on_device(self._data)
+        return Storage(data, indices, self._pattern, self._sparse_shape)
+
     def __repr__(self) -> str:
         try:
             text = f"{self.dtype.name}{list(self.shape)}, nse={self.nse}"
@@ -252,16 +255,6 @@ class BCOO(quax.Operators, quax.ArrayValue):
 
 def _dense(array: BCOO) -> jax.Array:
     return with_automatic_sharding(Storage.dense, [unwrap(array)], array.aval)
-
-
-def unwrap(x: Any) -> Any:
-    """What one of our Values stores; anything else as it is."""
-    if isinstance(x, Filled):
-        return x.overlay().simplified()
-    if not isinstance(x, BCOO):
-        return x
-    indices = None if x._indices is None else on_device(x._indices)
-    return Storage(on_device(x._data), indices, x._pattern, x._sparse_shape)
 
 
 def wrap(x: Any) -> Any:

@@ -1,6 +1,5 @@
 """A step between a sparse array and a sparse result, such as `exp(a)` or `a == 0`."""
 
-from collections.abc import Sequence
 from typing import Any, Self
 
 import equinox as eqx
@@ -8,7 +7,6 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
 
 import quax
 
@@ -17,19 +15,10 @@ from ._alignment import sample
 from ._arrays import masked
 from ._limit import check_dense
 from ._pattern import Pattern
-from ._storage import Overlay, Storage
+from ._storage import Overlay, Storage, Wrapper, unwrap
 
 
-def defer_elementwise(
-    primitive: Primitive, values: Sequence[Any], params: dict[str, Any]
-) -> Any:
-    """The hook that `BCOO` and `Filled` share."""
-    from ._rules.deferred import step  # It builds on both classes.
-
-    return step(primitive, values, params)
-
-
-class Filled(quax.Deferred):
+class Filled(Wrapper, quax.Deferred):
     """A sparse array whose implicit elements are all one number other than zero."""
 
     data: jax.Array
@@ -39,8 +28,6 @@ class Filled(quax.Deferred):
     sparse_shape: tuple[int, ...] = eqx.field(static=True)
     known_fill: bytes | None = eqx.field(static=True)
     """As bytes, so that a NaN equals itself."""
-
-    defer_elementwise = staticmethod(defer_elementwise)
 
     @classmethod
     def of(cls, overlay: Overlay) -> Self:
@@ -57,6 +44,9 @@ class Filled(quax.Deferred):
             return Overlay(stored, self.traced_fill)
         return Overlay(stored, np.frombuffer(self.known_fill, self.data.dtype)[0])
 
+    def _contents(self) -> Any:
+        return self.overlay().simplified()
+
     def aval(self) -> jax.core.ShapedArray:
         return _hooks.aval(self.overlay().stored)
 
@@ -72,8 +62,6 @@ class Filled(quax.Deferred):
         return self.of(Overlay(stored, fill))
 
     def from_tangent(self, tangent: Any, *, cotangent: bool) -> Self:
-        from ._bcoo import unwrap
-
         primal, tangent = self.overlay(), unwrap(tangent)
         stored = primal.stored
         data = masked(stored.merged()[1], sample(tangent, stored))

@@ -20,8 +20,9 @@ import scipy.sparse
 from jax.typing import DTypeLike
 
 from ._assembly import check_shape
-from ._bcoo import BCOO, unwrap
+from ._bcoo import BCOO
 from ._conversion import to_coo
+from ._storage import unwrap
 
 _INDEX = rb"\+?+\d++"
 _INTEGER = rb"[+-]?+\d++"

@@ -220,3 +220,15 @@ def remembered(
         return compute()
     layouts = tuple((operand.pattern, operand.batch_shape) for operand in operands)
     return owner.derived((key, layouts), compute)
+
+
+class Wrapper:
+    """A base of the Values that hold a `Storage` or an `Overlay`."""
+
+    def _contents(self) -> Any:
+        raise NotImplementedError
+
+
+def unwrap(x: Any) -> Any:
+    """What one of our Values stores; anything else as it is."""
+    return type(x)._contents(x) if Wrapper in type(x).__mro__ else x

@@ -15,7 +15,7 @@ from pint.compat import upcast_type_map
 
 import quax
 
-from . import _eager, _errors, _stored
+from . import _eager, _errors
 from ._conversion import common_unit, converted, rescaled, takes_unit
 from ._magnitudes import floating
 from ._registry import (
@@ -210,10 +210,6 @@ class Quantity(quax.Operators, quax.ArrayValue):
 
     def __str__(self) -> str:
         return format(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        arguments = _stored.quantity_arguments(self.magnitude, self._unit)
-        return _stored.quantity_v1, arguments
 
     def __copy__(self) -> Self:
         return jax.tree.map(lambda leaf: leaf, self)

@@ -1,9 +1,10 @@
-"""The pickle format.
+"""The pickle format. Importing this module makes `pickle` use it.
 
 Stored pickles name this module and its `_v1` functions, so those never move or
 change. A unit is stored with its definition, and opens where it is not defined.
 """
 
+import copyreg
 from fractions import Fraction
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ._quantity import Quantity, labelled, unit_in
 from ._registry import application_registry, known_as
 from ._unit import Atom, Unit, unit_from
 
@@ -53,8 +55,12 @@ def quantity_arguments(magnitude: Any, unit: Unit) -> tuple[Any, ...]:
 
 def quantity_v1(magnitude: Any, form: str, description: tuple[Any, ...]) -> Any:
     """The Quantity that `quantity_arguments` described."""
-    from ._quantity import labelled
-
     if form != "object":
         magnitude = jnp.asarray(magnitude.item() if form == "weak" else magnitude)
     return labelled(magnitude, unit_v1(description))
+
+
+copyreg.pickle(Unit, lambda unit: (unit_v1, (describe(unit),)))
+copyreg.pickle(
+    Quantity, lambda q: (quantity_v1, quantity_arguments(q.magnitude, unit_in(q)))
+)

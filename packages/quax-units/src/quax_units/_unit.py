@@ -116,11 +116,6 @@ class Unit:
     def __repr__(self) -> str:
         return repr(str(self))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from . import _stored
-
-        return _stored.unit_v1, (_stored.describe(self),)
-
 
 _INTERNED: dict[frozenset[tuple[Atom, Fraction]], Unit] = {}
 _SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")

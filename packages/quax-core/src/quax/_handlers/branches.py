@@ -6,21 +6,22 @@ from typing import Any
 import equinox.internal as eqxi
 import jax
 
-from .. import _compat
-from .._facts import UNDEFINED, either
-from .._forms import Form, avals_of, build, forms_of, leaves_of, split
-from .._join import common_form, conform, join
-from .._lazy import force
-from .._operation import Operation, dense, handles
-from .._retrace import Program, retrace, trace
-from .._trace import with_fills
-from .._value import is_value
+from .._constants.facts import UNDEFINED, either
+from .._constants.lazy import allocated
+from .._dispatch.operation import Operation, dense, handles
+from .._dispatch.trace import hiding_laziness
+from .._jax import _compat
+from .._subprograms.joining import common_spec, conform, join
+from .._subprograms.retrace import Program, retrace, trace
+from .._subprograms.specs import OperandSpec, avals_of, build, specs_of, split
+from .._values.leaves import leaves_of
+from .._values.value import is_value
 
 
 @handles("cond", always=True)
 def cond(op: Operation) -> list[Any]:
     index, *operands = op.items
-    branches, inputs = op.params["branches"], forms_of(operands)
+    branches, inputs = op.params["branches"], specs_of(operands)
     programs = [retrace(op.scope, branch, inputs) for branch in branches]
     halts = [_find_halt(program.open_jaxpr) is not None for program in programs]
     returning = [p for p, halt in zip(programs, halts) if not halt] or programs
@@ -30,8 +31,8 @@ def cond(op: Operation) -> list[Any]:
     ]
     if any(halts) and not avals_of(outputs):
         # With no result to depend on it, the error would be compiled away.
-        outputs = [Form.plain(aval) for aval in branches[0].out_avals]
-    needs_more = any(form.tree is not None for form in outputs)
+        outputs = [OperandSpec.plain(aval) for aval in branches[0].out_avals]
+    needs_more = any(spec.tree is not None for spec in outputs)
     programs = [
         _halting(program, outputs) if halt and needs_more else conform(program, outputs)
         for program, halt in zip(programs, halts)
@@ -46,13 +47,13 @@ def cond(op: Operation) -> list[Any]:
     return build(outputs, leaves)
 
 
-def _common(forms: Sequence[Form], aval: Any) -> Form:
-    """The form of one output, given what each branch makes of it."""
+def _common(specs: Sequence[OperandSpec], aval: Any) -> OperandSpec:
+    """The spec of one output, given what each branch makes of it."""
     # Differentiation pads each branch with slots for the others' residuals.
-    first, *others = [form for form in forms if form.fact != UNDEFINED] or forms
+    first, *others = [spec for spec in specs if spec.fact != UNDEFINED] or specs
     for other in others:
         fact = either(first.fact, other.fact)
-        first = common_form(first, other, aval) or Form.plain(aval, fact)
+        first = common_spec(first, other, aval) or OperandSpec.plain(aval, fact)
         if first.tree is None and fact is None:
             break
     return first
@@ -87,7 +88,7 @@ def _find_halt(jaxpr: Any) -> int | None:
     return None
 
 
-def _halting(program: Program, outputs: Sequence[Form]) -> Program:
+def _halting(program: Program, outputs: Sequence[OperandSpec]) -> Program:
     """A branch that raises, claiming to return whatever the other branches do."""
     jaxpr = program.open_jaxpr
     position = _find_halt(jaxpr)
@@ -109,8 +110,8 @@ def _halting(program: Program, outputs: Sequence[Form]) -> Program:
 def select_if_vmap(op: Operation) -> list[Any]:
     """A choice on a scalar, so it applies leaf by leaf once the two are joined."""
     pred = dense(op.items[0], op.avals[0])
-    x, y = map(force, with_fills(join, op.items[1:]))
+    x, y = map(allocated, hiding_laziness(join, op.items[1:]))
     if not is_value(x):
         return op.bind(pred, x, y)
     leaves = [op.bind(pred, *pair)[0] for pair in zip(leaves_of([x]), leaves_of([y]))]
-    return [Form.of(x).knowing(None).build(leaves)]
+    return [OperandSpec.of(x).knowing(None).build(leaves)]

@@ -4,19 +4,20 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from .. import _compat
-from .._axes import leaf_shardings
-from .._checks import checked_results
-from .._context import operation
-from .._deferred import is_spliced
-from .._forms import Form, build, forms_of, leaves_of, per_leaf
-from .._join import conform
-from .._lazy import is_custom, is_custom_form
-from .._operation import Operation, handles
-from .._registry import FUNCTION_RULES
-from .._retrace import Program, ask_of, interpret, retrace
-from .._trace import with_fills
-from .._value import is_value
+from .._constants.lazy import is_custom
+from .._dispatch.deferral import is_spliced
+from .._dispatch.operation import Operation, handles
+from .._dispatch.registry import FUNCTION_RULES
+from .._dispatch.trace import hiding_laziness
+from .._errors import operation
+from .._jax import _compat
+from .._subprograms.axes import leaf_shardings
+from .._subprograms.joining import conform
+from .._subprograms.retrace import Program, ask_about, interpret, retrace
+from .._subprograms.specs import OperandSpec, build, is_custom_spec, per_leaf, specs_of
+from .._values.checks import checked_results
+from .._values.leaves import leaves_of
+from .._values.value import is_value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,19 +72,19 @@ def _apply_function_rule(op: Operation) -> Any:
         return outs
 
     with operation(name):
-        return with_fills(ask, op.items)
+        return hiding_laziness(ask, op.items)
 
 
 def _call_jit(op: Operation) -> list[Any]:
     params = op.params
     if _compat.is_inlined(params):
         return interpret(op.scope, params["jaxpr"], op.items)
-    program = retrace(op.scope, params["jaxpr"], forms_of(op.items))
+    program = retrace(op.scope, params["jaxpr"], specs_of(op.items))
     program = _keep_shardable(
         program, params["out_shardings"], params["jaxpr"].out_avals
     )
     consts = [] if program.is_reusable else program.consts
-    inputs = (*forms_of(consts), *program.inputs)
+    inputs = (*specs_of(consts), *program.inputs)
 
     def given(name: str, default: Any) -> tuple[Any, ...]:
         return (*[default] * len(consts), *params[name])
@@ -104,43 +105,45 @@ def _call_jit(op: Operation) -> list[Any]:
 def _keep_shardable(
     program: Program, shardings: Sequence[Any], avals: Sequence[Any]
 ) -> Program:
-    """Allocate the lazy fills among a jit's results that were given a sharding."""
+    """Allocate those of a jit's lazy results that were given a sharding."""
     return conform(
         program,
         [
-            form
-            if sharding is _compat.UNSPECIFIED or is_custom_form(form)
-            else Form.plain(aval, form.fact)
-            for form, sharding, aval in zip(program.outputs, shardings, avals)
+            spec
+            if sharding is _compat.UNSPECIFIED or is_custom_spec(spec)
+            else OperandSpec.plain(aval, spec.fact)
+            for spec, sharding, aval in zip(program.outputs, shardings, avals)
         ],
     )
 
 
-def _shardings(forms: Sequence[Form], shardings: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(s for pair in zip(forms, shardings) for s in _for_leaves(*pair))
+def _shardings(
+    specs: Sequence[OperandSpec], shardings: Sequence[Any]
+) -> tuple[Any, ...]:
+    return tuple(s for pair in zip(specs, shardings) for s in _for_leaves(*pair))
 
 
-def _for_leaves(form: Form, sharding: Any) -> list[Any]:
+def _for_leaves(spec: OperandSpec, sharding: Any) -> list[Any]:
     """A sharding for each leaf; the compiler's choice where a type cannot say."""
-    if form.tree is None or sharding is _compat.UNSPECIFIED:
-        return [sharding] * len(form.avals)
-    found = ask_of(form, lambda value: leaf_shardings(value, sharding))
-    return found or [_compat.UNSPECIFIED] * len(form.avals)
+    if spec.tree is None or sharding is _compat.UNSPECIFIED:
+        return [sharding] * len(spec.avals)
+    found = ask_about(spec, lambda value: leaf_shardings(value, sharding))
+    return found or [_compat.UNSPECIFIED] * len(spec.avals)
 
 
-def _layouts(forms: Sequence[Form], layouts: Sequence[Any]) -> tuple[Any, ...]:
+def _layouts(specs: Sequence[OperandSpec], layouts: Sequence[Any]) -> tuple[Any, ...]:
     kept = [
-        layout if layout is None or len(form.avals) == 1 else None
-        for form, layout in zip(forms, layouts)
+        layout if layout is None or len(spec.avals) == 1 else None
+        for spec, layout in zip(specs, layouts)
     ]
-    return per_leaf(forms, kept)
+    return per_leaf(specs, kept)
 
 
 def _donations(
-    items: Sequence[Any], forms: Sequence[Form], donated: Sequence[bool]
+    items: Sequence[Any], specs: Sequence[OperandSpec], donated: Sequence[bool]
 ) -> tuple[bool, ...]:
     """Donate a Value's leaves, but not one that another operand shares."""
-    flags = per_leaf(forms, donated)
+    flags = per_leaf(specs, donated)
     if not any(flags) or not any(map(is_value, items)):
         return flags
     owners = [id(leaf) for leaf in leaves_of(items)]
@@ -150,7 +153,7 @@ def _donations(
 
 @handles("remat2", always=True)
 def checkpoint(op: Operation) -> list[Any]:
-    program = retrace(op.scope, op.params["jaxpr"], forms_of(op.items))
+    program = retrace(op.scope, op.params["jaxpr"], specs_of(op.items))
     prevent_cse = op.params["prevent_cse"]
     if isinstance(prevent_cse, tuple):
         prevent_cse = (False,) * len(program.consts) + per_leaf(

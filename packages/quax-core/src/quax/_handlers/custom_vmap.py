@@ -6,14 +6,22 @@ from typing import Any
 
 import jax
 
-from .._axes import stack, stacked_form
-from .._context import operation
-from .._forms import Form, build, forms_of, group, leaves_of, per_leaf
-from .._join import conform, convert
-from .._lazy import force, is_custom_form
-from .._operation import Operation, Scope, dense, handles
-from .._retrace import retrace
-from .._run import run
+from .._constants.lazy import allocated
+from .._dispatch.operation import Operation, Scope, dense, handles
+from .._dispatch.run import run
+from .._errors import operation
+from .._subprograms.axes import stack, stacked_spec
+from .._subprograms.joining import conform, convert
+from .._subprograms.retrace import retrace
+from .._subprograms.specs import (
+    OperandSpec,
+    build,
+    group,
+    is_custom_spec,
+    per_leaf,
+    specs_of,
+)
+from .._values.leaves import leaves_of
 
 
 @handles("custom_vmap_call", always=True)
@@ -22,11 +30,11 @@ def custom_vmap(op: Operation) -> Any:
     if op.is_plain():
         return NotImplemented
     call, scope = op.params["call"], op.scope
-    items = list(map(force, op.items))
-    program = retrace(scope, call, forms_of(items))
+    items = list(map(allocated, op.items))
+    program = retrace(scope, call, specs_of(items))
     outputs = [
-        form if is_custom_form(form) and _stacks(form) else Form.plain(aval)
-        for form, aval in zip(program.outputs, call.out_avals)
+        spec if is_custom_spec(spec) and _stacks(spec) else OperandSpec.plain(aval)
+        for spec, aval in zip(program.outputs, call.out_avals)
     ]
     program = conform(program, outputs)
     rule = _BatchRule(scope, op.params, program.inputs, outputs, op.avals)
@@ -34,11 +42,11 @@ def custom_vmap(op: Operation) -> Any:
         lambda *leaves: leaves_of(program(*build(program.inputs, leaves)))
     )
     function.def_vmap(lambda size, batched, *leaves: rule(size, batched, leaves))
-    return build([form.knowing(None) for form in outputs], function(*leaves_of(items)))
+    return build([spec.knowing(None) for spec in outputs], function(*leaves_of(items)))
 
 
-def _stacks(form: Form) -> bool:
-    return stacked_form(form, 2) is not None
+def _stacks(spec: OperandSpec) -> bool:
+    return stacked_spec(spec, 2) is not None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +55,8 @@ class _BatchRule:
 
     scope: Scope
     params: dict[str, Any]
-    inputs: Sequence[Form]
-    outputs: Sequence[Form]
+    inputs: Sequence[OperandSpec]
+    outputs: Sequence[OperandSpec]
     avals: Sequence[Any]
 
     def __call__(
@@ -57,8 +65,8 @@ class _BatchRule:
         flags = group(self.inputs, batched)
         with operation("custom_vmap"):
             items = [
-                stack(form, part, flag, size) if any(flag) else form.build(part)
-                for form, part, flag in zip(
+                stack(spec, part, flag, size) if any(flag) else spec.build(part)
+                for spec, part, flag in zip(
                     self.inputs, group(self.inputs, leaves), flags
                 )
             ]
@@ -75,8 +83,8 @@ class _BatchRule:
             outs, avals = run(self.scope, apply, items, [None] * len(items))
             outs = [
                 dense(x, aval)
-                if form.tree is None
-                else convert(x, (flag and stacked_form(form, size)) or form)
-                for x, aval, form, flag in zip(outs, avals, self.outputs, out_batched)
+                if spec.tree is None
+                else convert(x, (flag and stacked_spec(spec, size)) or spec)
+                for x, aval, spec, flag in zip(outs, avals, self.outputs, out_batched)
             ]
         return leaves_of(outs), list(per_leaf(self.outputs, out_batched))

@@ -6,17 +6,25 @@ from typing import Any
 
 import jax
 
-from .. import _compat
-from .._compat import SymbolicZero
-from .._context import operation
-from .._deferred import stays_deferred
-from .._facts import is_constant, keeping_facts, remember
-from .._forms import Form, build, forms_of, group, leaves_of, split
-from .._lazy import is_custom, is_custom_form
-from .._operation import FUNCTION_HANDLERS, Scope
-from .._pullback import backward_on_leaves, leaf_cotangents
-from .._run import run
-from .._tangents import Boundary, to_tangent
+from .._constants.facts import is_constant, keeping_facts, remember
+from .._constants.lazy import is_custom
+from .._dispatch.deferral import stays_deferred
+from .._dispatch.operation import FUNCTION_HANDLERS, Scope
+from .._dispatch.run import run
+from .._errors import operation
+from .._jax import _compat
+from .._jax._compat import SymbolicZero
+from .._subprograms.specs import (
+    OperandSpec,
+    build,
+    group,
+    is_custom_spec,
+    specs_of,
+    split,
+)
+from .._subprograms.tangents import Boundary, to_tangent
+from .._values.leaves import leaves_of
+from .pullback.backward import backward_on_leaves, leaf_cotangents
 
 Flat = Callable[..., Sequence[Any]]
 
@@ -70,19 +78,19 @@ class _Saved:
     """The static part of what the forward pass leaves for the backward pass.
 
     Attributes:
-        forms: Of the rule's residuals, then of the inputs and outputs that are Values.
+        specs: Of the rule's residuals, then of the inputs and outputs that are Values.
         avals: The types that the program gave the rule's residuals.
         perturbed: Which inputs need a cotangent.
     """
 
-    forms: tuple[Form, ...]
+    specs: tuple[OperandSpec, ...]
     avals: tuple[Any, ...]
     perturbed: tuple[bool, ...]
 
 
-def _placeholder(form: Form) -> Any:
+def _placeholder(spec: OperandSpec) -> Any:
     """Stands for a plain primal in the backward pass, which needs only its fact."""
-    return remember(jax.ShapeDtypeStruct((), bool), form.fact)
+    return remember(jax.ShapeDtypeStruct((), bool), spec.fact)
 
 
 def with_vjp(
@@ -119,16 +127,16 @@ def with_vjp(
             )
             outs = boundary.leave(outs, out_avals)
         saved = [*residuals, *filter(is_custom, [*primals, *outs])]
-        static = _Saved(forms_of(saved), tuple(avals), perturbed)
+        static = _Saved(specs_of(saved), tuple(avals), perturbed)
         return leaves_of(outs), (leaves_of(saved), static)
 
     def bwd(saved: Any, cts: Sequence[Any]) -> tuple[tuple[Any, ...], Any]:
         leaves, static = saved
-        residuals, values = split(build(static.forms, leaves), len(static.avals))
+        residuals, values = split(build(static.specs, leaves), len(static.avals))
         values = iter(values)
         primals, outs = (
-            [next(values) if is_custom_form(f) else _placeholder(f) for f in forms]
-            for forms in (inputs, boundary.outputs)
+            [next(values) if is_custom_spec(f) else _placeholder(f) for f in specs]
+            for specs in (inputs, boundary.outputs)
         )
         out_avals = boundary.out_avals or ()
         with operation(name):
@@ -140,15 +148,15 @@ def with_vjp(
             ]
             types = [*static.avals, *(aval.to_tangent_aval() for aval in out_avals)]
             wanted = [
-                primal if needed and not is_constant(form.fact) else None
-                for primal, form, needed in zip(primals, inputs, static.perturbed)
+                primal if needed and not is_constant(spec.fact) else None
+                for primal, spec, needed in zip(primals, inputs, static.perturbed)
             ]
             results, log = backward_on_leaves(
                 scope, backward, [*residuals, *meant], types, wanted
             )
             cts_in = []
-            for primal, form, ct in zip(wanted, inputs, results):
-                zeros = [None] * len(form.avals)
+            for primal, spec, ct in zip(wanted, inputs, results):
+                zeros = [None] * len(spec.avals)
                 cts_in += zeros if primal is None else leaf_cotangents(primal, ct)
         return tuple(cts_in), log
 

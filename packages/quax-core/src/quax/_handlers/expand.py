@@ -14,20 +14,21 @@ import equinox.internal as eqxi
 import jax
 from jax.interpreters import ad
 
-from .. import _compat
-from .._context import operation
-from .._forms import avals_of, build, group, leaves_of, split
-from .._lazy import is_custom
-from .._operation import FUNCTION_HANDLERS, Operation, handles
-from .._run import run
-from .._tangents import (
+from .._constants.lazy import is_custom
+from .._dispatch.operation import FUNCTION_HANDLERS, Operation, handles
+from .._dispatch.run import run
+from .._errors import operation
+from .._jax import _compat
+from .._subprograms.specs import avals_of, build, group, split
+from .._subprograms.tangents import (
     Boundary,
     from_tangent,
     is_inexact,
     is_zero,
     to_tangent,
 )
-from .._value import is_entrywise
+from .._values.leaves import leaves_of
+from .._values.value import wraps_one_array
 from .derivatives import on_leaves, with_vjp
 
 Flat = Callable[..., Sequence[Any]]
@@ -101,8 +102,8 @@ class _Expansion:
         ]
         items = build(
             [
-                form.knowing(None) if flag else form
-                for form, flag in zip(boundary.inputs, mask)
+                spec.knowing(None) if flag else spec
+                for spec, flag in zip(boundary.inputs, mask)
             ],
             known,
         )
@@ -116,8 +117,8 @@ class _Expansion:
 
         with operation(self.name):
             meant = [
-                to_tangent(form.stand_in(), aval, part, symbolic=False, cotangent=True)
-                for form, aval, part in zip(
+                to_tangent(spec.stand_in(), aval, part, symbolic=False, cotangent=True)
+                for spec, aval, part in zip(
                     _chosen(boundary.outputs, used),
                     out_avals,
                     _chosen(group(boundary.outputs, cts), used),
@@ -126,8 +127,8 @@ class _Expansion:
             types = [*boundary.avals, *(aval.to_tangent_aval() for aval in out_avals)]
             results, _ = run(boundary.scope, rule, [*items, *meant], types)
             cts_in = []
-            for item, form, ct in zip(items, boundary.inputs, _spread(results, mask)):
-                zeros = [None] * len(form.avals)
+            for item, spec, ct in zip(items, boundary.inputs, _spread(results, mask)):
+                zeros = [None] * len(spec.avals)
                 cts_in += (
                     zeros if ct is None else from_tangent(item, ct, cotangent=True)
                 )
@@ -193,7 +194,7 @@ def python_primitive(op: Operation) -> list[Any]:
     writes = op.params.get("prim", op.primitive) is eqxi.maybe_set_p
     if writes or _compat.trace_state.trace is _compat.eval_trace:
         return _in_place(op, definition)
-    boundary = Boundary(op.scope, op.items, op.avals, keeps=is_entrywise)
+    boundary = Boundary(op.scope, op.items, op.avals, keeps=wraps_one_array)
     function = _forward_mode(op, boundary, op.primitive.name, definition)
     return boundary.results(function(*leaves_of(op.items)))
 
@@ -212,7 +213,7 @@ def hijax_primitive(op: Operation) -> Any:
         return _in_place(op, definition)
     if getattr(prim, "effects", None):
         return NotImplemented
-    boundary = Boundary(op.scope, op.items, op.avals, keeps=is_entrywise)
+    boundary = Boundary(op.scope, op.items, op.avals, keeps=wraps_one_array)
     arguments = op, boundary, type(prim).__name__, definition
     if has_jvp and has_vjp:
         function = _both_modes(_forward_mode(*arguments), _reverse_mode(*arguments))

@@ -4,40 +4,33 @@ import dataclasses
 from typing import Any
 
 import equinox as eqx
-import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 
-from .. import _compat
-from .._axes import leaf_shardings
-from .._forms import Form, build, forms_of, leaves_of, per_leaf
-from .._lazy import force, is_custom
-from .._operation import Operation, dense, handles
-from .._value import is_entrywise, is_value
+from .._constants.lazy import allocated, is_custom
+from .._dispatch.operation import Operation, dense, handles
+from .._jax import _compat, primitives
+from .._subprograms.axes import leaf_shardings
+from .._subprograms.specs import OperandSpec, build, per_leaf, specs_of
+from .._values.leaves import leaves_of
+from .._values.value import is_value, wraps_one_array
 
 
-@handles(
-    "copy",
-    "name",
-    "stop_gradient",
-    eqxi.nonbatchable_p,
-    eqxi.nondifferentiable_backward_p,
-    eqxi.nontraceable_p,
-)
+@handles(*primitives.IDENTITIES)
 def each_leaf(op: Operation) -> list[Any]:
     leaves = [op.bind(leaf)[0] for leaf in leaves_of(op.items)]
-    return build(forms_of(op.items), leaves)
+    return build(specs_of(op.items), leaves)
 
 
 @handles("pvary")
 def pvary(op: Operation) -> list[Any]:
     leaves = [_compat.vary(leaf, op.params["axes"]) for leaf in leaves_of(op.items)]
-    return build(forms_of(op.items), leaves)
+    return build(specs_of(op.items), leaves)
 
 
 @handles("optimization_barrier")
 def all_leaves(op: Operation) -> list[Any]:
-    return build(forms_of(op.items), op.bind(*leaves_of(op.items)))
+    return build(specs_of(op.items), op.bind(*leaves_of(op.items)))
 
 
 @handles("convert_element_type")
@@ -45,7 +38,7 @@ def change_weak_type(op: Operation) -> Any:
     (x,), (aval,) = op.items, op.avals
     if aval.dtype != op.params["new_dtype"] or op.params["sharding"] is not None:
         return NotImplemented
-    return each_leaf(op) if is_entrywise(x) else [x]
+    return each_leaf(op) if wraps_one_array(x) else [x]
 
 
 @handles("sharding_constraint", "reshard")
@@ -53,10 +46,10 @@ def constrain(op: Operation) -> Any:
     (x,) = op.items
     name = "sharding" if "sharding" in op.params else "dst_sharding"
     shardings = leaf_shardings(x, op.params[name])
-    if shardings is None or (op.params.get("layout") and not is_entrywise(x)):
+    if shardings is None or (op.params.get("layout") and not wraps_one_array(x)):
         return NotImplemented
     leaves = [op.bind(y, **{name: s})[0] for y, s in zip(leaves_of([x]), shardings)]
-    return build(forms_of([x]), leaves)
+    return build(specs_of([x]), leaves)
 
 
 @handles("device_put")
@@ -66,15 +59,15 @@ def device_put(op: Operation) -> list[Any]:
         placed = leaf_shardings(x, device) if is_custom(x) else None
         items.append(dense(x, aval) if placed is None else x)
         devices += [device] if placed is None else placed
-    forms = forms_of(items)
+    specs = specs_of(items)
     sources = [None if is_value(x) else s for x, s in zip(items, op.params["srcs"])]
     leaves = op.bind(
         *leaves_of(items),
         devices=tuple(devices),
-        srcs=per_leaf(forms, sources),
-        copy_semantics=per_leaf(forms, op.params["copy_semantics"]),
+        srcs=per_leaf(specs, sources),
+        copy_semantics=per_leaf(specs, op.params["copy_semantics"]),
     )
-    return build(forms, leaves)
+    return build(specs, leaves)
 
 
 @handles("debug_print", "debug_callback")
@@ -83,12 +76,12 @@ def debug(op: Operation) -> Any:
     items = list(map(_dense_if_willing, op.items, op.avals))
     if not any(map(is_value, items)):
         return op.bind(*items)
-    forms = [Form.of(x).knowing(None) for x in items]
+    specs = [OperandSpec.of(x).knowing(None) for x in items]
     primitive, params = op.primitive, op.params
     ordered = params.get("ordered") or "Ordered" in type(params.get("effect")).__name__
 
     def show(*leaves: Any) -> None:
-        values = build(forms, list(map(jnp.asarray, leaves)))
+        values = build(specs, list(map(jnp.asarray, leaves)))
         if primitive.name == "debug_print":
             values = list(map(_printable, values))
         primitive.impl(*values, **params)
@@ -120,4 +113,4 @@ def _dense_if_willing(x: Any, aval: Any) -> Any:
     try:
         return dense(x, aval)
     except Exception:
-        return force(x)
+        return allocated(x)

@@ -1,7 +1,7 @@
 """Linear maps that bring their own transposes: `custom_linear_solve`, `linear_call`.
 
 JAX differentiates these on the leaves. So the linear operands and results keep their
-type only if they are entrywise, and the transposed programs run on cotangents.
+type only if they are one_array, and the transposed programs run on cotangents.
 """
 
 from collections.abc import Sequence
@@ -9,62 +9,64 @@ from typing import Any
 
 from jax.custom_derivatives import linear_call
 
-from .. import _compat
-from .._context import operation
-from .._forms import Form, build, forms_of, leaves_of, split
-from .._join import conform
-from .._lazy import force, is_custom, is_custom_form
-from .._operation import Operation, Scope, dense, handles
-from .._retrace import Program, Recent, ask_of, interpret, retrace, trace
-from .._tangents import from_tangent, to_tangent, zero_tangent
-from .._value import is_entrywise
+from .._constants.lazy import allocated, is_custom
+from .._dispatch.operation import Operation, Scope, dense, handles
+from .._errors import operation
+from .._jax import _compat
+from .._subprograms.cache import LRUCache
+from .._subprograms.joining import conform
+from .._subprograms.retrace import Program, ask_about, interpret, retrace, trace
+from .._subprograms.specs import OperandSpec, build, is_custom_spec, specs_of, split
+from .._subprograms.tangents import from_tangent, to_tangent, zero_tangent
+from .._values.leaves import leaves_of
+from .._values.value import wraps_one_array
 
-_entrywise = Recent(256)
+_one_array = LRUCache(256)
 
 
 def _linear_operand(x: Any, aval: Any) -> Any:
-    return x if is_custom(x) and is_entrywise(x) else dense(x, aval)
+    return x if is_custom(x) and wraps_one_array(x) else dense(x, aval)
 
 
-def _linear_form(form: Form, aval: Any) -> Form:
-    """The form in which a linear operand or result crosses. It is never a fill."""
-    if not is_custom_form(form):
-        return Form.plain(aval)
-    keeps = _entrywise.get(form, lambda: ask_of(form, is_entrywise))
-    return form.knowing(None) if keeps else Form.plain(aval)
+def _linear_spec(spec: OperandSpec, aval: Any) -> OperandSpec:
+    """The spec in which a linear operand or result crosses. It is never a fill."""
+    if not is_custom_spec(spec):
+        return OperandSpec.plain(aval)
+    keeps = _one_array.get(spec, lambda: ask_about(spec, wraps_one_array))
+    return spec.knowing(None) if keeps else OperandSpec.plain(aval)
 
 
 def _as_leaves(
-    results: Sequence[Any], forms: Sequence[Form], *, cotangent: bool
+    results: Sequence[Any], specs: Sequence[OperandSpec], *, cotangent: bool
 ) -> list[Any]:
-    """The one leaf that each result has when converted to a primal's form."""
+    """The one leaf that each result has when converted to a primal's spec."""
     leaves = []
-    for result, form in zip(results, forms):
+    for result, spec in zip(results, specs):
         # Only derivatives use these, so a label on a plain result can be dropped.
-        dual = cotangent or form.tree is None
-        (leaf,) = from_tangent(form.stand_in(), result, cotangent=dual)
-        leaves.append(force(zero_tangent(form.avals[0])) if leaf is None else leaf)
+        dual = cotangent or spec.tree is None
+        (leaf,) = from_tangent(spec.stand_in(), result, cotangent=dual)
+        leaves.append(allocated(zero_tangent(spec.avals[0])) if leaf is None else leaf)
     return leaves
 
 
-def _cotangents(leaves: Sequence[Any], forms: Sequence[Form]) -> list[Any]:
+def _cotangents(leaves: Sequence[Any], specs: Sequence[OperandSpec]) -> list[Any]:
     return [
         to_tangent(
-            form.stand_in(), form.avals[0], [leaf], symbolic=False, cotangent=True
+            spec.stand_in(), spec.avals[0], [leaf], symbolic=False, cotangent=True
         )
-        for leaf, form in zip(leaves, forms)
+        for leaf, spec in zip(leaves, specs)
     ]
 
 
 def _transposed(
     scope: Scope,
     jaxpr: Any,
-    consts: Sequence[Form],
-    results: Sequence[Form],
-    operands: Sequence[Form],
+    consts: Sequence[OperandSpec],
+    results: Sequence[OperandSpec],
+    operands: Sequence[OperandSpec],
 ) -> Program:
     """A transposed program: from the leaves' cotangents for `results` to `operands`."""
-    plain = [Form.plain(form.avals[0]) for form in results]
+    plain = [OperandSpec.plain(spec.avals[0]) for spec in results]
     meant = trace(lambda *leaves: _cotangents(leaves, results), plain)
     program = retrace(scope, jaxpr, [*consts, *meant.outputs])
 
@@ -82,7 +84,7 @@ def _transposed(
 
 def _discarded(x: Any, aval: Any) -> Any:
     """A transposed solve's auxiliary result, which JAX never reads."""
-    return _compat.zeros_like_aval(aval) if is_custom(x) else force(x)
+    return _compat.zeros_like_aval(aval) if is_custom(x) else allocated(x)
 
 
 @handles("custom_linear_solve", always=True)
@@ -91,25 +93,25 @@ def custom_linear_solve(op: Operation) -> Any:
         return NotImplemented
     lengths, jaxprs, scope = op.params["const_lengths"], op.params["jaxprs"], op.scope
     *consts, b = split(op.items, *lengths)
-    fixed = type(jaxprs)(*map(forms_of, consts))
+    fixed = type(jaxprs)(*map(specs_of, consts))
     b_avals = op.avals[sum(lengths) :]
     b = list(map(_linear_operand, b, b_avals))
-    b_forms = list(map(_linear_form, forms_of(b), b_avals))
+    b_specs = list(map(_linear_spec, specs_of(b), b_avals))
 
-    solve = retrace(scope, jaxprs.solve, [*fixed.solve, *b_forms])
-    outputs = list(map(_linear_form, solve.outputs, jaxprs.solve.out_avals))
-    x_forms = outputs[: len(b)]
-    matvec = retrace(scope, jaxprs.matvec, [*fixed.matvec, *x_forms])
+    solve = retrace(scope, jaxprs.solve, [*fixed.solve, *b_specs])
+    outputs = list(map(_linear_spec, solve.outputs, jaxprs.solve.out_avals))
+    x_specs = outputs[: len(b)]
+    matvec = retrace(scope, jaxprs.matvec, [*fixed.matvec, *x_specs])
     programs = [
         matvec.then(
-            ("as", tuple(b_forms)), lambda ys: _as_leaves(ys, b_forms, cotangent=False)
+            ("as", tuple(b_specs)), lambda ys: _as_leaves(ys, b_specs, cotangent=False)
         ),
         jaxprs.vecmat
-        and _transposed(scope, jaxprs.vecmat, fixed.vecmat, b_forms, x_forms),
+        and _transposed(scope, jaxprs.vecmat, fixed.vecmat, b_specs, x_specs),
         conform(solve, outputs),
         jaxprs.transpose_solve
         and _transposed(
-            scope, jaxprs.transpose_solve, fixed.transpose_solve, x_forms, b_forms
+            scope, jaxprs.transpose_solve, fixed.transpose_solve, x_specs, b_specs
         ),
     ]
     operands = [
@@ -133,21 +135,21 @@ def call_linear(op: Operation) -> Any:
     count = num_consts + op.params["num_res"]
     fixed, linear = split(op.items, count)
     linear = list(map(_linear_operand, linear, op.avals[count:]))
-    fixed_forms = forms_of(fixed)
-    operands = list(map(_linear_form, forms_of(linear), op.avals[count:]))
-    program = retrace(scope, callee, [*fixed_forms, *operands])
-    results = list(map(_linear_form, program.outputs, callee.out_avals))
+    fixed_specs = specs_of(fixed)
+    operands = list(map(_linear_spec, specs_of(linear), op.avals[count:]))
+    program = retrace(scope, callee, [*fixed_specs, *operands])
+    results = list(map(_linear_spec, program.outputs, callee.out_avals))
     program = conform(program, results)
 
     def forward(residuals: list[Any], leaves: list[Any]) -> list[Any]:
         return leaves_of(
-            program(*build(fixed_forms, residuals), *build(operands, leaves))
+            program(*build(fixed_specs, residuals), *build(operands, leaves))
         )
 
     def backward(residuals: list[Any], leaves: list[Any]) -> list[Any]:
         jaxpr, consts = thunk()
         with operation("linear_call"):
-            given = build(fixed_forms, residuals)[num_consts:]
+            given = build(fixed_specs, residuals)[num_consts:]
             outs = interpret(
                 scope, jaxpr, [*consts, *given, *_cotangents(leaves, results)]
             )

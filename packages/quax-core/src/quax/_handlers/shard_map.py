@@ -3,62 +3,65 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .. import _compat
-from .._axes import axes_of, leaf_specs, reshaped_form, shard_count
-from .._context import operation
-from .._forms import Form, build, leaves_of
-from .._lazy import is_custom
-from .._operation import FUNCTION_HANDLERS, Scope, dense
-from .._run import run
+from .._constants.lazy import is_custom
+from .._dispatch.operation import FUNCTION_HANDLERS, Scope, dense
+from .._dispatch.run import run
+from .._errors import operation
+from .._jax import _compat
+from .._subprograms.axes import axes_of, leaf_partitions, reshaped_spec, shard_count
+from .._subprograms.specs import OperandSpec, build
+from .._values.leaves import leaves_of
 
 
 def _resized(
-    shape: Sequence[int], spec: Any, mesh: Any, whole: bool
+    shape: Sequence[int], partition: Any, mesh: Any, whole: bool
 ) -> tuple[int, ...]:
     """The whole's shape from a shard's, or a shard's from the whole's."""
-    entries = [*spec, *[None] * (len(shape) - len(spec))]
+    entries = [*partition, *[None] * (len(shape) - len(partition))]
     counts = [shard_count(entry, mesh) for entry in entries]
     return tuple(n * k if whole else n // k for n, k in zip(shape, counts))
 
 
-def _across(x: Any, spec: Any, mesh: Any, whole: bool) -> tuple[Form, list[Any]] | None:
-    """A Value's form on the other side of the boundary, and its leaves' specs."""
+def _across(
+    x: Any, partition: Any, mesh: Any, whole: bool
+) -> tuple[OperandSpec, list[Any]] | None:
+    """A Value's spec on the other side of the boundary, and how to split its leaves."""
     if not is_custom(x):
         return None
-    if (specs := leaf_specs(x, spec, None if whole else mesh)) is None:
+    if (partitions := leaf_partitions(x, partition, None if whole else mesh)) is None:
         return None
     # On the way out, a leaf that the shards share could differ between devices.
-    split_axes = [axis for axis, entry in enumerate(spec) if entry is not None]
+    split_axes = [axis for axis, entry in enumerate(partition) if entry is not None]
     if whole and any(None in (axes_of(x, axis) or ()) for axis in split_axes):
         return None
-    form, shape = Form.of(x), _resized(x.shape, spec, mesh, whole)
+    spec, shape = OperandSpec.of(x), _resized(x.shape, partition, mesh, whole)
     if shape == x.shape:
-        return form, specs
+        return spec, partitions
     avals = [
         _compat.ShapedArray(_resized(a.shape, s, mesh, whole), a.dtype, a.weak_type)
-        for a, s in zip(form.avals, specs)
+        for a, s in zip(spec.avals, partitions)
     ]
-    other = reshaped_form(form, avals, shape)
-    return other and (other, specs)
+    other = reshaped_spec(spec, avals, shape)
+    return other and (other, partitions)
 
 
 def _cross(
     items: Sequence[Any],
     avals: Sequence[Any],
-    specs: Sequence[Any],
+    partitions: Sequence[Any],
     mesh: Any,
     whole: bool,
-) -> tuple[list[Any], tuple[Form, ...], tuple[Any, ...]]:
-    """The leaves to send across, the forms to rebuild, and each leaf's spec."""
-    leaves, forms, partitions = [], [], []
-    for x, aval, spec in zip(items, avals, specs):
-        if (crossing := _across(x, spec, mesh, whole)) is None:
+) -> tuple[list[Any], tuple[OperandSpec, ...], tuple[Any, ...]]:
+    """The leaves to send across, the specs to rebuild, and how to split each leaf."""
+    leaves, specs, all_partitions = [], [], []
+    for x, aval, partition in zip(items, avals, partitions):
+        if (crossing := _across(x, partition, mesh, whole)) is None:
             x = dense(x, aval)
-            crossing = Form.of(x), [spec]
+            crossing = OperandSpec.of(x), [partition]
         leaves += leaves_of([x])
-        forms.append(crossing[0])
-        partitions += crossing[1]
-    return leaves, tuple(forms), tuple(partitions)
+        specs.append(crossing[0])
+        all_partitions += crossing[1]
+    return leaves, tuple(specs), tuple(all_partitions)
 
 
 def shard_map(
@@ -73,10 +76,10 @@ def shard_map(
     **params: Any,
 ) -> tuple[Any, Any, Any]:
     mesh, check = params["mesh"], params["check_vma"]
-    leaves, inputs, specs = _cross(items, avals, in_specs, mesh, whole=False)
+    leaves, inputs, partitions = _cross(items, avals, in_specs, mesh, whole=False)
     shard_avals = [
-        _compat.shard_aval(mesh, params["newly_manual_axes"], check, spec, aval)
-        for spec, aval in zip(in_specs, avals)
+        _compat.shard_aval(mesh, params["newly_manual_axes"], check, partition, aval)
+        for partition, aval in zip(in_specs, avals)
     ]
 
     def body(*leaves: Any) -> Any:
@@ -91,20 +94,22 @@ def shard_map(
             shards = list(map(_varying_as, build(inputs, leaves), shard_avals))
             outs, out_avals = run(scope, flat, shards, shard_avals)
             tree, out_specs = returned
-            leaves_out, forms, specs = _cross(outs, out_avals, out_specs, mesh, True)
+            leaves_out, specs, partitions = _cross(
+                outs, out_avals, out_specs, mesh, True
+            )
         shards_out = tuple(zip(out_specs, out_avals))
-        flat_out = _compat.flat_tree(leaves_out).with_aux((tree, forms, shards_out))
-        return flat_out.with_aux(specs)
+        flat_out = _compat.flat_tree(leaves_out).with_aux((tree, specs, shards_out))
+        return flat_out.with_aux(partitions)
 
-    outs, (tree, forms, shards_out) = primitive.bind(
+    outs, (tree, specs, shards_out) = primitive.bind(
         *leaves,
         subfuns=(body,),
-        in_specs=specs,
+        in_specs=partitions,
         debug_info=debug_info.with_unknown_names(),
         **params,
     ).unpack_aux()
     out_avals = [a and _compat.unshard_aval(mesh, check, s, a) for s, a in shards_out]
-    return build(forms, list(outs)), out_avals, tree
+    return build(specs, list(outs)), out_avals, tree
 
 
 def _varying_as(x: Any, aval: Any) -> Any:
@@ -112,7 +117,9 @@ def _varying_as(x: Any, aval: Any) -> Any:
     if not is_custom(x):
         return x
     axes = _compat.varying_axes(aval)
-    return Form.of(x).build([_compat.vary(leaf, axes) for leaf in leaves_of([x])])
+    return OperandSpec.of(x).build(
+        [_compat.vary(leaf, axes) for leaf in leaves_of([x])]
+    )
 
 
 FUNCTION_HANDLERS.update(shard_map=shard_map)

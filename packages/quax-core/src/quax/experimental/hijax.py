@@ -13,9 +13,9 @@ import jax
 from jax.experimental.hijax import HiType, ShapedArray
 from jax.typing import ArrayLike
 
-from .._compat import Primitive, hijax, hijax_primitive_class
-from .._registry import register
-from .._value import ArrayValue
+from .._dispatch.registry import register
+from .._jax._compat import Primitive, hijax, hijax_primitive_class
+from .._values.value import ArrayValue
 
 __all__ = ["HiPrimitive", "HiValue", "MappingSpec", "register_rules"]
 

@@ -1,8 +1,18 @@
 """The rules for BCOO, by family. Importing this registers them."""
 
-from . import elementwise, functions, indexing, linalg, reductions, shape, updates
+from . import (
+    deferred,
+    elementwise,
+    functions,
+    indexing,
+    linalg,
+    reductions,
+    shape,
+    updates,
+)
 
 __all__ = [
+    "deferred",
     "elementwise",
     "functions",
     "indexing",

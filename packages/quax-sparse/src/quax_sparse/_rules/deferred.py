@@ -18,8 +18,9 @@ from jax.extend.core import Primitive
 import quax
 
 from .._arrays import masked
-from .._bcoo import unwrap, wrap
-from .._storage import Overlay, Storage
+from .._bcoo import BCOO, wrap
+from .._filled import Filled
+from .._storage import Overlay, Storage, unwrap
 from . import elementwise
 
 
@@ -125,3 +126,6 @@ def _fold(
 def _may_be_negative_zero(x: Any, fill: np.generic) -> bool:
     plain = not isinstance(x, Storage | Overlay)
     return plain and fill == 0 and jnp.issubdtype(fill.dtype, jnp.floating)
+
+
+BCOO.defer_elementwise = Filled.defer_elementwise = staticmethod(step)

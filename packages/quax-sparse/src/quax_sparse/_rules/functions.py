@@ -14,9 +14,9 @@ from jax.typing import ArrayLike
 
 import quax
 
-from .._bcoo import BCOO, unwrap, wrap
+from .._bcoo import BCOO, wrap
 from .._sharding import with_automatic_sharding
-from .._storage import Storage
+from .._storage import Storage, unwrap
 from .elementwise import gives_zero, on_union
 
 FUNCTIONS = (

@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 
 import quax
 
-from .._bcoo import BCOO, unwrap, wrap
+from .._bcoo import BCOO, wrap
 from .._sharding import with_automatic_sharding
+from .._storage import unwrap
 
 Rule = Callable[..., Any]
 

@@ -1,0 +1,51 @@
+"""When the trace offers a step to `Value.defer_elementwise`."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._constants.facts import is_constant, known
+from .._constants.lazy import is_custom
+from .._errors import source_line
+from .._jax import _compat, primitives
+from .._values.deferred import is_deferred
+from .._values.value import Value, is_value
+from .._values.watch import Origin
+
+
+def shared_hook(items: Sequence[Any]) -> Callable[..., Any] | None:
+    """The `defer_elementwise` that all the Values among these override, if any."""
+    hooks = {type(x).defer_elementwise for x in items if is_custom(x)}
+    return (
+        hooks.pop()
+        if len(hooks) == 1 and Value.defer_elementwise not in hooks
+        else None
+    )
+
+
+def is_spliced(items: Sequence[Any], params: dict[str, Any]) -> bool:
+    """Whether to run a jit's steps in its caller, so that they can be deferred."""
+    return (
+        shared_hook(items) is not None
+        and _compat.leaves_placement_alone(params)
+        and primitives.is_elementwise_program(params["jaxpr"].jaxpr, picking=True)
+    )
+
+
+def stays_deferred(items: Sequence[Any]) -> bool:
+    """Whether deferral may reach into and out of a `custom_jvp` of these operands.
+
+    With a plain variable among them, its rule might give a tangent of any structure.
+    """
+    plain = (x for x in items if not is_value(x))
+    return shared_hook(items) is not None and all(is_constant(known(x)) for x in plain)
+
+
+def with_origin(out: Any, name: str, items: Sequence[Any]) -> Any:
+    """A hook's result; if deferred, it knows which operation began the chain."""
+    if not is_deferred(out):
+        return out
+    origins = (x._origin for x in items if is_deferred(x))
+    if (origin := next(filter(None, origins), None)) is None:
+        origin = Origin(type(next(filter(is_custom, items))), name, source_line())
+    return dataclasses.replace(out, _origin=origin)

@@ -1,0 +1,195 @@
+"""The rules that users register, and the choice among them."""
+
+import abc
+import contextlib
+import threading
+import types
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+import plum
+
+from .._jax import _compat
+from .._values.value import Value
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+_lock = threading.RLock()
+_MISSING = object()
+
+
+class Rules:
+    """The rules for one primitive or one library function."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._added: list[tuple[Callable[..., Any], int]] = []
+        self._tables: dict[bool, tuple[Any, bool]] = {}
+        self._chosen: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
+
+    def add(self, rule: Callable[..., Any], precedence: int) -> None:
+        """Add a rule. Its annotations are read at first use, so may be forward ones."""
+        global _generation
+        with _lock:
+            self._added.append((rule, precedence))
+            self._tables, self._chosen = {}, {}
+            _generation += 1
+
+    def choose(self, operands: Sequence[Any], plain: bool) -> Callable[..., Any] | None:
+        """The most specific rule that matches; `plain` if no operand is a Value."""
+        key = tuple(map(type, operands))
+        if (rule := self._chosen.get(key, _MISSING)) is not _MISSING:
+            return rule  # pyright: ignore[reportReturnType]
+        with _lock:
+            if plain not in self._tables:
+                self._tables[plain] = self._table(plain)
+            function, by_type = self._tables[plain]
+            rule = function and self._resolve(function, tuple(operands))
+            if by_type:
+                self._chosen[key] = rule
+            return rule
+
+    def _resolve(self, function: Any, operands: tuple[Any, ...]) -> Any:
+        try:
+            return function.resolve_method(operands)[0]
+        except plum.NotFoundLookupError:
+            return None
+        except plum.AmbiguousLookupError as error:
+            error.add_note(
+                f"Two rules for `{self._name}` are ambiguous: both match, and neither "
+                "is more specific. Register a rule for exactly these types, or give "
+                "one of them a higher `precedence`."
+            )
+            raise
+
+    def _table(self, plain: bool) -> tuple[Any, bool]:
+        """A plum function of the rules, and whether types alone decide among them."""
+
+        def rules() -> None: ...
+
+        rules.__name__ = rules.__qualname__ = self._name
+        function, annotations = None, []
+        for rule, precedence in self._added:
+            signature = _signature(rule, precedence)
+            varargs = [signature.varargs] if signature.has_varargs else []
+            mentioned = list(_alternatives(*signature.types, *varargs))
+            # `*xs: Mine | ArrayLike` must not capture every plain operation.
+            if plain and any(map(_is_value_type, mentioned)):
+                continue
+            function = function or plum.Function(rules)
+            function.register(rule, signature, precedence=None)
+            annotations += mentioned
+        return function, all(map(_is_decided_by_type, annotations))
+
+
+def _signature(rule: Callable[..., Any], precedence: int) -> plum.Signature:
+    """The types of a rule's positional arguments."""
+    # Plum reports any annotation that cannot be resolved.
+    with contextlib.suppress(AttributeError, NameError, TypeError):
+        rule.__annotations__.update(typing.get_type_hints(rule, include_extras=True))
+    given = plum.Signature.from_callable(rule)
+
+    def respelled(annotation: Any) -> Any:
+        # Beartype, under plum, caches `A | B` by its text, and so would mistake a
+        # redefined class for the old one. It does not do that to a `Union`.
+        return typing.Union[tuple(_alternatives(annotation))]  # noqa: UP007
+
+    varargs = {"varargs": respelled(given.varargs)} if given.has_varargs else {}
+    return plum.Signature(
+        *map(respelled, given.types), **varargs, precedence=precedence
+    )
+
+
+def _alternatives(*annotations: Any) -> Iterator[Any]:
+    """The annotations, with unions taken apart."""
+    for annotation in annotations:
+        if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+            yield from _alternatives(*typing.get_args(annotation))
+        elif type(annotation).__name__ == "TypeAliasType":
+            yield from _alternatives(annotation.__value__)
+        else:
+            yield annotation
+
+
+def _is_value_type(annotation: Any) -> bool:
+    annotation = typing.get_origin(annotation) or annotation
+    return isinstance(annotation, type) and Value in annotation.__mro__
+
+
+def _is_decided_by_type(annotation: Any) -> bool:
+    if annotation is jax.Array or annotation is Any:
+        return True
+    check = type(annotation).__instancecheck__ if isinstance(annotation, type) else None
+    ordinary = (type.__instancecheck__, abc.ABCMeta.__instancecheck__)
+    return check in ordinary or bool(plum.is_faithful(annotation))
+
+
+PRIMITIVE_RULES: dict[_compat.Primitive, Rules] = {}
+FUNCTION_RULES: dict[str, Rules] = {}
+_generation = 0
+
+
+def generation() -> int:
+    """A number that changes with every new rule, for the keys of caches."""
+    return _generation
+
+
+def register(
+    primitive: _compat.Primitive, *, precedence: int = 0
+) -> Callable[[Rule], Rule]:
+    """Add a rule for a primitive, chosen by its positional arguments' annotations.
+
+    The rule takes the operands, each a Value or a plain array, and the primitive's
+    parameters as keywords. It returns what the primitive would, as Values or
+    arrays, or `NotImplemented` to go on as if it had not matched. A rule that
+    names a Value type applies only when some operand is a Value.
+
+    Args:
+        primitive: For example `jax.lax.add_p`.
+        precedence: Among matching rules of which none is the most specific, the
+            highest wins.
+    """
+    if not isinstance(primitive, _compat.Primitive):
+        raise TypeError(
+            f"`register` takes a JAX primitive such as `jax.lax.add_p`, not "
+            f"{primitive!r}. For a library function, use `register_function`."
+        )
+    return _adder(PRIMITIVE_RULES, primitive, primitive.name, precedence)
+
+
+def register_function(
+    function: Callable[..., Any], *, precedence: int = 0
+) -> Callable[[Rule], Rule]:
+    """Add a rule for a whole jitted function, where its primitives would mislead.
+
+    The rule is chosen as in `register`. It takes the function's array operands
+    and the keyword `call`, a `quax.FunctionCall`, and returns a list of results or
+    `NotImplemented`. It should convert the operands, run `call` and label what
+    comes back. It must not call the function again, since `call` may be a batched
+    form of it. Differentiated forms do not match, and a function that JAX inlines
+    cannot be seen inside a jit or a loop.
+
+    Args:
+        function: A function under `jax.jit`, such as `jax.numpy.hypot`, or one
+            of JAX's that hands its work to one, such as `jax.numpy.interp`.
+        precedence: As in `register`.
+    """
+    if (jitted := _compat.jitted_part(function)) is None:
+        raise TypeError(
+            f"{function!r} is not a `jax.jit` function, so Quax never sees it called. "
+            "Register rules for the jitted function or the primitives that it uses."
+        )
+    source = _compat.function_source(jitted)
+    return _adder(FUNCTION_RULES, source, source.split()[0], precedence)
+
+
+def _adder(
+    table: dict[Any, Rules], key: Any, name: str, precedence: int
+) -> Callable[[Rule], Rule]:
+    def add(rule: Rule) -> Rule:
+        table.setdefault(key, Rules(name)).add(rule, precedence)
+        return rule
+
+    return add

@@ -1,0 +1,1 @@
+"""`explain` and `strict`: seeing where a program falls back to dense arrays."""

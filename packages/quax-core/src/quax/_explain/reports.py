@@ -1,0 +1,94 @@
+"""Seeing where a program falls back to dense arrays."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+
+from .._jax import _compat
+from .._quaxify import call
+from .._state import WATCHING, Watch, setting
+from .._values.watch import Materialisation, mark_p
+from .gradients import observing
+
+_STRICT = Watch(True, observing)
+
+
+class Explanation(tuple[Materialisation, ...]):
+    """What `quax.explain` found: a tuple of `quax.Materialisation` that prints well."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self)) or "Nothing is materialised."
+
+
+def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
+    """List each place where `fn` would materialise a Value, without running it.
+
+    `fn` may be quaxified already or not. If it calls `quaxify` itself, as in
+    `jax.grad(quaxify(f))`, it is traced as it stands; otherwise it is traced under
+    `quaxify`. The list includes any dense gradient of a sparse or factored Value.
+
+    Examples:
+        >>> import jax.numpy as jnp, quax
+        >>> from quax.examples.zero import Zero
+        >>> (entry,) = quax.explain(jnp.cos)(Zero((2, 3), jnp.float32))
+        >>> entry.type.__name__, entry.primitive, entry.bytes
+        ('Zero', 'cos', 24)
+    """
+
+    @functools.wraps(fn)
+    def explained(*args: Any, **kwargs: Any) -> Explanation:
+        arrays, rest = eqx.partition((fn, args, kwargs), _is_traced)
+
+        def trace(apply: Callable[..., Any]) -> Explanation:
+            def run(arrays: Any) -> None:
+                apply(*eqx.combine(arrays, rest))
+
+            with setting(WATCHING, watch):
+                return Explanation(_entries(jax.make_jaxpr(run)(arrays).jaxpr))
+
+        # A new Watch is a new key in each of JAX's caches, so all is traced afresh.
+        watch, as_it_stands = Watch(False, observing), None
+        try:
+            as_it_stands = trace(lambda fn, args, kwargs: fn(*args, **kwargs))
+        except Exception:
+            if watch.saw_quaxify:
+                raise
+        if as_it_stands is not None and watch.saw_quaxify:
+            return as_it_stands
+        try:
+            return trace(call)
+        except Exception:
+            if as_it_stands is None:
+                raise
+            return as_it_stands  # It uses the Values' own attributes and methods.
+
+    return explained
+
+
+def _is_traced(x: Any) -> bool:
+    return eqx.is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
+
+
+def _entries(jaxpr: Any) -> Iterator[Materialisation]:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is mark_p:
+            yield eqn.params["entry"]
+        for inner in _compat.jaxprs_in_params(eqn.params):
+            yield from _entries(inner)
+
+
+@contextlib.contextmanager
+def strict() -> Iterator[None]:
+    """Make any materialisation in this block raise `quax.MaterialisationError`.
+
+    So does a dense gradient of a sparse or factored Value. Jitted functions are
+    traced again here, so an earlier compilation hides nothing.
+    """
+    with setting(WATCHING, _STRICT):
+        yield

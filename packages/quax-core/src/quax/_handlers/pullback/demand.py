@@ -1,0 +1,124 @@
+"""Finding, from a jaxpr's results backwards, the products that feed a cotangent."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..._jax import _compat
+from ..._subprograms.specs import split
+from .pulled import SUMS, Need, product_p
+
+WHOLE = "whole"
+Demand = Need | str | None
+"""What the users of a variable need of it. `None` if it has no users."""
+
+_SAME = ("copy", "name", "nonbatchable", "nondifferentiable_backward", *SUMS)
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
+
+
+def rewrite(jaxpr: Any, demands: Sequence[Demand]) -> tuple[Any, list[Demand]]:
+    """The jaxpr with those products replaced, and the demands on its inputs.
+
+    It is the same object if there is none.
+    """
+    inner, table = getattr(jaxpr, "jaxpr", jaxpr), {}
+
+    def note(variables: Sequence[Any], demands: Sequence[Demand]) -> None:
+        for var, demand in zip(variables, demands, strict=True):
+            table[id(var)] = _both(table.get(id(var)), demand)
+
+    note(inner.outvars, demands)
+    eqns = []
+    for eqn in reversed(inner.eqns):
+        new, on_operands = _visit(eqn, [table.get(id(var)) for var in eqn.outvars])
+        note(eqn.invars, on_operands)
+        eqns.append(new)
+    eqns.reverse()
+    if any(new is not old for new, old in zip(eqns, inner.eqns)):
+        jaxpr = _compat.with_equations(jaxpr, eqns)
+    return jaxpr, [table.get(id(var)) for var in inner.invars]
+
+
+def _both(a: Demand, b: Demand) -> Demand:
+    return a or b if a is None or b is None or a == b else WHOLE
+
+
+def _visit(eqn: Any, demands: list[Demand]) -> tuple[Any, Sequence[Demand]]:
+    name, params, whole = eqn.primitive.name, eqn.params, [WHOLE] * len(eqn.invars)
+    if not any(isinstance(demand, Need) for demand in demands):
+        return eqn, whole
+    if name in _CALLS:
+        jaxpr, on_operands = rewrite(params[_CALLS[name]], demands)
+        return _with(eqn, **{_CALLS[name]: jaxpr}), on_operands
+    if name in _CONTROL:
+        return _CONTROL[name](eqn, demands)
+    if eqn.primitive.multiple_results:
+        return eqn, whole
+
+    (need,), aval = demands, eqn.outvars[0].aval
+    assert isinstance(need, Need)
+    avals = [var.aval for var in eqn.invars]
+    if name == "select_if_vmap":
+        return eqn, [WHOLE, need, need]
+    if any(getattr(operand, "dtype", None) != aval.dtype for operand in avals):
+        return eqn, whole
+    if name == "dot_general":
+        new = {"need": need, "aval": aval, "params": tuple(params.items())}
+        return eqn.replace(primitive=product_p, params=new), whole
+    if name == "transpose":
+        return eqn, [need.before_transpose(params["permutation"])]
+    full = [operand.shape == aval.shape for operand in avals]
+    scales = name in ("mul", "div") and full == [True, False] and not avals[1].ndim
+    scaled = name == "mul" and full == [False, True] and not avals[0].ndim
+    # A complex factor need not commute with the way to the leaves, which may be real.
+    scalar = (scales or scaled) and aval.dtype.kind != "c"
+    if scalar or (name in (*_SAME, "convert_element_type") and all(full)):
+        return eqn, [need if flag else WHOLE for flag in full]
+    return eqn, whole
+
+
+def _with(eqn: Any, **changes: Any) -> Any:
+    if all(eqn.params[name] == value for name, value in changes.items()):
+        return eqn
+    return eqn.replace(params={**eqn.params, **changes})
+
+
+def _cond(eqn: Any, demands: list[Demand]) -> tuple[Any, list[Demand]]:
+    branches, on_operands = [], [None] * (len(eqn.invars) - 1)
+    for branch in eqn.params["branches"]:
+        branch, on_inputs = rewrite(branch, demands)
+        branches.append(branch)
+        on_operands = list(map(_both, on_operands, on_inputs))
+    return _with(eqn, branches=tuple(branches)), [WHOLE, *on_operands]
+
+
+def _loop(
+    body: Any, consts: int, carried: list[Demand], stacked: int
+) -> tuple[Any, list[Demand]]:
+    """Rewrite a body once the demands on its carries have stopped changing."""
+    while True:
+        new, on_inputs = rewrite(body, [*carried, *[WHOLE] * stacked])
+        on_consts, on_carries, on_slices = split(on_inputs, consts, len(carried))
+        if carried == (carried := list(map(_both, carried, on_carries))):
+            return new, [*on_consts, *carried, *[WHOLE] * len(on_slices)]
+
+
+def _while(eqn: Any, demands: list[Demand]) -> tuple[Any, list[Demand]]:
+    params, test = eqn.params, eqn.params["cond_jaxpr"]
+    if test.out_avals[0].ndim:  # Under `vmap`, the loop selects along leading axes.
+        return eqn, [WHOLE] * len(eqn.invars)
+    read = {id(var) for step in test.jaxpr.eqns for var in step.invars}
+    on_test = [WHOLE if id(var) in read else None for var in test.jaxpr.invars]
+    on_consts, on_carries = split(on_test, params["cond_nconsts"])
+    carried = list(map(_both, demands, on_carries))
+    body, on_operands = _loop(params["body_jaxpr"], params["body_nconsts"], carried, 0)
+    return _with(eqn, body_jaxpr=body), [*on_consts, *on_operands]
+
+
+def _scan(eqn: Any, demands: list[Demand]) -> tuple[Any, list[Demand]]:
+    consts, carries = _compat.scan_counts(eqn.params)
+    stacked = len(demands) - carries
+    body, on_operands = _loop(eqn.params["jaxpr"], consts, demands[:carries], stacked)
+    return _with(eqn, jaxpr=body), on_operands
+
+
+_CONTROL = {"cond": _cond, "while": _while, "scan": _scan}

@@ -1,0 +1,144 @@
+"""A cotangent that is held as the cotangents of its primal's leaves."""
+
+import dataclasses
+import functools
+import string
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from ..._constants.lazy import allocated, is_custom
+from ..._dispatch.operation import Operation, handles
+from ..._jax import _compat
+from ..._quaxify import call
+from ..._subprograms.specs import OperandSpec
+from ..._subprograms.tangents import from_tangent, is_inexact, is_zero_item
+from ..._values.leaves import leaves_of
+from ..._values.value import ArrayValue, is_value
+
+
+@dataclasses.dataclass(eq=False)
+class Target:
+    """A primal, for as long as its backward rule runs. Caches may hold this longer."""
+
+    value: Any
+
+
+class Need(NamedTuple):
+    """An array is needed only as a term of a target's cotangent.
+
+    Attributes:
+        axes: For each of the array's axes, the target's.
+    """
+
+    target: Target
+    axes: tuple[int, ...]
+
+    def before_transpose(self, permutation: Sequence[int]) -> "Need":
+        """The need for the operand of a transpose, given this one for its result."""
+        pairs = sorted(zip(permutation, self.axes))
+        return Need(self.target, tuple(axis for _, axis in pairs))
+
+
+class Pulled(ArrayValue):
+    """A term of a cotangent: one array for each inexact leaf of the target."""
+
+    parts: list[jax.Array]
+    need: Need = eqx.field(static=True)
+
+    def aval(self) -> _compat.ShapedArray:
+        value = self.need.target.value
+        shape = tuple(value.shape[axis] for axis in self.need.axes)
+        return _compat.ShapedArray(shape, value.dtype)
+
+    def materialise(self) -> Any:
+        raise TypeError("A cotangent that was pulled back to leaves has no dense form.")
+
+    def join(self, other: Any) -> tuple[Any, Any]:
+        return self, _pull(other, self.need)
+
+    @staticmethod
+    def default(
+        primitive: _compat.Primitive, values: Sequence[Any], params: dict[str, Any]
+    ) -> Any:
+        need = next(x.need for x in values if isinstance(x, Pulled))
+        if primitive.name == "transpose":
+            axes = tuple(need.axes[axis] for axis in params["permutation"])
+            return Pulled(values[0].parts, Need(need.target, axes))
+        if primitive.name in ("mul", "div"):
+            x, scale = values if isinstance(values[0], Pulled) else values[::-1]
+            apply = jnp.multiply if primitive.name == "mul" else jnp.divide
+            return Pulled([apply(p, scale).astype(p.dtype) for p in x.parts], need)
+        if primitive.name in SUMS:
+            parts = zip(*(_pull(x, need).parts for x in values))
+            return Pulled([SUMS[primitive.name](*same) for same in parts], need)
+        return NotImplemented
+
+
+SUMS = {"add": jnp.add, "add_any": jnp.add, "sub": jnp.subtract, "neg": jnp.negative}
+
+
+def _pull(x: Any, need: Need) -> Pulled:
+    """Any array or Value as a term."""
+    if isinstance(x, Pulled):
+        if x.need != need:
+            raise TypeError("Terms of different cotangents cannot meet.")
+        return x
+    value = need.target.value
+    if not is_zero_item(x):
+        order = sorted(range(len(need.axes)), key=need.axes.__getitem__)
+        x = call(lambda x: jnp.transpose(x, order), (x,), {})
+    pairs = zip(leaves_of([value]), from_tangent(value, x, cotangent=True))
+    parts = [
+        jnp.zeros_like(leaf) if part is None else part
+        for leaf, part in pairs
+        if is_inexact(_compat.typeof(leaf))
+    ]
+    return Pulled(parts, need)
+
+
+# Takes the place of a `dot_general` whose result has a `Need`.
+product_p = _compat.Primitive("quax_pulled_product")
+product_p.def_abstract_eval(lambda *_, aval, **__: aval)
+
+
+@handles(product_p, always=True)
+def _pulled_product(op: Operation) -> list[Any]:
+    """Pull back `x · y` as the gradient of its inner product with the target."""
+    x, y = map(allocated, op.items)
+    need, params = op.params["need"], dict(op.params["params"])
+    if is_custom(x) or is_custom(y):
+        dot = functools.partial(jax.lax.dot_general_p.bind, **params)
+        return [call(dot, (x, y), {})]
+    value = need.target.value
+    spec, leaves = OperandSpec.of(value).knowing(None), leaves_of([value])
+    inexact, fixed = eqx.partition(leaves, [is_inexact(aval) for aval in spec.avals])
+    formula = _formula(x.ndim, y.ndim, params["dimension_numbers"], need.axes)
+
+    def paired(value: Any) -> Any:
+        product = jnp.einsum(formula, value, y, precision=params["precision"])
+        return jnp.sum(x * product)
+
+    def of_leaves(inexact: Any) -> Any:
+        total = call(paired, (spec.build(eqx.combine(inexact, fixed)),), {})
+        if is_value(total):
+            raise TypeError(f"A {type(total).__name__} has no plain gradient.")
+        return total
+
+    total, pullback = jax.vjp(of_leaves, inexact)
+    return [Pulled(jax.tree.leaves(pullback(jnp.ones_like(total))), need)]
+
+
+def _formula(x_ndim: int, y_ndim: int, dimensions: Any, axes: Sequence[int]) -> str:
+    """The einsum of the target and `y` that has the axes of `x`."""
+    (x_sum, y_sum), (x_batch, y_batch) = dimensions
+    letters = iter(string.ascii_letters)
+    x, y = ([next(letters) for _ in range(ndim)] for ndim in (x_ndim, y_ndim))
+    for i, j in zip((*x_sum, *x_batch), (*y_sum, *y_batch)):
+        y[j] = x[i]
+    product = [x[i] for i in x_batch] + [c for c in x + y if (c in x) != (c in y)]
+    target = [letter for _, letter in sorted(zip(axes, product))]
+    return f"{''.join(target)},{''.join(y)}->{''.join(x)}"

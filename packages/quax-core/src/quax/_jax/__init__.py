@@ -1,0 +1,1 @@
+"""What Quax assumes of JAX and Equinox: private names, versions and primitives."""

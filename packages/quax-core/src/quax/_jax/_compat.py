@@ -1,0 +1,278 @@
+"""Every private JAX import, and every difference between JAX versions."""
+
+# pyright: reportPrivateImportUsage=false
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+from equinox.internal import _primitive as equinox_primitive
+from jax._src import (
+    ad_util,
+    api,
+    api_util,
+    config,
+    core,
+    shard_map,
+    sharding_impls,
+    source_info_util,
+)
+from jax._src import linear_util as lu
+from jax._src.interpreters import partial_eval as pe
+
+AbstractValue = core.AbstractValue
+Primitive = core.Primitive
+ShapedArray = core.ShapedArray
+SymbolicZero = ad_util.SymbolicZero
+Trace = core.Trace
+Tracer = core.Tracer
+UNSPECIFIED = sharding_impls.UNSPECIFIED
+Zero = ad_util.Zero
+
+# From 0.11 on a `Jaxpr` is its own `ClosedJaxpr`: `.jaxpr` and `.consts` work on both.
+ClosedJaxpr = Any
+
+cached_abstract_eval = pe._cached_abstract_eval
+constant_folding = config.eager_constant_folding
+eval_trace = core.eval_trace
+function_source = api_util.fun_sourceinfo
+is_user_file = source_info_util.is_user_filename
+jaxprs_in_params = core.jaxprs_in_params
+shard_aval = shard_map.shard_aval
+unshard_aval = shard_map.unshard_aval
+sliced_aval = core.mapped_leading_aval
+stacked_aval = core.unmapped_leading_aval
+move_to_front = pe.move_binders_to_front
+set_current_trace = core.set_current_trace
+trace_context = config.trace_context
+trace_state = core.trace_ctx
+typeof = core.typeof
+valid_jaxtype = core.valid_jaxtype
+zeros_like_aval = ad_util.zeros_like_aval
+
+_VERSION = jax.__version_info__[:2]
+_INLINE = api.Inline.JAX_EARLY if hasattr(api, "Inline") else True
+
+
+@functools.cache
+def _primitives() -> dict[str, Primitive]:
+    modules = [m for n, m in list(sys.modules.items()) if n.startswith("jax._src.")]
+    return {
+        item.name: item
+        for module in modules
+        for item in list(vars(module).values())
+        if issubclass(type(item), Primitive)
+    }
+
+
+def primitive(name: str) -> Primitive | None:
+    """Return JAX's primitive of this name, or `None` if this version has none.
+
+    JAX exports only some of its primitives, and the set changes between releases.
+
+    Examples:
+        >>> import jax, quax
+        >>> quax.primitive("add") is jax.lax.add_p
+        True
+    """
+    return _primitives().get(name)
+
+
+def user_context(default: Any) -> Any:
+    """A thread-local in every JAX cache key, with `swap_local` and `set_local`."""
+    return jax.make_user_context(default)._obj
+
+
+def closed(jaxpr: Any, consts: Sequence[Any] = ()) -> ClosedJaxpr:
+    """Attach constants to a jaxpr that takes them as its first inputs."""
+    return jax.extend.core.ClosedJaxpr(jaxpr, list(consts))
+
+
+def as_closed(jaxpr: Any) -> ClosedJaxpr:
+    """The jaxpr in a primitive's parameter, whether or not that was closed."""
+    return jaxpr if hasattr(jaxpr, "consts") else pe.close_jaxpr(jaxpr)
+
+
+def evaluate(jaxpr: ClosedJaxpr, *args: Any, inline: bool = False) -> list[Any]:
+    """Bind a jaxpr's equations in turn; inlined, they take the caller's source line."""
+    return core.eval_jaxpr(
+        jaxpr.jaxpr, jaxpr.consts, *args, propagate_source_info=not inline
+    )
+
+
+def stage(
+    fn: Callable[..., Sequence[Any]],
+    avals: Sequence[AbstractValue],
+    debug_info: Any = None,
+) -> tuple[Any, list[Any]]:
+    """Trace a function of flat arguments, giving an open jaxpr and its constants."""
+    if debug_info is None:
+        debug_info = core.DebugInfo("quax", "<quax>", None, None)
+    wrapped = lu.wrap_init(lambda *args: list(fn(*args)), debug_info=debug_info)
+    with constant_folding(False):
+        jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped, list(avals))
+    return jaxpr, list(consts)
+
+
+def hoist_constants(jaxpr: Any) -> ClosedJaxpr:
+    """An open jaxpr from `stage`, taking its constants as its first inputs."""
+    return pe.close_jaxpr(pe.convert_constvars_jaxpr(jaxpr))
+
+
+def prefix(jaxpr: ClosedJaxpr, count: int, outvars: Sequence[Any]) -> ClosedJaxpr:
+    """A jaxpr's first `count` equations, returning these variables."""
+    debug_info = jaxpr.jaxpr.debug_info.with_unknown_names()
+    eqns = jaxpr.jaxpr.eqns[:count]
+    return closed(
+        jaxpr.jaxpr.replace(eqns=eqns, outvars=outvars, debug_info=debug_info)
+    )
+
+
+def with_equations(jaxpr: Any, eqns: Sequence[Any]) -> Any:
+    """A jaxpr, closed or not, with other equations for the same variables."""
+    if getattr(jaxpr, "jaxpr", jaxpr) is jaxpr:
+        return jaxpr.replace(eqns=list(eqns))
+    return closed(jaxpr.jaxpr.replace(eqns=list(eqns)), jaxpr.consts)
+
+
+def is_inlined(params: dict[str, Any]) -> bool:
+    """Whether JAX would splice this `jit` into its caller."""
+    return params["inline"] is _INLINE and leaves_placement_alone(params)
+
+
+def leaves_placement_alone(params: dict[str, Any]) -> bool:
+    """Whether a `jit` asks for no sharding and no layout."""
+    shardings = params["in_shardings"] + params["out_shardings"]
+    if shardings.count(UNSPECIFIED) != len(shardings):
+        return False
+    return not any(params["in_layouts"] + params["out_layouts"])
+
+
+def jitted_part(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    """A jitted function itself, or the private one that a JAX function wraps."""
+    function = getattr(function, "_func", function)  # What a `jnp.ufunc` calls.
+    if hasattr(function, "lower"):
+        return function
+    function = inspect.unwrap(function)
+    names = getattr(function, "__globals__", {})
+    if not names.get("__name__", "").startswith("jax._src."):
+        return None
+    return names.get(f"_{function.__name__}")
+
+
+def binds_plainly(candidate: Primitive) -> bool:
+    """Whether binding this primitive just asks `process_primitive` for one result."""
+    overrides = {"bind", "bind_with_trace", "get_bind_params"}
+    simple = type(candidate) is Primitive and overrides.isdisjoint(vars(candidate))
+    return simple and not candidate.multiple_results
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" not in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def scan_params(
+    params: dict[str, Any], jaxpr: ClosedJaxpr, num_consts: int, num_carry: int
+) -> dict[str, Any]:
+    """A scan's parameters, for a new body."""
+    if "ft_in" not in params:
+        return dict(params, jaxpr=jaxpr, num_consts=num_consts, num_carry=num_carry)
+    flat = sys.modules["jax._src.flattree"]
+    num_xs = len(jaxpr.in_avals) - num_consts - num_carry
+    num_ys = len(jaxpr.out_avals) - num_carry
+    ft_in = flat.pack(tuple(map(flat.nones, (num_consts, num_carry, num_xs))))
+    ft_out = flat.pack(tuple(map(flat.nones, (num_carry, num_ys))))
+    return dict(params, jaxpr=jaxpr, ft_in=ft_in, ft_out=ft_out)
+
+
+def flat_tree(leaves: Sequence[Any]) -> Any:
+    """A list as the container that `shard_map`'s body returns."""
+    if _VERSION < (0, 11):
+        return sys.modules["jax._src.tree_util"].FlatTree.flatten(list(leaves))
+    return sys.modules["jax._src.flattree"].flatten(list(leaves))
+
+
+def varying_axes(aval: AbstractValue) -> frozenset[Any]:
+    """The mesh axes over which a value inside `shard_map` differs between devices."""
+    return getattr(getattr(aval, "mat", None), "varying", frozenset())
+
+
+def vary(x: Any, axes: Iterable[Any]) -> Any:
+    """Mark `x` as varying over those of these mesh axes that it does not yet."""
+    return core.pvary(x, tuple(set(axes) - varying_axes(typeof(x))))
+
+
+def call_afresh(fn: lu.WrappedFun) -> Callable[..., Any]:
+    """A derivative rule that may run again: JAX's wrappers fill write-once stores."""
+
+    def call(*args: Any) -> Any:
+        for store in fn.stores:
+            if store:
+                store.reset()
+        return fn.call_wrapped(*args)
+
+    return call
+
+
+_HAS_BACKWARD_LOGS = hasattr(jax.custom_vjp, "defvjp_with_logs")
+
+
+def call_backward(bwd: lu.WrappedFun, *args: Any) -> tuple[Sequence[Any], Any]:
+    """Run the backward rule of a `custom_vjp`, giving its cotangents and its logs."""
+    result = bwd.call_wrapped(*args)
+    return result if _HAS_BACKWARD_LOGS else (result, None)
+
+
+def define_vjp(fn: Any, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
+    """`fn.defvjp` with symbolic zeros, for a `bwd` that also returns logs."""
+    if _HAS_BACKWARD_LOGS:
+        fn.defvjp_with_logs(fwd, bwd, symbolic_zeros=True)
+    else:
+        fn.defvjp(fwd, lambda *args: bwd(*args)[0], symbolic_zeros=True)
+
+
+def frames() -> Iterator[Any]:
+    """The frames outside JAX that led to the current operation, innermost first."""
+    return source_info_util.user_frames(source_info_util.current().traceback)
+
+
+def is_transposing() -> bool:
+    """Whether the current operation was made by a backward pass."""
+    return any(
+        isinstance(entry, source_info_util.Transform) and entry.name == "transpose"
+        for entry in source_info_util.current_name_stack().stack
+    )
+
+
+def python_implementation(candidate: Primitive) -> Callable[..., Any] | None:
+    """The JAX function that an Equinox-style primitive, like lineax's, lowers to."""
+    if candidate is equinox_primitive._vprim_p:
+        return candidate.impl
+    return equinox_primitive._vprim_impl_registry.get(candidate)
+
+
+def hijax() -> Any:
+    """JAX's hijax module, imported on first use."""
+    return importlib.import_module("jax._src.hijax")
+
+
+def hijax_primitive_class() -> Any:
+    """The base class of hijax primitives."""
+    return getattr(hijax(), "HiPrim", None) or hijax().VJPHiPrimitive
+
+
+def hijax_derivatives(prim: Any) -> tuple[bool, bool]:
+    """Whether a hijax primitive has a JVP, and a VJP that is not derived from it."""
+    kind, base = type(prim), hijax_primitive_class()
+    has_jvp = kind.jvp is not base.jvp
+    derived = kind.vjp_fwd.__name__ in ("_vjp_fwd_from_jvp", "_vjp_fwd_from_lin")
+    return has_jvp, kind.vjp_fwd is not base.vjp_fwd and not (has_jvp and derived)

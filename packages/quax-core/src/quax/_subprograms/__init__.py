@@ -1,0 +1,1 @@
+"""Carrying Values into jaxprs that take only arrays, and out again."""

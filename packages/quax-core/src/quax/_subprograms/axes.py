@@ -1,0 +1,149 @@
+"""Slicing, stacking and sharding a Value by way of its leaves."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from .._constants.facts import known, remember
+from .._jax import _compat
+from .._values.leaves import leaves_of
+from .._values.value import ArrayValue, Value, is_static, materialise
+from .cache import LRUCache
+from .retrace import trace
+from .specs import OperandSpec
+
+_reshaped = LRUCache(256)
+
+
+def axes_of(value: Value, axis: int) -> list[int | None] | None:
+    """The axis of each traceable leaf that runs along `axis`; `None` if unknown."""
+    axes = type(value).leaf_axes(value, axis)
+    if axes is NotImplemented:
+        return None
+    leaves = jax.tree.leaves(value)
+    name = f"{type(value).__name__}.leaf_axes({axis})"
+    if len(axes) != len(leaves):
+        raise TypeError(
+            f"{name} must give one entry for each of the {len(leaves)} leaves, but "
+            f"gave {axes}."
+        )
+    return [a for a, leaf in zip(axes, leaves) if not is_static(leaf)]
+
+
+def with_shape(value: Value, shape: Sequence[int]) -> Value | None:
+    """A Value whose leaves were reshaped, mended; `None` if it cannot be."""
+    mended = type(value).with_shape(value, tuple(shape))
+    if not isinstance(mended, ArrayValue) or mended.shape != tuple(shape):
+        return None
+    return remember(mended, known(value))
+
+
+def reshaped_spec(
+    spec: OperandSpec, avals: Sequence[Any], shape: Sequence[int]
+) -> OperandSpec | None:
+    """The spec of a Value once its leaves have these types; `None` if it has none."""
+    stale = dataclasses.replace(spec, avals=tuple(avals))
+
+    def mend(value: Value) -> list[Value]:
+        mended = with_shape(value, shape)
+        return [] if mended is None else [mended]
+
+    key = (stale, tuple(shape))
+    outputs = _reshaped.get(key, lambda: trace(mend, [stale]).outputs)
+    return outputs[0] if outputs and outputs[0].avals == stale.avals else None
+
+
+def stacked_spec(spec: OperandSpec, length: int) -> OperandSpec | None:
+    """The spec of `length` Values stacked leaf by leaf; `None` if that is unsound."""
+
+    def attempt(value: Value, stale: Value) -> list[Value]:
+        if not isinstance(value, ArrayValue) or not _may_stack(value):
+            return []
+        stacked = with_shape(stale, (length, *value.shape))
+        if stacked is None or axes_of(stacked, 0) != [0] * len(spec.avals):
+            return []
+        return [stacked]
+
+    def make() -> tuple[OperandSpec, ...]:
+        avals = tuple(_compat.stacked_aval(length, aval) for aval in spec.avals)
+        return trace(attempt, [spec, dataclasses.replace(spec, avals=avals)]).outputs
+
+    outputs = _reshaped.get((spec, length), make)
+    return outputs[0] if outputs else None
+
+
+def stack(
+    spec: OperandSpec, leaves: Sequence[Any], batched: Sequence[bool], size: int
+) -> Any:
+    """One array or Value from leaves of which some have a leading batch axis."""
+    if spec.tree is None:
+        return leaves[0]
+    if (stacked := stacked_spec(spec, size)) is None:
+        axes = [0 if flag else None for flag in batched]
+        return jax.vmap(lambda xs: materialise(spec.build(xs)), (axes,))(list(leaves))
+    full = [
+        x if flag else jax.lax.broadcast(x, (size,)) for x, flag in zip(leaves, batched)
+    ]
+    return stacked.build(full)
+
+
+def _may_stack(value: Value) -> bool:
+    """Without a hook of its own, a type's `aval` may fail on stacked leaves."""
+    kind = type(value)
+    hooked = kind.leaf_axes is not Value.leaf_axes
+    return hooked or kind.leaf_axes(value, 0) is not NotImplemented
+
+
+def is_batched(value: Value, num_axes: int) -> bool:
+    """Whether every leaf leads with the value's first `num_axes` axes."""
+    count = len(leaves_of([value]))
+    return all(axes_of(value, axis) == [axis] * count for axis in range(num_axes))
+
+
+def shard_count(entry: Any, mesh: Any) -> int:
+    """Into how many shards one entry of a partition spec cuts its axis."""
+    names = entry if isinstance(entry, tuple) else (entry,)
+    return math.prod(mesh.shape.get(name, 1) for name in names)
+
+
+def leaf_partitions(
+    value: Value, partition: Any, mesh: Any
+) -> list[PartitionSpec] | None:
+    """A Value's partition spec as one for each leaf; `None` if it has no such.
+
+    Given a mesh, every leaf must also divide evenly over it.
+    """
+    shapes = [_compat.typeof(leaf).shape for leaf in leaves_of([value])]
+    entries: list[list[Any]] = [[None] * len(shape) for shape in shapes]
+    for axis, names in enumerate(getattr(partition, "partitions", partition)):
+        if names is None:
+            continue
+        if (axes := axes_of(value, axis)) is None:
+            return None
+        for entry, shape, leaf_axis in zip(entries, shapes, axes):
+            if leaf_axis is None:
+                continue
+            if mesh is not None and shape[leaf_axis] % shard_count(names, mesh):
+                return None
+            entry[leaf_axis] = names
+    return [partition.update(partitions=tuple(entry)) for entry in entries]
+
+
+def leaf_shardings(value: Value, sharding: Any) -> list[Any] | None:
+    """A Value's sharding, or device, as one for each leaf; `None` if it has no such."""
+    if isinstance(sharding, NamedSharding):
+        partitions = leaf_partitions(value, sharding.spec, sharding.mesh)
+        return partitions and [
+            sharding.update(spec=partition) for partition in partitions
+        ]
+    leaves = leaves_of([value])
+    splits = (
+        isinstance(sharding, jax.sharding.Sharding) and not sharding.is_fully_replicated
+    )
+    if splits and any(x.shape != value.aval().shape for x in leaves):  # pyright: ignore[reportAttributeAccessIssue]
+        return None
+    return [sharding] * len(leaves)

@@ -1,0 +1,142 @@
+"""Giving one structure to values that meet at a branch or a loop's carry."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .._constants.facts import UNDEFINED, either, known, remember
+from .._constants.lazy import allocated, is_custom
+from .._dispatch.operation import dense
+from .._dispatch.trace import hiding_laziness
+from .._jax import _compat
+from .._values.leaves import leaves_of
+from .._values.value import materialise
+from .cache import LRUCache
+from .retrace import Program, ask_about, trace
+from .specs import OperandSpec, is_custom_spec
+
+_joined = LRUCache(256)
+
+
+def _ask_hooks(a: Any, b: Any) -> Any:
+    """Both values converted by the first `join` hook to answer, or NotImplemented."""
+    for first, second, order in ((a, b, 1), (b, a, -1)):
+        if not is_custom(first):
+            continue
+        pair = hiding_laziness(type(first).join, (first, second))
+        if pair is NotImplemented:
+            continue
+        name = f"{type(first).__name__}.join"
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise TypeError(f"{name} must return two values, or NotImplemented.")
+        pair = [allocated(x) for x in pair]
+        left, right = map(OperandSpec.of, pair)
+        if not left.matches(right):
+            raise TypeError(
+                f"{name} must give its two results one structure, but returned "
+                f"{left} and {right}."
+            )
+        return pair[::order]
+    return NotImplemented
+
+
+def join(a: Any, b: Any) -> tuple[Any, Any]:
+    """Convert two arrays or Values to one structure, as a branch would.
+
+    For the `join` hook of a type whose leaves may themselves be Values. Two that
+    neither share a structure nor have a hook that finds one are materialised.
+    """
+    if OperandSpec.of(a).matches(OperandSpec.of(b)):
+        return a, b
+    if (pair := _ask_hooks(a, b)) is not NotImplemented:
+        return pair[0], pair[1]
+    return materialise(a), materialise(b)
+
+
+def common_spec(a: OperandSpec, b: OperandSpec, aval: Any) -> OperandSpec | None:
+    """The spec that two have in common; `None` if only materialising gives one."""
+    fact = either(a.fact, b.fact)
+    if a.matches(b):
+        return a.knowing(fact)
+    if not (is_custom_spec(a) or is_custom_spec(b)):
+        return OperandSpec.plain(aval, fact)
+
+    def ask(x: Any, y: Any) -> list[Any]:
+        pair = _ask_hooks(x, y)
+        return [] if pair is NotImplemented else pair[:1]
+
+    outputs = _joined.get((a, b), lambda: trace(ask, (a, b)).outputs)
+    return outputs[0].knowing(fact) if outputs else None
+
+
+def convert(x: Any, spec: OperandSpec) -> Any:
+    """Bring `x` to a spec that `common_spec` found for it, or to a plain array."""
+    if (converted := try_convert(x, spec)) is NotImplemented:
+        raise TypeError(
+            f"Could not convert {OperandSpec.of(x)} to {spec}. Joining a value with "
+            "the result of an earlier `join` must give that result's structure again."
+        )
+    return converted
+
+
+def try_convert(x: Any, spec: OperandSpec) -> Any:
+    """As `convert`, but NotImplemented where no hook leads to that spec."""
+    if OperandSpec.of(x).matches(spec):
+        return x
+    if spec.tree is None:
+        return dense(x, spec.avals[0])
+    if known(x) == UNDEFINED:
+        return spec.stand_in()
+    pair = _ask_hooks(x, spec.stand_in())
+    if pair is NotImplemented or not OperandSpec.of(pair[0]).matches(spec):
+        return NotImplemented
+    return remember(_vary_like(pair[0], spec), known(x))
+
+
+def _vary_like(x: Any, spec: OperandSpec) -> Any:
+    """Inside `shard_map`, leaves that meet must vary over the same mesh axes."""
+    if not any(map(_compat.varying_axes, spec.avals)):
+        return x
+    axes = map(_compat.varying_axes, spec.avals)
+    return spec.build(list(map(_compat.vary, leaves_of([x]), axes)))
+
+
+def conform(program: Program, outputs: Sequence[OperandSpec]) -> Program:
+    """A program with its results converted to these specs."""
+    if all(map(OperandSpec.matches, program.outputs, outputs)):
+        return program
+    outputs = tuple(outputs)
+    return program.then(outputs, lambda outs: list(map(convert, outs, outputs)))
+
+
+def can_fit(spec: OperandSpec, capacity: OperandSpec) -> bool:
+    """Whether `fit_into` takes a value of the one spec to the other."""
+    if spec.kind is not capacity.kind or spec.matches(capacity):
+        return False
+    return ask_about(spec, lambda x: _fit(x, capacity) is not NotImplemented)
+
+
+def _fit(x: Any, capacity: OperandSpec) -> Any:
+    out = type(x).fit_into(x, capacity.stand_in())
+    if out is not NotImplemented and not OperandSpec.of(out).matches(capacity):
+        raise TypeError(
+            f"{type(x).__name__}.fit_into must return the structure that it is given, "
+            f"{capacity}, but returned {OperandSpec.of(out)}."
+        )
+    return out if out is NotImplemented else _vary_like(out, capacity)
+
+
+def fitted(program: Program, capacities: Sequence[OperandSpec | None]) -> Program:
+    """A program with its first results fitted into these specs, where they can be."""
+    chosen = {
+        i: capacity
+        for i, (spec, capacity) in enumerate(zip(program.outputs, capacities))
+        if capacity is not None and can_fit(spec, capacity)
+    }
+    if not chosen:
+        return program
+    return program.then(
+        ("fitted", *chosen.items()),
+        lambda outs: [
+            _fit(x, chosen[i]) if i in chosen else x for i, x in enumerate(outs)
+        ],
+    )

@@ -1,0 +1,132 @@
+"""The static description of an array or a Value that crosses into a sub-program."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, Self, TypeVar
+
+import equinox as eqx
+import jax
+
+from .._constants.facts import Fact, known, portable, remember
+from .._constants.lazy import LazyBroadcast
+from .._jax import _compat
+from .._values.leaves import leaves_of, struct
+from .._values.value import is_static, is_value
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class OperandSpec:
+    """Everything about an operand but its data.
+
+    Attributes:
+        tree: A Value's tree structure; `None` for a plain array.
+        avals: The type of each traceable leaf.
+        statics: The position and value of each leaf that JAX cannot trace.
+        fact: What is known of the entries.
+    """
+
+    tree: Any
+    avals: tuple[Any, ...]
+    statics: tuple[tuple[int, Any], ...] = ()
+    fact: Fact = None
+
+    @classmethod
+    def of(cls, x: Any) -> Self:
+        """The spec of an array or a Value."""
+        fact = portable(known(x))
+        if not is_value(x):
+            return cls(None, (_compat.typeof(x),), (), fact)
+        leaves, tree = jax.tree.flatten(x)
+        statics = tuple((i, y) for i, y in enumerate(leaves) if is_static(y))
+        return cls(tree, tuple(map(_compat.typeof, leaves_of([x]))), statics, fact)
+
+    @classmethod
+    def plain(cls, aval: Any, fact: Fact = None) -> Self:
+        """The spec of a plain array."""
+        return cls(None, (aval,), (), fact)
+
+    def __hash__(self) -> int:
+        return hash((self.tree, self.avals, self.fact))
+
+    @property
+    def kind(self) -> type | None:
+        """The Value's class; `None` for a plain array."""
+        return self.tree and self.tree.node_data()[0]
+
+    def knowing(self, fact: Fact) -> Self:
+        """The same structure with another fact."""
+        return dataclasses.replace(self, fact=fact)
+
+    def matches(self, other: "OperandSpec") -> bool:
+        """Whether the leaves of the one can stand in for those of the other."""
+        if self.tree is None or other.tree is None:
+            return self.tree is other.tree
+        return (
+            self.tree == other.tree
+            and self.statics == other.statics
+            and all(map(_same_leaf_type, self.avals, other.avals))
+        )
+
+    def build(self, leaves: Sequence[Any]) -> Any:
+        """The array or Value of this spec that has these traceable leaves."""
+        if self.tree is None:
+            return remember(leaves[0], self.fact)
+        leaves = list(leaves)
+        for position, leaf in self.statics:
+            leaves.insert(position, leaf)
+        return remember(jax.tree.unflatten(self.tree, leaves), self.fact)
+
+    def stand_in(self) -> Any:
+        """A value of this spec whose data means nothing."""
+        return self.build([_compat.zeros_like_aval(aval) for aval in self.avals])
+
+    def __str__(self) -> str:
+        if self.tree is None:
+            return self.avals[0].str_short(short_dtypes=True)
+        shown = self.knowing(None).build(list(map(struct, self.avals)))
+        return eqx.tree_pformat(shown, width=200, struct_as_array=True)
+
+
+def _same_leaf_type(a: Any, b: Any) -> bool:
+    if isinstance(a, _compat.ShapedArray) and isinstance(b, _compat.ShapedArray):
+        return a.shape == b.shape and a.dtype == b.dtype
+    return a == b
+
+
+def specs_of(items: Iterable[Any]) -> tuple[OperandSpec, ...]:
+    """The spec of each array or Value."""
+    return tuple(map(OperandSpec.of, items))
+
+
+def avals_of(specs: Iterable[OperandSpec]) -> list[Any]:
+    """The types of all the leaves of some specs."""
+    return [aval for spec in specs for aval in spec.avals]
+
+
+def split(xs: Iterable[T], *sizes: int) -> list[list[T]]:
+    """Cut a sequence into runs of these sizes, and the rest."""
+    rest = iter(xs)
+    return [*(list(itertools.islice(rest, size)) for size in sizes), list(rest)]
+
+
+def group(specs: Sequence[OperandSpec], leaves: Iterable[T]) -> list[list[T]]:
+    """Deal out one thing per leaf to the specs that they belong to."""
+    return split(leaves, *(len(spec.avals) for spec in specs))[:-1]
+
+
+def build(specs: Sequence[OperandSpec], leaves: Iterable[Any]) -> list[Any]:
+    """The inverse of `forms_of` and `leaves_of`."""
+    return [spec.build(part) for spec, part in zip(specs, group(specs, leaves))]
+
+
+def per_leaf(specs: Sequence[OperandSpec], settings: Iterable[T]) -> tuple[T, ...]:
+    """Repeat one setting per spec for each of its leaves."""
+    return tuple(s for spec, s in zip(specs, settings) for _ in spec.avals)
+
+
+def is_custom_spec(spec: OperandSpec) -> bool:
+    """Whether this is the spec of a Value of some user's type."""
+    return spec.kind not in (None, LazyBroadcast)

@@ -1,0 +1,265 @@
+"""Tangents and cotangents of leaves, to and from the ones that a rule works with."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._constants.facts import (
+    FILLS,
+    ZERO,
+    Fact,
+    forget,
+    is_constant,
+    is_fill,
+    known,
+    remember,
+)
+from .._constants.lazy import LazyBroadcast, allocated, broadcast_lazily, is_custom
+from .._dispatch.operation import Scope, dense
+from .._dispatch.run import run
+from .._jax import _compat
+from .._jax._compat import SymbolicZero
+from .._values.deferred import is_deferred
+from .._values.leaves import leaves_of
+from .._values.value import Value, entries, wraps_one_array
+from .cache import LRUCache
+from .joining import try_convert
+from .retrace import ask_about
+from .specs import OperandSpec, build, group, specs_of
+
+_capable = LRUCache(256)
+
+
+def is_zero(tangent: Any) -> bool:
+    """Whether a tangent is symbolically zero, or is that of an integer."""
+    if type(tangent) in (SymbolicZero, _compat.Zero) or tangent is None:
+        return True
+    return getattr(tangent, "dtype", None) == jax.dtypes.float0
+
+
+def is_inexact(aval: Any) -> bool:
+    """Whether a value of this type can have a tangent."""
+    return not hasattr(aval, "dtype") or jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def zero_tangent(aval: Any, *, cotangent: bool = False) -> Any:
+    """An array of zeros for a (co)tangent, as a fill."""
+    aval = aval.to_ct_aval() if cotangent else aval.to_tangent_aval()
+    if getattr(aval, "dtype", None) == jax.dtypes.float0:
+        return np.zeros(aval.shape, jax.dtypes.float0)
+    if not isinstance(aval, _compat.ShapedArray):
+        return _compat.zeros_like_aval(aval)
+    if not aval.sharding.mesh.empty:
+        return remember(_compat.zeros_like_aval(aval), ZERO)
+    scalar = _compat.zeros_like_aval(aval.update(shape=(), sharding=None))
+    return broadcast_lazily(remember(scalar, ZERO), aval.shape)
+
+
+def to_tangent(
+    primal: Any, aval: Any, leaves: Sequence[Any], *, symbolic: bool, cotangent: bool
+) -> Any:
+    """What the (co)tangents of a primal's leaves mean to a derivative rule."""
+    zero = all(map(is_zero, leaves))
+    if zero and symbolic:
+        return SymbolicZero(aval.to_tangent_aval())
+    if zero and not (is_custom(primal) and is_inexact(aval) and _has_own_zero(primal)):
+        return zero_tangent(aval, cotangent=cotangent)
+    if is_custom(primal):
+        spec = OperandSpec.of(primal)
+        leaves = [
+            allocated(zero_tangent(leaf_aval, cotangent=cotangent))
+            if is_zero(leaf)
+            else leaf
+            for leaf, leaf_aval in zip(leaves, spec.avals)
+        ]
+        parts = spec.knowing(None).build(leaves)
+        tangent = type(primal).to_tangent(primal, parts, cotangent=cotangent)
+    elif type(primal) is LazyBroadcast:
+        tangent = broadcast_lazily(leaves[0], aval.shape)
+    else:
+        (tangent,) = leaves
+    if zero:
+        return remember(tangent, ZERO)
+    # What derives from literals alone has no tangent but a fill.
+    constant = not cotangent and isinstance(known(primal), frozenset)
+    return remember(tangent, FILLS) if constant else tangent
+
+
+def _has_own_zero(value: Value) -> bool:
+    """Whether a zero tangent of this Value is a Value too, and costs no dense one."""
+    return type(value).to_tangent is not Value.to_tangent or wraps_one_array(value)
+
+
+def from_tangent(primal: Any, tangent: Any, *, cotangent: bool) -> list[Any]:
+    """A rule's (co)tangent as those of the primal's leaves, with `None` for zero."""
+    if not is_custom(primal):
+        # A type with its own `from_tangent` has cotangents whose metadata matters.
+        labelled = getattr(type(tangent), "from_tangent", None) is Value.from_tangent
+        relabel = cotangent and (labelled or is_fill(known(primal)))
+        return [
+            None
+            if is_zero_item(tangent)
+            else entries(allocated(tangent), relabel=relabel)
+        ]
+    spec = OperandSpec.of(primal)
+    if is_zero_item(tangent):
+        return [None] * len(spec.avals)
+    result = type(primal).from_tangent(primal, allocated(tangent), cotangent=cotangent)
+    leaves = leaves_of([result])
+    shapes = [getattr(_compat.typeof(leaf), "shape", ()) for leaf in leaves]
+    if shapes != [getattr(aval, "shape", ()) for aval in spec.avals]:
+        raise TypeError(
+            f"{type(primal).__name__}.from_tangent must give leaves shaped like those "
+            f"of {spec}, but gave {shapes}."
+        )
+    return [x if is_inexact(aval) else None for x, aval in zip(leaves, spec.avals)]
+
+
+def is_zero_item(tangent: Any) -> bool:
+    """Whether a rule's (co)tangent is known to be zero."""
+    return (not isinstance(tangent, Value) and is_zero(tangent)) or known(
+        tangent
+    ) == ZERO
+
+
+def can_leave_rule(value: Value) -> bool:
+    """Whether a Value may be the output of a function with a custom derivative."""
+    if type(value).to_tangent is Value.to_tangent:
+        return wraps_one_array(value)
+
+    def ask(primal: Value) -> bool:
+        zeros = [allocated(zero_tangent(aval, cotangent=True)) for aval in spec.avals]
+        answer = type(primal).to_tangent(primal, spec.build(zeros), cotangent=True)
+        return answer is not NotImplemented
+
+    spec = OperandSpec.of(value).knowing(None)
+    return _capable.get(spec, lambda: ask_about(spec, ask))
+
+
+class Boundary:
+    """The inputs and outputs of a function with custom derivatives, as leaves.
+
+    JAX may trace the function, its rules, or first the one and then the others.
+    Whichever runs first fixes the specs of the outputs, and the rest are converted.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        items: Sequence[Any],
+        avals: Sequence[Any],
+        keeps: Callable[[Value], bool] = can_leave_rule,
+        *,
+        defer: bool = False,
+    ) -> None:
+        self.scope = scope
+        self.inputs = specs_of(items)
+        if defer:  # Whether a result is sparse may hang on any literal.
+            self.inputs = tuple(
+                map(OperandSpec.knowing, self.inputs, map(known, items))
+            )
+        self.avals = tuple(avals)
+        self.outputs: tuple[OperandSpec, ...] = ()
+        self.out_avals: tuple[Any, ...] | None = None
+        self._keeps = lambda x: is_deferred(x) or keeps(x)
+        self._run = functools.partial(run, scope, defer=defer)
+
+    def call(
+        self, fn: Callable[..., Sequence[Any]], leaves: Sequence[Any]
+    ) -> list[Any]:
+        """Run a function of the inputs, from leaves to leaves."""
+        outs, avals = self._run(fn, build(self.inputs, leaves), self.avals)
+        return leaves_of(self.leave(outs, avals))
+
+    def leave(self, outs: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
+        """Convert primal outputs to the specs in which they leave the function."""
+        if self.out_avals is not None:
+            return list(map(_cast, outs, self.outputs))
+        outs = [
+            x if is_custom(x) and self._keeps(x) else dense(x, aval)
+            for x, aval in zip(outs, avals)
+        ]
+        constant = all(
+            is_constant(spec.fact) or not is_inexact(aval)
+            for spec, aval in zip(self.inputs, self.avals)
+        )
+        self.outputs = tuple(
+            spec if constant else spec.knowing(_perturbed(spec.fact))
+            for spec in specs_of(outs)
+        )
+        self.out_avals = tuple(
+            _compat.typeof(x) if not is_custom(x) else aval
+            for x, aval in zip(outs, avals)
+        )
+        return outs
+
+    def results(self, leaves: Sequence[Any]) -> list[Any]:
+        """The outputs that have these leaves, knowing no more than their specs do."""
+        for leaf in leaves:
+            forget(leaf)
+        return build(self.outputs, leaves)
+
+    def push_forward(
+        self,
+        rule: Callable[..., Sequence[Any]],
+        leaves: Sequence[Any],
+        tangents: Sequence[Any],
+        *,
+        symbolic: bool,
+        function: Callable[..., Sequence[Any]] | None = None,
+    ) -> tuple[list[Any], list[Any]]:
+        """Run a flat JVP rule, from leaves to leaves, with `None` for zero.
+
+        `function` supplies the primal outputs if the rule's have another structure.
+        """
+        primals = build(self.inputs, leaves)
+        meant = [
+            to_tangent(x, aval, part, symbolic=symbolic, cotangent=False)
+            for x, aval, part in zip(primals, self.avals, group(self.inputs, tangents))
+        ]
+        types = [*self.avals, *(aval.to_tangent_aval() for aval in self.avals)]
+        outs, avals = self._run(rule, [*primals, *meant], types)
+        half = len(outs) // 2
+        try:
+            primals_out = self.leave(outs[:half], avals[:half])
+        except _Mismatch:
+            if function is None:
+                raise
+            primals_out = self.leave(*self._run(function, primals, self.avals))
+        tangents_out = [
+            leaf
+            for primal, tangent in zip(primals_out, outs[half:])
+            for leaf in from_tangent(primal, tangent, cotangent=False)
+        ]
+        return leaves_of(primals_out), tangents_out
+
+
+def _perturbed(fact: Fact) -> Fact:
+    """What is known of an output to which a rule may give any tangent.
+
+    A fill still takes any unit, but nothing may prune it as an exact zero.
+    """
+    if isinstance(fact, frozenset):
+        return FILLS if is_fill(fact) else None
+    return fact
+
+
+class _Mismatch(TypeError):
+    """A derivative rule and its function give one output different structures."""
+
+
+def _cast(x: Any, spec: OperandSpec) -> Any:
+    """Convert a rule's primal output to the spec that the function gave it."""
+    if (converted := try_convert(x, spec)) is not NotImplemented:
+        return converted
+    like = spec.stand_in()
+    if wraps_one_array(like):
+        return type(like).from_tangent(like, allocated(x), cotangent=False)
+    raise _Mismatch(
+        f"A function with a custom derivative returned {spec}, but its rule computed "
+        f"{OperandSpec.of(x)} for the same output. Have the rule call the function."
+    )

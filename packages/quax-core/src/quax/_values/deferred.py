@@ -1,0 +1,29 @@
+"""Putting off a materialisation for as long as only elementwise operations follow."""
+
+from typing import Any
+
+import equinox as eqx
+
+from .value import ArrayValue
+from .watch import Origin
+
+
+class Deferred(ArrayValue):
+    """An elementwise result that a type cannot hold, but a later step may undo.
+
+    A sparse array cannot hold `exp(a)`, but can hold `exp(a) - 1`. Its
+    `Value.defer_elementwise` returns a subclass of this for the step between.
+
+    No rule and no caller of `quaxify` ever sees one. Anything but a further
+    elementwise step materialises it, once, and `explain` and `strict` then name the
+    type, operation and line that began it. A subclass shares the `defer_elementwise`
+    of the type that makes it. To pass through a `jax.custom_jvp` function it also
+    needs `to_tangent` and `from_tangent`, for tangents only.
+    """
+
+    _origin: Origin | None = eqx.field(static=True, default=None, kw_only=True)
+
+
+def is_deferred(x: Any) -> bool:
+    """Whether `x` is a `Deferred`."""
+    return Deferred in type(x).__mro__

@@ -1,0 +1,31 @@
+"""A Value's array leaves, apart from those that JAX cannot trace."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from .._jax import _compat
+from .value import is_static, is_value
+
+
+def leaves_of(items: Iterable[Any]) -> list[Any]:
+    """The traceable leaves of some arrays and Values, in order."""
+    leaves = []
+    for x in items:
+        if is_value(x):
+            leaves += [leaf for leaf in jax.tree.leaves(x) if not is_static(leaf)]
+        else:
+            leaves.append(x)
+    return leaves
+
+
+def skeleton(x: Any) -> Any:
+    """An array or a Value with a `jax.ShapeDtypeStruct` for every array."""
+    return jax.tree.map(lambda y: y if is_static(y) else struct(_compat.typeof(y)), x)
+
+
+def struct(aval: Any) -> Any:
+    """An array's type as a `jax.ShapeDtypeStruct`; any other type as it is."""
+    is_array = type(aval) is _compat.ShapedArray
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype) if is_array else aval

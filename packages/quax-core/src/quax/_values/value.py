@@ -1,0 +1,399 @@
+"""The base classes of custom array-like values, and their optional hooks."""
+
+import abc
+import functools
+import math
+from collections.abc import Callable, Sequence
+from types import MethodType, NotImplementedType
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from .._jax import _compat, primitives
+from .._state import LIFTING, WATCHING, setting
+from .watch import watched
+
+
+class Value(eqx.Module):
+    """Something that `quaxify` can disguise as a JAX value.
+
+    A subclass defines `aval` and `materialise`, and gives meaning to primitives
+    with `quax.register`. Every other method here is an optional hook.
+
+    Attributes:
+        is_dense: Set this on a class that only labels an array which it stores
+            whole. Where no rule names it, it then acts as that array, before any
+            other operand falls back, and `explain` and `strict` say nothing.
+    """
+
+    is_dense: ClassVar[bool] = False
+    _joins_nested_calls: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # A rule may call `materialise` itself; `explain` and `strict` must see that.
+        if callable(method := vars(cls).get("materialise")):
+
+            @functools.wraps(method)
+            def materialise(self: Value, *args: Any, **kwargs: Any) -> Any:
+                return watched(self, lambda: method(self, *args, **kwargs))
+
+            cls.materialise = materialise
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str, /) -> Any:
+            # Equinox has work to do only for methods; fields are on every hot path.
+            found = object.__getattribute__(self, name)
+            return (
+                super().__getattribute__(name) if type(found) is MethodType else found
+            )
+
+    @abc.abstractmethod
+    def aval(self) -> _compat.AbstractValue:
+        """The abstract value that JAX sees in this one's place.
+
+        It must be pure: Quax reads it once, when it builds the tracer. A stored
+        shape that it uses must be a static field.
+        """
+
+    @abc.abstractmethod
+    def materialise(self) -> Any:
+        """The plain array that this stands for, used when no rule applies.
+
+        Raise instead if dropping the type would lose something, such as a unit.
+        """
+
+    @staticmethod
+    def default(
+        primitive: _compat.Primitive,
+        values: Sequence["ArrayLike | Value"],
+        params: dict[str, Any],
+    ) -> Any:
+        """Apply a primitive for which no rule matches.
+
+        Override this to handle every primitive in one place. At most one type
+        among the operands may do so. Returning `NotImplemented` does what this
+        method does: materialise every operand and bind the primitive.
+        """
+        return primitive.bind(*map(materialise, values), **params)
+
+    @staticmethod
+    def defer_elementwise(
+        primitive: _compat.Primitive,
+        values: Sequence["ArrayLike | Value"],
+        params: dict[str, Any],
+    ) -> Any:
+        """Take an elementwise step for which the type would be materialised.
+
+        Called where no rule applies or an operand is a `quax.Deferred`, if all the
+        Values among the operands have this same hook.
+
+        Returns:
+            A `quax.Deferred`; an array or a Value, to end the deferral; or
+            `NotImplemented`, to go on as if there were no hook.
+        """
+        del primitive, values, params
+        return NotImplemented
+
+    def join(self, other: "ArrayLike | Value") -> tuple[Any, Any] | NotImplementedType:
+        """Convert two values that meet at a branch or a carry to one structure.
+
+        Called when their tree structures or leaf shapes differ. The structure must
+        not depend on which of the two is `self`, and the data of each result may
+        depend only on its own input, since the other may be a stand-in.
+
+        Returns:
+            `self` and `other`, both converted; or `NotImplemented`, to try the
+            other's hook and then materialise both.
+        """
+        del other
+        return NotImplemented
+
+    def fit_into(self, like: Self) -> Self | NotImplementedType:
+        """Convert to the structure of a loop's carry, where `join` only ever grows it.
+
+        Quax then keeps the second structure that the carry had, and asks this of the
+        body's result. If whether it fits depends on the data, check that at run time.
+
+        Args:
+            like: A stand-in, whose data means nothing.
+
+        Returns:
+            The same array, structured like `like`; or `NotImplemented`, to refuse the
+            loop.
+        """
+        del like
+        return NotImplemented
+
+    def leaf_axes(self, axis: int) -> tuple[int | None, ...] | NotImplementedType:
+        """Say which axis of each leaf runs along one of this value's axes.
+
+        Quax asks in order to slice, stack or shard a value: for scan's `xs` and
+        `ys`, `shard_map` and shardings. The default knows the answer only where
+        every leaf has the value's own shape and, if there are several,
+        `materialise` combines them entry by entry.
+
+        Returns:
+            An entry for each of `jax.tree.leaves(self)`: its axis, or `None` if
+            all slices share that leaf. `NotImplemented` materialises the value.
+        """
+        parts = children(self)
+        shape = getattr(self.aval(), "shape", None)
+        arrays = [part for part in parts if not is_static(part)]
+        if not arrays or any(_shape(part) != shape for part in arrays):
+            return NotImplemented
+        if len(arrays) > 1 and _leaves_mix(self):
+            return NotImplemented
+        axes: list[int | None] = []
+        for part in parts:
+            if not isinstance(part, Value):
+                axes.append(None if is_static(part) else axis)
+            elif (inner := part.leaf_axes(axis)) is NotImplemented:
+                return NotImplemented
+            else:
+                axes.extend(inner)
+        return tuple(axes)
+
+    def with_shape(self, shape: tuple[int, ...]) -> Self | NotImplementedType:
+        """Mend static fields after Quax has sliced, stacked or sharded the leaves.
+
+        `shape` has one axis fewer after slicing off the leading axis, one more
+        after stacking (which adds a leading axis to every leaf), and as many after
+        sharding. Until this returns, `self.aval()` may be stale.
+
+        Returns:
+            The same leaves in a value of this shape. `NotImplemented`, or any
+            other shape, materialises the original value.
+        """
+        parts = [
+            part.with_shape(shape) if isinstance(part, Value) else part
+            for part in children(self)
+        ]
+        if any(part is NotImplemented for part in parts):
+            return NotImplemented
+        return _with_children(self, parts)
+
+    def to_tangent(self, leaves: Any, *, cotangent: bool) -> Any:
+        """Say what the tangents, or cotangents, of this value's leaves mean.
+
+        Quax asks at a custom derivative rule when `grad` or `jvp` is outside
+        `quaxify`: for the tangents of its inputs and the cotangents of its outputs.
+        By default a type with one leaf of its own shape is its own tangent. For any
+        other, a tangent is the derivative of `materialise`.
+
+        Args:
+            leaves: Structured like `self`, holding each leaf's (co)tangent.
+            cotangent: Whether they are cotangents.
+
+        Returns:
+            An array or a Value, which JAX must be able to see is linear in
+            `leaves`: keep them in other arrays than `self`'s. For cotangents,
+            `NotImplemented` makes Quax
+            materialise this value wherever such a rule returns it.
+        """
+        if wraps_one_array(self):
+            return leaves
+        if cotangent:
+            return NotImplemented
+        dense, primals = _dense_form(self)
+        return jax.jvp(dense, (primals,), (_inexact_part(leaves),))[1]
+
+    def from_tangent(self, tangent: "ArrayLike | Value", *, cotangent: bool) -> Self:
+        """Turn a tangent, or cotangent, of this value into those of its leaves.
+
+        The reverse of `to_tangent`, asked for the tangents of a rule's outputs and
+        the cotangents of its inputs. `tangent` is whatever the rule computed: a
+        plain array, or a Value of any structure.
+
+        Returns:
+            A value structured like `self`. Its integer leaves are ignored.
+        """
+        if wraps_one_array(self):
+            if jax.tree.structure(tangent) == jax.tree.structure(self):
+                leaf = _only_leaf(tangent)
+            else:
+                leaf = entries(
+                    tangent, relabel=cotangent and type(tangent) is type(self)
+                )
+            return jax.tree.map(lambda x: x if is_static(x) else leaf, self)
+        if not cotangent:
+            raise NotImplementedError(
+                f"{type(self).__name__} overrides `to_tangent` for cotangents, so it "
+                "must override `from_tangent` for tangents too."
+            )
+        dense, primals = _dense_form(self)
+        (leaves,) = jax.vjp(dense, primals)[1](materialise(tangent))
+        return eqx.combine(leaves, self)
+
+
+class ArrayValue(Value):
+    """A `Value` that looks like an array: its `aval` is a `jax.core.ShapedArray`."""
+
+    @abc.abstractmethod
+    def aval(self) -> _compat.ShapedArray:
+        """The shape and dtype of the array that this stands for."""
+
+    # `type(self).aval` skips the bound-method Module that Equinox would build.
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the array that this stands for."""
+        return type(self).aval(self).shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the array that this stands for."""
+        return type(self).aval(self).dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of entries."""
+        return math.prod(self.shape)
+
+    @property
+    def __jax_array__(self) -> Callable[[], Any]:
+        # Absent outside quaxified code, where Equinox would take us for an array.
+        if LIFTING.value is None or not is_lifting(self):
+            raise AttributeError("__jax_array__")
+        return functools.partial(LIFTING.value.lift, self)
+
+    @classmethod
+    def _lifts_implicitly(cls) -> bool:
+        # A type with operators of its own expects them to be the ones that run.
+        return not (hasattr(cls, "__add__") or hasattr(cls, "__mul__"))
+
+
+def is_lifting(value: Value) -> bool:
+    """Whether operators and `jax.numpy` would put this value on a running trace.
+
+    That is so inside quaxified code, but not inside a rule, nor for a type that
+    `filter_spec` holds back or that defines operators without `quax.Operators`.
+    """
+    lifting = LIFTING.value
+    return (
+        lifting is not None
+        and type(value) not in lifting.held
+        and isinstance(value, ArrayValue)
+        and type(value)._lifts_implicitly()
+    )
+
+
+def materialise(x: "ArrayLike | Value") -> Any:
+    """The plain array that a Value stands for; an array is returned as it is."""
+    while isinstance(value := x, Value):
+        x = watched(value, functools.partial(type(value).materialise, value))
+        if x is value or not (isinstance(x, Value) or _compat.valid_jaxtype(x)):
+            raise TypeError(
+                f"{type(value).__name__}.materialise() returned {type(x).__name__}. "
+                "It must return an array, or raise to refuse."
+            )
+    return x
+
+
+def is_value(x: Any) -> bool:
+    """Whether `x` is a Value: a fast `is_leaf` that keeps Values whole in a pytree."""
+    return Value in type(x).__mro__
+
+
+def is_static(leaf: Any) -> bool:
+    """Whether a leaf is something, like a string, that JAX cannot trace."""
+    if isinstance(leaf, _TRACEABLE):
+        return False
+    return not _compat.valid_jaxtype(leaf)
+
+
+_TRACEABLE = (_compat.Tracer, jax.Array, np.ndarray, Value, jax.ShapeDtypeStruct)
+
+
+def children(value: Value) -> list[Any]:
+    """A value's leaves, with nested Values left whole."""
+    return jax.tree.leaves(value, is_leaf=lambda x: x is not value and is_value(x))
+
+
+def _with_children(value: Value, parts: Sequence[Any]) -> Any:
+    tree = jax.tree.structure(value, is_leaf=lambda x: x is not value and is_value(x))
+    return jax.tree.unflatten(tree, parts)
+
+
+def _shape(x: Any) -> tuple[int, ...] | None:
+    aval = x.aval() if isinstance(x, Value) else _compat.typeof(x)
+    return getattr(aval, "shape", None)
+
+
+def _leaves_mix(value: Value) -> bool:
+    """Whether leaves that happen to have the value's shape are, say, its factors."""
+    arrays, rest = eqx.partition(value, lambda leaf: not is_static(leaf))
+    leaves, tree = jax.tree.flatten(arrays)
+    dense = lambda *xs: materialise(eqx.combine(jax.tree.unflatten(tree, xs), rest))
+    return mixes_entries(dense, leaves)
+
+
+def wraps_one_array(value: Value) -> bool:
+    """Whether a value is one leaf of its own shape and dtype, however wrapped."""
+    parts = [part for part in children(value) if not is_static(part)]
+    if len(parts) != 1:
+        return False
+    (part,) = parts
+    if isinstance(part, Value):
+        return wraps_one_array(part) and _same_type(part.aval(), value.aval())
+    return _same_type(_compat.typeof(part), value.aval())
+
+
+def _same_type(a: Any, b: Any) -> bool:
+    shaped = isinstance(a, _compat.ShapedArray) and isinstance(b, _compat.ShapedArray)
+    return shaped and a.shape == b.shape and a.dtype == b.dtype
+
+
+def entries(tangent: Any, *, relabel: bool) -> Any:
+    """A (co)tangent as a plain array.
+
+    With `relabel`, one that refuses gives up its leaf instead: a gradient wears its
+    primal's metadata, whatever the backward rule computed.
+    """
+    try:
+        return materialise(tangent)
+    except Exception:
+        if relabel and isinstance(tangent, Value) and wraps_one_array(tangent):
+            return _only_leaf(tangent)
+        raise
+
+
+def _only_leaf(value: Any) -> Any:
+    (leaf,) = [x for x in jax.tree.leaves(value) if not is_static(x)]
+    return leaf
+
+
+def _inexact_part(value: Value) -> Any:
+    def is_inexact(x: Any) -> bool:
+        return not is_static(x) and jnp.issubdtype(jnp.result_type(x), jnp.inexact)
+
+    return eqx.filter(value, is_inexact)
+
+
+def _dense_form(value: Value) -> tuple[Callable[[Any], Any], Any]:
+    """`materialise` as a function of the differentiable leaves, and those leaves."""
+    return lambda part: materialise(eqx.combine(part, value)), _inexact_part(value)
+
+
+def mixes_entries(fn: Callable[..., Any], operands: Sequence[Any]) -> bool:
+    """Whether an entry of the result may depend on its position, or on other entries.
+
+    A function that raises, as a refusal to materialise does, is taken on trust.
+    """
+    try:
+        with setting(WATCHING, None):
+            avals = list(map(_compat.typeof, operands))
+            jaxpr, consts = _compat.stage(lambda *xs: [fn(*xs)], avals)
+    except Exception:
+        return False
+    has_arrays = any(_compat.typeof(const).ndim for const in consts)
+    return has_arrays or not primitives.is_elementwise_program(jaxpr)

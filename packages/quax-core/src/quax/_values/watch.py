@@ -1,0 +1,105 @@
+"""Reporting each materialisation to `explain` and `strict`."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jax.interpreters import ad, batching, mlir
+
+from .._errors import at_line, operation, source_line
+from .._jax import _compat
+from .._state import WATCHING, state
+
+
+class MaterialisationError(RuntimeError):
+    """A Value was materialised inside `quax.strict()`."""
+
+
+class Materialisation(NamedTuple):
+    """One place where a program forms a Value's dense array, or its dense gradient.
+
+    Attributes:
+        type: The Value's class.
+        primitive: The name of the operation that needed the dense form.
+        bytes: The size of the dense array.
+        source: The user's file and line.
+        gradient: Whether the array is the Value's gradient rather than the Value.
+    """
+
+    type: type
+    primitive: str
+    bytes: int
+    source: str
+    gradient: bool = False
+
+    def __str__(self) -> str:
+        what = "has a dense gradient from" if self.gradient else "is materialised for"
+        return (
+            f"{self.type.__name__} {what} `{self.primitive}` "
+            f"({self.bytes:,} bytes) at {self.source}"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The step at which a materialisation was put off. It is no part of a structure."""
+
+    kind: type = dataclasses.field(compare=False)
+    name: str = dataclasses.field(compare=False)
+    line: str = dataclasses.field(compare=False)
+
+
+def note_quaxify() -> None:
+    """Tell `explain` that the function it is tracing calls `quaxify` itself."""
+    if (watch := WATCHING.value) is not None and state.operation is None:
+        watch.saw_quaxify = True
+
+
+# `explain` reads entries from the finished jaxpr, where this identity marks them.
+# So each call of a function counts, and a discarded trace of a loop body does not.
+mark_p = _compat.Primitive("quax_materialised")
+mark_p.def_impl(lambda x, **_: x)
+mark_p.def_abstract_eval(lambda x, **_: x)
+ad.primitive_jvps[mark_p] = lambda xs, ts, **kw: (mark_p.bind(*xs, **kw), ts[0])
+ad.primitive_transposes[mark_p] = lambda ct, _, **kw: [
+    ct if type(ct) is _compat.Zero else mark_p.bind(ct, **kw)
+]
+batching.defvectorized(mark_p)
+mlir.register_lowering(mark_p, lambda _, x, **__: [x])
+
+
+def describe(kind: type, aval: Any, name: str, gradient: bool) -> Materialisation:
+    """The entry for a dense array formed here; inside `strict`, raise it instead."""
+    size = math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
+    entry = Materialisation(kind, name, size, source_line(), gradient)
+    if WATCHING.value.strict:
+        remedy = (
+            "Put `grad` outside `quaxify` to differentiate the stored leaves"
+            if gradient
+            else "Register a rule for it, or avoid that operation"
+        )
+        raise MaterialisationError(f"{entry}, inside `quax.strict()`. {remedy}.")
+    return entry
+
+
+def watched(value: Any, materialise: Callable[[], Any]) -> Any:
+    """Materialise a value, and report it once if that is part of an operation."""
+    if type(origin := vars(value).get("_origin")) is not Origin:
+        return _reported(type(value), value, materialise)
+    with at_line(origin.line), operation(origin.name):
+        return _reported(origin.kind, value, materialise)
+
+
+def _reported(kind: Any, value: Any, materialise: Callable[[], Any]) -> Any:
+    if WATCHING.value is None or state.operation is None or state.materialising:
+        return materialise()
+    if kind.is_dense:
+        return materialise()
+    entry = describe(kind, value.aval(), state.operation, gradient=False)
+    state.materialising = True
+    try:
+        dense = materialise()
+    finally:
+        state.materialising = False
+    return mark_p.bind(dense, entry=entry) if _compat.valid_jaxtype(dense) else dense
