@@ -1,10 +1,16 @@
 """Flax modules pass through `quaxify`, as its function or as its arguments."""
 
+import subprocess
+import sys
+
+import flax.errors
 import flax.linen
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from flax import nnx
+from jax import lax
 from sample_types import Sealed, assert_close, dense, normal
 
 import quax
@@ -65,3 +71,87 @@ def test_linen_module(wrap):
     loss = lambda apply: lambda v: dense(apply(v, X)).sum()
     ours = jax.grad(loss(wrap(quax.quaxify(model.apply))))(sealed)
     assert_close(ours, jax.grad(loss(model.apply))(variables), 1e-4)
+
+
+def state_of(model):
+    keyless = lambda x: (
+        jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+    )
+    return jax.tree.map(keyless, dense(nnx.to_pure_dict(nnx.state(model))))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, x: quax.quaxify(model)(x),
+        quax.quaxify(lambda model, x: model(x)),
+        quax.quaxify(nnx.jit(lambda model, x: model(x))),
+        nnx.jit(quax.quaxify(lambda model, x: model(x))),
+        quax.quaxify(lambda model, x: quax.quaxify(model)(x)),
+        quax.quaxify(lambda model, x: model(x), (False, True, False)),
+    ],
+)
+def test_nnx_dropout_and_batch_statistics_reach_the_caller(call):
+    ours, theirs = network(), network()
+    for _ in range(3):
+        assert_close(dense(call(ours, Sealed(X))), theirs(X), 1e-4)
+    assert_close(state_of(ours), state_of(theirs))
+
+
+def test_nnx_cache():
+    def decoded(wrap):
+        layer = nnx.MultiHeadAttention(1, 3, decode=True, rngs=nnx.Rngs(0))
+        wrap(lambda layer: layer.init_cache((1, 2, 3)))(layer)
+        return [wrap(layer)(x[None, None]) for x in X], state_of(layer)
+
+    assert_close(decoded(quax.quaxify), decoded(lambda f: f))
+
+
+class Twice(nnx.Module):
+    def __init__(self, weight=1.0):
+        self.first = self.second = nnx.Rngs(0)
+        self.weight = nnx.data(weight)
+
+    def __call__(self):
+        assert self.first is self.second
+        draws = [jax.random.normal(rngs()) for rngs in (self.first, self.second)]
+        self.latest = nnx.Variable(draws[0])
+        self.calls = getattr(self, "calls", 0) + 1
+        return lax.mul(jnp.stack(draws), self.weight)
+
+
+def test_nnx_shared_objects_stay_shared():
+    ours, theirs = Twice(Sealed(jnp.array(2.0))), Twice(jnp.array(2.0))
+    for _ in range(2):
+        out, returned = quax.quaxify(lambda m: (m(), m))(ours)
+        assert_close(out.array, theirs())
+    assert returned is ours and ours.first is ours.second and ours.calls == 2
+    assert_close(state_of(ours), state_of(theirs))
+
+
+def test_nnx_training_step():
+    def trained(wrap):
+        model = network()
+        optimiser = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+
+        def step(model, optimiser):
+            optimiser.update(model, nnx.grad(lambda m: (m(X) ** 2).sum())(model))
+
+        for _ in range(2):
+            wrap(step)(model, optimiser)
+        return state_of(model), state_of(optimiser)
+
+    assert_close(trained(quax.quaxify), trained(lambda f: f), 1e-4)
+
+
+def test_nnx_state_of_an_enclosing_trace():
+    model = network()
+    with pytest.raises(flax.errors.TraceContextError):
+        jax.jit(lambda x: quax.quaxify(model)(x))(X)
+    model.eval()
+    assert_close(jax.jit(lambda x: quax.quaxify(model)(x))(X), model(X))
+
+
+def test_flax_is_not_imported_by_us():
+    code = "import quax, sys; quax.quaxify(abs)(1.0); assert 'flax' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -120,6 +120,7 @@ def test_two_processes(one_device, tmp_path):
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     # A proxy would take the processes' traffic away from loopback.
     env = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    env["PYTHONPATH"] = os.pathsep.join(sys.path)
     processes = [
         subprocess.Popen(
             [sys.executable, __file__, address, str(index), tmp_path],

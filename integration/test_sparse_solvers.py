@@ -50,7 +50,8 @@ def check_solve(solve, matrix, planned):
     rows, cols = np.asarray(a.indices).T
     assert_near(x, want, of_largest=1e-4)
     assert_near(to_b, adjoint, of_largest=1e-4)
-    assert_near(to_data, -adjoint[rows] * want[cols], of_largest=1e-4)
+    # A product of the two, so their errors add up.
+    assert_near(to_data, -adjoint[rows] * want[cols], of_largest=2e-4)
 
 
 SYMMETRIC, GENERAL = tridiagonal(-1.0, 3.0, -1.0), tridiagonal(-1.5, 4.0, -0.5)

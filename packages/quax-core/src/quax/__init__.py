@@ -3,6 +3,7 @@
 from . import _handlers as _handlers
 from . import numpy
 from ._constants.facts import Equality, known_equality, known_fill, known_literal
+from ._constants.recipes import known_constant
 from ._dispatch.registry import register, register_function
 from ._explain.reports import Explanation, explain, strict
 from ._handlers.calls import FunctionCall
@@ -12,7 +13,7 @@ from ._operators import Operators
 from ._quaxify import apply, quaxify
 from ._subprograms.joining import join
 from ._values.deferred import Deferred
-from ._values.value import ArrayValue, Value, is_lifting, is_value, materialise
+from ._values.value import ArrayValue, Value, is_lifting, is_value, materialise, typeof
 from ._values.watch import Materialisation, MaterialisationError
 
 # `quax_core` looks for this name, to tell our package from PyPI's `quax`.
@@ -33,6 +34,7 @@ __all__ = [
     "is_lifting",
     "is_value",
     "join",
+    "known_constant",
     "known_equality",
     "known_fill",
     "known_literal",
@@ -44,4 +46,5 @@ __all__ = [
     "register",
     "register_function",
     "strict",
+    "typeof",
 ]

@@ -1,16 +1,15 @@
 """Naming the operation and the user's line in an error."""
 
-import contextlib
 import inspect
 import itertools
 import re
 import sysconfig
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ._jax import _compat
-from ._state import LIFTING, setting, state
+from ._state import LIFTING, enter, state
 
 NOTE = "Quax was applying"
 _OURS = re.compile(r"[/\\](quax(_\w+)?|equinox|plum)[/\\]")
@@ -18,28 +17,38 @@ _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 
 
-@contextlib.contextmanager
-def operation(name: str) -> Iterator[None]:
+class operation:
     """Run a block as part of one operation: lifting is off and errors name it."""
-    previous, state.operation = state.operation, name
-    try:
-        with setting(LIFTING, None):
-            yield
-    except Exception as error:
-        annotate(error, name)
-        raise
-    finally:
-        state.operation = previous
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __enter__(self) -> None:
+        self.previous, state.operation = state.operation, self.name
+        self.lifting = LIFTING.swap_local(None)
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        LIFTING.set_local(self.lifting)
+        state.operation = self.previous
+        if isinstance(error, Exception):
+            annotate(error, self.name)
 
 
-@contextlib.contextmanager
-def at_line(line: str) -> Iterator[None]:
-    """Blame what happens in a block on an earlier line."""
-    previous, state.line = state.line, line
-    try:
-        yield
-    finally:
-        state.line = previous
+def as_operation(name: str, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function that JAX may call after `quaxify` has returned.
+
+    A derivative rule is one: under `grad(jit(quaxify(f)))` it runs long after `f`.
+    """
+
+    def within(args: Sequence[Any]) -> Any:
+        with operation(name):
+            return fn(*args)
+
+    def call(*args: Any) -> Any:
+        return enter(within, args)
+
+    call.__name__ = call.__qualname__ = name
+    return call
 
 
 def _is_ours(path: str) -> bool:
@@ -50,16 +59,17 @@ def _is_ours(path: str) -> bool:
     return _OURS.match(in_package[-1]) is not None
 
 
-def user_frames() -> Iterator[Any]:
-    """The frames that led to the current operation, innermost first."""
-    return (frame for frame in _compat.frames() if not _is_ours(frame.file_name))
+def user_frames(traceback: Any) -> Iterator[Any]:
+    """The frames of a JAX traceback that lie outside Quax, innermost first."""
+    return (f for f in _compat.frames(traceback) if not _is_ours(f.file_name))
 
 
 def source_line() -> str:
     """The user's line behind an operation, and the library's line if one is between."""
     if state.line is not None:
         return state.line
-    recorded = ((f.file_name, f.start_line, f.function_name) for f in user_frames())
+    frames = user_frames(_compat.current_traceback())
+    recorded = ((f.file_name, f.start_line, f.function_name) for f in frames)
     # JAX's record stops at the function being traced, which may be a library's.
     live = (
         (frame.f_code.co_filename, line, frame.f_code.co_name)

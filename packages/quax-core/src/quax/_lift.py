@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
+from ._constants.facts import LeafGradient, known, remember
 from ._constants.lazy import allocated
-from ._dispatch.operation import Operation, handles
-from ._jax import _compat
+from ._dispatch.base import check_built
+from ._dispatch.operation import Operation, handles, lift_p
+from ._jax import _compat, primitives
 from ._state import LIFTING
 from ._subprograms.axes import stacked_spec
 from ._subprograms.specs import OperandSpec
-from ._values.checks import aval_of, check_nesting
+from ._values.checks import aval_of
 from ._values.leaves import leaves_of
 from ._values.value import Value, is_static, is_value, materialise, wraps_one_array
 
@@ -22,7 +24,7 @@ T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Recipe:
+class _Assembly:
     """How `lift_p` makes a Value of its operands.
 
     Attributes:
@@ -49,32 +51,34 @@ class _Recipe:
         return fn(*leaves)
 
 
-# Staged like any primitive, so it reaches the trace from inside jit, scan or grad.
-lift_p = _compat.Primitive("quax_lift")
-lift_p.def_abstract_eval(lambda *_, recipe: recipe.aval)
+# It is staged like any primitive, so it reaches the trace from inside jit or grad.
+lift_p.def_abstract_eval(lambda *_, assembly: assembly.aval)
 # Where no trace sees it, as in a reducer's body, the Value is materialised.
-lift_p.def_impl(lambda *leaves, recipe: recipe.dense(*leaves))
+lift_p.def_impl(lambda *leaves, assembly: assembly.dense(*leaves))
 mlir.register_lowering(lift_p, mlir.lower_fun(lift_p.impl, multiple_results=False))
 
 
-def _lift_jvp(leaves: Any, tangents: Any, *, recipe: _Recipe) -> tuple[Any, Any]:
-    out = lift_p.bind(*leaves, recipe=recipe)
-    if recipe.one_array:
+def _lift_jvp(leaves: Any, tangents: Any, *, assembly: _Assembly) -> tuple[Any, Any]:
+    out = lift_p.bind(*leaves, assembly=assembly)
+    if assembly.one_array:
         # Written as a product, which JAX can transpose, and which carries any unit.
-        return out, tangents[0] * lift_p.bind(jnp.ones_like(leaves[0]), recipe=recipe)
+        tangent = tangents[0]
+        if assembly.spec.kind.to_tangent is not Value.to_tangent:  # pyright: ignore
+            tangent = _leaf_tangent_p.bind(tangent, tree=assembly.spec.tree, dual=False)
+        return out, tangent * lift_p.bind(jnp.ones_like(leaves[0]), assembly=assembly)
     tangents = tuple(map(ad.instantiate_zeros, tangents))
-    return out, jax.jvp(recipe.dense, tuple(leaves), tangents)[1]
+    return out, jax.jvp(assembly.dense, tuple(leaves), tangents)[1]
 
 
-def _lift_batch(leaves: Any, axes: Any, *, recipe: _Recipe) -> tuple[Any, int]:
+def _lift_batch(leaves: Any, axes: Any, *, assembly: _Assembly) -> tuple[Any, int]:
     size = next(x.shape[axis] for x, axis in zip(leaves, axes) if axis is not None)
     leaves = [x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(leaves, axes)]
-    recipe = dataclasses.replace(
-        recipe,
-        aval=_compat.stacked_aval(size, recipe.aval),
-        batches=(*recipe.batches, (size, tuple(axis is not None for axis in axes))),
+    assembly = dataclasses.replace(
+        assembly,
+        aval=_compat.stacked_aval(size, assembly.aval),
+        batches=(*assembly.batches, (size, tuple(axis is not None for axis in axes))),
     )
-    return lift_p.bind(*leaves, recipe=recipe), 0
+    return lift_p.bind(*leaves, assembly=assembly), 0
 
 
 ad.primitive_jvps[lift_p] = _lift_jvp
@@ -83,28 +87,47 @@ batching.primitive_batchers[lift_p] = _lift_batch
 
 @handles(lift_p, always=True)
 def _rebuild(op: Operation) -> Any:
-    recipe, items = op.params["recipe"], list(map(allocated, op.items))
+    assembly, items = op.params["assembly"], list(map(allocated, op.items))
     nested, outer_held = any(map(is_value, items)), op.scope.outer_held
-    if not nested and outer_held is not None and recipe.spec.kind not in outer_held:
+    if not nested and outer_held is not None and assembly.spec.kind not in outer_held:
         return NotImplemented  # It belongs with the Values of the enclosing call.
-    value = _stacked(recipe, items) if recipe.batches else recipe.spec.build(items)
-    if nested and is_value(value):
-        check_nesting(value)
+    value = (
+        _stacked(assembly, items) if assembly.batches else assembly.spec.build(items)
+    )
+    if is_value(value):
+        check_built(value, items)
     return [value]
 
 
-def _stacked(recipe: _Recipe, items: Sequence[Any]) -> Any:
-    if recipe.one_array and is_value(items[0]):
-        stale = recipe.spec.build(items)
-        return stale.with_shape(recipe.aval.shape)
-    spec, leaves = recipe.spec, list(items)
-    for position, (size, _) in enumerate(recipe.batches):
+# An identity on the tangent of a Value's leaf. Transposed, it notes that its result
+# is that leaf's gradient, so that `check_built` knows one that JAX has mislabelled.
+_leaf_tangent_p = primitives.identity("quax_leaf_tangent")
+ad.deflinear2(
+    _leaf_tangent_p,
+    lambda ct, _, *, tree, dual: [_leaf_tangent_p.bind(ct, tree=tree, dual=not dual)],
+)
+
+
+@handles(_leaf_tangent_p, always=True)
+def _note_gradient(op: Operation) -> list[Any]:
+    (x,) = op.items
+    if op.params["dual"] and known(x) is None and not is_value(x):
+        remember(x, LeafGradient(op.params["tree"]))
+    return [x]
+
+
+def _stacked(assembly: _Assembly, items: Sequence[Any]) -> Any:
+    if assembly.one_array and is_value(items[0]):
+        stale = assembly.spec.build(items)
+        return stale.with_shape(assembly.aval.shape)
+    spec, leaves = assembly.spec, list(items)
+    for position, (size, _) in enumerate(assembly.batches):
         if (spec := stacked_spec(spec, size)) is None:
-            return recipe.dense(*items)
+            return assembly.dense(*items)
         # Give every leaf this axis, behind those of the outer batches that it has.
-        for i, flag in enumerate(recipe.batches[position][1]):
+        for i, flag in enumerate(assembly.batches[position][1]):
             if not flag:
-                axis = sum(flags[i] for _, flags in recipe.batches[position + 1 :])
+                axis = sum(flags[i] for _, flags in assembly.batches[position + 1 :])
                 shape = list(jnp.shape(leaves[i]))
                 shape.insert(axis, size)
                 leaves[i] = jnp.broadcast_to(jnp.expand_dims(leaves[i], axis), shape)
@@ -144,8 +167,8 @@ def lift(tree: T) -> T:
 
 def lift_value(value: Value) -> Any:
     """Bind one Value's leaves to the primitive that the trace turns back into it."""
-    recipe = _Recipe(
+    assembly = _Assembly(
         OperandSpec.of(value).knowing(None), aval_of(value), wraps_one_array(value)
     )
     with _compat.constant_folding(False):
-        return lift_p.bind(*leaves_of([value]), recipe=recipe)
+        return lift_p.bind(*leaves_of([value]), assembly=assembly)

@@ -7,13 +7,14 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from ._constants.lazy import allocated
+from . import _nnx
 from ._dispatch.operation import Scope
 from ._dispatch.run import running
 from ._dispatch.trace import QuaxTrace
 from ._dispatch.tracer import QuaxTracer
+from ._jax._compat import trace_state
 from ._lift import lift_value
-from ._state import LIFTING, Lifting, setting
+from ._state import LIFTING, Lifting, enter, setting, state
 from ._values.value import Value, is_lifting, is_value
 from ._values.watch import note_quaxify
 
@@ -42,7 +43,8 @@ def quaxify(fn: Callable[..., Any], filter_spec: Any = True) -> Callable[..., An
 
     Every Value in `(fn, args, kwargs)` is disguised as an array while `fn` runs, and
     each primitive is dispatched on its operands' types. As under `jax.jit`, `fn`
-    gets rebuilt copies of its pytree arguments.
+    gets rebuilt copies of its pytree arguments. As under `nnx.jit`, its changes to
+    Flax NNX modules and variables reach the caller's.
 
     Args:
         fn: Any callable, which may itself be a pytree that holds Values.
@@ -62,7 +64,10 @@ def quaxify(fn: Callable[..., Any], filter_spec: Any = True) -> Callable[..., An
     """
     if not callable(fn):
         raise TypeError(f"`quaxify` takes a function, not {type(fn).__name__}.")
-    return eqx.module_update_wrapper(_Quaxified(fn, filter_spec))
+    wrapper = eqx.module_update_wrapper(_Quaxified(fn, filter_spec))
+    # That made a copy of `fn`, but an NNX module must stay the caller's own.
+    object.__setattr__(wrapper, "fn", fn)
+    return wrapper
 
 
 def apply(fn: Callable[..., Any], /, *operands: Any) -> Any:
@@ -76,7 +81,15 @@ def apply(fn: Callable[..., Any], /, *operands: Any) -> Any:
 
 def call(fn: Any, args: Any, kwargs: Any, filter_spec: Any = True) -> Any:
     """`quaxify(fn, filter_spec)(*args, **kwargs)`, without building the wrapper."""
-    leaves, tree = jax.tree.flatten((fn, args, kwargs), is_leaf=is_value)
+    inputs, is_leaf = (fn, args, kwargs), _nnx.leaf_test()
+    leaves, tree = jax.tree.flatten(inputs, is_leaf)
+    if is_leaf is not is_value and any(map(_nnx.is_stateful, leaves)):
+        chosen = filter_spec is True or _choices(inputs, filter_spec)
+        return _nnx.call_with_state(call, inputs, chosen)
+    return enter(_call, leaves, tree, filter_spec, state.facts is None)
+
+
+def _call(leaves: list[Any], tree: Any, filter_spec: Any, outermost: bool) -> Any:
     taken = [is_value(x) for x in leaves]
     held: frozenset[type] = frozenset()
     if filter_spec is not True:
@@ -95,26 +108,32 @@ def call(fn: Any, args: Any, kwargs: Any, filter_spec: Any = True) -> Any:
             if taken[i] and type(x)._joins_nested_calls and is_lifting(x):
                 leaves[i], taken[i] = lift_value(x), False
         if not any(taken) and held <= outer_held:
-            fn, args, kwargs = jax.tree.unflatten(tree, leaves)
+            fn, args, kwargs = tree.unflatten(leaves)
             return fn(*args, **kwargs)
-        own = {type(x) for x, flag in zip(leaves, taken) if flag}
-        outer_held |= own
+        outer_held |= {type(x) for x, flag in zip(leaves, taken) if flag}
 
-    scope = running(Scope(Lifting(held, lift_value), outer_held))
-    trace = scope.trace
+    trace = QuaxTrace(trace_state.trace, Scope(Lifting(held, lift_value), outer_held))
     leaves = [trace.wrap(x) if flag else x for x, flag in zip(leaves, taken)]
-    with scope:
-        # Rebuilt under the trace: Flax's variables remember where they were made.
-        fn, args, kwargs = jax.tree.unflatten(tree, leaves)
+    with running(trace):
+        fn, args, kwargs = tree.unflatten(leaves)
         try:
             out = fn(*args, **kwargs)
         except (TypeError, ValueError) as error:
             _suggest_lift(error)
             raise
-    if type(out) is QuaxTracer:
-        return trace.unwrap(out)
+    release = functools.partial(trace.release, outermost=outermost)
     with setting(LIFTING, None):
-        return jax.tree.map(functools.partial(_reveal, trace), out, is_leaf=is_value)
+        if type(out) is QuaxTracer:
+            return release(out)
+        return jax.tree.map(release, out, is_leaf=is_value)
+
+
+def _choices(inputs: Any, filter_spec: Any) -> Callable[[Any], bool]:
+    """A test of whether a filter spec selects a Value, wherever that then appears."""
+    leaves, tree = jax.tree.flatten(inputs, is_leaf=is_value)
+    flags = _selected(leaves, tree, filter_spec)
+    held = {id(x) for x, flag in zip(leaves, flags) if not flag}
+    return lambda x: id(x) not in held
 
 
 def _selected(leaves: list[Any], tree: Any, filter_spec: Any) -> list[bool]:
@@ -139,12 +158,12 @@ def _selected(leaves: list[Any], tree: Any, filter_spec: Any) -> list[bool]:
     return [flag for pair in zip(specs, subtrees) for flag in decide(*pair)]
 
 
-def _reveal(trace: QuaxTrace, x: Any) -> Any:
-    return trace.absorb(x) if is_value(x) else allocated(trace.unwrap(x))
-
-
 def _suggest_lift(error: Exception) -> None:
-    """Explain JAX's complaint about a Value that never joined the trace."""
+    """Explain JAX's complaint about a Value that never joined the trace.
+
+    JAX raises these as plain errors, so the text is all that there is to go by. At
+    worst a note is missing or beside the point.
+    """
     if any("quax" in note.lower() for note in getattr(error, "__notes__", ())):
         return
     text, pending = str(error), [Value]

@@ -1,12 +1,13 @@
 """The thread-local state of a running `quaxify`."""
 
-import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 from ._jax import _compat
+
+T = TypeVar("T")
 
 
 class Lifting(NamedTuple):
@@ -48,21 +49,87 @@ class _State(threading.local):
     line: str | None = None
     """The user's line, where it is not the one that is running now."""
     materialising: bool = False
+    """Whether a Value's `materialise` is running, and has been reported."""
     transposing: bool = False
-    facts: dict[int, tuple[Any, Any]] | None = None
+    """Whether the operation being watched is part of a backward pass."""
+    proposing: bool = False
+    """Whether a loop's body is being traced only to propose a type for its carry."""
+    depth: int = 0
+    """How many sub-programs are being traced, one inside another."""
 
-    def __init__(self) -> None:
-        self.consumed: list[Any] = []
+    # These three last as long as the outermost call of `enter`.
+    facts: dict[int, tuple[Any, Any]] | None = None
+    """By the `id` of an array or a Value: a weak reference to it, and its fact."""
+    constants: dict[int, tuple[Any, Any]]
+    """The same, with how to compute it from constants."""
+    uses: dict[Any, None]
+    """While watching: each operation that has consumed an array or a Value."""
 
 
 state = _State()
 
 
-@contextlib.contextmanager
-def setting(context: Any, value: Any) -> Iterator[None]:
-    """Set `LIFTING` or `WATCHING` for a block."""
-    previous = context.swap_local(value)
+def enter(fn: Callable[..., T], *args: Any) -> T:
+    """Call a function that dispatches on Values. Every way into Quax comes here.
+
+    The outermost call makes the tables of `state`, and afterwards puts back all that
+    Quax may have set. It also turns off JAX's upgrade flags, which change how a loop
+    or a custom derivative is written in a jaxpr, but not what it computes.
+    """
+    if state.facts is not None:
+        return fn(*args)
+    upgrades = [flag for flag in _compat.UPGRADES if flag.value]
+    contexts = [(c, c.get_local()) for c in (LIFTING, WATCHING, *upgrades)]
+    trace, fields = _compat.trace_state.trace, vars(state)
+    saved, facts, constants = fields.copy(), {}, {}
+
+    def restore() -> None:
+        _compat.trace_state.set_trace(trace)
+        for context, value in contexts:
+            context.set_local(value)
+        fields.clear()
+        fields.update(saved)
+        facts.clear()
+        constants.clear()
+
+    # Ctrl-C can strike between any two lines, including those of a `finally`. So
+    # nothing is set before the `try`, and an interrupted `restore` runs again.
     try:
-        yield
-    finally:
-        context.set_local(previous)
+        fields.update(facts=facts, constants=constants, uses={})
+        for flag in upgrades:
+            flag.set_local(False)
+        out = fn(*args)
+        restore()
+    except BaseException:
+        restore()
+        raise
+    return out
+
+
+# This and the blocks below are classes. A generator that Ctrl-C leaves suspended runs
+# its `finally` when it is collected, which would bring back a long outdated value.
+class setting:
+    """Set `LIFTING` or `WATCHING` for a block."""
+
+    def __init__(self, context: Any, value: Any) -> None:
+        self.context, self.value = context, value
+
+    def __enter__(self) -> None:
+        self.previous = self.context.swap_local(self.value)
+
+    def __exit__(self, *_: object) -> None:
+        self.context.set_local(self.previous)
+
+
+class changed:
+    """Set some fields of `state` for a block."""
+
+    def __init__(self, **fields: Any) -> None:
+        self.fields = fields
+
+    def __enter__(self) -> None:
+        self.previous = {name: getattr(state, name) for name in self.fields}
+        vars(state).update(self.fields)
+
+    def __exit__(self, *_: object) -> None:
+        vars(state).update(self.previous)

@@ -134,11 +134,12 @@ def check_value(
             default a few sums, scalings, slices and products. Control flow is
             always checked, and uses only `x + x`.
         dense: Gives a Value's plain array. A type that refuses to materialise
-            needs this; a check that ends in its refusal then passes.
+            needs this; a check that ends in its refusal is then skipped.
         tolerance: The relative and absolute error allowed.
 
     Raises:
-        AssertionError: Listing each check that failed.
+        AssertionError: Listing each check that failed; or if the type refused every
+            function, so that nothing was checked.
 
     Examples:
         >>> import jax.numpy as jnp, quax.testing
@@ -156,12 +157,21 @@ def check_value(
             f"{type(value).__name__} has aval {value.aval().str_short()}, but its "
             f"dense form is {jax.typeof(array).str_short()}."
         )
-    failures = []
+    failures, compared = [], set()
     for programs, transforms in ((named, True), (_control_flow(value), False)):
         for name, fn in programs.items():
             for label, compare in _checks(value, name, fn, dense, transforms):
-                if problem := _problem(compare, value, tolerance):
-                    failures.append(f"  {label}: {problem}")
+                if (problem := _problem(compare, value, tolerance)) is not _REFUSED:
+                    compared.add(name)
+                    failures += [f"  {label}: {problem}"] if problem else []
+    # Any type can be passed along unchanged, so that shows nothing.
+    idle = {name for name in compared & set(named) if named[name](array) is array}
+    if compared.isdisjoint(set(named) - idle or {"cond"}):
+        raise AssertionError(
+            f"Nothing was checked: {type(value).__name__} refused every function, as "
+            "it has no rule for them. Register rules, and pass `functions` that use "
+            "them."
+        )
     if failures:
         raise AssertionError(
             f"{type(value).__name__} differs from its dense form:\n"
@@ -178,12 +188,15 @@ def _named(functions: Any) -> Mapping[str, Function]:
     return {f"{i}: {getattr(f, '__name__', f)}": f for i, f in enumerate(functions)}
 
 
+_REFUSED = "refused"
+
+
 def _problem(compare: Callable[[], Any], value: Value, tolerance: float) -> str | None:
     try:
         ours, theirs = map(jax.tree.leaves, compare())
     except Exception as error:
         refused = _is_refusal(error, value)
-        return None if refused else f"raised {type(error).__name__}: {error}"
+        return _REFUSED if refused else f"raised {type(error).__name__}: {error}"
     for got, wanted in zip(ours, theirs, strict=True):
         if np.shape(got) != np.shape(wanted):
             return f"expected shape {np.shape(wanted)}, got {np.shape(got)}"

@@ -23,7 +23,7 @@ from sample_types import (
 )
 
 import quax
-from quax._dispatch.operation import FUNCTION_HANDLERS, HANDLERS
+from quax._dispatch.operation import HANDLERS
 from quax.examples.unitful import Unitful, meters
 from quax.examples.zero import Zero
 
@@ -221,5 +221,5 @@ def test_every_higher_order_primitive_is_classified():
         "linear_call",
         "reduce",
     } <= found
-    handled = {p.name for p in HANDLERS} | set(FUNCTION_HANDLERS)
+    handled = {p.name for p in HANDLERS}
     assert found - handled - FALL_BACK - INLINED == set()

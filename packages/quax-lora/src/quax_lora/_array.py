@@ -14,7 +14,7 @@ import quax
 
 from ._contract import Labelled, Placement, contract, drop
 from ._quantised import decoded
-from ._value import Stored, Weight, aval_of, frozen, replace, working_dtype
+from ._value import Stored, Weight, frozen, replace, working_dtype
 
 # Each axis of a weight has a role: "b"atch, "i"nput or "o"utput. These are the
 # axes of each array beside the base, where "*" is one that the weight lacks.
@@ -80,7 +80,7 @@ class LoraArray(Stored):
         magnitude: Any = None,
         dropout: float = 0.0,
     ) -> None:
-        aval = aval_of(base)
+        aval = quax.typeof(base)
         if not jnp.issubdtype(aval.dtype, jnp.inexact):
             raise TypeError(
                 f"A LoraArray's base must be floating-point, got {aval.dtype}. Cast "
@@ -210,7 +210,7 @@ def base_aval(w: LoraArray) -> ShapedArray:
             "This LoraArray is one half of a partitioned model. Rejoin the halves "
             "with `quax_lora.combine(trainable, frozen)`, outside `quaxify`."
         )
-    return aval_of(w.base)
+    return quax.typeof(w.base)
 
 
 def check_shapes(w: LoraArray, shape: tuple[int, ...]) -> None:
@@ -245,7 +245,7 @@ def norm(w: LoraArray) -> jax.Array:
     ‖W + AB‖² = ‖W‖² + (2 AᵀW + AᵀAB) · B, which never forms the sum.
     """
     roles, placement = roles_of(w), placement_of(w)
-    dtype = working_dtype(w.a.dtype, w.b.dtype, aval_of(w.base).dtype, jnp.float32)
+    dtype = working_dtype(w.a.dtype, w.b.dtype, quax.typeof(w.base).dtype, jnp.float32)
     parts = parts_of(w)
     a = Labelled(frozen(w.a).astype(dtype) * w.scale, parts["a"].labels)
     b = Labelled(frozen(w.b).astype(dtype), parts["b"].labels)

@@ -14,7 +14,7 @@ from ._array import LoraArray, axes_with, extent, labels_of, norm
 from ._layout import Layout
 from ._quantised import QuantisedArray
 from ._trainable import TrainableArray
-from ._value import Weight, aval_of, replace, training_dtype
+from ._value import Weight, replace, training_dtype
 
 
 def scale_of(alpha: float, rank: int, rslora: bool) -> float:
@@ -42,7 +42,7 @@ def attach(
     magnitude: Any = None,
 ) -> LoraArray:
     """Adapt `base`. DoRA's magnitude starts at the weight's norm unless given."""
-    aval, roles = aval_of(base), layout.roles
+    aval, roles = quax.typeof(base), layout.roles
 
     def placed(name: str, array: Any) -> jax.Array:
         array = jnp.asarray(array).astype(training_dtype(aval.dtype))
@@ -66,7 +66,7 @@ def attach(
 
 def make_trainable(base: Weight, value: Any = None) -> TrainableArray:
     """A trainable copy of `base`, or `value` in its place."""
-    aval = aval_of(base)
+    aval = quax.typeof(base)
     value = quax.materialise(base) if value is None else value
     # A copy, so that donating the adapter to a training step leaves the base alive.
     value = jnp.array(value, copy=True).astype(training_dtype(aval.dtype))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ._value import aval_of
+import quax
 
 
 class Labelled(NamedTuple):
@@ -39,7 +39,7 @@ class Placement(NamedTuple):
 
     @classmethod
     def of(cls, x: Labelled) -> "Placement":
-        sharding = aval_of(x.array).sharding
+        sharding = quax.typeof(x.array).sharding
         return cls(sharding.mesh, dict(zip(x.labels, sharding.spec)))
 
     def sharding(self, labels: Sequence[Hashable]) -> NamedSharding | None:

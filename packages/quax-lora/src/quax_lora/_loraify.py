@@ -9,6 +9,8 @@ from typing import Any, Literal, TypeVar
 import jax
 import jax.numpy as jnp
 
+import quax
+
 from . import _transformers
 from ._array import extent, shape_of
 from ._attach import attach, make_trainable
@@ -30,7 +32,7 @@ from ._patterns import (
     warn_unused,
 )
 from ._sites import Model, Site, is_adapter
-from ._value import aval_of, training_dtype
+from ._value import training_dtype
 
 _Model = TypeVar("_Model")
 
@@ -206,7 +208,7 @@ def _initial_factors(
     site: Site, layout: Layout, rank: int, key: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     a, b = (shape_of(name, site.shape, layout.roles, rank) for name in "ab")
-    dtype = training_dtype(aval_of(site.leaf).dtype)
+    dtype = training_dtype(quax.typeof(site.leaf).dtype)
     if layout.kind == "embedding":
         return jnp.zeros(a, dtype), jax.random.normal(key, b, dtype)
     bound = max(1, extent(site.shape, layout.roles, "i")) ** -0.5

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 
+import quax
+
 from ._contract import Labelled, Placement
-from ._value import Stored, Weight, aval_of, replace, training_dtype
+from ._value import Stored, Weight, replace, training_dtype
 
 BLOCK = 64
 
@@ -54,7 +56,7 @@ class QuantisedArray(Stored):
     )
 
     def aval(self) -> ShapedArray:
-        codes = aval_of(self.codes)
+        codes = quax.typeof(self.codes)
         shape = list(codes.shape)
         packing = 2 if self.format == "nf4" else 1
         # A shard has fewer than `length` entries, and must hold whole blocks.
@@ -95,7 +97,7 @@ def _block_axis(shape: tuple[int, ...], choices: list[int]) -> int:
 
 def encode(weight: Any, format: str, choices: list[int]) -> QuantisedArray:
     """Quantise a weight in blocks along one of the axes in `choices`."""
-    aval = aval_of(weight)
+    aval = quax.typeof(weight)
     axis = _block_axis(aval.shape, choices)
     codes, scales = _encode(weight, format, axis)
     return QuantisedArray(

@@ -12,7 +12,6 @@ import quax
 
 from ._array import LoraArray
 from ._trainable import TrainableArray
-from ._value import aval_of
 
 # A leaf with one of these names is the weight of the module that holds it.
 WEIGHT_NAMES = ("weight", "kernel", "embedding")
@@ -65,11 +64,11 @@ class Site:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return aval_of(self.leaf).shape
+        return quax.typeof(self.leaf).shape
 
     @property
     def is_float(self) -> bool:
-        return jnp.issubdtype(aval_of(self.leaf).dtype, jnp.floating)
+        return jnp.issubdtype(quax.typeof(self.leaf).dtype, jnp.floating)
 
     @property
     def is_bias(self) -> bool:

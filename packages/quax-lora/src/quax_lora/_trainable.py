@@ -6,7 +6,9 @@ import jax
 from jax import lax
 from jax.core import ShapedArray
 
-from ._value import Stored, Weight, aval_of
+import quax
+
+from ._value import Stored, Weight
 
 
 class TrainableArray(Stored):
@@ -30,14 +32,14 @@ class TrainableArray(Stored):
                 "This TrainableArray is one half of a partitioned model. Rejoin the "
                 "halves with `quax_lora.combine(trainable, frozen)`, outside `quaxify`."
             )
-        base = aval_of(self.base)
+        base = quax.typeof(self.base)
         if base.shape != self.value.shape:
             raise ValueError(
                 f"A trained tensor of shape {self.value.shape} cannot replace one of "
                 f"shape {base.shape}. Check that the adapter was made for this base; "
                 "from stacked adapters, pick one with `select_adapter` or `vmap`."
             )
-        return aval_of(self.value).update(dtype=base.dtype)
+        return quax.typeof(self.value).update(dtype=base.dtype)
 
     def materialise(self) -> jax.Array:
-        return lax.convert_element_type(self.value, aval_of(self.base).dtype)
+        return lax.convert_element_type(self.value, quax.typeof(self.base).dtype)

@@ -6,7 +6,6 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
 import quax
@@ -39,10 +38,6 @@ def replace(value: _T, **fields: Any) -> _T:
     result = copy.copy(value)
     vars(result).update(fields)
     return result
-
-
-def aval_of(x: Weight) -> ShapedArray:
-    return x.aval() if quax.is_value(x) else jax.typeof(x)
 
 
 def bind(primitive: Primitive, params: dict[str, Any], *operands: Any) -> Any:

@@ -219,8 +219,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
 
     def aval(self) -> jax.core.ShapedArray:
         """The magnitude's shape and dtype."""
-        magnitude = self.magnitude
-        return magnitude.aval() if quax.is_value(magnitude) else jax.typeof(magnitude)
+        return quax.typeof(self.magnitude)
 
     def materialise(self) -> Any:
         """Refuse, unless this is a number or an angle, which is given in radians."""

@@ -4,11 +4,11 @@ Facts live in a table beside the arrays, so that plain results stay plain. The t
 lasts as long as the outermost `quaxify`, and only literals ever seed it.
 """
 
-import contextlib
 import dataclasses
+import functools
 import math
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -21,11 +21,19 @@ NAN = math.nan  # Sets find NaN by identity, so every fact uses this one object.
 ZERO = frozenset({0.0})
 ZERO_OR_NAN = frozenset({0.0, NAN})
 FILLS = frozenset({0.0, math.inf, -math.inf, NAN})
+NOT_FINITE = FILLS - ZERO
 UNDEFINED: frozenset[float] = frozenset()
 """Uninitialised memory: no entry is read, so it may become anything."""
+UNDECIDED = frozenset({"undecided"})
+"""Added to a fill, marks what derives from a loop's carry while its type is unknown.
+
+Rules take such an array for a fill, which can have any unit. That may be untrue, so a
+program traced with it only proposes a type for the carry, and is never run.
+"""
+_ANY_FILL = FILLS | UNDECIDED
 
 _FLOATS = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
-_NOTABLE = FILLS | {
+_NOTABLE = _ANY_FILL | {
     sign * size
     for size in (1.0, *(float(jnp.finfo(dtype).tiny) for dtype in _FLOATS))
     for sign in (1, -1)
@@ -55,14 +63,22 @@ class Equality:
         return hash(self._key())
 
 
+@dataclasses.dataclass(frozen=True)
+class LeafGradient:
+    """The fact that an array is the gradient for the leaf of a Value like `tree`."""
+
+    tree: Any
+
+
 # A set holds every value that an entry may have: one literal, or some of FILLS.
-Fact = frozenset[Any] | Equality | None
+# The tangent of such an array is a fill too, wherever the array is finite.
+Fact = frozenset[Any] | Equality | LeafGradient | None
 
 
 def possibly(values: Iterable[Any]) -> Fact:
     """The fact that every entry is one of these, if that is worth knowing."""
     fact = frozenset(map(_canonical, values))
-    return fact if len(fact) == 1 or fact <= FILLS else None
+    return fact if len(fact) == 1 or fact <= _ANY_FILL else None
 
 
 def _canonical(value: Any) -> Any:
@@ -73,17 +89,43 @@ def _canonical(value: Any) -> Any:
 
 def known(x: Any) -> Fact:
     """The fact about an array, a tracer or a Value."""
-    if (table := state.facts) and (entry := table.get(id(x))):
-        return entry[1]
+    if state.facts and (fact := lookup(state.facts, x)) is not None:
+        return fact
     # By class, since `isinstance` on an Equinox module runs Python code.
     kind = type(x)
-    if issubclass(kind, _HOST):
+    if issubclass(kind, HOST):
         if getattr(x, "ndim", 0) or getattr(x, "dtype", None) == jax.dtypes.float0:
             return None
-        return possibly([np.asarray(x).item()])
+        if (array := np.asarray(x)).dtype == object:  # An integer past 64 bits.
+            return None
+        dtype = jax.dtypes.canonicalize_dtype(getattr(x, "dtype", array.dtype))
+        return literal(array.item(), dtype)
     if issubclass(kind, Disguise):
         return known(x.value)
     return None
+
+
+@functools.lru_cache(1024, typed=True)
+def literal(value: Any, dtype: Any) -> Fact:
+    """The fact that every entry is a Python number, once that is held in a dtype.
+
+    Nothing is known if the dtype turns it into something else: 1e300 is infinite in
+    float32, and some processors take 1e-40 for zero.
+    """
+    if jnp.issubdtype(dtype, jnp.inexact):
+        with np.errstate(all="ignore"):
+            held = complex(np.asarray(value).astype(dtype))
+        if value != value or value in FILLS:
+            fits = held == value or (held != held and value != value)
+        else:
+            fits = float(jnp.finfo(dtype).tiny) <= abs(held) < math.inf
+    elif jnp.issubdtype(dtype, jnp.integer):
+        fits = (
+            type(value) is int and jnp.iinfo(dtype).min <= value <= jnp.iinfo(dtype).max
+        )
+    else:
+        fits = type(value) is bool
+    return possibly([value]) if fits else None
 
 
 class Disguise:
@@ -93,31 +135,27 @@ class Disguise:
     value: Any
 
 
-_HOST = (float, int, complex, np.generic, np.ndarray)
-
-
-@contextlib.contextmanager
-def keeping_facts() -> Iterator[None]:
-    """Keep facts in a block that may run after its `quaxify` has returned."""
-    if state.facts is not None:
-        yield
-        return
-    table = state.facts = {}
-    state.consumed = []
-    try:
-        yield
-    finally:
-        table.clear()
-        state.facts = None
+HOST = (float, int, complex, np.generic, np.ndarray)
 
 
 def remember(x: Any, fact: Fact) -> Any:
     """Record a fact about `x` for as long as `x` lives, and return `x`."""
-    table = state.facts
-    if fact is not None and table is not None and not issubclass(type(x), _HOST):
-        key = id(x)
-        table[key] = (weakref.ref(x, lambda _: table.pop(key, None)), fact)
+    if fact is not None and state.facts is not None and not issubclass(type(x), HOST):
+        record(state.facts, x, fact)
     return x
+
+
+def record(table: dict[int, tuple[Any, Any]], x: Any, entry: Any) -> None:
+    """Put something in a table under the `id` of `x`, for as long as `x` lives."""
+    key = id(x)
+    table[key] = (weakref.ref(x, lambda _: table.pop(key, None)), entry)
+
+
+def lookup(table: dict[int, tuple[Any, Any]], x: Any) -> Any:
+    """What `record` put in a table for `x`, or `None`."""
+    entry = table.get(id(x))
+    # Ctrl-C can cut a removal short, and another object may then get the same `id`.
+    return entry[1] if entry and entry[0]() is x else None
 
 
 def forget(x: Any) -> None:
@@ -134,16 +172,32 @@ def either(a: Fact, b: Fact) -> Fact:
         return b
     if isinstance(a, frozenset) and isinstance(b, frozenset):
         return possibly(a | b)
+    if ZERO in (a, b):  # A gradient that is summed in a loop starts from zeros.
+        return next((x for x in (a, b) if isinstance(x, LeafGradient)), None)
     return None
 
 
 def is_fill(fact: Fact) -> bool:
     """Whether a fact says that every entry is zero, infinite or NaN."""
-    return isinstance(fact, frozenset) and fact <= FILLS
+    return isinstance(fact, frozenset) and fact <= _ANY_FILL
+
+
+def is_undecided(fact: Fact) -> bool:
+    """Whether a fact holds only for the sake of a proposal: see `UNDECIDED`."""
+    return isinstance(fact, frozenset) and fact >= UNDECIDED
+
+
+def decided(fact: Fact) -> Fact:
+    """A fact without the mark of `UNDECIDED`."""
+    return fact - UNDECIDED if isinstance(fact, frozenset) else fact
 
 
 def is_constant(fact: Fact) -> bool:
-    """Whether a fact rules out any tangent. A fill that may have one includes NaN."""
+    """True if the array is a constant, so that its tangent is zero.
+
+    An array such as `0 * x` also looks like zeros, but depends on `x`. We record it
+    as possibly NaN, which tells the two apart.
+    """
     return isinstance(fact, frozenset) and NAN not in fact
 
 
@@ -160,15 +214,18 @@ def known_fill(x: Any) -> frozenset[float] | None:
 
     A fill comes from a literal 0, ±inf or NaN, as in `jnp.zeros`, never from the
     contents of an array. Quax follows it through shape operations, selects, casts,
-    sums, products, inner jits, branches and loops. A huge fill is allocated only
-    if the rule goes on to compute with it.
+    sums, products, inner jits, branches and loops. Zeros that a function with a custom
+    derivative returns are no fill if they may have a tangent. A huge fill is allocated
+    only if the rule goes on to compute with it.
 
     Returns:
         A non-empty subset of `{0.0, inf, -inf, math.nan}`, or `None` if `x` is not
         a fill. `{0.0}` means exactly zero; `0 * y` gives `{0.0, nan}`.
     """
     fact = known(x)
-    return (fact or ZERO) if isinstance(fact, frozenset) and fact <= FILLS else None
+    if isinstance(fact, frozenset) and is_fill(fact):
+        return fact - UNDECIDED or ZERO
+    return None
 
 
 def known_literal(x: Any) -> bool | int | float | complex | None:

@@ -1,4 +1,8 @@
-"""How facts pass from a primitive's operands to its results."""
+"""How facts pass from a primitive's operands to its results.
+
+An inference takes the operands' facts, the operands and the primitive's parameters.
+It must read each parameter that bears on the entries, and gives `None` when in doubt.
+"""
 
 import functools
 import operator
@@ -11,189 +15,300 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax import _compat, primitives
+from .._state import state
 from .._values.leaves import skeleton
-from .._values.value import is_value
+from .._values.value import is_value, typeof
 from .facts import (
     FILLS,
-    NAN,
+    NOT_FINITE,
+    UNDECIDED,
+    UNDEFINED,
     ZERO,
     ZERO_OR_NAN,
     Equality,
     Fact,
+    LeafGradient,
+    decided,
     either,
     is_fill,
+    is_undecided,
     known,
+    literal,
     possibly,
+    remember,
 )
 
-Inference = Callable[[Sequence[Any], dict[str, Any]], Fact]
+Facts = Sequence[Fact]
+Params = dict[str, Any]
+Inference = Callable[[Facts, Sequence[Any], Params], Fact]
+
+
+def infer(primitive: _compat.Primitive, args: Sequence[Any], params: Params) -> Fact:
+    """The fact about a primitive's results."""
+    if (inference := INFERENCES.get(primitive)) is None and not state.proposing:
+        return None
+    facts = list(map(known, args))
+    if state.proposing and any(map(is_undecided, facts)):
+        return _propose(primitive, list(map(decided, facts)), args, params)
+    if inference is None:
+        return None
+    if facts.count(None) == len(facts) and primitive not in primitives.COMPARISONS:
+        return None
+    return inference(facts, args, params)
+
+
+def _propose(
+    primitive: _compat.Primitive, facts: Facts, args: Sequence[Any], params: Params
+) -> Fact:
+    """What derives from an undecided array is undecided, until it meets another.
+
+    In `solve(a, carry) + x` the solution is undecided, and the sum has the type of `x`.
+    """
+    inference = INFERENCES.get(primitive)
+    fact = inference and inference(facts, args, params)
+    if isinstance(fact, frozenset) and is_fill(fact):
+        return (fact or ZERO) | UNDECIDED
+    if (
+        fact is not None
+        or primitive in _MERGING
+        or primitive in primitives.CONTROL_FLOW
+    ):
+        return fact
+    return FILLS | UNDECIDED
+
+
+def remember_results(outs: Sequence[Any], fact: Fact, args: Sequence[Any]) -> None:
+    """Record what `infer` found. Only a new floating array can be undecided."""
+    for x in outs:
+        if is_undecided(fact) and (
+            any(x is y for y in args) or not _is(x, jnp.inexact)
+        ):
+            continue
+        remember(x, fact)
+
+
+def _is(x: Any, kind: Any) -> bool:
+    return jnp.issubdtype(getattr(typeof(x), "dtype", bool), kind)
 
 
 def _among(operands: slice) -> Inference:
-    def infer(args: Sequence[Any], params: dict[str, Any]) -> Fact:
-        chosen = args[operands]
-        if (first := known(chosen[0])) is None:
-            return None
-        return functools.reduce(either, map(known, chosen[1:]), first)
-
-    return infer
+    """Each entry of the result is an entry of one of these operands."""
+    return lambda facts, args, params: functools.reduce(either, facts[operands])
 
 
-def _only(args: Sequence[Any], params: dict[str, Any]) -> Fact:
-    return known(args[0]) if len(args) == 1 else None
+def _only(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+    return facts[0] if len(facts) == 1 else None
 
 
-def _gather(args: Sequence[Any], params: dict[str, Any]) -> Fact:
-    fact = known(args[0])
-    if fact is None or params["mode"] != jax.lax.GatherScatterMode.FILL_OR_DROP:
-        return fact
-    return either(fact, possibly([params["fill_value"]]))
+def _gather(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+    modes = jax.lax.GatherScatterMode
+    if params["mode"] in (modes.CLIP, modes.PROMISE_IN_BOUNDS):
+        return facts[0]
+    if params["mode"] != modes.FILL_OR_DROP or np.shape(params["fill_value"]):
+        return None
+    outside = literal(np.asarray(params["fill_value"]).item(), typeof(args[0]).dtype)
+    return either(facts[0], outside)
 
 
-def _cast(args: Sequence[Any], params: dict[str, Any]) -> Fact:
-    fact, dtype = known(args[0]), params["new_dtype"]
+def _scatter(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+    return either(facts[0], facts[2]) if primitives.replaces_entries(params) else None
+
+
+def _cast(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+    (fact,), dtype = facts, params["new_dtype"]
     if not isinstance(fact, frozenset):
-        return fact if dtype == np.bool_ else None
-    if not jnp.issubdtype(dtype, jnp.inexact):
-        return fact if fact <= {0, 1} else None
+        keeps = dtype == np.bool_ if isinstance(fact, Equality) else True
+        return fact if keeps else None
     if any(isinstance(value, complex) for value in fact):
         return None
-    with np.errstate(all="ignore"):
-        cast = [complex(np.float64(value).astype(dtype)).real for value in fact]
-    # An ordinary number that overflows or underflows is still no fill.
-    return None if is_fill(possibly(cast)) != is_fill(fact) else possibly(cast)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        with np.errstate(all="ignore"):
+            cast = [complex(np.float64(value).astype(dtype)).real for value in fact]
+        # An ordinary number that overflows or underflows is still no fill.
+        if is_fill(possibly(cast)) != is_fill(fact):
+            return None
+    elif fact <= {0, 1} and not jnp.issubdtype(dtype, jax.dtypes.extended):
+        cast = list(map(bool if dtype == np.bool_ else int, fact))
+    else:
+        return None
+    return functools.reduce(either, (literal(x, dtype) for x in cast), UNDEFINED)
 
 
 def _signed(fn: Callable[[Any], Any]) -> Inference:
-    def infer(args: Sequence[Any], params: dict[str, Any]) -> Fact:
-        fact = known(args[0])
+    """`neg` or `abs`. An integer that wraps around is not the literal's image."""
+
+    def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+        (fact,) = facts
         if not isinstance(fact, frozenset):
             return None
-        exact = is_fill(fact) or all(type(value) is float for value in fact)
-        return possibly(map(fn, fact)) if exact else None
+        if is_fill(fact):
+            return possibly(map(fn, fact))
+        (value,) = fact
+        is_real = type(value) in (int, float)
+        return literal(fn(value), typeof(args[0]).dtype) if is_real else None
 
-    return infer
+    return inference
 
 
 def _sum(operands: slice) -> Inference:
-    def infer(args: Sequence[Any], params: dict[str, Any]) -> Fact:
-        fact = _among(operands)(args, params)
+    """Each entry of the result is a sum of entries of these operands."""
+
+    def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+        fact = functools.reduce(either, facts[operands])
         if not isinstance(fact, frozenset) or not fact <= FILLS:
             return None
         return (fact | ZERO) if fact <= ZERO_OR_NAN else FILLS
 
-    return infer
+    return inference
 
 
-def _scaled(fill: Fact, factor: Fact) -> Fact:
+def _sum_of_tangents(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+    gradients = [fact for fact in facts if isinstance(fact, LeafGradient)]
+    return gradients[0] if gradients else _sum(_ALL)(facts, args, params)
+
+
+def _scaled(fill: Fact, factor: Fact, is_complex: bool) -> Fact:
     """A fill times, or over, anything at all."""
     if not isinstance(fill, frozenset) or not fill <= FILLS:
         return None
     if not fill <= ZERO_OR_NAN:
-        return FILLS
+        # inf * (1 + 1j) is none of the fills.
+        return None if is_complex else NOT_FINITE | (fill & ZERO)
     ordinary = isinstance(factor, frozenset) and not factor <= FILLS
     return (fill | ZERO) if ordinary else ZERO_OR_NAN
 
 
-def _product(args: Sequence[Any], params: dict[str, Any]) -> Fact:
-    a, b = known(args[0]), known(args[1])
-    if a is None and b is None:
+def _product(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+    a, b = facts
+    if a == b == ZERO:
+        return ZERO
+    if not (is_fill(a) or is_fill(b)):
         return None
-    return ZERO if a == b == ZERO else _scaled(a, b) or _scaled(b, a)
+    is_complex = any(_is(x, jnp.complexfloating) for x in args)
+    fact = _scaled(a, b, is_complex) or _scaled(b, a, is_complex)
+    if 0 in typeof(args[0]).shape:
+        return either(fact, ZERO)  # A sum of no products.
+    if not _may_cast(args, params):
+        return fact
+    # In a narrower dtype the other factor may be infinite; in an integer, anything.
+    dtype = params.get("out_dtype") or params.get("preferred_element_type")
+    is_integer = dtype is not None and not jnp.issubdtype(dtype, jnp.inexact)
+    return (
+        None if is_integer and _is(args[0], jnp.inexact) else either(fact, ZERO_OR_NAN)
+    )
 
 
-def _quotient(args: Sequence[Any], params: dict[str, Any]) -> Fact:
-    if (numerator := known(args[0])) is None:
-        return None
-    # Integer division by zero gives -1.
-    floating = jnp.issubdtype(_dtype(args[0]), jnp.inexact)
-    return _scaled(numerator, known(args[1])) if floating else None
+def _may_cast(args: Sequence[Any], params: Params) -> bool:
+    """Whether a product is computed in a dtype that may not hold its operands."""
+    dtype = params.get("out_dtype") or params.get("preferred_element_type")
+    algorithms = jax.lax.DotAlgorithm, jax.lax.DotAlgorithmPreset
+    if isinstance(params.get("precision"), algorithms):
+        return True
+    return dtype is not None and not all(
+        np.can_cast(typeof(x).dtype, dtype) for x in args
+    )
 
 
-def _arithmetic(fn: Callable[[Any, Any], Any], otherwise: Inference) -> Inference:
+def _quotient(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+    if not _is(args[0], jnp.inexact):
+        return None  # Integer division by zero gives -1.
+    return _scaled(facts[0], facts[1], _is(args[0], jnp.complexfloating))
+
+
+def _arithmetic(fn: Callable[[Any, Any], Any], on_fills: Inference) -> Inference:
     """Fold two ordinary float literals, as in the exponent of a power's derivative."""
 
-    def infer(args: Sequence[Any], params: dict[str, Any]) -> Fact:
-        a, b = known(args[0]), known(args[1])
-        if a is None and b is None:
-            return None
+    def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+        a, b = facts
         if is_fill(a) or is_fill(b):
-            return otherwise(args, params)
+            return on_fills(facts, args, params)
         if not isinstance(a, frozenset) or not isinstance(b, frozenset):
             return None
-        if not jnp.issubdtype(dtype := _dtype(args[0]), jnp.floating):
+        dtype = typeof(args[0]).dtype
+        if not _is(args[0], jnp.floating) or params.get("out_dtype") not in (
+            None,
+            dtype,
+        ):
             return None
         (x,), (y,) = a, b
         with np.errstate(all="ignore"):
-            fact = possibly([float(fn(dtype.type(x), dtype.type(y)))])
+            fact = literal(float(fn(dtype.type(x), dtype.type(y))), dtype)
         return None if is_fill(fact) and fn(x, y) != 0 else fact
 
-    return infer
+    return inference
 
 
-def _zero_preserving(args: Sequence[Any], params: dict[str, Any]) -> Fact:
+def _zero_preserving(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
     """A function of fills that is zero at zero, and scales by a power."""
-    fact = _sum(_ALL)(args, params)
-    return fact if params.get("y", 1) > 0 else None
+    if params.get("y", 1) <= 0:
+        return None
+    fact = _sum(_ALL)(facts, args, params)
+    is_complex = len(args) == 2 or _is(args[0], jnp.complexfloating)
+    return None if is_complex and fact == FILLS else fact
 
 
-def _hijax(args: Sequence[Any], params: dict[str, Any]) -> Fact:
-    scales = type(params["_prim"]).__qualname__ == "Ldexp"
-    return _sum(slice(1))(args, params) if scales else None
+def _hijax(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+    scales = _compat.is_ldexp(params["_prim"])
+    return _sum(slice(1))(facts, args, params) if scales else None
 
 
-def _extremum(args: Sequence[Any], params: dict[str, Any]) -> Fact:
-    return FILLS if is_fill(known(args[0])) else None
+def _extremum(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+    # Of no integers at all, the largest is the smallest that the dtype holds.
+    is_empty = 0 in typeof(args[0]).shape
+    return FILLS if is_fill(facts[0]) and not is_empty else None
 
 
 def _comparison(equal: bool) -> Inference:
-    def infer(args: Sequence[Any], params: dict[str, Any]) -> Fact:
+    def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
         if not any(map(is_value, args)):
             return None
         left, right = map(skeleton, args)
         return Equality(equal, (left, right))
 
-    return infer
+    return inference
 
 
-def _dtype(x: Any) -> Any:
-    return (x.aval() if is_value(x) else _compat.typeof(x)).dtype
-
-
-def _family(infer: Inference, *names: str) -> dict[_compat.Primitive, Inference]:
-    return dict.fromkeys(primitives.named(*names), infer)
+def _family(inference: Inference, *names: str) -> dict[_compat.Primitive, Inference]:
+    return dict.fromkeys(primitives.named(*names), inference)
 
 
 _ALL = slice(None)
 _BUFFER_AND_UPDATE = slice(0, 3, 2)
 
+_MERGING: dict[_compat.Primitive, Inference] = {
+    **_family(_among(_ALL), "concatenate", "max", "min", "pad", "stack"),
+    **_family(_among(slice(1, None)), "select_n"),
+    **_family(_among(slice(2)), "dynamic_update_slice"),
+    **_family(_among(_BUFFER_AND_UPDATE), "scatter-max", "scatter-min"),
+    **_family(_scatter, "scatter"),
+    **_family(_sum(_BUFFER_AND_UPDATE), "scatter-add", "scatter-sub"),
+    **_family(_sum_of_tangents, "add_any"),
+    **_family(_arithmetic(operator.add, _sum(_ALL)), "add"),
+    **_family(_arithmetic(operator.sub, _sum(_ALL)), "sub"),
+    eqxi.select_if_vmap_p: _among(slice(1, 3)),
+    eqxi.maybe_set_p: _among(slice(1, 3)),
+}
+"""The primitives whose operands share a unit, which a fill takes from the rest."""
+
 INFERENCES: dict[_compat.Primitive, Inference] = {
+    **_MERGING,
     **dict.fromkeys(
         primitives.REARRANGING | primitives.IDENTITIES | primitives.PLACING,
         _among(slice(1)),
     ),
     **_family(_only, "device_put", "optimization_barrier"),
-    **_family(_among(_ALL), "concatenate", "max", "min", "pad", "stack"),
-    **_family(_among(slice(1, None)), "select_n"),
-    **_family(_among(slice(2)), "dynamic_update_slice"),
-    **_family(_among(_BUFFER_AND_UPDATE), "scatter", "scatter-max", "scatter-min"),
-    **_family(_sum(_ALL), "add_any", "cumsum", "reduce_sum"),
-    **_family(_arithmetic(operator.add, _sum(_ALL)), "add"),
-    **_family(_arithmetic(operator.sub, _sum(_ALL)), "sub"),
+    **_family(_sum(_ALL), "cumsum", "reduce_sum"),
     **_family(_arithmetic(operator.mul, _product), "mul"),
     **_family(_arithmetic(operator.truediv, _quotient), "div"),
+    **_family(_product, "dot_general"),
     **_family(_zero_preserving, "complex", "conj", "imag", "integer_pow", "real"),
     **_family(_zero_preserving, "sqrt", "square"),
     **_family(_hijax, "call_hi_primitive"),
-    **_family(_sum(_BUFFER_AND_UPDATE), "scatter-add", "scatter-sub"),
-    **_family(_product, "dot_general"),
     **_family(_extremum, "reduce_max", "reduce_min"),
-    **_family(_signed(lambda value: NAN if value is NAN else -value), "neg"),
+    **_family(_signed(operator.neg), "neg"),
     **_family(_signed(abs), "abs"),
     **_family(_gather, "gather"),
     **_family(_cast, "convert_element_type"),
     **_family(_comparison(True), "eq"),
     **_family(_comparison(False), "ne"),
-    eqxi.select_if_vmap_p: _among(slice(1, 3)),
-    eqxi.maybe_set_p: _among(slice(1, 3)),
 }

@@ -1,19 +1,24 @@
-"""Huge fills, which stay a single number until something needs their entries."""
+"""Huge broadcasts of a literal, which stay one number until they are needed."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
+import numpy as np
 
 from .._jax import _compat, primitives
-from .._values.value import ArrayValue, is_value
-from .facts import known, remember
+from .._state import state
+from .._values.value import ArrayValue, is_value, typeof, wraps_one_array
+from .facts import known, lookup, record, remember
 from .inference import INFERENCES
 
 LAZY_SIZE = 2**20
-"""Smaller fills are ordinary arrays, which cost little and behave like any other."""
+"""Smaller broadcasts are ordinary arrays, which cost little."""
+
+EAGER_LAZY_SIZE = 2**26
+"""The same in eager code, which expects a real array where a lazy one is a tracer."""
 
 
 class LazyBroadcast(ArrayValue):
@@ -21,13 +26,21 @@ class LazyBroadcast(ArrayValue):
 
     scalar: Any
     dimensions: tuple[int, ...] = eqx.field(static=True)
+    _poses_as_array: ClassVar[bool] = True
 
     def aval(self) -> _compat.ShapedArray:
-        scalar = _compat.typeof(self.scalar)
+        scalar = typeof(self.scalar)
         return _compat.ShapedArray(self.dimensions, scalar.dtype, scalar.weak_type)
 
     def materialise(self) -> jax.Array:
-        return remember(jax.lax.broadcast(self.scalar, self.dimensions), known(self))
+        return LazyBroadcast.public_form(self)
+
+    def public_form(self) -> jax.Array:
+        # Unlike `materialise`, this is nothing for `explain` and `strict` to report.
+        array = jax.lax.broadcast(self.scalar, self.dimensions)
+        if state.facts is not None and (entry := lookup(state.constants, self)):
+            record(state.constants, array, entry)
+        return remember(array, known(self))
 
     def leaf_axes(self, axis: int) -> tuple[None]:
         return (None,)
@@ -36,13 +49,9 @@ class LazyBroadcast(ArrayValue):
         return LazyBroadcast(self.scalar, shape)
 
 
-# Allocating a fill is no materialisation for `explain` and `strict` to report.
-allocate = LazyBroadcast.materialise.__wrapped__  # pyright: ignore[reportFunctionMemberAccess]
-
-
 def allocated(x: Any) -> Any:
     """Allocate `x` if it is a lazy broadcast."""
-    return allocate(x) if type(x) is LazyBroadcast else x
+    return LazyBroadcast.public_form(x) if type(x) is LazyBroadcast else x
 
 
 def is_custom(x: Any) -> bool:
@@ -56,21 +65,25 @@ def broadcast_lazily(scalar: Any, shape: tuple[int, ...]) -> Any:
     return lazy if is_huge(shape) else allocated(lazy)
 
 
-def is_huge(shape: Sequence[Any]) -> bool:
-    """Whether a fill of this shape is lazy. On a mesh none is: each has a sharding."""
+def is_huge(shape: Sequence[Any], size: int | None = None) -> bool:
+    """Whether an array of this shape has `size` entries, or by default `LAZY_SIZE`.
+
+    On a mesh none counts as huge, since a lazy broadcast cannot have a sharding.
+    """
     concrete = all(type(n) is int for n in shape)
-    if not concrete or math.prod(shape) < LAZY_SIZE:
+    if not concrete or math.prod(shape) < (size or LAZY_SIZE):
         return False
     return jax.sharding.get_abstract_mesh().empty
 
 
 def stays_lazy(operand: Any, params: dict[str, Any]) -> bool:
-    """Whether a `broadcast_in_dim` makes a huge fill of a literal."""
+    """Whether a `broadcast_in_dim` spreads a literal over a huge shape."""
     return (
-        not params["broadcast_dimensions"]
+        is_huge(params["shape"])
+        and not np.ndim(operand)
         and params["sharding"] is None
         and isinstance(known(operand), frozenset)
-        and is_huge(params["shape"])
+        and (_compat.is_staging() or is_huge(params["shape"], EAGER_LAZY_SIZE))
     )
 
 
@@ -87,11 +100,15 @@ def apply_lazily(
         scalar = items[0].scalar
     elif primitive in primitives.ELEMENTWISE and primitive in INFERENCES:
         scalars = [x.scalar if type(x) is LazyBroadcast else x for x in items]
-        if any(
-            known(x) is None or _compat.typeof(y).ndim for x, y in zip(items, scalars)
-        ):
+        if any(known(x) is None or typeof(y).ndim for x, y in zip(items, scalars)):
             return None
         scalar = primitive.bind(*scalars, **params)
     else:
         return None
     return [broadcast_lazily(scalar, aval.shape) for aval in out_avals()]
+
+
+def is_compact(x: Any) -> bool:
+    """Whether `x` is a Value, such as a sparse one, that does not store its array."""
+    stored = is_custom(x) and isinstance(x, ArrayValue) and not x.is_dense
+    return stored and not wraps_one_array(x)

@@ -1,17 +1,26 @@
 """What the trace hands to core's own handlers, and where it finds them."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from .._constants.facts import known, remember
 from .._constants.lazy import allocated, is_custom
 from .._jax import _compat, primitives
-from .._jax._compat import Primitive, typeof
+from .._jax._compat import Primitive
 from .._state import Lifting
-from .._values.value import materialise
+from .._values.value import (
+    Value,
+    is_value,
+    materialise,
+    only_leaf,
+    typeof,
+    wraps_one_array,
+)
+from .._values.watch import unless_refused
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,32 +67,64 @@ class Operation:
         return list(out) if self.primitive.multiple_results else [out]
 
 
-# Core's own treatment of a primitive. It gives a list of results, or NotImplemented.
-Handler = Callable[[Operation], Any]
+class Handler(NamedTuple):
+    """Core's own treatment of a primitive.
+
+    Attributes:
+        apply: Gives a list of results, or NotImplemented. Where the primitive takes
+            Python functions in place of jaxprs, it gives `TypedResults`.
+        always: Whether it sees plain operands too, since a body may lift a Value or
+            need the operands' facts.
+    """
+
+    apply: Callable[[Operation], Any]
+    always: bool
+
+
+class TypedResults(NamedTuple):
+    """A handler's results, where the primitive cannot say what their types are.
+
+    Attributes:
+        avals: The type that the program gave each result that is a Value.
+        container: What JAX wants the results back in, if not a list.
+    """
+
+    outs: Sequence[Any]
+    avals: Any
+    container: Any = None
+
+
 HANDLERS: dict[Primitive, Handler] = {}
-# The handlers that see plain operands too, since a body may lift a Value or fill.
-ALWAYS_HANDLED: set[Primitive] = set()
-# Primitives that hand over Python functions rather than jaxprs.
-FUNCTION_HANDLERS: dict[str, Callable[..., Any]] = {}
+
+lift_p = Primitive("quax_lift")
+"""Builds a Value from its leaves. `quax.lift` binds it, and gives it its rules."""
 
 
 def handles(*names: Primitive | str, always: bool = False) -> Callable[[Any], Any]:
     """Make a function core's handler for some of JAX's primitives, or others'."""
 
-    def add(handler: Handler) -> Handler:
+    def add(apply: Callable[[Operation], Any]) -> Any:
         for name in names:
             found = primitives.named(name) if isinstance(name, str) else [name]
-            HANDLERS.update(dict.fromkeys(found, handler))
-            ALWAYS_HANDLED.update(found if always else ())
-        return handler
+            HANDLERS.update(dict.fromkeys(found, Handler(apply, always)))
+        return apply
 
     return add
+
+
+def handler_for(primitive: Primitive) -> Handler | None:
+    """A primitive's handler. All that Equinox's `create_vprim` makes share one."""
+    if (handler := HANDLERS.get(primitive)) is not None:
+        return handler
+    if _compat.python_implementation(primitive) is None:
+        return None
+    return HANDLERS[_compat.EQUINOX_BATCHED]
 
 
 def lifts(params: dict[str, Any]) -> bool:
     """Whether a sub-program brings in a Value, though the operands are plain."""
     return any(
-        eqn.primitive.name == "quax_lift" or lifts(eqn.params)
+        eqn.primitive is lift_p or lifts(eqn.params)
         for jaxpr in _compat.jaxprs_in_params(params)
         for eqn in jaxpr.eqns
     )
@@ -93,17 +134,48 @@ def dense(x: Any, aval: Any) -> Any:
     """`x` as a plain array of the type that the program gave it."""
     if not is_custom(x):
         return allocated(x)
-    array = materialise(x)
-    got = typeof(array)
+    return _typed(materialise(x), aval, x, "materialise")
+
+
+def revealed(x: Any, aval: Any) -> Any:
+    """`x` as code outside the trace gets it: see `Value.public_form`."""
+    if not is_value(x) or (out := type(x).public_form(x)) is x:
+        return x
+    if not is_value(out) and not _compat.valid_jaxtype(out):
+        raise TypeError(
+            f"{type(x).__name__}.public_form() returned {type(out).__name__}. It must "
+            "return a Value or an array; `self`, to change nothing."
+        )
+    return _typed(out, aval or typeof(x), x, "public_form")
+
+
+def _typed(out: Any, aval: Any, x: Value, hook: str) -> Any:
+    """What a hook made of `x`, checked against the type that the program gave `x`."""
+    got = typeof(out)
     if not isinstance(aval, _compat.ShapedArray):
-        return array
+        return out
     if (got.shape, got.dtype) != (aval.shape, aval.dtype):
         raise TypeError(
-            f"{type(x).__name__}.materialise() returned {got.str_short()}, but its "
+            f"{type(x).__name__}.{hook}() returned {got.str_short()}, but its "
             f"aval() is {aval.str_short()}. The two must agree in shape and dtype."
         )
+    if is_value(out):
+        return out
     if got.weak_type != aval.weak_type:
-        array = jax.lax.convert_element_type_p.bind(
-            array, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
+        out = jax.lax.convert_element_type_p.bind(
+            out, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
         )
-    return remember(_compat.vary(array, _compat.varying_axes(aval)), known(x))
+    return remember(_compat.vary(out, _compat.varying_axes(aval)), known(x))
+
+
+def predicate(x: Any, aval: Any) -> Any:
+    """The plain array that decides a branch or a loop.
+
+    JAX reads only true, false or an index from it, so nothing is lost by taking the
+    leaf of a wrapper that refuses to materialise.
+    """
+    is_flag = not jnp.issubdtype(aval.dtype, jnp.inexact)
+    if not (is_flag and is_custom(x) and wraps_one_array(x)):
+        return dense(x, aval)
+    array = unless_refused(lambda: dense(x, aval))
+    return only_leaf(x) if array is None else array

@@ -51,6 +51,12 @@ class Rules:
                 self._chosen[key] = rule
             return rule
 
+    def ask(self, operands: Sequence[Any], params: dict[str, Any]) -> tuple[Any, Any]:
+        """The rule for operands that include a Value, and what it makes of them."""
+        if (rule := self.choose(operands, False)) is None:
+            return None, NotImplemented
+        return rule, rule(*operands, **params)
+
     def _resolve(self, function: Any, operands: tuple[Any, ...]) -> Any:
         try:
             return function.resolve_method(operands)[0]
@@ -127,7 +133,8 @@ def _is_decided_by_type(annotation: Any) -> bool:
 
 
 PRIMITIVE_RULES: dict[_compat.Primitive, Rules] = {}
-FUNCTION_RULES: dict[str, Rules] = {}
+FUNCTION_RULES: dict[str, dict[Any, Rules]] = {}
+"""By source line, which several functions may share, and then by jitted function."""
 _generation = 0
 
 
@@ -156,7 +163,7 @@ def register(
             f"`register` takes a JAX primitive such as `jax.lax.add_p`, not "
             f"{primitive!r}. For a library function, use `register_function`."
         )
-    return _adder(PRIMITIVE_RULES, primitive, primitive.name, precedence)
+    return _adder(PRIMITIVE_RULES, primitive, Rules(primitive.name), precedence)
 
 
 def register_function(
@@ -168,8 +175,12 @@ def register_function(
     and the keyword `call`, a `quax.FunctionCall`, and returns a list of results or
     `NotImplemented`. It should convert the operands, run `call` and label what
     comes back. It must not call the function again, since `call` may be a batched
-    form of it. Differentiated forms do not match, and a function that JAX inlines
-    cannot be seen inside a jit or a loop.
+    form of it.
+
+    The rule applies only to the function's own program, with all its arguments and
+    results. A derivative of it does not match, nor does a wrapper such as
+    `functools.partial`, though the call inside the wrapper does. A function that JAX
+    inlines cannot be seen inside a jit or a loop.
 
     Args:
         function: A function under `jax.jit`, such as `jax.numpy.hypot`, or one
@@ -182,14 +193,17 @@ def register_function(
             "Register rules for the jitted function or the primitives that it uses."
         )
     source = _compat.function_source(jitted)
-    return _adder(FUNCTION_RULES, source, source.split()[0], precedence)
+    table, body = FUNCTION_RULES.setdefault(source, {}), _compat.python_function(jitted)
+    # Two jits of one Python function share their rules.
+    shared = (rules for f, rules in table.items() if _compat.python_function(f) is body)
+    return _adder(table, jitted, next(shared, Rules(source.split()[0])), precedence)
 
 
 def _adder(
-    table: dict[Any, Rules], key: Any, name: str, precedence: int
+    table: dict[Any, Rules], key: Any, rules: Rules, precedence: int
 ) -> Callable[[Rule], Rule]:
     def add(rule: Rule) -> Rule:
-        table.setdefault(key, Rules(name)).add(rule, precedence)
+        table.setdefault(key, rules).add(rule, precedence)
         return rule
 
     return add

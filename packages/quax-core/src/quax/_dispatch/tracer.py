@@ -1,14 +1,15 @@
 """The tracers that disguise Values as arrays."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from .._constants.facts import Disguise
-from .._errors import operation
+from .._errors import as_operation
 from .._jax import _compat
 from .._values.value import Value
-from .operation import dense
+from .operation import dense, revealed
 
 
 class QuaxTracer(_compat.Tracer, Disguise):
@@ -40,50 +41,60 @@ class QuaxTracer(_compat.Tracer, Disguise):
 
     def _concrete(self, name: str) -> Any:
         """The array that this stands for, if no transformation is tracing it."""
-        if any(isinstance(x, _compat.Tracer) for x in jax.tree.leaves(self.value)):
+        if _is_traced(self.value):
             return None
-        with _compat.set_current_trace(_compat.eval_trace), operation(name):
-            return dense(self.value, self.aval)
+        return _below(_compat.eval_trace, name, dense, self)
 
 
-class LazyTracer(QuaxTracer):
-    """A huge fill. In eager code it acts as the concrete array that it stands for."""
+class StandInTracer(QuaxTracer):
+    """A Value that the user takes for a plain array: a lazy broadcast or a `Deferred`.
 
-    __slots__ = ()
+    In eager code it acts as that array, even once `quaxify` has returned.
+
+    Attributes:
+        array: The plain array, once anything has needed it.
+    """
+
+    __slots__ = ("array",)
+
+    def __init__(self, trace: Any, value: Value, aval: Any) -> None:
+        super().__init__(trace, value, aval)
+        self.array = None
+
+    def as_array(self) -> Any:
+        """The plain array, formed once, on the trace that would have formed it."""
+        if self.array is None:
+            trace: Any = self._trace
+            below = trace.parent_trace
+            below = below if below.is_valid() else _compat.eval_trace
+            self.array = _below(below, "deferred", revealed, self)
+        return self.array
 
     def _origin_msg(self) -> str:
         return ""
 
+    def _concrete(self, name: str) -> Any:
+        if _is_traced(self.value) or isinstance(self.as_array(), _compat.Tracer):
+            return None
+        return self.array
+
     def to_concrete_value(self) -> Any:
-        return self._concrete("fill")
+        return self._concrete("deferred")
 
     def full_lower(self) -> Any:
         # So that one which outlives its `quaxify`, in a cache say, still works.
-        array = self._concrete("fill")
+        array = self._concrete("deferred")
         return self if array is None else array
 
 
-class DeferredTracer(LazyTracer):
-    """A `Deferred`, which is the plain array `settled` once anything has needed it."""
+def _is_traced(value: Value) -> bool:
+    return any(isinstance(x, _compat.Tracer) for x in jax.tree.leaves(value))
 
-    __slots__ = ("settled",)
 
-    def __init__(self, trace: Any, value: Value, aval: Any) -> None:
-        super().__init__(trace, value, aval)
-        self.settled = None
-
-    def settle(self) -> Any:
-        """The plain array, formed where the deferred steps would have formed it."""
-        if self.settled is None:
-            trace: Any = self._trace
-            with _compat.set_current_trace(trace.parent), operation("deferred"):
-                self.settled = dense(self.value, self.aval)
-        return self.settled
-
-    def _concrete(self, name: str) -> Any:
-        if any(isinstance(x, _compat.Tracer) for x in jax.tree.leaves(self.value)):
-            return None
-        return None if isinstance(array := self.settle(), _compat.Tracer) else array
+def _below(trace: Any, name: str, convert: Callable[..., Any], x: QuaxTracer) -> Any:
+    """Convert a tracer's Value to an array, as an operation on another trace."""
+    with _compat.set_current_trace(trace):
+        return as_operation(name, convert)(x.value, x.aval)
 
 
 def _from_concrete(kind: type[QuaxTracer], name: str) -> Any:
@@ -99,8 +110,8 @@ def _from_concrete(kind: type[QuaxTracer], name: str) -> Any:
     return get
 
 
-def _converter(name: str) -> Any:
-    get = _from_concrete(QuaxTracer, name)
+def _method(kind: type[QuaxTracer], name: str) -> Any:
+    get = _from_concrete(kind, name)
     return lambda self, *args, **kwargs: get(self)(*args, **kwargs)
 
 
@@ -108,8 +119,12 @@ for _name in (
     "__array__", "__bool__", "__complex__", "__float__", "__int__", "item", "tobytes",
     "tolist",
 ):  # fmt: skip
-    setattr(QuaxTracer, _name, _converter(_name))
+    setattr(QuaxTracer, _name, _method(QuaxTracer, _name))
+for _name in ("__dlpack__", "__dlpack_device__", "__reduce_ex__"):
+    setattr(StandInTracer, _name, _method(StandInTracer, _name))
 for _name in (
-    "addressable_data", "addressable_shards", "block_until_ready", "device", "devices",
+    "addressable_data", "addressable_shards", "block_until_ready", "committed",
+    "copy_to_host_async", "device", "devices", "global_shards", "is_deleted",
+    "is_fully_addressable", "is_fully_replicated", "is_ready", "sharding",
 ):  # fmt: skip
-    setattr(LazyTracer, _name, property(_from_concrete(LazyTracer, _name)))
+    setattr(StandInTracer, _name, property(_from_concrete(StandInTracer, _name)))

@@ -10,7 +10,7 @@ import jax
 
 from .._jax import _compat
 from .._quaxify import call
-from .._state import WATCHING, Watch, setting
+from .._state import WATCHING, Watch
 from .._values.watch import Materialisation, mark_p
 from .gradients import observing
 
@@ -49,7 +49,7 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
             def run(arrays: Any) -> None:
                 apply(*eqx.combine(arrays, rest))
 
-            with setting(WATCHING, watch):
+            with _watching(watch):
                 return Explanation(_entries(jax.make_jaxpr(run)(arrays).jaxpr))
 
         # A new Watch is a new key in each of JAX's caches, so all is traced afresh.
@@ -90,5 +90,15 @@ def strict() -> Iterator[None]:
     So does a dense gradient of a sparse or factored Value. Jitted functions are
     traced again here, so an earlier compilation hides nothing.
     """
-    with setting(WATCHING, _STRICT):
+    with _watching(_STRICT):
         yield
+
+
+@contextlib.contextmanager
+def _watching(watch: Watch) -> Iterator[None]:
+    previous = WATCHING.get_local()
+    try:
+        WATCHING.set_local(watch)
+        yield
+    finally:
+        WATCHING.set_local(previous)

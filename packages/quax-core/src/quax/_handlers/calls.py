@@ -1,11 +1,16 @@
 """Primitives that call one sub-program: `jit`, `checkpoint` and their like."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._constants.facts import FILLS, UNDECIDED, is_undecided, known
+from .._constants.inference import remember_results
 from .._constants.lazy import is_custom
+from .._constants.recipes import as_arguments, recipe_of
 from .._dispatch.deferral import is_spliced
+from .._dispatch.functions import Match, match
 from .._dispatch.operation import Operation, handles
 from .._dispatch.registry import FUNCTION_RULES
 from .._dispatch.trace import hiding_laziness
@@ -53,33 +58,60 @@ def jit(op: Operation) -> list[Any]:
 
 def _apply_function_rule(op: Operation) -> Any:
     jaxpr = op.params["jaxpr"]
-    info = jaxpr.jaxpr.debug_info
-    rules = FUNCTION_RULES.get(info.func_src_info)
-    # Differentiating a jit keeps its source but drops its arguments' names.
-    if rules is None or info.arg_names is None or not any(map(is_custom, op.items)):
+    candidates = FUNCTION_RULES.get(jaxpr.jaxpr.debug_info.func_src_info)
+    if not candidates or not any(map(is_custom, op.items)):
         return NotImplemented
-    call = FunctionCall(
-        info.arg_names, tuple(jaxpr.in_avals), tuple(jaxpr.out_avals), op
-    )
-
-    name = op.params["name"]
 
     def ask(*operands: Any) -> Any:
-        if (rule := rules.choose(operands, False)) is None:
-            return NotImplemented
-        if (outs := rule(*operands, call=call)) is not NotImplemented:
-            checked_results(rule, name, outs, jaxpr.out_avals)
-        return outs
+        for jitted, rules in list(candidates.items()):
+            if (rule := rules.choose(operands, False)) is None:
+                continue
+            if (found := match(jaxpr, jitted)) is not None:
+                return _run_function_rule(op, rule, operands, found)
+        return NotImplemented
 
-    with operation(name):
-        return hiding_laziness(ask, op.items)
+    with operation(op.params["name"]):
+        outs = hiding_laziness(ask, op.items)
+    if outs is not NotImplemented and any(is_undecided(known(x)) for x in op.items):
+        remember_results(outs, FILLS | UNDECIDED, op.items)
+    return outs
+
+
+def _run_function_rule(
+    op: Operation, rule: Callable[..., Any], operands: Sequence[Any], found: Match
+) -> Any:
+    """Run a rule on the function's whole program, and keep the results in use."""
+    names = op.params["jaxpr"].jaxpr.debug_info.arg_names
+    if found.whole is not None:
+        if not _compat.leaves_placement_alone(op.params):
+            return NotImplemented
+        restored = {
+            "jaxpr": found.whole,
+            "out_shardings": (_compat.UNSPECIFIED,) * len(found.kept),
+            "out_layouts": (None,) * len(found.kept),
+        }
+        op = dataclasses.replace(op, params=op.params | restored)
+    jaxpr = op.params["jaxpr"]
+    call = FunctionCall(names, tuple(jaxpr.in_avals), tuple(jaxpr.out_avals), op)
+    if (outs := rule(*operands, call=call)) is NotImplemented:
+        return outs
+    checked_results(rule, op.params["name"], outs, jaxpr.out_avals)
+    return outs if found.whole is None else list(itertools.compress(outs, found.kept))
 
 
 def _call_jit(op: Operation) -> list[Any]:
     params = op.params
     if _compat.is_inlined(params):
         return interpret(op.scope, params["jaxpr"], op.items)
-    program = retrace(op.scope, params["jaxpr"], specs_of(op.items))
+    # JAX's own functions are small. Called eagerly with a constant that a rule needs,
+    # one runs step by step, so that no value of that constant costs a compilation.
+    is_small = _compat.is_from_jax(params["jaxpr"]) and _compat.leaves_placement_alone(
+        params
+    )
+    constants = list(map(recipe_of, op.items)) if is_small else as_arguments(op.items)
+    program = retrace(op.scope, params["jaxpr"], specs_of(op.items), constants)
+    if program.reads_constants and is_small and not _compat.is_staging():
+        return interpret(op.scope, params["jaxpr"], op.items)
     program = _keep_shardable(
         program, params["out_shardings"], params["jaxpr"].out_avals
     )
@@ -153,7 +185,9 @@ def _donations(
 
 @handles("remat2", always=True)
 def checkpoint(op: Operation) -> list[Any]:
-    program = retrace(op.scope, op.params["jaxpr"], specs_of(op.items))
+    program = retrace(
+        op.scope, op.params["jaxpr"], specs_of(op.items), as_arguments(op.items)
+    )
     prevent_cse = op.params["prevent_cse"]
     if isinstance(prevent_cse, tuple):
         prevent_cse = (False,) * len(program.consts) + per_leaf(

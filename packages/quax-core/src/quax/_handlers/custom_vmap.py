@@ -9,7 +9,7 @@ import jax
 from .._constants.lazy import allocated
 from .._dispatch.operation import Operation, Scope, dense, handles
 from .._dispatch.run import run
-from .._errors import operation
+from .._errors import as_operation
 from .._subprograms.axes import stack, stacked_spec
 from .._subprograms.joining import conform, convert
 from .._subprograms.retrace import retrace
@@ -41,7 +41,7 @@ def custom_vmap(op: Operation) -> Any:
     function = jax.custom_batching.custom_vmap(
         lambda *leaves: leaves_of(program(*build(program.inputs, leaves)))
     )
-    function.def_vmap(lambda size, batched, *leaves: rule(size, batched, leaves))
+    function.def_vmap(as_operation("custom_vmap", rule))
     return build([spec.knowing(None) for spec in outputs], function(*leaves_of(items)))
 
 
@@ -60,31 +60,26 @@ class _BatchRule:
     avals: Sequence[Any]
 
     def __call__(
-        self, size: int, batched: Sequence[bool], leaves: Sequence[Any]
+        self, size: int, batched: Sequence[bool], *leaves: Any
     ) -> tuple[list[Any], list[bool]]:
         flags = group(self.inputs, batched)
-        with operation("custom_vmap"):
-            items = [
-                stack(spec, part, flag, size) if any(flag) else spec.build(part)
-                for spec, part, flag in zip(
-                    self.inputs, group(self.inputs, leaves), flags
-                )
-            ]
-            in_tree, out_batched = self.params["in_tree"], []
+        items = [
+            stack(spec, part, flag, size) if any(flag) else spec.build(part)
+            for spec, part, flag in zip(self.inputs, group(self.inputs, leaves), flags)
+        ]
+        in_tree, out_batched = self.params["in_tree"], []
 
-            def apply(*args: Any) -> list[Any]:
-                in_batched = list(in_tree.unflatten([any(flag) for flag in flags]))
-                outs, mask = self.params["rule"](
-                    size, in_batched, *in_tree.unflatten(args)
-                )
-                out_batched.extend(jax.tree.leaves(mask))
-                return jax.tree.leaves(outs)
+        def apply(*args: Any) -> list[Any]:
+            in_batched = list(in_tree.unflatten([any(flag) for flag in flags]))
+            outs, mask = self.params["rule"](size, in_batched, *in_tree.unflatten(args))
+            out_batched.extend(jax.tree.leaves(mask))
+            return jax.tree.leaves(outs)
 
-            outs, avals = run(self.scope, apply, items, [None] * len(items))
-            outs = [
-                dense(x, aval)
-                if spec.tree is None
-                else convert(x, (flag and stacked_spec(spec, size)) or spec)
-                for x, aval, spec, flag in zip(outs, avals, self.outputs, out_batched)
-            ]
+        outs, avals = run(self.scope, apply, items, [None] * len(items))
+        outs = [
+            dense(x, aval)
+            if spec.tree is None
+            else convert(x, (flag and stacked_spec(spec, size)) or spec)
+            for x, aval, spec, flag in zip(outs, avals, self.outputs, out_batched)
+        ]
         return leaves_of(outs), list(per_leaf(self.outputs, out_batched))

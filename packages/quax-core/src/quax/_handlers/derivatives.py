@@ -6,13 +6,13 @@ from typing import Any
 
 import jax
 
-from .._constants.facts import is_constant, keeping_facts, remember
-from .._constants.lazy import is_custom
+from .._constants.facts import is_constant, known, remember
+from .._constants.lazy import allocated, is_custom
 from .._dispatch.deferral import stays_deferred
-from .._dispatch.operation import FUNCTION_HANDLERS, Scope
+from .._dispatch.operation import Operation, TypedResults, handles
 from .._dispatch.run import run
-from .._errors import operation
-from .._jax import _compat
+from .._errors import as_operation
+from .._jax import _compat, equinox
 from .._jax._compat import SymbolicZero
 from .._subprograms.specs import (
     OperandSpec,
@@ -24,6 +24,7 @@ from .._subprograms.specs import (
 )
 from .._subprograms.tangents import Boundary, to_tangent
 from .._values.leaves import leaves_of
+from .._values.value import typeof
 from .pullback.backward import backward_on_leaves, leaf_cotangents
 
 Flat = Callable[..., Sequence[Any]]
@@ -31,45 +32,39 @@ Flat = Callable[..., Sequence[Any]]
 
 def on_leaves(boundary: Boundary, fn: Flat, name: str) -> Callable[..., list[Any]]:
     """A function of the boundary's inputs as a function of their leaves."""
-
-    def call(*leaves: Any) -> list[Any]:
-        with operation(name), keeping_facts():
-            return boundary.call(fn, leaves)
-
-    call.__name__ = call.__qualname__ = name
-    return call
+    return as_operation(name, lambda *leaves: boundary.call(fn, leaves))
 
 
-def custom_jvp_call(
-    scope: Scope,
-    items: Sequence[Any],
-    avals: Sequence[Any],
-    fun: Any,
-    jvp: Any,
-    *,
-    symbolic_zeros: bool,
-) -> tuple[Any, Any, None]:
+def differentiable(items: Sequence[Any]) -> list[Any]:
+    """Allocate the lazy broadcasts that may have a tangent, such as one of `0 * x`."""
+    return [x if is_constant(known(x)) else allocated(x) for x in items]
+
+
+@handles("custom_jvp_call", always=True)
+def custom_jvp_call(op: Operation) -> TypedResults:
+    (fun, jvp), items = op.params["functions"], differentiable(op.items)
     defer, name = stays_deferred(items), fun.debug_info.func_name
-    boundary = Boundary(scope, items, avals, defer=defer)
+    symbolic, faithful = op.params["symbolic_zeros"], equinox.has_true_derivative()
+    boundary = Boundary(op.scope, items, op.avals, defer=defer, faithful=faithful)
     flat_function, flat_rule = map(_compat.call_afresh, (fun, jvp))
     function = jax.custom_jvp(on_leaves(boundary, flat_function, name))
 
     def rule(leaves: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
-        with operation(name), keeping_facts():
-            outs, tangents = boundary.push_forward(
-                flat_rule,
-                leaves,
-                tangents,
-                symbolic=symbolic_zeros,
-                function=flat_function if defer else None,
-            )
+        outs, tangents = boundary.push_forward(
+            flat_rule,
+            leaves,
+            tangents,
+            symbolic=symbolic,
+            function=flat_function if defer else None,
+        )
         return outs, [
-            SymbolicZero(_compat.typeof(out).to_tangent_aval()) if t is None else t
+            SymbolicZero(typeof(out).to_tangent_aval()) if t is None else t
             for out, t in zip(outs, tangents)
         ]
 
-    function.defjvp(rule, symbolic_zeros=True)
-    return boundary.results(function(*leaves_of(items))), boundary.out_avals, None
+    function.defjvp(as_operation(name, rule), symbolic_zeros=True)
+    outs = boundary.results(function(*leaves_of(items)))
+    return TypedResults(outs, boundary.out_avals)
 
 
 @jax.tree_util.register_static
@@ -88,9 +83,11 @@ class _Saved:
     perturbed: tuple[bool, ...]
 
 
-def _placeholder(spec: OperandSpec) -> Any:
+class _Placeholder:
     """Stands for a plain primal in the backward pass, which needs only its fact."""
-    return remember(jax.ShapeDtypeStruct((), bool), spec.fact)
+
+    def __init__(self, spec: OperandSpec) -> None:
+        remember(self, spec.fact)
 
 
 def with_vjp(
@@ -119,13 +116,12 @@ def with_vjp(
             count.append(len(residuals))
             return [*residuals, *outs]
 
-        with operation(name):
-            results, avals = run(scope, flat, primals, boundary.avals)
-            (residuals, outs), (avals, out_avals) = (
-                split(results, *count),
-                split(avals, *count),
-            )
-            outs = boundary.leave(outs, out_avals)
+        results, avals = run(scope, flat, primals, boundary.avals)
+        (residuals, outs), (avals, out_avals) = (
+            split(results, *count),
+            split(avals, *count),
+        )
+        outs = boundary.leave(outs, out_avals)
         saved = [*residuals, *filter(is_custom, [*primals, *outs])]
         static = _Saved(specs_of(saved), tuple(avals), perturbed)
         return leaves_of(outs), (leaves_of(saved), static)
@@ -135,47 +131,38 @@ def with_vjp(
         residuals, values = split(build(static.specs, leaves), len(static.avals))
         values = iter(values)
         primals, outs = (
-            [next(values) if is_custom_spec(f) else _placeholder(f) for f in specs]
+            [next(values) if is_custom_spec(f) else _Placeholder(f) for f in specs]
             for specs in (inputs, boundary.outputs)
         )
         out_avals = boundary.out_avals or ()
-        with operation(name):
-            meant = [
-                to_tangent(out, aval, part, symbolic=symbolic, cotangent=True)
-                for out, aval, part in zip(
-                    outs, out_avals, group(boundary.outputs, cts)
-                )
-            ]
-            types = [*static.avals, *(aval.to_tangent_aval() for aval in out_avals)]
-            wanted = [
-                primal if needed and not is_constant(spec.fact) else None
-                for primal, spec, needed in zip(primals, inputs, static.perturbed)
-            ]
-            results, log = backward_on_leaves(
-                scope, backward, [*residuals, *meant], types, wanted
-            )
-            cts_in = []
-            for primal, spec, ct in zip(wanted, inputs, results):
-                zeros = [None] * len(spec.avals)
-                cts_in += zeros if primal is None else leaf_cotangents(primal, ct)
+        meant = [
+            to_tangent(out, aval, part, symbolic=symbolic, cotangent=True)
+            for out, aval, part in zip(outs, out_avals, group(boundary.outputs, cts))
+        ]
+        types = [*static.avals, *(aval.to_tangent_aval() for aval in out_avals)]
+        wanted = [
+            primal if needed and not is_constant(spec.fact) else None
+            for primal, spec, needed in zip(primals, inputs, static.perturbed)
+        ]
+        results, log = backward_on_leaves(
+            scope, backward, [*residuals, *meant], types, wanted
+        )
+        cts_in = []
+        for primal, spec, ct in zip(wanted, inputs, results):
+            zeros = [None] * len(spec.avals)
+            cts_in += zeros if primal is None else leaf_cotangents(primal, ct)
         return tuple(cts_in), log
 
     function = jax.custom_vjp(on_leaves(boundary, fun, name))
-    _compat.define_vjp(function, fwd, bwd)
+    _compat.define_vjp(function, as_operation(name, fwd), as_operation(name, bwd))
     return function
 
 
-def custom_vjp_call(
-    scope: Scope,
-    items: Sequence[Any],
-    avals: Sequence[Any],
-    fun: Any,
-    fwd: Any,
-    bwd: Any,
-    *,
-    out_trees: Callable[[], Any],
-    symbolic_zeros: bool,
-) -> tuple[Any, Any, None]:
+@handles("custom_vjp_call", always=True)
+def custom_vjp_call(op: Operation) -> TypedResults:
+    (fun, fwd, bwd), items = op.params["functions"], differentiable(op.items)
+    out_trees = op.params["out_trees"]
+
     def forward(primals: Sequence[Any], perturbed: Sequence[bool]) -> tuple[Any, Any]:
         results = _compat.call_afresh(fwd)(
             *(x for p in zip(primals, perturbed) for x in p)
@@ -186,18 +173,16 @@ def custom_vjp_call(
         fresh = iter(fresh)
         return [next(fresh) if i is None else primals[i] for i in sources], outs
 
-    boundary = Boundary(scope, items, avals)
+    boundary = Boundary(
+        op.scope, items, op.avals, faithful=equinox.has_true_derivative()
+    )
     function = with_vjp(
         boundary,
         fun.debug_info.func_name,
         _compat.call_afresh(fun),
         forward,
         lambda *args: _compat.call_backward(bwd, *args),
-        symbolic=symbolic_zeros,
+        symbolic=op.params["symbolic_zeros"],
     )
-    return boundary.results(function(*leaves_of(items))), boundary.out_avals, None
-
-
-FUNCTION_HANDLERS.update(
-    custom_jvp_call=custom_jvp_call, custom_vjp_call=custom_vjp_call
-)
+    outs = boundary.results(function(*leaves_of(items)))
+    return TypedResults(outs, boundary.out_avals)

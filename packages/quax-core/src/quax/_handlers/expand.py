@@ -15,9 +15,9 @@ import jax
 from jax.interpreters import ad
 
 from .._constants.lazy import is_custom
-from .._dispatch.operation import FUNCTION_HANDLERS, Operation, handles
+from .._dispatch.operation import Operation, handles
 from .._dispatch.run import run
-from .._errors import operation
+from .._errors import as_operation
 from .._jax import _compat
 from .._subprograms.specs import avals_of, build, group, split
 from .._subprograms.tangents import (
@@ -28,8 +28,8 @@ from .._subprograms.tangents import (
     to_tangent,
 )
 from .._values.leaves import leaves_of
-from .._values.value import wraps_one_array
-from .derivatives import on_leaves, with_vjp
+from .._values.value import typeof, wraps_one_array
+from .derivatives import differentiable, on_leaves, with_vjp
 
 Flat = Callable[..., Sequence[Any]]
 
@@ -80,12 +80,11 @@ class _Expansion:
             )
             return [*outs, *out_tangents]
 
-        with operation(self.name):
-            outs, tangents = self.boundary.push_forward(
-                rule, leaves, tangents, symbolic=True
-            )
+        outs, tangents = self.boundary.push_forward(
+            rule, leaves, tangents, symbolic=True
+        )
         return outs, [
-            _compat.Zero(_compat.typeof(out).to_tangent_aval()) if t is None else t
+            _compat.Zero(typeof(out).to_tangent_aval()) if t is None else t
             for out, t in zip(outs, tangents)
         ]
 
@@ -115,23 +114,20 @@ class _Expansion:
             linear = lambda *xs: _chosen(fn(*xs), used)
             return jax.linear_transpose(linear, *_chosen(operands, mask))(cotangents)
 
-        with operation(self.name):
-            meant = [
-                to_tangent(spec.stand_in(), aval, part, symbolic=False, cotangent=True)
-                for spec, aval, part in zip(
-                    _chosen(boundary.outputs, used),
-                    out_avals,
-                    _chosen(group(boundary.outputs, cts), used),
-                )
-            ]
-            types = [*boundary.avals, *(aval.to_tangent_aval() for aval in out_avals)]
-            results, _ = run(boundary.scope, rule, [*items, *meant], types)
-            cts_in = []
-            for item, spec, ct in zip(items, boundary.inputs, _spread(results, mask)):
-                zeros = [None] * len(spec.avals)
-                cts_in += (
-                    zeros if ct is None else from_tangent(item, ct, cotangent=True)
-                )
+        meant = [
+            to_tangent(spec.stand_in(), aval, part, symbolic=False, cotangent=True)
+            for spec, aval, part in zip(
+                _chosen(boundary.outputs, used),
+                out_avals,
+                _chosen(group(boundary.outputs, cts), used),
+            )
+        ]
+        types = [*boundary.avals, *(aval.to_tangent_aval() for aval in out_avals)]
+        results, _ = run(boundary.scope, rule, [*items, *meant], types)
+        cts_in = []
+        for item, spec, ct in zip(items, boundary.inputs, _spread(results, mask)):
+            zeros = [None] * len(spec.avals)
+            cts_in += zeros if ct is None else from_tangent(item, ct, cotangent=True)
         return [
             ct if ad.is_undefined_primal(x) else None for x, ct in zip(leaves, cts_in)
         ]
@@ -141,8 +137,8 @@ _expansion_p = eqxi.create_vprim(
     "quax_expansion",
     lambda *leaves, of: _compat.evaluate(of.jaxpr, *leaves),
     lambda *avals, of: of.jaxpr.out_avals,
-    lambda leaves, tangents, *, of: of.jvp(leaves, tangents),
-    lambda cts, *leaves, of: of.transpose(cts, leaves),
+    lambda leaves, tangents, *, of: as_operation(of.name, of.jvp)(leaves, tangents),
+    lambda cts, *leaves, of: as_operation(of.name, of.transpose)(cts, leaves),
 )
 
 
@@ -185,6 +181,7 @@ def _in_place(op: Operation, definition: Flat) -> list[Any]:
     return run(op.scope, definition, op.items, op.avals)[0]
 
 
+@handles(_compat.EQUINOX_BATCHED)
 def python_primitive(op: Operation) -> list[Any]:
     """A primitive from `equinox.internal.create_vprim`, or a batched one."""
     implementation = _compat.python_implementation(op.primitive)
@@ -194,12 +191,10 @@ def python_primitive(op: Operation) -> list[Any]:
     writes = op.params.get("prim", op.primitive) is eqxi.maybe_set_p
     if writes or _compat.trace_state.trace is _compat.eval_trace:
         return _in_place(op, definition)
+    op = dataclasses.replace(op, items=differentiable(op.items))
     boundary = Boundary(op.scope, op.items, op.avals, keeps=wraps_one_array)
     function = _forward_mode(op, boundary, op.primitive.name, definition)
     return boundary.results(function(*leaves_of(op.items)))
-
-
-FUNCTION_HANDLERS.update(python=python_primitive)
 
 
 @handles("call_hi_primitive", always=True)
@@ -213,6 +208,7 @@ def hijax_primitive(op: Operation) -> Any:
         return _in_place(op, definition)
     if getattr(prim, "effects", None):
         return NotImplemented
+    op = dataclasses.replace(op, items=differentiable(op.items))
     boundary = Boundary(op.scope, op.items, op.avals, keeps=wraps_one_array)
     arguments = op, boundary, type(prim).__name__, definition
     if has_jvp and has_vjp:
@@ -234,7 +230,7 @@ def _two_mode_class() -> Any:
 
     class TwoModes(_compat.hijax_primitive_class()):
         def __init__(self, forward: Flat, reverse: Flat, args: Sequence[Any]) -> None:
-            self.in_avals = tuple(map(_compat.typeof, args))
+            self.in_avals = tuple(map(typeof, args))
             jaxpr, _ = _compat.stage(forward, self.in_avals)
             self.out_aval = [var.aval for var in jaxpr.outvars]
             self.params = {"forward": forward, "reverse": reverse}

@@ -1,17 +1,12 @@
 """Primitives that change no value, and so keep any type without a rule."""
 
-import dataclasses
 from typing import Any
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
-
-from .._constants.lazy import allocated, is_custom
+from .._constants.lazy import is_custom
 from .._dispatch.operation import Operation, dense, handles
 from .._jax import _compat, primitives
 from .._subprograms.axes import leaf_shardings
-from .._subprograms.specs import OperandSpec, build, per_leaf, specs_of
+from .._subprograms.specs import build, per_leaf, specs_of
 from .._values.leaves import leaves_of
 from .._values.value import is_value, wraps_one_array
 
@@ -68,49 +63,3 @@ def device_put(op: Operation) -> list[Any]:
         copy_semantics=per_leaf(specs, op.params["copy_semantics"]),
     )
     return build(specs, leaves)
-
-
-@handles("debug_print", "debug_callback")
-def debug(op: Operation) -> Any:
-    """Show a Value's dense form, or the Value itself if it refuses."""
-    items = list(map(_dense_if_willing, op.items, op.avals))
-    if not any(map(is_value, items)):
-        return op.bind(*items)
-    specs = [OperandSpec.of(x).knowing(None) for x in items]
-    primitive, params = op.primitive, op.params
-    ordered = params.get("ordered") or "Ordered" in type(params.get("effect")).__name__
-
-    def show(*leaves: Any) -> None:
-        values = build(specs, list(map(jnp.asarray, leaves)))
-        if primitive.name == "debug_print":
-            values = list(map(_printable, values))
-        primitive.impl(*values, **params)
-
-    jax.debug.callback(show, *leaves_of(items), ordered=bool(ordered))
-    return []
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Text:
-    text: str
-
-    def __repr__(self) -> str:
-        return self.text
-
-    def __format__(self, spec: str) -> str:
-        return self.text
-
-
-def _printable(x: Any) -> Any:
-    """Equinox's own repr would show the shapes of the arrays, not their numbers."""
-    if is_value(x) and type(x).__repr__ is eqx.Module.__repr__:
-        return _Text(eqx.tree_pformat(x, short_arrays=False))
-    return x
-
-
-def _dense_if_willing(x: Any, aval: Any) -> Any:
-    try:
-        return dense(x, aval)
-    except Exception:
-        return allocated(x)

@@ -11,7 +11,7 @@ from jax.custom_derivatives import linear_call
 
 from .._constants.lazy import allocated, is_custom
 from .._dispatch.operation import Operation, Scope, dense, handles
-from .._errors import operation
+from .._errors import as_operation
 from .._jax import _compat
 from .._subprograms.cache import LRUCache
 from .._subprograms.joining import conform
@@ -148,12 +148,10 @@ def call_linear(op: Operation) -> Any:
 
     def backward(residuals: list[Any], leaves: list[Any]) -> list[Any]:
         jaxpr, consts = thunk()
-        with operation("linear_call"):
-            given = build(fixed_specs, residuals)[num_consts:]
-            outs = interpret(
-                scope, jaxpr, [*consts, *given, *_cotangents(leaves, results)]
-            )
-            return _as_leaves(outs, operands, cotangent=True)
+        given = build(fixed_specs, residuals)[num_consts:]
+        outs = interpret(scope, jaxpr, [*consts, *given, *_cotangents(leaves, results)])
+        return _as_leaves(outs, operands, cotangent=True)
 
-    leaves = linear_call(forward, backward, leaves_of(fixed), leaves_of(linear))
+    transpose = as_operation("linear_call", backward)
+    leaves = linear_call(forward, transpose, leaves_of(fixed), leaves_of(linear))
     return build(results, leaves)

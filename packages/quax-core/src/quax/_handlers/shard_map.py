@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._constants.lazy import is_custom
-from .._dispatch.operation import FUNCTION_HANDLERS, Scope, dense
+from .._dispatch.operation import Operation, TypedResults, dense, handles
 from .._dispatch.run import run
 from .._errors import operation
 from .._jax import _compat
@@ -64,17 +64,11 @@ def _cross(
     return leaves, tuple(specs), tuple(all_partitions)
 
 
-def shard_map(
-    scope: Scope,
-    items: Sequence[Any],
-    avals: Sequence[Any],
-    primitive: _compat.Primitive,
-    fun: Any,
-    *,
-    in_specs: Sequence[Any],
-    debug_info: Any,
-    **params: Any,
-) -> tuple[Any, Any, Any]:
+@handles("shard_map", always=True)
+def shard_map(op: Operation) -> TypedResults:
+    scope, items, avals, params = op.scope, op.items, op.avals, dict(op.params)
+    (fun,), in_specs = params.pop("functions"), params.pop("in_specs")
+    debug_info = params.pop("debug_info")
     mesh, check = params["mesh"], params["check_vma"]
     leaves, inputs, partitions = _cross(items, avals, in_specs, mesh, whole=False)
     shard_avals = [
@@ -101,7 +95,7 @@ def shard_map(
         flat_out = _compat.flat_tree(leaves_out).with_aux((tree, specs, shards_out))
         return flat_out.with_aux(partitions)
 
-    outs, (tree, specs, shards_out) = primitive.bind(
+    outs, (tree, specs, shards_out) = op.primitive.bind(
         *leaves,
         subfuns=(body,),
         in_specs=partitions,
@@ -109,7 +103,7 @@ def shard_map(
         **params,
     ).unpack_aux()
     out_avals = [a and _compat.unshard_aval(mesh, check, s, a) for s, a in shards_out]
-    return build(specs, list(outs)), out_avals, tree
+    return TypedResults(build(specs, list(outs)), out_avals, tree)
 
 
 def _varying_as(x: Any, aval: Any) -> Any:
@@ -120,6 +114,3 @@ def _varying_as(x: Any, aval: Any) -> Any:
     return OperandSpec.of(x).build(
         [_compat.vary(leaf, axes) for leaf in leaves_of([x])]
     )
-
-
-FUNCTION_HANDLERS.update(shard_map=shard_map)

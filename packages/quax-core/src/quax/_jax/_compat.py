@@ -18,6 +18,7 @@ from jax._src import (
     api_util,
     config,
     core,
+    debugging,
     shard_map,
     sharding_impls,
     source_info_util,
@@ -51,9 +52,20 @@ move_to_front = pe.move_binders_to_front
 set_current_trace = core.set_current_trace
 trace_context = config.trace_context
 trace_state = core.trace_ctx
-typeof = core.typeof
+array_type = core.typeof
 valid_jaxtype = core.valid_jaxtype
 zeros_like_aval = ad_util.zeros_like_aval
+
+EQUINOX_BATCHED = equinox_primitive._vprim_p
+"""What a primitive from `equinox.internal.create_vprim` becomes under `vmap`."""
+
+
+UPGRADES = [
+    getattr(config, name)
+    for name in ("custom_jvp3", "custom_vjp3", "remat3", "scan3")
+    if hasattr(config, name)
+]
+"""The flags that make JAX write these four operations as hijax primitives."""
 
 _VERSION = jax.__version_info__[:2]
 _INLINE = api.Inline.JAX_EARLY if hasattr(api, "Inline") else True
@@ -165,6 +177,79 @@ def jitted_part(function: Callable[..., Any]) -> Callable[..., Any] | None:
     return names.get(f"_{function.__name__}")
 
 
+def python_function(jitted: Callable[..., Any]) -> Callable[..., Any]:
+    """The Python function under a result of `jitted_part`."""
+    return getattr(jitted, "_fun", jitted)
+
+
+def static_parameters(jitted: Callable[..., Any]) -> Sequence[str]:
+    """The names of a jitted function's static parameters."""
+    return jitted._jit_info.static_argnames if hasattr(jitted, "_jit_info") else ()  # pyright: ignore[reportFunctionMemberAccess]
+
+
+def comes_from(info: Any, jitted: Callable[..., Any]) -> bool:
+    """Whether a jaxpr's debug information was made by this very `jax.jit` object.
+
+    Each such object formats its function's source line once, and every jaxpr that
+    comes from it holds that one string. A wrapper or a closure with the same line
+    has an equal string, but not the same one.
+    """
+    if hasattr(jitted, "_jit_info"):
+        return info.func_src_info is jitted._jit_info.fun_sourceinfo  # pyright: ignore[reportFunctionMemberAccess]
+    # One of JAX's private functions, which only its public function ever jits.
+    is_private = not hasattr(jitted, "lower")
+    return is_private and info.func_src_info == function_source(jitted)
+
+
+def original_traces(info: Any) -> Iterator[tuple[Any, Callable[[], ClosedJaxpr]]]:
+    """Each call that JAX has traced of the `jax.jit` object behind a jaxpr.
+
+    A jaxpr does not record its static arguments, but the keys of JAX's cache of
+    traces do. Gives the names of a call's operands, and a function that traces it.
+    """
+    for reference, _, args, kwargs in pe.trace_to_jaxpr.cache_keys():  # pyright: ignore
+        other = args[1] if len(args) > 1 else None
+        if getattr(other, "func_src_info", None) is not info.func_src_info:
+            continue
+        if (function := reference()) is not None:
+            trace = functools.partial(pe.trace_to_jaxpr, function, *args, **kwargs)
+            yield other.arg_names, lambda trace=trace: trace()[0]  # pyright: ignore
+
+
+def keeping_results(jaxpr: ClosedJaxpr, kept: Sequence[bool]) -> ClosedJaxpr:
+    """A jaxpr with the same inputs, and only what these of its results need."""
+    pruned, _ = pe.dce_jaxpr(jaxpr.jaxpr, list(kept), instantiate=True)
+    return pruned if hasattr(pruned, "consts") else closed(pruned, jaxpr.consts)
+
+
+def is_from_jax(jaxpr: ClosedJaxpr) -> bool:
+    """Whether a jaxpr is that of one of JAX's own functions."""
+    return not is_user_file(jaxpr.jaxpr.debug_info.func_filename or "")
+
+
+def is_staging() -> bool:
+    """Whether operations now go into a jaxpr, rather than running one by one."""
+    trace = trace_state.trace
+    while trace is not None and not isinstance(trace, pe.DynamicJaxprTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def bind_now(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
+    """Run a primitive on host arrays, whatever is being traced and on whatever mesh."""
+    params = {
+        name: None if name in ("sharding", "out_sharding") else value
+        for name, value in params.items()
+    }
+    with (
+        core.eval_context(),
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
+        return primitive.bind(*args, **params)
+
+
 def binds_plainly(candidate: Primitive) -> bool:
     """Whether binding this primitive just asks `process_primitive` for one result."""
     overrides = {"bind", "bind_with_trace", "get_bind_params"}
@@ -208,7 +293,7 @@ def varying_axes(aval: AbstractValue) -> frozenset[Any]:
 
 def vary(x: Any, axes: Iterable[Any]) -> Any:
     """Mark `x` as varying over those of these mesh axes that it does not yet."""
-    return core.pvary(x, tuple(set(axes) - varying_axes(typeof(x))))
+    return core.pvary(x, tuple(set(axes) - varying_axes(core.typeof(x))))
 
 
 def call_afresh(fn: lu.WrappedFun) -> Callable[..., Any]:
@@ -240,9 +325,27 @@ def define_vjp(fn: Any, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> Non
         fn.defvjp(fwd, lambda *args: bwd(*args)[0], symbolic_zeros=True)
 
 
-def frames() -> Iterator[Any]:
-    """The frames outside JAX that led to the current operation, innermost first."""
-    return source_info_util.user_frames(source_info_util.current().traceback)
+def frames(traceback: Any) -> Iterator[Any]:
+    """The frames of a traceback that lie outside JAX, innermost first."""
+    return source_info_util.user_frames(traceback)
+
+
+def calling_code() -> Sequence[Any]:
+    """The code of each function that led to the current operation, innermost first."""
+    traceback = current_traceback()
+    return () if traceback is None else traceback.raw_frames()[0]
+
+
+def current_traceback() -> Any:
+    """JAX's record of the current operation's origin; one object for each equation."""
+    return source_info_util.current().traceback
+
+
+def is_ordered(params: dict[str, Any]) -> bool:
+    """Whether a `debug_print` or `debug_callback` was asked to keep its order."""
+    if "ordered" in params:
+        return params["ordered"]
+    return params["effect"] is debugging.ordered_debug_effect
 
 
 def is_transposing() -> bool:
@@ -255,7 +358,7 @@ def is_transposing() -> bool:
 
 def python_implementation(candidate: Primitive) -> Callable[..., Any] | None:
     """The JAX function that an Equinox-style primitive, like lineax's, lowers to."""
-    if candidate is equinox_primitive._vprim_p:
+    if candidate is EQUINOX_BATCHED:
         return candidate.impl
     return equinox_primitive._vprim_impl_registry.get(candidate)
 
@@ -270,9 +373,22 @@ def hijax_primitive_class() -> Any:
     return getattr(hijax(), "HiPrim", None) or hijax().VJPHiPrimitive
 
 
+def is_ldexp(prim: Any) -> bool:
+    """Whether a hijax primitive is that of `jax.numpy.ldexp`."""
+    return type(prim) is getattr(sys.modules["jax._src.numpy.ufuncs"], "Ldexp", None)
+
+
+def is_library_hijax(prim: Any) -> bool:
+    """Whether a hijax primitive is that of a `jax.numpy` function, like `einsum`."""
+    return type(prim).__module__.startswith("jax._src.numpy.")
+
+
 def hijax_derivatives(prim: Any) -> tuple[bool, bool]:
     """Whether a hijax primitive has a JVP, and a VJP that is not derived from it."""
     kind, base = type(prim), hijax_primitive_class()
     has_jvp = kind.jvp is not base.jvp
-    derived = kind.vjp_fwd.__name__ in ("_vjp_fwd_from_jvp", "_vjp_fwd_from_lin")
+    derived = any(
+        kind.vjp_fwd is getattr(hijax(), name, None)
+        for name in ("_vjp_fwd_from_jvp", "_vjp_fwd_from_lin")
+    )
     return has_jvp, kind.vjp_fwd is not base.vjp_fwd and not (has_jvp and derived)

@@ -5,14 +5,15 @@ from typing import Any
 
 import equinox.internal as eqxi
 import jax
+from jax.interpreters import batching, mlir
 
 from . import _compat
 
 Group = frozenset[_compat.Primitive]
 
 IN_SOME_VERSIONS = frozenset({
-    "acospi", "asinpi", "atan2pi", "atanpi", "cospi", "exp2m1", "fma", "fmuladd",
-    "log2", "log2p1", "one_minus_square", "polynomial", "sinpi", "tanpi",
+    "acospi", "asinpi", "atan2pi", "atanpi", "closed_call", "cospi", "exp2m1", "fma",
+    "fmuladd", "log2", "log2p1", "one_minus_square", "polynomial", "sinpi", "tanpi",
 })  # fmt: skip
 """The names that only some of the supported releases of JAX have."""
 
@@ -30,6 +31,7 @@ def named(*names: str) -> Group:
 
 
 (JIT,) = named("jit")
+(PURE_CALLBACK,) = named("pure_callback")
 (BITCAST,) = named("bitcast_convert_type")
 
 ELEMENTWISE = named(
@@ -76,6 +78,31 @@ COMPARISONS = named("eq", "ne")
 UNINITIALISED = named("empty", "empty2")
 """The result is memory that nothing has written to."""
 
+CALLBACKS = named("debug_callback", "debug_print", "io_callback", "pure_callback")
+"""These hand their operands to a Python function when the program runs."""
+
+CONTROL_FLOW = named("cond", "jit", "remat2", "scan", "while")
+"""These run sub-programs on their operands, and do nothing else."""
+
+MOVING = PLACING | named("device_put")
+"""Each result equals the operand at its position."""
+
+_OTHER_FUNCTIONS = named(
+    "argmax", "argmin", "bitcast_convert_type", "call_hi_primitive", "cholesky",
+    "concatenate", "conv_general_dilated", "cumlogsumexp", "cummax", "cummin",
+    "cumprod", "cumsum", "custom_jvp_call", "custom_linear_solve", "custom_vjp_call",
+    "dot_general", "dynamic_update_slice", "fft", "gather", "iota", "lu",
+    "lu_pivots_to_permutation", "optimization_barrier", "pad", "platform_index",
+    "reduce", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod",
+    "reduce_sum", "reduce_window_max", "reduce_window_min", "reduce_window_sum",
+    "reduce_xor", "scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-mul",
+    "scatter-sub", "sort", "stack", "top_k", "triangular_solve",
+)  # fmt: skip
+SELF_CONTAINED = _OTHER_FUNCTIONS.union(
+    CONTROL_FLOW, ELEMENTWISE, IDENTITIES, MOVING, REARRANGING
+)
+"""The results follow from the operands, with no callback and no other device."""
+
 _TRANSPARENT = named("custom_jvp_call", "jit", "pvary")
 _PICKING = named("slice", "squeeze")
 
@@ -109,3 +136,21 @@ def is_elementwise_program(jaxpr: Any, *, picking: bool = False) -> bool:
         ):
             return False
     return True
+
+
+def replaces_entries(params: dict[str, Any]) -> bool:
+    """Whether a `scatter` writes its updates. `.at[i].apply(f)` is a `scatter` too."""
+    combine = params["update_jaxpr"]
+    if combine is None:
+        return True
+    return not combine.eqns and list(combine.outvars) == list(combine.invars[1:])
+
+
+def identity(name: str) -> _compat.Primitive:
+    """A new primitive that returns its operand. The caller gives it derivatives."""
+    primitive = _compat.Primitive(name)
+    primitive.def_impl(lambda x, **_: x)
+    primitive.def_abstract_eval(lambda x, **_: x)
+    batching.defvectorized(primitive)
+    mlir.register_lowering(primitive, lambda _, x, **__: [x])
+    return primitive

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from .._constants.facts import known, remember
 from .._jax import _compat
 from .._values.leaves import leaves_of
-from .._values.value import ArrayValue, Value, is_static, materialise
+from .._values.value import ArrayValue, Value, is_static, materialise, typeof
 from .cache import LRUCache
 from .retrace import trace
 from .specs import OperandSpec
@@ -117,7 +117,7 @@ def leaf_partitions(
 
     Given a mesh, every leaf must also divide evenly over it.
     """
-    shapes = [_compat.typeof(leaf).shape for leaf in leaves_of([value])]
+    shapes = [typeof(leaf).shape for leaf in leaves_of([value])]
     entries: list[list[Any]] = [[None] * len(shape) for shape in shapes]
     for axis, names in enumerate(getattr(partition, "partitions", partition)):
         if names is None:

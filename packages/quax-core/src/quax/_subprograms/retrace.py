@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
+from .._constants.recipes import Recipe, note_recipe
 from .._dispatch.operation import Scope
 from .._dispatch.run import run
 from .._jax import _compat
@@ -26,14 +28,16 @@ class Program:
 
     Attributes:
         open_jaxpr: Takes the leaves of `inputs`, and has `consts` as constants.
-        consumed: Where it consumes Values, for spotting dense gradients.
+        uses: Where it consumes its arrays and Values, for spotting dense gradients.
+        reads_constants: Whether it is right only for the constants that it was given.
     """
 
     open_jaxpr: Any
     consts: list[Any]
     inputs: tuple[OperandSpec, ...]
     outputs: tuple[OperandSpec, ...]
-    consumed: list[Any]
+    uses: list[Any]
+    reads_constants: bool = False
     variants: LRUCache = dataclasses.field(default_factory=lambda: LRUCache(VARIANTS))
 
     @functools.cached_property
@@ -76,9 +80,10 @@ def trace(
         outputs.extend(specs_of(outs))
         return leaves_of(outs)
 
-    start = len(state.consumed)
+    start = len(state.uses)
     jaxpr, consts = _compat.stage(on_leaves, avals_of(inputs), debug_info)
-    return Program(jaxpr, consts, tuple(inputs), tuple(outputs), state.consumed[start:])
+    uses = list(itertools.islice(state.uses, start, None))
+    return Program(jaxpr, consts, tuple(inputs), tuple(outputs), uses)
 
 
 def ask_about(spec: OperandSpec, question: Callable[[Any], T]) -> T:
@@ -92,27 +97,65 @@ def ask_about(spec: OperandSpec, question: Callable[[Any], T]) -> T:
 _programs: weakref.WeakKeyDictionary[Any, LRUCache] = weakref.WeakKeyDictionary()
 
 
-def retrace(scope: Scope, jaxpr: Any, inputs: Sequence[OperandSpec]) -> Program:
-    """Trace a jaxpr with its primitives dispatching on inputs of these specs."""
+def retrace(
+    scope: Scope,
+    jaxpr: Any,
+    inputs: Sequence[OperandSpec],
+    constants: Sequence[Recipe | None] = (),
+) -> Program:
+    """Trace a jaxpr with its primitives dispatching on inputs of these specs.
+
+    `constants` has a recipe for any of the first inputs that are constants. Their
+    entries join the key of the cache only if a rule in the jaxpr asks for them.
+    """
     closed = _compat.as_closed(jaxpr)
     inputs = tuple(
         OperandSpec.plain(aval, spec.fact) if spec.tree is None else spec
         for spec, aval in zip(inputs, closed.in_avals, strict=True)
     )
-
-    def make() -> Program:
-        # Function rules in an enclosing `quaxify` need an unchanged call's names.
-        debug_info = closed.jaxpr.debug_info._replace(result_paths=None)
-        if any(spec.tree is not None for spec in inputs):
-            debug_info = debug_info.with_unknown_names()
-        return trace(lambda *xs: interpret(scope, closed, xs), inputs, debug_info)
-
+    given = {i: recipe for i, recipe in enumerate(constants) if recipe is not None}
     if (cache := _programs.get(jaxpr)) is None:
         cache = _programs[jaxpr] = LRUCache(VARIANTS)
-    key = (inputs, scope.lifting, scope.outer_held)
-    program = cache.get(key, make, keep=lambda program: program.is_reusable)
-    state.consumed += [c for c in program.consumed if c not in state.consumed]
+    types = (inputs, scope.lifting, scope.outer_held, tuple(given))
+    asked: set[int] = cache.get(types, set) if given else set()
+
+    def key() -> Hashable:
+        return types, tuple((i, given[i].digest()) for i in sorted(asked))
+
+    def read(position: int) -> Any:
+        asked.add(position)
+        return given[position].evaluate()
+
+    def call(*items: Any) -> list[Any]:
+        for i, recipe in given.items():
+            reading = Recipe(functools.partial(read, i), (), recipe.is_portable)
+            note_recipe(items[i], reading)
+        return interpret(scope, closed, items)
+
+    def make() -> Program:
+        program = trace(call, inputs, _debug_info(closed, inputs))
+        jaxpr = program.open_jaxpr
+        if any(spec.tree is not None for spec in program.outputs):
+            jaxpr = jaxpr.replace(debug_info=jaxpr.debug_info.with_unknown_names())
+        program = dataclasses.replace(
+            program, open_jaxpr=jaxpr, reads_constants=bool(asked)
+        )
+        if key() != first_key and program.is_reusable:
+            cache.get(key(), lambda: program)
+        return program
+
+    first_key = key()
+    program = cache.get(first_key, make, lambda p: p.is_reusable and key() == first_key)
+    state.uses.update(dict.fromkeys(program.uses))
     return program
+
+
+def _debug_info(closed: _compat.ClosedJaxpr, inputs: Sequence[OperandSpec]) -> Any:
+    """Function rules in an enclosing `quaxify` need the names of an unchanged call."""
+    info = closed.jaxpr.debug_info._replace(result_paths=None)
+    if all(spec.tree is None for spec in inputs):
+        return info
+    return info.with_unknown_names()
 
 
 def interpret(scope: Scope, jaxpr: Any, items: Sequence[Any]) -> list[Any]:

@@ -12,7 +12,7 @@ from .._constants.facts import Fact, known, portable, remember
 from .._constants.lazy import LazyBroadcast
 from .._jax import _compat
 from .._values.leaves import leaves_of, struct
-from .._values.value import is_static, is_value
+from .._values.value import is_static, is_value, typeof
 
 T = TypeVar("T")
 
@@ -38,10 +38,10 @@ class OperandSpec:
         """The spec of an array or a Value."""
         fact = portable(known(x))
         if not is_value(x):
-            return cls(None, (_compat.typeof(x),), (), fact)
+            return cls(None, (typeof(x),), (), fact)
         leaves, tree = jax.tree.flatten(x)
         statics = tuple((i, y) for i, y in enumerate(leaves) if is_static(y))
-        return cls(tree, tuple(map(_compat.typeof, leaves_of([x]))), statics, fact)
+        return cls(tree, tuple(map(typeof, leaves_of([x]))), statics, fact)
 
     @classmethod
     def plain(cls, aval: Any, fact: Fact = None) -> Self:

@@ -10,11 +10,12 @@ import numpy as np
 
 from .._constants.facts import (
     FILLS,
+    NOT_FINITE,
     ZERO,
-    Fact,
     forget,
     is_constant,
     is_fill,
+    is_undecided,
     known,
     remember,
 )
@@ -25,7 +26,7 @@ from .._jax import _compat
 from .._jax._compat import SymbolicZero
 from .._values.deferred import is_deferred
 from .._values.leaves import leaves_of
-from .._values.value import Value, entries, wraps_one_array
+from .._values.value import Value, entries, typeof, wraps_one_array
 from .cache import LRUCache
 from .joining import try_convert
 from .retrace import ask_about
@@ -110,7 +111,7 @@ def from_tangent(primal: Any, tangent: Any, *, cotangent: bool) -> list[Any]:
         return [None] * len(spec.avals)
     result = type(primal).from_tangent(primal, allocated(tangent), cotangent=cotangent)
     leaves = leaves_of([result])
-    shapes = [getattr(_compat.typeof(leaf), "shape", ()) for leaf in leaves]
+    shapes = [getattr(typeof(leaf), "shape", ()) for leaf in leaves]
     if shapes != [getattr(aval, "shape", ()) for aval in spec.avals]:
         raise TypeError(
             f"{type(primal).__name__}.from_tangent must give leaves shaped like those "
@@ -155,7 +156,16 @@ class Boundary:
         keeps: Callable[[Value], bool] = can_leave_rule,
         *,
         defer: bool = False,
+        faithful: bool = False,
     ) -> None:
+        """Prepare for a call on these items, to which the program gave these types.
+
+        Args:
+            keeps: Whether a Value may be an output, rather than being materialised.
+            defer: Whether an output may stay deferred.
+            faithful: Whether the rules give the function's true derivative.
+        """
+        self.faithful = faithful
         self.scope = scope
         self.inputs = specs_of(items)
         if defer:  # Whether a result is sparse may hang on any literal.
@@ -187,13 +197,11 @@ class Boundary:
             is_constant(spec.fact) or not is_inexact(aval)
             for spec, aval in zip(self.inputs, self.avals)
         )
-        self.outputs = tuple(
-            spec if constant else spec.knowing(_perturbed(spec.fact))
-            for spec in specs_of(outs)
-        )
+        self.outputs = specs_of(outs)
+        if not (constant or self.faithful):
+            self.outputs = tuple(map(_perturbed, self.outputs, map(typeof, outs)))
         self.out_avals = tuple(
-            _compat.typeof(x) if not is_custom(x) else aval
-            for x, aval in zip(outs, avals)
+            typeof(x) if not is_custom(x) else aval for x, aval in zip(outs, avals)
         )
         return outs
 
@@ -238,14 +246,16 @@ class Boundary:
         return leaves_of(primals_out), tangents_out
 
 
-def _perturbed(fact: Fact) -> Fact:
-    """What is known of an output to which a rule may give any tangent.
+def _perturbed(spec: OperandSpec, aval: Any) -> OperandSpec:
+    """The spec of an output to which a derivative rule may give any tangent.
 
-    A fill still takes any unit, but nothing may prune it as an exact zero.
+    `0 * x` with a derivative of 1 is all zeros, yet its unit matters: it is no fill.
+    A buffer of infinities stays one, since their tangents reach no finite result.
     """
-    if isinstance(fact, frozenset):
-        return FILLS if is_fill(fact) else None
-    return fact
+    fact = spec.fact
+    if not isinstance(fact, frozenset) or is_undecided(fact) or not is_inexact(aval):
+        return spec
+    return spec.knowing(NOT_FINITE if fact and fact <= NOT_FINITE else None)
 
 
 class _Mismatch(TypeError):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .._jax import _compat
-from .value import ArrayValue, Value, is_value
+from .value import ArrayValue, Value, is_value, typeof
 
 _shape_is_static: set[type] = set()
 
@@ -132,7 +132,7 @@ def checked_result(
     if is_value(result):
         got = aval_of(result)
     elif _compat.valid_jaxtype(result):
-        got = _compat.typeof(result)
+        got = typeof(result)
     else:
         raise TypeError(
             f"{_title(rule, name)} returned {type(result).__name__}. It must return "

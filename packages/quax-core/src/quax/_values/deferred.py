@@ -1,10 +1,10 @@
 """Putting off a materialisation for as long as only elementwise operations follow."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 
-from .value import ArrayValue
+from .value import ArrayValue, materialise
 from .watch import Origin
 
 
@@ -22,6 +22,10 @@ class Deferred(ArrayValue):
     """
 
     _origin: Origin | None = eqx.field(static=True, default=None, kw_only=True)
+    _poses_as_array: ClassVar[bool] = True
+
+    def public_form(self) -> Any:
+        return materialise(self)
 
 
 def is_deferred(x: Any) -> bool:

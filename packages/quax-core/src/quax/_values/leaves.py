@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from .._jax import _compat
-from .value import is_static, is_value
+from .value import is_static, is_value, typeof
 
 
 def leaves_of(items: Iterable[Any]) -> list[Any]:
@@ -22,7 +22,7 @@ def leaves_of(items: Iterable[Any]) -> list[Any]:
 
 def skeleton(x: Any) -> Any:
     """An array or a Value with a `jax.ShapeDtypeStruct` for every array."""
-    return jax.tree.map(lambda y: y if is_static(y) else struct(_compat.typeof(y)), x)
+    return jax.tree.map(lambda y: y if is_static(y) else struct(typeof(y)), x)
 
 
 def struct(aval: Any) -> Any:

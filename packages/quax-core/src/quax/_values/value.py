@@ -3,6 +3,7 @@
 import abc
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from types import MethodType, NotImplementedType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -15,7 +16,7 @@ from jax.typing import ArrayLike
 
 from .._jax import _compat, primitives
 from .._state import LIFTING, WATCHING, setting
-from .watch import watched
+from .watch import unless_refused, watched
 
 
 class Value(eqx.Module):
@@ -32,6 +33,8 @@ class Value(eqx.Module):
 
     is_dense: ClassVar[bool] = False
     _joins_nested_calls: ClassVar[bool] = False
+    # True for Quax's own stand-ins, which users and rules take for plain arrays.
+    _poses_as_array: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -135,8 +138,8 @@ class Value(eqx.Module):
 
         Quax asks in order to slice, stack or shard a value: for scan's `xs` and
         `ys`, `shard_map` and shardings. The default knows the answer only where
-        every leaf has the value's own shape and, if there are several,
-        `materialise` combines them entry by entry.
+        every leaf has the value's own shape and `materialise` works entry by entry.
+        A type that refuses to materialise needs this hook if it has several leaves.
 
         Returns:
             An entry for each of `jax.tree.leaves(self)`: its axis, or `None` if
@@ -145,9 +148,8 @@ class Value(eqx.Module):
         parts = children(self)
         shape = getattr(self.aval(), "shape", None)
         arrays = [part for part in parts if not is_static(part)]
-        if not arrays or any(_shape(part) != shape for part in arrays):
-            return NotImplemented
-        if len(arrays) > 1 and _leaves_mix(self):
+        shapes = [getattr(typeof(part), "shape", None) for part in arrays]
+        if set(shapes) != {shape} or not _leaves_line_up(self, arrays):
             return NotImplemented
         axes: list[int | None] = []
         for part in parts:
@@ -177,6 +179,24 @@ class Value(eqx.Module):
         if any(part is NotImplemented for part in parts):
             return NotImplemented
         return _with_children(self, parts)
+
+    def public_form(self) -> Any:
+        """The form in which code outside the trace gets this value.
+
+        Quax asks as the value leaves the outermost `quaxify`, and as it reaches a
+        callback such as `jax.debug.print`. A type can therefore put work off while
+        it is traced, in a form that only its own rules ever see. The default asks
+        any Values among the leaves.
+
+        Returns:
+            A Value or an array that stands for the same array as `self`.
+        """
+        parts = children(self)
+        if not any(map(is_value, parts)):
+            return self
+        public = [type(x).public_form(x) if is_value(x) else x for x in parts]
+        same = all(map(operator.is_, public, parts))
+        return self if same else _with_children(self, public)
 
     def to_tangent(self, leaves: Any, *, cotangent: bool) -> Any:
         """Say what the tangents, or cotangents, of this value's leaves mean.
@@ -215,7 +235,7 @@ class Value(eqx.Module):
         """
         if wraps_one_array(self):
             if jax.tree.structure(tangent) == jax.tree.structure(self):
-                leaf = _only_leaf(tangent)
+                leaf = only_leaf(tangent)
             else:
                 leaf = entries(
                     tangent, relabel=cotangent and type(tangent) is type(self)
@@ -304,6 +324,19 @@ def is_value(x: Any) -> bool:
     return Value in type(x).__mro__
 
 
+def typeof(x: "ArrayLike | Value") -> Any:
+    """The abstract value of an array or a Value: `jax.typeof`, or `x.aval()`.
+
+    Examples:
+        >>> import quax
+        >>> from quax.examples.zero import Zero
+        >>> quax.typeof(Zero((2, 3), "float32")).shape, quax.typeof(1.0).shape
+        ((2, 3), ())
+    """
+    kind: Any = type(x)
+    return kind.aval(x) if Value in kind.__mro__ else _compat.array_type(x)
+
+
 def is_static(leaf: Any) -> bool:
     """Whether a leaf is something, like a string, that JAX cannot trace."""
     if isinstance(leaf, _TRACEABLE):
@@ -324,28 +357,33 @@ def _with_children(value: Value, parts: Sequence[Any]) -> Any:
     return jax.tree.unflatten(tree, parts)
 
 
-def _shape(x: Any) -> tuple[int, ...] | None:
-    aval = x.aval() if isinstance(x, Value) else _compat.typeof(x)
-    return getattr(aval, "shape", None)
+def _leaves_line_up(value: Value, parts: Sequence[Any]) -> bool:
+    """Whether each entry of a value depends only on its leaves' entries there.
 
-
-def _leaves_mix(value: Value) -> bool:
-    """Whether leaves that happen to have the value's shape are, say, its factors."""
+    Having the value's shape does not show that: so do the factors of a square matrix.
+    """
+    if len(parts) == 1 and is_value(parts[0]):
+        return True  # The inner Value answers for itself.
     arrays, rest = eqx.partition(value, lambda leaf: not is_static(leaf))
     leaves, tree = jax.tree.flatten(arrays)
-    dense = lambda *xs: materialise(eqx.combine(jax.tree.unflatten(tree, xs), rest))
-    return mixes_entries(dense, leaves)
+    dense = lambda *xs: [materialise(eqx.combine(tree.unflatten(xs), rest))]
+    with setting(WATCHING, None):
+        avals = list(map(typeof, leaves))
+        staged = unless_refused(lambda: _compat.stage(dense, avals))
+    if staged is None:
+        # There is nothing to check. A lone leaf is by definition the value's entries.
+        return len(parts) == 1
+    jaxpr, consts = staged
+    has_arrays = any(typeof(const).ndim for const in consts)
+    return not has_arrays and primitives.is_elementwise_program(jaxpr)
 
 
 def wraps_one_array(value: Value) -> bool:
     """Whether a value is one leaf of its own shape and dtype, however wrapped."""
     parts = [part for part in children(value) if not is_static(part)]
-    if len(parts) != 1:
+    if len(parts) != 1 or not _same_type(typeof(parts[0]), typeof(value)):
         return False
-    (part,) = parts
-    if isinstance(part, Value):
-        return wraps_one_array(part) and _same_type(part.aval(), value.aval())
-    return _same_type(_compat.typeof(part), value.aval())
+    return not is_value(parts[0]) or wraps_one_array(parts[0])
 
 
 def _same_type(a: Any, b: Any) -> bool:
@@ -354,20 +392,19 @@ def _same_type(a: Any, b: Any) -> bool:
 
 
 def entries(tangent: Any, *, relabel: bool) -> Any:
-    """A (co)tangent as a plain array.
+    """A tangent or a cotangent as a plain array.
 
-    With `relabel`, one that refuses gives up its leaf instead: a gradient wears its
-    primal's metadata, whatever the backward rule computed.
+    A Value such as a Quantity refuses to become one. JAX labels a gradient with its
+    primal's unit in any case, so with `relabel` we then take the magnitude.
     """
-    try:
+    if not (relabel and is_value(tangent) and wraps_one_array(tangent)):
         return materialise(tangent)
-    except Exception:
-        if relabel and isinstance(tangent, Value) and wraps_one_array(tangent):
-            return _only_leaf(tangent)
-        raise
+    array = unless_refused(lambda: materialise(tangent))
+    return only_leaf(tangent) if array is None else array
 
 
-def _only_leaf(value: Any) -> Any:
+def only_leaf(value: Any) -> Any:
+    """The array in a Value for which `wraps_one_array` holds."""
     (leaf,) = [x for x in jax.tree.leaves(value) if not is_static(x)]
     return leaf
 
@@ -382,18 +419,3 @@ def _inexact_part(value: Value) -> Any:
 def _dense_form(value: Value) -> tuple[Callable[[Any], Any], Any]:
     """`materialise` as a function of the differentiable leaves, and those leaves."""
     return lambda part: materialise(eqx.combine(part, value)), _inexact_part(value)
-
-
-def mixes_entries(fn: Callable[..., Any], operands: Sequence[Any]) -> bool:
-    """Whether an entry of the result may depend on its position, or on other entries.
-
-    A function that raises, as a refusal to materialise does, is taken on trust.
-    """
-    try:
-        with setting(WATCHING, None):
-            avals = list(map(_compat.typeof, operands))
-            jaxpr, consts = _compat.stage(lambda *xs: [fn(*xs)], avals)
-    except Exception:
-        return False
-    has_arrays = any(_compat.typeof(const).ndim for const in consts)
-    return has_arrays or not primitives.is_elementwise_program(jaxpr)

@@ -5,11 +5,12 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jax.interpreters import ad, batching, mlir
+import jax
+from jax.interpreters import ad
 
-from .._errors import at_line, operation, source_line
-from .._jax import _compat
-from .._state import WATCHING, state
+from .._errors import operation, source_line
+from .._jax import _compat, primitives
+from .._state import WATCHING, changed, setting, state
 
 
 class MaterialisationError(RuntimeError):
@@ -58,36 +59,57 @@ def note_quaxify() -> None:
 
 # `explain` reads entries from the finished jaxpr, where this identity marks them.
 # So each call of a function counts, and a discarded trace of a loop body does not.
-mark_p = _compat.Primitive("quax_materialised")
-mark_p.def_impl(lambda x, **_: x)
-mark_p.def_abstract_eval(lambda x, **_: x)
+mark_p = primitives.identity("quax_materialised")
 ad.primitive_jvps[mark_p] = lambda xs, ts, **kw: (mark_p.bind(*xs, **kw), ts[0])
 ad.primitive_transposes[mark_p] = lambda ct, _, **kw: [
     ct if type(ct) is _compat.Zero else mark_p.bind(ct, **kw)
 ]
-batching.defvectorized(mark_p)
-mlir.register_lowering(mark_p, lambda _, x, **__: [x])
 
 
-def describe(kind: type, aval: Any, name: str, gradient: bool) -> Materialisation:
+def describe(
+    kind: type, aval: Any, name: str, remedy: str, *, gradient: bool = False
+) -> Materialisation:
     """The entry for a dense array formed here; inside `strict`, raise it instead."""
     size = math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
     entry = Materialisation(kind, name, size, source_line(), gradient)
     if WATCHING.value.strict:
-        remedy = (
-            "Put `grad` outside `quaxify` to differentiate the stored leaves"
-            if gradient
-            else "Register a rule for it, or avoid that operation"
-        )
         raise MaterialisationError(f"{entry}, inside `quax.strict()`. {remedy}.")
     return entry
+
+
+def unless_refused(fn: Callable[[], Any]) -> Any:
+    """Call a function that materialises a Value; give `None` if the Value refuses.
+
+    A type refuses by raising an error of its own choice from `materialise`. The
+    answer is found with `strict` off, so that its error is never taken for one.
+    """
+    try:
+        with setting(WATCHING, None):
+            out = fn()
+    except _FAULTS:
+        raise
+    except Exception:
+        return None
+    return out if WATCHING.value is None else fn()
+
+
+_FAULTS = (
+    AttributeError,
+    LookupError,
+    MemoryError,
+    NameError,
+    RecursionError,
+    jax.errors.JaxRuntimeError,
+    jax.errors.UnexpectedTracerError,
+)
+"""The errors that mean a fault in `materialise`, and not a refusal."""
 
 
 def watched(value: Any, materialise: Callable[[], Any]) -> Any:
     """Materialise a value, and report it once if that is part of an operation."""
     if type(origin := vars(value).get("_origin")) is not Origin:
         return _reported(type(value), value, materialise)
-    with at_line(origin.line), operation(origin.name):
+    with changed(line=origin.line), operation(origin.name):
         return _reported(origin.kind, value, materialise)
 
 
@@ -96,10 +118,8 @@ def _reported(kind: Any, value: Any, materialise: Callable[[], Any]) -> Any:
         return materialise()
     if kind.is_dense:
         return materialise()
-    entry = describe(kind, value.aval(), state.operation, gradient=False)
-    state.materialising = True
-    try:
+    remedy = "Register a rule for it, or avoid that operation"
+    entry = describe(kind, value.aval(), state.operation, remedy)
+    with changed(materialising=True):
         dense = materialise()
-    finally:
-        state.materialising = False
     return mark_p.bind(dense, entry=entry) if _compat.valid_jaxtype(dense) else dense

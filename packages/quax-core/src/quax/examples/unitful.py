@@ -76,8 +76,7 @@ class Unitful(quax.Operators, quax.ArrayValue):
             raise TypeError("A Unitful cannot hold another; multiply the two instead.")
 
     def aval(self) -> jax.core.ShapedArray:
-        array = self.array
-        return array.aval() if isinstance(array, quax.ArrayValue) else jax.typeof(array)
+        return quax.typeof(self.array)
 
     def materialise(self) -> NoReturn:
         raise ValueError("Refusing to materialise Unitful array.")

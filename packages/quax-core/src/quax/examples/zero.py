@@ -53,7 +53,7 @@ class Zero(quax.Operators, quax.ArrayValue):
 
 
 def _struct(x: Any) -> jax.ShapeDtypeStruct:
-    aval = x.aval() if isinstance(x, Zero) else jax.typeof(x)
+    aval = quax.typeof(x)
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
 
 

@@ -11,13 +11,13 @@ import quax
 
 from .._array import RANK, LoraArray, compute_dtype, parts_of, resolve
 from .._contract import Labelled, drop
-from .._value import aval_of, frozen
+from .._value import frozen
 
 
 @quax.register(lax.conv_general_dilated_p)
 def convolve(x: ArrayLike, w: LoraArray, **params: Any) -> Any:
     w = resolve(w)
-    ndim = aval_of(w.base).ndim
+    ndim = quax.typeof(w.base).ndim
     numbers = params["dimension_numbers"]
     out_axis, in_axis = numbers.rhs_spec[:2]
     parts = parts_of(w)

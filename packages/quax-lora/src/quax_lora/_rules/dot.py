@@ -20,7 +20,7 @@ from .._array import (
     resolve,
 )
 from .._contract import Labelled, Placement, contract, drop
-from .._value import aval_of, frozen, replace
+from .._value import frozen, replace
 
 Labels = tuple[Hashable, ...]
 
@@ -39,7 +39,7 @@ def weight_on_left(w: LoraArray, x: ArrayLike | quax.ArrayValue, **params: Any) 
 @quax.register(lax.reduce_sum_p)
 def reduce_sum(w: LoraArray, *, axes: tuple[int, ...], **params: Any) -> Any:
     """A sum is a product with ones. `einsum` takes one for an index used only once."""
-    aval = aval_of(w.base)
+    aval = quax.typeof(w.base)
     ones = lax.full([aval.shape[axis] for axis in axes], 1, aval.dtype)
     kept = [axis for axis in range(aval.ndim) if axis not in axes]
     dot = {
@@ -68,7 +68,7 @@ def _labels(w_ndim: int, x_ndim: int, side: int, numbers: Any) -> tuple[Labels, 
 
 def _product(w: LoraArray, x: Any, side: int, params: dict[str, Any]) -> Any:
     """The product of `x` and `w`, which is operand number `side`."""
-    w_aval, x_aval = aval_of(w.base), aval_of(x)
+    w_aval, x_aval = quax.typeof(w.base), quax.typeof(x)
     x_labels, labels = _labels(
         w_aval.ndim, x_aval.ndim, side, params["dimension_numbers"]
     )

@@ -22,14 +22,14 @@ from .._array import (
     to_dense,
 )
 from .._contract import Labelled
-from .._value import aval_of, bind, replace
+from .._value import bind, replace
 
 
 @quax.register(lax.convert_element_type_p)
 def cast(w: LoraArray, **params: Any) -> Any:
     """Cast the base. The factors keep their precision, as they are what trains."""
     dtype = params["new_dtype"]
-    was_complex = jnp.issubdtype(aval_of(w.base).dtype, jnp.complexfloating)
+    was_complex = jnp.issubdtype(quax.typeof(w.base).dtype, jnp.complexfloating)
     family = jnp.complexfloating if was_complex else jnp.inexact
     # Rounding to 8 bits is coarse enough to be the point, so it must be of the sum.
     if not jnp.issubdtype(dtype, family) or jnp.dtype(dtype).itemsize == 1:
@@ -40,7 +40,7 @@ def cast(w: LoraArray, **params: Any) -> Any:
 
 def _scaled(w: LoraArray, by: ArrayLike, op: Callable[..., jax.Array]) -> Any:
     """`op(w, by)`, if `by` is the same for all inputs of an output."""
-    aval, roles, by = aval_of(w.base), roles_of(w), jnp.asarray(by)
+    aval, roles, by = quax.typeof(w.base), roles_of(w), jnp.asarray(by)
     if by.ndim == 0:
         by = lax.expand_dims(by, range(aval.ndim))
     inputs = axes_with(roles, "i")
@@ -78,7 +78,7 @@ def divide(w: LoraArray, by: ArrayLike) -> Any:
 
 @quax.register(lax.neg_p)
 def negate(w: LoraArray) -> Any:
-    return _scaled(w, jnp.array(-1, aval_of(w.base).dtype), jnp.multiply)
+    return _scaled(w, jnp.array(-1, quax.typeof(w.base).dtype), jnp.multiply)
 
 
 @quax.register(lax.add_p)
@@ -102,7 +102,7 @@ def _place_dora(name: str) -> None:
         if w.magnitude is None:
             return NotImplemented
         # JAX 0.10 binds `reshard` under a mesh whose axes are all automatic.
-        mesh = aval_of(w.base).sharding.mesh
+        mesh = quax.typeof(w.base).sharding.mesh
         with (
             jax.sharding.use_abstract_mesh(mesh)
             if mesh.explicit_axes

@@ -12,7 +12,7 @@ import quax
 
 from .._array import RANK, LoraArray, compute_dtype, parts_of, resolve, roles_of
 from .._contract import Labelled, Placement, contract
-from .._value import aval_of, bind, frozen, replace
+from .._value import bind, frozen, replace
 from .parts import rebuild, unless_vector
 
 
@@ -20,9 +20,9 @@ from .parts import rebuild, unless_vector
 def gather(w: LoraArray, indices: ArrayLike, **params: Any) -> Any:
     w = resolve(w)
     roles = roles_of(w)
-    lookup = _Lookup(aval_of(w.base).shape, jnp.asarray(indices), params)
+    lookup = _Lookup(quax.typeof(w.base).shape, jnp.asarray(indices), params)
     base = bind(lax.gather_p, params, frozen(w.base), indices)
-    axes = tuple(range(aval_of(base).ndim))
+    axes = tuple(range(quax.typeof(base).ndim))
     placement = Placement.of(Labelled(base, axes))
     fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
 

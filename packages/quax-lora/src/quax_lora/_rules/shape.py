@@ -13,7 +13,7 @@ import quax
 from .._array import PARTS, RANK, LoraArray, labels_of, resolve, roles_of, shape_of
 from .._contract import Labelled, Placement
 from .._quantised import QuantisedArray
-from .._value import aval_of, bind, replace
+from .._value import bind, replace
 from .parts import pick, rebuild, unless_vector
 
 
@@ -88,7 +88,7 @@ def reshape(w: LoraArray, **params: Any) -> Any:
     if params["dimensions"] is not None:
         w = transpose(w, permutation=params["dimensions"])
     old_roles, shape = roles_of(w), params["new_sizes"]
-    roles = _reshaped_roles(aval_of(w.base).shape, old_roles, shape)
+    roles = _reshaped_roles(quax.typeof(w.base).shape, old_roles, shape)
     if roles is None:
         return NotImplemented
     base = bind(lax.reshape_p, params | {"dimensions": None}, w.base)
@@ -136,7 +136,7 @@ def _reshaped_roles(old: tuple[int, ...], roles: str, new: tuple[int, ...]) -> A
 
 def _window(w: LoraArray, base: Any, cut: Any) -> LoraArray:
     """The part of `w` whose base is `base`, and whose other arrays `cut` gives."""
-    roles, old, new = roles_of(w), aval_of(w.base).shape, aval_of(base).shape
+    roles, old, new = roles_of(w), quax.typeof(w.base).shape, quax.typeof(base).shape
     if any(role == "i" and m != n for role, m, n in zip(roles, old, new)):
         w = resolve(w)
         if w.kind == "embedding":

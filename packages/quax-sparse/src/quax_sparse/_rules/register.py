@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
@@ -38,9 +37,7 @@ def rule(*names: str, with_primitive: bool = False) -> Callable[[Rule], Rule]:
 def _on_storage(primitive: Primitive, function: Rule) -> Rule:
     def sparse_rule(*operands: BCOO | ArrayLike, **params: Any) -> Any:
         def types() -> Any:
-            avals = (
-                x.aval() if isinstance(x, BCOO) else jax.typeof(x) for x in operands
-            )
+            avals = map(quax.typeof, operands)
             return primitive.abstract_eval(*avals, **params)[0]
 
         call = functools.partial(function, **params)

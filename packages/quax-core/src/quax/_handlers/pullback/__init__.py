@@ -5,7 +5,3 @@ a sum of outer products over the steps of a loop. All that is wanted of it is th
 cotangent of the Value's leaves, which is linear in it. So each product is pulled back
 to the leaves where it arises, and the sums run on those.
 """
-
-from .backward import backward_on_leaves, leaf_cotangents
-
-__all__ = ["backward_on_leaves", "leaf_cotangents"]

@@ -6,16 +6,18 @@ from typing import Any
 
 import jax
 
-from ..._constants.lazy import is_custom, is_huge
+from ..._constants.lazy import is_compact, is_huge
 from ..._dispatch.operation import Scope
 from ..._dispatch.registry import PRIMITIVE_RULES
 from ..._dispatch.run import run
 from ..._jax import _compat
+from ..._state import WATCHING, changed, state
 from ..._subprograms.specs import OperandSpec
-from ..._subprograms.tangents import from_tangent, is_inexact
-from ..._values.value import ArrayValue, wraps_one_array
+from ..._subprograms.tangents import from_tangent, is_inexact, is_zero_item
+from ..._values.value import Value, is_value, typeof
+from ..._values.watch import describe, mark_p
 from .demand import WHOLE, rewrite
-from .pulled import Need, Pulled, Target
+from .pulled import CannotPull, Need, Pulled, Target
 
 
 def backward_on_leaves(
@@ -39,17 +41,60 @@ def backward_on_leaves(
 
         return run(scope, call, items, avals)[0]
 
-    targets = [Target(x) if _has_product(x) else None for x in primals]
-    try:
-        # Where it cannot be staged or rewritten, the rule runs as it is written: that
-        # raises any error of its own, and `strict` reports its dense gradient.
-        with contextlib.suppress(Exception):
+    def rewritten() -> list[Any]:
+        targets = [Target(x) if _has_product(x) else None for x in primals]
+        try:
             if any(targets):
-                return flat(lambda *xs: _pulling(backward, xs, targets)), logs[0]
-    finally:
-        for target in filter(None, targets):
-            target.value = None
+                return flat(lambda *xs: _pulling(backward, xs, targets))
+        except _CANNOT_REWRITE:
+            pass  # The rule runs as it is written, and `_reported` tells of the cost.
+        finally:
+            for target in filter(None, targets):
+                target.value = None
+        return flat(backward)
+
+    def reported() -> list[Any]:
+        return list(map(_reported, primals, rewritten()))
+
+    sizes = [x.shape for x in primals if _has_product(x)]
+    is_eager = _compat.trace_state.trace is _compat.eval_trace
+    if not is_eager or not sizes or any(map(is_huge, sizes)):
+        return reported(), logs[0]
+    # A small eager rule keeps its concrete arrays. `strict` judges it by what the
+    # rewrite would do, as at any other size, but leaves its numbers alone.
+    if WATCHING.value is not None:
+        with contextlib.suppress(*_NEEDS_CONCRETE), changed(uses={}):
+            _compat.stage(lambda: reported() and [], [])
     return flat(backward), logs[0]
+
+
+_NEEDS_CONCRETE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+_CANNOT_REWRITE = (CannotPull, *_NEEDS_CONCRETE)
+
+
+def _reported(primal: Any, cotangent: Any) -> Any:
+    """Tell `explain` and `strict` if a rule gave a compact Value a dense cotangent."""
+    if WATCHING.value is None or not _reads_cotangents(primal):
+        return cotangent
+    if is_value(cotangent) or is_zero_item(cotangent):
+        return cotangent
+    remedy = "Have the backward rule return a sum of matrix products, made with `@`"
+    name = state.operation or "custom_vjp"
+    entry = describe(type(primal), typeof(cotangent), name, remedy, gradient=True)
+    return mark_p.bind(cotangent, entry=entry)
+
+
+def _reads_cotangents(x: Any) -> bool:
+    """Whether `x` is compact, and takes its leaves' cotangents from a dense one itself.
+
+    The default `from_tangent` materialises the Value, which is reported as such.
+    """
+    return is_compact(x) and type(x).from_tangent is not Value.from_tangent
 
 
 def leaf_cotangents(primal: Any, cotangent: Any) -> list[Any]:
@@ -63,17 +108,12 @@ def leaf_cotangents(primal: Any, cotangent: Any) -> list[Any]:
 
 
 def _has_product(x: Any) -> bool:
-    """Whether `x` is compact, knows its own cotangents, and has a rule for products."""
-    if not (is_custom(x) and isinstance(x, ArrayValue)) or wraps_one_array(x):
-        return False
-    if type(x).from_tangent is ArrayValue.from_tangent:
-        return False
-    # An eager rule keeps its concrete arrays, unless a dense one would cost much.
-    if _compat.trace_state.trace is _compat.eval_trace and not is_huge(x.shape):
-        return False
+    """Whether `x` reads its own cotangents, and has a rule for matrix products."""
     rules = PRIMITIVE_RULES.get(jax.lax.dot_general_p)
+    if rules is None or not _reads_cotangents(x):
+        return False
     array = _compat.zeros_like_aval(_compat.ShapedArray((), x.dtype))
-    return rules is not None and rules.choose([x, array], False) is not None
+    return rules.choose([x, array], False) is not None
 
 
 def _pulling(

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..._jax import _compat
+import equinox.internal as eqxi
+from jax import lax
+
+from ..._jax import _compat, primitives
 from ..._subprograms.specs import split
 from .pulled import SUMS, Need, product_p
 
@@ -11,8 +14,8 @@ WHOLE = "whole"
 Demand = Need | str | None
 """What the users of a variable need of it. `None` if it has no users."""
 
-_SAME = ("copy", "name", "nonbatchable", "nondifferentiable_backward", *SUMS)
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
+_SAME = {*primitives.IDENTITIES, *SUMS, lax.convert_element_type_p}
+_CALLS = primitives.named("closed_call", "eval_jaxpr", "jit", "remat2")
 
 
 def rewrite(jaxpr: Any, demands: Sequence[Demand]) -> tuple[Any, list[Demand]]:
@@ -43,35 +46,40 @@ def _both(a: Demand, b: Demand) -> Demand:
 
 
 def _visit(eqn: Any, demands: list[Demand]) -> tuple[Any, Sequence[Demand]]:
-    name, params, whole = eqn.primitive.name, eqn.params, [WHOLE] * len(eqn.invars)
+    primitive, params, whole = eqn.primitive, eqn.params, [WHOLE] * len(eqn.invars)
     if not any(isinstance(demand, Need) for demand in demands):
         return eqn, whole
-    if name in _CALLS:
-        jaxpr, on_operands = rewrite(params[_CALLS[name]], demands)
-        return _with(eqn, **{_CALLS[name]: jaxpr}), on_operands
-    if name in _CONTROL:
-        return _CONTROL[name](eqn, demands)
+    if primitive in _CALLS:
+        name = "jaxpr" if "jaxpr" in params else "call_jaxpr"
+        jaxpr, on_operands = rewrite(params[name], demands)
+        return _with(eqn, **{name: jaxpr}), on_operands
+    if primitive in _CONTROL:
+        return _CONTROL[primitive](eqn, demands)
     if eqn.primitive.multiple_results:
         return eqn, whole
 
     (need,), aval = demands, eqn.outvars[0].aval
     assert isinstance(need, Need)
     avals = [var.aval for var in eqn.invars]
-    if name == "select_if_vmap":
+    if primitive is eqxi.select_if_vmap_p:
         return eqn, [WHOLE, need, need]
     if any(getattr(operand, "dtype", None) != aval.dtype for operand in avals):
         return eqn, whole
-    if name == "dot_general":
+    if primitive is lax.dot_general_p:
         new = {"need": need, "aval": aval, "params": tuple(params.items())}
         return eqn.replace(primitive=product_p, params=new), whole
-    if name == "transpose":
+    if primitive is lax.transpose_p:
         return eqn, [need.before_transpose(params["permutation"])]
     full = [operand.shape == aval.shape for operand in avals]
-    scales = name in ("mul", "div") and full == [True, False] and not avals[1].ndim
-    scaled = name == "mul" and full == [False, True] and not avals[0].ndim
+    scales = (
+        primitive in (lax.mul_p, lax.div_p)
+        and full == [True, False]
+        and not avals[1].ndim
+    )
+    scaled = primitive is lax.mul_p and full == [False, True] and not avals[0].ndim
     # A complex factor need not commute with the way to the leaves, which may be real.
     scalar = (scales or scaled) and aval.dtype.kind != "c"
-    if scalar or (name in (*_SAME, "convert_element_type") and all(full)):
+    if scalar or (primitive in _SAME and all(full)):
         return eqn, [need if flag else WHOLE for flag in full]
     return eqn, whole
 
@@ -121,4 +129,4 @@ def _scan(eqn: Any, demands: list[Demand]) -> tuple[Any, list[Demand]]:
     return _with(eqn, jaxpr=body), on_operands
 
 
-_CONTROL = {"cond": _cond, "while": _while, "scan": _scan}
+_CONTROL = {lax.cond_p: _cond, lax.while_p: _while, lax.scan_p: _scan}

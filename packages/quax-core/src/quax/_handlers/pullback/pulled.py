@@ -9,15 +9,20 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ..._constants.lazy import allocated, is_custom
 from ..._dispatch.operation import Operation, handles
-from ..._jax import _compat
+from ..._jax import _compat, primitives
 from ..._quaxify import call
 from ..._subprograms.specs import OperandSpec
 from ..._subprograms.tangents import from_tangent, is_inexact, is_zero_item
 from ..._values.leaves import leaves_of
-from ..._values.value import ArrayValue, is_value
+from ..._values.value import ArrayValue, is_value, typeof
+
+
+class CannotPull(Exception):
+    """The rewritten rule has met a step that needs the dense cotangent after all."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -55,7 +60,9 @@ class Pulled(ArrayValue):
         return _compat.ShapedArray(shape, value.dtype)
 
     def materialise(self) -> Any:
-        raise TypeError("A cotangent that was pulled back to leaves has no dense form.")
+        raise CannotPull(
+            "A cotangent that was pulled back to leaves has no dense form."
+        )
 
     def join(self, other: Any) -> tuple[Any, Any]:
         return self, _pull(other, self.need)
@@ -65,27 +72,31 @@ class Pulled(ArrayValue):
         primitive: _compat.Primitive, values: Sequence[Any], params: dict[str, Any]
     ) -> Any:
         need = next(x.need for x in values if isinstance(x, Pulled))
-        if primitive.name == "transpose":
+        if primitive is lax.transpose_p:
             axes = tuple(need.axes[axis] for axis in params["permutation"])
             return Pulled(values[0].parts, Need(need.target, axes))
-        if primitive.name in ("mul", "div"):
+        if primitive in (lax.mul_p, lax.div_p):
             x, scale = values if isinstance(values[0], Pulled) else values[::-1]
-            apply = jnp.multiply if primitive.name == "mul" else jnp.divide
+            apply = jnp.multiply if primitive is lax.mul_p else jnp.divide
             return Pulled([apply(p, scale).astype(p.dtype) for p in x.parts], need)
-        if primitive.name in SUMS:
+        if primitive in SUMS:
             parts = zip(*(_pull(x, need).parts for x in values))
-            return Pulled([SUMS[primitive.name](*same) for same in parts], need)
+            return Pulled([SUMS[primitive](*same) for same in parts], need)
         return NotImplemented
 
 
-SUMS = {"add": jnp.add, "add_any": jnp.add, "sub": jnp.subtract, "neg": jnp.negative}
+SUMS = {
+    **dict.fromkeys(primitives.named("add", "add_any"), jnp.add),
+    lax.sub_p: jnp.subtract,
+    lax.neg_p: jnp.negative,
+}
 
 
 def _pull(x: Any, need: Need) -> Pulled:
     """Any array or Value as a term."""
     if isinstance(x, Pulled):
         if x.need != need:
-            raise TypeError("Terms of different cotangents cannot meet.")
+            raise CannotPull("Terms of different cotangents cannot meet.")
         return x
     value = need.target.value
     if not is_zero_item(x):
@@ -95,7 +106,7 @@ def _pull(x: Any, need: Need) -> Pulled:
     parts = [
         jnp.zeros_like(leaf) if part is None else part
         for leaf, part in pairs
-        if is_inexact(_compat.typeof(leaf))
+        if is_inexact(typeof(leaf))
     ]
     return Pulled(parts, need)
 
@@ -111,7 +122,7 @@ def _pulled_product(op: Operation) -> list[Any]:
     x, y = map(allocated, op.items)
     need, params = op.params["need"], dict(op.params["params"])
     if is_custom(x) or is_custom(y):
-        dot = functools.partial(jax.lax.dot_general_p.bind, **params)
+        dot = functools.partial(lax.dot_general_p.bind, **params)
         return [call(dot, (x, y), {})]
     value = need.target.value
     spec, leaves = OperandSpec.of(value).knowing(None), leaves_of([value])
@@ -125,7 +136,7 @@ def _pulled_product(op: Operation) -> list[Any]:
     def of_leaves(inexact: Any) -> Any:
         total = call(paired, (spec.build(eqx.combine(inexact, fixed)),), {})
         if is_value(total):
-            raise TypeError(f"A {type(total).__name__} has no plain gradient.")
+            raise CannotPull(f"A {type(total).__name__} has no plain gradient.")
         return total
 
     total, pullback = jax.vjp(of_leaves, inexact)

@@ -1,0 +1,199 @@
+"""Arrays that are computed from constants alone, and working out their entries.
+
+Under `jit` even `jnp.eye(3)` is a tracer. So for each result whose operands are all
+constants we note a recipe, the primitive and its operands' recipes, and follow it on
+the host only if a rule asks.
+"""
+
+import functools
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._jax import _compat, primitives
+from .._state import state
+from .._values.value import is_value, typeof
+from .facts import HOST, Disguise, known, known_literal, lookup, portable, record
+from .lazy import is_custom
+
+
+class Recipe:
+    """How to compute one array.
+
+    Attributes:
+        compute: From the operands' NumPy arrays to this one, or to `None` if it
+            turns out to be no constant.
+        is_portable: Whether only `iota` and literals such as 0 and 1 went into it, so
+            that it cannot be an argument that changes from call to call.
+    """
+
+    __slots__ = ("array", "compute", "is_portable", "operands")
+
+    def __init__(
+        self, compute: Callable[..., Any], operands: Sequence["Recipe"], portable: bool
+    ) -> None:
+        self.compute: Callable[..., Any] | None = compute
+        self.operands, self.is_portable = operands, portable
+        self.array: np.ndarray | None = None
+
+    def evaluate(self) -> np.ndarray | None:
+        """The entries, worked out once. A chain of recipes may be very long."""
+        pending = [self]
+        while pending:
+            recipe = pending[-1]
+            if waiting := [x for x in recipe.operands if x.compute is not None]:
+                pending += waiting
+                continue
+            if pending.pop().compute is not None:
+                arrays = [x.array for x in recipe.operands]
+                if all(array is not None for array in arrays):
+                    recipe.array = recipe.compute(*arrays)  # pyright: ignore[reportOptionalCall]
+                recipe.compute, recipe.operands = None, ()
+        return self.array
+
+    def digest(self) -> Hashable:
+        """A short key that is equal for equal entries."""
+        if (array := self.evaluate()) is None:
+            return None
+        return hashlib.sha256(array.tobytes()).digest()
+
+
+def known_constant(x: Any) -> np.ndarray | None:
+    """In a rule or a hook: the entries of `x`, if they are known while tracing.
+
+    They are known for a NumPy array, a Python number and `iota`, and for whatever is
+    computed from those alone, such as `jnp.eye(3)` or the indices of `.at[0, 1]`. They
+    stay known inside inner jits, branches and loop bodies. A sub-program in which a
+    rule asks is traced again for other entries.
+
+    So that nothing is compiled for each value of an argument, a NumPy array or a
+    number that eager code passes to its own `jit` or `cond` is not known there. Nor
+    is a JAX array that comes from outside, a loop's carry, or a slice of its `xs`.
+
+    Returns:
+        A read-only array of the shape and dtype of `x`, or `None`.
+    """
+    if isinstance(x, Disguise):
+        x = x.value
+    if is_custom(x):
+        return None
+    recipe = recipe_of(x)
+    array = None if recipe is None else recipe.evaluate()
+    if array is None:
+        # Only the literal is known, which does not tell 0.0 from -0.0.
+        if not known(x) or (array := known_literal(x)) is None:
+            return None
+        array = np.asarray(array).astype(typeof(x).dtype)
+    return np.broadcast_to(array, typeof(x).shape)
+
+
+def recipe_of(x: Any) -> Recipe | None:
+    """How to compute a plain array or a lazy broadcast, if it is a constant."""
+    if (entry := _entry(x)) is not None:
+        return entry if type(entry) is Recipe else _given(x, bool(entry))
+    if issubclass(type(x), HOST):
+        return _given(x, _is_portable(x))
+    return None
+
+
+def as_arguments(operands: Sequence[Any]) -> list[Recipe | None]:
+    """The recipes that pass with these operands into a `jit`, `cond` or `checkpoint`.
+
+    Run eagerly, that is compiled on its own, and would be again for each new constant.
+    """
+    if _compat.is_staging():
+        return list(map(recipe_of, operands))
+    return [recipe_of(x) if _is_portable(x) else None for x in operands]
+
+
+def _entry(x: Any) -> Recipe | bool | None:
+    """A tracer's recipe. Of a concrete array, only whether it is portable is noted."""
+    return None if state.facts is None else lookup(state.constants, x)
+
+
+def _is_portable(x: Any) -> bool:
+    entry = _entry(x)
+    if entry is None:
+        return issubclass(type(x), HOST) and portable(known(x)) is not None
+    return entry.is_portable if type(entry) is Recipe else bool(entry)
+
+
+def _given(x: Any, portable: bool) -> Recipe:
+    if isinstance(x, np.ndarray) and x.flags.writeable and _compat.is_staging():
+        x = x.copy()  # Its owner may change it before a rule asks.
+    return Recipe(lambda: _on_host(x), (), portable)
+
+
+def _on_host(x: Any) -> np.ndarray | None:
+    aval = typeof(x)
+    is_array = type(aval) is _compat.ShapedArray and isinstance(aval.dtype, np.dtype)
+    if not is_array or aval.dtype == jax.dtypes.float0:
+        return None
+    with np.errstate(all="ignore"):
+        return np.asarray(x).astype(aval.dtype, copy=False)
+
+
+def note_recipe(x: Any, recipe: Recipe | None) -> Any:
+    """Record how to compute `x` for as long as `x` lives, and return `x`."""
+    if recipe is not None and state.facts is not None and not isinstance(x, HOST):
+        record(state.constants, x, recipe)
+    return x
+
+
+def are_constants(operands: Sequence[Any]) -> bool:
+    """Whether all of these have recipes."""
+    for x in operands:
+        if not issubclass(type(x), HOST) and _entry(x) is None:
+            return False
+    return True
+
+
+def note_results(
+    primitive: _compat.Primitive | None,
+    operands: Sequence[Any],
+    params: dict[str, Any],
+    outs: Sequence[Any],
+) -> None:
+    """Record recipes for the results of a primitive on constants; `None` copies."""
+    is_portable, recipes = all(map(_is_portable, operands)), None
+    for index, x in enumerate(outs):
+        if state.facts is None or isinstance(x, HOST) or is_custom(x):
+            continue
+        if not isinstance(x, _compat.Tracer) and not is_value(x):
+            # It is its own recipe, so a long eager loop builds no chain of them.
+            if primitive is None or _is_foldable(primitive, params):
+                record(state.constants, x, is_portable)
+        elif _entry(x) is None:
+            recipes = recipes or list(map(recipe_of, operands))
+            compute = functools.partial(_compute, primitive, params, index)
+            record(state.constants, x, Recipe(compute, recipes, is_portable))  # pyright: ignore[reportArgumentType]
+
+
+def _is_foldable(primitive: _compat.Primitive, params: dict[str, Any]) -> bool:
+    """Whether the results depend on the operands alone, on any device."""
+    if primitive not in primitives.SELF_CONTAINED:
+        return False
+    if "_prim" in params and not _compat.is_library_hijax(params["_prim"]):
+        return False
+    return all(
+        _is_foldable(eqn.primitive, eqn.params)
+        for jaxpr in _compat.jaxprs_in_params(params)
+        for eqn in jaxpr.eqns
+    )
+
+
+def _compute(
+    primitive: _compat.Primitive | None,
+    params: dict[str, Any],
+    index: int,
+    *arrays: np.ndarray,
+) -> np.ndarray | None:
+    if primitive is None or primitive in primitives.MOVING:
+        return arrays[index]
+    if not _is_foldable(primitive, params):
+        return None
+    out = _compat.bind_now(primitive, arrays, params)
+    return _on_host(out[index] if primitive.multiple_results else out)

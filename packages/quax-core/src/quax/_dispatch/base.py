@@ -1,0 +1,199 @@
+"""The half of the trace that faces JAX: tracers going in and out, and its callbacks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from .._constants.facts import LeafGradient, known, remember
+from .._constants.recipes import are_constants, note_results
+from .._errors import operation
+from .._jax import _compat
+from .._jax._compat import Primitive
+from .._state import state
+from .._values.checks import (
+    aval_of,
+    check_nesting,
+    checked_result,
+    checked_results,
+    expected_results,
+)
+from .._values.deferred import is_deferred
+from .._values.value import Value, is_value, typeof
+from .deferral import stays_deferred
+from .operation import HANDLERS, Handler, Operation, Scope, TypedResults, revealed
+from .tracer import QuaxTracer, StandInTracer
+
+
+class BaseTrace(_compat.Trace):
+    """Disguises Values as arrays. `QuaxTrace` adds the order of dispatch."""
+
+    __slots__ = ("parent_trace", "scope")
+
+    def __init__(self, parent_trace: Any, scope: Scope) -> None:
+        super().__init__()
+        self.parent_trace = parent_trace
+        self.scope = scope
+        # Otherwise JAX expands hijax primitives for us, and drops their derivatives.
+        self.requires_low = False
+
+    def wrap(self, x: Any, aval: Any = None) -> Any:
+        """Disguise `x` as an array, if it is a Value."""
+        if not is_value(x):
+            return x
+        tracer = StandInTracer if type(x)._poses_as_array else QuaxTracer
+        return tracer(self, x, aval_of(x) if aval is None else aval)
+
+    def owns(self, x: Any) -> bool:
+        """Whether `x` is a disguise that this scope put on."""
+        return isinstance(x, QuaxTracer) and x._trace.scope is self.scope  # pyright: ignore[reportAttributeAccessIssue]
+
+    def peek(self, x: Any) -> Any:
+        """Take off the disguise. A `Deferred` stays so, unless it has been computed."""
+        if not self.owns(x):
+            return x
+        is_computed = type(x) is StandInTracer and x.array is not None
+        return x.array if is_computed and is_deferred(x.value) else x.value
+
+    def unwrap(self, x: Any) -> Any:
+        """Take off the disguise, and compute a `Deferred`."""
+        return self.peek(self.undeferred(x))
+
+    def undeferred(self, x: Any) -> Any:
+        """The plain array of a deferred tracer; anything else keeps its disguise."""
+        waits = type(x) is StandInTracer and is_deferred(x.value) and self.owns(x)
+        return x.as_array() if waits else x
+
+    def release(self, x: Any, *, outermost: bool = False) -> Any:
+        """What the caller of `quaxify` gets for one result."""
+        if self.owns(x):
+            if type(x) is StandInTracer:
+                return x.as_array()
+            return revealed(x.value, x.aval) if outermost else x.value
+        if not is_value(x):
+            return x
+        # A Value that was built in quaxified code may have tracers for leaves.
+        leaves, tree = jax.tree.flatten(x)
+        items = list(map(self.release, leaves))
+        if any(item is not leaf for item, leaf in zip(items, leaves)):
+            x = tree.unflatten(items)
+        check_built(x, items)
+        return revealed(x, None) if outermost else x
+
+    def accept(
+        self,
+        rule: Any,
+        primitive: Primitive,
+        args: Sequence[Any],
+        params: dict[str, Any],
+        out: Any,
+        expected: Any,
+    ) -> Any:
+        """Check what a rule returned, and disguise it."""
+        if expected is None:
+            expected = expected_results(primitive, list(map(typeof, args)), params)
+        if not primitive.multiple_results:
+            return self.wrap(out, checked_result(rule, primitive.name, out, expected))
+        if is_value(out) and not out._joins_nested_calls and hasattr(out, "__iter__"):
+            out = list(out)  # unxt returns its results as one Value that yields them.
+        avals = checked_results(rule, primitive.name, out, expected)
+        return list(map(self.wrap, out, avals))
+
+    def handle(
+        self,
+        handler: Handler,
+        primitive: Primitive,
+        args: Sequence[Any],
+        items: list[Any],
+        params: dict[str, Any],
+    ) -> Any:
+        """Run one of core's handlers, and disguise its results."""
+        op = Operation(self.scope, primitive, items, tuple(map(typeof, args)), params)
+        if (outs := handler.apply(op)) is NotImplemented:
+            return NotImplemented
+        if type(outs) is TypedResults:
+            wrapped = list(map(self.wrap, outs.outs, outs.avals))
+            return wrapped if outs.container is None else outs.container.update(wrapped)
+        if any(map(is_value, outs)):
+            outs = list(map(self._wrap_as, outs, op.out_avals()))
+        return outs if primitive.multiple_results else outs[0]
+
+    def _wrap_as(self, x: Any, aval: Any) -> Any:
+        """Disguise a handler's result, whose dtype a rule inside may have widened."""
+        if is_value(x) and getattr(aval_of(x), "dtype", 0) != getattr(aval, "dtype", 0):
+            aval = None
+        return self.wrap(x, aval)
+
+    def stage_value(self, val: Any) -> Any:
+        if self.owns(val):
+            return val
+        out = remember(self.parent_trace.stage_value(val), known(val))
+        if out is not val and are_constants([val]):
+            note_results(None, [val], {}, [out])
+        return out
+
+    # JAX calls these in place of `process_primitive` for the primitives that take
+    # Python functions. Their handlers find those in the parameter `functions`.
+
+    def process_call(
+        self, _: Any, fun: Any, args: Sequence[Any], params: Any, /
+    ) -> Any:
+        with _compat.set_current_trace(self):
+            return fun.call_wrapped(*args)
+
+    def process_custom_jvp_call(
+        self, primitive: Any, fun: Any, jvp: Any, args: Sequence[Any], /, **params: Any
+    ) -> Any:
+        if self.parent_trace is _compat.eval_trace:  # Nothing can differentiate it.
+            return self.process_call(primitive, fun, args, params)
+        if not stays_deferred(list(map(self.peek, args))):
+            args = list(map(self.undeferred, args))
+        return self._handle_functions(primitive, args, params, fun, jvp)
+
+    def process_custom_vjp_call(
+        self,
+        primitive: Any,
+        fun: Any,
+        fwd: Any,
+        bwd: Any,
+        args: Sequence[Any],
+        /,
+        **params: Any,
+    ) -> Any:
+        if self.parent_trace is _compat.eval_trace:
+            return self.process_call(primitive, fun, args, params)
+        args = list(map(self.undeferred, args))
+        return self._handle_functions(primitive, args, params, fun, fwd, bwd)
+
+    def process_shard_map(
+        self, primitive: Primitive, fun: Any, args: Sequence[Any], **params: Any
+    ) -> Any:
+        args = list(map(self.undeferred, args))
+        return self._handle_functions(primitive, args, params, fun)
+
+    def _handle_functions(
+        self, primitive: Primitive, args: Sequence[Any], params: Any, *functions: Any
+    ) -> Any:
+        items, params = list(map(self.peek, args)), {**params, "functions": functions}
+        with _compat.set_current_trace(self.parent_trace), operation(primitive.name):
+            return self.handle(HANDLERS[primitive], primitive, args, items, params)
+
+
+def check_built(value: Value, leaves: Sequence[Any]) -> None:
+    """Refuse a Value that JAX has put together around the wrong leaves.
+
+    `grad` of a Value that was never lifted takes it apart, and puts the gradients of
+    its leaves back under the same metadata, such as its unit.
+    """
+    if any(map(is_value, leaves)):
+        check_nesting(value)
+    elif state.facts and any(isinstance(known(x), LeafGradient) for x in leaves):
+        tree, kind = jax.tree.structure(value), type(value)
+        if LeafGradient(tree) not in map(known, leaves):
+            return
+        if jax.tree.structure(kind.to_tangent(value, value, cotangent=True)) != tree:
+            raise TypeError(
+                f"`grad` in quaxified code was given a {kind.__name__} that is closed "
+                "over or built there, so JAX gave its gradient the same metadata, such "
+                "as its unit. Pass the argument through `quax.lift` first."
+            )

@@ -1,0 +1,133 @@
+"""Telling whether a `jit` is a call of a function that has rules.
+
+A jaxpr names its function's source line, but JAX gives the same line to a `partial`
+of the function, to its `grad`, to a `functools.wraps` wrapper, to another closure of
+the same code, and to a call whose unused results it has pruned. So the line only
+picks the candidates, and each is then checked in one of two ways:
+
+- The jaxpr comes from the function's own `jax.jit` object, and is at most batched.
+- It equals a trace of the function, or what is left of one after pruning.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from .._jax import _compat
+from .._jax.programs import same_program
+from .._state import WATCHING, setting
+
+
+class Match(NamedTuple):
+    """How a jit relates to a function.
+
+    Attributes:
+        whole: The function's program, if JAX has pruned the jit's own; else `None`.
+        kept: Which of the results of `whole` the jit has.
+    """
+
+    whole: _compat.ClosedJaxpr | None = None
+    kept: tuple[bool, ...] = ()
+
+
+_matches: weakref.WeakKeyDictionary[Any, dict[Any, Match | None]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def match(jaxpr: _compat.ClosedJaxpr, jitted: Callable[..., Any]) -> Match | None:
+    """How a jit's jaxpr relates to a function with its source line, if it does."""
+    found = _matches.setdefault(jaxpr, {})
+    if jitted not in found:
+        found[jitted] = _match(jaxpr, jitted)
+    return found[jitted]
+
+
+def _match(jaxpr: _compat.ClosedJaxpr, jitted: Callable[..., Any]) -> Match | None:
+    info = jaxpr.jaxpr.debug_info
+    if info.arg_names is None:  # Differentiation drops the names; batching does not.
+        return None
+    is_own = _compat.comes_from(info, jitted)
+    if is_own and _is_whole(jaxpr, jitted):
+        return Match()
+    trimmed = _compat.keeping_results(jaxpr, [True] * len(jaxpr.out_avals))
+    for whole in _traces(jaxpr, jitted, is_own):
+        kept = [True] * len(whole.out_avals)
+        if len(whole.out_avals) != len(jaxpr.out_avals):
+            paths = whole.jaxpr.debug_info.result_paths or ()
+            kept = [path in (info.result_paths or ()) for path in paths]
+        if sum(kept) == len(jaxpr.out_avals) and same_program(
+            _compat.keeping_results(whole, kept), trimmed
+        ):
+            return Match() if all(kept) else Match(whole, tuple(kept))
+    return None
+
+
+def _is_whole(jaxpr: _compat.ClosedJaxpr, jitted: Callable[..., Any]) -> bool:
+    """Whether a jaxpr of the function's own has lost no argument and no result."""
+    info, count = jaxpr.jaxpr.debug_info, len(jaxpr.out_avals)
+    if info.result_paths == ("result",) and _is_a_call(jitted, info.arg_names):
+        return True  # It returns one array.
+    originals = list(_compat.original_traces(info))
+    # Batching passes on the very tuple of names, and pruning makes a new one.
+    origins = [x for x in originals if x[0] is info.arg_names] or [
+        x for x in originals if set(x[0] or ()) >= set(info.arg_names)
+    ]
+    traces = [(names, _attempt(trace)) for names, trace in origins]
+    counts = [(names, len(t.out_avals)) for names, t in traces if t is not None]
+    return (info.arg_names, count) in counts and all(n <= count for _, n in counts)
+
+
+def _is_a_call(jitted: Callable[..., Any], names: tuple[str, ...]) -> bool:
+    """Whether these are parameters, and include every array that is required."""
+    parameters = inspect.signature(jitted).parameters
+    required = {name for name, p in parameters.items() if p.default is p.empty}
+    return (
+        required - set(_compat.static_parameters(jitted))
+        <= set(names)
+        <= set(parameters)
+    )
+
+
+def _traces(
+    jaxpr: _compat.ClosedJaxpr, jitted: Callable[..., Any], is_own: bool
+) -> Iterator[_compat.ClosedJaxpr]:
+    """Traces of the function that a jaxpr may equal, or may be a part of."""
+    info = jaxpr.jaxpr.debug_info
+
+    def call(*arrays: Any) -> list[Any]:
+        bound = inspect.signature(jitted).bind_partial()
+        bound.arguments.update(zip(info.arg_names, arrays))
+        function = _compat.python_function(jitted)
+        return jax.tree.leaves(function(*bound.args, **bound.kwargs))
+
+    originals = _compat.original_traces(info) if is_own else ()
+    makers = [trace for names, trace in originals if names == info.arg_names]
+    if _is_a_call(jitted, info.arg_names):
+        makers.append(lambda: _compat.closed(*_compat.stage(call, jaxpr.in_avals)))
+    for whole in map(_attempt, makers):
+        if whole is not None and whole.in_avals == jaxpr.in_avals:
+            yield whole
+
+
+def _attempt(trace: Callable[[], _compat.ClosedJaxpr]) -> _compat.ClosedJaxpr | None:
+    """A trace of the function, or `None` if it does not take such arguments here."""
+    try:
+        with setting(WATCHING, None):
+            return trace()
+    except _BAD_ARGUMENTS:
+        return None
+
+
+# A `NameError` is how JAX reports a mesh axis or a `vmap` axis that is not in scope.
+_BAD_ARGUMENTS = (
+    AssertionError,
+    LookupError,
+    NameError,
+    NotImplementedError,
+    TypeError,
+    ValueError,
+)

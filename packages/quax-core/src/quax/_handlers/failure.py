@@ -1,0 +1,111 @@
+"""`equinox.error_if`, which keeps the types of the Values that pass through it.
+
+It is a `cond` whose failing branch returns plain arrays. Joined with those as at any
+other branch, a sparse array would become dense and a Quantity would refuse. So the
+failing branch is rewritten to return what the passing one does.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._dispatch.operation import Operation, Scope
+from .._jax import _compat, equinox
+from .._subprograms.joining import conform
+from .._subprograms.retrace import Program, ask_about, interpret, retrace, trace
+from .._subprograms.specs import OperandSpec, avals_of, build, is_custom_spec, specs_of
+from .._subprograms.tangents import is_inexact
+from .._values.leaves import leaves_of, skeleton, struct
+from .._values.value import is_value, typeof, wraps_one_array
+
+
+def keeping_types(
+    op: Operation, passing: Program
+) -> tuple[list[OperandSpec], list[Program]] | None:
+    """The results and the branches of an `error_if`; `None` for any other `cond`.
+
+    `passing` is the first branch, retraced.
+    """
+    if len(op.params["branches"]) != 2:
+        return None
+    failing = op.params["branches"][1]
+    raises = equinox.find_raise(failing.jaxpr) is not None
+    has_values = any(map(is_custom_spec, passing.inputs))
+    if not raises and not (has_values and equinox.is_error_if()):
+        return None
+    outputs = list(passing.outputs)
+    if not raises:
+        outputs = list(map(_holding_nans, outputs, failing.out_avals))
+    elif not avals_of(outputs):
+        # With no result to depend on it, the error would be compiled away.
+        outputs = list(map(OperandSpec.plain, failing.out_avals))
+    passing = conform(passing, outputs)
+    if raises and all(spec.tree is None for spec in outputs):
+        as_written = retrace(op.scope, failing, passing.inputs)
+        return outputs, [passing, conform(as_written, outputs)]
+    fail = _raise if raises else _return_nans
+    fail = functools.partial(fail, op.scope, passing, failing)
+    rewritten = passing.variants.get(failing, lambda: trace(fail, passing.inputs))
+    return outputs, [passing, rewritten]
+
+
+def _holding_nans(spec: OperandSpec, aval: Any) -> OperandSpec:
+    """A result's spec, if its leaves can show a failure; else a plain array's."""
+    shows = is_custom_spec(spec) and (
+        any(map(is_inexact, spec.avals)) or ask_about(spec, wraps_one_array)
+    )
+    return spec.knowing(None) if shows else OperandSpec.plain(aval)
+
+
+def _call_back(
+    scope: Scope, branch: Any, position: int, items: Sequence[Any], structs: Any = None
+) -> Any:
+    """Run a branch as far as one of its callbacks, which is given any Values whole."""
+    eqn = branch.jaxpr.eqns[position]
+    operands = interpret(scope, _compat.prefix(branch, position, eqn.invars), items)
+    specs = [spec.knowing(None) for spec in specs_of(operands)]
+    callback = eqn.params["callback"]
+    return jax.pure_callback(
+        lambda *leaves: callback(*build(specs, leaves)),
+        structs or [struct(var.aval) for var in eqn.outvars],
+        *leaves_of(operands),
+    )
+
+
+def _raise(scope: Scope, passing: Program, failing: Any, *items: Any) -> list[Any]:
+    """Call back to raise, claiming to return the passing branch's leaves."""
+    position: Any = equinox.find_raise(failing.jaxpr)
+    structs = list(map(struct, avals_of(passing.outputs)))
+    return build(passing.outputs, _call_back(scope, failing, position, items, structs))
+
+
+def _return_nans(
+    scope: Scope, passing: Program, failing: Any, *items: Any
+) -> list[Any]:
+    """The passing branch's results with NaN in their numbers, but not their indices."""
+    outs = passing(*items)
+    leaves = []
+    for x in outs:
+        is_whole = not is_value(x) or wraps_one_array(x)
+        leaves += [
+            _spoilt(leaf) if is_whole or is_inexact(typeof(leaf)) else leaf
+            for leaf in leaves_of([x])
+        ]
+    if (position := equinox.find_debugger(failing.jaxpr)) is not None:
+        # The debugger opens only if the results depend on what it returns.
+        token = _call_back(scope, failing, position, items)
+        structs = list(map(skeleton, leaves))
+        leaves = jax.pure_callback(lambda xs, *_: xs, structs, leaves, *token)
+    return build([spec.knowing(None) for spec in passing.outputs], leaves)
+
+
+def _spoilt(leaf: Any) -> Any:
+    """What Equinox puts in an array on failure: NaN, the largest integer, or True."""
+    dtype = typeof(leaf).dtype
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.full_like(leaf, jnp.iinfo(dtype).max)
+    return jnp.full_like(leaf, True if dtype == np.bool_ else np.nan)

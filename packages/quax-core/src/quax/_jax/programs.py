@@ -1,0 +1,64 @@
+"""Comparing two jaxprs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.extend.core
+import numpy as np
+
+from . import _compat
+
+
+def same_program(a: Any, b: Any) -> bool:
+    """Whether two jaxprs take the same steps, on the same constants.
+
+    A parameter that cannot be compared, such as a derivative rule, is taken to differ.
+    """
+    if a is b:
+        return True
+    if not _same(getattr(a, "consts", ()), getattr(b, "consts", ())):
+        return False
+    a, b = getattr(a, "jaxpr", a), getattr(b, "jaxpr", b)
+    twins: dict[Any, Any] = {}
+
+    def define(xs: Sequence[Any], ys: Sequence[Any]) -> bool:
+        twins.update(zip(xs, ys))
+        return [x.aval for x in xs] == [y.aval for y in ys]
+
+    def read(xs: Sequence[Any], ys: Sequence[Any]) -> bool:
+        return len(xs) == len(ys) and all(
+            type(y) is type(x) and x.aval == y.aval and _same(x.val, y.val)
+            if isinstance(x, jax.extend.core.Literal)
+            else twins.get(x) is y
+            for x, y in zip(xs, ys)
+        )
+
+    return (
+        len(a.eqns) == len(b.eqns)
+        and define([*a.constvars, *a.invars], [*b.constvars, *b.invars])
+        and all(
+            x.primitive is y.primitive
+            and read(x.invars, y.invars)
+            and _same(sorted(x.params.items()), sorted(y.params.items()))
+            and define(x.outvars, y.outvars)
+            for x, y in zip(a.eqns, b.eqns)
+        )
+        and read(a.outvars, b.outvars)
+    )
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Whether two parameters, or two constants, are equal."""
+    if a is b:
+        return True
+    if isinstance(a, _compat.Tracer) or isinstance(b, _compat.Tracer):
+        return False
+    if isinstance(a, list | tuple):
+        alike = isinstance(b, list | tuple) and len(a) == len(b)
+        return alike and all(map(_same, a, b))
+    if hasattr(a, "eqns"):
+        return hasattr(b, "eqns") and same_program(a, b)
+    if isinstance(a, float) or hasattr(a, "__array__"):
+        a, b = np.asarray(a), np.asarray(b)
+        return (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
+    return (a == b) is True
