@@ -79,11 +79,10 @@ def side_environment(session, name, *requirements):
     return str(python)
 
 
-def run_tests(session):
+def run_tests(session, *paths):
     session.run("python", "-c", "import jax; print('jax', jax.__version__)")
-    session.run(
-        "pytest", "-q", "--numprocesses=auto", "--maxprocesses=4", *session.posargs
-    )
+    workers = "--numprocesses=auto", "--maxprocesses=4"
+    session.run("pytest", "-q", *workers, *(session.posargs or paths))
 
 
 @nox.session
@@ -111,6 +110,15 @@ def tests_between(session):
     sync(session, "test")
     session.install("--quiet", "jax==0.11.*", "jaxlib==0.11.*", "flax")
     run_tests(session)
+
+
+@nox.session(python="3.12")
+def upgrades(session):
+    """Run core's tests with the flags on that a later JAX will make the default."""
+    sync(session, "test")
+    flags = "JAX_CUSTOM_JVP3", "JAX_CUSTOM_VJP3", "JAX_REMAT3", "JAX_SCAN3"
+    session.env.update(dict.fromkeys(flags, "1"))
+    run_tests(session, "packages/quax-core/tests", "integration/test_core_cases.py")
 
 
 @nox.session(python="3.12")

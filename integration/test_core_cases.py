@@ -1,6 +1,5 @@
 """Core's shortcuts, at the places where a guess would be wrong for a real type."""
 
-import contextlib
 from functools import partial
 
 import equinox as eqx
@@ -41,15 +40,36 @@ def test_wrappers_of_a_function_do_not_take_its_rule():
     assert_near(run(lambda a: static(a, 0.2), A).todense()[1], -0.4)
     slope = jax.jit(jax.vmap(jax.grad(jax.nn.silu)))
     assert_near(quax.materialise(run(slope, A)), slope(DENSE))
-    # JAX 0.12's derivative compares its operands with bare thresholds.
-    with contextlib.suppress(
-        *[pint.DimensionalityError] * (jax.__version_info__ > (0, 11))
-    ):
-        assert_near(run(jax.jit(jax.grad(jnp.hypot)), Q(3, "km"), Q(4, "km")), 0.6)
+    assert_near(run(jax.jit(jax.grad(jnp.hypot)), Q(3, "km"), Q(4, "km")), 0.6)
     with pytest.raises(pint.DimensionalityError):
         run(jax.jit(partial(jnp.isclose, atol=10.0)), Q(1, "m"), Q(2, "m"))
     with pytest.raises(pint.DimensionalityError):
         run(jax.jit(partial(jnp.nan_to_num, nan=5.0)), Q(np.nan, "m"))
+
+
+@EAGER_AND_JIT
+@pytest.mark.parametrize(
+    "fn, power",
+    [
+        (jax.grad(jnp.hypot), 0),
+        (jax.grad(jax.grad(jnp.hypot)), -1),
+        (jax.grad(jnp.arctan2), -1),
+        (jax.grad(lambda x, y: abs(x + 1j * y)), 0),
+        (jax.grad(lambda x, y: jnp.hypot(x, 0.0) * y), 1),
+        (
+            lambda x, y: jax.vmap(jax.grad(jnp.hypot), (0, None))(jnp.stack([x, y]), y),
+            0,
+        ),
+    ],
+)
+def test_derivatives_that_call_hypot(fn, power, wrap):
+    def ours(x):
+        out = wrap(quax.quaxify(wrap(fn)))(Q(x, "km"), Q(4000, "m"))
+        return magnitude(out, f"km**{power}" if power else "").sum()
+
+    theirs = lambda x: fn(x, 4.0).sum()
+    assert_near(ours(3.0), theirs(3.0), rtol=1e-5)
+    assert_near(jax.grad(ours)(3.0), jax.grad(theirs)(3.0), rtol=1e-4)
 
 
 def test_a_wrapper_that_is_the_same_program_takes_the_rule():

@@ -38,6 +38,18 @@ def test_one_module_of_core_holds_the_private_imports():
     }
 
 
+def test_rules_name_primitives_that_jax_has():
+    """A rule for a name that JAX has dropped would silently never apply."""
+    program = f"""
+import quax
+from quax._jax.primitives import named
+quax.primitive = lambda name: next(iter(named(name)), None)
+import {", ".join(DOMAINS)}, quax.examples.hijax, quax.examples.zero
+import quax.examples.unitful
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def import_beside_pypi_quax(package, folder, replaced):
     metadata = folder / "quax-0.4.6.dist-info"
     metadata.mkdir()

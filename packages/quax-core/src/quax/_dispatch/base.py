@@ -20,6 +20,7 @@ from .._values.checks import (
 )
 from .._values.deferred import is_deferred
 from .._values.value import Value, is_value, typeof
+from . import hypot
 from .deferral import stays_deferred
 from .operation import HANDLERS, Handler, Operation, Scope, TypedResults, revealed
 from .tracer import QuaxTracer, StandInTracer
@@ -139,16 +140,23 @@ class BaseTrace(_compat.Trace):
         self, _: Any, fun: Any, args: Sequence[Any], params: Any, /
     ) -> Any:
         with _compat.set_current_trace(self):
-            return fun.call_wrapped(*args)
+            return _compat.call_afresh(fun)(*args)
 
     def process_custom_jvp_call(
         self, primitive: Any, fun: Any, jvp: Any, args: Sequence[Any], /, **params: Any
     ) -> Any:
-        if self.parent_trace is _compat.eval_trace:  # Nothing can differentiate it.
-            return self.process_call(primitive, fun, args, params)
-        if not stays_deferred(list(map(self.peek, args))):
-            args = list(map(self.undeferred, args))
-        return self._handle_functions(primitive, args, params, fun, jvp)
+        def call(args: Sequence[Any]) -> Any:
+            if self.parent_trace is _compat.eval_trace:  # Nothing can differentiate it.
+                return self.process_call(primitive, fun, args, params)
+            if not stays_deferred(list(map(self.peek, args))):
+                args = list(map(self.undeferred, args))
+            return self._handle_functions(primitive, args, params, fun, jvp)
+
+        if _compat.is_lax_hypot(fun):
+            outs = hypot.on_ratios(self, fun, args, call)
+            if outs is not NotImplemented:
+                return outs
+        return call(args)
 
     def process_custom_vjp_call(
         self,

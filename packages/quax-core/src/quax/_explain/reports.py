@@ -56,7 +56,7 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
         watch, as_it_stands = Watch(False, observing), None
         try:
             as_it_stands = trace(lambda fn, args, kwargs: fn(*args, **kwargs))
-        except Exception:
+        except Exception:  # Code that expects arrays can fail on a Value in any way.
             if watch.saw_quaxify:
                 raise
         if as_it_stands is not None and watch.saw_quaxify:

@@ -378,6 +378,15 @@ def is_ldexp(prim: Any) -> bool:
     return type(prim) is getattr(sys.modules["jax._src.numpy.ufuncs"], "Ldexp", None)
 
 
+_HYPOT = getattr(sys.modules["jax._src.lax.lax"], "hypot", None)
+_HYPOT_SOURCE = _HYPOT and function_source(_HYPOT.fun)
+
+
+def is_lax_hypot(fun: lu.WrappedFun) -> bool:
+    """Whether a `custom_jvp` is JAX's private `hypot`, which only JAX ever wraps."""
+    return fun.debug_info.func_src_info == _HYPOT_SOURCE
+
+
 def is_library_hijax(prim: Any) -> bool:
     """Whether a hijax primitive is that of a `jax.numpy` function, like `einsum`."""
     return type(prim).__module__.startswith("jax._src.numpy.")

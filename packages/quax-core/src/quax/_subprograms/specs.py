@@ -118,7 +118,7 @@ def group(specs: Sequence[OperandSpec], leaves: Iterable[T]) -> list[list[T]]:
 
 
 def build(specs: Sequence[OperandSpec], leaves: Iterable[Any]) -> list[Any]:
-    """The inverse of `forms_of` and `leaves_of`."""
+    """The inverse of `specs_of` and `leaves_of`."""
     return [spec.build(part) for spec, part in zip(specs, group(specs, leaves))]
 
 
