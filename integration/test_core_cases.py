@@ -227,7 +227,7 @@ def test_loop_from_zeros(name, wrap):
 
     x = jnp.array([1.0, 3.0, 2.0])
     out = wrap(quax.quaxify(loop))(Q(x, "km"))
-    assert out.units == "km"
+    assert out.units == Q(1, "km").units
     assert_near(out.magnitude, loop(x), rtol=1e-4)
 
 
@@ -302,7 +302,7 @@ def upgraded():
 
 @EAGER_AND_JIT
 def test_upgrade_flags(upgraded, wrap):
-    total = lambda a: run(jax.checkpoint(jax.nn.relu), a).sum()
+    total = lambda a: run(lambda a: jax.checkpoint(jax.nn.relu)(a), a).sum()
     with quax.strict():
         assert_near(wrap(jax.grad(total))(A.plan()).todense(), [1, 0, 0, 1])
     walk = lambda x: lax.scan(lambda c, y: (c + y, c), jnp.zeros(()), x)

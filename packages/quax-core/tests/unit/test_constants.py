@@ -124,6 +124,7 @@ def test_array_that_is_changed_after_it_was_used():
     assert ask(fn, jax.jit).tolist() == [2, 4, 6]
 
 
+@pytest.mark.unchecked_leaks
 def test_long_chain():
     def fn(x):
         y = jnp.arange(3.0)

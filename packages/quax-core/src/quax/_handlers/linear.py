@@ -1,7 +1,7 @@
 """Linear maps that bring their own transposes: `custom_linear_solve`, `linear_call`.
 
 JAX differentiates these on the leaves. So the linear operands and results keep their
-type only if they are one_array, and the transposed programs run on cotangents.
+type only if they wrap one array, and the transposed programs run on cotangents.
 """
 
 from collections.abc import Sequence
