@@ -116,9 +116,13 @@ def tests_between(session):
 def upgrades(session):
     """Run core's tests with the flags on that a later JAX will make the default."""
     sync(session, "test")
-    flags = "JAX_CUSTOM_JVP3", "JAX_CUSTOM_VJP3", "JAX_REMAT3", "JAX_SCAN3"
+    flags = "JAX_CUSTOM_JVP3", "JAX_CUSTOM_VJP3", "JAX_REMAT3"
     session.env.update(dict.fromkeys(flags, "1"))
-    run_tests(session, "packages/quax-core/tests", "integration/test_core_cases.py")
+    run_tests(session, "packages/quax-core/tests")
+    # JAX's own `scan3` has no `grad` or `vmap` yet, and gives wrong answers under
+    # `jit`. So it is on only for tests whose reference needs no compiled loop.
+    session.env["JAX_SCAN3"] = "1"
+    run_tests(session, "integration/test_core_cases.py")
 
 
 @nox.session(python="3.12")

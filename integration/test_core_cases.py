@@ -90,6 +90,12 @@ def test_call_with_unused_results(wrap):
     assert_near(slope(lambda m: jnp.linalg.lstsq(m, m[:, 0])[0]), 1, rtol=1e-5)
 
 
+def test_batched_call_with_unused_results():
+    total = jax.jit(lambda w, m: jnp.sum(w * jax.vmap(jsl.lu)(m)[2]))
+    slope = run(jax.grad(total), 1.0, Q(np.stack([M, M.T]), "km"))
+    assert_near(slope.m_as("km"), 7.5 + 8.5)
+
+
 def test_applying_a_function_to_zeros_gives_no_zeros():
     fn = lambda x: x + jnp.zeros(4).at[0].apply(jnp.exp)
     assert_near(quax.materialise(run(fn, A)), [2, -2, 0, 4])
@@ -123,6 +129,14 @@ def test_zeros_with_a_derivative_keep_their_unit(tap, wrap):
     assert_near(jax.grad(total)(2.0, "km"), 1000)
     with pytest.raises(pint.DimensionalityError):
         jax.grad(total)(2.0, "s")
+
+
+def test_zeros_with_no_derivative_stay_zeros():
+    clip = jax.custom_vjp(lambda limit, x: x)
+    clip.defvjp(lambda limit, x: (x, limit), lambda c, g: (None, jnp.clip(g, -c, c)))
+    fn = lambda x, k: x + clip(2.0, jax.nn.relu(k * jnp.zeros_like(x)))
+    out = jax.jit(quax.quaxify(fn))(Q(DENSE, "km"), 2.0)
+    assert_near(out.m_as("km"), DENSE)
 
 
 @EAGER_AND_JIT
@@ -228,7 +242,8 @@ def test_loop_from_zeros(name, wrap):
     x = jnp.array([1.0, 3.0, 2.0])
     out = wrap(quax.quaxify(loop))(Q(x, "km"))
     assert out.units == Q(1, "km").units
-    assert_near(out.magnitude, loop(x), rtol=1e-4)
+    with jax.disable_jit():
+        assert_near(out.magnitude, loop(x), rtol=1e-4)
 
 
 def test_loop_whose_carries_get_their_units_in_turn():

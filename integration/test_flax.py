@@ -152,6 +152,13 @@ def test_nnx_state_of_an_enclosing_trace():
     assert_close(jax.jit(lambda x: quax.quaxify(model)(x))(X), model(X))
 
 
+def test_nnx_state_that_is_written_back_unchanged():
+    layer = nnx.Linear(X.shape[-1], 2, rngs=nnx.Rngs(0))
+    call = quax.quaxify(nnx.remat(lambda layer, x: layer(x)))
+    slope = jax.grad(lambda x: call(layer, x).sum())(X)
+    assert_close(slope, jax.grad(lambda x: layer(x).sum())(X))
+
+
 def test_flax_is_not_imported_by_us():
     code = "import quax, sys; quax.quaxify(abs)(1.0); assert 'flax' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

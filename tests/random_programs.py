@@ -40,8 +40,13 @@ def seeds(count):
 class Generator:
     """Builds a program from a seed, using only what JAX can differentiate as asked."""
 
-    def __init__(self, seed, steps, unit=1.0):
-        """Each step maps two 3 x 3 arrays in `unit` to one."""
+    def __init__(self, seed, steps, unit=1.0, sparse=False):
+        """Each step maps two 3 x 3 arrays in `unit` to one.
+
+        With `sparse`, a custom derivative is zero wherever its function is, since a
+        sparse result has derivatives only at its stored entries.
+        """
+        self.mask = (lambda out: out) if sparse else (lambda out: 1.0)
         self.random, self.steps, self.unit = random.Random(seed), steps, unit
 
     def program(self, depth, forward, reverse):
@@ -110,18 +115,27 @@ class Generator:
     def custom_jvp(self, inner):
         f = inner()
         program = jax.custom_jvp(f)
-        program.defjvp(
-            lambda p, t: (f(*p), t[0] * 0.5 + jnp.cos(p[0] / self.unit) * t[1])
-        )
+
+        @program.defjvp
+        def _(p, t):
+            out = f(*p)
+            return out, (t[0] * 0.5 + jnp.cos(p[0] / self.unit) * t[1]) * self.mask(out)
+
         return program
 
     def custom_vjp(self, inner):
         f = inner()
         program = jax.custom_vjp(f)
-        program.defvjp(
-            lambda x, y: (f(x, y), y),
-            lambda y, g: (g * 0.5, g * jnp.cos(y / self.unit)),
-        )
+
+        def forward(x, y):
+            out = f(x, y)
+            return out, (y, self.mask(out))
+
+        def backward(saved, g):
+            y, mask = saved
+            return g * mask * 0.5, g * mask * jnp.cos(y / self.unit)
+
+        program.defvjp(forward, backward)
         return program
 
 
@@ -140,7 +154,7 @@ def measure(mode, f, args):
     return jax.vmap(gradient)(jax.tree.map(lambda x: jnp.stack([x, -x]), args))
 
 
-def draw(seed, steps, make_args, dense):
+def draw(seed, steps, make_args, dense, **options):
     """A seed that plain JAX can run, its mode, its arguments and the dense result.
 
     JAX itself fails on a few nests of `vmap` and `custom_jvp`; those are drawn again.
@@ -150,15 +164,15 @@ def draw(seed, steps, make_args, dense):
     for attempt in range(seed, 10**7, 10**6):
         choose = random.Random(attempt).choice
         mode = choose(MODES)
-        args, fn = make_args(attempt, choose), program(attempt, mode, steps)
+        args, fn = make_args(attempt, choose), program(attempt, mode, steps, **options)
         with contextlib.suppress(TypeError, ValueError, AssertionError):
             plain = jax.jit(lambda xs, fn=fn: fn(*dense(xs)))
             return attempt, mode, args, measure(mode, plain, args)
     raise AssertionError("Plain JAX ran none of the programs.")
 
 
-def program(seed, mode, steps, unit=1.0):
-    generator = Generator(seed, steps, unit)
+def program(seed, mode, steps, **options):
+    generator = Generator(seed, steps, **options)
     return generator.program(3, forward=mode == "jvp", reverse="grad" in mode)
 
 

@@ -46,6 +46,9 @@ UNARY = [
     lambda x, r: x.at[INDEX].get(mode="fill", fill_value=r.choice(NUMBERS)),
     lambda x, r: x.at[0].apply(r.choice([jnp.exp, jnp.ones_like, lambda y: y])),
     lambda x, r: jnp.pad(x[:1], 1, constant_values=r.choice(NUMBERS)),
+    lambda x, r: jnp.diag(x)[r.choice([0, 1])],
+    lambda x, r: x * np.eye(3, dtype=x.dtype)[0],
+    lambda x, r: lax.dot(np.tri(3, k=-1, dtype=x.dtype), x),
     lambda x, r: lax.map(lambda y: y * 0, x),
 ]
 BINARY = [
@@ -117,16 +120,22 @@ def test_claims_hold(seed):
         for seed in seeds:
             arrays.append(x := step(arrays, seed))
             claims.append(
-                (quax.known_fill(x), quax.known_literal(x), quax.known_constant(x))
+                (
+                    quax.known_fill(x),
+                    quax.known_literal(x),
+                    quax.known_constant(x),
+                    quax.known_zeros(x),
+                )
             )
 
     # Tracing alone: compiled as a whole, XLA would round and simplify otherwise.
     (jax.make_jaxpr if seed % 2 else lambda f: f)(quax.quaxify(program))(DATA)
-    for at, real, (fill, literal, constant) in zip(
+    for at, real, (fill, literal, constant, zeros) in zip(
         seeds, expected, claims, strict=True
     ):
         assert fill is None or is_among(real, fill), (at, real, fill)
         assert literal is None or is_among(real, [literal]), (at, real, literal)
+        assert zeros is None or is_among(real[zeros], [0, math.nan]), (at, real, zeros)
         if constant is not None:
             assert constant.dtype == real.dtype
             np.testing.assert_array_equal(

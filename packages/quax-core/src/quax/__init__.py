@@ -4,6 +4,7 @@ from . import _handlers as _handlers
 from . import numpy
 from ._constants.facts import Equality, known_equality, known_fill, known_literal
 from ._constants.recipes import known_constant
+from ._constants.zeros import known_zeros
 from ._dispatch.registry import register, register_function
 from ._explain.reports import Explanation, explain, strict
 from ._handlers.calls import FunctionCall
@@ -38,6 +39,7 @@ __all__ = [
     "known_equality",
     "known_fill",
     "known_literal",
+    "known_zeros",
     "lift",
     "materialise",
     "numpy",

@@ -15,6 +15,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 
 from ._values.value import Value, is_value
 
@@ -120,6 +121,12 @@ def _assign(node: Any, name: Any, content: Any) -> None:
         setattr(node, name, nnx.data(content) if is_data else content)
 
 
+def _is_same(new: Any, old: Any) -> bool:
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((new, old)))
+    with jax.core.eval_context():
+        return not is_traced and bool(eqx.tree_equal(new, old))
+
+
 def call_with_state(call: Callable[..., Any], inputs: Any, filter_spec: Any) -> Any:
     """Apply `call`, the body of `quaxify`, to inputs that hold NNX objects.
 
@@ -145,5 +152,16 @@ def call_with_state(call: Callable[..., Any], inputs: Any, filter_spec: Any) -> 
     leaves = call(on_leaves, (graph.leaves,), {}, filter_spec)
     out, contents = _build(steps, leaves, graph.nodes)[-1]
     for (original, name), content in zip(targets, contents):
-        _assign(original, name, content)
+        try:
+            _assign(original, name, content)
+        except sys.modules["flax.errors"].TraceContextError as error:
+            # Flax's own transformations write every variable back, changed or not.
+            if name is _VALUE and _is_same(content, original.get_raw_value()):
+                continue
+            error.add_note(
+                "The quaxified function wrote to an NNX object that an enclosing "
+                "`jit`, `grad` or `vmap` closes over. Make that an `nnx` "
+                "transformation, and pass the object to it as an argument."
+            )
+            raise
     return out

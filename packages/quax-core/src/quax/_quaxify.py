@@ -74,19 +74,26 @@ def apply(fn: Callable[..., Any], /, *operands: Any) -> Any:
     """Call `fn`, under `quaxify` only if one of the operands is a Value.
 
     For a rule that computes on leaves which may themselves be Values. Plain leaves
-    then cost no second trace.
+    then cost no second trace, and the results are not put in their public form.
     """
-    return quaxify(fn)(*operands) if any(map(is_value, operands)) else fn(*operands)
+    if not any(map(is_value, operands)):
+        return fn(*operands)
+    note_quaxify()
+    return call(fn, operands, {}, in_rule=state.facts is not None)
 
 
-def call(fn: Any, args: Any, kwargs: Any, filter_spec: Any = True) -> Any:
+def call(
+    fn: Any, args: Any, kwargs: Any, filter_spec: Any = True, in_rule: bool = False
+) -> Any:
     """`quaxify(fn, filter_spec)(*args, **kwargs)`, without building the wrapper."""
     inputs, is_leaf = (fn, args, kwargs), _nnx.leaf_test()
     leaves, tree = jax.tree.flatten(inputs, is_leaf)
     if is_leaf is not is_value and any(map(_nnx.is_stateful, leaves)):
         chosen = filter_spec is True or _choices(inputs, filter_spec)
         return _nnx.call_with_state(call, inputs, chosen)
-    return enter(_call, leaves, tree, filter_spec, state.facts is None)
+    # Lifting is in the keys of JAX's caches, so a `jit` of this call may rely on it.
+    outermost = LIFTING.value is None and not in_rule
+    return enter(_call, leaves, tree, filter_spec, outermost)
 
 
 def _call(leaves: list[Any], tree: Any, filter_spec: Any, outermost: bool) -> Any:

@@ -71,6 +71,19 @@ def test_asked_at_a_callback(wrap):
     assert_close(got[0].array, -X)
 
 
+@pytest.mark.unchecked_leaks
+def test_a_jit_that_a_rule_called_first():
+    negate = jax.jit(quax.quaxify(lambda x: -x))
+
+    class Caller(Bare):
+        @staticmethod
+        def default(primitive, values, params):
+            return negate(Signed(X))
+
+    quax.quaxify(jnp.sin)(Caller(X))
+    assert negate(Signed(X)).sign == 1
+
+
 def test_bad_answers():
     class Short(Bare):
         def public_form(self):

@@ -1,25 +1,31 @@
 """Converting magnitudes from one unit to another."""
 
 import functools
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 import quax
 
 from . import _errors
+from ._mixed import Entries, Entry, Mixed, Units, each, entries_of, mapped, tidied
 from ._unit import ONE, Unit
 
+_ZERO = frozenset({0.0})
 
-def takes_unit(fill: frozenset[float] | None, unit: Unit) -> bool:
+
+def takes_unit(fill: frozenset[float] | None, unit: Units) -> bool:
     """Whether an operand with this `quax.known_fill` is the same in any unit."""
     if fill is None:
         return False
-    return unit.multiplicative or (unit.kind == "offset" and 0.0 not in fill)
+    return unit.multiplicative or (unit.kind in ("offset", "mixed") and 0.0 not in fill)
 
 
 def common_unit(
@@ -45,10 +51,59 @@ def common_unit(
     return ONE if common.is_number else common
 
 
-def converted(magnitude: Any, source: Unit, target: Unit, what: str = "") -> Any:
-    """A magnitude in `source`, expressed in `target`. `what` names it in errors."""
+def common_units(
+    operands: Sequence[tuple[Any, frozenset[float] | None]], operation: str
+) -> Units:
+    """As `common_unit`, entry by entry."""
+    labels, fills = zip(*operands)
+    if Mixed not in map(type, labels):
+        return common_unit(operands, operation)
+
+    def meet(*entries: Entry) -> Entry:
+        pairs = [(u or ONE, fill if u else _ZERO) for u, fill in zip(entries, fills)]
+        unit = common_unit(pairs, operation)
+        return None if unit is ONE and all(is_zero_fill(f) for _, f in pairs) else unit
+
+    return mapped(meet, *labels)
+
+
+def is_zero_fill(fill: frozenset[float] | None) -> bool:
+    """Whether a `quax.known_fill` is of zeros. Those of `0 * x` may be NaN too."""
+    return fill is not None and 0.0 in fill and fill <= {0.0, math.nan}
+
+
+def readable(magnitude: Any, label: Units) -> tuple[Any, Units]:
+    """A magnitude that is truly zero wherever its label has no unit, and that label."""
+    if type(label) is not Mixed or not label.exposed:
+        return magnitude, label
+    has_unit = entries_of(label).array(bool)
+
+    def zeroed(x: Any) -> Any:
+        return lax.select(jnp.broadcast_to(has_unit, x.shape), x, jnp.zeros_like(x))
+
+    return quax.apply(zeroed, magnitude), label.exposing(False)
+
+
+def converted(magnitude: Any, source: Units, target: Units, what: str = "") -> Any:
+    """A magnitude in `source`, expressed in `target`. `what` names it in errors.
+
+    Where the units vary along an axis that the magnitude lacks, it may gain that axis.
+    """
+    if isinstance(source, Mixed) or isinstance(target, Mixed):
+        return _convert_entries(*readable(magnitude, source), target, what)
     if source is target:
         return magnitude
+    factor, shift = conversion(source, target, what)
+    if "log" in (source.kind, target.kind):
+        return quax.apply(lambda m: _convert_logarithmic(m, source, target), magnitude)
+    magnitude = rescaled(magnitude, factor)
+    return magnitude if shift is None else quax.apply(jnp.add, magnitude, shift)
+
+
+def conversion(source: Unit, target: Unit, what: str) -> tuple[Fraction, float | None]:
+    """The factor, and then the shift, that take a magnitude to another unit."""
+    if source is target:
+        return Fraction(1), None
     if source.dimension != target.dimension:
         if target is ONE:
             raise _errors.needs_number(source, what or "the value")
@@ -60,7 +115,7 @@ def converted(magnitude: Any, source: Unit, target: Unit, what: str = "") -> Any
             reason += f"dimension, but is in {source}."
         raise _errors.mismatch(source, target, reason)
     if source.multiplicative and target.multiplicative:
-        return rescaled(magnitude, _ratio(source, target))
+        return _ratio(source, target), None
     kinds = {source.kind, target.kind}
     if "packed" in kinds:
         raise _errors.not_multiplicative("convert", source, target)
@@ -71,8 +126,40 @@ def converted(magnitude: Any, source: Unit, target: Unit, what: str = "") -> Any
             f"of {source} and {target}, one is a temperature and the other a "
             "temperature difference.",
         )
-    convert = _convert_logarithmic if "log" in kinds else _convert_offset
-    return quax.apply(lambda m: convert(m, source, target), magnitude)
+    shift = (_zero_of(source) - _zero_of(target)) / target.scale
+    return source.scale / target.scale, float(shift)
+
+
+def _convert_entries(magnitude: Any, source: Units, target: Units, what: str) -> Any:
+    def step(a: Entry, b: Entry) -> tuple[Fraction, float | None]:
+        if b is None and a is not None:
+            raise _errors.mismatch(
+                a,
+                ONE,
+                f"{what or 'the value'} is in {a}, where there is a literal zero with "
+                "no unit (`None`). Give that zero a unit, as in "
+                f"`Quantity(0, {a!r})`.",
+            )
+        for unit in filter(None, (a, b)):
+            if unit.kind == "log" or (a is None and not unit.multiplicative):
+                raise _errors.not_multiplicative("convert", unit)
+        return (Fraction(1), None) if a is None or b is None else conversion(a, b, what)
+
+    if source == target:
+        return magnitude
+    steps, codes = each(step, source, target)
+    factors, shifts = zip(*steps)
+    magnitude = rescaled_entries(magnitude, Entries(factors, codes))
+    if not any(shifts):
+        return magnitude
+    shifts = Entries(shifts, codes).array(lambda shift: shift or 0.0)
+    return quax.apply(lambda x: _with_constant(jnp.add, x, shifts), magnitude)
+
+
+def _with_constant(op: Any, x: Any, constant: np.ndarray) -> Any:
+    """An operation with an array of any rank, which takes the dtype of `x`."""
+    with jax.numpy_rank_promotion("allow"):
+        return op(x, constant.astype(jax.dtypes.canonicalize_dtype(_dtype(x))))
 
 
 def _is_difference(unit: Unit) -> bool:
@@ -84,13 +171,9 @@ def _ratio(source: Unit, target: Unit) -> Fraction:
     return (source * target**-1).scale
 
 
-def _convert_offset(magnitude: Any, source: Unit, target: Unit) -> Any:
-    def zero(unit: Unit) -> Fraction:
-        offset = unit.kind == "offset"
-        return Fraction(repr(unit.factors[0][0].constants[0]) if offset else 0)
-
-    shift = float((zero(source) - zero(target)) / target.scale)
-    return jnp.add(rescaled(magnitude, source.scale / target.scale), shift)
+def _zero_of(unit: Unit) -> Fraction:
+    offset = unit.kind == "offset"
+    return Fraction(repr(unit.factors[0][0].constants[0]) if offset else 0)
 
 
 def _convert_logarithmic(magnitude: Any, source: Unit, target: Unit) -> Any:
@@ -110,20 +193,34 @@ def rescaled(magnitude: Any, factor: Fraction) -> Any:
     """A magnitude times a factor, which may itself lie outside the dtype's range."""
     if factor == 1:
         return magnitude
+    steps = _steps(factor, _dtype(magnitude))
+    return quax.apply(lambda x: _multiplied(x, steps, jnp.multiply), magnitude)
+
+
+def rescaled_entries(magnitude: Any, factors: Entries[Fraction]) -> Any:
+    """As `rescaled`, with a factor for each entry."""
+    if all(factor == factors.table[0] for factor in factors.table):
+        return rescaled(magnitude, factors.table[0])
+    table, codes = tidied(*factors)
+    rows = [_steps(factor, _dtype(magnitude)) for factor in table]
+    steps = [np.array(s)[codes] for s in itertools.zip_longest(*rows, fillvalue=1.0)]
+    multiply = functools.partial(_with_constant, jnp.multiply)
+    return quax.apply(lambda x: _multiplied(x, steps, multiply), magnitude)
+
+
+def _dtype(magnitude: Any) -> Any:
     dtype = getattr(magnitude, "dtype", None)
-    if dtype is None or not jnp.issubdtype(dtype, jnp.inexact):
-        dtype = jnp.result_type(float)
-    steps = _steps(factor, dtype)
+    is_inexact = dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
+    return dtype if is_inexact else jnp.result_type(float)
 
-    def multiply(x: Any) -> Any:
-        if len(steps) == 1:
-            return jnp.multiply(x, steps[0])
-        for step in steps:
-            # Without the barrier, XLA would fold the steps back into one constant.
-            x = lax.optimization_barrier(jnp.multiply(x, step))
-        return x
 
-    return quax.apply(multiply, magnitude)
+def _multiplied(x: Any, steps: Sequence[Any], multiply: Any) -> Any:
+    if len(steps) == 1:
+        return multiply(x, steps[0])
+    for step in steps:
+        # Without the barrier, XLA would fold the steps back into one constant.
+        x = lax.optimization_barrier(multiply(x, step))
+    return x
 
 
 @functools.cache

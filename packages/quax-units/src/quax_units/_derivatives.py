@@ -9,8 +9,9 @@ import jax
 import quax
 
 from . import _trees
-from ._labels import Label, attach_ratio, derived
+from ._labels import Label, attach_ratio, derived, label_beside, settled
 from ._quantity import Quantity
+from ._unit import Unit
 
 Argnums = int | Sequence[int]
 
@@ -93,8 +94,8 @@ def hessian(
         def label_rows(rows: Any, above: Label) -> Any:
             return problem.map_inputs(
                 rows,
-                lambda row, below: problem.label_block(
-                    row, derived((above, 1), (below, -1))
+                lambda row, below, ndim: problem.label_block(
+                    row, derived((above, 1), (below, -1), trailing=ndim)
                 ),
             )
 
@@ -148,34 +149,48 @@ class _Problem:
         args = list(self._args)
         for i, x in zip(self._positions, [chosen] if self._single else chosen):
             args[i] = x
-        out = call_with_quantities(self._fun, args, self._kwargs)
+        if all(isinstance(label, Unit) for label in self._labels):
+            split, aux = self._split(
+                call_with_quantities(self._fun, args, self._kwargs)
+            )
+        else:
+            # Split before `quaxify` returns, while the zero of `[v, 0]` is known.
+            inside = lambda fun, *xs, **kw: self._split(quax.lift([fun(*xs, **kw)])[0])
+            split, aux = call_with_quantities(inside, [self._fun, *args], self._kwargs)
+        self._output_structure = _trees.flatten(split.magnitudes)[1]
+        return split.magnitudes, (list(map(settled, split.labels)), aux)
+
+    def _split(self, out: Any) -> tuple[_trees.Split, Any]:
         if self._has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
             raise TypeError(
                 "With `has_aux=True` the function must return `(result, aux)`, but it "
                 f"returned {type(out).__name__}."
             )
         out, aux = out if self._has_aux else (out, None)
-        magnitudes, labels = _trees.split(out)
-        self._output_structure = _trees.flatten(magnitudes)[1]
-        return magnitudes, (labels, aux)
+        return _trees.split(out, lambda x: label_beside(x, self._labels)), aux
 
-    def map_inputs(self, tree: Any, fn: Callable[[Any, Label], Any]) -> Any:
-        """Apply `fn` to each input's part of a tree, and that input's label."""
-        return _map(_trees.flatten(self.inputs)[1], tree, self._labels, fn)
+    def map_inputs(self, tree: Any, fn: Callable[[Any, Label, int], Any]) -> Any:
+        """Apply `fn` to each input's part of a tree, and its label and its rank."""
+        leaves, structure = _trees.flatten(self.inputs)
+        return _map(structure, tree, fn, self._labels, map(_rank, leaves))
 
     def map_outputs(
         self, tree: Any, labels: list[Label], fn: Callable[[Any, Label], Any]
     ) -> Any:
         """Apply `fn` to each output's part of a tree, and that output's label."""
-        return _map(self._output_structure, tree, labels, fn)
+        return _map(self._output_structure, tree, fn, labels)
 
     def label_block(self, tree: Any, above: Label) -> Any:
         """Label the derivatives of one output with respect to every input."""
-        return self.map_inputs(tree, lambda x, below: attach_ratio(x, above, below))
+        return self.map_inputs(tree, lambda x, *below: attach_ratio(x, above, *below))
 
 
-def _map(structure: Any, tree: Any, labels: list[Label], fn: Callable[..., Any]) -> Any:
-    return structure.unflatten(map(fn, structure.flatten_up_to(tree), labels))
+def _map(structure: Any, tree: Any, fn: Callable[..., Any], *others: Any) -> Any:
+    return structure.unflatten(map(fn, structure.flatten_up_to(tree), *others))
+
+
+def _rank(x: Any) -> int:
+    return quax.typeof(x).ndim
 
 
 def call_with_quantities(

@@ -45,7 +45,10 @@ def _product(
 
 def _is_ordinary(magnitude: Any, unit: Unit) -> bool:
     return (
-        unit.multiplicative and not unit.is_number and isinstance(magnitude, jax.Array)
+        type(unit) is Unit
+        and unit.multiplicative
+        and not unit.is_number
+        and isinstance(magnitude, jax.Array)
     )
 
 

@@ -57,6 +57,28 @@ def incompatible(a: Unit, b: Unit, operation: str) -> pint.DimensionalityError:
     return mismatch(a, b, reason + (BARE_NUMBER if ONE in (a, b) else ""))
 
 
+def entries_differ(
+    operation: str, first: tuple[str, Unit], second: tuple[str, Unit]
+) -> pint.DimensionalityError:
+    """The error for two entries, given by position and unit, that cannot meet."""
+    return mismatch(
+        first[1],
+        second[1],
+        f"{_named(operation)} needs entries of one dimension, but entry {first[0]} is "
+        f"in {first[1]} and entry {second[0]} in {second[1]}. Take entries of one "
+        "dimension with a constant index, or divide each by a typical size first.",
+    )
+
+
+def several_units(what: str, label: Any) -> pint.DimensionalityError:
+    """The error for a part of pint's interface that cannot describe a mixed array."""
+    first, second, *_ = *label.units, ONE, ONE
+    reason = (
+        f"`{what}` needs one unit, but the entries are in {label}. Index the array "
+    )
+    return mismatch(first, second, reason + "first, or take its numbers with `.m_as`.")
+
+
 def needs_number(unit: Unit, what: str) -> pint.DimensionalityError:
     """The error for a dimensional value where only a number makes sense."""
     return mismatch(
@@ -70,7 +92,10 @@ def needs_number(unit: Unit, what: str) -> pint.DimensionalityError:
 def not_multiplicative(operation: str, *units: Unit) -> Exception:
     """The error for arithmetic that has no meaning on a scale like °C or dBm."""
     kinds = {unit.kind for unit in units}
-    if "packed" in kinds:
+    packed = [unit for unit in units if unit.kind == "packed"]
+    if packed and not str(packed[0]).startswith("LU("):
+        return mismatch(packed[0], ONE, f"the {packed[0]} have no meaning.")
+    if packed:
         return TypeError(
             f"{_named(operation)} cannot use packed LU factors, whose triangles have "
             "different units. Pass them to `lu_solve`, or use `jax.scipy.linalg.lu`. "

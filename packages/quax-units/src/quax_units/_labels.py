@@ -6,7 +6,6 @@ primitives do the work once the trace reaches them. Elsewhere it is the unit its
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -15,19 +14,23 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 import quax
 
 from . import _errors
-from ._quantity import Quantity, labelled, magnitude_in, unit_in
-from ._registry import UnitLike, as_unit
+from ._conversion import is_zero_fill
+from ._lists import UnitsLike, is_list, parse
+from ._mixed import Mixed, Units, entries_of, exposed, label_from, units_of, with_zeros
+from ._outside import check_fit
+from ._quantity import Quantity, labelled, magnitude_in, spread, unit_in
 from ._rules.products import product_result
 from ._rules.table import number
-from ._unit import ONE, Atom, Unit, unit_from
+from ._unit import ONE, Atom, Unit, opaque, unit_from
 
-Label = Unit | jax.Array
+Label = Units | jax.Array
 
 _ANY_QUANTITY = labelled(None, ONE)
 # An integer, so that nothing differentiates or integrates a label.
@@ -36,8 +39,8 @@ _LABEL_DTYPE = np.dtype(np.int8)
 _ZERO = unit_from([(Atom("zero", "0", 1.0, (("zero", Fraction(1)),)), Fraction(1))])
 
 
-def magnitude(x: Any, units: UnitLike) -> Any:
-    """The numbers of `x` in the given units: `.m_as` for quaxified code.
+def magnitude(x: Any, units: UnitsLike) -> Any:
+    """The numbers of `x` in a unit, or a list of units: `.m_as` for quaxified code.
 
     It also works outside `quax.quaxify`. A plain array counts as dimensionless.
 
@@ -50,13 +53,12 @@ def magnitude(x: Any, units: UnitLike) -> Any:
         >>> float(quax.quaxify(lambda x: magnitude(x, "m"))(Quantity(2, "km")))
         2000.0
     """
-    x = _checked(x)
-    out = strip(x, as_unit(units, like=unit_in(x)), "the argument of `magnitude`")
+    out = strip(*_checked(x, units), "the argument of `magnitude`")
     return out if isinstance(out, quax.Value) else jnp.asarray(out)
 
 
-def convert(x: Any, units: UnitLike) -> Any:
-    """The same physical value in other units: `.to` for quaxified code.
+def convert(x: Any, units: UnitsLike) -> Any:
+    """The same physical value in another unit, or a list: `.to` for quaxified code.
 
     It also works outside `quax.quaxify`. A plain array counts as dimensionless.
 
@@ -69,8 +71,7 @@ def convert(x: Any, units: UnitLike) -> Any:
         >>> quax.quaxify(lambda x: convert(x, "m"))(Quantity(2, "km"))
         Quantity(2000., 'm')
     """
-    x = _checked(x)
-    unit = as_unit(units, like=unit_in(x))
+    x, unit = _checked(x, units)
     numbers = strip(x, unit, "the argument of `convert`")
     numbers = numbers if isinstance(numbers, quax.Value) else jnp.asarray(numbers)
     if is_quaxified():
@@ -78,8 +79,13 @@ def convert(x: Any, units: UnitLike) -> Any:
     return labelled(numbers, unit)
 
 
-def _checked(x: Any) -> Any:
-    return x if isinstance(x, quax.Value | jax.Array | float | int) else Quantity(x)
+def _checked(x: Any, units: UnitsLike) -> tuple[Any, Units]:
+    """A value as a user gives it, broadcast against some units, and their label."""
+    x = x if isinstance(x, quax.Value | jax.Array | float | int) else Quantity(x)
+    if not is_list(units):
+        return x, parse(units, (), unit_in(x))[0]
+    unit, shape = parse(units, quax.typeof(x).shape, unit_in(x))
+    return spread(x, shape), unit
 
 
 def is_quaxified() -> bool:
@@ -95,28 +101,43 @@ def label_of(*candidates: Any) -> Label:
     """The unit of the first of these that has one."""
     if any(map(_may_hide, candidates)):
         operands = quax.lift(candidates)
-        return _label_p.bind(*operands, powers="first", dtype=_LABEL_DTYPE)
+        return _read_p.bind(*operands, zeros="", ndim=_most_axes(operands))
     return _first_unit(candidates)
+
+
+def _most_axes(operands: Sequence[Any]) -> int:
+    return max(quax.typeof(x).ndim for x in operands)
 
 
 def label_or_zero(x: Any) -> Label:
     """In quaxified code: like `label_of`, but a literal zero is attached as one."""
-    return _label_p.bind(quax.lift(x), powers="zero", dtype=_LABEL_DTYPE)
+    return _read_p.bind(quax.lift(x), zeros="whole", ndim=_most_axes([x]))
+
+
+def label_beside(x: Any, others: Sequence[Label]) -> Label:
+    """Like `label_of`, but beside a mixed label each known zero of `x` has no unit."""
+    if not _may_hide(x):
+        return label_of(x)
+    scalars = [_scalar(settled(label)) for label in others]
+    return _read_p.bind(x, *scalars, zeros="entries", ndim=x.ndim)
 
 
 def settled(label: Any) -> Label:
     """A label, as the unit itself if it has left the quaxified code that made it."""
-    return label if isinstance(label, Unit) or _may_hide(label) else unit_in(label)
+    return label if isinstance(label, Units) or _may_hide(label) else _meant(label)
 
 
-def derived(*factors: tuple[Label, int | Fraction]) -> Label:
-    """A product of powers of differences in these units, such as that of a rate."""
+def derived(*factors: tuple[Label, int | Fraction], trailing: int = 0) -> Label:
+    """A product of powers of differences in these units, such as that of a rate.
+
+    `trailing` axes of size 1 are first added to the first label, for an outer product.
+    """
     labels, powers = [settled(label) for label, _ in factors], [p for _, p in factors]
-    units = [label for label in labels if isinstance(label, Unit)]
+    units = [label for label in labels if isinstance(label, Units)]
     if len(units) == len(labels):
-        return _derived_unit(units, powers)
-    return _label_p.bind(
-        *map(_scalar, labels), powers=tuple(powers), dtype=_LABEL_DTYPE
+        return _derived_unit(units, powers, trailing)
+    return _derive_p.bind(
+        *map(_scalar, labels), powers=tuple(powers), trailing=trailing
     )
 
 
@@ -127,7 +148,7 @@ def strip(x: Any, label: Label, what: str) -> Any:
         jnp.result_type(x), jnp.inexact
     ):
         x = float(x) if isinstance(x, int) else jnp.asarray(x, float)
-    if isinstance(label, Unit) and (isinstance(x, Quantity) or not is_quaxified()):
+    if isinstance(label, Units) and (isinstance(x, Quantity) or not is_quaxified()):
         return magnitude_in(x, label, what)
     return _strip_p.bind(quax.lift(x), _scalar(label), what=what)
 
@@ -135,48 +156,72 @@ def strip(x: Any, label: Label, what: str) -> Any:
 def attach(numbers: Any, label: Label) -> Any:
     """A magnitude with a unit put on it; with no unit, it stays as it is."""
     label = settled(label)
-    if isinstance(label, Unit) and not _may_hide(numbers):
+    if isinstance(label, Units) and not _may_hide(numbers):
         return _attach(numbers, label)
     return _attach_p.bind(quax.lift(numbers), _scalar(label))
 
 
-def attach_ratio(numbers: Any, above: Label, below: Label) -> Any:
-    """Label a derivative. Like any result, it is plain if it has no unit left."""
+def attach_ratio(numbers: Any, above: Label, below: Label, ndim: int) -> Any:
+    """Label a derivative whose last `ndim` axes are those of the input.
+
+    Like any result, it is plain if it has no unit left.
+    """
+    above = derived((above, 1), trailing=ndim)
     if isinstance(above, Unit) and isinstance(below, Unit):
-        units = _derived_unit([above], [1]), _derived_unit([below], [-1])
-        return product_result(numbers, *units)
-    return attach(numbers, derived((above, 1))) / _one(_scalar(below), numbers.dtype)
+        return product_result(numbers, above, _derived_unit([below], [-1], 0))
+    if isinstance(above, Units) and isinstance(below, Units) and not _may_hide(numbers):
+        with_label = labelled(numbers, exposed(above))
+        return _public(_scale_rule(with_label, _token(below), power=-1))
+    return _scale_p.bind(quax.lift(attach(numbers, above)), _scalar(below), power=-1)
 
 
-def _first_unit(candidates: Sequence[Any]) -> Unit:
+def _public(x: Any) -> Any:
+    """A Quantity whose zeros are still marked, but may now be changed by its user."""
+    return labelled(x.magnitude, exposed(unit_in(x))) if isinstance(x, Quantity) else x
+
+
+def _first_unit(candidates: Sequence[Any]) -> Units:
     return next((u for u in map(unit_in, candidates) if u is not ONE), ONE)
 
 
-def _derived_unit(units: Sequence[Unit], powers: Sequence[int | Fraction]) -> Unit:
+def _derived_unit(
+    units: Sequence[Units], powers: Sequence[int | Fraction], trailing: int
+) -> Units:
     total = ONE
-    for unit, power in zip(units, powers):
-        if not unit.difference.multiplicative:
-            raise _errors.not_multiplicative("a derivative", unit)
+    for position, (unit, power) in enumerate(zip(units, powers)):
+        for entry in units_of(unit):
+            if not entry.difference.multiplicative:
+                raise _errors.not_multiplicative("a derivative", entry)
+        if trailing and not position:
+            table, codes = entries_of(unit)
+            unit = label_from(table, codes.reshape(codes.shape + (1,) * trailing))
         total *= unit.difference**power
     return total
 
 
-def _attach(numbers: Any, unit: Unit) -> Any:
+def _attach(numbers: Any, unit: Units) -> Any:
     if unit is _ZERO:
         return quax.quaxify(jnp.zeros_like)(numbers)
+    if type(unit_in(numbers)) is Mixed:
+        numbers = magnitude_in(numbers, ONE, "this operand of a conversion")
     numbers = number(numbers, "a conversion")
-    return numbers if unit is ONE else labelled(numbers, unit)
+    return numbers if unit is ONE else labelled(numbers, exposed(unit))
+
+
+def _token(unit: Units) -> Quantity:
+    """The scalar that stands for a label. A mixed one, which has a shape, is boxed."""
+    unit = opaque("units of each entry", unit) if type(unit) is Mixed else unit
+    return labelled(np.ones((), _LABEL_DTYPE), unit)
+
+
+def _meant(scalar: Any) -> Units:
+    """The reverse of `_token`."""
+    unit = unit_in(scalar)
+    return unit.payload if type(unit.payload) is Mixed else unit
 
 
 def _scalar(label: Label) -> Any:
-    if isinstance(label, Unit):
-        return quax.lift(labelled(np.ones((), _LABEL_DTYPE), label))
-    return label
-
-
-def _one(scalar: Any, dtype: Any) -> Any:
-    """A difference of 1 in the unit that a label's scalar stands for."""
-    return _label_p.bind(scalar, powers=(1,), dtype=np.dtype(dtype))
+    return quax.lift(_token(label)) if isinstance(label, Units) else label
 
 
 def _primitive(name: str) -> Primitive:
@@ -192,57 +237,92 @@ def _primitive(name: str) -> Primitive:
     return primitive
 
 
-_label_p = _primitive("label")
+_read_p = _primitive("read")
+_derive_p = _primitive("derive")
 _strip_p = _primitive("strip")
 _attach_p = _primitive("attach")
+# Multiplies by a power of a difference of 1 in a label's units.
+_scale_p = _primitive("scale")
 
-_label_p.def_abstract_eval(lambda *_, powers, dtype: jax.core.ShapedArray((), dtype))
-_strip_p.def_abstract_eval(lambda x, label, *, what: x)
-_attach_p.def_abstract_eval(lambda x, label: x)
+
+def _as_result(unit: Units) -> Any:
+    one = jnp.ones((), _LABEL_DTYPE)
+    return one if unit is ONE else labelled(one, unit_in(_token(unit)))
 
 
 # With no annotations, these rules see plain operands too.
-@quax.register(_label_p)
-def _label_rule(*operands: Any, powers: Any, dtype: Any) -> Any:
-    if powers == "zero" and (quax.known_fill(operands[0]) or {1}) <= {0.0, math.nan}:
-        unit = _ZERO
-    elif isinstance(powers, str):
-        unit = _first_unit(operands)
-    else:
-        unit = _derived_unit(list(map(unit_in, operands)), powers)
-    one = jnp.ones((), dtype)
-    return one if unit is ONE else labelled(one, unit)
+@quax.register(_read_p)
+def _read_rule(*operands: Any, zeros: str, ndim: int) -> Any:
+    first = operands[0]
+    if zeros == "whole" and is_zero_fill(quax.known_fill(first)):
+        return _as_result(_ZERO)
+    unit = unit_in(first) if zeros else _first_unit(operands)
+    beside_mixed = zeros and any(type(_meant(x)) is Mixed for x in operands[1:])
+    if beside_mixed and type(unit) is not Mixed and quax.known_fill(first) is None:
+        unit = with_zeros(unit, quax.known_zeros(first))
+    if type(unit) is Mixed:
+        # `vmap` puts its axes first, and the units must not vary along them.
+        check_fit(unit, unit.codes.shape[max(unit.codes.ndim - ndim, 0) :])
+    return _as_result(unit)
+
+
+@quax.register(_derive_p)
+def _derive_rule(*labels: Any, powers: Any, trailing: int) -> Any:
+    return _as_result(_derived_unit(list(map(_meant, labels)), powers, trailing))
 
 
 @quax.register(_strip_p)
 def _strip_rule(x: Any, label: Any, *, what: str) -> Any:
-    return magnitude_in(x, unit_in(label), what)
+    return magnitude_in(x, _meant(label), what)
 
 
 @quax.register(_attach_p)
 def _attach_rule(numbers: Any, label: Any) -> Any:
-    return _attach(numbers, unit_in(label))
+    return _attach(numbers, _meant(label))
 
 
-def _label_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-    out = _label_p.bind(*primals, **params)
+@quax.register(_scale_p)
+def _scale_rule(x: Any, label: Any, *, power: int) -> Any:
+    unit = _derived_unit([_meant(label)], [power], 0)
+    shape, aval = entries_of(unit).codes.shape, quax.typeof(x)
+    shape = (1,) * (aval.ndim - len(shape)) + shape if shape else ()
+    one = labelled(np.ones(shape, aval.dtype), exposed(unit))
+    return x if unit is ONE else quax.apply(lax.mul, x, one)
+
+
+def _no_tangent(primitive: Primitive, primals: Any, _: Any, **params: Any) -> Any:
+    out = primitive.bind(*primals, **params)
     return out, ad.Zero(jax.typeof(out).to_tangent_aval())
 
 
-# A tangent is scaled and never checked: its unit depends on what is differentiated.
-ad.primitive_jvps[_label_p] = _label_jvp
-ad.defjvp(_strip_p, lambda dx, x, label, what: dx / _one(label, dx.dtype), None)
-ad.defjvp(_attach_p, lambda dx, x, label: dx * _one(label, dx.dtype), None)
+def _batch_label(primitive: Primitive, operands: Any, axes: Any, **params: Any) -> Any:
+    operands = [
+        x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(operands, axes)
+    ]
+    return primitive.bind(*operands, **params), None
 
 
-def _batch(primitive: Primitive, operands: Any, axes: Any, **params: Any) -> Any:
-    if primitive is _label_p:
-        return primitive.bind(*operands, **params), None
-    x, label = operands
+def _batch_array(primitive: Primitive, operands: Any, axes: Any, **params: Any) -> Any:
+    (x, label), axis = operands, axes[0]
     if axes[1] is not None:
-        label = _label_p.bind(label, powers="first", dtype=_LABEL_DTYPE)
-    return primitive.bind(x, label, **params), axes[0]
+        label = _read_p.bind(label, zeros="", ndim=0)
+    x = x if axis is None else jnp.moveaxis(x, axis, 0)
+    return primitive.bind(x, label, **params), None if axis is None else 0
 
 
-for _p in (_label_p, _strip_p, _attach_p):
-    batching.primitive_batchers[_p] = functools.partial(_batch, _p)
+for _p in (_read_p, _derive_p):
+    _p.def_abstract_eval(lambda *_, **__: jax.core.ShapedArray((), _LABEL_DTYPE))
+    ad.primitive_jvps[_p] = functools.partial(_no_tangent, _p)
+    batching.primitive_batchers[_p] = functools.partial(_batch_label, _p)
+for _p in (_strip_p, _attach_p, _scale_p):
+    _p.def_abstract_eval(lambda x, label, **_: x)
+    batching.primitive_batchers[_p] = functools.partial(_batch_array, _p)
+
+# A tangent is scaled and never checked: its unit depends on what is differentiated.
+ad.defjvp(_strip_p, lambda dx, x, label, what: _scale_p.bind(dx, label, power=-1), None)
+ad.defjvp(_attach_p, lambda dx, x, label: _scale_p.bind(dx, label, power=1), None)
+ad.defjvp(_scale_p, lambda dx, x, label, **p: _scale_p.bind(dx, label, **p), None)
+ad.primitive_transposes[_scale_p] = lambda ct, x, label, **p: [
+    ct if type(ct) is ad.Zero else _scale_p.bind(ct, label, **p),
+    None,
+]

@@ -2,36 +2,51 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from fractions import Fraction
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.core
+import jax.numpy as jnp
 import numpy as np
 import pint
-from jax.extend.core import Primitive
 from pint.compat import upcast_type_map
 
 import quax
 
 from . import _eager, _errors
-from ._conversion import common_unit, converted, rescaled, takes_unit
+from ._conversion import common_units, converted, readable, rescaled, takes_unit
+from ._lists import UnitsLike, as_list, is_list, parse, shown
 from ._magnitudes import floating
+from ._mixed import (
+    Mixed,
+    Units,
+    entries_of,
+    exposed,
+    mapped,
+    together,
+    units_of,
+    with_zeros,
+)
+from ._outside import FollowsMagnitude, check_fit, fits
 from ._registry import (
     PintQuantity,
     PintUnit,
-    UnitLike,
     as_unit,
     registry_of,
     to_pint_unit,
 )
-from ._unit import ONE, Unit
+from ._unit import ONE, Atom, Unit, unit_from
 
 _NUMBER_AND_UNIT = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(.*)")
 
-# Filled by `_rules`. The entry for None serves every primitive that has no other.
-RULES: dict[Primitive | None, Callable[..., Any]] = {}
+# The unit of the cotangent of a literal zero. No sum takes it, so a derivative rule
+# that passes it on to an entry with a unit is refused.
+_UNKNOWN = unit_from(
+    [(Atom("unknown", "?", 1.0, (("unknown", Fraction(1)),)), Fraction(1))]
+)
 
 
 def _operator(name: str, shortcut: _eager.Shortcut | None = None) -> Any:
@@ -64,7 +79,9 @@ class Quantity(quax.Operators, quax.ArrayValue):
     Args:
         magnitude: A number, an array or another `quax.Value`; integers become
             floats. Or, with no `units`, a pint quantity or text like `"3 km"`.
-        units: A string such as `"km/s"`, or a `pint.Unit` from any registry.
+        units: A string such as `"km/s"`, or a `pint.Unit` from any registry. Or a
+            list of those, nested for a matrix, which broadcasts against the
+            magnitude. In a list, `None` marks a zero that has no unit.
 
     Attributes:
         magnitude: The numbers, in `units`.
@@ -76,16 +93,23 @@ class Quantity(quax.Operators, quax.ArrayValue):
         Quantity([36., 72.], 'km/h')
         >>> print(f"{speed[0].to('m/s'):.1f~P}")
         10.0 m/s
+        >>> Quantity([1, 2], ["m", "m/s"]) * Quantity(3, "s")
+        Quantity([3., 6.], ['m·s', 'm'])
     """
 
     magnitude: Any
-    _unit: Unit = eqx.field(static=True)
+    _unit: Any = eqx.field(static=True)
 
-    def __init__(self, magnitude: Any, units: UnitLike | None = None) -> None:
+    def __init__(self, magnitude: Any, units: UnitsLike | None = None) -> None:
         if isinstance(magnitude, PintQuantity):
-            unit = as_unit(magnitude.units)
-            target = unit if units is None else as_unit(units, like=unit)
-            magnitude = converted(floating(magnitude.magnitude), unit, target)
+            given = labelled(floating(magnitude.magnitude), as_unit(magnitude.units))
+            given = given if units is None else given.to(units)
+            magnitude, target = given.magnitude, given._unit
+        elif is_list(units):
+            magnitude = floating(magnitude)
+            target, shape = parse(units, magnitude.shape)
+            if not isinstance(magnitude, jax.ShapeDtypeStruct):
+                magnitude, _ = readable(spread(magnitude, shape), target)
         elif isinstance(magnitude, str) and units is None:
             if (parts := _NUMBER_AND_UNIT.fullmatch(magnitude)) is None:
                 raise ValueError(f"Expected text like '3 km', but got {magnitude!r}.")
@@ -107,9 +131,21 @@ class Quantity(quax.Operators, quax.ArrayValue):
             )
 
     @property
-    def units(self) -> pint.Unit:
-        """The unit, in pint's application registry if that defines it."""
+    def units(self) -> Any:
+        """The unit, in pint's application registry if that defines it.
+
+        With several units it is a list, as the constructor takes, from the first axis
+        along which they vary.
+        """
+        if type(self._unit) is Mixed:
+            return as_list(self._unit, self.shape)
         return to_pint_unit(self._unit)
+
+    def _only_unit(self, what: str) -> Unit:
+        """The unit, for a part of pint's interface that has room for only one."""
+        if type(self._unit) is Mixed:
+            raise _errors.several_units(what, self._unit)
+        return self._unit
 
     @property
     def m(self) -> Any:
@@ -124,48 +160,64 @@ class Quantity(quax.Operators, quax.ArrayValue):
     @property
     def dimensionality(self) -> Any:
         """The dimension as pint gives it, such as `[length] / [time]`."""
-        return self.units.dimensionality
+        return to_pint_unit(self._only_unit("dimensionality")).dimensionality
 
     @property
     def dimensionless(self) -> bool:
         """Whether this is a number or an angle."""
-        return not self._unit.dimension
+        return not any(unit.dimension for unit in units_of(self._unit))
 
-    def to(self, units: UnitLike) -> "Quantity":
-        """The same physical value in other units.
+    def to(self, units: UnitsLike) -> "Quantity":
+        """The same physical value in another unit, or in a list of units.
 
         Raises:
             pint.DimensionalityError: If they measure something else.
         """
-        unit = as_unit(units, like=self._unit)
-        return labelled(converted(self.magnitude, self._unit, unit), unit)
+        if not is_list(units) and type(self._unit) is not Mixed:
+            unit = as_unit(units, like=self._unit)
+            return labelled(converted(self.magnitude, self._unit, unit), unit)
+        unit, shape = parse(units, self.shape, self._unit)
+        magnitude = spread(self.magnitude, shape)
+        return labelled(converted(magnitude, self._unit, unit), unit)
 
-    def m_as(self, units: UnitLike) -> Any:
-        """The magnitude in the given units."""
-        return converted(self.magnitude, self._unit, as_unit(units, like=self._unit))
+    def m_as(self, units: UnitsLike) -> Any:
+        """The magnitude in the given unit, or list of units."""
+        return self.to(units).magnitude
 
     def to_base_units(self) -> "Quantity":
         """The same value in the registry's base units, by default those of SI."""
-        return self.to(
-            registry_of(self._unit).Quantity(1.0, self.units).to_base_units().u
-        )
+
+        def base(unit: Unit) -> Unit:
+            one = registry_of(unit).Quantity(1.0, to_pint_unit(unit))
+            return as_unit(one.to_base_units().u)
+
+        label: Any = exposed(mapped(lambda u: u and base(u), self._unit))
+        return self.to(label)
 
     def is_compatible_with(self, other: Any) -> bool:
-        """Whether this has the dimension of a unit or of another quantity."""
-        if isinstance(other, Quantity | PintQuantity):
+        """Whether each entry has the dimension of a unit or of another quantity."""
+        if isinstance(other, PintQuantity):
             other = other.units
-        return self._unit.dimension == as_unit(other, like=self._unit).dimension
+        if isinstance(other, Quantity):
+            other = other._unit
+        unit, _ = parse(other, self.shape if is_list(other) else (), self._unit)
+        pairs = together(self._unit, unit).table
+        return all(a.dimension == b.dimension for a, b in pairs if a and b)
 
     def check(self, dimension: str) -> bool:
         """Whether this has a dimension such as `"[length] / [time]"`."""
-        registry = registry_of(self._unit)
-        return self.dimensionality == registry.get_dimensionality(dimension)
+        return all(
+            to_pint_unit(unit).dimensionality
+            == registry_of(unit).get_dimensionality(dimension)
+            for unit in units_of(self._unit)
+        )
 
     def to_pint(self, registry: pint.UnitRegistry | None = None) -> pint.Quantity:
         """A pint quantity with a NumPy magnitude, in `registry` if one is given."""
-        owner: Any = registry_of(self._unit) if registry is None else registry
+        unit = self._only_unit("to_pint")
+        owner: Any = registry_of(unit) if registry is None else registry
         numbers = np.array(quax.materialise(self.magnitude))[()]
-        return owner.Quantity(numbers, to_pint_unit(self._unit, owner))
+        return owner.Quantity(numbers, to_pint_unit(unit, owner))
 
     def block_until_ready(self) -> Self:
         """As `jax.Array.block_until_ready`."""
@@ -196,17 +248,18 @@ class Quantity(quax.Operators, quax.ArrayValue):
         if not _is_concrete(self.magnitude):
             return f"Quantity({self.magnitude!r}, {self._unit!r})"
         array = np.asarray(self.magnitude)
-        shown = np.array2string(array, separator=", ", prefix="Quantity(")
-        return f"Quantity({shown}, {self._unit!r})"
+        if type(self._unit) is Mixed and fits(self._unit, array.shape):
+            array = np.where(entries_of(self._unit).array(bool), array, 0)
+        text = np.array2string(array, separator=", ", prefix="Quantity(")
+        return f"Quantity({text}, {self._unit!r})"
 
     def __format__(self, spec: str) -> str:
         if not _is_concrete(self.magnitude) or self._unit.kind == "packed":
             return repr(self)
-        shown: Any = self.to_pint()
-        if isinstance(shown.magnitude, np.floating):
-            # Or a float32 would be shown with the digits of a float64.
-            shown = type(shown)(float(str(shown.magnitude)), shown.units)
-        return format(shown, spec)
+        array = np.asarray(self.magnitude)
+        if type(unit := _fitting(self)) is Mixed:
+            return shown(unit, array, functools.partial(_formatted, spec))
+        return _formatted(spec, array[()], self._unit)
 
     def __str__(self) -> str:
         return format(self)
@@ -219,13 +272,17 @@ class Quantity(quax.Operators, quax.ArrayValue):
 
     def aval(self) -> jax.core.ShapedArray:
         """The magnitude's shape and dtype."""
-        return quax.typeof(self.magnitude)
+        aval = quax.typeof(self.magnitude)
+        if type(self._unit) is Mixed:
+            check_fit(self._unit, aval.shape)
+        return aval
 
     def materialise(self) -> Any:
         """Refuse, unless this is a number or an angle, which is given in radians."""
-        if self._unit.dimension or not self._unit.multiplicative:
+        lost = [u for u in units_of(self._unit) if u.dimension or not u.multiplicative]
+        if lost:
             raise _errors.mismatch(
-                self._unit,
+                lost[0],
                 ONE,
                 f"a plain array would lose the unit {self._unit}. Take the numbers "
                 "with `.m_as(unit)`, or `quax_units.magnitude(x, unit)` inside "
@@ -234,21 +291,25 @@ class Quantity(quax.Operators, quax.ArrayValue):
             )
         return quax.materialise(converted(self.magnitude, self._unit, ONE))
 
-    @staticmethod
-    def default(
-        primitive: Primitive, values: Sequence[Any], params: dict[str, Any]
-    ) -> Any:
-        """Apply a primitive to the magnitudes, and work out the results' units."""
-        return RULES.get(primitive, RULES[None])(primitive, values, params)
-
     def join(self, other: Any) -> tuple[Any, Any]:
         """Convert this and another value to the finer of their units."""
-        pair = [(unit_in(x), quax.known_fill(x)) for x in (self, other)]
-        unit = common_unit(pair, "a branch or a loop")
-        mine, theirs = (magnitude_in(x, unit) for x in (self, other))
+        try:
+            unit = _meeting(self, other, unit_in)
+        except pint.DimensionalityError:
+            unit = _meeting(self, other, _unit_with_zeros)
+        mine, theirs = (magnitude_in(x, unit, zeros=True) for x in (self, other))
         if quax.is_value(mine) or quax.is_value(theirs):
             mine, theirs = quax.join(mine, theirs)
         return result(mine, unit), result(theirs, unit)
+
+    def public_form(self) -> Any:
+        """An array with one unit besides its literal zeros has that unit throughout."""
+        unit = self._unit
+        if type(unit) is not Mixed or None not in unit.table or unit.exposed:
+            return quax.Value.public_form(self)
+        if len(unit.units) > 1 or not unit.multiplicative:
+            return labelled(self.magnitude, unit.exposing(True))
+        return result(self.magnitude, unit.units[0] if unit.units else ONE)
 
     def to_tangent(self, leaves: Any, *, cotangent: bool) -> Any:
         """A tangent is a difference in this unit, and a cotangent is its inverse."""
@@ -262,6 +323,8 @@ class Quantity(quax.Operators, quax.ArrayValue):
     def from_tangent(self, tangent: Any, *, cotangent: bool) -> Any:
         """Convert a derivative rule's result to the unit that `to_tangent` gives."""
         what = f"the {'co' * cotangent}tangent of a value in {self._unit}"
+        if cotangent:
+            tangent = without_entries(tangent, self._unit)
         inner = magnitude_in(tangent, _tangent_unit(self._unit, cotangent), what)
         if quax.is_value(self.magnitude):
             inner = self.magnitude.from_tangent(inner, cotangent=cotangent)
@@ -276,8 +339,26 @@ for _name in (
 ):  # fmt: skip
     setattr(Quantity, f"__{_name}__", _operator(f"__{_name}__"))
 
+Quantity._unit = FollowsMagnitude()
+
 # pint leaves `pint_quantity * ours` to us only if it finds our class here.
 upcast_type_map[f"{Quantity.__module__}.Quantity"] = Quantity
+
+
+def _formatted(spec: str, numbers: Any, unit: Unit | None) -> str:
+    if unit is None:
+        return "0"
+    if isinstance(numbers, np.floating):
+        # Or a float32 would be shown with the digits of a float64.
+        numbers = float(str(numbers))
+    return format(registry_of(unit).Quantity(numbers, to_pint_unit(unit)), spec)
+
+
+def spread(magnitude: Any, shape: tuple[int, ...]) -> Any:
+    """A magnitude broadcast to a shape."""
+    if quax.typeof(magnitude).shape == shape:
+        return magnitude
+    return quax.apply(lambda x: jnp.broadcast_to(x, shape), magnitude)
 
 
 def _is_concrete(x: Any) -> bool:
@@ -285,10 +366,31 @@ def _is_concrete(x: Any) -> bool:
     return isinstance(x, arrays) and not isinstance(x, jax.core.Tracer)
 
 
-def _tangent_unit(unit: Unit, cotangent: bool) -> Unit:
-    if not unit.difference.multiplicative:
-        raise _errors.not_multiplicative("a derivative", unit)
-    return unit.difference ** (-1 if cotangent else 1)
+def _meeting(a: Any, b: Any, label: Callable[[Any], Units]) -> Units:
+    pairs = [(label(x), quax.known_fill(x)) for x in (a, b)]
+    return common_units(pairs, "a branch or a loop")
+
+
+def _unit_with_zeros(x: Any) -> Units:
+    return with_zeros(unit_in(x), quax.known_zeros(x))
+
+
+def _tangent_unit(unit: Units, cotangent: bool) -> Units:
+    for entry in units_of(unit):
+        if not entry.difference.multiplicative:
+            raise _errors.not_multiplicative("a derivative", entry)
+    if type(unit) is not Mixed:
+        return unit.difference ** (-1 if cotangent else 1)
+    if cotangent:
+        return mapped(lambda u: u.difference**-1 if u else _UNKNOWN, unit)
+    return exposed(unit.difference)
+
+
+def without_entries(x: Any, like: Units) -> Any:
+    """A gradient, with a literal zero wherever its primal, labelled `like`, has one."""
+    if type(like) is not Mixed or None not in like.table:
+        return x
+    return labelled(bare(x), exposed(mapped(lambda u, v: v and u, unit_in(x), like)))
 
 
 @functools.cache
@@ -297,20 +399,27 @@ def _structure(unit: Unit) -> Any:
     return jax.tree.structure(Quantity(jax.ShapeDtypeStruct((), np.float32), spec))
 
 
-def labelled(magnitude: Any, unit: Unit) -> Quantity:
+def labelled(magnitude: Any, unit: Units) -> Quantity:
     """A Quantity of exactly this magnitude, with none of the constructor's checks."""
-    return _structure(unit).unflatten((magnitude,))
+    if type(unit) is not Mixed:
+        return _structure(unit).unflatten((magnitude,))
+    quantity = _structure(ONE).unflatten((magnitude,))
+    vars(quantity)["_unit"] = unit.on(getattr(magnitude, "shape", None))
+    return quantity
 
 
-def result(magnitude: Any, unit: Unit) -> Any:
+def result(magnitude: Any, unit: Any) -> Any:
     """The result of an operation: a Quantity, or an array if it is a mere number."""
+    if type(unit) is Mixed and any(u.is_number and u is not ONE for u in unit.units):
+        numbers = mapped(lambda u: ONE if u and u.is_number else u, unit)
+        magnitude, unit = converted(magnitude, unit, numbers), numbers
     if unit.is_number:
         return rescaled(magnitude, unit.scale)
     return labelled(magnitude, unit)
 
 
-def unit_in(x: Any) -> Unit:
-    """The unit of a Quantity; anything else is dimensionless."""
+def unit_in(x: Any) -> Any:
+    """The `Unit` or the `Mixed` label of a Quantity; anything else is dimensionless."""
     return x._unit if Quantity in type(x).__mro__ else ONE
 
 
@@ -319,8 +428,27 @@ def bare(x: Any) -> Any:
     return x.magnitude if Quantity in type(x).__mro__ else x
 
 
-def magnitude_in(x: Any, unit: Unit, what: str = "") -> Any:
-    """The magnitude in `unit` of a Quantity, a number or a fill."""
+def magnitude_in(x: Any, unit: Units, what: str = "", *, zeros: bool = False) -> Any:
+    """The magnitude in `unit` of a Quantity, a number or a fill.
+
+    Its known zeros fit any unit if either label is mixed, or if `zeros`.
+    """
     if takes_unit(quax.known_fill(x), unit):
         return bare(x)
-    return converted(bare(x), unit_in(x), unit, what)
+    source = unit_in(x)
+    if not (zeros or type(source) is Mixed or type(unit) is Mixed):
+        return converted(bare(x), source, unit, what)
+    magnitude, source = readable(bare(x), _fitting(x))
+    try:
+        return converted(magnitude, source, unit, what)
+    except pint.DimensionalityError:
+        if (mask := quax.known_zeros(x)) is None:
+            raise
+    return converted(magnitude, with_zeros(source, mask), unit, what)
+
+
+def _fitting(x: Any) -> Units:
+    """The label of `x`, once it is known to fit the magnitude."""
+    if type(unit := unit_in(x)) is Mixed:
+        check_fit(unit, quax.typeof(x.magnitude).shape)
+    return unit

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ._mixed import Mixed, Units, label_from
 from ._quantity import Quantity, labelled, unit_in
 from ._registry import application_registry, known_as
 from ._unit import Atom, Unit, unit_from
@@ -45,22 +46,35 @@ def unit_v1(description: tuple[Any, ...]) -> Unit:
     return unit_from(factors)
 
 
-def quantity_arguments(magnitude: Any, unit: Unit) -> tuple[Any, ...]:
+def mixed_v1(table: tuple[Any, ...], codes: np.ndarray, exposed: bool) -> Any:
+    """The label with these descriptions of units, or `None`s, and these codes."""
+    return label_from([x if x is None else unit_v1(x) for x in table], codes, exposed)
+
+
+def mixed_arguments(label: Mixed) -> tuple[Any, ...]:
+    """What `mixed_v1` takes."""
+    table = tuple(unit and describe(unit) for unit in label.table)
+    return table, label.codes.copy(), label.exposed
+
+
+def quantity_arguments(magnitude: Any, unit: Units) -> tuple[Any, ...]:
     """What `quantity_v1` takes. An array is stored as NumPy's, to outlive JAX's."""
+    label = unit if isinstance(unit, Mixed) else describe(unit)
     if not isinstance(magnitude, jax.Array):
-        return magnitude, "object", describe(unit)
+        return magnitude, "object", label
     form = "weak" if magnitude.weak_type and not magnitude.ndim else "array"
-    return np.asarray(magnitude), form, describe(unit)
+    return np.asarray(magnitude), form, label
 
 
-def quantity_v1(magnitude: Any, form: str, description: tuple[Any, ...]) -> Any:
+def quantity_v1(magnitude: Any, form: str, label: Any) -> Any:
     """The Quantity that `quantity_arguments` described."""
     if form != "object":
         magnitude = jnp.asarray(magnitude.item() if form == "weak" else magnitude)
-    return labelled(magnitude, unit_v1(description))
+    return labelled(magnitude, unit_v1(label) if isinstance(label, tuple) else label)
 
 
 copyreg.pickle(Unit, lambda unit: (unit_v1, (describe(unit),)))
+copyreg.pickle(Mixed, lambda label: (mixed_v1, mixed_arguments(label)))
 copyreg.pickle(
     Quantity, lambda q: (quantity_v1, quantity_arguments(q.magnitude, unit_in(q)))
 )

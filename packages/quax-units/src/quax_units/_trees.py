@@ -1,6 +1,6 @@
 """Pytrees whose leaves may be Quantities."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -48,10 +48,10 @@ class Split(NamedTuple):
         return attach_all(self.magnitudes, self.labels)
 
 
-def split(tree: Any) -> Split:
+def split(tree: Any, read: Callable[[Any], Label] = label_of) -> Split:
     """Take the units off every leaf of a tree."""
     leaves, structure = flatten(tree)
-    labels = [label_of(x) if _may_have_unit(x) else ONE for x in leaves]
+    labels = [read(x) if _may_have_unit(x) else ONE for x in leaves]
     magnitudes = [
         x if label is ONE and not isinstance(x, Quantity) else strip(x, label, "a leaf")
         for x, label in zip(leaves, labels)

@@ -8,7 +8,7 @@ the same in every registry and every process.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from fractions import Fraction
 from typing import Any, Literal
 
@@ -32,7 +32,7 @@ class Atom:
         kind: How a magnitude relates to the root units. A `"delta"` is a difference
             on an offset scale, and `"packed"` entries do not share one unit.
         constants: For `"offset"`, the scale's zero in root units. For `"log"`, the
-            logarithm's base and factor.
+            logarithm's base and factor. For `"packed"`, whatever describes the entries.
     """
 
     name: str
@@ -40,7 +40,7 @@ class Atom:
     scale: float
     roots: Exponents
     kind: Literal["linear", "delta", "offset", "log", "packed"] = "linear"
-    constants: tuple[float, ...] = ()
+    constants: tuple[Any, ...] = ()
 
 
 @jax.tree_util.register_static
@@ -97,7 +97,15 @@ class Unit:
         )
         return unit_from([(delta, Fraction(1))])
 
-    def __mul__(self, other: "Unit") -> "Unit":
+    @property
+    def payload(self) -> Any:
+        """What `opaque` made this unit from; `None` for any other."""
+        constants = self.factors[0][0].constants if self.kind == "packed" else ()
+        return constants[0] if constants else None
+
+    def __mul__(self, other: Any) -> Any:
+        if not isinstance(other, Unit):
+            return NotImplemented
         return unit_from(self.factors + other.factors)
 
     def __pow__(self, power: int | Fraction) -> "Unit":
@@ -152,6 +160,12 @@ def _raised(symbol: str, exponent: Fraction) -> str:
 
 
 ONE = unit_from([])
+
+
+def opaque(name: str, payload: Hashable) -> Unit:
+    """A unit that converts to no other, for numbers that only some rule can read."""
+    atom = Atom(name, name, 1.0, ((name, Fraction(1)),), "packed", (payload,))
+    return unit_from([(atom, Fraction(1))])
 
 
 def rational(number: Any, tolerance: float = 1e-12) -> Fraction:

@@ -15,7 +15,8 @@ import quax
 from . import _errors, _trees
 from ._conversion import converted
 from ._derivatives import call_with_quantities
-from ._quantity import Quantity, bare, labelled, magnitude_in, unit_in
+from ._mixed import Units, entries_of, exposed, mapped, units_of
+from ._quantity import Quantity, bare, labelled, magnitude_in, unit_in, without_entries
 from ._registry import as_unit
 from ._unit import ONE, Unit
 
@@ -25,7 +26,7 @@ __all__ = ["scaled"]
 class _State(eqx.Module):
     inner: optax.OptState
     # Updates must wear these to be added to the parameters leaf by leaf.
-    units: tuple[Unit | None, ...] = eqx.field(static=True)
+    units: tuple[Units | None, ...] = eqx.field(static=True)
 
 
 def scaled(
@@ -90,7 +91,7 @@ class _Scaling:
     """The maps between physical values and the numbers that the optimiser sees."""
 
     def __init__(
-        self, tree: Any, units: tuple[Unit | None, ...], scales: Any, loss_scale: Any
+        self, tree: Any, units: tuple[Units | None, ...], scales: Any, loss_scale: Any
     ) -> None:
         self._structure = _trees.flatten(tree)[1]
         self._names = _trees.paths(tree, "params")
@@ -139,7 +140,9 @@ class _Scaling:
         for x, unit, size, name in self._leaves(gradients):
             try:
                 x = magnitude_in(
-                    x, self._loss_unit * unit**-1, f"the gradient of {name}"
+                    without_entries(x, unit),
+                    self._loss_unit * unit**-1,
+                    f"the gradient of {name}",
                 )
             except pint.DimensionalityError as error:
                 error.add_note(
@@ -163,25 +166,35 @@ class _Scaling:
         return self._structure.unflatten(updates)
 
 
-def _absolute(unit: Unit) -> Unit:
-    """A unit with a true zero, so that weight decay is the same for °C and °F."""
-    if unit.kind == "offset":
-        return as_unit("kelvin")
-    if not unit.multiplicative:
-        raise _errors.not_multiplicative("scaled", unit)
-    return unit
+def _absolute(label: Units) -> Units:
+    """Units with a true zero, so that weight decay is the same for °C and °F."""
+
+    def absolute(unit: Unit | None) -> Unit | None:
+        if unit is not None and unit.kind == "offset":
+            return as_unit("kelvin")
+        if unit is not None and not unit.multiplicative:
+            raise _errors.not_multiplicative("scaled", unit)
+        return unit
+
+    return exposed(mapped(absolute, label))
 
 
-def _size(scale: Any, unit: Unit, what: str) -> Any:
-    if not unit_in(scale).multiplicative:
-        raise _errors.not_multiplicative("scaled", unit_in(scale))
-    if not isinstance(numbers := bare(scale), jax.core.Tracer):
-        host = np.asarray(numbers)
-        if not np.all(np.isfinite(host) & (host > 0)):
+def _size(scale: Any, unit: Units, what: str) -> Any:
+    """A typical size in these units. It is 1 for a zero that has none."""
+    for entry in units_of(unit_in(scale)):
+        if not entry.multiplicative:
+            raise _errors.not_multiplicative("scaled", entry)
+    numbers, given, needed = bare(scale), unit_in(scale), entries_of(unit).array(bool)
+    if not isinstance(numbers, jax.core.Tracer):
+        host = np.asarray(numbers) * entries_of(given).array(bool)
+        if not np.all((np.isfinite(host) & (host > 0)) | ~needed):
             raise ValueError(
                 f"A typical size is positive and finite, but {what} is {scale}."
             )
-    return converted(numbers, unit_in(scale), unit, what)
+    if needed.all():
+        return converted(numbers, given, unit, what)
+    unit = mapped(lambda ours, theirs: ours or theirs, unit, given)
+    return jnp.where(needed, converted(numbers, given, unit, what), 1)
 
 
 def _times(x: Any, factor: Any) -> Any:

@@ -145,17 +145,27 @@ def remember(x: Any, fact: Fact) -> Any:
     return x
 
 
-def record(table: dict[int, tuple[Any, Any]], x: Any, entry: Any) -> None:
+class _Entry(weakref.ref):
+    """A weak reference to an array or a Value, with what a table holds for it."""
+
+    __slots__ = ("content", "key", "table")
+
+    def remove(self) -> None:
+        self.table.pop(self.key, None)
+
+
+def record(table: dict[int, Any], x: Any, content: Any) -> None:
     """Put something in a table under the `id` of `x`, for as long as `x` lives."""
-    key = id(x)
-    table[key] = (weakref.ref(x, lambda _: table.pop(key, None)), entry)
+    entry = _Entry(x, _Entry.remove)
+    entry.content, entry.key, entry.table = content, id(x), table
+    table[entry.key] = entry
 
 
-def lookup(table: dict[int, tuple[Any, Any]], x: Any) -> Any:
+def lookup(table: dict[int, Any], x: Any) -> Any:
     """What `record` put in a table for `x`, or `None`."""
     entry = table.get(id(x))
     # Ctrl-C can cut a removal short, and another object may then get the same `id`.
-    return entry[1] if entry and entry[0]() is x else None
+    return entry.content if entry is not None and entry() is x else None
 
 
 def forget(x: Any) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._jax import _compat, primitives
@@ -83,8 +84,11 @@ def known_constant(x: Any) -> np.ndarray | None:
     recipe = recipe_of(x)
     array = None if recipe is None else recipe.evaluate()
     if array is None:
-        # Only the literal is known, which does not tell 0.0 from -0.0.
-        if not known(x) or (array := known_literal(x)) is None:
+        # A literal may be known instead, but does not tell 0.0 from -0.0.
+        array = known_literal(x)
+        if array is None or (
+            array == 0 and jnp.issubdtype(typeof(x).dtype, jnp.inexact)
+        ):
             return None
         array = np.asarray(array).astype(typeof(x).dtype)
     return np.broadcast_to(array, typeof(x).shape)
@@ -93,9 +97,9 @@ def known_constant(x: Any) -> np.ndarray | None:
 def recipe_of(x: Any) -> Recipe | None:
     """How to compute a plain array or a lazy broadcast, if it is a constant."""
     if (entry := _entry(x)) is not None:
-        return entry if type(entry) is Recipe else _given(x, bool(entry))
+        return entry if type(entry) is Recipe else given_recipe(x, bool(entry))
     if issubclass(type(x), HOST):
-        return _given(x, _is_portable(x))
+        return given_recipe(x, _is_portable(x))
     return None
 
 
@@ -121,7 +125,8 @@ def _is_portable(x: Any) -> bool:
     return entry.is_portable if type(entry) is Recipe else bool(entry)
 
 
-def _given(x: Any, portable: bool) -> Recipe:
+def given_recipe(x: Any, portable: bool) -> Recipe:
+    """The recipe of an array whose entries are at hand."""
     if isinstance(x, np.ndarray) and x.flags.writeable and _compat.is_staging():
         x = x.copy()  # Its owner may change it before a rule asks.
     return Recipe(lambda: _on_host(x), (), portable)
@@ -170,6 +175,20 @@ def note_results(
             recipes = recipes or list(map(recipe_of, operands))
             compute = functools.partial(_compute, primitive, params, index)
             record(state.constants, x, Recipe(compute, recipes, is_portable))  # pyright: ignore[reportArgumentType]
+
+
+def derived_recipe(
+    primitive: _compat.Primitive,
+    params: dict[str, Any],
+    index: int,
+    operands: Sequence[Any],
+) -> Recipe | None:
+    """The recipe of one result of a primitive, if all its operands have recipes."""
+    if None in operands:
+        return None
+    return Recipe(
+        functools.partial(_compute, primitive, params, index), operands, False
+    )
 
 
 def _is_foldable(primitive: _compat.Primitive, params: dict[str, Any]) -> bool:

@@ -9,14 +9,16 @@ picks the candidates, and each is then checked in one of two ways:
 - It equals a trace of the function, or what is left of one after pruning.
 """
 
+import functools
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 
-from .._jax import _compat
+from .._jax import _compat, primitives
 from .._jax.programs import same_program
 from .._state import WATCHING, setting
 
@@ -33,6 +35,7 @@ class Match(NamedTuple):
     kept: tuple[bool, ...] = ()
 
 
+_CHOICES = 256
 _matches: weakref.WeakKeyDictionary[Any, dict[Any, Match | None]] = (
     weakref.WeakKeyDictionary()
 )
@@ -55,14 +58,13 @@ def _match(jaxpr: _compat.ClosedJaxpr, jitted: Callable[..., Any]) -> Match | No
         return Match()
     trimmed = _compat.keeping_results(jaxpr, [True] * len(jaxpr.out_avals))
     for whole in _traces(jaxpr, jitted, is_own):
-        kept = [True] * len(whole.out_avals)
-        if len(whole.out_avals) != len(jaxpr.out_avals):
-            paths = whole.jaxpr.debug_info.result_paths or ()
-            kept = [path in (info.result_paths or ()) for path in paths]
-        if sum(kept) == len(jaxpr.out_avals) and same_program(
-            _compat.keeping_results(whole, kept), trimmed
-        ):
-            return Match() if all(kept) else Match(whole, tuple(kept))
+        # A batched jaxpr does not name its results, so we try each choice of them.
+        positions = range(len(whole.out_avals))
+        choices = itertools.combinations(positions, len(jaxpr.out_avals))
+        for chosen in itertools.islice(choices, _CHOICES):
+            kept = [position in chosen for position in positions]
+            if same_program(_compat.keeping_results(whole, kept), trimmed):
+                return Match() if all(kept) else Match(whole, tuple(kept))
     return None
 
 
@@ -96,18 +98,25 @@ def _traces(
     jaxpr: _compat.ClosedJaxpr, jitted: Callable[..., Any], is_own: bool
 ) -> Iterator[_compat.ClosedJaxpr]:
     """Traces of the function that a jaxpr may equal, or may be a part of."""
-    info = jaxpr.jaxpr.debug_info
+    info, body = jaxpr.jaxpr.debug_info, _compat.python_function(jitted)
 
-    def call(*arrays: Any) -> list[Any]:
+    def call(*arrays: Any, function: Any = body) -> Any:
         bound = inspect.signature(jitted).bind_partial()
         bound.arguments.update(zip(info.arg_names, arrays))
-        function = _compat.python_function(jitted)
         return jax.tree.leaves(function(*bound.args, **bound.kwargs))
+
+    def batched(depth: int) -> _compat.ClosedJaxpr:
+        fn = functools.partial(call, function=jitted)
+        for _ in range(depth):
+            fn = jax.vmap(fn)
+        eqns = _compat.stage(fn, jaxpr.in_avals)[0].eqns
+        return {e.primitive: e for e in eqns}[primitives.JIT].params["jaxpr"]
 
     originals = _compat.original_traces(info) if is_own else ()
     makers = [trace for names, trace in originals if names == info.arg_names]
     if _is_a_call(jitted, info.arg_names):
         makers.append(lambda: _compat.closed(*_compat.stage(call, jaxpr.in_avals)))
+        makers += [functools.partial(batched, depth) for depth in (1, 2) if is_own]
     for whole in map(_attempt, makers):
         if whole is not None and whole.in_avals == jaxpr.in_avals:
             yield whole

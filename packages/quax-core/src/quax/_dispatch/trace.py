@@ -16,6 +16,7 @@ from .._constants.lazy import (
     stays_lazy,
 )
 from .._constants.recipes import are_constants, note_results
+from .._constants.zeros import FOLLOWED, follow_zeros
 from .._errors import annotate, operation
 from .._jax import _compat, primitives
 from .._jax._compat import Primitive, trace_state
@@ -98,12 +99,18 @@ class QuaxTrace(BaseTrace):
             LIFTING.set_local(lifting)
 
         constant = not custom and are_constants(items)
-        if constant or fact is not None:
+        # Zeros start from a plain operand or inside a jit, or are already under way.
+        follows = primitive is primitives.JIT or (
+            (state.zeros or custom < len(items)) and primitive in FOLLOWED
+        )
+        if constant or follows or fact is not None:
             outs = list(map(self.peek, out if primitive.multiple_results else [out]))
             if fact is not None:
                 remember_results(outs, fact, items)
             if constant:
                 note_results(primitive, items, params, outs)
+            elif follows and not isinstance(fact, frozenset):
+                follow_zeros(primitive, items, args, params, outs)
         return out
 
     def _on_values(

@@ -1,5 +1,6 @@
 """`cond` and `switch`, and Equinox's primitives that choose between two values."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,12 +8,14 @@ import equinox.internal as eqxi
 
 from .._constants.facts import UNDEFINED, either
 from .._constants.lazy import allocated
-from .._constants.recipes import as_arguments
+from .._constants.recipes import as_arguments, recipe_of
+from .._constants.zeros import of_results, zeros_of
 from .._dispatch.operation import Operation, handles, predicate
 from .._dispatch.trace import hiding_laziness
 from .._jax import _compat
+from .._subprograms.cache import LRUCache
 from .._subprograms.joining import common_spec, conform, join
-from .._subprograms.retrace import Program, retrace
+from .._subprograms.retrace import VARIANTS, Program, retrace
 from .._subprograms.specs import OperandSpec, avals_of, build, specs_of, split
 from .._values.leaves import leaves_of
 from .._values.value import is_value, typeof
@@ -23,18 +26,12 @@ from .failure import keeping_types
 def cond(op: Operation) -> list[Any]:
     index, *operands = op.items
     branches, inputs = op.params["branches"], specs_of(operands)
-    constants, avals = as_arguments(operands), branches[0].out_avals
-    first = retrace(op.scope, branches[0], inputs, constants)
-    if (found := keeping_types(op, first)) is not None:
-        outputs, programs = found
-    else:
-        others = (retrace(op.scope, other, inputs, constants) for other in branches[1:])
-        programs = [first, *others]
-        outputs = [
-            _common([program.outputs[i] for program in programs], aval)
-            for i, aval in enumerate(avals)
-        ]
-        programs = [conform(program, outputs) for program in programs]
+    constants = as_arguments(operands)
+    traced = (retrace(op.scope, b, inputs, operands, constants) for b in branches)
+    first = next(traced)
+    if (found := keeping_types(op, first)) is None:
+        found = _join_branches([first, *traced], branches, operands)
+    outputs, programs = found
     consts = [const for program in programs for const in program.consts]
     leaves = op.bind(
         predicate(index, op.avals[0]),
@@ -43,6 +40,35 @@ def cond(op: Operation) -> list[Any]:
         branches=tuple(_taking_all_consts(programs, i) for i in range(len(programs))),
     )
     return build(outputs, leaves)
+
+
+def _join_branches(
+    programs: list[Program], branches: Sequence[Any], operands: Sequence[Any]
+) -> tuple[list[OperandSpec], list[Program]]:
+    """The specs that the results share, and the branches converted to them."""
+
+    def attempt(programs: list[Program]) -> tuple[list[OperandSpec], list[Program]]:
+        outputs = [
+            _common([program.outputs[i] for program in programs], aval)
+            for i, aval in enumerate(branches[0].out_avals)
+        ]
+        return outputs, [conform(program, outputs) for program in programs]
+
+    try:
+        return attempt(programs)
+    except TypeError:
+        # A type may refuse to join `[x, 0]` with `[x, v]` until it knows of the zero.
+        programs = [_with_zeros(*pair, operands) for pair in zip(programs, branches)]
+        if not any(spec.zeros for program in programs for spec in program.outputs):
+            raise
+    return attempt(programs)
+
+
+def _with_zeros(program: Program, branch: Any, operands: Sequence[Any]) -> Program:
+    known = list(map(zeros_of, operands)), list(map(recipe_of, operands))
+    zeros = of_results(branch, *known)
+    outputs = tuple(map(OperandSpec.with_zeros, program.outputs, zeros))
+    return dataclasses.replace(program, outputs=outputs, variants=LRUCache(VARIANTS))
 
 
 def _common(specs: Sequence[OperandSpec], aval: Any) -> OperandSpec:

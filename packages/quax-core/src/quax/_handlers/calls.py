@@ -8,7 +8,7 @@ from typing import Any
 from .._constants.facts import FILLS, UNDECIDED, is_undecided, known
 from .._constants.inference import remember_results
 from .._constants.lazy import is_custom
-from .._constants.recipes import as_arguments, recipe_of
+from .._constants.recipes import as_arguments
 from .._dispatch.deferral import is_spliced
 from .._dispatch.functions import Match, match
 from .._dispatch.operation import Operation, handles
@@ -108,8 +108,10 @@ def _call_jit(op: Operation) -> list[Any]:
     is_small = _compat.is_from_jax(params["jaxpr"]) and _compat.leaves_placement_alone(
         params
     )
-    constants = list(map(recipe_of, op.items)) if is_small else as_arguments(op.items)
-    program = retrace(op.scope, params["jaxpr"], specs_of(op.items), constants)
+    constants = None if is_small else as_arguments(op.items)
+    program = retrace(
+        op.scope, params["jaxpr"], specs_of(op.items), op.items, constants
+    )
     if program.reads_constants and is_small and not _compat.is_staging():
         return interpret(op.scope, params["jaxpr"], op.items)
     program = _keep_shardable(
@@ -186,7 +188,11 @@ def _donations(
 @handles("remat2", always=True)
 def checkpoint(op: Operation) -> list[Any]:
     program = retrace(
-        op.scope, op.params["jaxpr"], specs_of(op.items), as_arguments(op.items)
+        op.scope,
+        op.params["jaxpr"],
+        specs_of(op.items),
+        op.items,
+        as_arguments(op.items),
     )
     prevent_cse = op.params["prevent_cse"]
     if isinstance(prevent_cse, tuple):

@@ -18,6 +18,7 @@ from .._constants.facts import (
     is_fill,
     is_undecided,
 )
+from .._constants.zeros import zeros_of
 from .._errors import is_annotated
 from .._state import changed, state
 from .._subprograms.joining import can_fit, common_spec, convert, fitted
@@ -71,7 +72,9 @@ class _Carry:
             if len(self.history) > PASSES:
                 raise self.error(f"was still changing after {PASSES} passes")
         self.spec = after
-        return not after.matches(before) or after.fact != before.fact
+        return (
+            not after.matches(before) or after.fact != before.fact or bool(before.zeros)
+        )
 
     def has_grown(self) -> bool:
         """Whether `join` has changed its structure, and its type has another way."""
@@ -125,11 +128,17 @@ def find_carries(
         # Growing without end shows as too many passes, or as a type's own size limit.
         grown = any(carry.has_grown() for carry in carries)
         grown = grown and isinstance(error, TypeError | ValueError)
-        if not grown and not _may_lack_a_type(error, fresh(capped=False)):
+        untyped = not grown and _may_lack_a_type(error, fresh(capped=False))
+        carries = fresh(capped=grown)
+        if not grown and isinstance(error, TypeError):
+            # In the first pass, the zero of `[x, 0]` can take any unit.
+            for carry, x in zip(carries, initial):
+                if _is_floating(carry.aval):
+                    carry.spec = carry.spec.with_zeros(zeros_of(x))
+        if not (grown or untyped or any(carry.spec.zeros for carry in carries)):
             raise
-    # Either way, what the second attempt returns has passed the same checks.
-    carries = fresh(capped=grown)
-    if not grown:
+    # In each case, what the second attempt returns has passed the same checks.
+    if untyped:
         _propose(carries, initial, trace_body, allowed)
     return _iterate(carries, initial, trace_body, allowed)
 

@@ -56,7 +56,8 @@ def keeping_types(
 def _holding_nans(spec: OperandSpec, aval: Any) -> OperandSpec:
     """A result's spec, if its leaves can show a failure; else a plain array's."""
     shows = is_custom_spec(spec) and (
-        any(map(is_inexact, spec.avals)) or ask_about(spec, wraps_one_array)
+        any(is_inexact(a) and a.size for a in spec.avals)
+        or ask_about(spec, wraps_one_array)
     )
     return spec.knowing(None) if shows else OperandSpec.plain(aval)
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._constants.recipes import recipe_of
 from .._dispatch.operation import Operation, dense, handles, predicate
 from .._jax import _compat
 from .._subprograms.axes import axes_of, is_batched, reshaped_spec, stacked_spec
@@ -38,13 +37,12 @@ def while_loop(op: Operation) -> list[Any]:
             op.scope,
             step,
             [*specs_of(step_consts), *specs],
-            list(map(recipe_of, step_consts)),
+            step_consts,
         ),
         allowed,
     )
     body = conform(body, specs)
-    constants = list(map(recipe_of, test_consts))
-    cond = retrace(op.scope, test, [*specs_of(test_consts), *specs], constants)
+    cond = retrace(op.scope, test, [*specs_of(test_consts), *specs], test_consts)
     if cond.outputs[0].tree is not None:
         cond = cond.then("predicate", lambda outs: [predicate(outs[0], verdict)])
     test_leaves = [*cond.consts, *leaves_of(test_consts)]
@@ -118,7 +116,7 @@ def scan(op: Operation) -> list[Any]:
             op.scope,
             step,
             [*specs_of(consts), *specs, *slices],
-            list(map(recipe_of, consts)),
+            consts,
         ),
     )
     ys, stacks = [], []

@@ -72,6 +72,9 @@ ENLARGING = named(
 )  # fmt: skip
 """A backward pass uses these to build a gradient out of smaller arrays."""
 
+ADDING = named("add", "add_any", "sub")
+"""Sums of two arrays, entry by entry."""
+
 COMPARISONS = named("eq", "ne")
 """Tests of equality."""
 

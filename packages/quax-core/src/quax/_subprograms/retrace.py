@@ -7,7 +7,8 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
-from .._constants.recipes import Recipe, note_recipe
+from .._constants.recipes import Recipe, note_recipe, recipe_of
+from .._constants.zeros import Mask, Zeros, note_zeros, zeros_of
 from .._dispatch.operation import Scope
 from .._dispatch.run import run
 from .._jax import _compat
@@ -101,35 +102,54 @@ def retrace(
     scope: Scope,
     jaxpr: Any,
     inputs: Sequence[OperandSpec],
-    constants: Sequence[Recipe | None] = (),
+    operands: Sequence[Any] = (),
+    constants: Sequence[Recipe | None] | None = None,
 ) -> Program:
     """Trace a jaxpr with its primitives dispatching on inputs of these specs.
 
-    `constants` has a recipe for any of the first inputs that are constants. Their
-    entries join the key of the cache only if a rule in the jaxpr asks for them.
+    Rules in the jaxpr can learn the entries and the zeros of `operands`, which are its
+    first inputs. Those join the key of the cache only once a rule has asked for them.
+    `constants` has the operands' recipes, if not all of them may be used.
     """
     closed = _compat.as_closed(jaxpr)
     inputs = tuple(
-        OperandSpec.plain(aval, spec.fact) if spec.tree is None else spec
+        OperandSpec(None, (aval,), (), spec.fact, spec.zeros)
+        if spec.tree is None
+        else spec
         for spec, aval in zip(inputs, closed.in_avals, strict=True)
     )
+    constants = list(map(recipe_of, operands)) if constants is None else constants
     given = {i: recipe for i, recipe in enumerate(constants) if recipe is not None}
     if (cache := _programs.get(jaxpr)) is None:
         cache = _programs[jaxpr] = LRUCache(VARIANTS)
-    types = (inputs, scope.lifting, scope.outer_held, tuple(given))
-    asked: set[int] = cache.get(types, set) if given else set()
+    types = (inputs, scope.lifting, scope.outer_held, tuple(given), len(operands))
+    asked, asked_zeros = cache.get(types, lambda: (set(), set()))
+    zeros: dict[int, Zeros] = {}
+
+    def zeros_at(position: int) -> Zeros:
+        if position not in zeros:
+            zeros[position] = zeros_of(operands[position])
+        return zeros[position]
 
     def key() -> Hashable:
-        return types, tuple((i, given[i].digest()) for i in sorted(asked))
+        entries = [(i, given[i].digest()) for i in sorted(asked)]
+        masks = [(i, d, Mask.of(zeros_at(i), d)) for i, d in sorted(asked_zeros)]
+        return types, tuple(entries), tuple(masks)
 
     def read(position: int) -> Any:
         asked.add(position)
         return given[position].evaluate()
 
+    def read_zeros(position: int, data: bool) -> Any:
+        asked_zeros.add((position, data))
+        return zeros_at(position).evaluate(data)
+
     def call(*items: Any) -> list[Any]:
         for i, recipe in given.items():
             reading = Recipe(functools.partial(read, i), (), recipe.is_portable)
             note_recipe(items[i], reading)
+        for i in range(len(operands)):
+            note_zeros(items[i], Zeros(functools.partial(read_zeros, i)))
         return interpret(scope, closed, items)
 
     def make() -> Program:

@@ -8,8 +8,9 @@ from typing import Any, Self, TypeVar
 import equinox as eqx
 import jax
 
-from .._constants.facts import Fact, known, portable, remember
+from .._constants.facts import Fact, is_fill, known, portable, remember
 from .._constants.lazy import LazyBroadcast
+from .._constants.zeros import Mask, Zeros, note_zeros
 from .._jax import _compat
 from .._values.leaves import leaves_of, struct
 from .._values.value import is_static, is_value, typeof
@@ -26,12 +27,15 @@ class OperandSpec:
         avals: The type of each traceable leaf.
         statics: The position and value of each leaf that JAX cannot trace.
         fact: What is known of the entries.
+        zeros: Which entries are zero. Only a loop or a branch that has been refused
+            sets this, for a second attempt.
     """
 
     tree: Any
     avals: tuple[Any, ...]
     statics: tuple[tuple[int, Any], ...] = ()
     fact: Fact = None
+    zeros: Mask | None = None
 
     @classmethod
     def of(cls, x: Any) -> Self:
@@ -57,8 +61,13 @@ class OperandSpec:
         return self.tree and self.tree.node_data()[0]
 
     def knowing(self, fact: Fact) -> Self:
-        """The same structure with another fact."""
-        return dataclasses.replace(self, fact=fact)
+        """The same structure with another fact, and nothing else known."""
+        return dataclasses.replace(self, fact=fact, zeros=None)
+
+    def with_zeros(self, zeros: Zeros) -> Self:
+        """The same spec with these zeros, unless it is a fill in any case."""
+        mask = None if is_fill(self.fact) else Mask.of(zeros)
+        return dataclasses.replace(self, zeros=mask)
 
     def matches(self, other: "OperandSpec") -> bool:
         """Whether the leaves of the one can stand in for those of the other."""
@@ -72,12 +81,13 @@ class OperandSpec:
 
     def build(self, leaves: Sequence[Any]) -> Any:
         """The array or Value of this spec that has these traceable leaves."""
-        if self.tree is None:
-            return remember(leaves[0], self.fact)
         leaves = list(leaves)
         for position, leaf in self.statics:
             leaves.insert(position, leaf)
-        return remember(jax.tree.unflatten(self.tree, leaves), self.fact)
+        x = leaves[0] if self.tree is None else jax.tree.unflatten(self.tree, leaves)
+        if self.zeros is not None:
+            note_zeros(x, self.zeros.zeros)
+        return remember(x, self.fact)
 
     def stand_in(self) -> Any:
         """A value of this spec whose data means nothing."""

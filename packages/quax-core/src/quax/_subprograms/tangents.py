@@ -13,7 +13,6 @@ from .._constants.facts import (
     NOT_FINITE,
     ZERO,
     forget,
-    is_constant,
     is_fill,
     is_undecided,
     known,
@@ -165,7 +164,11 @@ class Boundary:
             defer: Whether an output may stay deferred.
             faithful: Whether the rules give the function's true derivative.
         """
-        self.faithful = faithful
+        # A rule is linear, so from the tangents of fills it can only make a fill.
+        self.keeps_fills = faithful or all(
+            isinstance(known(x), frozenset) or not is_inexact(aval)
+            for x, aval in zip(items, avals)
+        )
         self.scope = scope
         self.inputs = specs_of(items)
         if defer:  # Whether a result is sparse may hang on any literal.
@@ -193,12 +196,8 @@ class Boundary:
             x if is_custom(x) and self._keeps(x) else dense(x, aval)
             for x, aval in zip(outs, avals)
         ]
-        constant = all(
-            is_constant(spec.fact) or not is_inexact(aval)
-            for spec, aval in zip(self.inputs, self.avals)
-        )
         self.outputs = specs_of(outs)
-        if not (constant or self.faithful):
+        if not self.keeps_fills:
             self.outputs = tuple(map(_perturbed, self.outputs, map(typeof, outs)))
         self.out_avals = tuple(
             typeof(x) if not is_custom(x) else aval for x, aval in zip(outs, avals)

@@ -2,10 +2,7 @@
 
 from typing import Any
 
-import quax
-
 from .. import _errors
-from .._quantity import result
 from .._unit import Unit
 from .table import Operation, rule
 
@@ -17,20 +14,20 @@ def _sum(op: Operation) -> Any:
     a, b = op.unit(left), op.unit(right)
     if a.multiplicative and b.multiplicative:
         unit = op.common([left, right])
-        return result(op.bind({left: unit, right: unit}), unit)
+        return op.run({left: unit, right: unit}, unit)
 
-    fills = [quax.known_fill(op.operands[i]) is not None for i in (left, right)]
+    fills = [op.fill(i) is not None for i in (left, right)]
     if a.dimension != b.dimension and not any(fills):
         raise _errors.incompatible(a, b, op.name)
     subtracts = op.name.endswith("sub")
     if a.kind == "offset" and (fills[1] or _is_difference(b)):
-        return result(op.bind({left: a, right: a.difference}), a)
+        return op.run({left: a, right: a.difference}, a)
     if b.kind == "offset" and not (subtracts or scatters):
         if fills[0] or _is_difference(a):
-            return result(op.bind({left: b.difference, right: b}), b)
+            return op.run({left: b.difference, right: b}, b)
     elif op.name == "sub" and not any(fills) and all(map(_is_temperature, (a, b))):
         # As in pint: the result is a difference on the first operand's scale.
-        return result(op.bind({left: a, right: a}), a.difference)
+        return op.run({left: a, right: a}, a.difference)
     raise _errors.not_multiplicative(op.name, a, b)
 
 

@@ -4,6 +4,7 @@ Each rule converts the operands, runs the program that it was given, which may b
 batched one, and labels the results.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,13 +13,12 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import lax
-from jax.typing import ArrayLike
 
 import quax
 
 from .. import _errors
 from .._conversion import converted
-from .._quantity import Quantity, bare, labelled, magnitude_in, result, unit_in
+from .._quantity import bare, labelled, magnitude_in, result, unit_in
 from .._registry import as_unit
 from .._unit import ONE, Unit
 from .products import product_result
@@ -62,19 +62,21 @@ class _Call:
 _Rule = Callable[[_Call], Any]
 
 
+FUNCTION_RULES: dict[Any, Callable[..., Any]] = {}
+"""For each function, a rule as `quax.register_function` takes it."""
+
+
 def _rule(*functions: Any) -> Callable[[_Rule], _Rule]:
     def add(fn: _Rule) -> _Rule:
         for function in functions:
-            _register(function, fn)
+            FUNCTION_RULES[function] = functools.partial(_run, fn, function.__name__)
         return fn
 
     return add
 
 
-def _register(function: Any, fn: _Rule) -> None:
-    @quax.register_function(function)
-    def _(*operands: Quantity | ArrayLike, call: Any) -> Any:
-        return fn(_Call(function.__name__, operands, call))
+def _run(fn: _Rule, name: str, *operands: Any, call: Any) -> Any:
+    return fn(_Call(name, operands, call))
 
 
 def _keeps_unit(function: Any, *names: str, linear: bool = True) -> None:
@@ -236,6 +238,7 @@ _AVERAGES = (
     jnp.average, jnp.mean, jnp.median, jnp.nanmean, jnp.nanmedian, jnp.nanpercentile,
     jnp.nanquantile, jnp.percentile, jnp.quantile,
 )  # fmt: skip
+STATISTICS = (*_AVERAGES, jnp.nanstd, jnp.nanvar, jnp.std, jnp.var)
 _statistic(_AVERAGES, lambda unit: unit)
 _statistic([jnp.nanstd, jnp.std], lambda unit: unit.difference)
 _statistic([jnp.nanvar, jnp.var], lambda unit: unit.difference**2)

@@ -1,12 +1,10 @@
 """Factorisations and solves."""
 
-import functools
-from fractions import Fraction
 from typing import Any
 
 from .. import _errors
 from .._quantity import labelled, result
-from .._unit import Atom, Unit, unit_from
+from .._unit import Unit, opaque
 from .products import product_result
 from .table import Operation, rule
 
@@ -28,18 +26,15 @@ _factorisation("qr", 1)
 _factorisation("schur", 0)
 _factorisation("svd", 0)
 
-# `lu` packs a dimensionless L and a dimensional U into one array. Its label is a
-# unit of its own kind, which only `triangular_solve` can do arithmetic with.
-_UNPACKED: dict[Unit, Unit] = {}
 
-
-@functools.cache
 def _packed(unit: Unit) -> Unit:
-    name = f"LU({unit})"
-    atom = Atom(name, name, 1.0, ((name, Fraction(1)),), "packed")
-    packed = unit_from([(atom, Fraction(1))])
-    _UNPACKED[packed] = unit
-    return packed
+    """The label of `lu`'s one array, which holds a plain L and a U in `unit`."""
+    return opaque(f"LU({unit})", unit)
+
+
+def unit_of_upper(label: Unit) -> Unit | None:
+    """The reverse of `_packed`; `None` for any other label."""
+    return label.payload if isinstance(label.payload, Unit) else None
 
 
 @rule("lu")
@@ -52,7 +47,7 @@ def _lu(op: Operation) -> Any:
 @rule("triangular_solve")
 def _triangular_solve(op: Operation) -> Any:
     b = op.linear_unit(1)
-    if (upper := _UNPACKED.get(op.unit(0))) is not None:
+    if (upper := unit_of_upper(op.unit(0))) is not None:
         out = op.bind({0: op.unit(0), 1: b})
         if op.params["unit_diagonal"]:
             return result(out, b)

@@ -31,7 +31,7 @@ def _product(op: Operation) -> Any:
     if op.name in ("mul", "div"):
         _refuse_degree_factor(a, op.operands[1])
         _refuse_degree_factor(b, op.operands[0])
-    return product_result(op.bind({0: a, 1: b}), a, b**-1 if op.name == "div" else b)
+    return op.run({0: a, 1: b}, *product(a, b**-1 if op.name == "div" else b))
 
 
 def _refuse_degree_factor(unit: Unit, factor: Any) -> None:
@@ -55,14 +55,14 @@ def _refuse_degree_factor(unit: Unit, factor: Any) -> None:
 @rule("scatter-mul")
 def _scale_entries(op: Operation) -> Any:
     unit = op.linear_unit(0)
-    return result(op.bind({0: unit}), unit)
+    return op.run({0: unit}, unit)
 
 
 def _power_rule(name: str, power: Callable[[Operation], int | Fraction]) -> None:
     @rule(name)
     def _(op: Operation) -> Any:
         unit = op.linear_unit(0)
-        return result(op.bind({0: unit}), unit ** power(op))
+        return op.run({0: unit}, unit ** power(op))
 
 
 def _reduced_count(op: Operation) -> int:
@@ -83,16 +83,21 @@ def _pow(op: Operation) -> Any:
     unit = op.linear_unit(0)
     exponent = _exponent(op)
     if exponent is not None:
-        return result(op.bind({0: unit}), unit**exponent)
+        return op.run({0: unit}, unit**exponent)
     if unit.dimension:
-        raise _errors.mismatch(
-            unit,
-            ONE,
-            f"the unit of a power of {unit} must be known when tracing, so the "
-            "exponent must be one finite Python number, written in the function that "
-            "uses it or static under `jit`. Or make the base dimensionless first.",
-        )
+        raise unknown_exponent(unit)
     return op.bind({})
+
+
+def unknown_exponent(unit: Unit) -> Exception:
+    """The error for a power whose unit cannot be known."""
+    return _errors.mismatch(
+        unit,
+        ONE,
+        f"the unit of a power of {unit} must be known when tracing, so the exponent "
+        "must be a finite Python number or a NumPy array, written in the function that "
+        "uses it or static under `jit`. Or make the base dimensionless first.",
+    )
 
 
 def _exponent(op: Operation) -> Fraction | None:
@@ -105,9 +110,13 @@ def _exponent(op: Operation) -> Fraction | None:
         if len(values := np.unique(np.asarray(operand))) != 1:
             return None
         value = values[0].item()
+    return as_exponent(value, jnp.result_type(operand))
+
+
+def as_exponent(value: Any, dtype: Any) -> Fraction | None:
+    """The fraction that a number of this dtype is meant to be, if it is real."""
     if complex(value).imag or not math.isfinite(value := complex(value).real):
         return None
-    dtype = jnp.result_type(operand)
     if not jnp.issubdtype(dtype, jnp.inexact):
         return Fraction(value)
     info = jnp.finfo(dtype)
@@ -118,7 +127,7 @@ def _exponent(op: Operation) -> Fraction | None:
 
 @rule("fma", "fmuladd")
 def _multiply_add(op: Operation) -> Any:
-    return quax.quaxify(lambda a, b, c: a * b + c)(*op.operands)
+    return quax.apply(lambda a, b, c: a * b + c, *op.operands)
 
 
 @rule("polynomial")
@@ -129,4 +138,4 @@ def _polynomial(op: Operation) -> Any:
             total = total * x + coefficient
         return total
 
-    return quax.quaxify(horner)(*op.operands)
+    return quax.apply(horner, *op.operands)

@@ -7,14 +7,15 @@ import jax.numpy as jnp
 
 import quax
 
-from .._quantity import result, unit_in
+from .._mixed import units_of
+from .._quantity import unit_in
 from .._unit import ONE, Unit
 from .table import Operation, rule
 
 
 def _meet(op: Operation, indices: Sequence[int], *, linear: bool = False) -> Any:
     unit = op.common(indices, linear=linear)
-    return result(op.bind(dict.fromkeys(indices, unit)), unit)
+    return op.run(dict.fromkeys(indices, unit), unit)
 
 
 @rule("clamp", "concatenate", "max", "min", "nextafter", "pad", "stack")
@@ -46,12 +47,12 @@ def _applies_function(jaxpr: Any) -> bool:
 
 @rule("eq", "eq_to", "ge", "gt", "le", "le_to", "lt", "lt_to", "ne")
 def _compare(op: Operation) -> Any:
-    return op.bind(dict.fromkeys([0, 1], op.common([0, 1])))
+    return op.run(dict.fromkeys([0, 1], op.common([0, 1])))
 
 
 @rule("atan2", "atan2pi")
 def _angle_of_ratio(op: Operation) -> Any:
-    return op.bind(dict.fromkeys([0, 1], op.common([0, 1], linear=True)))
+    return op.run(dict.fromkeys([0, 1], op.common([0, 1], linear=True)))
 
 
 @rule("select_n")
@@ -59,7 +60,7 @@ def _select(op: Operation) -> Any:
     if (guard := _guard(op)) is None:
         return _meet(op, range(1, len(op.operands)))
     literal, unit = guard
-    return result(op.bind({literal: ONE, 3 - literal: unit}), unit)
+    return op.run({literal: ONE, 3 - literal: unit}, unit)
 
 
 def _guard(op: Operation) -> tuple[int, Unit] | None:
@@ -75,9 +76,9 @@ def _guard(op: Operation) -> tuple[int, Unit] | None:
     literal, unit = quax.known_literal(op.operands[index]), op.unit(3 - index)
     if literal is None or op.unit(index) is not ONE or not unit.dimension:
         return None
-    if not unit.multiplicative or quax.known_fill(op.operands[3 - index]) is not None:
+    if not unit.multiplicative or op.fill(3 - index) is not None:
         return None
     if literal != 1 and abs(literal) != jnp.finfo(op.operands[3 - index].dtype).tiny:
         return None
-    tested = [unit_in(x).dimension for x in equality.operands]
+    tested = [u.dimension for x in equality.operands for u in units_of(unit_in(x))]
     return (index, unit) if unit.dimension in tested else None

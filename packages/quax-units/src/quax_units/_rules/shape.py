@@ -35,7 +35,7 @@ LINEAR = (
 def _keep_unit(op: Operation) -> Any:
     # `ppermute` gives zeros to a device that nobody sends to.
     unit = op.linear_unit(0) if op.name == "ppermute" else op.common([0])
-    return op.label(op.bind({0: unit}), unit)
+    return op.run({0: unit}, unit)
 
 
 @rule("round")
@@ -51,7 +51,7 @@ def _round(op: Operation) -> Any:
 @rule(*LINEAR)
 def _keep_linear_unit(op: Operation) -> Any:
     unit = op.linear_unit(0)
-    return op.label(op.bind({0: unit}), unit)
+    return op.run({0: unit}, unit)
 
 
 @rule("gather")
@@ -60,30 +60,30 @@ def _gather(op: Operation) -> Any:
     if op.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and fill is not None:
         operands.append(fill)
     unit = meeting_unit(operands, "indexing with a `fill_value`")
-    return result(op.bind({0: unit}), unit)
+    return op.run({0: unit}, unit)
 
 
 @rule("convert_element_type")
 def _cast(op: Operation) -> Any:
     dtype = op.params["new_dtype"]
     if dtype == jnp.bool_:
-        return op.bind({0: op.linear_unit(0)})
+        return op.run({0: op.linear_unit(0)})
     unit = op.common([0])
     if unit is not ONE and not jnp.issubdtype(dtype, jnp.inexact):
-        if quax.known_fill(op.operands[0]) is not None:
-            return op.bind({})
+        if op.fill(0) is not None:
+            return op.run({})
         raise _errors.needs_number(unit, f"a value that is cast to {dtype}")
-    return result(op.bind({0: unit}), unit)
+    return op.run({0: unit}, unit)
 
 
 @rule("argmax", "argmin", "is_finite")
 def _drop_unit(op: Operation) -> Any:
-    return op.bind({0: op.unit(0)})
+    return op.run({0: op.unit(0)})
 
 
 @rule("sign")
 def _sign(op: Operation) -> Any:
-    return op.bind({0: op.linear_unit(0)})
+    return op.run({0: op.linear_unit(0)})
 
 
 @rule("sort")
@@ -101,7 +101,7 @@ def _top_k(op: Operation) -> Any:
 @rule("select_and_gather_add", "select_and_scatter_add")
 def _window_derivative(op: Operation) -> Any:
     unit = op.linear_unit(0)
-    return result(op.bind({0: unit, 1: op.unit(1)}), unit)
+    return op.run({0: unit, 1: op.unit(1)}, unit)
 
 
 @rule("reduce")

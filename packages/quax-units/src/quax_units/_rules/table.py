@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
 from typing import Any
 
 from jax.extend.core import Primitive
@@ -9,8 +10,8 @@ from jax.extend.core import Primitive
 import quax
 
 from .. import _errors
-from .._conversion import common_unit, converted
-from .._quantity import RULES, bare, magnitude_in, result, unit_in
+from .._conversion import common_unit, converted, rescaled
+from .._quantity import bare, magnitude_in, result, unit_in
 from .._unit import ONE, Unit
 
 
@@ -34,6 +35,10 @@ class Operation:
         """An operand's unit."""
         return unit_in(self.operands[index])
 
+    def fill(self, index: int) -> frozenset[float] | None:
+        """An operand's `quax.known_fill`."""
+        return quax.known_fill(self.operands[index])
+
     def linear_unit(self, index: int) -> Unit:
         """An operand's unit, which must be one that can be summed and multiplied."""
         unit = self.unit(index)
@@ -47,7 +52,7 @@ class Operation:
         if linear:
             for index in indices:
                 self.linear_unit(index)
-        return meeting_unit([self.operands[i] for i in indices], self.name)
+        return common_unit([(self.unit(i), self.fill(i)) for i in indices], self.name)
 
     def bind(self, units: dict[int, Unit]) -> Any:
         """Apply the primitive to operands in these units, and the rest as numbers."""
@@ -59,11 +64,17 @@ class Operation:
             lambda *xs: self.primitive.bind(*xs, **self.params), *magnitudes
         )
 
-    def label(self, out: Any, unit: Unit) -> Any:
-        """Give every result of the primitive one unit."""
+    def run(
+        self, units: dict[int, Unit], unit: Unit = ONE, factor: Fraction = Fraction(1)
+    ) -> Any:
+        """`bind`, then multiply by a factor and give every result one unit.
+
+        An elementwise rule must end with this, so that it can serve mixed arrays too.
+        """
+        out = self.bind(units)
         if self.primitive.multiple_results:
-            return [result(x, unit) for x in out]
-        return result(out, unit)
+            return [result(rescaled(x, factor), unit) for x in out]
+        return result(rescaled(out, factor), unit)
 
 
 def meeting_unit(operands: Iterable[Any], operation: str) -> Unit:
@@ -83,17 +94,19 @@ def number(x: Any, operation: str) -> Any:
 
 Rule = Callable[[Operation], Any]
 
+RULES: dict[Primitive, Rule] = {}
+
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
     """Make a function the rule for those of these primitives that JAX has."""
 
     def add(fn: Rule) -> Rule:
-        for primitive in filter(None, map(quax.primitive, names)):
-            RULES[primitive] = lambda *parts: fn(Operation(*parts))
+        RULES.update(dict.fromkeys(filter(None, map(quax.primitive, names)), fn))
         return fn
 
     return add
 
 
-# `exp`, `sin`, and anything that we have never heard of, takes numbers alone.
-RULES[None] = lambda *parts: Operation(*parts).bind({})
+def takes_numbers(op: Operation) -> Any:
+    """The rule for `exp`, `sin`, and anything that we have never heard of."""
+    return op.bind({})

@@ -1,0 +1,140 @@
+"""How known zeros pass from a primitive's operands to its results.
+
+A mask is a boolean NumPy array that is true where an entry is known to be zero. Each
+rule gives one that broadcasts to the result's shape, and `NONE` when in doubt.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._jax import _compat, primitives
+
+NONE: Any = np.False_
+
+
+class Known(NamedTuple):
+    """What is known of one operand. `constant()` gives its entries, or `None`."""
+
+    mask: np.ndarray
+    aval: Any
+    constant: Callable[[], np.ndarray | None]
+
+    @property
+    def full(self) -> np.ndarray:
+        """The mask at the operand's own shape."""
+        return np.broadcast_to(self.mask, self.aval.shape)
+
+
+Operands = Sequence[Known]
+Params = dict[str, Any]
+Rule = Callable[[_compat.Primitive, Operands, Params], Any]
+
+
+def _first(_: Any, xs: Operands, params: Params) -> Any:
+    # A power that is not positive turns a zero into one, or into infinity.
+    return xs[0].mask if params.get("y", 1) > 0 else NONE
+
+
+def _each(_: Any, xs: Operands, params: Params) -> Any:
+    return [x.mask for x in xs]
+
+
+def _all(_: Any, xs: Operands, params: Params) -> Any:
+    return functools.reduce(np.logical_and, [x.mask for x in xs])
+
+
+def _any(_: Any, xs: Operands, params: Params) -> Any:
+    return xs[0].mask | xs[1].mask
+
+
+def _moving(count: int | None) -> Rule:
+    """The first `count` operands give the entries, and the rest say where they go."""
+
+    def rule(primitive: _compat.Primitive, xs: Operands, params: Params) -> Any:
+        if count == 1 and xs[0].mask.all() and primitive is not lax.gather_p:
+            return np.True_
+        indices = [x.constant() for x in xs[count or len(xs) :]]
+        if any(index is None for index in indices):
+            return NONE
+        if "fill_value" in params:
+            params = {**params, "fill_value": False}
+        masks = [x.full for x in xs[:count]]
+        return _compat.bind_now(primitive, [*masks, *indices], params)
+
+    return rule
+
+
+def _select(_: Any, xs: Operands, params: Params) -> Any:
+    which, masks = xs[0].constant(), [x.full for x in xs[1:]]
+    if which is None or not ((which >= 0) & (which < len(masks))).all():
+        return _all(_, xs[1:], params)
+    return np.select([which == i for i in range(len(masks))], masks, False)
+
+
+def _reduce(_: Any, xs: Operands, params: Params) -> Any:
+    return xs[0].full.all(tuple(params["axes"]))
+
+
+def _dot(_: Any, xs: Operands, params: Params) -> Any:
+    with _compat.on_host():
+        others = [(~x.full).astype(np.float32) for x in xs]
+        return np.asarray(lax.dot_general(*others, params["dimension_numbers"])) == 0
+
+
+def _scatter(primitive: _compat.Primitive, xs: Operands, params: Params) -> Any:
+    buffer, indices, updates = xs[0].full, xs[1].constant(), xs[2].full
+    overwrites = primitive is lax.scatter_p
+    if indices is None or (overwrites and not primitives.replaces_entries(params)):
+        return NONE
+    with _compat.on_host():
+        # 0 where nothing is written, 1 where only zeros are, and 2 elsewhere.
+        written = lax.scatter_max(
+            np.zeros(buffer.shape, np.int8),
+            indices,
+            (2 - updates).astype(np.int8),
+            params["dimension_numbers"],
+            mode=params["mode"],
+        )
+    written = np.asarray(written)
+    # Of several updates to one entry, any may be the last.
+    return np.where(written == 0, buffer, (written == 1) & (overwrites | buffer))
+
+
+def _cast(_: Any, xs: Operands, params: Params) -> Any:
+    # A known zero may be NaN, which no integer holds.
+    from_float = jnp.issubdtype(xs[0].aval.dtype, jnp.inexact)
+    kind = jnp.inexact if from_float else jnp.number
+    return xs[0].mask if jnp.issubdtype(params["new_dtype"], kind) else NONE
+
+
+def _quotient(_: Any, xs: Operands, params: Params) -> Any:
+    # Integer division by zero gives -1.
+    return xs[0].mask if jnp.issubdtype(xs[0].aval.dtype, jnp.inexact) else NONE
+
+
+def _family(rule: Rule, *names: str) -> dict[_compat.Primitive, Rule]:
+    return dict.fromkeys(primitives.named(*names), rule)
+
+
+MASK_RULES: dict[_compat.Primitive, Rule] = {
+    **dict.fromkeys(primitives.ADDING, _all),
+    **dict.fromkeys(primitives.IDENTITIES | primitives.PLACING, _first),
+    **dict.fromkeys(primitives.REARRANGING, _moving(1)),
+    **_family(_first, "abs", "conj", "integer_pow", "neg", "real", "sqrt", "square"),
+    **_family(_quotient, "div"),
+    **_family(_cast, "convert_element_type"),
+    **_family(_each, "device_put", "optimization_barrier"),
+    **_family(_any, "mul"),
+    **_family(_moving(1), "gather"),
+    **_family(_moving(2), "dynamic_update_slice"),
+    **_family(_moving(None), "concatenate", "pad", "stack"),
+    **_family(_select, "select_n"),
+    **_family(_reduce, "reduce_sum"),
+    **_family(_dot, "dot_general"),
+    **_family(_scatter, "scatter", "scatter-add", "scatter-sub"),
+}

@@ -1,0 +1,245 @@
+"""Which entries of an array are known to be zero, as in `jnp.array([x, 0])`.
+
+A fill is zero throughout, and a constant is known throughout. This covers what lies
+between. As with constants, we only note how each array came about, and work out its
+zeros if a rule asks.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._jax import _compat, primitives
+from .._state import state
+from .._values.value import typeof
+from .facts import HOST, ZERO_OR_NAN, Disguise, decided, is_fill, known, lookup, record
+from .lazy import is_custom
+from .masks import MASK_RULES, NONE, Known
+from .recipes import Recipe, derived_recipe, given_recipe, recipe_of
+
+# An array keeps alive the constants that its zeros come from. In eager code nothing
+# else would, so we follow only small ones there, and only so far back.
+_EAGER_SIZE, _STAGED_SIZE, _DEPTH = 2**12, 2**22, 2**10
+
+
+class Zeros:
+    """How to find the zeros of one array.
+
+    Attributes:
+        compute: From `data` (see `known_zeros`) and the operands' masks, to a mask
+            that broadcasts to the array's shape.
+    """
+
+    __slots__ = ("compute", "depth", "masks", "operands")
+
+    def __init__(
+        self, compute: Callable[..., Any], operands: Sequence["Zeros"] = ()
+    ) -> None:
+        self.compute, self.operands = compute, operands
+        self.depth = 1 + max([x.depth for x in operands], default=0)
+        self.masks: list[Any] = [None, None]
+
+    def evaluate(self, data: bool) -> np.ndarray:
+        """The mask, worked out once."""
+        pending: list[Zeros] = [self]
+        while pending:
+            node = pending[-1]
+            if node.masks[data] is not None:
+                pending.pop()
+            elif waiting := [x for x in node.operands if x.masks[data] is None]:
+                pending += waiting
+            else:
+                mask = node.compute(data, *(x.masks[data] for x in node.operands))
+                node.masks[data] = mask if mask.any() else NONE
+        return self.masks[data]
+
+
+_ALL, _NO = Zeros(lambda _: np.True_), Zeros(lambda _: NONE)
+
+
+def known_zeros(x: Any, *, data: bool = False) -> np.ndarray | None:
+    """In a rule or a hook: which entries of `x` are known to be zero while tracing.
+
+    They start from literal zeros and from those of a `quax.known_constant`. Quax
+    follows them through indexing, joining, sums, products and inner jits, whether
+    the other entries are plain or belong to a Value. Such an entry has no tangent. It
+    may be NaN instead, as `0 * inf` is.
+
+    Args:
+        x: An operand.
+        data: Whether to read JAX arrays that nothing is tracing, too. Their zeros may
+            be accidents of one call, so ask only where you would otherwise refuse.
+
+    Returns:
+        A read-only boolean array of the shape of `x`, or `None` if no entry is known.
+    """
+    if isinstance(x, Disguise):
+        x = x.value
+    mask = zeros_of(x).evaluate(data)
+    if data and _is_concrete(x):
+        mask = mask | (np.asarray(x) == 0)
+    return np.broadcast_to(mask, typeof(x).shape) if mask.any() else None
+
+
+def _is_concrete(x: Any) -> bool:
+    if isinstance(x, _compat.Tracer) or not isinstance(x, jax.Array):
+        return False
+    readable = not x.is_deleted() and x.is_fully_addressable
+    return readable and isinstance(x.dtype, np.dtype)
+
+
+def zeros_of(x: Any, size: float = math.inf, *, reads: bool = True) -> Zeros:
+    """The zeros of an array or a Value. A constant counts if it is at most `size`."""
+    if (fact := known(x)) is not None and isinstance(fact, frozenset):
+        return _ALL if is_fill(fact) and decided(fact) <= ZERO_OR_NAN else _NO  # pyright: ignore[reportOptionalOperand, reportOperatorIssue]
+    if state.facts is not None and (zeros := lookup(state.zeros, x)) is not None:
+        return zeros
+    if is_custom(x) or getattr(x, "size", 1) > size:
+        return _NO
+    if isinstance(x, HOST):
+        # Its owner may change it before a rule asks.
+        mask = np.asarray(x) == 0 if typeof(x).dtype != jax.dtypes.float0 else NONE
+        return Zeros(lambda _: mask) if mask.any() else _NO
+    if (recipe := recipe_of(x)) is not None:
+        return _of_constant(recipe)
+    if reads and not isinstance(x, _compat.Tracer):
+        return Zeros(
+            lambda data: np.asarray(x) == 0 if data and _is_concrete(x) else NONE
+        )
+    return _NO
+
+
+def _of_constant(recipe: Recipe) -> Zeros:
+    return Zeros(lambda _: NONE if (array := recipe.evaluate()) is None else array == 0)
+
+
+def note_zeros(x: Any, zeros: Zeros) -> Any:
+    """Record how to find the zeros of `x` for as long as `x` lives, and return `x`."""
+    if zeros is not _NO and state.facts is not None and not isinstance(x, HOST):
+        record(state.zeros, x, zeros)
+    return x
+
+
+def follow_zeros(
+    primitive: _compat.Primitive,
+    items: Sequence[Any],
+    args: Sequence[Any],
+    params: dict[str, Any],
+    outs: Sequence[Any],
+) -> None:
+    """Note the zeros of the results of a primitive that is in `FOLLOWED`."""
+    staging = _compat.is_staging()
+    size = _STAGED_SIZE if staging else _EAGER_SIZE
+    zeros = [zeros_of(x, size, reads=staging) for x in items]
+    if _has_none(primitive, zeros):
+        return
+    avals = list(map(typeof, args))
+    recipes = [
+        recipe_of(x) if _may_index(aval) and aval.size <= size else None
+        for x, aval in zip(items, avals)
+    ]
+    for index, x in enumerate(outs):
+        # A result that is one of the operands has its zeros already.
+        if all(x is not item for item in items):
+            found = _derive(primitive, params, index, zeros, recipes, avals)
+            note_zeros(x, found if found.depth <= _DEPTH else _NO)
+
+
+FOLLOWED = frozenset({*MASK_RULES, primitives.JIT})
+
+
+def _has_none(primitive: _compat.Primitive, zeros: Sequence[Zeros]) -> bool:
+    if primitive in primitives.ADDING:
+        return _NO in zeros
+    return primitive is not primitives.JIT and zeros.count(_NO) == len(zeros)
+
+
+def _may_index(aval: Any) -> bool:
+    return (
+        isinstance(dtype := getattr(aval, "dtype", None), np.dtype)
+        and dtype.kind in "biu"
+    )
+
+
+def _derive(
+    primitive: _compat.Primitive,
+    params: dict[str, Any],
+    index: int,
+    zeros: Sequence[Zeros],
+    recipes: Sequence[Recipe | None],
+    avals: Sequence[Any],
+) -> Zeros:
+    """The zeros of one result of a primitive, from what is known of its operands."""
+    if primitive is primitives.JIT:
+
+        def through(data: bool, *_: Any) -> np.ndarray:
+            return of_results(params["jaxpr"], zeros, recipes)[index].evaluate(data)
+
+        return Zeros(through, zeros)
+
+    def compute(_: bool, *masks: np.ndarray) -> np.ndarray:
+        if all(mask is NONE for mask in masks):
+            return NONE
+        operands = [
+            Known(mask, aval, recipe.evaluate if recipe else lambda: None)
+            for mask, aval, recipe in zip(masks, avals, recipes)
+        ]
+        out = MASK_RULES[primitive](primitive, operands, params)
+        return np.asarray(out[index] if isinstance(out, list | tuple) else out)
+
+    return Zeros(compute, zeros)
+
+
+def of_results(
+    closed: _compat.ClosedJaxpr,
+    zeros: Sequence[Zeros],
+    recipes: Sequence[Recipe | None],
+) -> list[Zeros]:
+    """The zeros of a jaxpr's results, from what is known of its arguments."""
+    jaxpr = closed.jaxpr
+    found = dict(zip(jaxpr.invars[::-1], zip(zeros[::-1], recipes[::-1])))
+    for var, const in zip(jaxpr.constvars, closed.consts):
+        found[var] = zeros_of(const), recipe_of(const)
+
+    def read(var: Any) -> tuple[Zeros, Recipe | None]:
+        if not hasattr(var, "val"):
+            return found.get(var, (_NO, None))
+        recipe = given_recipe(var.val, False)
+        return _of_constant(recipe), recipe
+
+    for eqn in jaxpr.eqns:
+        pairs = list(map(read, eqn.invars))
+        zeros, recipes = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        avals = [var.aval for var in eqn.invars]
+        for index, var in enumerate(eqn.outvars):
+            recipe = derived_recipe(eqn.primitive, eqn.params, index, recipes)
+            if eqn.primitive in FOLLOWED and not _has_none(eqn.primitive, zeros):
+                parts = eqn.primitive, eqn.params, index, zeros, recipes, avals
+                found[var] = _derive(*parts), recipe
+            else:
+                found[var] = _of_constant(recipe) if recipe else _NO, recipe
+    return [read(var)[0] for var in jaxpr.outvars]
+
+
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    """The zeros of one array, in a form that can be part of a cache's key."""
+
+    shape: tuple[int, ...]
+    entries: bytes
+
+    @classmethod
+    def of(cls, zeros: Zeros, data: bool = False) -> "Mask | None":
+        """The mask of some zeros; `None` if there turn out to be none."""
+        mask = zeros.evaluate(data)
+        return None if mask is NONE else cls(mask.shape, mask.tobytes())
+
+    @functools.cached_property
+    def zeros(self) -> Zeros:
+        """The reverse of `of`."""
+        return Zeros(lambda _: np.frombuffer(self.entries, bool).reshape(self.shape))

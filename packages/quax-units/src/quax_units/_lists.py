@@ -1,0 +1,80 @@
+"""Lists of units, as users give them and get them back."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ._mixed import Mixed, Units, entries_of, label_from, ranked, units_of
+from ._registry import UnitLike, as_unit, to_pint_unit
+from ._unit import ONE
+
+UnitsLike = UnitLike | list[Any] | tuple[Any, ...] | np.ndarray
+
+
+def is_list(units: Any) -> bool:
+    """Whether these are units entry by entry."""
+    return isinstance(units, list | tuple | np.ndarray)
+
+
+def parse(
+    units: Any, shape: tuple[int, ...], like: Units = ONE
+) -> tuple[Units, tuple[int, ...]]:
+    """The label for a unit or a list of them, and its shape broadcast with `shape`.
+
+    Text that the application registry does not know is tried in that of `like`.
+    """
+    home = next(iter(units_of(like)), None)
+    if isinstance(units, Mixed):
+        return units, shape
+    if not is_list(units):
+        return as_unit(units, like=home), shape
+    given, seen = np.array(units, object), {}
+    try:
+        codes = [seen.setdefault(x, len(seen)) for x in _keys(given)]
+    except TypeError:
+        raise ValueError(
+            "A list of units must hold strings, `pint.Unit`s or `None`, nested in rows "
+            f"of equal length, but got {units!r:.80}."
+        ) from None
+    firsts = given.ravel()[np.unique(codes, return_index=True)[1]] if codes else []
+    table = [None if x is None else as_unit(x, like=home) for x in firsts]
+    if logs := [unit for unit in table if unit and unit.kind == "log"]:
+        raise ValueError(
+            f"A list of units cannot hold the logarithmic unit {logs[0]}. Convert that "
+            "entry to a linear unit."
+        )
+    try:
+        shape = np.broadcast_shapes(shape, given.shape)
+    except ValueError:
+        raise ValueError(
+            f"A list of units of shape {given.shape} does not broadcast against a "
+            f"magnitude of shape {shape}. Give one unit for each entry of the last "
+            "axis, or nest the list as the magnitude is nested."
+        ) from None
+    return label_from(table, np.reshape(codes, given.shape), exposed=True), shape
+
+
+def _keys(given: np.ndarray) -> list[Any]:
+    """Stand-ins that can be compared, which units of two pint registries cannot."""
+    return [
+        x if type(x) is str or isinstance(x, list | tuple | np.ndarray) else id(x)
+        for x in given.ravel().tolist()
+    ]
+
+
+def as_list(label: Mixed, shape: tuple[int, ...]) -> Any:
+    """pint's units in nested lists, without the leading axes along which none vary."""
+    table = np.empty(len(label.table), object)
+    table[:] = [unit and to_pint_unit(unit) for unit in label.table]
+    trailing = shape[len(shape) - max(label.codes.ndim, 1) :]
+    return np.asarray(table[np.broadcast_to(label.codes, trailing)]).tolist()
+
+
+def shown(label: Mixed, array: np.ndarray, show: Callable[[Any, Any], str]) -> str:
+    """An array laid out as NumPy would, with `show(number, unit)` for each entry."""
+    table, codes = entries_of(ranked(label, array.ndim))
+    codes = np.broadcast_to(codes, array.shape)
+    entry = lambda i: show(array.flat[i], table[codes.flat[i]])
+    positions = np.arange(array.size).reshape(array.shape)
+    return np.array2string(positions, separator=", ", formatter={"int": entry})

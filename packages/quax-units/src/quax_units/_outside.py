@@ -1,0 +1,115 @@
+"""Keeping a mixed label right when JAX reshapes the magnitude outside `quaxify`.
+
+`vmap` and `scan` take a Quantity apart, slice or stack its leaf, and put it together
+again under the old label. A label broadcasts from the last axis, so adding or removing
+a leading axis needs no change, and if the units varied along that axis they no longer
+fit. But `vmap` can use any axis, and a square array would still fit. So we look at
+each mixed Quantity as it is put together.
+"""
+
+import inspect
+import itertools
+import traceback
+from typing import Any
+
+import jax
+import numpy as np
+import pint
+
+import quax
+
+from . import _errors
+from ._mixed import Mixed, Units, label_from, ranked
+from ._unit import ONE
+
+
+class FollowsMagnitude:
+    """Equinox assigns a Quantity's label through this, just after its magnitude."""
+
+    def __set__(self, quantity: Any, label: Units) -> None:
+        fields = quantity.__dict__
+        if type(label) is Mixed:
+            label = _following(label, fields["magnitude"])
+        fields["_unit"] = label
+
+
+def _following(label: Mixed, leaf: Any) -> Mixed:
+    old, new = (
+        label.shape,
+        None if quax.is_value(leaf) else getattr(leaf, "shape", None),
+    )
+    if type(new) is not tuple or new == old:
+        return label
+    if old is None or label.codes.ndim > len(old):
+        return label.on(new)
+    table, codes = ranked(label, len(old))
+    if len(new) == len(old) - 1 and (axis := _mapped_axis(leaf, old)) is not None:
+        if codes.shape[axis] > 1:
+            raise _sliced(label, codes, axis)
+        codes = codes.squeeze(axis)
+    elif len(new) == len(old) + 1:
+        codes = np.expand_dims(codes, _stacked_axis(old, new, codes))
+    moved: Any = label_from(table, codes, label.exposed)
+    return moved.on(new)
+
+
+def _mapped_axis(leaf: Any, shape: tuple[int, ...]) -> int | None:
+    """The axis of an array of this shape that `vmap` has sliced, to make `leaf`."""
+    axis = getattr(leaf, "batch_dim", None)
+    return axis if type(axis) is int and leaf.val.shape == shape else None
+
+
+def _stacked_axis(old: tuple[int, ...], new: tuple[int, ...], codes: np.ndarray) -> int:
+    """Where a new axis is: in front, unless `vmap` is assembling its results."""
+    # A square result does not show `out_axes`, so we read it from `vmap` itself.
+    for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 6):
+        if frame.f_code.co_name == "vmap_f" and "out_axes" in frame.f_locals:
+            given = jax.tree.leaves(frame.f_locals["out_axes"])
+            break
+    else:
+        return 0
+    axes = {axis % len(new) for axis in given if type(axis) is int}
+    axes = [axis for axis in axes if new[:axis] + new[axis + 1 :] == old]
+    if len({np.expand_dims(codes, axis).shape for axis in axes}) > 1:
+        raise ValueError(
+            "Cannot tell along which of its `out_axes` `vmap` has stacked a square "
+            "Quantity with several units. Give all results the same axis, or put the "
+            "`vmap` inside `quax.quaxify`."
+        )
+    return axes[0] if axes else 0
+
+
+def _misfits(label: Mixed, shape: tuple[int, ...]) -> list[int]:
+    """The axes of the codes that vary, and that the magnitude has lost or changed."""
+    sizes = label.codes.shape
+    if len(sizes) > len(shape):
+        return [0]
+    pairs = enumerate(zip(sizes, shape[len(shape) - len(sizes) :]))
+    return [axis for axis, (size, actual) in pairs if size not in (1, actual)]
+
+
+def fits(label: Mixed, shape: tuple[int, ...]) -> bool:
+    """Whether a label broadcasts to a magnitude's shape."""
+    return not _misfits(label, shape)
+
+
+def check_fit(label: Mixed, shape: tuple[int, ...]) -> None:
+    """Raise unless it does."""
+    if axes := _misfits(label, shape):
+        raise _sliced(label, label.codes, axes[0])
+
+
+def _sliced(label: Mixed, codes: np.ndarray, axis: int) -> pint.DimensionalityError:
+    first = np.broadcast_to(codes.take([0], axis), codes.shape)
+    at = (codes != first).argmax()
+    a, b = label.table[first.flat[at]], label.table[codes.flat[at]]
+    index = np.unravel_index(at, codes.shape)[axis]
+    return _errors.mismatch(
+        a or ONE,
+        b or ONE,
+        f"an array in {label} was sliced along an axis on which its units vary: "
+        f"entry 0 is in {a}, and entry {index} in {b}. `scan` cannot do that, and "
+        "nor can `vmap` or `jax.tree.map` outside `quax.quaxify`. Index it with "
+        "constants, or put the `vmap` inside `quaxify`, with `quax.lift` on a "
+        "closed-over Quantity.",
+    )

@@ -1,0 +1,137 @@
+"""Choosing between the ordinary rule for an operation and the mixed one.
+
+An operation on arrays of one unit each takes its ordinary rule. The mixed rule runs if
+an operand is mixed, or if the ordinary rule refuses and the result may be mixed.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import pint
+from jax import lax
+from jax.extend.core import Primitive
+from jax.typing import ArrayLike
+
+import quax
+
+from .._mixed import Mixed
+from .._quantity import Quantity, unit_in
+from .functions import FUNCTION_RULES
+from .mixed.table import (
+    MIXED_FUNCTIONS,
+    MIXED_RULES,
+    ZERO_AWARE,
+    MixedOperation,
+    Operand,
+    read,
+    with_one_unit,
+)
+from .table import RULES, Operation, takes_numbers
+
+# These make a mixed array of operands that have one unit each.
+_MIXING = frozenset({lax.concatenate_p, lax.pow_p, quax.primitive("stack")})
+
+
+def _is_mixed(operands: Sequence[Any]) -> bool:
+    return any(type(unit_in(x)) is Mixed for x in operands)
+
+
+def apply(primitive: Primitive, values: Sequence[Any], params: dict[str, Any]) -> Any:
+    """Apply a primitive to the magnitudes, and work out the results' units."""
+    if _is_mixed(values):
+        return _apply_mixed(primitive, values, params)
+    try:
+        return RULES.get(primitive, takes_numbers)(Operation(primitive, values, params))
+    except pint.DimensionalityError:
+        if (out := _second_try(primitive, values, params)) is NotImplemented:
+            raise
+    return out
+
+
+def _apply_mixed(primitive: Primitive, values: Sequence[Any], params: Any) -> Any:
+    try:
+        return _run(primitive, list(map(read, values)), params)
+    except pint.DimensionalityError:
+        # Entries that clash may be zeros, which fit any unit.
+        operands = [read(x, thorough=True, data=True) for x in values]
+        if all(x.label == read(x.given).label for x in operands):
+            raise
+    return _run(primitive, operands, params)
+
+
+def _run(primitive: Primitive, operands: Sequence[Operand], params: Any) -> Any:
+    if (rule := MIXED_RULES.get(primitive)) is not None:
+        out = rule(MixedOperation(primitive, operands, params))
+        if out is not NotImplemented:
+            return out
+    values = [with_one_unit(x, primitive.name) for x in operands]
+    return RULES.get(primitive, takes_numbers)(Operation(primitive, values, params))
+
+
+def _second_try(primitive: Primitive, values: Sequence[Any], params: Any) -> Any:
+    """The mixed rule's result for operands that the ordinary rule has refused."""
+    if primitive in _MIXING:
+        return MIXED_RULES[primitive](
+            MixedOperation(primitive, list(map(read, values)), params)
+        )
+    operands = [read(x, thorough=True) for x in values]
+    zeroed = [x for x in operands if x.fill is None and type(x.label) is Mixed]
+    if not zeroed:
+        return NotImplemented
+    if primitive is lax.select_n_p:
+        # `where` does not join arrays of different dimensions.
+        primitive_rule = MIXED_RULES[lax.add_p]
+        op = MixedOperation(primitive, operands, params)
+        out = _unless_refused(lambda: primitive_rule(op))
+    else:
+        out = _unless_refused(lambda: _run(primitive, operands, params))
+    # Beside one unit, the zeros in a constant are bare numbers like the rest of it.
+    is_constant = any(quax.known_constant(x.given) is not None for x in zeroed)
+    if is_constant and not _is_mixed(jax.tree.leaves(out, is_leaf=quax.is_value)):
+        return NotImplemented
+    return out
+
+
+def _unless_refused(fn: Callable[[], Any]) -> Any:
+    try:
+        return fn()
+    except pint.DimensionalityError:
+        return NotImplemented
+
+
+Quantity.default = staticmethod(apply)
+
+
+@quax.register(lax.linear_solve_p)
+def _linear_solve(*operands: Quantity | ArrayLike, **params: Any) -> Any:
+    # Core has a handler for this primitive, which comes before `default`.
+    if not _is_mixed(operands):
+        return NotImplemented
+    rule = MIXED_RULES[lax.linear_solve_p]
+    run = lambda **how: rule(
+        MixedOperation(lax.linear_solve_p, [read(x, **how) for x in operands], params)
+    )
+    out = _unless_refused(run)
+    return run(thorough=True, data=True) if out is NotImplemented else out
+
+
+def _register(function: Any) -> None:
+    ordinary, mixed = FUNCTION_RULES.get(function), MIXED_FUNCTIONS.get(function)
+
+    @quax.register_function(function)
+    def _(*operands: Quantity | ArrayLike, call: quax.FunctionCall) -> Any:
+        is_mixed = _is_mixed(operands)
+        if mixed and function in ZERO_AWARE and not is_mixed:
+            first = operands[0]
+            is_mixed = unit_in(first).dimension and type(read(first).label) is Mixed
+        if is_mixed:
+            if mixed and (outs := mixed(operands, call)) is not NotImplemented:
+                return outs
+            operands = [with_one_unit(read(x), function.__name__) for x in operands]  # pyright: ignore[reportAssignmentType]
+        outs = ordinary(*operands, call=call) if ordinary else NotImplemented
+        return call(*operands) if outs is NotImplemented and is_mixed else outs
+
+
+for _function in FUNCTION_RULES | MIXED_FUNCTIONS:
+    _register(_function)

@@ -1,0 +1,185 @@
+"""Elementwise primitives on mixed arrays.
+
+For each combination of units that meets at some entry, we ask the ordinary rule what it
+would do. The answers become one conversion of each operand, and one of the result.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+
+import quax
+
+from ..._conversion import conversion, rescaled_entries
+from ..._mixed import NO_UNIT, Entries, Entry, Units, each, label_from, tidied
+from ..._quantity import result
+from ..._unit import ONE, Unit
+from ..products import as_exponent, unknown_exponent
+from ..table import RULES, Operation
+from .table import MixedOperation, Operand, check_linear, mixed_rule
+
+_ZERO = frozenset({0.0})
+
+# The result is zero wherever all the operands are.
+_KEEPING_ZERO = (
+    "abs", "add", "add_any", "cbrt", "ceil", "clamp", "complex", "conj", "copy",
+    "floor", "imag", "max", "min", "name", "neg", "real", "reduce_precision", "round",
+    "select_n", "sign", "sqrt", "square", "stage", "sub",
+)  # fmt: skip
+_OTHERS = (
+    "atan2", "atan2pi", "convert_element_type", "div", "eq", "eq_to", "ge", "gt",
+    "integer_pow", "is_finite", "le", "le_to", "lt", "lt_to", "mul", "ne", "nextafter",
+    "rem", "rsqrt",
+)  # fmt: skip
+
+
+class Plan(NamedTuple):
+    """What a rule does at one entry: convert the operands, bind, scale and label."""
+
+    inputs: tuple[Entry, ...]
+    unit: Entry
+    factor: Fraction
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Question(Operation):
+    """One entry of an operation. An ordinary rule run on this gives a `Plan`."""
+
+    entries: Sequence[Entry]
+    fills: Sequence[frozenset[float] | None]
+
+    def unit(self, index: int) -> Unit:
+        return self.entries[index] or ONE
+
+    def fill(self, index: int) -> frozenset[float] | None:
+        return _ZERO if self.entries[index] is None else self.fills[index]
+
+    def run(
+        self, units: dict[int, Unit], unit: Unit = ONE, factor: Fraction = Fraction(1)
+    ) -> Plan:
+        inputs = [units.get(i, ONE) for i in range(len(self.entries))]
+        for i, (entry, target) in enumerate(zip(self.entries, inputs)):
+            if self.fill(i) is not None:
+                inputs[i] = entry  # A fill is the same in any unit.
+            elif i not in units:
+                conversion(self.unit(i), target, f"this operand of `{self.name}`")
+        return Plan(tuple(inputs), unit, factor)
+
+
+def plan(op: MixedOperation, *entries: Entry) -> Plan:
+    """What the ordinary rule does with one entry of each operand."""
+    given, fills = [x.given for x in op.operands], [x.fill for x in op.operands]
+    question = _Question(op.primitive, given, op.params, entries, fills)
+    found = RULES[op.primitive](question)
+    return found._replace(unit=None) if _is_zero(op, entries) else found
+
+
+def _is_zero(op: MixedOperation, entries: Sequence[Entry]) -> bool:
+    """Whether the result is a literal zero, given which operands' entries are."""
+    zeros = [entry is None for entry in entries]
+    if op.name == "mul":
+        return any(zeros)
+    if op.name == "div":
+        return zeros == [True, False]
+    if op.name == "convert_element_type":
+        return zeros[0] and jnp.issubdtype(op.params["new_dtype"], jnp.inexact)
+    if op.name == "integer_pow":
+        return zeros[0] and op.params["y"] > 0
+    return op.name in _KEEPING_ZERO and all(zeros[op.name == "select_n" :])
+
+
+def follow(op: MixedOperation, plans: Entries[Plan]) -> Any:
+    """Carry out a plan for each entry."""
+    operands = []
+    shape = np.broadcast_shapes(*(x.shape for x in op.operands))
+    for i, x in enumerate(op.operands):
+        label = label_from([p.inputs[i] for p in plans.table], plans.codes)
+        y = x.to(label)
+        if y.shape != x.shape:  # It now has a number for each unit that it meets.
+            spread = quax.apply(lambda m: jnp.broadcast_to(m, shape), y.magnitude)
+            y = dataclasses.replace(y, magnitude=spread)
+        operands.append(y)
+    factors = Entries([p.factor for p in plans.table], plans.codes)
+    out = rescaled_entries(op.bind(*operands), factors)
+    if not jnp.issubdtype(quax.typeof(out).dtype, jnp.inexact):
+        return out
+    return result(out, label_from([p.unit for p in plans.table], plans.codes))
+
+
+@mixed_rule(*_KEEPING_ZERO, *_OTHERS)
+def _elementwise(op: MixedOperation) -> Any:
+    labels = [x.label for x in op.operands]
+    if op.name == "mul":
+        # `0 * x` keeps the units of `x`, as it does with one unit.
+        labels = [_of_factor(x) for x in op.operands]
+    return follow(op, each(functools.partial(plan, op), *labels))
+
+
+def _of_factor(x: Operand) -> Units:
+    is_plain_fill = x.fill is not None and not quax.is_value(x.given)
+    return ONE if is_plain_fill and x.label == NO_UNIT else x.label
+
+
+@mixed_rule("select_n")
+def _select(op: MixedOperation) -> Any:
+    """With a constant predicate, as in `jnp.diag`, each entry has its case's unit."""
+    which, labels = (
+        quax.known_constant(op.operands[0].given),
+        [x.label for x in op.operands],
+    )
+    count = len(labels) - 1
+    if which is None or not which.size or which.min() < 0 or which.max() >= count:
+        return _elementwise(op)
+
+    def choose(choice: int, *entries: Entry) -> Plan:
+        chosen, fill = entries[1 + choice], op.operands[1 + choice].fill
+        if fill is None or chosen is None:
+            return Plan(entries, chosen, Fraction(1))
+        return plan(op, *entries)  # An infinity takes the unit of what it replaces.
+
+    choices = tidied(range(count), which.astype(np.min_scalar_type(count), copy=False))
+    return follow(op, each(choose, choices, *labels))
+
+
+@mixed_rule("fma", "fmuladd", "polynomial")
+def _by_parts(op: MixedOperation) -> Any:
+    operands = [x.whole() for x in op.operands]
+    return RULES[op.primitive](Operation(op.primitive, operands, op.params))
+
+
+@mixed_rule("pow")
+def _pow(op: MixedOperation) -> Any:
+    base, exponent = op.operands
+    check_linear(base.label, op.name)
+    powers = _exponents(exponent)
+
+    def raised(unit: Entry, power: Fraction | None) -> Plan:
+        if unit is None:
+            out = None if power is not None and power > 0 else ONE
+            return Plan((None, ONE), out, Fraction(1))
+        if power is None and unit.dimension:
+            raise unknown_exponent(unit)
+        unit = ONE if power is None or unit.is_number else unit
+        return Plan((unit, ONE), unit ** (power or 0), Fraction(1))
+
+    return follow(op, each(raised, base.label, powers))
+
+
+def _exponents(x: Operand) -> Entries[Fraction | None]:
+    """Each entry of an exponent as a fraction, or `None` where it is not known."""
+    values = quax.known_constant(x.given)
+    if values is None and not isinstance(x.given, jax.core.Tracer | quax.Value):
+        values = np.asarray(x.given)
+    if values is None or not values.size:
+        return Entries([None], np.zeros((), int))
+    values = values[tuple(slice(None if step else 1) for step in values.strides)]
+    distinct, codes = np.unique(values, return_inverse=True)
+    table = [as_exponent(value.item(), values.dtype) for value in distinct]
+    return tidied(table, codes.reshape(values.shape))

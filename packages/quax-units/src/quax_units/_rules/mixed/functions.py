@@ -1,0 +1,129 @@
+"""Library functions that have an ordinary rule, on mixed arrays."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import quax
+
+from ..._conversion import is_zero_fill
+from ..._mixed import Mixed, each, label_from, mapped, together
+from ..._quantity import bare, labelled, result, unit_in
+from ..._registry import as_unit
+from ..._unit import ONE
+from ..functions import FUNCTION_RULES, STATISTICS
+from .table import mixed_function, read
+
+_ELEMENTWISE = (
+    jnp.deg2rad, jnp.frexp, jnp.heaviside, jnp.hypot, jnp.i0, jnp.isclose, jnp.ldexp,
+    jnp.nan_to_num, jnp.rad2deg, jnp.rint, jnp.round, jnp.signbit, jnp.sinc,
+    jnp.spacing,
+)  # fmt: skip
+
+
+def _groups(
+    rule: Callable[..., Any],
+    operands: Sequence[Any],
+    call: quax.FunctionCall,
+    masked: Sequence[int] = (),
+) -> Any:
+    """The ordinary rule's results, for each combination of the operands' units.
+
+    Mixed operands, and those at the `masked` positions, are zero outside each group.
+    """
+    if _moves_axes(jax.make_jaxpr(call)(*call.in_avals)):
+        return NotImplemented
+    chosen = {
+        i: read(x)
+        for i, x in enumerate(operands)
+        if type(unit_in(x)) is Mixed or i in masked
+    }
+    labels = [x.label for x in chosen.values()]
+    rows, codes = together(*labels)
+
+    def run(*row: Any) -> Any:
+        # A zero takes the unit of any operand beside it.
+        beside = [unit_in(x) for i, x in enumerate(operands) if i not in chosen]
+        spare = next((u for u in (*row, *beside) if u and u is not ONE), ONE)
+        group, mask = list(operands), codes == rows.index(row)
+        for (i, x), unit in zip(chosen.items(), row):
+            # Other groups' entries may be of any size, which `isclose` would notice.
+            own = _reduced(mask, x.shape)
+            magnitude = quax.apply(lambda m, own=own: jnp.where(own, m, 0), x.magnitude)
+            group[i] = labelled(magnitude, unit or spare)
+        outs = rule(*group, call=call)
+        return call(*group) if outs is NotImplemented else outs
+
+    return each(run, *labels)
+
+
+def _by_groups(
+    rule: Callable[..., Any], operands: Sequence[Any], call: quax.FunctionCall
+) -> Any:
+    """An elementwise function, with each entry taken from its own group's result."""
+    shape = np.broadcast_shapes(*(aval.shape for aval in call.in_avals))
+    fits = shape == call.out_avals[0].shape
+    if not fits or (found := _groups(rule, operands, call)) is NotImplemented:
+        return NotImplemented
+    masks = [found.codes == code for code in range(len(found.table))]
+
+    def pick(*outs: Any) -> Any:
+        out = quax.apply(lambda *xs: jnp.select(masks, xs, xs[0]), *map(bare, outs))
+        return result(out, label_from(list(map(unit_in, outs)), found.codes))
+
+    return list(map(pick, *found.table))
+
+
+def _reduced(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Which entries of an operand of this shape are broadcast to where a mask is."""
+    mask = mask.any(tuple(range(mask.ndim - len(shape))))
+    single = [axis for axis in range(-mask.ndim, 0) if shape[axis] == 1]
+    return mask.any(tuple(single), keepdims=True)
+
+
+def _moves_axes(jaxpr: Any) -> bool:
+    """Whether `vmap` has lined the operands up otherwise than by their last axes."""
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "broadcast_in_dim":
+            axes, ndim = eqn.params["broadcast_dimensions"], len(eqn.params["shape"])
+            if tuple(axes) != tuple(range(ndim - len(axes), ndim)):
+                return True
+        inner = [p for p in eqn.params.values() if hasattr(p, "eqns")]
+        if eqn.primitive.name == "transpose" or any(map(_moves_axes, inner)):
+            return True
+    return False
+
+
+for _function in _ELEMENTWISE:
+    mixed_function(_function)(functools.partial(_by_groups, FUNCTION_RULES[_function]))
+
+
+@mixed_function(jnp.allclose)
+def _allclose(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
+    """Each combination of units is compared with zeros in place of the others."""
+    shape = np.broadcast_shapes(*(aval.shape for aval in call.in_avals))
+    sides = [i for i in (0, 1) if not is_zero_fill(quax.known_fill(operands[i]))]
+    if any(call.in_avals[i].shape != shape for i in sides):
+        return NotImplemented
+    found = _groups(FUNCTION_RULES[jnp.allclose], operands, call, sides)
+    if found is NotImplemented:
+        return found
+    return [functools.reduce(jnp.logical_and, [outs[0] for outs in found.table])]
+
+
+@mixed_function(*STATISTICS, jnp.linspace)
+def _step_by_step(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
+    """These need a rule only for scales such as °C, which we turn into kelvin."""
+
+    def absolute(x: Any) -> Any:
+        if unit_in(x).multiplicative:
+            return x
+        x = read(x)
+        kelvin = lambda u: as_unit("kelvin") if u and u.kind == "offset" else u
+        return x.to(mapped(kelvin, x.label)).whole()
+
+    return call(*map(absolute, operands))

@@ -1,0 +1,244 @@
+"""Reading and writing some entries of a mixed array.
+
+Constant indices say which units are read or written. A traced index could point at any
+entry along its axis, so all of those must have one dimension.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.core
+import numpy as np
+from jax import lax
+
+import quax
+
+from ... import _errors
+from ..._conversion import common_unit
+from ..._mixed import Entries, Entry, Units, each, label_from, mapped, ranked
+from ..._quantity import result
+from ..._unit import ONE
+from .elementwise import plan
+from .shape import sliced
+from .table import MixedOperation, Operand, check_linear, mixed_rule
+
+_TRACED = "indexing by an array that is not a constant"
+_MODES = lax.GatherScatterMode
+
+
+def _starts(x: Operand, indices: Sequence[Operand], sizes: Sequence[int]) -> list[Any]:
+    """The slice that a dynamic one takes along each axis; `None` where unknown."""
+    slices = []
+    for index, size, whole in zip(indices, sizes, x.shape, strict=True):
+        start = 0 if size == whole else quax.known_constant(index.given)
+        start = None if start is None else min(max(int(start), 0), whole - size)
+        slices.append(None if start is None else slice(start, start + size))
+    return slices
+
+
+@mixed_rule("dynamic_slice")
+def _dynamic_slice(op: MixedOperation) -> Any:
+    x, *indices = op.operands
+    # Where the units do not vary, the index does not matter, and is not asked for.
+    sizes = [
+        s if n > 1 else w
+        for s, n, w in zip(op.params["slice_sizes"], x.codes.shape, x.shape)
+    ]
+    slices = _starts(x, indices, sizes)
+    x = x.merged([axis for axis, s in enumerate(slices) if s is None], _TRACED)
+    return result(op.bind(x), label_from(x.table, sliced(x.codes, slices)))
+
+
+@mixed_rule("gather")
+def _gather(op: MixedOperation) -> Any:
+    (x, indices), params = op.operands, op.params
+    numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
+    if params["mode"] == _MODES.FILL_OR_DROP and params["fill_value"] is not None:
+        if (fill := quax.known_fill(params["fill_value"])) is None:
+            return NotImplemented
+        if 0.0 in fill:
+            check_linear(x.label, op.name)
+    cut = [a for a, n in enumerate(x.codes.shape) if n > 1 and sizes[a] < x.shape[a]]
+    if cut and (where := quax.known_constant(indices.given)) is not None:
+        with jax.core.eval_context():
+            full = np.broadcast_to(x.codes, x.shape)
+            codes = lax.gather(full, where, numbers, sizes, mode=_MODES.CLIP)
+        return result(op.bind(), label_from(x.table, codes))
+    x = x.merged(cut, _TRACED)
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    kept = dict(zip(numbers.offset_dims, x.codes.squeeze(dropped).shape))
+    ndim = len(numbers.offset_dims) + len(indices.shape) - 1
+    codes = x.codes.reshape([kept.get(axis, 1) for axis in range(ndim)])
+    return result(op.bind(x), label_from(x.table, codes))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Window:
+    """Where in a buffer the entries of an update go.
+
+    Attributes:
+        axes: For each axis of the update, the buffer's axis that it covers whole, or
+            `None` if it goes to places that the indices choose.
+        targets: Gives the flat position in the buffer of each entry of the update, with
+            -1 for one that is dropped; or `None` if the indices are not constants.
+    """
+
+    axes: Sequence[int | None]
+    targets: Callable[[], np.ndarray | None]
+
+
+def _positions(shape: tuple[int, ...]) -> np.ndarray:
+    return np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+
+
+@mixed_rule("dynamic_update_slice")
+def _update_slice(op: MixedOperation) -> Any:
+    x, update, *indices = op.operands
+
+    def targets() -> np.ndarray | None:
+        slices = _starts(x, indices, update.shape)
+        return None if None in slices else _positions(x.shape)[tuple(slices)]
+
+    axes = [a if n == x.shape[a] else None for a, n in enumerate(update.shape)]
+    x, update, label = _write(lax.max_p, x, update, _Window(axes, targets))
+    return result(op.bind(x, update), label)
+
+
+@mixed_rule("scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-sub")
+def _scatter(op: MixedOperation) -> Any:
+    (x, indices, update), numbers = op.operands, op.params["dimension_numbers"]
+    combine = op.params["update_jaxpr"]
+    if (
+        op.name == "scatter"
+        and combine is not None
+        and combine.outvars != combine.invars[-1:]
+    ):
+        return NotImplemented  # `.at[i].apply(f)`, whose `f` has not seen the units.
+    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    windows = dict(
+        zip(
+            numbers.update_window_dims,
+            [a for a in range(len(x.shape)) if a not in dropped],
+        )
+    )
+
+    def targets() -> np.ndarray | None:
+        if (where := quax.known_constant(indices.given)) is None:
+            return None
+        sizes = {axis: update.shape[a] for a, axis in windows.items()}
+        reading = lax.GatherDimensionNumbers(
+            numbers.update_window_dims,
+            numbers.inserted_window_dims,
+            numbers.scatter_dims_to_operand_dims,
+            numbers.operand_batching_dims,
+            numbers.scatter_indices_batching_dims,
+        )
+        mode = _MODES.CLIP if op.params["mode"] == _MODES.CLIP else _MODES.FILL_OR_DROP
+        sizes = [sizes.get(axis, 1) for axis in range(len(x.shape))]
+        with jax.core.eval_context():
+            found = lax.gather(
+                _positions(x.shape), where, reading, sizes, mode=mode, fill_value=-1
+            )
+        return np.asarray(found)
+
+    axes = [
+        windows[a] if a in windows and n == x.shape[windows[a]] else None
+        for a, n in enumerate(update.shape)
+    ]
+    like = {"scatter-add": lax.add_p, "scatter-sub": lax.add_p}.get(op.name, lax.max_p)
+    x, update, label = _write(like, x, update, _Window(axes, targets))
+    return result(op.bind(x, indices, update), label)
+
+
+@mixed_rule("scatter-mul")
+def _scale_entries(op: MixedOperation) -> Any:
+    x, indices, factors = op.operands
+    check_linear(x.label, op.name)
+    factors = factors.to(ONE, "a factor of `.at[...].multiply`")
+    return result(op.bind(x, indices, factors), x.label)
+
+
+def _write(
+    like: Any, x: Operand, update: Operand, window: _Window
+) -> tuple[Operand, Operand, Units]:
+    """A buffer and an update in the units where they meet, and the result's label.
+
+    They meet as the operands of the elementwise primitive `like` do.
+    """
+    chosen = [a for a in range(len(x.shape)) if a not in window.axes]
+    loose = [a for a, axis in enumerate(window.axes) if axis is None]
+    varies = any(x.codes.shape[a] > 1 for a in chosen) or any(
+        update.codes.shape[a] > 1 for a in loose
+    )
+    # A buffer of infinities or NaNs takes its units from the first update, throughout.
+    is_placeholder = x.fill is not None and 0.0 not in x.fill
+    needs_targets = (varies or None in x.table) and not is_placeholder
+    if needs_targets and (targets := window.targets()) is not None and targets.size:
+        return _write_at(like, x, update, targets)
+    x, update = x.merged(chosen, _TRACED), update.merged(loose, _TRACED)
+    sizes = dict(zip(window.axes, update.codes.shape))
+    spread = update.codes.reshape([sizes.get(a, 1) for a in range(len(x.shape))])
+    ours, theirs, label = _meet(like, x, update, label_from(update.table, spread))
+    table, codes = ranked(theirs, len(x.shape))
+    back = codes.reshape([1 if a is None else codes.shape[a] for a in window.axes])
+    return x.to(ours), update.to(label_from(table, back)), label
+
+
+def _write_at(
+    like: Any, x: Operand, update: Operand, targets: np.ndarray
+) -> tuple[Operand, Operand, Units]:
+    """As `_write`, with the position of each entry known."""
+    codes, arrivals = np.broadcast_to(update.codes, targets.shape), []
+    for code, unit in enumerate(update.table):
+        hit = np.zeros(math.prod(x.shape) + 1, np.uint8)
+        hit[targets[codes == code]] = 1
+        arrivals.append(label_from([None, unit], hit[:-1].reshape(x.shape)))
+    written = np.zeros(math.prod(x.shape) + 1, np.uint8)
+    written[targets] = 1
+    flags = Entries([False, True], written[:-1].reshape(x.shape))
+    ours, theirs, label = _meet(like, x, update, mapped(_common, *arrivals), flags)
+    table, codes = ranked(theirs, len(x.shape))
+    back = np.broadcast_to(codes, x.shape).ravel()[targets].astype(int)
+    # An entry that is dropped stays as it is.
+    back = np.where(targets < 0, len(table) + update.codes.astype(int), back)
+    return x.to(ours), update.to(label_from([*table, *update.table], back)), label
+
+
+def _common(*entries: Entry) -> Entry:
+    pairs = [(unit, None) for unit in entries if unit is not None]
+    return common_unit(pairs, "writing twice to one entry") if pairs else None
+
+
+_EVERYWHERE = Entries([True], np.zeros((), np.uint8))
+
+
+def _meet(
+    like: Any,
+    x: Operand,
+    update: Operand,
+    arriving: Units,
+    written: Entries[bool] = _EVERYWHERE,
+) -> tuple[Units, Units, Units]:
+    """The labels of the buffer, the update and the result, at the buffer's shape."""
+    ask = functools.partial(plan, MixedOperation(like, [x, update], {}))
+
+    def meet(old: Entry, new: Entry, is_written: bool) -> tuple[Entry, Entry, Entry]:
+        if not is_written:
+            return old, new, old
+        if (
+            old
+            and new
+            and x.fill is None
+            and update.fill is None
+            and old.dimension != new.dimension
+        ):
+            raise _errors.incompatible(old, new, "writing into an array")
+        found = ask(old, new)
+        return *found.inputs, found.unit  # pyright: ignore[reportReturnType]
+
+    table, codes = each(meet, x.label, arriving, written)
+    ours, theirs, label = (label_from(column, codes) for column in zip(*table))
+    return ours, theirs, label

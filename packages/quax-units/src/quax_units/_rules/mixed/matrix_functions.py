@@ -1,0 +1,146 @@
+"""`expm`, `det` and `lstsq` of mixed matrices, whose steps take norms across units."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+import numpy as np
+from jax import lax
+
+import quax
+
+from ... import _errors
+from ..._mixed import Mixed, Units, label_from, mapped, ranked
+from ..._quantity import labelled, result
+from ..._unit import ONE, opaque
+from ..products import product_result
+from .layout import own_axes, reached_axes
+from .matrices import Matrix
+from .systems import System
+from .table import Operand, check_linear, mixed_function, read
+
+
+def _matrices(
+    x: Operand, call: quax.FunctionCall, name: str
+) -> tuple[Operand, Sequence[int]]:
+    """The first operand with the same units in each matrix, and the matrices' axes."""
+    check_linear(x.label, name)
+    axes = (0, 1) if len(x.shape) == 2 else own_axes(call, 0)
+    axes = axes if len(axes) == 2 else ()
+    return x.merged(set(range(len(x.shape))) - set(axes), name), axes
+
+
+def _analysed(x: Operand, axes: Sequence[int], name: str) -> Matrix:
+    codes = x.codes.reshape([x.codes.shape[axis] for axis in axes] or (1, 1))
+    sizes = [x.shape[axis] for axis in axes] or (1, 1)
+    return Matrix(label_from(x.table, codes), *sizes, System([x.label]), name)
+
+
+def _along(array: Any, axes: Sequence[int], ndim: int) -> Any:
+    """An array with its axes at these positions, among others of size 1."""
+    sizes = dict(zip(axes, array.shape))
+    return array.reshape([sizes.get(axis, 1) for axis in range(ndim)])
+
+
+def _placed(label: Units, axes: Sequence[int], ndim: int) -> Units:
+    table, codes = ranked(label, len(axes))
+    return label_from(table, _along(codes, axes, ndim))
+
+
+@mixed_function(jnp.linalg.det)
+def _det(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
+    a, axes = _matrices(read(operands[0], data=True), call, "det")
+    matrix = _analysed(a, axes, "det")
+    rows, columns = matrix.sides()
+    (out,) = call(matrix.system.enter(a).magnitude)
+    return [result(out, matrix.unit(rows.sum(0) - columns.sum(0)))]
+
+
+@mixed_function(jax.scipy.linalg.expm, with_zeros=True)
+def _expm(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
+    """With entry (i, j) in rᵢ/rⱼ, so is that of every power of the matrix."""
+    a, axes = _matrices(read(operands[0]), call, "expm")
+    if not axes:
+        return call(a.whole())
+    matrix = _analysed(a, axes, "expm")
+    units, _ = matrix.of_state(rate=False)
+    reached = matrix.filled | np.eye(matrix.n, dtype=bool)
+    for _ in range(matrix.n.bit_length()):
+        reached = reached.astype(np.float32) @ reached > 0
+    ndim = len(a.shape)
+    out_axes = axes if ndim == 2 else reached_axes(call, 0)
+
+    def balanced(x: jax.Array) -> jax.Array:
+        ratios = _balance(x, axes).astype(x.dtype)
+        (out,) = call(x / _along(ratios, axes, ndim))
+        return out * _along(ratios, out_axes, ndim)
+
+    out = quax.apply(balanced, matrix.system.enter(a).magnitude)
+    return [result(out, _placed(matrix.ratios(units, reached), out_axes, ndim))]
+
+
+def _sizes(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """The largest finite size of each entry, over all axes but these."""
+    others = tuple(set(range(x.ndim)) - set(axes))
+    sizes = jnp.abs(lax.stop_gradient(x))
+    return jnp.max(sizes, others, where=jnp.isfinite(sizes), initial=0)
+
+
+def _balance(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """Ratios dᵢ/dⱼ of powers of two, by which to divide a matrix for a small norm.
+
+    The norm decides how often `expm` squares, and so its accuracy. In seconds and
+    gigahertz, say, it could be a billion times what it need be.
+    """
+    logs = jnp.log2(_sizes(x, axes))
+
+    def step(_: Any, d: jax.Array) -> jax.Array:
+        scaled = jnp.maximum(logs - d[:, None] + d, 0)
+        scaled = jnp.where(np.eye(len(d), dtype=bool), 0, scaled)
+        return d + (scaled.max(1) - scaled.max(0)) / 4
+
+    d = lax.fori_loop(0, 12 + 2 * len(logs), step, jnp.zeros_like(logs[0]))
+    d = jnp.round(d).astype(int)
+    return jnp.ldexp(jnp.ones_like(logs), d[:, None] - d)
+
+
+@mixed_function(jnp.linalg.lstsq)
+def _lstsq(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
+    """The residuals are summed, so only the columns may differ in their units."""
+    a, b, *rest = map(read, operands)
+    check_linear(b.label, "lstsq")
+    b = b.merged(range(len(b.shape)), "lstsq")
+    a, axes = _matrices(a, call, "lstsq")
+    a = a.merged(axes[:1], "lstsq")
+    columns, unit = (mapped(lambda u: u or ONE, x.label) for x in (a, b))
+    others = [x.to(ONE, "`rcond`").magnitude for x in rest]
+    if type(columns) is not Mixed:
+        x, residuals, rank, singular = call(a.magnitude, b.magnitude, *others)
+        x = product_result(x, unit, columns**-1)  # pyright: ignore[reportArgumentType]
+        return [x, result(residuals, unit**2), rank, result(singular, columns)]
+    if a.shape[axes[0]] < a.shape[axes[1]]:
+        raise _errors.mismatch(
+            *columns.units[:2],
+            "`lstsq` with fewer rows than columns finds the solution of least norm, "
+            "which has no meaning across units. Make the columns dimensionless first.",
+        )
+    is_single = (len(a.shape), len(b.shape)) == (2, 1)
+    out_axes, ndim = (
+        (0,) if is_single else reached_axes(call, 1),
+        call.out_avals[0].ndim,
+    )
+
+    def scaled(a: jax.Array, *others: Any) -> list[Any]:
+        # Else the units typed would decide which singular values `rcond` discards.
+        sizes = _sizes(a, axes[1:])
+        sizes = jnp.where(sizes > 0, sizes, 1).astype(a.dtype)
+        x, *rest = call(a / _along(sizes, axes[1:], a.ndim), *others)
+        return [x / _along(sizes, out_axes, ndim).astype(x.dtype), *rest]
+
+    x, residuals, rank, singular = quax.apply(scaled, a.magnitude, b.magnitude, *others)
+    table, codes = ranked(columns, len(a.shape))
+    label = label_from(table, _along(codes.ravel(), out_axes, ndim))
+    singular = labelled(singular, opaque("singular values across units", ()))
+    return [result(x, label**-1 * unit), result(residuals, unit**2), rank, singular]

@@ -1,0 +1,84 @@
+"""Coherent systems of units, in which a plain program needs no conversions.
+
+In SI, a newton is exactly a kilogram metre per second squared, so any consistent
+formula can run on the bare numbers. The same holds for any choice of base units. We
+choose them from among the units typed, which keeps the numbers near their typed sizes.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from ..._conversion import converted
+from ..._mixed import Units, mapped, units_of
+from ..._quantity import result
+from ..._unit import ONE, Unit
+from .table import Operand
+
+
+class System:
+    """A system that covers some labels. `base` may begin with units already chosen."""
+
+    def __init__(self, labels: Iterable[Units], base: Sequence[Unit] = ()) -> None:
+        self.base = tuple(base)
+        units = {unit for label in labels for unit in units_of(label)}
+        simplest = lambda u: (sum(abs(p) for _, p in u.dimension), u.preference)
+        for unit in sorted(units, key=simplest):
+            if _exponents(self.base, unit.dimension) is None:
+                self.base += (unit,)
+
+    def exponents(self, unit: Unit) -> tuple[Fraction, ...]:
+        """The powers of the base units whose product has a unit's dimension."""
+        found = _exponents(self.base, unit.dimension)
+        assert found is not None, f"{unit} is outside the system {self.base}."
+        return found
+
+    def unit(self, exponents: Iterable[Fraction]) -> Unit:
+        """The product of these powers of the base units."""
+        return math.prod((u**p for u, p in zip(self.base, exponents)), start=ONE)  # pyright: ignore
+
+    def label(self, label: Units) -> Units:
+        """The system's units for the dimensions of a label."""
+        return mapped(lambda unit: unit and self.unit(self.exponents(unit)), label)
+
+    def enter(self, x: Operand) -> Operand:
+        """An operand in this system."""
+        return x.to(self.label(x.label))
+
+    def leave(self, magnitude: Any, label: Units) -> Any:
+        """A result that was computed in this system, in the units of a label."""
+        return result(converted(magnitude, self.label(label), label), label)
+
+    @property
+    def log_sizes(self) -> np.ndarray:
+        """The binary logarithm of each base unit's size in SI."""
+        # pint's root unit of mass is the gram.
+        grams = [float(dict(unit.roots).get("gram", 0)) for unit in self.base]
+        sizes = [
+            math.log2(u.scale.numerator) - math.log2(u.scale.denominator)
+            for u in self.base
+        ]
+        return np.array(sizes) - np.array(grams) * math.log2(1000)
+
+
+@functools.lru_cache(4096)
+def _exponents(base: tuple[Unit, ...], dimension: Any) -> tuple[Fraction, ...] | None:
+    """Solve for the powers of independent units that give a dimension, if any do."""
+    vectors = [dict(unit.dimension) for unit in base] + [dict(dimension)]
+    roots = sorted({root for vector in vectors for root in vector})
+    rows = [[vector.get(root, Fraction(0)) for vector in vectors] for root in roots]
+    for j in range(len(base)):
+        pivot = next(i for i in range(j, len(rows)) if rows[i][j])
+        rows[j], rows[pivot] = rows[pivot], rows[j]
+        lead = rows[j] = [x / rows[j][j] for x in rows[j]]
+        rows = [
+            row if row is lead else [x - row[j] * y for x, y in zip(row, lead)]
+            for row in rows
+        ]
+    if any(row[-1] for row in rows[len(base) :]):
+        return None
+    return tuple(row[-1] for row in rows[: len(base)])

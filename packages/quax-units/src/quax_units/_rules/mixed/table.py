@@ -1,0 +1,203 @@
+"""The table of rules for mixed arrays, and the view of an operation that they get."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+
+import quax
+
+from ... import _errors
+from ..._conversion import common_unit, converted, is_zero_fill, readable
+from ..._mixed import (
+    NO_UNIT,
+    Mixed,
+    Units,
+    distinct_rows,
+    label_from,
+    position,
+    ranked,
+    units_of,
+    with_zeros,
+)
+from ..._quantity import bare, labelled, unit_in
+from ..._unit import ONE, Unit
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Operand:
+    """An operand, with no unit at each entry that is known to be zero.
+
+    Attributes:
+        given: The operand as the rule got it.
+        fill: Its `quax.known_fill`.
+    """
+
+    given: Any
+    magnitude: Any
+    label: Units
+    fill: frozenset[float] | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The operand's shape."""
+        return quax.typeof(self.magnitude).shape
+
+    @property
+    def codes(self) -> np.ndarray:
+        """The label's codes, with an axis for each of the operand's."""
+        return ranked(self.label, len(self.shape)).codes
+
+    @property
+    def table(self) -> Sequence[Unit | None]:
+        """The label's table."""
+        return ranked(self.label, 0).table
+
+    def to(self, label: Units, what: str = "") -> "Operand":
+        """This operand in other units. A fill is the same in any."""
+        if self.fill is None:
+            magnitude = converted(self.magnitude, self.label, label, what)
+        else:
+            magnitude = self.magnitude
+            if 0.0 in self.fill and label != self.label:
+                check_linear(label, "a literal zero")
+        return Operand(self.given, magnitude, label, self.fill)
+
+    def merged(self, axes: Iterable[int], operation: str) -> "Operand":
+        """This operand with one unit along these axes."""
+        codes = self.codes
+        axes = tuple(axis for axis in axes if codes.shape[axis] > 1)
+        if not axes:
+            return self
+        return self.to(merged(self.table, codes, axes, operation))
+
+    def whole(self) -> Any:
+        """A Quantity, or a plain array, under this operand's label."""
+        if self.label is unit_in(self.given):
+            return self.given
+        return (
+            self.magnitude
+            if self.label is ONE
+            else labelled(self.magnitude, self.label)
+        )
+
+
+def read(x: Any, *, thorough: bool = False, data: bool = False) -> Operand:
+    """An operand of a mixed rule.
+
+    The label of a mixed array, or of a fill such as `0 * x`, says which units its zeros
+    are meant to have, so they lose those only if `thorough`. `data` is as for
+    `quax.known_zeros`.
+    """
+    magnitude, label = readable(bare(x), unit_in(x))
+    fill = quax.known_fill(x)
+    if fill is not None and is_zero_fill(fill) and label is ONE:
+        label = NO_UNIT
+    elif jnp.issubdtype(quax.typeof(x).dtype, jnp.inexact) and (
+        thorough or (fill is None and type(label) is not Mixed)
+    ):
+        label = with_zeros(label, quax.known_zeros(x, data=data))
+    return Operand(x, magnitude, label, fill)
+
+
+def merged(
+    table: Sequence[Unit | None],
+    codes: np.ndarray,
+    axes: tuple[int, ...],
+    operation: str,
+) -> Units:
+    """The label in which the entries along some axes meet."""
+    present = np.stack(
+        [(codes == code).any(axes, keepdims=True) for code in range(len(table))], -1
+    )
+    groups, out = distinct_rows(present)
+    units = []
+    for number, group in enumerate(groups):
+        members = [(c, table[c]) for c in np.flatnonzero(group) if table[c] is not None]
+        for code, unit in members[1:]:
+            if unit.dimension != members[0][1].dimension:
+                line = np.zeros(out.shape, bool)
+                line.flat[(out == number).argmax()] = True
+                raise _errors.entries_differ(
+                    operation,
+                    (position(line & (codes == members[0][0])), members[0][1]),
+                    (position(line & (codes == code)), unit),
+                )
+        pairs = [(unit, None) for _, unit in members]
+        units.append(common_unit(pairs, operation) if pairs else None)
+    return label_from(units, out)
+
+
+def check_linear(label: Units, operation: str) -> None:
+    """Raise unless every entry can be summed and multiplied."""
+    for unit in units_of(label):
+        if not unit.multiplicative:
+            raise _errors.not_multiplicative(operation, unit)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class MixedOperation:
+    """A primitive applied to operands whose entries may have different units."""
+
+    primitive: Primitive
+    operands: Sequence[Operand]
+    params: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        """The primitive's name, for errors."""
+        return self.primitive.name
+
+    def bind(self, *operands: Operand) -> Any:
+        """Apply the primitive to magnitudes: first these, then the rest as given."""
+        magnitudes = [x.magnitude for x in (*operands, *self.operands[len(operands) :])]
+        return quax.apply(
+            lambda *xs: self.primitive.bind(*xs, **self.params), *magnitudes
+        )
+
+
+MixedRule = Callable[[MixedOperation], Any]
+
+MIXED_RULES: dict[Primitive, MixedRule] = {}
+"""A rule may return NotImplemented, to have each operand brought to one unit."""
+
+
+def mixed_rule(*names: str) -> Callable[[MixedRule], MixedRule]:
+    """Make a function the mixed rule for those of these primitives that JAX has."""
+
+    def add(fn: MixedRule) -> MixedRule:
+        MIXED_RULES.update(dict.fromkeys(filter(None, map(quax.primitive, names)), fn))
+        return fn
+
+    return add
+
+
+MixedFunction = Callable[[Sequence[Any], quax.FunctionCall], Any]
+
+MIXED_FUNCTIONS: dict[Any, MixedFunction] = {}
+ZERO_AWARE: set[Any] = set()
+"""The functions whose mixed rule also takes an array of one unit that has zeros."""
+
+
+def mixed_function(
+    *functions: Any, with_zeros: bool = False
+) -> Callable[[MixedFunction], MixedFunction]:
+    """Make a function the mixed rule for some library functions."""
+
+    def add(fn: MixedFunction) -> MixedFunction:
+        MIXED_FUNCTIONS.update(dict.fromkeys(functions, fn))
+        ZERO_AWARE.update(functions if with_zeros else ())
+        return fn
+
+    return add
+
+
+def with_one_unit(x: Operand, operation: str) -> Any:
+    """An operand as an ordinary Quantity or an array, if it has one dimension."""
+    if type(unit_in(x.given)) is not Mixed and (x.fill or x.label != NO_UNIT):
+        return x.given
+    x = x.merged(range(len(x.shape)), operation)
+    return x.magnitude if type(x.label) is Mixed else x.whole()
