@@ -65,6 +65,11 @@ def test_right_answer_or_dimension_error(first, operation):
     x = VALUES[first]()
     for y in (make() for make in VALUES.values()):
         (a, p), (b, q) = in_metres(x), in_metres(y)
+        if operation == "concatenate" and p != q:
+            units = [["m" if power else ""] for power in (p, p, p, q, q, q)]
+            numbers = quax.materialise(quax.quaxify(fn)(x, y).m_as(units))
+            assert_near(numbers, fn(a, b), rtol=1e-4, of_largest=1e-4)
+            continue
         if power(p, q) is None:
             with pytest.raises(pint.DimensionalityError):
                 quax.quaxify(fn)(x, y)

@@ -165,7 +165,7 @@ def test_another_value_meets_a_quantity(others, kind):
         qnp.less,
         where,
         branch,
-        lambda *xs: qnp.concatenate(xs),
+        lambda *xs: qnp.concatenate(xs).sum(),
     ):
         for operands in [(other, q), (q, other)]:
             with pytest.raises(pint.DimensionalityError):

@@ -1,5 +1,6 @@
 """What units cost beside plain JAX, and beside unxt where it is installed."""
 
+import functools
 import time
 
 import diffrax
@@ -149,6 +150,96 @@ def tracing():
     )
 
 
+def kalman(state, P, dt, noise, readings):
+    """Position and velocity, from readings of the one or of both."""
+    H = jnp.eye(2)[: readings.shape[1]]
+
+    def step(carry, z):
+        F = jnp.array([[1, dt], [0, 1]])
+        y, P = F @ carry[0], F @ carry[1] @ F.T
+        K = jnp.linalg.solve(H @ P @ H.T + jnp.diag(noise**2), H @ P).T
+        return (y + K @ (z - H @ y), (jnp.eye(2) - K @ H) @ P), y
+
+    return jax.lax.scan(step, (state, P), readings)[1]
+
+
+def kalman_arguments(make, length, time, sensors):
+    units = [length, f"{length}/{time}"]
+    squares = [[f"({a}) * ({b})" for b in units] for a in units]
+    readings = jax.random.normal(jax.random.key(0), (5000, sensors))
+    return (
+        make([0.0, 1.0], units),
+        make([[4.0, 1.0], [1.0, 3.0]], squares),
+        make(0.1, time),
+        make([0.5] * sensors, units[:sensors]),
+        make(readings, units[:sensors]),
+    )
+
+
+def pendulum(solve, make):
+    g_over_l, atol = make(9.8, "1/s^2"), make([1e-7, 1e-7], ["1/s", ""])
+    term = diffrax.ODETerm(lambda t, y, _: jnp.array([-g_over_l * jnp.sin(y[1]), y[0]]))
+    times = [make(t, "s") for t in (0.0, 100.0, 0.01)]
+    controller = diffrax.PIDController(1e-6, 1e-7 if make is no_unit else atol)
+
+    def run(start):
+        sol = solve(
+            term, diffrax.Tsit5(), *times, start, stepsize_controller=controller
+        )
+        return sol.ys, sol.stats["num_steps"]
+
+    return run, make([0.0, 0.5], ["1/s", ""])
+
+
+def waves(state, dt, stiffness):
+    """Ten steps of a wave equation, on positions and then velocities in one vector."""
+    for _ in range(10):
+        x, v = jnp.split(state, 2)
+        force = stiffness * (jnp.roll(x, 1) - 2 * x + jnp.roll(x, -1))
+        state = state + dt * jnp.concatenate([v, force])
+    return state
+
+
+def traced_afresh(fn, *args):
+    """The time to trace a function, with none of JAX's caches or ours to help."""
+    jax.clear_caches()
+    began = time.perf_counter()
+    jax.make_jaxpr(fn)(*args)
+    return time.perf_counter() - began
+
+
+def several_units():
+    print("Several units in one array")
+    for sensors, length, unit in [(1, "m", "s"), (2, "m", "s"), (2, "km", "h")]:
+        plain = kalman_arguments(no_unit, length, unit, sensors)
+        ours = kalman_arguments(Quantity, length, unit, sensors)
+        calls = {
+            "plain": functools.partial(jax.jit(kalman), *plain),
+            "ours": functools.partial(jax.jit(quax.quaxify(kalman)), *ours),
+        }
+        label = f"compiled Kalman filter, {sensors} of 2 read, in {length} and {unit}"
+        compare(label, calls, 1.05, rounds=40)
+    solves = {
+        "plain": compile_solve(*pendulum(diffrax.diffeqsolve, no_unit)),
+        "ours": compile_solve(*pendulum(diffeqsolve, Quantity)),
+    }
+    compare("compiled pendulum", {k: v[0] for k, v in solves.items()}, 1.05, rounds=40)
+    print(f"    plain: {solves['plain'][1]}; ours: {solves['ours'][1]}")
+
+    def best(fn, *args):
+        return min(traced_afresh(fn, *args) for _ in range(5))
+
+    theirs = best(kalman, *plain)
+    ratio = best(quax.quaxify(kalman), *ours) / theirs
+    report("tracing that filter", ratio, 4, f"plain JAX: {theirs * 1e3:.0f} ms")
+    state = jnp.ones(10**6)
+    theirs = traced_afresh(waves, state, 0.1, 1.0)
+    state = Quantity(state, ["m"] * 500_000 + ["m/s"] * 500_000)
+    args = state, Quantity(100, "ms"), Quantity(1, "1/s^2")
+    extra = traced_afresh(quax.quaxify(waves), *args) - theirs
+    report("tracing a million entries: extra time, over a second", extra, 1)
+
+
 def recompilation():
     traces = []
     double = jax.jit(lambda q: traces.append(q) or 2 * q)
@@ -164,3 +255,4 @@ if __name__ == "__main__":
     tracing()
     recompilation()
     compiled_solves()
+    several_units()

@@ -46,6 +46,7 @@ UNARY = [
     lambda x, r: x.at[INDEX].get(mode="fill", fill_value=r.choice(NUMBERS)),
     lambda x, r: x.at[0].apply(r.choice([jnp.exp, jnp.ones_like, lambda y: y])),
     lambda x, r: jnp.pad(x[:1], 1, constant_values=r.choice(NUMBERS)),
+    lambda x, r: jnp.diag(x).at[lax.rng_uniform(1, 2, ()), 1].set(r.choice([0, 1]))[1],
     lambda x, r: jnp.diag(x)[r.choice([0, 1])],
     lambda x, r: x * np.eye(3, dtype=x.dtype)[0],
     lambda x, r: lax.dot(np.tri(3, k=-1, dtype=x.dtype), x),

@@ -141,11 +141,11 @@ def test_at():
     assert_near(q.at[0].add(Q(5, "m")).m_as("m"), [1005, 2000])
     assert_near(q.at[1].multiply(3).m_as("km"), [1, 6])
     assert_near(q.at[1].min(Q(5, "m")).m_as("m"), [1000, 5])
+    assert_near(q.at[1].power(2).m_as(["km", "km^2"]), [1, 4])
     for misuse in (
         lambda: q.at[0].set(1.0),
         lambda: q.at[0].multiply(q[0]),
         lambda: q.at[0].apply(jnp.exp),
-        lambda: q.at[0].power(2),
         lambda: q.at[jnp.array([5])].get(mode="fill", fill_value=7.0),
         lambda: q.astype(int),
     ):

@@ -107,9 +107,10 @@ def test_powers():
     close(qnp.linalg.norm(Q([3, 4], "m"), ord=3), 91 ** (1 / 3), "m")
     slope = jax.grad(lambda x: (x**1.3).sum())
     close(quax.quaxify(jax.jit(slope))(x), 1.3 * np.array([4, 9]) ** 0.3, "m^0.6")
-    for unknown in (lambda: x ** np.array([1, 2.0]), lambda: jax.jit(pow)(x, 2.0)):
+    assert_near((x ** np.array([1, 2.0])).m_as(["m^2", "m^4"]), [4, 81])
+    for traced in (2.0, jnp.array([1, 2.0])):
         with pytest.raises(pint.DimensionalityError, match="exponent must be"):
-            unknown()
+            jax.jit(pow)(x, traced)
 
 
 @pytest.mark.parametrize("unit", ["nm", "m", "Gm"])

@@ -97,13 +97,16 @@ def test_at_least_95_percent_are_right_at_top_level():
 
 @pytest.mark.parametrize(
     "case",
-    [c for c in AVAILABLE if c.variables[0] in ("r", "theta")],
+    # These two give lengths a result with several units.
+    [
+        c
+        for c in AVAILABLE
+        if c.variables[0] in ("r", "theta") and c.name not in ("polyfit", "vander")
+    ],
     ids=lambda c: c.name,
 )
 def test_functions_of_numbers_refuse_lengths(case):
     lengths = [Quantity(jnp.ones(4), "km") for _ in case.variables]
-    if case.name == "polyfit":
-        lengths[1] = jnp.ones(4)
     with pytest.raises(pint.DimensionalityError, match="km"):
         jax.eval_shape(quax.quaxify(case.transformed("top")), *lengths)
 

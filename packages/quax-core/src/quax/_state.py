@@ -57,11 +57,13 @@ class _State(threading.local):
     depth: int = 0
     """How many sub-programs are being traced, one inside another."""
 
-    # These four last as long as the outermost call of `enter`.
+    # These last as long as the outermost call of `enter`.
     facts: dict[int, Any] | None = None
     """By the `id` of an array or a Value: a weak reference to it, and its fact."""
     constants: dict[int, Any]
     """The same, with how to compute it from constants."""
+    columns: dict[int, Any]
+    """The same, for each column of an array of indices."""
     zeros: dict[int, Any]
     """The same, with how to find which of its entries are zero."""
     uses: dict[Any, None]
@@ -83,7 +85,8 @@ def enter(fn: Callable[..., T], *args: Any) -> T:
     upgrades = [flag for flag in _compat.UPGRADES if flag.value]
     contexts = [(c, c.get_local()) for c in (LIFTING, WATCHING, *upgrades)]
     trace, fields = _compat.trace_state.trace, vars(state)
-    saved, facts, constants, zeros = fields.copy(), {}, {}, {}
+    saved = fields.copy()
+    tables = {"facts": {}, "constants": {}, "columns": {}, "zeros": {}}
 
     def restore() -> None:
         _compat.trace_state.set_trace(trace)
@@ -91,14 +94,13 @@ def enter(fn: Callable[..., T], *args: Any) -> T:
             context.set_local(value)
         fields.clear()
         fields.update(saved)
-        facts.clear()
-        constants.clear()
-        zeros.clear()
+        for table in tables.values():
+            table.clear()
 
     # Ctrl-C can strike between any two lines, including those of a `finally`. So
     # nothing is set before the `try`, and an interrupted `restore` runs again.
     try:
-        fields.update(facts=facts, constants=constants, zeros=zeros, uses={})
+        fields.update(tables, uses={})
         for flag in upgrades:
             flag.set_local(False)
         out = fn(*args)

@@ -124,6 +124,16 @@ def test_array_that_is_changed_after_it_was_used():
     assert ask(fn, jax.jit).tolist() == [2, 4, 6]
 
 
+@EAGER_AND_JIT
+def test_one_column_of_an_index(wrap):
+    def columns(i):
+        index = jnp.concatenate([i[:, None], jnp.array([[1], [2]])], -1)
+        seen[:] = [quax.known_constant(index, column=k) for k in (0, 1)]
+
+    wrap(quax.quaxify(columns))(jnp.array([4, 5]))
+    assert seen[0] is None and seen[1].tolist() == [1, 2]
+
+
 @pytest.mark.unchecked_leaks
 def test_long_chain():
     def fn(x):

@@ -62,7 +62,8 @@ def common_units(
     def meet(*entries: Entry) -> Entry:
         pairs = [(u or ONE, fill if u else _ZERO) for u, fill in zip(entries, fills)]
         unit = common_unit(pairs, operation)
-        return None if unit is ONE and all(is_zero_fill(f) for _, f in pairs) else unit
+        is_zero = all(is_zero_fill(fill) for _, fill in pairs)
+        return None if is_zero and (unit is ONE or None in fills) else unit
 
     return mapped(meet, *labels)
 

@@ -79,6 +79,17 @@ def _stacked_axis(old: tuple[int, ...], new: tuple[int, ...], codes: np.ndarray)
     return axes[0] if axes else 0
 
 
+def without_first_axis(label: Mixed) -> Units:
+    """The label of every slice, if they differ only in where their zeros are."""
+    codes = label.codes.astype(int)
+    if None in label.table:
+        codes[codes == label.table.index(None)] = -1
+    top = codes.max(0)
+    if ((codes != top) & (codes >= 0)).any():
+        raise _sliced(label, label.codes, 0)
+    return label_from([*label.table, None], top % (len(label.table) + 1))
+
+
 def _misfits(label: Mixed, shape: tuple[int, ...]) -> list[int]:
     """The axes of the codes that vary, and that the magnitude has lost or changed."""
     sizes = label.codes.shape

@@ -30,7 +30,7 @@ from ._mixed import (
     units_of,
     with_zeros,
 )
-from ._outside import FollowsMagnitude, check_fit, fits
+from ._outside import FollowsMagnitude, check_fit, fits, without_first_axis
 from ._registry import (
     PintQuantity,
     PintUnit,
@@ -301,6 +301,13 @@ class Quantity(quax.Operators, quax.ArrayValue):
         if quax.is_value(mine) or quax.is_value(theirs):
             mine, theirs = quax.join(mine, theirs)
         return result(mine, unit), result(theirs, unit)
+
+    def with_shape(self, shape: tuple[int, ...]) -> Any:
+        """A scan may run along an axis whose entries are zeros or have one unit."""
+        unit = self._unit
+        if type(unit) is not Mixed or unit.exposed or unit.codes.ndim <= len(shape):
+            return quax.Value.with_shape(self, shape)
+        return labelled(self.magnitude, without_first_axis(unit))
 
     def public_form(self) -> Any:
         """An array with one unit besides its literal zeros has that unit throughout."""

@@ -15,6 +15,7 @@ from jax import lax
 from .._jax import _compat, primitives
 
 NONE: Any = np.False_
+SCATTERS = primitives.named("scatter", "scatter-add", "scatter-sub")
 
 
 class Known(NamedTuple):
@@ -91,18 +92,25 @@ def _scatter(primitive: _compat.Primitive, xs: Operands, params: Params) -> Any:
     overwrites = primitive is lax.scatter_p
     if indices is None or (overwrites and not primitives.replaces_entries(params)):
         return NONE
+    # An axis whose index is traced may be written anywhere: we take it as one entry.
+    numbers, unknown = params["dimension_numbers"], np.ma.getmaskarray(indices)
+    axes = enumerate(numbers.scatter_dims_to_operand_dims)
+    traced = {axis for k, axis in axes if unknown[..., k].any()}
+    if not traced <= set(numbers.inserted_window_dims):
+        return NONE
+    shape = [1 if axis in traced else n for axis, n in enumerate(buffer.shape)]
     with _compat.on_host():
         # 0 where nothing is written, 1 where only zeros are, and 2 elsewhere.
         written = lax.scatter_max(
-            np.zeros(buffer.shape, np.int8),
-            indices,
+            np.zeros(shape, np.int8),
+            np.ma.filled(indices, 0),
             (2 - updates).astype(np.int8),
-            params["dimension_numbers"],
+            numbers,
             mode=params["mode"],
         )
-    written = np.asarray(written)
+    written, clears = np.asarray(written), overwrites and not traced
     # Of several updates to one entry, any may be the last.
-    return np.where(written == 0, buffer, (written == 1) & (overwrites | buffer))
+    return np.where(written == 0, buffer, (written == 1) & (clears | buffer))
 
 
 def _cast(_: Any, xs: Operands, params: Params) -> Any:
@@ -136,5 +144,5 @@ MASK_RULES: dict[_compat.Primitive, Rule] = {
     **_family(_select, "select_n"),
     **_family(_reduce, "reduce_sum"),
     **_family(_dot, "dot_general"),
-    **_family(_scatter, "scatter", "scatter-add", "scatter-sub"),
+    **dict.fromkeys(SCATTERS, _scatter),
 }

@@ -62,7 +62,7 @@ class Recipe:
         return hashlib.sha256(array.tobytes()).digest()
 
 
-def known_constant(x: Any) -> np.ndarray | None:
+def known_constant(x: Any, *, column: int | None = None) -> np.ndarray | None:
     """In a rule or a hook: the entries of `x`, if they are known while tracing.
 
     They are known for a NumPy array, a Python number and `iota`, and for whatever is
@@ -74,9 +74,16 @@ def known_constant(x: Any) -> np.ndarray | None:
     number that eager code passes to its own `jit` or `cond` is not known there. Nor
     is a JAX array that comes from outside, a loop's carry, or a slice of its `xs`.
 
+    Args:
+        x: An operand.
+        column: Ask only for `x[..., column]`. JAX joins the indices of `a[i, 0]` into
+            one array, of which the second column is known even if `i` is traced.
+
     Returns:
-        A read-only array of the shape and dtype of `x`, or `None`.
+        A read-only array of the shape and dtype of `x` or of that column, or `None`.
     """
+    if column is not None:
+        return _column(x, column)
     if isinstance(x, Disguise):
         x = x.value
     if is_custom(x):
@@ -92,6 +99,49 @@ def known_constant(x: Any) -> np.ndarray | None:
             return None
         array = np.asarray(array).astype(typeof(x).dtype)
     return np.broadcast_to(array, typeof(x).shape)
+
+
+def _column(x: Any, column: int) -> np.ndarray | None:
+    recipe = columns_of(x)
+    if recipe is None or (array := recipe.evaluate()) is None:
+        return None
+    part = array[..., column]
+    return None if np.ma.is_masked(part) else np.asarray(np.ma.getdata(part))
+
+
+def columns_of(x: Any) -> Recipe | None:
+    """The recipe of an array of indices, in which unknown columns are masked."""
+    found = None if state.facts is None else lookup(state.columns, x)
+    if found is not None or (recipe := recipe_of(x)) is None:
+        return found
+    shape = typeof(x).shape
+    return Recipe(lambda array: np.broadcast_to(array, shape), [recipe], False)
+
+
+def note_columns(x: Any, operands: Sequence[Any], axis: int) -> None:
+    """If `x` joins index arrays along its last axis, record how to compute it."""
+    aval = typeof(x)
+    is_index = jnp.issubdtype(aval.dtype, jnp.integer) and type(aval.shape[-1]) is int
+    if (
+        is_index
+        and aval.shape[-1] <= _MAX_RANK
+        and axis == aval.ndim - 1
+        and not is_value(x)
+    ):
+        parts = [(recipe_of(y), typeof(y).shape) for y in operands]
+
+        def join() -> np.ndarray:
+            arrays = [recipe and recipe.evaluate() for recipe, _ in parts]
+            arrays = [
+                np.ma.masked_all(shape, aval.dtype) if array is None else array
+                for array, (_, shape) in zip(arrays, parts)
+            ]
+            return np.ma.concatenate(arrays, axis)
+
+        record(state.columns, x, Recipe(join, (), False))
+
+
+_MAX_RANK = 32
 
 
 def recipe_of(x: Any) -> Recipe | None:

@@ -19,8 +19,8 @@ from .._state import state
 from .._values.value import typeof
 from .facts import HOST, ZERO_OR_NAN, Disguise, decided, is_fill, known, lookup, record
 from .lazy import is_custom
-from .masks import MASK_RULES, NONE, Known
-from .recipes import Recipe, derived_recipe, given_recipe, recipe_of
+from .masks import MASK_RULES, NONE, SCATTERS, Known
+from .recipes import Recipe, columns_of, derived_recipe, given_recipe, recipe_of
 
 # An array keeps alive the constants that its zeros come from. In eager code nothing
 # else would, so we follow only small ones there, and only so far back.
@@ -143,6 +143,8 @@ def follow_zeros(
         recipe_of(x) if _may_index(aval) and aval.size <= size else None
         for x, aval in zip(items, avals)
     ]
+    if primitive in SCATTERS and avals[1].size <= size:
+        recipes[1] = columns_of(items[1])
     for index, x in enumerate(outs):
         # A result that is one of the operands has its zeros already.
         if all(x is not item for item in items):

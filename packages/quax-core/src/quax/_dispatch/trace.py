@@ -15,7 +15,7 @@ from .._constants.lazy import (
     is_custom,
     stays_lazy,
 )
-from .._constants.recipes import are_constants, note_results
+from .._constants.recipes import are_constants, note_columns, note_results
 from .._constants.zeros import FOLLOWED, follow_zeros
 from .._errors import annotate, operation
 from .._jax import _compat, primitives
@@ -111,6 +111,8 @@ class QuaxTrace(BaseTrace):
                 note_results(primitive, items, params, outs)
             elif follows and not isinstance(fact, frozenset):
                 follow_zeros(primitive, items, args, params, outs)
+                if primitive is jax.lax.concatenate_p:
+                    note_columns(outs[0], items, params["dimension"])
         return out
 
     def _on_values(

@@ -17,7 +17,7 @@ import numpy as np
 
 import quax
 
-from ..._conversion import conversion, rescaled_entries
+from ..._conversion import conversion, is_zero_fill, rescaled_entries
 from ..._mixed import NO_UNIT, Entries, Entry, Units, each, label_from, tidied
 from ..._quantity import result
 from ..._unit import ONE, Unit
@@ -92,7 +92,12 @@ def _is_zero(op: MixedOperation, entries: Sequence[Entry]) -> bool:
         return zeros[0] and jnp.issubdtype(op.params["new_dtype"], jnp.inexact)
     if op.name == "integer_pow":
         return zeros[0] and op.params["y"] > 0
-    return op.name in _KEEPING_ZERO and all(zeros[op.name == "select_n" :])
+    # The unit of `0 * x` means nothing once it is no longer a fill as a whole.
+    cases = list(zip(zeros, op.operands))[op.name == "select_n" :]
+    stays_fill = all(x.fill is not None for _, x in cases)
+    return op.name in _KEEPING_ZERO and all(
+        zero or (is_zero_fill(x.fill) and not stays_fill) for zero, x in cases
+    )
 
 
 def follow(op: MixedOperation, plans: Entries[Plan]) -> Any:

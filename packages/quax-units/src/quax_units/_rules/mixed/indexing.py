@@ -52,6 +52,17 @@ def _dynamic_slice(op: MixedOperation) -> Any:
     return result(op.bind(x), label_from(x.table, sliced(x.codes, slices)))
 
 
+def _indices(indices: Operand, axes: Sequence[int]) -> tuple[np.ndarray, list[int]]:
+    """Indices into these axes, with 0 for any that is traced; and the traced axes."""
+    where, traced = np.zeros(indices.shape, np.int32), []
+    for k, axis in enumerate(axes):
+        if (column := quax.known_constant(indices.given, column=k)) is None:
+            traced.append(axis)
+        else:
+            where[..., k] = np.clip(column.astype(float), -1, 2**31 - 1)
+    return where, traced
+
+
 @mixed_rule("gather")
 def _gather(op: MixedOperation) -> Any:
     (x, indices), params = op.operands, op.params
@@ -62,12 +73,14 @@ def _gather(op: MixedOperation) -> Any:
         if 0.0 in fill:
             check_linear(x.label, op.name)
     cut = [a for a, n in enumerate(x.codes.shape) if n > 1 and sizes[a] < x.shape[a]]
-    if cut and (where := quax.known_constant(indices.given)) is not None:
-        with jax.core.eval_context():
-            full = np.broadcast_to(x.codes, x.shape)
-            codes = lax.gather(full, where, numbers, sizes, mode=_MODES.CLIP)
-        return result(op.bind(), label_from(x.table, codes))
-    x = x.merged(cut, _TRACED)
+    if cut:
+        where, traced = _indices(indices, numbers.start_index_map)
+        x = x.merged(set(cut) & set(traced), _TRACED)
+        if set(cut) - set(traced):
+            with jax.core.eval_context():
+                full = np.broadcast_to(x.codes, x.shape)
+                codes = lax.gather(full, where, numbers, sizes, mode=_MODES.CLIP)
+            return result(op.bind(x), label_from(x.table, codes))
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     kept = dict(zip(numbers.offset_dims, x.codes.squeeze(dropped).shape))
     ndim = len(numbers.offset_dims) + len(indices.shape) - 1
@@ -82,12 +95,15 @@ class _Window:
     Attributes:
         axes: For each axis of the update, the buffer's axis that it covers whole, or
             `None` if it goes to places that the indices choose.
-        targets: Gives the flat position in the buffer of each entry of the update, with
-            -1 for one that is dropped; or `None` if the indices are not constants.
+        locate: Gives the buffer's axes whose indices are traced, and a function that
+            finds the flat position of each entry of the update, with -1 for one that
+            is dropped, in a buffer whose traced axes have size 1.
     """
 
     axes: Sequence[int | None]
-    targets: Callable[[], np.ndarray | None]
+    locate: Callable[
+        [], tuple[Sequence[int], Callable[[np.ndarray], np.ndarray]] | None
+    ]
 
 
 def _positions(shape: tuple[int, ...]) -> np.ndarray:
@@ -98,12 +114,15 @@ def _positions(shape: tuple[int, ...]) -> np.ndarray:
 def _update_slice(op: MixedOperation) -> Any:
     x, update, *indices = op.operands
 
-    def targets() -> np.ndarray | None:
+    def locate() -> Any:
         slices = _starts(x, indices, update.shape)
-        return None if None in slices else _positions(x.shape)[tuple(slices)]
+        traced = [axis for axis, s in enumerate(slices) if s is None]
+        if any(update.shape[axis] != 1 for axis in traced):
+            return None
+        return traced, lambda positions: positions[tuple(s or slice(1) for s in slices)]
 
     axes = [a if n == x.shape[a] else None for a, n in enumerate(update.shape)]
-    x, update, label = _write(lax.max_p, x, update, _Window(axes, targets))
+    x, update, label = _write(lax.max_p, x, update, _Window(axes, locate))
     return result(op.bind(x, update), label)
 
 
@@ -125,10 +144,12 @@ def _scatter(op: MixedOperation) -> Any:
         )
     )
 
-    def targets() -> np.ndarray | None:
-        if (where := quax.known_constant(indices.given)) is None:
-            return None
+    def locate() -> Any:
+        where, traced = _indices(indices, numbers.scatter_dims_to_operand_dims)
         sizes = {axis: update.shape[a] for a, axis in windows.items()}
+        sizes = [sizes.get(axis, 1) for axis in range(len(x.shape))]
+        if any(sizes[axis] != 1 for axis in traced):
+            return None
         reading = lax.GatherDimensionNumbers(
             numbers.update_window_dims,
             numbers.inserted_window_dims,
@@ -137,19 +158,22 @@ def _scatter(op: MixedOperation) -> Any:
             numbers.scatter_indices_batching_dims,
         )
         mode = _MODES.CLIP if op.params["mode"] == _MODES.CLIP else _MODES.FILL_OR_DROP
-        sizes = [sizes.get(axis, 1) for axis in range(len(x.shape))]
-        with jax.core.eval_context():
-            found = lax.gather(
-                _positions(x.shape), where, reading, sizes, mode=mode, fill_value=-1
-            )
-        return np.asarray(found)
+
+        def find(positions: np.ndarray) -> np.ndarray:
+            with jax.core.eval_context():
+                found = lax.gather(
+                    positions, where, reading, sizes, mode=mode, fill_value=-1
+                )
+            return np.asarray(found)
+
+        return traced, find
 
     axes = [
         windows[a] if a in windows and n == x.shape[windows[a]] else None
         for a, n in enumerate(update.shape)
     ]
     like = {"scatter-add": lax.add_p, "scatter-sub": lax.add_p}.get(op.name, lax.max_p)
-    x, update, label = _write(like, x, update, _Window(axes, targets))
+    x, update, label = _write(like, x, update, _Window(axes, locate))
     return result(op.bind(x, indices, update), label)
 
 
@@ -176,8 +200,12 @@ def _write(
     # A buffer of infinities or NaNs takes its units from the first update, throughout.
     is_placeholder = x.fill is not None and 0.0 not in x.fill
     needs_targets = (varies or None in x.table) and not is_placeholder
-    if needs_targets and (targets := window.targets()) is not None and targets.size:
-        return _write_at(like, x, update, targets)
+    if needs_targets and 0 not in update.shape and (found := window.locate()):
+        traced, find = found
+        shape = tuple(1 if axis in traced else n for axis, n in enumerate(x.shape))
+        if set(chosen) - set(traced):
+            x = x.merged(traced, _TRACED)
+            return _write_at(like, x, update, find(_positions(shape)), shape)
     x, update = x.merged(chosen, _TRACED), update.merged(loose, _TRACED)
     sizes = dict(zip(window.axes, update.codes.shape))
     spread = update.codes.reshape([sizes.get(a, 1) for a in range(len(x.shape))])
@@ -188,20 +216,20 @@ def _write(
 
 
 def _write_at(
-    like: Any, x: Operand, update: Operand, targets: np.ndarray
+    like: Any, x: Operand, update: Operand, targets: np.ndarray, shape: tuple[int, ...]
 ) -> tuple[Operand, Operand, Units]:
-    """As `_write`, with the position of each entry known."""
+    """As `_write`, with each entry's position known in a buffer of this shape."""
     codes, arrivals = np.broadcast_to(update.codes, targets.shape), []
     for code, unit in enumerate(update.table):
-        hit = np.zeros(math.prod(x.shape) + 1, np.uint8)
+        hit = np.zeros(math.prod(shape) + 1, np.uint8)
         hit[targets[codes == code]] = 1
-        arrivals.append(label_from([None, unit], hit[:-1].reshape(x.shape)))
-    written = np.zeros(math.prod(x.shape) + 1, np.uint8)
+        arrivals.append(label_from([None, unit], hit[:-1].reshape(shape)))
+    written = np.zeros(math.prod(shape) + 1, np.uint8)
     written[targets] = 1
-    flags = Entries([False, True], written[:-1].reshape(x.shape))
+    flags = Entries([False, True], written[:-1].reshape(shape))
     ours, theirs, label = _meet(like, x, update, mapped(_common, *arrivals), flags)
     table, codes = ranked(theirs, len(x.shape))
-    back = np.broadcast_to(codes, x.shape).ravel()[targets].astype(int)
+    back = np.broadcast_to(codes, shape).ravel()[targets].astype(int)
     # An entry that is dropped stays as it is.
     back = np.where(targets < 0, len(table) + update.codes.astype(int), back)
     return x.to(ours), update.to(label_from([*table, *update.table], back)), label

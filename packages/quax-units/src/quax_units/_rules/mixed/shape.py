@@ -143,14 +143,16 @@ def _join(op: MixedOperation) -> Any:
 @mixed_rule("pad")
 def _pad(op: MixedOperation) -> Any:
     x, value = op.operands
-    if value.fill is None:
+    if value.fill is None or 0 in x.shape:
         return NotImplemented
     if 0.0 in value.fill:
         check_linear(x.label, op.name)
     codes = x.codes
     for axis, padding in enumerate(op.params["padding_config"]):
-        # Along an axis of one unit, the padding takes that unit.
-        if codes.shape[axis] > 1:
+        # Along an axis of one unit, an infinity or a NaN takes that unit.
+        if codes.shape[axis] > 1 or (value.table[0] is None and any(padding)):
+            shape = [*codes.shape[:axis], x.shape[axis], *codes.shape[axis + 1 :]]
+            codes = np.broadcast_to(codes, shape)
             codes = _padded(codes, axis, padding, len(x.table))
     return result(op.bind(), label_from([*x.table, value.table[0]], codes))
 
