@@ -1,5 +1,6 @@
 """pint's exceptions, with the operation and the remedy added."""
 
+import os
 import sys
 from pathlib import Path
 from traceback import walk_stack
@@ -35,7 +36,8 @@ def _diffrax_advice() -> str:
         files += [frame.file_name for frame in traced.frames]
 
     def within(*parts: str) -> bool:
-        return any(Path(file).is_relative_to(Path(*parts)) for file in set(files))
+        path = str(Path(*parts))
+        return any(file == path or file.startswith(path + os.sep) for file in files)
 
     if within(diffrax.__path__[0], "_event.py"):
         return (

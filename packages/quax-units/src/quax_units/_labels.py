@@ -168,7 +168,7 @@ def attach_ratio(numbers: Any, above: Label, below: Label, ndim: int) -> Any:
     """
     above = derived((above, 1), trailing=ndim)
     if isinstance(above, Unit) and isinstance(below, Unit):
-        return product_result(numbers, above, _derived_unit([below], [-1], 0))
+        return product_result(numbers, above, _derived_unit([below], [-1], 0))  # pyright: ignore[reportArgumentType]
     if isinstance(above, Units) and isinstance(below, Units) and not _may_hide(numbers):
         with_label = labelled(numbers, exposed(above))
         return _public(_scale_rule(with_label, _token(below), power=-1))

@@ -26,7 +26,7 @@ Entry = Unit | None
 class Entries(NamedTuple, Generic[T]):
     """One thing for each entry of an array: `table[codes[index]]`."""
 
-    table: Sequence[T]
+    table: Any
     codes: np.ndarray
 
     def array(self, fn: Callable[[T], Any], dtype: Any = None) -> np.ndarray:
@@ -181,9 +181,9 @@ def together(*labels: Units | Entries[Any]) -> Entries[tuple[Any, ...]]:
     rows, codes = [()], _SCALAR
     for table, others in map(entries_of, labels):
         if not others.ndim:
-            rows = [(*row, table[others]) for row in rows]
+            rows = [(*row, table[int(others)]) for row in rows]
         elif not codes.ndim:
-            rows, codes = [(*rows[codes], x) for x in table], others
+            rows, codes = [(*rows[int(codes)], x) for x in table], others
         elif others is codes:
             rows = [(*row, x) for row, x in zip(rows, table)]
         else:

@@ -117,7 +117,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
             target = as_unit("1" + text if text.startswith("/") else text)
             magnitude = floating(float(parts[1]))
         else:
-            target = ONE if units is None else as_unit(units)
+            target = ONE if units is None else parse(units, ())[0]
             magnitude = floating(magnitude)
         self.magnitude = magnitude
         self._unit = target
@@ -174,7 +174,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
             pint.DimensionalityError: If they measure something else.
         """
         if not is_list(units) and type(self._unit) is not Mixed:
-            unit = as_unit(units, like=self._unit)
+            unit, _ = parse(units, (), self._unit)
             return labelled(converted(self.magnitude, self._unit, unit), unit)
         unit, shape = parse(units, self.shape, self._unit)
         magnitude = spread(self.magnitude, shape)
@@ -421,7 +421,7 @@ def result(magnitude: Any, unit: Any) -> Any:
         numbers = mapped(lambda u: ONE if u and u.is_number else u, unit)
         magnitude, unit = converted(magnitude, unit, numbers), numbers
     if unit.is_number:
-        return rescaled(magnitude, unit.scale)
+        return rescaled(magnitude, unit.scale)  # pyright: ignore[reportAttributeAccessIssue]
     return labelled(magnitude, unit)
 
 

@@ -105,7 +105,7 @@ def known(x: Any) -> Fact:
     return None
 
 
-@functools.lru_cache(1024, typed=True)
+@functools.lru_cache(128, typed=True)
 def literal(value: Any, dtype: Any) -> Fact:
     """The fact that every entry is a Python number, once that is held in a dtype.
 

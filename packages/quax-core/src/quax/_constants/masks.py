@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._jax import _compat, primitives
+from .._jax import _compat, host, primitives
 
 NONE: Any = np.False_
 SCATTERS = primitives.named("scatter", "scatter-add", "scatter-sub")
@@ -65,7 +65,7 @@ def _moving(count: int | None) -> Rule:
         if "fill_value" in params:
             params = {**params, "fill_value": False}
         masks = [x.full for x in xs[:count]]
-        return _compat.bind_now(primitive, [*masks, *indices], params)
+        return host.bind_now(primitive, [*masks, *indices], params)
 
     return rule
 
@@ -82,9 +82,14 @@ def _reduce(_: Any, xs: Operands, params: Params) -> Any:
 
 
 def _dot(_: Any, xs: Operands, params: Params) -> Any:
-    with _compat.on_host():
-        others = [(~x.full).astype(np.float32) for x in xs]
-        return np.asarray(lax.dot_general(*others, params["dimension_numbers"])) == 0
+    (a_sum, b_sum), (a_batch, b_batch) = params["dimension_numbers"]
+    a, b = (~x.full for x in xs)
+    a_axes, b_axes = list(range(a.ndim)), list(range(a.ndim, a.ndim + b.ndim))
+    for i, j in zip((*a_sum, *a_batch), (*b_sum, *b_batch)):
+        b_axes[j] = i
+    free = [i for i in a_axes if i not in b_axes] + [j for j in b_axes if j >= a.ndim]
+    a, b = a.astype(np.float32), b.astype(np.float32)
+    return np.einsum(a, a_axes, b, b_axes, [*a_batch, *free], optimize=True) == 0
 
 
 def _scatter(primitive: _compat.Primitive, xs: Operands, params: Params) -> Any:
@@ -99,7 +104,7 @@ def _scatter(primitive: _compat.Primitive, xs: Operands, params: Params) -> Any:
     if not traced <= set(numbers.inserted_window_dims):
         return NONE
     shape = [1 if axis in traced else n for axis, n in enumerate(buffer.shape)]
-    with _compat.on_host():
+    with host.on_host():
         # 0 where nothing is written, 1 where only zeros are, and 2 elsewhere.
         written = lax.scatter_max(
             np.zeros(shape, np.int8),

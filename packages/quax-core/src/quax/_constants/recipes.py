@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax import _compat, primitives
+from .._jax import _compat, host, primitives
 from .._state import state
 from .._values.value import is_value, typeof
 from .facts import HOST, Disguise, known, known_literal, lookup, portable, record
@@ -264,5 +264,5 @@ def _compute(
         return arrays[index]
     if not _is_foldable(primitive, params):
         return None
-    out = _compat.bind_now(primitive, arrays, params)
+    out = host.bind_now(primitive, arrays, params)
     return _on_host(out[index] if primitive.multiple_results else out)

@@ -103,7 +103,7 @@ def zeros_of(x: Any, size: float = math.inf, *, reads: bool = True) -> Zeros:
         return _NO
     if isinstance(x, HOST):
         # Its owner may change it before a rule asks.
-        mask = np.asarray(x) == 0 if typeof(x).dtype != jax.dtypes.float0 else NONE
+        mask = np.asarray(x) == 0 if np.asarray(x).dtype != jax.dtypes.float0 else NONE
         return Zeros(lambda _: mask) if mask.any() else _NO
     if (recipe := recipe_of(x)) is not None:
         return _of_constant(recipe)

@@ -2,7 +2,6 @@
 
 # pyright: reportPrivateImportUsage=false
 
-import contextlib
 import functools
 import importlib
 import inspect
@@ -234,28 +233,6 @@ def is_staging() -> bool:
     while trace is not None and not isinstance(trace, pe.DynamicJaxprTrace):
         trace = getattr(trace, "parent_trace", None)
     return trace is not None
-
-
-@contextlib.contextmanager
-def on_host() -> Iterator[None]:
-    """Compute on host arrays, whatever is being traced and on whatever mesh."""
-    with (
-        core.eval_context(),
-        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-    ):
-        yield
-
-
-def bind_now(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
-    """Run a primitive as `on_host` does."""
-    params = {
-        name: None if name in ("sharding", "out_sharding") else value
-        for name, value in params.items()
-    }
-    with on_host():
-        return primitive.bind(*args, **params)
 
 
 def binds_plainly(candidate: Primitive) -> bool:

@@ -64,7 +64,7 @@ class _Question(Operation):
     def run(
         self, units: dict[int, Unit], unit: Unit = ONE, factor: Fraction = Fraction(1)
     ) -> Plan:
-        inputs = [units.get(i, ONE) for i in range(len(self.entries))]
+        inputs: list[Any] = [units.get(i, ONE) for i in range(len(self.entries))]
         for i, (entry, target) in enumerate(zip(self.entries, inputs)):
             if self.fill(i) is not None:
                 inputs[i] = entry  # A fill is the same in any unit.

@@ -76,7 +76,7 @@ def _eigenvalues(op: MixedOperation) -> Any:
         return NotImplemented  # They have length 1, which depends on the units.
     a = one_matrix(op.operands[0], "eigvals")
     system = System([a.label])
-    matrix = Matrix(a.label, *a.shape[-2:], system, "eigvals")
+    matrix = Matrix(a.label, a.shape[-2:], system, "eigvals")
     unit = matrix.unit(matrix.of_state(rate=True)[1])
     return [result(op.bind(system.enter(a))[0], unit)]
 
@@ -89,7 +89,7 @@ def _lu(op: MixedOperation) -> Any:
     if n != m:
         return NotImplemented
     system = System([a.label])
-    logs = Matrix(a.label, n, m, system, "solve").sides()[0] @ system.log_sizes
+    logs = Matrix(a.label, (n, m), system, "solve").sides()[0] @ system.log_sizes
     a, label = system.enter(a), opaque(_PACKED, system.base)
     if np.ptp(logs) < 1e-6:
         factors, *pivoting = op.bind(a)

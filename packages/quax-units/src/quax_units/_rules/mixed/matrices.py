@@ -5,7 +5,7 @@ in rᵢ/cⱼ. Here units are vectors of exponents in a `System`, and a quotient 
 difference.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -17,12 +17,14 @@ from .systems import System
 
 
 class Matrix:
-    """The label of an `n` by `m` matrix, which does not vary along other axes."""
+    """The label of a matrix, which does not vary along other axes."""
 
-    def __init__(self, label: Units, n: int, m: int, system: System, name: str) -> None:
-        self.n, self.m, self.system, self.name = n, m, system, name
+    def __init__(
+        self, label: Units, shape: Sequence[int], system: System, name: str
+    ) -> None:
+        (self.n, self.m), self.system, self.name = shape, system, name
         self.table, codes = ranked(label, 2)
-        self.codes = np.broadcast_to(codes, (n, m))
+        self.codes = np.broadcast_to(codes, shape)
         self.filled = np.array([unit is not None for unit in self.table])[self.codes]
         self.i, self.j = np.nonzero(self.filled)
         width = len(system.base)

@@ -35,7 +35,7 @@ def _matrices(
 def _analysed(x: Operand, axes: Sequence[int], name: str) -> Matrix:
     codes = x.codes.reshape([x.codes.shape[axis] for axis in axes] or (1, 1))
     sizes = [x.shape[axis] for axis in axes] or (1, 1)
-    return Matrix(label_from(x.table, codes), *sizes, System([x.label]), name)
+    return Matrix(label_from(x.table, codes), sizes, System([x.label]), name)
 
 
 def _along(array: Any, axes: Sequence[int], ndim: int) -> Any:
@@ -122,7 +122,8 @@ def _lstsq(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
         return [x, result(residuals, unit**2), rank, result(singular, columns)]
     if a.shape[axes[0]] < a.shape[axes[1]]:
         raise _errors.mismatch(
-            *columns.units[:2],
+            columns.units[0],
+            columns.units[1],
             "`lstsq` with fewer rows than columns finds the solution of least norm, "
             "which has no meaning across units. Make the columns dimensionless first.",
         )

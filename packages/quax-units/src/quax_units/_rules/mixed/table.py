@@ -104,7 +104,7 @@ def read(x: Any, *, thorough: bool = False, data: bool = False) -> Operand:
 
 
 def merged(
-    table: Sequence[Unit | None],
+    table: Sequence[Any],
     codes: np.ndarray,
     axes: tuple[int, ...],
     operation: str,
@@ -116,7 +116,11 @@ def merged(
     groups, out = distinct_rows(present)
     units = []
     for number, group in enumerate(groups):
-        members = [(c, table[c]) for c in np.flatnonzero(group) if table[c] is not None]
+        members = [
+            (c, table[c])
+            for c in np.flatnonzero(group).tolist()
+            if table[c] is not None
+        ]
         for code, unit in members[1:]:
             if unit.dimension != members[0][1].dimension:
                 line = np.zeros(out.shape, bool)
