@@ -62,6 +62,7 @@ UNITS = [
     case(jnp.isclose, X, Y, atol=1.0),
     case(jnp.allclose, X, 1.1 * X, rtol=0.5),
     case(jnp.linalg.det, X),
+    case(jnp.polyval, RISING, X, unit="deg", unroll=2),
     case(jsl.expm, X, unit="deg", max_squarings=8),
     case(jnp.linalg.lstsq, X, Y, rcond=0.6),
     case(jsl.lu, X, permute_l=True),

@@ -10,7 +10,7 @@ import argparse
 
 import jax
 import jax.numpy as jnp
-import matplotlib.pyplot as plt
+from matplotlib.figure import Figure
 
 import quax
 import quax_units
@@ -96,16 +96,19 @@ def simulate(start, guess, gain, keys):
 
 
 def plot(states, estimates, path):
-    times = (STEP * jnp.arange(1, len(states) + 1)).m_as("s")
+    quax_units.setup_matplotlib()
+    times = (STEP * jnp.arange(1, len(states) + 1)).to("s")
     names = ["position", "velocity", "angle", "angular velocity"]
-    figure, axes = plt.subplots(4, sharex=True, figsize=(6, 7), layout="constrained")
-    states, estimates = states.m_as(UNITS), estimates.m_as(UNITS)
-    for i, (axis, name, unit) in enumerate(zip(axes, names, UNITS)):
-        axis.plot(times, states[:, i], label="true")
-        axis.plot(times, estimates[:, i], "--", label="estimated")
-        axis.set_ylabel(f"{name} ({unit})")
+    figure = Figure(figsize=(6, 7), layout="constrained")
+    axes = figure.subplots(4, sharex=True)
+    for axis, name, true, estimated in zip(
+        axes, names, states.to(UNITS).T, estimates.to(UNITS).T
+    ):
+        axis.plot(times, true, label="true")
+        axis.plot(times, estimated, "--", label="estimated")
+        axis.set_title(name, loc="left", fontsize="medium")
+        axis.label_outer()
     axes[0].legend()
-    axes[-1].set_xlabel("time (s)")
     figure.savefig(path)
 
 

@@ -70,13 +70,13 @@ def fit(measured, params, steps=300):
 
 
 def plot(measured, curves, path):
+    quax_units.setup_matplotlib()
     figure = Figure(figsize=(7, 3.5), layout="constrained")
     axes = figure.subplots()
-    unit = measured.units
-    axes.plot(*measured.m_as(unit).T, "k.", label="measured")
+    axes.plot(*measured.T, "k.", label="measured")
     for label, curve in curves.items():
-        axes.plot(*curve.m_as(unit).T, label=label)
-    axes.set(xlabel=f"distance [{unit:~P}]", ylabel=f"height [{unit:~P}]")
+        axes.plot(*curve.T, label=label)
+    axes.set_title("Height against distance")
     axes.legend()
     figure.savefig(path)
 

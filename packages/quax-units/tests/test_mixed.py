@@ -118,6 +118,8 @@ lax.cond(x > 0, lambda: jnp.array([0.0, -v]), lambda: y), lax.cond(x < 0, jnp.ze
 lax.scan(lambda c, row: (c + row, c), jnp.zeros(2), Y), lax.map(jnp.diag, jnp.pad(Y, ((1, 1), (0, 0))))
 lax.fori_loop(0, 5, lambda i, b: b.at[i].set(i * y), jnp.zeros((5, 2)))
 lax.fori_loop(0, 3, lambda _, b: jnp.append(b[1:], x), jnp.zeros(12))
+lax.scan(lambda c, _: (c + t * jnp.array([c[1], v / t]), c), jnp.zeros(2), length=4)
+jnp.linalg.solve(1j / t * jnp.eye(2) - oscillator(k), y)
 lax.while_loop(lambda s: s[0] < 5 * x, lambda s: transition(t) @ s, y)
 jax.vmap(lambda s: transition(t) @ s)(Y), jax.vmap(jnp.square)(y), jax.vmap(distance, (0, None))(Y, P)
 jax.vmap(lambda s: jsl.expm(s * oscillator(k)), out_axes=1)(T[:2])
@@ -254,7 +256,13 @@ def test_temperatures():
     )
     assert_near(state.mean(0).m_as(["degC", "mol/L"]), [25, 2], 1e-5)
     assert_near(state.max(0).m_as(["degF", "mol/L"]), [86, 3], 1e-6)
-    for refused in (lambda: 2 * state, lambda: state.sum(0), lambda: H @ state):
+    twice = lambda s: jnp.zeros(2).at[np.array([0, 0, 1])].add(s[np.array([0, 0, 1])])
+    for refused in (
+        lambda: quax.quaxify(twice)(state[0]),
+        lambda: 2 * state,
+        lambda: state.sum(0),
+        lambda: H @ state,
+    ):
         with pytest.raises(pint.OffsetUnitCalculusError):
             refused()
 
@@ -277,6 +285,35 @@ def test_a_zero_in_a_jax_array_keeps_its_derivative():
     state = qnp.stack([jnp.array(0.0), Q(2, "m"), Q(1, "s")])
     slope = quax_units.grad(lambda s: jnp.sin(s[0]) * s[1])(state)
     assert slope[0].m_as("m") == 2
+
+
+@pytest.mark.parametrize("name", ["jacfwd", "jacrev"])
+def test_derivatives_at_literal_zeros(name):
+    def fn(module, y, t):
+        driven = lambda y, u: jnp.array([y[1], y[1] / t * jnp.sin(u)])
+        turning = lambda s: s[1] * jnp.array([jnp.cos(s[2]), jnp.sin(s[2])])
+        spring = lambda y: jnp.array([y[1], -y[0] / t**2])
+        derive = getattr(module, name)
+        return (
+            derive(driven, (0, 1))(y, 0.0),
+            derive(lambda u: y * u)(jnp.array([0.0, 1.0])),
+            derive(turning)(jnp.array([*y, 0.0])),
+            derive(spring)(y * np.array([1, 0])),
+        )
+
+    args = NAMES["y"], NAMES["t"]
+    ours = quax.quaxify(lambda *xs: fn(quax_units, *xs))(*args)
+    assert_lawful(ours, lambda *xs: fn(jax, *xs), *args)
+    with pytest.warns(UserWarning, match="count as constants"):
+        getattr(quax_units, name)(jnp.square)(qnp.array([*args[0], 0.0]))
+
+
+def test_units_too_far_apart_for_one_system():
+    v, mixing = Q([2, 3, 4], ["eV", "s", "J"]), np.eye(3) + 0.25
+    product = lambda v: (jnp.outer(v, 1 / v) * mixing) @ v
+    assert_near(quax.quaxify(product)(v).m_as(v.units), [3.5, 5.25, 7], rtol=1e-5)
+    with pytest.raises(ValueError, match="like size"):
+        quax.quaxify(lambda v: jnp.linalg.solve(jnp.outer(v, v) * mixing, v))(v)
 
 
 def test_a_rule_cannot_differentiate_a_zero_with_no_unit():
@@ -331,6 +368,14 @@ def test_slicing_and_stacking_outside_along_other_axes():
         assert_near(out.m_as(["m", "s"]), expected)
     with pytest.raises(ValueError, match="out_axes"):
         jax.vmap(lambda x: (x, x), out_axes=(0, 1))(SQUARE)
+    scaled = lambda p: quax.quaxify(jnp.multiply)(SQUARE[0], p.sum())
+    for moved in (
+        lambda: eqx.filter_vmap(double, out_axes=1)(SQUARE),
+        lambda: jax.jacrev(scaled)(jnp.ones(2)),
+        lambda: jax.jacfwd(scaled)(jnp.ones(2)),
+    ):
+        with pytest.raises(ValueError, match="leave the units behind"):
+            moved()
 
 
 @pytest.mark.parametrize("side", ["outside", "inside", "in a scan"])

@@ -2,7 +2,13 @@
 
 from . import _handlers as _handlers
 from . import numpy
-from ._constants.facts import Equality, known_equality, known_fill, known_literal
+from ._constants.facts import (
+    Equality,
+    known_equality,
+    known_factor,
+    known_fill,
+    known_literal,
+)
 from ._constants.recipes import known_constant
 from ._constants.zeros import known_zeros
 from ._dispatch.registry import register, register_function
@@ -14,6 +20,7 @@ from ._operators import Operators
 from ._quaxify import apply, quaxify
 from ._subprograms.joining import join
 from ._values.deferred import Deferred
+from ._values.foreign import register_foreign
 from ._values.value import ArrayValue, Value, is_lifting, is_value, materialise, typeof
 from ._values.watch import Materialisation, MaterialisationError
 
@@ -37,6 +44,7 @@ __all__ = [
     "join",
     "known_constant",
     "known_equality",
+    "known_factor",
     "known_fill",
     "known_literal",
     "known_zeros",
@@ -46,6 +54,7 @@ __all__ = [
     "primitive",
     "quaxify",
     "register",
+    "register_foreign",
     "register_function",
     "strict",
     "typeof",

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
-from ._constants.facts import LeafGradient, known, remember
+from ._constants.facts import Factor, LeafGradient, known, remember
 from ._constants.lazy import allocated
 from ._dispatch.base import check_built
 from ._dispatch.operation import Operation, handles, lift_p
@@ -111,7 +111,7 @@ ad.deflinear2(
 @handles(_leaf_tangent_p, always=True)
 def _note_gradient(op: Operation) -> list[Any]:
     (x,) = op.items
-    if op.params["dual"] and known(x) is None and not is_value(x):
+    if op.params["dual"] and isinstance(known(x), Factor | None) and not is_value(x):
         remember(x, LeafGradient(op.params["tree"]))
     return [x]
 

@@ -15,7 +15,8 @@ from ._dispatch.tracer import QuaxTracer
 from ._jax._compat import trace_state
 from ._lift import lift_value
 from ._state import LIFTING, Lifting, enter, setting, state
-from ._values.value import Value, is_lifting, is_value
+from ._values.foreign import converted_arguments, converted_result
+from ._values.value import Value, family, is_lifting, is_value
 from ._values.watch import note_quaxify
 
 
@@ -97,6 +98,7 @@ def call(
 
 
 def _call(leaves: list[Any], tree: Any, filter_spec: Any, outermost: bool) -> Any:
+    leaves = converted_arguments(leaves)
     taken = [is_value(x) for x in leaves]
     held: frozenset[type] = frozenset()
     if filter_spec is not True:
@@ -128,6 +130,11 @@ def _call(leaves: list[Any], tree: Any, filter_spec: Any, outermost: bool) -> An
         except (TypeError, ValueError) as error:
             _suggest_lift(error)
             raise
+        except AttributeError as error:
+            _suggest_substitute(error)
+            raise
+        if type(out) is not QuaxTracer:
+            out = jax.tree.map(converted_result, out, is_leaf=is_value)
     release = functools.partial(trace.release, outermost=outermost)
     with setting(LIFTING, None):
         if type(out) is QuaxTracer:
@@ -165,6 +172,16 @@ def _selected(leaves: list[Any], tree: Any, filter_spec: Any) -> list[bool]:
     return [flag for pair in zip(specs, subtrees) for flag in decide(*pair)]
 
 
+def _suggest_substitute(error: AttributeError) -> None:
+    """Say what to write for a Value's method. In a `jit`, any array may be a Value."""
+    notes = getattr(error, "__notes__", ())
+    if not isinstance(error.obj, jax.Array) or any("quaxified" in n for n in notes):
+        return
+    for kind in family(Value):
+        if (advice := vars(kind).get("substitutes", {}).get(error.name)) is not None:
+            error.add_note(f"For a {kind.__name__} in quaxified code, use {advice}.")
+
+
 def _suggest_lift(error: Exception) -> None:
     """Explain JAX's complaint about a Value that never joined the trace.
 
@@ -173,10 +190,8 @@ def _suggest_lift(error: Exception) -> None:
     """
     if any("quax" in note.lower() for note in getattr(error, "__notes__", ())):
         return
-    text, pending = str(error), [Value]
-    while pending:
-        kind = pending.pop()
-        pending += kind.__subclasses__()
+    text = str(error)
+    for kind in family(Value):
         if (
             "__jax_array__" in text
             or f"{kind.__name__}(" in text

@@ -1,7 +1,7 @@
 """Physical units for JAX programs, checked at trace time.
 
-`quax_units.diffrax` and `quax_units.optax` adapt those libraries, and are imported
-when first used.
+`quax_units.diffrax`, `quax_units.optax` and `quax_units.optimistix` adapt those
+libraries, and are imported when first used.
 """
 
 import importlib
@@ -12,6 +12,7 @@ import quax_core as _quax_core  # noqa: F401
 from . import _rules, _stored  # noqa: F401
 from ._derivatives import grad, hessian, jacfwd, jacrev, value_and_grad
 from ._labels import convert, magnitude
+from ._matplotlib import setup_matplotlib
 from ._quantity import Quantity
 
 __all__ = [
@@ -22,11 +23,12 @@ __all__ = [
     "jacfwd",
     "jacrev",
     "magnitude",
+    "setup_matplotlib",
     "value_and_grad",
 ]
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("diffrax", "optax"):
+    if name in ("diffrax", "optax", "optimistix"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -15,8 +15,9 @@ from jax import lax
 import quax
 
 from . import _errors
+from ._algebra import log2, meeting
 from ._mixed import Entries, Entry, Mixed, Units, each, entries_of, mapped, tidied
-from ._unit import ONE, Unit
+from ._unit import ONE, Unit, Working
 
 _ZERO = frozenset({0.0})
 
@@ -29,7 +30,10 @@ def takes_unit(fill: frozenset[float] | None, unit: Units) -> bool:
 
 
 def common_unit(
-    operands: Iterable[tuple[Unit, frozenset[float] | None]], operation: str
+    operands: Iterable[tuple[Unit, frozenset[float] | None]],
+    operation: str,
+    *,
+    in_loop: bool = False,
 ) -> Unit:
     """The unit in which operands meet, given each one's unit and fill.
 
@@ -39,29 +43,44 @@ def common_unit(
     operands = list(operands)
     firm = [unit for unit, fill in operands if fill is None]
     if not firm:
-        weak = [unit for unit, _ in operands if not unit.is_number]
-        return min(weak, key=lambda unit: unit.preference, default=ONE)
+        weak = frozenset(unit for unit, _ in operands if not unit.is_number)
+        return meeting(weak, in_loop=in_loop) if weak else ONE
     for unit in firm[1:]:
         if unit.dimension != firm[0].dimension:
             raise _errors.incompatible(firm[0], unit, operation)
-    common = firm[0] if len(set(firm)) == 1 else min(firm, key=lambda u: u.preference)
+    common = (
+        firm[0] if len(set(firm)) == 1 else meeting(frozenset(firm), in_loop=in_loop)
+    )
     for unit, fill in operands:
         if fill is not None and unit is not common and not takes_unit(fill, common):
             raise _errors.not_multiplicative(operation, common, unit)
-    return ONE if common.is_number else common
+    return ONE if is_plain(common) else common
+
+
+def is_plain(unit: Units) -> bool:
+    """Whether a result in this unit is a plain array.
+
+    A number stays a Quantity in the trace if it is marked, or of a size like pc³/cm³.
+    """
+    if not unit.is_number or type(unit) is not Working:
+        return unit.is_number
+    return not unit.marks and abs(log2(unit.scale)) <= 64
 
 
 def common_units(
-    operands: Sequence[tuple[Any, frozenset[float] | None]], operation: str
+    operands: Sequence[tuple[Any, frozenset[float] | None]],
+    operation: str,
+    *,
+    in_loop: bool = False,
 ) -> Units:
     """As `common_unit`, entry by entry."""
     labels, fills = zip(*operands)
     if Mixed not in map(type, labels):
-        return common_unit(operands, operation)
+        return common_unit(operands, operation, in_loop=in_loop)
 
     def meet(*entries: Entry) -> Entry:
         pairs = [(u or ONE, fill if u else _ZERO) for u, fill in zip(entries, fills)]
-        unit = common_unit(pairs, operation)
+        unit = common_unit(pairs, operation, in_loop=in_loop)
         is_zero = all(is_zero_fill(fill) for _, fill in pairs)
         return None if is_zero and (unit is ONE or None in fills) else unit
 
@@ -186,7 +205,7 @@ def _convert_logarithmic(magnitude: Any, source: Unit, target: Unit) -> Any:
         raise _errors.not_multiplicative("convert", source, target)
     # Working with the logarithm throughout keeps large ratios in range.
     log = magnitude * nepers(source) if source.kind == "log" else jnp.log(magnitude)
-    log = log + _log2(source.scale / target.scale) * math.log(2)
+    log = log + log2(source.scale / target.scale) * math.log(2)
     return log / nepers(target) if target.kind == "log" else jnp.exp(log)
 
 
@@ -228,15 +247,11 @@ def _multiplied(x: Any, steps: Sequence[Any], multiply: Any) -> Any:
 def _steps(factor: Fraction, dtype: Any) -> tuple[float, ...]:
     """Factors with this product, any two of which multiply within the dtype."""
     limit = max(1, -jnp.finfo(dtype).minexp // 2)
-    if abs(_log2(factor)) <= limit:
+    if abs(log2(factor)) <= limit:
         return (float(factor),)
     steps = []
-    while abs(_log2(factor)) > limit:
-        step = Fraction(2) ** (limit if factor > 1 else -limit)
+    while abs(log2(factor)) > limit:
+        step = Fraction(2) ** (limit if abs(factor) > 1 else -limit)
         steps.append(float(step))
         factor /= step
     return (*steps, float(factor))
-
-
-def _log2(number: Fraction) -> float:
-    return math.log2(number.numerator) - math.log2(number.denominator)

@@ -1,16 +1,28 @@
 """Derivatives in their true units: the output's over the input's."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 
 import quax
 
 from . import _trees
-from ._labels import Label, attach_ratio, derived, label_beside, settled
-from ._quantity import Quantity
+from ._labels import (
+    Label,
+    attach_ratio,
+    derived,
+    is_quaxified,
+    label_beside,
+    label_of_input,
+    settled,
+    to_public,
+)
+from ._mixed import Mixed
+from ._quantity import Quantity, adopted_in
 from ._unit import Unit
 
 Argnums = int | Sequence[int]
@@ -32,7 +44,7 @@ def value_and_grad(
         transform = jax.value_and_grad(problem, has_aux=True)
         (value, (labels, aux)), gradient = transform(problem.inputs)
         gradient = problem.label_block(gradient, labels[0])
-        value = _trees.attach_all(value, labels)
+        value = to_public(_trees.attach_all(value, labels))
         return ((value, aux) if has_aux else value), gradient
 
     return wrapped
@@ -50,6 +62,7 @@ def grad(
         fun: A function with a scalar result. It runs under `quax.quaxify`, unless
             it uses pint's interface (`.to`, `.m_as`, ...) on its arguments.
         argnums: Which positional arguments to differentiate; each may be a pytree.
+            In an Equinox model, what is not a float gets `None`.
         has_aux: Whether `fun` returns `(result, aux)`.
 
     Examples:
@@ -141,11 +154,21 @@ class _Problem:
         if len(set(self._positions)) < len(positions):
             raise ValueError(f"argnums={argnums} names an argument twice.")
         chosen = tuple(args[i] for i in self._positions)
-        self.inputs, self._labels = _trees.split(chosen[0] if self._single else chosen)
+        chosen = adopted_in(chosen[0] if self._single else chosen)
+        chosen, self._rest = _partition(chosen)
+        self.inputs, self._labels = _trees.split(chosen, label_of_input)
+        has_zeros = any(type(u) is Mixed and None in u.table for u in self._labels)
+        if has_zeros and not is_quaxified():
+            warnings.warn(
+                "An argument has literal zeros with no unit (`None`). They count as "
+                "constants, so the derivative with respect to them is zero. For an entry "
+                "that only happens to be zero, write `Quantity(0, unit)`.",
+                stacklevel=3,
+            )
         self._output_structure: Any = None
 
     def __call__(self, inputs: Any) -> Any:
-        chosen = _trees.attach_all(inputs, self._labels)
+        chosen = _combine(_trees.attach_all(inputs, self._labels), self._rest)
         args = list(self._args)
         for i, x in zip(self._positions, [chosen] if self._single else chosen):
             args[i] = x
@@ -187,6 +210,24 @@ class _Problem:
 
 def _map(structure: Any, tree: Any, fn: Callable[..., Any], *others: Any) -> Any:
     return structure.unflatten(map(fn, structure.flatten_up_to(tree), *others))
+
+
+def _is_model(x: Any) -> bool:
+    return isinstance(x, eqx.Module)
+
+
+def _partition(tree: Any) -> tuple[Any, Any]:
+    """What is differentiated, and the rest: a model's activation functions, say."""
+    is_float = lambda x: quax.is_value(x) or eqx.is_inexact_array_like(x)
+    mark = lambda x: (
+        jax.tree.map(is_float, x, is_leaf=quax.is_value) if _is_model(x) else True
+    )
+    chosen = jax.tree.map(mark, tree, is_leaf=_is_model)
+    return eqx.partition(tree, chosen, is_leaf=quax.is_value)
+
+
+def _combine(tree: Any, rest: Any) -> Any:
+    return eqx.combine(tree, rest, is_leaf=quax.is_value)
 
 
 def _rank(x: Any) -> int:

@@ -21,17 +21,31 @@ from jax.interpreters import ad, batching, mlir
 import quax
 
 from . import _errors
-from ._conversion import is_zero_fill
+from ._algebra import near, product
+from ._conversion import is_zero_fill, readable, rescaled_entries
+from ._crossing import in_public_units, with_true_zero
+from ._foreign import is_foreign
 from ._lists import UnitsLike, is_list, parse
-from ._mixed import Mixed, Units, entries_of, exposed, label_from, units_of, with_zeros
+from ._mixed import (
+    Entries,
+    Mixed,
+    Units,
+    each,
+    entries_of,
+    exposed,
+    label_from,
+    mapped,
+    units_of,
+    with_zeros,
+)
 from ._outside import check_fit
-from ._quantity import Quantity, labelled, magnitude_in, spread, unit_in
-from ._rules.products import product_result
+from ._quantity import Quantity, labelled, magnitude_in, result, spread, unit_in
 from ._rules.table import number
 from ._unit import ONE, Atom, Unit, opaque, unit_from
 
 Label = Units | jax.Array
 
+_BOXED = "boxed label"
 _ANY_QUANTITY = labelled(None, ONE)
 # An integer, so that nothing differentiates or integrates a label.
 _LABEL_DTYPE = np.dtype(np.int8)
@@ -72,16 +86,19 @@ def convert(x: Any, units: UnitsLike) -> Any:
         Quantity(2000., 'm')
     """
     x, unit = _checked(x, units)
-    numbers = strip(x, unit, "the argument of `convert`")
+    # In a trace the magnitude stays near its size, until it leaves in `unit`.
+    label = _resize_p.bind(quax.lift(x), scalar_for(unit)) if is_quaxified() else unit
+    numbers = strip(x, label, "the argument of `convert`")
     numbers = numbers if isinstance(numbers, quax.Value) else jnp.asarray(numbers)
     if is_quaxified():
-        return _attach_p.bind(quax.lift(numbers), _scalar(unit))
+        return _attach_p.bind(quax.lift(numbers), label)
     return labelled(numbers, unit)
 
 
 def _checked(x: Any, units: UnitsLike) -> tuple[Any, Units]:
     """A value as a user gives it, broadcast against some units, and their label."""
-    x = x if isinstance(x, quax.Value | jax.Array | float | int) else Quantity(x)
+    is_ours = isinstance(x, quax.Value | jax.Array | float | int) and not is_foreign(x)
+    x = x if is_ours else Quantity(x)
     if not is_list(units):
         return x, parse(units, (), unit_in(x))[0]
     unit, shape = parse(units, quax.typeof(x).shape, unit_in(x))
@@ -114,17 +131,24 @@ def label_or_zero(x: Any) -> Label:
     return _read_p.bind(quax.lift(x), zeros="whole", ndim=_most_axes([x]))
 
 
+def label_of_input(x: Any) -> Label:
+    """Like `label_of`, but plain zeros are attached as zeros, which fit any unit."""
+    if not is_quaxified() or quax.is_value(x):
+        return label_of(x)
+    return _read_p.bind(x, zeros="plain", ndim=_most_axes([x]))
+
+
 def label_beside(x: Any, others: Sequence[Label]) -> Label:
     """Like `label_of`, but beside a mixed label each known zero of `x` has no unit."""
     if not _may_hide(x):
         return label_of(x)
-    scalars = [_scalar(settled(label)) for label in others]
+    scalars = [scalar_for(settled(label)) for label in others]
     return _read_p.bind(x, *scalars, zeros="entries", ndim=x.ndim)
 
 
 def settled(label: Any) -> Label:
     """A label, as the unit itself if it has left the quaxified code that made it."""
-    return label if isinstance(label, Units) or _may_hide(label) else _meant(label)
+    return label if isinstance(label, Units) or _may_hide(label) else meant(label)
 
 
 def derived(*factors: tuple[Label, int | Fraction], trailing: int = 0) -> Label:
@@ -137,8 +161,15 @@ def derived(*factors: tuple[Label, int | Fraction], trailing: int = 0) -> Label:
     if len(units) == len(labels):
         return _derived_unit(units, powers, trailing)
     return _derive_p.bind(
-        *map(_scalar, labels), powers=tuple(powers), trailing=trailing
+        *map(scalar_for, labels), powers=tuple(powers), trailing=trailing
     )
+
+
+def absolute(label: Label) -> Label:
+    """Units with a true zero: kelvin in place of °C."""
+    if isinstance(label := settled(label), Units):
+        return with_true_zero(label)
+    return _absolute_p.bind(label)
 
 
 def strip(x: Any, label: Label, what: str) -> Any:
@@ -150,7 +181,7 @@ def strip(x: Any, label: Label, what: str) -> Any:
         x = float(x) if isinstance(x, int) else jnp.asarray(x, float)
     if isinstance(label, Units) and (isinstance(x, Quantity) or not is_quaxified()):
         return magnitude_in(x, label, what)
-    return _strip_p.bind(quax.lift(x), _scalar(label), what=what)
+    return _strip_p.bind(quax.lift(x), scalar_for(label), what=what)
 
 
 def attach(numbers: Any, label: Label) -> Any:
@@ -158,7 +189,7 @@ def attach(numbers: Any, label: Label) -> Any:
     label = settled(label)
     if isinstance(label, Units) and not _may_hide(numbers):
         return _attach(numbers, label)
-    return _attach_p.bind(quax.lift(numbers), _scalar(label))
+    return _attach_p.bind(quax.lift(numbers), scalar_for(label))
 
 
 def attach_ratio(numbers: Any, above: Label, below: Label, ndim: int) -> Any:
@@ -167,17 +198,25 @@ def attach_ratio(numbers: Any, above: Label, below: Label, ndim: int) -> Any:
     Like any result, it is plain if it has no unit left.
     """
     above = derived((above, 1), trailing=ndim)
-    if isinstance(above, Unit) and isinstance(below, Unit):
-        return product_result(numbers, above, _derived_unit([below], [-1], 0))  # pyright: ignore[reportArgumentType]
-    if isinstance(above, Units) and isinstance(below, Units) and not _may_hide(numbers):
-        with_label = labelled(numbers, exposed(above))
-        return _public(_scale_rule(with_label, _token(below), power=-1))
-    return _scale_p.bind(quax.lift(attach(numbers, above)), _scalar(below), power=-1)
+    if is_quaxified():
+        numbers = _scale_p.bind(quax.lift(numbers), scalar_for(above), power=1)
+        return _scale_p.bind(numbers, scalar_for(below), power=-1)
+    inverse = derived((below, -1))
+    products = each(
+        lambda a, b: product(a, b) if a and b else (None, Fraction(1)), above, inverse
+    )
+    units, factors = zip(*products.table)
+    numbers = rescaled_entries(numbers, Entries(factors, products.codes))
+    label = exposed(label_from(units, products.codes))
+    return to_public(result(readable(numbers, label)[0], label))
 
 
-def _public(x: Any) -> Any:
-    """A Quantity whose zeros are still marked, but may now be changed by its user."""
-    return labelled(x.magnitude, exposed(unit_in(x))) if isinstance(x, Quantity) else x
+def to_public(x: Any) -> Any:
+    """A result that was labelled outside `quaxify`, in the units that users see."""
+    if not isinstance(x, Quantity):
+        return x
+    magnitude, label = in_public_units(x.magnitude, unit_in(x))
+    return magnitude if label is ONE else labelled(magnitude, label)
 
 
 def _first_unit(candidates: Sequence[Any]) -> Units:
@@ -189,6 +228,7 @@ def _derived_unit(
 ) -> Units:
     total = ONE
     for position, (unit, power) in enumerate(zip(units, powers)):
+        unit = ONE if unit is _ZERO else unit
         for entry in units_of(unit):
             if not entry.difference.multiplicative:
                 raise _errors.not_multiplicative("a derivative", entry)
@@ -209,22 +249,26 @@ def _attach(numbers: Any, unit: Units) -> Any:
 
 
 def _token(unit: Units) -> Quantity:
-    """The scalar that stands for a label. A mixed one, which has a shape, is boxed."""
-    unit = opaque("units of each entry", unit) if type(unit) is Mixed else unit
+    """The scalar that stands for a label.
+
+    A mixed label has a shape, and a working unit would be converted as it left
+    `quaxify`, so those are boxed.
+    """
+    unit = unit if type(unit) is Unit else opaque(_BOXED, unit)
     return labelled(np.ones((), _LABEL_DTYPE), unit)
 
 
-def _meant(scalar: Any) -> Units:
+def meant(scalar: Any) -> Units:
     """The reverse of `_token`."""
     unit = unit_in(scalar)
-    return unit.payload if type(unit.payload) is Mixed else unit
+    return unit.payload if unit.kind == "packed" and str(unit) == _BOXED else unit
 
 
-def _scalar(label: Label) -> Any:
+def scalar_for(label: Label) -> Any:
     return quax.lift(_token(label)) if isinstance(label, Units) else label
 
 
-def _primitive(name: str) -> Primitive:
+def label_primitive(name: str) -> Primitive:
     def escaped(*_: Any, **__: Any) -> Any:
         raise RuntimeError(
             "A function that converts units was traced inside `quax.quaxify` and is "
@@ -237,12 +281,14 @@ def _primitive(name: str) -> Primitive:
     return primitive
 
 
-_read_p = _primitive("read")
-_derive_p = _primitive("derive")
-_strip_p = _primitive("strip")
-_attach_p = _primitive("attach")
+_read_p = label_primitive("read")
+_resize_p = label_primitive("resize")
+_absolute_p = label_primitive("absolute")
+_derive_p = label_primitive("derive")
+_strip_p = label_primitive("strip")
+_attach_p = label_primitive("attach")
 # Multiplies by a power of a difference of 1 in a label's units.
-_scale_p = _primitive("scale")
+_scale_p = label_primitive("scale")
 
 
 def _as_result(unit: Units) -> Any:
@@ -254,10 +300,11 @@ def _as_result(unit: Units) -> Any:
 @quax.register(_read_p)
 def _read_rule(*operands: Any, zeros: str, ndim: int) -> Any:
     first = operands[0]
-    if zeros == "whole" and is_zero_fill(quax.known_fill(first)):
+    is_free = zeros == "whole" or (zeros == "plain" and not quax.is_value(first))
+    if is_free and is_zero_fill(quax.known_fill(first)):
         return _as_result(_ZERO)
     unit = unit_in(first) if zeros else _first_unit(operands)
-    beside_mixed = zeros and any(type(_meant(x)) is Mixed for x in operands[1:])
+    beside_mixed = zeros and any(type(meant(x)) is Mixed for x in operands[1:])
     if beside_mixed and type(unit) is not Mixed and quax.known_fill(first) is None:
         unit = with_zeros(unit, quax.known_zeros(first))
     if type(unit) is Mixed:
@@ -266,24 +313,40 @@ def _read_rule(*operands: Any, zeros: str, ndim: int) -> Any:
     return _as_result(unit)
 
 
+@quax.register(_resize_p)
+def _resize_rule(x: Any, label: Any) -> Any:
+    given, wanted = unit_in(x), meant(label)
+    if isinstance(given, Unit) and isinstance(wanted, Unit) and wanted.dimension:
+        is_linear = given.multiplicative and wanted.multiplicative
+        if is_linear and given.dimension == wanted.dimension and not given.is_negative:
+            wanted = near(wanted, given.size)
+    return _as_result(wanted)
+
+
+@quax.register(_absolute_p)
+def _absolute_rule(label: Any) -> Any:
+    return _as_result(with_true_zero(meant(label)))
+
+
 @quax.register(_derive_p)
 def _derive_rule(*labels: Any, powers: Any, trailing: int) -> Any:
-    return _as_result(_derived_unit(list(map(_meant, labels)), powers, trailing))
+    return _as_result(_derived_unit(list(map(meant, labels)), powers, trailing))
 
 
 @quax.register(_strip_p)
 def _strip_rule(x: Any, label: Any, *, what: str) -> Any:
-    return magnitude_in(x, _meant(label), what)
+    return magnitude_in(x, meant(label), what)
 
 
 @quax.register(_attach_p)
 def _attach_rule(numbers: Any, label: Any) -> Any:
-    return _attach(numbers, _meant(label))
+    return _attach(numbers, meant(label))
 
 
 @quax.register(_scale_p)
 def _scale_rule(x: Any, label: Any, *, power: int) -> Any:
-    unit = _derived_unit([_meant(label)], [power], 0)
+    # A zero has no unit to give or take, but its derivative may have one of its own.
+    unit = mapped(lambda u: u or ONE, _derived_unit([meant(label)], [power], 0))
     shape, aval = entries_of(unit).codes.shape, quax.typeof(x)
     shape = (1,) * (aval.ndim - len(shape)) + shape if shape else ()
     one = labelled(np.ones(shape, aval.dtype), exposed(unit))
@@ -310,7 +373,7 @@ def _batch_array(primitive: Primitive, operands: Any, axes: Any, **params: Any) 
     return primitive.bind(x, label, **params), None if axis is None else 0
 
 
-for _p in (_read_p, _derive_p):
+for _p in (_absolute_p, _read_p, _resize_p, _derive_p):
     _p.def_abstract_eval(lambda *_, **__: jax.core.ShapedArray((), _LABEL_DTYPE))
     ad.primitive_jvps[_p] = functools.partial(_no_tangent, _p)
     batching.primitive_batchers[_p] = functools.partial(_batch_label, _p)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ._foreign import is_foreign_unit, read_unit
 from ._mixed import Mixed, Units, entries_of, label_from, ranked, units_of
 from ._registry import UnitLike, as_unit, to_pint_unit
 from ._unit import ONE
@@ -27,6 +28,8 @@ def parse(
     home = next(iter(units_of(like)), None)
     if isinstance(units, Mixed):
         return units, shape
+    if is_foreign_unit(units) and (found := read_unit(units))[0] == 1:
+        return found[1], shape
     if not is_list(units):
         return as_unit(units, like=home), shape
     given, seen = np.array(units, object), {}
@@ -43,6 +46,11 @@ def parse(
         raise ValueError(
             f"A list of units cannot hold the logarithmic unit {logs[0]}. Convert that "
             "entry to a linear unit."
+        )
+    if negative := [unit for unit in table if unit and unit.is_negative]:
+        raise ValueError(
+            f"A list of units cannot hold {negative[0]}, whose size is negative. Convert "
+            "that entry to another unit."
         )
     try:
         shape = np.broadcast_shapes(shape, given.shape)

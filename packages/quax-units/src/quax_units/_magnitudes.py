@@ -10,7 +10,7 @@ import numpy as np
 
 import quax
 
-from ._registry import PintQuantity
+from ._foreign import is_foreign
 
 
 def floating(magnitude: Any) -> Any:
@@ -30,7 +30,7 @@ def floating(magnitude: Any) -> Any:
     if isinstance(magnitude, int | Fraction):
         magnitude = float(magnitude)
     if isinstance(magnitude, list | tuple):
-        is_quantity = lambda x: quax.is_value(x) or isinstance(x, PintQuantity)
+        is_quantity = lambda x: quax.is_value(x) or is_foreign(x)
         entries = jax.tree.leaves(magnitude, is_leaf=is_quantity)
         if any(map(is_quantity, entries)):
             raise TypeError(
@@ -51,6 +51,8 @@ def _has_unit(x: Any) -> bool:
 
 def _on_host(magnitude: Any) -> np.ndarray:
     host = np.asarray(magnitude)
+    if not host.dtype.isnative:  # As FITS files give.
+        host = host.astype(host.dtype.newbyteorder())
     if host.dtype == object and all(isinstance(x, numbers.Real) for x in host.flat):
         host = host.astype(float)
     if host.dtype.kind in "OSUMm" or isinstance(magnitude, np.ma.MaskedArray):

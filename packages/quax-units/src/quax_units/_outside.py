@@ -8,8 +8,8 @@ each mixed Quantity as it is put together.
 """
 
 import inspect
-import itertools
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -62,12 +62,20 @@ def _mapped_axis(leaf: Any, shape: tuple[int, ...]) -> int | None:
 def _stacked_axis(old: tuple[int, ...], new: tuple[int, ...], codes: np.ndarray) -> int:
     """Where a new axis is: in front, unless `vmap` is assembling its results."""
     # A square result does not show `out_axes`, so we read it from `vmap` itself.
-    for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 6):
-        if frame.f_code.co_name == "vmap_f" and "out_axes" in frame.f_locals:
-            given = jax.tree.leaves(frame.f_locals["out_axes"])
-            break
-    else:
-        return 0
+    given = [0]
+    for frame in _library_frames():
+        name, names = frame.f_code.co_name, frame.f_locals
+        if name == "vmap_f" and "out_axes" in names:
+            given = jax.tree.leaves(names["out_axes"])
+        # These two move the new axis afterwards, by a `tree.map` that we cannot see.
+        moves = getattr(names.get("self"), "_out_axes", 0) if name == "__call__" else 0
+        moves = [getattr(axis, "axis", axis) for axis in jax.tree.leaves(moves)]
+        if name == "jacfun" or any(moves):
+            raise ValueError(
+                "Outside `quax.quaxify`, JAX's Jacobians and `filter_vmap` with `out_axes` "
+                "move the entries of a Quantity with several units, and leave the units "
+                "behind. Use `quax_units.jacfwd` and its relatives, or `jax.vmap`."
+            )
     axes = {axis % len(new) for axis in given if type(axis) is int}
     axes = [axis for axis in axes if new[:axis] + new[axis + 1 :] == old]
     if len({np.expand_dims(codes, axis).shape for axis in axes}) > 1:
@@ -77,6 +85,16 @@ def _stacked_axis(old: tuple[int, ...], new: tuple[int, ...], codes: np.ndarray)
             "`vmap` inside `quax.quaxify`."
         )
     return axes[0] if axes else 0
+
+
+def _library_frames() -> Iterator[Any]:
+    """The frames of JAX and Equinox that are putting a Quantity together."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package in ("equinox", "jax"):
+            yield frame
+        elif package and frame.f_globals is not globals():
+            return
 
 
 def without_first_axis(label: Mixed) -> Units:

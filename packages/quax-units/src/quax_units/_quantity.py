@@ -2,9 +2,8 @@
 
 import functools
 import re
-from collections.abc import Callable
-from fractions import Fraction
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -16,55 +15,66 @@ from pint.compat import upcast_type_map
 
 import quax
 
-from . import _eager, _errors
-from ._conversion import common_units, converted, readable, rescaled, takes_unit
-from ._lists import UnitsLike, as_list, is_list, parse, shown
+from . import _angles, _eager, _errors, _numpy
+from ._conversion import (
+    common_units,
+    conversion,
+    converted,
+    is_plain,
+    readable,
+    rescaled,
+    takes_unit,
+)
+from ._crossing import has_working_units, leaving, tangent_units
+from ._display import formatted, is_concrete, represented
+from ._foreign import astropy_adapter, is_foreign, is_foreign_unit, read, read_unit
+from ._lists import UnitsLike, as_list, is_list, parse
 from ._magnitudes import floating
-from ._mixed import (
-    Mixed,
-    Units,
-    entries_of,
-    exposed,
-    mapped,
-    together,
-    units_of,
-    with_zeros,
-)
-from ._outside import FollowsMagnitude, check_fit, fits, without_first_axis
-from ._registry import (
-    PintQuantity,
-    PintUnit,
-    as_unit,
-    registry_of,
-    to_pint_unit,
-)
-from ._unit import ONE, Atom, Unit, unit_from
+from ._mixed import Mixed, Units, exposed, mapped, together, units_of, with_zeros
+from ._outside import FollowsMagnitude, check_fit, without_first_axis
+from ._registry import PintQuantity, as_unit, registry_of, to_pint_unit
+from ._unit import ONE, Unit
 
 _NUMBER_AND_UNIT = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(.*)")
 
-# The unit of the cotangent of a literal zero. No sum takes it, so a derivative rule
-# that passes it on to an entry with a unit is refused.
-_UNKNOWN = unit_from(
-    [(Atom("unknown", "?", 1.0, (("unknown", Fraction(1)),)), Fraction(1))]
-)
+_KINDS = {
+    "add": "sum",
+    "sub": "sum",
+    "mul": "product",
+    "matmul": "product",
+    "truediv": "quotient",
+}
+_SCALING = {"mul": 1, "rmul": 1, "truediv": -1}
 
 
 def _operator(name: str, shortcut: _eager.Shortcut | None = None) -> Any:
-    """One of Quax's binary operators, taking pint's quantities and units too."""
-    general = getattr(quax.Operators, name)
+    """One of Quax's binary operators, taking other libraries' quantities and units too."""
+    general = getattr(quax.Operators, f"__{name}__")
+    is_reflected = name.startswith("r")
+    kind = _KINDS.get(name.removeprefix("r"))
 
     @functools.wraps(general)
     def operator(self: "Quantity", other: Any) -> Any:
-        if type(other) is not Quantity:
-            if isinstance(other, PintQuantity):
-                other = Quantity(other)
-            elif isinstance(other, PintUnit):
-                other = labelled(floating(1.0), as_unit(other))
-        if shortcut is not None and not quax.is_lifting(self):
-            out = shortcut(self.magnitude, self._unit, bare(other), unit_in(other))
-            if out is not None:
-                return result(*out)
-        return general(self, other)
+        if type(other) is not Quantity and not isinstance(
+            other, float | int | jax.Array
+        ):
+            if is_foreign(other):
+                other = adopted(other)
+            elif is_foreign_unit(other):
+                other = labelled(floating((parts := read_unit(other))[0]), parts[1])
+        if kind is None or quax.is_lifting(self):
+            return general(self, other)
+        mine, theirs = self._unit, unit_in(other)
+        out = shortcut and shortcut(self.magnitude, mine, bare(other), theirs)
+        out = general(self, other) if out is None else result(*out)
+        if out is NotImplemented:
+            return out
+        if theirs is not ONE and theirs is not mine:
+            units = (theirs, mine) if is_reflected else (mine, theirs)
+            _eager.warn_of_large_factor(kind, *units, out)
+        elif name in _SCALING and getattr(mine, "has_angle", False):
+            _angles.after_operator(self, mine, other, _SCALING[name], out)
+        return out
 
     return operator
 
@@ -78,7 +88,8 @@ class Quantity(quax.Operators, quax.ArrayValue):
 
     Args:
         magnitude: A number, an array or another `quax.Value`; integers become
-            floats. Or, with no `units`, a pint quantity or text like `"3 km"`.
+            floats. Or, with no `units`, text like `"3 km"`. Or a quantity of pint's,
+            astropy's or unxt's, which `units` converts.
         units: A string such as `"km/s"`, or a `pint.Unit` from any registry. Or a
             list of those, nested for a matrix, which broadcasts against the
             magnitude. In a list, `None` marks a zero that has no unit.
@@ -97,12 +108,17 @@ class Quantity(quax.Operators, quax.ArrayValue):
         Quantity([3., 6.], ['m·s', 'm'])
     """
 
+    substitutes: ClassVar[Mapping[str, str]] = {
+        "to": "`quax_units.convert(x, unit)`",
+        **dict.fromkeys(["m", "m_as", "magnitude"], "`quax_units.magnitude(x, unit)`"),
+    }
+
     magnitude: Any
     _unit: Any = eqx.field(static=True)
 
     def __init__(self, magnitude: Any, units: UnitsLike | None = None) -> None:
-        if isinstance(magnitude, PintQuantity):
-            given = labelled(floating(magnitude.magnitude), as_unit(magnitude.units))
+        if is_foreign(magnitude):
+            given = _read_foreign(magnitude, units)
             given = given if units is None else given.to(units)
             magnitude, target = given.magnitude, given._unit
         elif is_list(units):
@@ -167,12 +183,17 @@ class Quantity(quax.Operators, quax.ArrayValue):
         """Whether this is a number or an angle."""
         return not any(unit.dimension for unit in units_of(self._unit))
 
-    def to(self, units: UnitsLike) -> "Quantity":
+    def to(self, units: UnitsLike, *contexts: Any, **parameters: Any) -> "Quantity":
         """The same physical value in another unit, or in a list of units.
+
+        `contexts` and their `parameters` are pint's, such as `"sp"` from a wavelength to
+        a frequency. They are worked out by pint, so not under `jit`.
 
         Raises:
             pint.DimensionalityError: If they measure something else.
         """
+        if contexts:
+            return _in_contexts(self, units, contexts, parameters)
         if not is_list(units) and type(self._unit) is not Mixed:
             unit, _ = parse(units, (), self._unit)
             return labelled(converted(self.magnitude, self._unit, unit), unit)
@@ -196,8 +217,8 @@ class Quantity(quax.Operators, quax.ArrayValue):
 
     def is_compatible_with(self, other: Any) -> bool:
         """Whether each entry has the dimension of a unit or of another quantity."""
-        if isinstance(other, PintQuantity):
-            other = other.units
+        if is_foreign(other):
+            other = read(other)[2]
         if isinstance(other, Quantity):
             other = other._unit
         unit, _ = parse(other, self.shape if is_list(other) else (), self._unit)
@@ -219,18 +240,41 @@ class Quantity(quax.Operators, quax.ArrayValue):
         numbers = np.array(quax.materialise(self.magnitude))[()]
         return owner.Quantity(numbers, to_pint_unit(unit, owner))
 
+    def to_astropy(self) -> Any:
+        """An astropy quantity with a NumPy magnitude."""
+        unit = astropy_adapter().write_unit(self._only_unit("to_astropy"))
+        return np.array(quax.materialise(self.magnitude))[()] << unit
+
     def block_until_ready(self) -> Self:
         """As `jax.Array.block_until_ready`."""
         return jax.block_until_ready(self)
 
-    __add__ = _operator("__add__", _eager.add)
-    __sub__ = _operator("__sub__", _eager.subtract)
-    __mul__ = _operator("__mul__", _eager.multiply)
-    __rmul__ = _operator("__rmul__", _eager.multiply)
-    __truediv__ = _operator("__truediv__", _eager.divide)
+    __add__ = _operator("add", _eager.add)
+    __sub__ = _operator("sub", _eager.subtract)
+    __mul__ = _operator("mul", _eager.multiply)
+    __rmul__ = _operator("rmul", _eager.multiply)
+    __truediv__ = _operator("truediv", _eager.divide)
+
+    def __round__(self, ndigits: int | None = None) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+        # An array's would cast to an integer, which a dimensional value refuses.
+        if ndigits is None and self.dimensionless:
+            return quax.Operators.__round__(self)
+        return self.round(ndigits or 0)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.materialise(), dtype=dtype, copy=copy)
+        return _numpy.as_array(self, dtype, copy)
+
+    def __array_ufunc__(
+        self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any
+    ) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+        inputs = tuple(adopted(x) if is_foreign(x) else x for x in inputs)
+        return _numpy.apply_ufunc(self, ufunc, method, inputs, kwargs)
+
+    def __array_function__(
+        self, function: Any, types: Any, args: Any, kwargs: Any
+    ) -> Any:
+        only_ours = set(types) <= {Quantity, np.ndarray}
+        return _numpy.apply_function(function, *adopted_in((args, kwargs)), only_ours)
 
     def __float__(self) -> float:
         return float(self.materialise())
@@ -245,21 +289,10 @@ class Quantity(quax.Operators, quax.ArrayValue):
         return bool(self != 0)
 
     def __repr__(self) -> str:
-        if not _is_concrete(self.magnitude):
-            return f"Quantity({self.magnitude!r}, {self._unit!r})"
-        array = np.asarray(self.magnitude)
-        if type(self._unit) is Mixed and fits(self._unit, array.shape):
-            array = np.where(entries_of(self._unit).array(bool), array, 0)
-        text = np.array2string(array, separator=", ", prefix="Quantity(")
-        return f"Quantity({text}, {self._unit!r})"
+        return represented(self.magnitude, self._unit)
 
     def __format__(self, spec: str) -> str:
-        if not _is_concrete(self.magnitude) or self._unit.kind == "packed":
-            return repr(self)
-        array = np.asarray(self.magnitude)
-        if type(unit := _fitting(self)) is Mixed:
-            return shown(unit, array, functools.partial(_formatted, spec))
-        return _formatted(spec, array[()], self._unit)
+        return formatted(self.magnitude, self._unit, spec)
 
     def __str__(self) -> str:
         return format(self)
@@ -289,6 +322,9 @@ class Quantity(quax.Operators, quax.ArrayValue):
                 "quaxified code. To call `jax.numpy` on a Quantity, use `quax.numpy` "
                 "or `quax.quaxify`.",
             )
+        for unit in units_of(self._unit):
+            if unit.has_angle:
+                _angles.check_reader(unit)
         return quax.materialise(converted(self.magnitude, self._unit, ONE))
 
     def join(self, other: Any) -> tuple[Any, Any]:
@@ -310,13 +346,16 @@ class Quantity(quax.Operators, quax.ArrayValue):
         return labelled(self.magnitude, without_first_axis(unit))
 
     def public_form(self) -> Any:
-        """An array with one unit besides its literal zeros has that unit throughout."""
+        """Apply any factor that the trace has put off, and label the zeros."""
         unit = self._unit
-        if type(unit) is not Mixed or None not in unit.table or unit.exposed:
+        if type(unit) is Unit or not (has_working_units(unit) or _hides_zeros(unit)):
             return quax.Value.public_form(self)
-        if len(unit.units) > 1 or not unit.multiplicative:
-            return labelled(self.magnitude, unit.exposing(True))
-        return result(self.magnitude, unit.units[0] if unit.units else ONE)
+        magnitude, label = leaving(self.magnitude, unit)
+        return (
+            magnitude
+            if label is ONE
+            else quax.Value.public_form(labelled(magnitude, label))
+        )
 
     def to_tangent(self, leaves: Any, *, cotangent: bool) -> Any:
         """A tangent is a difference in this unit, and a cotangent is its inverse."""
@@ -325,14 +364,14 @@ class Quantity(quax.Operators, quax.ArrayValue):
             inner = self.magnitude.to_tangent(inner, cotangent=cotangent)
             if inner is NotImplemented:
                 return NotImplemented
-        return labelled(inner, _tangent_unit(self._unit, cotangent))
+        return labelled(inner, tangent_units(self._unit, cotangent))
 
     def from_tangent(self, tangent: Any, *, cotangent: bool) -> Any:
         """Convert a derivative rule's result to the unit that `to_tangent` gives."""
         what = f"the {'co' * cotangent}tangent of a value in {self._unit}"
         if cotangent:
             tangent = without_entries(tangent, self._unit)
-        inner = magnitude_in(tangent, _tangent_unit(self._unit, cotangent), what)
+        inner = magnitude_in(tangent, tangent_units(self._unit, cotangent), what)
         if quax.is_value(self.magnitude):
             inner = self.magnitude.from_tangent(inner, cotangent=cotangent)
         else:
@@ -344,7 +383,7 @@ for _name in (
     "divmod", "rdivmod", "radd", "rsub", "rtruediv", "floordiv", "rfloordiv", "mod",
     "rmod", "pow", "rpow", "matmul", "rmatmul", "eq", "ne", "lt", "le", "gt", "ge",
 ):  # fmt: skip
-    setattr(Quantity, f"__{_name}__", _operator(f"__{_name}__"))
+    setattr(Quantity, f"__{_name}__", _operator(_name))
 
 Quantity._unit = FollowsMagnitude()
 
@@ -352,13 +391,51 @@ Quantity._unit = FollowsMagnitude()
 upcast_type_map[f"{Quantity.__module__}.Quantity"] = Quantity
 
 
-def _formatted(spec: str, numbers: Any, unit: Unit | None) -> str:
-    if unit is None:
-        return "0"
-    if isinstance(numbers, np.floating):
-        # Or a float32 would be shown with the digits of a float64.
-        numbers = float(str(numbers))
-    return format(registry_of(unit).Quantity(numbers, to_pint_unit(unit)), spec)
+def _in_contexts(x: Quantity, units: Any, contexts: Any, parameters: Any) -> Quantity:
+    if not is_concrete(x.magnitude):
+        raise TypeError(
+            f"pint cannot apply the context {contexts[0]!r} to a traced value. Convert "
+            "it before `jit`, or write the formula, as in `Quantity(1, 'c') / x`."
+        )
+    theirs: Any = x.to_pint()
+    wide = type(theirs)(theirs.magnitude * np.float64(1), theirs.units)
+    out = Quantity(wide.to(units, *contexts, **parameters))
+    return labelled(out.magnitude.astype(x.dtype), unit_in(out))
+
+
+def _read_foreign(x: Any, units: Any) -> Quantity:
+    """A foreign quantity in its own unit, or in `units` if it is on the host."""
+    numbers, factor, unit = read(x)
+    if isinstance(units, str | pint.Unit) and not isinstance(numbers, jax.Array):
+        # In float64, since only the converted numbers need fit JAX's dtype.
+        target = as_unit(units, like=unit)
+        if unit.multiplicative and target.multiplicative and not quax.is_value(numbers):
+            factor, unit = factor * float(conversion(unit, target, "")[0]), target
+    return labelled(floating(numbers if factor == 1 else numbers * factor), unit)
+
+
+def adopted(x: Any) -> Any:
+    """Another library's quantity as one of ours."""
+    numbers, factor, unit = read(x)
+    if isinstance(numbers, jax.core.Tracer):
+        # pint has wrapped what may be a Quantity in disguise.
+        return numbers * labelled(floating(factor), unit)
+    return Quantity(x)
+
+
+def adopted_in(tree: Any) -> Any:
+    """A pytree with each foreign quantity in it as one of ours."""
+    convert = lambda x: adopted(x) if is_foreign(x) else x
+    return jax.tree.map(convert, tree, is_leaf=quax.is_value)
+
+
+quax.register_foreign("astropy.units", "Quantity", adopted)
+quax.register_foreign(
+    "astropy.table",
+    "Column",
+    lambda x: adopted(x) if is_foreign(x) else jnp.asarray(x.data),
+)
+quax.register_foreign(PintQuantity.__module__, PintQuantity.__name__, adopted)
 
 
 def spread(magnitude: Any, shape: tuple[int, ...]) -> Any:
@@ -368,29 +445,17 @@ def spread(magnitude: Any, shape: tuple[int, ...]) -> Any:
     return quax.apply(lambda x: jnp.broadcast_to(x, shape), magnitude)
 
 
-def _is_concrete(x: Any) -> bool:
-    arrays = (jax.Array, np.ndarray, np.generic, float)
-    return isinstance(x, arrays) and not isinstance(x, jax.core.Tracer)
+def _hides_zeros(unit: Any) -> bool:
+    return None in unit.table and not unit.exposed
 
 
 def _meeting(a: Any, b: Any, label: Callable[[Any], Units]) -> Units:
     pairs = [(label(x), quax.known_fill(x)) for x in (a, b)]
-    return common_units(pairs, "a branch or a loop")
+    return common_units(pairs, "a branch or a loop", in_loop=True)
 
 
 def _unit_with_zeros(x: Any) -> Units:
     return with_zeros(unit_in(x), quax.known_zeros(x))
-
-
-def _tangent_unit(unit: Units, cotangent: bool) -> Units:
-    for entry in units_of(unit):
-        if not entry.difference.multiplicative:
-            raise _errors.not_multiplicative("a derivative", entry)
-    if type(unit) is not Mixed:
-        return unit.difference ** (-1 if cotangent else 1)
-    if cotangent:
-        return mapped(lambda u: u.difference**-1 if u else _UNKNOWN, unit)
-    return exposed(unit.difference)
 
 
 def without_entries(x: Any, like: Units) -> Any:
@@ -418,9 +483,11 @@ def labelled(magnitude: Any, unit: Units) -> Quantity:
 def result(magnitude: Any, unit: Any) -> Any:
     """The result of an operation: a Quantity, or an array if it is a mere number."""
     if type(unit) is Mixed and any(u.is_number and u is not ONE for u in unit.units):
-        numbers = mapped(lambda u: ONE if u and u.is_number else u, unit)
+        numbers = mapped(
+            lambda u: ONE if u and u.is_number and (u.marks or is_plain(u)) else u, unit
+        )
         magnitude, unit = converted(magnitude, unit, numbers), numbers
-    if unit.is_number:
+    if unit.is_number and is_plain(unit):
         return rescaled(magnitude, unit.scale)  # pyright: ignore[reportAttributeAccessIssue]
     return labelled(magnitude, unit)
 

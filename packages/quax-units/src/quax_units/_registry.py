@@ -3,10 +3,11 @@
 import dataclasses
 import difflib
 import functools
+import itertools
 import math
 import re
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import pint
 from pint.facets.plain import PlainQuantity, PlainUnit
@@ -18,12 +19,16 @@ MAX_LENGTH = 200
 MAX_EXPONENT = 100
 
 UnitLike = str | pint.Unit
+Names = tuple[tuple[str, Any], ...]
 # The bases of the classes that each registry makes for itself.
 PintQuantity = PlainQuantity
 PintUnit = PlainUnit
 
 # The registry in which each atom was first met, for those that users define.
 _HOMES: dict[Atom, Any] = {}
+
+# A registry for each system of base units that we have met.
+_SYSTEMS: dict[str | None, Any] = {}
 
 _ALIASES = str.maketrans({"℃": "°C", "℉": "°F", "\N{KELVIN SIGN}": "K", "⋅": "·"})
 _NUMBER = r"[-+]?\s*(?:\d+\.?\d*|\.\d+)"
@@ -47,12 +52,16 @@ def as_unit(spec: UnitLike | PintUnit | Unit, like: Unit | None = None) -> Unit:
     if isinstance(spec, Unit):
         return spec
     if isinstance(spec, str):
+        registries = [application_registry()]
+        if like is not None and (home := registry_of(like)) is not registries[0]:
+            # One that has its own base units comes first, so that the result keeps them.
+            registries.insert(0 if _system_of(like) else 1, home)
         try:
-            return _parse(spec, application_registry())
+            return _from_names(_parse(spec, registries[0]), registries[0])
         except pint.UndefinedUnitError:
-            if like is None or registry_of(like) is application_registry():
+            if len(registries) == 1:
                 raise
-            return _parse(spec, registry_of(like))
+            return _from_names(_parse(spec, registries[1]), registries[1])
     if isinstance(spec, PintUnit):
         return _from_names(tuple(spec._units.items()), spec._REGISTRY)
     raise TypeError(
@@ -62,7 +71,7 @@ def as_unit(spec: UnitLike | PintUnit | Unit, like: Unit | None = None) -> Unit:
 
 
 @functools.lru_cache(maxsize=4096)
-def _parse(text: str, registry: Any) -> Unit:
+def _parse(text: str, registry: Any) -> Names:
     if len(text) > MAX_LENGTH:
         raise ValueError(
             f"A unit may have at most {MAX_LENGTH} characters, but {text[:20]!r}... "
@@ -85,7 +94,7 @@ def _parse(text: str, registry: Any) -> Unit:
         ) from None
     if any(abs(exponent) > MAX_EXPONENT for _, exponent in names):
         raise ValueError(f"An exponent in the unit {text!r} is past ±{MAX_EXPONENT}.")
-    return _from_names(names, registry)
+    return names
 
 
 class UnknownUnitError(pint.UndefinedUnitError):
@@ -113,9 +122,13 @@ def _suggestion(error: pint.UndefinedUnitError, registry: Any) -> str:
     return f"Did you mean {guesses}? {define}" if guesses else define
 
 
+def _from_names(names: Names, registry: Any) -> Unit:
+    return _from_atoms(tuple([(_atom(name, registry), power) for name, power in names]))
+
+
 @functools.lru_cache(maxsize=4096)
-def _from_names(names: tuple[tuple[str, Any], ...], registry: Any) -> Unit:
-    factors = [(_atom(name, registry), rational(power)) for name, power in names]
+def _from_atoms(powers: tuple[tuple[Atom, Any], ...]) -> Unit:
+    factors = [(atom, rational(power)) for atom, power in powers]
     if len(factors) == 1 and factors[0][1] == 1:
         return unit_from(factors)
     for atom, _ in factors:
@@ -129,8 +142,38 @@ def _from_names(names: tuple[tuple[str, Any], ...], registry: Any) -> Unit:
     return unit_from(f for u, power in alone for f in (u.difference**power).factors)
 
 
-@functools.cache
+class _Reading(NamedTuple):
+    """An atom, and all in the registry that it was read from."""
+
+    atom: Atom
+    context: Any
+    definitions: dict[str, Any]
+
+
+_READINGS: dict[tuple[str, Any, str | None], _Reading] = {}
+
+
 def _atom(name: str, registry: Any) -> Atom:
+    """A name's atom as the registry defines it now: pint lets users redefine a unit."""
+    system = registry.default_system
+    system = None if system == application_registry().default_system else system
+    known, units = _READINGS.get((name, registry, system)), registry._units
+    if known is not None:
+        is_same = all(units.get(k) is value for k, value in known.definitions.items())
+        if is_same and known.context is registry._cache:
+            return known.atom
+        registry._cache.root_units.pop(registry.UnitsContainer({name: 1}), None)
+    atom, definitions, pending = _read_atom(name, registry, system), {}, [name]
+    while pending:
+        key = registry.get_name(pending.pop())
+        if key not in definitions and key in units:
+            definitions[key] = units[key]
+            pending += [] if units[key].is_base else units[key].reference or []
+    _READINGS[name, registry, system] = _Reading(atom, registry._cache, definitions)
+    return atom
+
+
+def _read_atom(name: str, registry: Any, system: str | None) -> Atom:
     scale, root_units = registry.get_root_units(name, check_nonmult=False)
     roots = tuple(
         (root, rational(power))
@@ -149,8 +192,9 @@ def _atom(name: str, registry: Any) -> Atom:
     symbol = registry.get_symbol(name)
     if symbol.isidentifier() and registry.get_name(symbol) != name:
         symbol = name
-    atom = Atom(name, symbol, _tidy(float(scale)), roots, kind, constants)
+    atom = Atom(name, symbol, _tidy(float(scale)), roots, kind, constants, system)
     _HOMES.setdefault(atom, registry)
+    _SYSTEMS.setdefault(system, registry)
     return atom
 
 
@@ -169,23 +213,32 @@ def known_as(atom: Atom, registry: Any) -> Atom | None:
         other = _atom(atom.name, registry)
     except pint.UndefinedUnitError:
         return None
-    alike = dataclasses.replace(other, scale=atom.scale) == atom
+    if other is atom:
+        return atom
+    alike = dataclasses.replace(other, scale=atom.scale, system=atom.system) == atom
     close = math.isclose(other.scale, atom.scale, rel_tol=1e-8)
     return other if alike and close else None
 
 
 def registry_of(unit: Unit) -> Any:
     """A registry that defines every atom of a unit, the application's if it does."""
-    return _registry_for(unit, application_registry())
+    atoms = [atom for atom, _ in unit.factors]
+    first = [_SYSTEMS[system]] if (system := _system_of(unit)) else []
+    homes = (_HOMES[atom] for atom in atoms if atom in _HOMES)
+    for registry in itertools.chain(first, [application_registry()], homes):
+        if all(known_as(atom, registry) for atom in atoms):
+            return registry
+    return _registry_defining(tuple(atoms))
+
+
+def _system_of(unit: Unit) -> str | None:
+    return unit.factors[0][0].system if unit.factors else None
 
 
 @functools.cache
-def _registry_for(unit: Unit, preferred: Any) -> Any:
-    atoms = [atom for atom, _ in unit.factors]
-    for registry in [preferred, *(_HOMES[a] for a in atoms if a in _HOMES)]:
-        if all(known_as(atom, registry) for atom in atoms):
-            return registry
-    # The unit was unpickled where nobody has defined it, or it spans two registries.
+def _registry_defining(atoms: tuple[Atom, ...]) -> Any:
+    # The unit was unpickled where nobody has defined it, came from astropy, has since
+    # been redefined, or spans two registries.
     registry = pint.UnitRegistry()
     for atom in atoms:
         if atom.name not in registry:
@@ -211,7 +264,6 @@ def to_pint_unit(unit: Unit, registry: Any = None) -> pint.Unit:
     return _to_pint_unit(unit, registry_of(unit) if registry is None else registry)
 
 
-@functools.cache
 def _to_pint_unit(unit: Unit, registry: Any) -> pint.Unit:
     for atom, _ in unit.factors:
         if not known_as(atom, registry):

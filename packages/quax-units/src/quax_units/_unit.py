@@ -7,7 +7,6 @@ the same in every registry and every process.
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Hashable, Iterable
 from fractions import Fraction
 from typing import Any, Literal
@@ -31,6 +30,8 @@ class Atom:
         roots: The exponents of those root units.
         kind: How a magnitude relates to the root units. A `"delta"` is a difference
             on an offset scale, and `"packed"` entries do not share one unit.
+        system: pint's name for the system of base units in the registry that it came
+            from, if that is not the application registry's.
         constants: For `"offset"`, the scale's zero in root units. For `"log"`, the
             logarithm's base and factor. For `"packed"`, whatever describes the entries.
     """
@@ -41,15 +42,24 @@ class Atom:
     roots: Exponents
     kind: Literal["linear", "delta", "offset", "log", "packed"] = "linear"
     constants: tuple[Any, ...] = ()
+    system: str | None = None
 
 
 @jax.tree_util.register_static
 class Unit:
-    """A product of atoms with rational exponents. Equal units are one object."""
+    """A product of atoms with rational exponents. Equal units are one object.
+
+    Attributes:
+        shown: The unit that users see: this one, except for a `Working` unit.
+        size: The unit that the magnitude is in: likewise.
+        marks: See `Working`.
+    """
+
+    marks: frozenset[str] = frozenset()
 
     def __init__(self, factors: tuple[tuple[Atom, Fraction], ...]) -> None:
-        self.factors = factors
-        self.roots = _collect(
+        self.factors, self.shown, self.size = factors, self, self
+        self.roots = collect(
             (root, power * exponent)
             for atom, exponent in factors
             for root, power in atom.roots
@@ -59,6 +69,8 @@ class Unit:
         self.multiplicative = self.kind in ("linear", "delta")
         self.is_number = self.multiplicative and not self.roots
         self.has_angle = any(root == "radian" for root, _ in self.roots)
+        # As that of the electron's g-factor is.
+        self.is_negative = any(atom.scale < 0 for atom, _ in factors)
 
     @functools.cached_property
     def scale(self) -> Fraction:
@@ -67,7 +79,7 @@ class Unit:
         for atom, exponent in self.factors:
             whole, part = divmod(exponent, 1)
             scale *= Fraction(repr(atom.scale)) ** whole
-            scale *= Fraction(atom.scale ** float(part))
+            scale *= Fraction(abs(atom.scale) ** float(part))
         return scale
 
     @functools.cached_property
@@ -93,7 +105,13 @@ class Unit:
             return self
         atom = self.factors[0][0]
         delta = Atom(
-            f"delta_{atom.name}", f"Δ{atom.symbol}", atom.scale, atom.roots, "delta"
+            f"delta_{atom.name}",
+            f"Δ{atom.symbol}",
+            atom.scale,
+            atom.roots,
+            "delta",
+            (),
+            atom.system,
         )
         return unit_from([(delta, Fraction(1))])
 
@@ -106,7 +124,7 @@ class Unit:
     def __mul__(self, other: Any) -> Any:
         if not isinstance(other, Unit):
             return NotImplemented
-        return unit_from(self.factors + other.factors)
+        return _times(self, other)
 
     def __pow__(self, power: int | Fraction) -> "Unit":
         return _power(self, power)
@@ -132,7 +150,7 @@ _SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 def unit_from(factors: Iterable[tuple[Atom, Fraction]]) -> Unit:
     """The one token for a product of atoms."""
     totals: dict[Atom, Fraction] = {}
-    for atom, exponent in factors:
+    for atom, exponent in _in_one_system(list(factors)):
         totals[atom] = totals.get(atom, Fraction(0)) + exponent
     key = frozenset(item for item in totals.items() if item[1])
     if key not in _INTERNED:
@@ -141,12 +159,65 @@ def unit_from(factors: Iterable[tuple[Atom, Fraction]]) -> Unit:
     return _INTERNED[key]
 
 
+def _in_one_system(factors: list[tuple[Atom, Fraction]]) -> list[tuple[Atom, Fraction]]:
+    """So that a metre from one registry cancels a metre from another."""
+    system = min((atom.system for atom, _ in factors if atom.system), default=None)
+    if system is None:
+        return factors
+    return [(dataclasses.replace(atom, system=system), e) for atom, e in factors]
+
+
+class Working(Unit):
+    """A unit that exists only inside a trace, where nobody can see a label.
+
+    By the rules for labels, kpc + km is in km. But a magnitude in km would be 10¹⁶
+    times what was typed, and its cube would overflow float32. So the magnitude stays in
+    a unit near the ones typed, `size`, and is converted to `shown` as it leaves.
+
+    Attributes:
+        marks: Where the numbers came from, if that makes some use of them an error.
+    """
+
+    def __init__(self, shown: Unit, size: Unit, marks: frozenset[str]) -> None:
+        super().__init__(shown.factors)
+        self.shown, self.size, self.marks = shown, size, marks
+        vars(self).update(scale=size.scale, preference=shown.preference)
+
+
+jax.tree_util.register_static(Working)
+
+
+@functools.cache
+def working(shown: Unit, size: Unit, marks: frozenset[str] = frozenset()) -> Unit:
+    """The one token for a magnitude that is in `size` for now."""
+    return shown if size is shown and not marks else _working(shown, size, marks)
+
+
+_working = functools.cache(Working)
+
+
+def marked(unit: Unit, marks: Iterable[str]) -> Unit:
+    """A unit with exactly these marks."""
+    return working(unit.shown, unit.size, frozenset(marks))
+
+
+@functools.cache
+def _times(a: Unit, b: Unit) -> Unit:
+    sizes = unit_from(a.size.factors + b.size.factors)
+    return working(unit_from(a.factors + b.factors), sizes)
+
+
 @functools.cache
 def _power(unit: Unit, power: int | Fraction) -> Unit:
-    return unit_from((atom, exponent * power) for atom, exponent in unit.factors)
+    shown, size = (
+        unit_from((atom, exponent * power) for atom, exponent in u.factors)
+        for u in (unit.shown, unit.size)
+    )
+    return working(shown, size, unit.marks if power > 0 else frozenset())
 
 
-def _collect(items: Iterable[tuple[str, Fraction]]) -> Exponents:
+def collect(items: Iterable[tuple[str, Fraction]]) -> Exponents:
+    """Add up the exponents of each root unit."""
     totals: dict[str, Fraction] = {}
     for root, power in items:
         totals[root] = totals.get(root, Fraction(0)) + power
@@ -175,54 +246,3 @@ def rational(number: Any, tolerance: float = 1e-12) -> Fraction:
     if abs(simple - exact) <= tolerance * abs(exact):
         return simple
     return Fraction(str(number))
-
-
-@functools.cache
-def product(a: Unit, b: Unit) -> tuple[Unit, Fraction]:
-    """The unit of a product, and the factor by which to multiply its magnitude.
-
-    Atoms that cancel, like min/s or ms/(kΩ·µF), go into the factor. Left in, they
-    would pile up in a loop until the magnitude overflowed. The exception is a factor
-    so extreme, like pc³/cm³, that applying it would cause the overflow.
-    """
-    if a is ONE or b is ONE:
-        return a * b, Fraction(1)
-    unit = whole = a * b
-    while (number := _cancelling_part(unit)) is not None:
-        unit = unit * number**-1
-    factor = (whole * unit**-1).scale
-    return (unit, factor) if 2**-80 < factor < 2**80 else (whole, Fraction(1))
-
-
-def _cancelling_part(unit: Unit) -> Unit | None:
-    """A smallest group of a unit's factors, whole or in part, that is a number."""
-    for size in range(1, len(unit.factors) + 1):
-        if size == 3 and _dependence([atom for atom, _ in unit.factors]) is None:
-            return None
-        for group in itertools.combinations(unit.factors, size):
-            weights = _dependence([atom for atom, _ in group])
-            if weights is None or not all(weights):
-                continue
-            shares = [exponent / w for (_, exponent), w in zip(group, weights)]
-            if min(shares) > 0 or max(shares) < 0:
-                share = min(shares, key=abs)
-                return unit_from((f[0], w * share) for f, w in zip(group, weights))
-    return None
-
-
-def _dependence(atoms: list[Atom]) -> list[Fraction] | None:
-    """Exponents, not all zero, for which a product of these atoms is a number."""
-    reduced: list[tuple[dict[str, Fraction], list[Fraction]]] = []
-    for index, atom in enumerate(atoms):
-        row = dict(atom.roots)
-        weights = [Fraction(i == index) for i in range(len(atoms))]
-        for other, other_weights in reduced:
-            pivot = next(iter(other))
-            ratio = row.get(pivot, 0) / other[pivot]
-            removed = ((root, -ratio * power) for root, power in other.items())
-            row = dict(_collect([*row.items(), *removed]))
-            weights = [w - ratio * v for w, v in zip(weights, other_weights)]
-        if not row:
-            return weights
-        reduced.append((row, weights))
-    return None

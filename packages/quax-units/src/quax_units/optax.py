@@ -1,5 +1,6 @@
 """optax optimisers whose steps do not depend on the units of the parameters."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -14,11 +15,19 @@ import quax
 
 from . import _errors, _trees
 from ._conversion import converted
+from ._crossing import with_true_zero
 from ._derivatives import call_with_quantities
 from ._mixed import Units, entries_of, exposed, mapped, units_of
-from ._quantity import Quantity, bare, labelled, magnitude_in, unit_in, without_entries
-from ._registry import as_unit
-from ._unit import ONE, Unit
+from ._quantity import (
+    Quantity,
+    bare,
+    labelled,
+    magnitude_in,
+    result,
+    unit_in,
+    without_entries,
+)
+from ._unit import ONE
 
 __all__ = ["scaled"]
 
@@ -65,8 +74,11 @@ def scaled(
     def init(params: Any) -> Any:
         leaves, _ = _trees.flatten(params)
         units = tuple(unit_in(x) if isinstance(x, Quantity) else None for x in leaves)
-        numbers = _Scaling(params, units, scales, loss_scale).parameters(params)
-        return _State(inner.init(numbers), units)
+        scaling = _Scaling(params, units, scales, loss_scale)
+        state = inner.init(scaling.parameters(params))
+        return _State(
+            _searches(state, scaling.true_loss, scaling.true_gradients), units
+        )
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         scaling = _Scaling(updates, state.units, scales, loss_scale)
@@ -75,16 +87,40 @@ def scaled(
         if "grad" in extra:
             extra["grad"] = scaling.gradients(extra["grad"])
         if (value_fn := extra.get("value_fn")) is not None:
-            extra["value_fn"] = lambda numbers, **kwargs: scaling.loss(
-                call_with_quantities(value_fn, [scaling.physical(numbers)], kwargs)
-            )
+            # A line search picks the arguments for it by its signature.
+            @functools.wraps(value_fn, assigned=(), updated=())
+            def on_numbers(numbers: Any, **kwargs: Any) -> Any:
+                inputs = [scaling.physical(numbers)]
+                return scaling.loss(call_with_quantities(value_fn, inputs, kwargs))
+
+            extra["value_fn"] = on_numbers
         numbers = None if params is None else scaling.parameters(params)
-        steps, new = inner.update(
-            scaling.gradients(updates), state.inner, numbers, **extra
-        )
+        old = _searches(state.inner, scaling.loss, scaling.gradients)
+        steps, new = inner.update(scaling.gradients(updates), old, numbers, **extra)
+        new = _searches(new, scaling.true_loss, scaling.true_gradients)
         return scaling.updates(steps, params), _State(new, state.units)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+_SEARCHES = optax.ScaleByBacktrackingLinesearchState, optax.ScaleByZoomLinesearchState
+
+
+def _searches(state: Any, on_value: Any, on_gradient: Any) -> Any:
+    """Convert the loss and gradient that line searches keep for the next step.
+
+    Between steps they are in true units, for `optax.value_and_grad_from_state`.
+    """
+
+    def convert(x: Any) -> Any:
+        if not isinstance(x, _SEARCHES):
+            return x
+        gradient = None if x.grad is None else on_gradient(x.grad)
+        return x._replace(value=on_value(x.value), grad=gradient)
+
+    return jax.tree.map(
+        convert, state, is_leaf=lambda x: isinstance(x, _SEARCHES) or quax.is_value(x)
+    )
 
 
 class _Scaling:
@@ -101,13 +137,13 @@ class _Scaling:
                 f"gradients for {len(self._names)}."
             )
         self._units = units
-        self._linear = [_absolute(ONE if unit is None else unit) for unit in units]
+        self._linear = [with_true_zero(ONE if unit is None else unit) for unit in units]
         sizes = _trees.spread(scales, tree, "scales", "params")
         self._sizes = [
             _size(size, unit, f"the scale of {name}")
             for size, unit, name in zip(sizes, self._linear, self._names)
         ]
-        self._loss_unit = _absolute(unit_in(loss_scale))
+        self._loss_unit = with_true_zero(unit_in(loss_scale))
         self._loss_size = _size(loss_scale, self._loss_unit, "`loss_scale`")
 
     def _leaves(self, tree: Any) -> Any:
@@ -117,6 +153,19 @@ class _Scaling:
     def loss(self, value: Any) -> Any:
         """The loss as a number."""
         return magnitude_in(value, self._loss_unit, "the loss") / self._loss_size
+
+    def true_loss(self, number: Any) -> Any:
+        """The reverse of `loss`."""
+        return result(_times(number, self._loss_size), self._loss_unit)
+
+    def true_gradients(self, numbers: Any) -> Any:
+        """The reverse of `gradients`."""
+        return self._structure.unflatten(
+            result(
+                _times(x, self._loss_size / size), exposed(self._loss_unit * unit**-1)
+            )
+            for x, unit, size, _ in self._leaves(numbers)
+        )
 
     def parameters(self, params: Any) -> Any:
         """The parameters as numbers."""
@@ -164,19 +213,6 @@ class _Scaling:
             x = converted(_times(x, size), unit, (own or ONE).difference, name)
             updates.append(x if own is None else labelled(x, own))
         return self._structure.unflatten(updates)
-
-
-def _absolute(label: Units) -> Units:
-    """Units with a true zero, so that weight decay is the same for °C and °F."""
-
-    def absolute(unit: Unit | None) -> Unit | None:
-        if unit is not None and unit.kind == "offset":
-            return as_unit("kelvin")
-        if unit is not None and not unit.multiplicative:
-            raise _errors.not_multiplicative("scaled", unit)
-        return unit
-
-    return exposed(mapped(absolute, label))
 
 
 def _size(scale: Any, unit: Units, what: str) -> Any:

@@ -70,9 +70,21 @@ class LeafGradient:
     tree: Any
 
 
+@dataclasses.dataclass(frozen=True)
+class Factor:
+    """The fact that an array was last multiplied by literals with this product."""
+
+    value: float
+
+    @property
+    def makes_degrees(self) -> bool:
+        """Whether it is 180/π, as people round that."""
+        return math.isclose(abs(self.value), 180 / math.pi, rel_tol=1e-3)
+
+
 # A set holds every value that an entry may have: one literal, or some of FILLS.
 # The tangent of such an array is a fill too, wherever the array is finite.
-Fact = frozenset[Any] | Equality | LeafGradient | None
+Fact = frozenset[Any] | Equality | LeafGradient | Factor | None
 
 
 def possibly(values: Iterable[Any]) -> Fact:
@@ -216,6 +228,8 @@ def portable(fact: Fact) -> Fact:
 
     Each distinct fact costs a compilation there, so most literals stay behind.
     """
+    if isinstance(fact, Factor):
+        return Factor(180 / math.pi) if fact.makes_degrees else None
     return None if isinstance(fact, frozenset) and not fact <= _NOTABLE else fact
 
 
@@ -249,6 +263,20 @@ def known_literal(x: Any) -> bool | int | float | complex | None:
 
 
 def known_equality(x: Any) -> Equality | None:
-    """In a rule or a hook: whether `x` came from `==` or `!=` on a Value."""
+    """In a rule or a hook: whether `x` came from `==` or `!=` on a Value.
+
+    Of several `==` joined by `|`, or `!=` joined by `&`, this gives the first.
+    """
     fact = known(x)
     return fact if isinstance(fact, Equality) else None
+
+
+def known_factor(x: Any) -> float | None:
+    """In a rule or a hook: the product of the literals that last scaled `x`.
+
+    For `y * 180 / math.pi` that is 57.3. It tells how `x` was written, not what its
+    entries are, so it can only be a reason to refuse. A factor of 180/π, which turns a
+    plain angle into degrees, also stays known through sums, choices and inner jits.
+    """
+    fact = known(x)
+    return fact.value if isinstance(fact, Factor) else None

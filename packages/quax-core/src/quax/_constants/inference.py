@@ -27,6 +27,7 @@ from .facts import (
     ZERO_OR_NAN,
     Equality,
     Fact,
+    Factor,
     LeafGradient,
     decided,
     either,
@@ -54,7 +55,28 @@ def infer(primitive: _compat.Primitive, args: Sequence[Any], params: Params) -> 
         return None
     if facts.count(None) == len(facts) and primitive not in primitives.COMPARISONS:
         return None
-    return inference(facts, args, params)
+    fact = inference(facts, args, params)
+    return _factor(primitive, facts) if fact is None else fact
+
+
+def _factor(primitive: _compat.Primitive, facts: Facts) -> Fact:
+    """See `known_factor`."""
+    factors = [fact for fact in facts if isinstance(fact, Factor)]
+    if primitive is not jax.lax.mul_p and primitive is not jax.lax.div_p:
+        degrees = (fact for fact in factors if fact.makes_degrees)
+        return (
+            next(degrees, None) if factors and primitive in _KEEPING_FACTORS else None
+        )
+    before = factors[0].value if factors else 1.0
+    for position in (1, 0) if primitive is jax.lax.mul_p else (1,):
+        fact = facts[position]
+        if isinstance(fact, frozenset) and len(fact) == 1 and not is_fill(fact):
+            (value,) = fact
+            if type(value) in (int, float):
+                return Factor(
+                    before * value ** (1 if primitive is jax.lax.mul_p else -1)
+                )
+    return None
 
 
 def _propose(
@@ -268,6 +290,16 @@ def _comparison(equal: bool) -> Inference:
     return inference
 
 
+def _joined_tests(equal: bool) -> Inference:
+    """`or` of two `==`, or `and` of two `!=`."""
+
+    def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+        alike = all(isinstance(x, Equality) and x.equal == equal for x in facts)
+        return facts[0] if alike else None
+
+    return inference
+
+
 def _family(inference: Inference, *names: str) -> dict[_compat.Primitive, Inference]:
     return dict.fromkeys(primitives.named(*names), inference)
 
@@ -311,4 +343,9 @@ INFERENCES: dict[_compat.Primitive, Inference] = {
     **_family(_cast, "convert_element_type"),
     **_family(_comparison(True), "eq"),
     **_family(_comparison(False), "ne"),
+    **_family(_joined_tests(True), "or"),
+    **_family(_joined_tests(False), "and"),
+    **_family(lambda *_: None, "clamp", "rem"),
 }
+
+_KEEPING_FACTORS = {*_MERGING, *primitives.named("abs", "clamp", "neg", "rem")}

@@ -100,7 +100,10 @@ def apply_lazily(
         scalar = items[0].scalar
     elif primitive in primitives.ELEMENTWISE and primitive in INFERENCES:
         scalars = [x.scalar if type(x) is LazyBroadcast else x for x in items]
-        if any(known(x) is None or typeof(y).ndim for x, y in zip(items, scalars)):
+        if any(
+            not isinstance(known(x), frozenset) or typeof(y).ndim
+            for x, y in zip(items, scalars)
+        ):
             return None
         scalar = primitive.bind(*scalars, **params)
     else:

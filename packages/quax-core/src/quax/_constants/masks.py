@@ -140,6 +140,8 @@ MASK_RULES: dict[_compat.Primitive, Rule] = {
     **dict.fromkeys(primitives.REARRANGING, _moving(1)),
     **_family(_first, "abs", "conj", "integer_pow", "neg", "real", "sqrt", "square"),
     **_family(_quotient, "div"),
+    **_family(_first, "imag"),
+    **_family(_all, "complex"),
     **_family(_cast, "convert_element_type"),
     **_family(_each, "device_put", "optimization_barrier"),
     **_family(_any, "mul"),

@@ -59,7 +59,7 @@ class Zeros:
         return self.masks[data]
 
 
-_ALL, _NO = Zeros(lambda _: np.True_), Zeros(lambda _: NONE)
+ALL, NO = Zeros(lambda _: np.True_), Zeros(lambda _: NONE)
 
 
 def known_zeros(x: Any, *, data: bool = False) -> np.ndarray | None:
@@ -96,31 +96,36 @@ def _is_concrete(x: Any) -> bool:
 def zeros_of(x: Any, size: float = math.inf, *, reads: bool = True) -> Zeros:
     """The zeros of an array or a Value. A constant counts if it is at most `size`."""
     if (fact := known(x)) is not None and isinstance(fact, frozenset):
-        return _ALL if is_fill(fact) and decided(fact) <= ZERO_OR_NAN else _NO  # pyright: ignore[reportOptionalOperand, reportOperatorIssue]
+        return ALL if is_fill(fact) and decided(fact) <= ZERO_OR_NAN else NO  # pyright: ignore[reportOptionalOperand, reportOperatorIssue]
     if state.facts is not None and (zeros := lookup(state.zeros, x)) is not None:
         return zeros
     if is_custom(x) or getattr(x, "size", 1) > size:
-        return _NO
+        return NO
     if isinstance(x, HOST):
         # Its owner may change it before a rule asks.
         mask = np.asarray(x) == 0 if np.asarray(x).dtype != jax.dtypes.float0 else NONE
-        return Zeros(lambda _: mask) if mask.any() else _NO
+        return Zeros(lambda _: mask) if mask.any() else NO
     if (recipe := recipe_of(x)) is not None:
         return _of_constant(recipe)
     if reads and not isinstance(x, _compat.Tracer):
         return Zeros(
             lambda data: np.asarray(x) == 0 if data and _is_concrete(x) else NONE
         )
-    return _NO
+    return NO
 
 
 def _of_constant(recipe: Recipe) -> Zeros:
     return Zeros(lambda _: NONE if (array := recipe.evaluate()) is None else array == 0)
 
 
+def both(a: Zeros, b: Zeros, shape: tuple[int, ...]) -> Zeros:
+    """The zeros that two arrays of this shape share."""
+    return Zeros(lambda _, x, y: np.broadcast_to(x & y, shape), [a, b])
+
+
 def note_zeros(x: Any, zeros: Zeros) -> Any:
     """Record how to find the zeros of `x` for as long as `x` lives, and return `x`."""
-    if zeros is not _NO and state.facts is not None and not isinstance(x, HOST):
+    if zeros is not NO and state.facts is not None and not isinstance(x, HOST):
         record(state.zeros, x, zeros)
     return x
 
@@ -149,7 +154,7 @@ def follow_zeros(
         # A result that is one of the operands has its zeros already.
         if all(x is not item for item in items):
             found = _derive(primitive, params, index, zeros, recipes, avals)
-            note_zeros(x, found if found.depth <= _DEPTH else _NO)
+            note_zeros(x, found if found.depth <= _DEPTH else NO)
 
 
 FOLLOWED = frozenset({*MASK_RULES, primitives.JIT})
@@ -157,8 +162,8 @@ FOLLOWED = frozenset({*MASK_RULES, primitives.JIT})
 
 def _has_none(primitive: _compat.Primitive, zeros: Sequence[Zeros]) -> bool:
     if primitive in primitives.ADDING:
-        return _NO in zeros
-    return primitive is not primitives.JIT and zeros.count(_NO) == len(zeros)
+        return NO in zeros
+    return primitive is not primitives.JIT and zeros.count(NO) == len(zeros)
 
 
 def _may_index(aval: Any) -> bool:
@@ -210,7 +215,7 @@ def of_results(
 
     def read(var: Any) -> tuple[Zeros, Recipe | None]:
         if not hasattr(var, "val"):
-            return found.get(var, (_NO, None))
+            return found.get(var, (NO, None))
         recipe = given_recipe(var.val, False)
         return _of_constant(recipe), recipe
 
@@ -224,7 +229,7 @@ def of_results(
                 parts = eqn.primitive, eqn.params, index, zeros, recipes, avals
                 found[var] = _derive(*parts), recipe
             else:
-                found[var] = _of_constant(recipe) if recipe else _NO, recipe
+                found[var] = _of_constant(recipe) if recipe else NO, recipe
     return [read(var)[0] for var in jaxpr.outvars]
 
 

@@ -1,6 +1,5 @@
 """`cond` and `switch`, and Equinox's primitives that choose between two values."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,9 +12,8 @@ from .._constants.zeros import of_results, zeros_of
 from .._dispatch.operation import Operation, handles, predicate
 from .._dispatch.trace import hiding_laziness
 from .._jax import _compat
-from .._subprograms.cache import LRUCache
 from .._subprograms.joining import common_spec, conform, join
-from .._subprograms.retrace import VARIANTS, Program, retrace
+from .._subprograms.retrace import Program, retrace, with_zeros
 from .._subprograms.specs import OperandSpec, avals_of, build, specs_of, split
 from .._values.leaves import leaves_of
 from .._values.value import is_value, typeof
@@ -58,17 +56,12 @@ def _join_branches(
         return attempt(programs)
     except TypeError:
         # A type may refuse to join `[x, 0]` with `[x, v]` until it knows of the zero.
-        programs = [_with_zeros(*pair, operands) for pair in zip(programs, branches)]
+        known = list(map(zeros_of, operands)), list(map(recipe_of, operands))
+        zeros = [of_results(branch, *known) for branch in branches]
+        programs = list(map(with_zeros, programs, zeros))
         if not any(spec.zeros for program in programs for spec in program.outputs):
             raise
     return attempt(programs)
-
-
-def _with_zeros(program: Program, branch: Any, operands: Sequence[Any]) -> Program:
-    known = list(map(zeros_of, operands)), list(map(recipe_of, operands))
-    zeros = of_results(branch, *known)
-    outputs = tuple(map(OperandSpec.with_zeros, program.outputs, zeros))
-    return dataclasses.replace(program, outputs=outputs, variants=LRUCache(VARIANTS))
 
 
 def _common(specs: Sequence[OperandSpec], aval: Any) -> OperandSpec:

@@ -4,6 +4,7 @@ The body is traced on the initial values, what it returns is joined with them, a
 so on until nothing changes.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,11 +19,11 @@ from .._constants.facts import (
     is_fill,
     is_undecided,
 )
-from .._constants.zeros import zeros_of
+from .._constants.zeros import NO, Zeros, both, zeros_of
 from .._errors import is_annotated
 from .._state import changed, state
 from .._subprograms.joining import can_fit, common_spec, convert, fitted
-from .._subprograms.retrace import Program, trace
+from .._subprograms.retrace import Program, trace, with_zeros
 from .._subprograms.specs import OperandSpec, specs_of
 from .._values.value import Value
 from .._values.watch import MaterialisationError
@@ -52,6 +53,8 @@ class _Carry:
         self.drift: tuple[OperandSpec, OperandSpec] | None = None
         """The first change of metadata that no `join` hook explained."""
         self.drifting = False
+        self.follows_zeros = False
+        """Whether to keep track of which entries are still zero."""
 
     def meet(self, result: OperandSpec) -> bool:
         """Take in the spec that the body returned; say whether ours changed."""
@@ -71,9 +74,14 @@ class _Carry:
             self.history.append(after)
             if len(self.history) > PASSES:
                 raise self.error(f"was still changing after {PASSES} passes")
+        if self.follows_zeros:
+            after = after.with_zeros(
+                both(before.known_zeros, result.known_zeros, self.aval.shape)
+            )
         self.spec = after
-        return (
-            not after.matches(before) or after.fact != before.fact or bool(before.zeros)
+        return not after.matches(before) or (after.fact, after.zeros) != (
+            before.fact,
+            before.zeros,
         )
 
     def has_grown(self) -> bool:
@@ -113,32 +121,56 @@ def find_carries(
     initial: Sequence[Any],
     avals: Sequence[Any],
     trace_body: TraceBody,
+    zeros_after: Callable[[list[Zeros]], list[Zeros]],
     allowed: Callable[[OperandSpec], bool] = lambda _: True,
 ) -> Found:
-    """The initial values converted to the carries' specs, those specs, and the body."""
+    """The initial values converted to the carries' specs, those specs, and the body.
 
-    def fresh(capped: bool) -> list[_Carry]:
+    `zeros_after` gives the carries' zeros after one iteration, from those before it.
+    """
+
+    def fresh(capped: bool = False) -> list[_Carry]:
         specs = enumerate(zip(specs_of(initial), avals))
         return [_Carry(loop, i, spec, aval, capped) for i, (spec, aval) in specs]
 
-    carries = fresh(capped=False)
+    def following_zeros(specs: list[OperandSpec]) -> Program:
+        zeros = zeros_after([spec.known_zeros for spec in specs])
+        return with_zeros(trace_body(specs), zeros[: len(specs)])
+
+    try:
+        return _find(fresh, initial, trace_body, allowed)
+    except TypeError:
+        # A carry such as `[x, 0]` may get the unit of its zero in a later iteration.
+        carries = fresh()
+        for carry, x in zip(carries, initial):
+            if _is_floating(carry.aval):
+                carry.follows_zeros = True
+                carry.spec = carry.spec.with_zeros(zeros_of(x))
+        if not any(c.follows_zeros and c.spec.known_zeros is not NO for c in carries):
+            raise
+        with contextlib.suppress(TypeError):
+            return _iterate(carries, initial, following_zeros, allowed)
+        raise
+
+
+def _find(
+    fresh: Callable[..., list[_Carry]],
+    initial: Sequence[Any],
+    trace_body: TraceBody,
+    allowed: Callable[[OperandSpec], bool],
+) -> Found:
+    carries = fresh()
     try:
         return _iterate(carries, initial, trace_body, allowed)
     except Exception as error:
         # Growing without end shows as too many passes, or as a type's own size limit.
         grown = any(carry.has_grown() for carry in carries)
         grown = grown and isinstance(error, TypeError | ValueError)
-        untyped = not grown and _may_lack_a_type(error, fresh(capped=False))
-        carries = fresh(capped=grown)
-        if not grown and isinstance(error, TypeError):
-            # In the first pass, the zero of `[x, 0]` can take any unit.
-            for carry, x in zip(carries, initial):
-                if _is_floating(carry.aval):
-                    carry.spec = carry.spec.with_zeros(zeros_of(x))
-        if not (grown or untyped or any(carry.spec.zeros for carry in carries)):
+        if not grown and not _may_lack_a_type(error, fresh()):
             raise
-    # In each case, what the second attempt returns has passed the same checks.
-    if untyped:
+    # Either way, what the second attempt returns has passed the same checks.
+    carries = fresh(capped=grown)
+    if not grown:
         _propose(carries, initial, trace_body, allowed)
     return _iterate(carries, initial, trace_body, allowed)
 

@@ -1,10 +1,13 @@
 """`scan` and `while_loop`."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
+from .._constants.recipes import recipe_of
+from .._constants.zeros import NO, Zeros, of_results, zeros_of
 from .._dispatch.operation import Operation, dense, handles, predicate
 from .._jax import _compat
 from .._subprograms.axes import axes_of, is_batched, reshaped_spec, stacked_spec
@@ -14,6 +17,15 @@ from .._subprograms.specs import OperandSpec, build, is_custom_spec, specs_of, s
 from .._values.leaves import leaves_of
 from .._values.value import is_value, typeof
 from .carries import find_carries
+
+
+def _zeros_after(step: Any, consts: Sequence[Any]) -> Callable[..., list[Zeros]]:
+    def after(carried: list[Zeros]) -> list[Zeros]:
+        rest = len(step.in_avals) - len(consts)
+        zeros = [*map(zeros_of, consts), *carried, *[NO] * (rest - len(carried))]
+        return of_results(step, zeros, [*map(recipe_of, consts), *[None] * rest])
+
+    return after
 
 
 @handles("while", always=True)
@@ -39,6 +51,7 @@ def while_loop(op: Operation) -> list[Any]:
             [*specs_of(step_consts), *specs],
             step_consts,
         ),
+        _zeros_after(step, step_consts),
         allowed,
     )
     body = conform(body, specs)
@@ -118,6 +131,7 @@ def scan(op: Operation) -> list[Any]:
             [*specs_of(consts), *specs, *slices],
             consts,
         ),
+        _zeros_after(step, consts),
     )
     ys, stacks = [], []
     for spec, aval in zip(body.outputs[num_carry:], step.out_avals[num_carry:]):

@@ -5,12 +5,15 @@
 import functools
 import importlib
 import inspect
+import itertools
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.extend.core
+import numpy as np
 from equinox.internal import _primitive as equinox_primitive
 from jax._src import (
     ad_util,
@@ -19,12 +22,14 @@ from jax._src import (
     config,
     core,
     debugging,
+    dtypes,
     shard_map,
     sharding_impls,
     source_info_util,
 )
 from jax._src import linear_util as lu
 from jax._src.interpreters import partial_eval as pe
+from jax._src.numpy import util as numpy_util
 
 AbstractValue = core.AbstractValue
 Primitive = core.Primitive
@@ -98,6 +103,26 @@ def primitive(name: str) -> Primitive | None:
 def user_context(default: Any) -> Any:
     """A thread-local in every JAX cache key, with `swap_local` and `set_local`."""
     return jax.make_user_context(default)._obj
+
+
+def check_arguments_of_type(kind: type, check: Callable[[Any], None]) -> None:
+    """Have JAX call `check` before it takes an instance of this class for an array."""
+
+    def checked(handler: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return lambda x: check(x) or handler(x)
+
+    if issubclass(kind, np.ndarray):
+        core.pytype_aval_mappings[kind] = checked(core.pytype_aval_mappings[np.ndarray])
+        canonical = lambda x: dtypes.canonicalize_value(np.asarray(x))
+        dtypes.register_canonicalize_value_handler(kind, checked(canonical))
+
+
+def is_being_checked_as_array() -> bool:
+    """Whether `jax.numpy` is asking about an argument that it will otherwise refuse."""
+    callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), 2, 7)
+    return any(
+        frame.f_code is numpy_util.check_arraylike.__code__ for frame, _ in callers
+    )
 
 
 def closed(jaxpr: Any, consts: Sequence[Any] = ()) -> ClosedJaxpr:

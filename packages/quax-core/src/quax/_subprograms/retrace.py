@@ -87,6 +87,13 @@ def trace(
     return Program(jaxpr, consts, tuple(inputs), tuple(outputs), uses)
 
 
+def with_zeros(program: Program, zeros: Sequence[Zeros]) -> Program:
+    """A program whose first results are known to have these zeros."""
+    told = list(map(OperandSpec.with_zeros, program.outputs, zeros))
+    outputs = (*told, *program.outputs[len(told) :])
+    return dataclasses.replace(program, outputs=outputs, variants=LRUCache(VARIANTS))
+
+
 def ask_about(spec: OperandSpec, question: Callable[[Any], T]) -> T:
     """A static answer about a value of this spec, which has no data yet."""
     answers: list[T] = []

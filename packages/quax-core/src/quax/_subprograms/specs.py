@@ -8,9 +8,9 @@ from typing import Any, Self, TypeVar
 import equinox as eqx
 import jax
 
-from .._constants.facts import Fact, is_fill, known, portable, remember
+from .._constants.facts import ZERO_OR_NAN, Fact, is_fill, known, portable, remember
 from .._constants.lazy import LazyBroadcast
-from .._constants.zeros import Mask, Zeros, note_zeros
+from .._constants.zeros import ALL, NO, Mask, Zeros, note_zeros
 from .._jax import _compat
 from .._values.leaves import leaves_of, struct
 from .._values.value import is_static, is_value, typeof
@@ -28,7 +28,7 @@ class OperandSpec:
         statics: The position and value of each leaf that JAX cannot trace.
         fact: What is known of the entries.
         zeros: Which entries are zero. Only a loop or a branch that has been refused
-            sets this, for a second attempt.
+            sets this, for another attempt.
     """
 
     tree: Any
@@ -68,6 +68,13 @@ class OperandSpec:
         """The same spec with these zeros, unless it is a fill in any case."""
         mask = None if is_fill(self.fact) else Mask.of(zeros)
         return dataclasses.replace(self, zeros=mask)
+
+    @property
+    def known_zeros(self) -> Zeros:
+        """The zeros of an operand of this spec: all, if it is a fill of zeros."""
+        if is_fill(self.fact) and self.fact <= ZERO_OR_NAN:  # pyright: ignore
+            return ALL
+        return NO if self.zeros is None else self.zeros.zeros
 
     def matches(self, other: "OperandSpec") -> bool:
         """Whether the leaves of the one can stand in for those of the other."""

@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MethodType, NotImplementedType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -29,9 +29,12 @@ class Value(eqx.Module):
         is_dense: Set this on a class that only labels an array which it stores
             whole. Where no rule names it, it then acts as that array, before any
             other operand falls back, and `explain` and `strict` say nothing.
+        substitutes: For a method that a disguised value lacks, what quaxified code
+            should write instead. The error then says so.
     """
 
     is_dense: ClassVar[bool] = False
+    substitutes: ClassVar[Mapping[str, str]] = {}
     _joins_nested_calls: ClassVar[bool] = False
     # True for Quax's own stand-ins, which users and rules take for plain arrays.
     _poses_as_array: ClassVar[bool] = False
@@ -283,6 +286,11 @@ class ArrayValue(Value):
     def __jax_array__(self) -> Callable[[], Any]:
         # Absent outside quaxified code, where Equinox would take us for an array.
         if LIFTING.value is None or not is_lifting(self):
+            if LIFTING.value is None and _compat.is_being_checked_as_array():
+                raise TypeError(
+                    f"`jax.numpy` requires arrays, but got a {type(self).__name__}. Call "
+                    "the function from `quax.numpy`, or wrap it in `quax.quaxify`."
+                )
             raise AttributeError("__jax_array__")
         return functools.partial(LIFTING.value.lift, self)
 
@@ -335,6 +343,13 @@ def typeof(x: "ArrayLike | Value") -> Any:
     """
     kind: Any = type(x)
     return kind.aval(x) if Value in kind.__mro__ else _compat.array_type(x)
+
+
+def family(base: type) -> Iterator[Any]:
+    """A class and all its subclasses."""
+    yield base
+    for kind in base.__subclasses__():
+        yield from family(kind)
 
 
 def is_static(leaf: Any) -> bool:

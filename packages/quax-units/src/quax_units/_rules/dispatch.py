@@ -15,8 +15,11 @@ from jax.typing import ArrayLike
 
 import quax
 
-from .._mixed import Mixed
+from .. import _errors
+from .._foreign import is_foreign
+from .._mixed import Mixed, units_of
 from .._quantity import Quantity, unit_in
+from .._unit import ONE, Unit, unit_from
 from .functions import FUNCTION_RULES
 from .mixed.table import (
     MIXED_FUNCTIONS,
@@ -27,20 +30,55 @@ from .mixed.table import (
     read,
     with_one_unit,
 )
+from .selection import GUARDED
 from .table import RULES, Operation, takes_numbers
 
 # These make a mixed array of operands that have one unit each.
 _MIXING = frozenset({lax.concatenate_p, lax.pow_p, quax.primitive("stack")})
 
 
+_OVER_ENTRIES = frozenset({
+    "conv_general_dilated", "cumprod", "cumsum", "dot_general", "fft", "psum", "reduce",
+    "reduce_max", "reduce_min", "reduce_prod", "reduce_sum", "reduce_window_sum",
+    "scatter-add", "scatter-sub",
+})  # fmt: skip
+
+
 def _is_mixed(operands: Sequence[Any]) -> bool:
     return any(type(unit_in(x)) is Mixed for x in operands)
 
 
+def _needs_care(x: Any) -> bool:
+    if type(x) is not Quantity:
+        return quax.is_value(x)
+    unit = unit_in(x)
+    return type(unit) is not Unit or unit.is_negative
+
+
+def _prepared(x: Any, operation: str) -> Any:
+    """An operand as the rules expect it: our own, and in a unit of positive size."""
+    if type(x) is not Quantity and quax.is_value(x) and is_foreign(x):
+        x = Quantity(x)
+    unit = unit_in(x)
+    if type(unit) is Unit and unit.is_negative:
+        return x.to(unit_from(f for f in unit.factors if f[0].scale > 0))
+    if operation in _OVER_ENTRIES and any(GUARDED in u.marks for u in units_of(unit)):
+        raise _errors.mismatch(
+            ONE,
+            units_of(unit)[0],
+            f"`{operation}` would take in the bare 1 of a `where(x == 0, 1, x)`, whose "
+            "size depends on the unit of `x`. Use a Quantity in its place. In a product "
+            "with `where=`, the unit of the result would depend on the values.",
+        )
+    return x
+
+
 def apply(primitive: Primitive, values: Sequence[Any], params: dict[str, Any]) -> Any:
     """Apply a primitive to the magnitudes, and work out the results' units."""
-    if _is_mixed(values):
-        return _apply_mixed(primitive, values, params)
+    if any(map(_needs_care, values)):
+        values = [_prepared(x, primitive.name) for x in values]
+        if _is_mixed(values):
+            return _apply_mixed(primitive, values, params)
     try:
         return RULES.get(primitive, takes_numbers)(Operation(primitive, values, params))
     except pint.DimensionalityError:
@@ -121,6 +159,7 @@ def _register(function: Any) -> None:
 
     @quax.register_function(function)
     def _(*operands: Quantity | ArrayLike, call: quax.FunctionCall) -> Any:
+        operands = tuple(_prepared(x, function.__name__) for x in operands)
         is_mixed = _is_mixed(operands)
         if mixed and function in ZERO_AWARE and not is_mixed:
             first = operands[0]

@@ -5,6 +5,7 @@ batched one, and labels the results.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from jax import lax
 
 import quax
 
-from .. import _errors
+from .. import _angles, _errors
 from .._conversion import converted
 from .._quantity import bare, labelled, magnitude_in, result, unit_in
 from .._registry import as_unit
@@ -79,19 +80,25 @@ def _run(fn: _Rule, name: str, *operands: Any, call: Any) -> Any:
     return fn(_Call(name, operands, call))
 
 
-def _keeps_unit(function: Any, *names: str, linear: bool = True) -> None:
-    """The named operands share a unit, which every result has too."""
+def _keeps_unit(
+    function: Any, *names: str, linear: bool = True, shown: bool = False
+) -> None:
+    """The named operands share a unit, which every result has too.
+
+    With `shown`, the result depends on that unit, so it must be the one that users see.
+    """
 
     @_rule(function)
     def _(call: _Call) -> Any:
         unit = call.common(*names, linear=linear)
+        unit = unit.shown if shown else unit
         return [result(x, unit) for x in call.run(**dict.fromkeys(names, unit))]
 
 
 _keeps_unit(jnp.geomspace, "start", "stop")
 _keeps_unit(jnp.hypot, "x1", "x2")
 _keeps_unit(jnp.ldexp, "x1")
-_keeps_unit(jnp.spacing, "x", linear=False)
+_keeps_unit(jnp.spacing, "x", linear=False, shown=True)
 
 
 @_rule(jnp.rint, jnp.round)
@@ -99,8 +106,7 @@ def _round(call: _Call) -> Any:
     ((name, x),) = call.operands
     if (unit := unit_in(x)).kind == "packed":
         return NotImplemented
-    unit = meeting_unit([x], call.name)
-    return [result(out, unit) for out in call.run(**{name: unit})]
+    return [result(out, unit.shown) for out in call.run(**{name: unit.shown})]
 
 
 @_rule(jnp.i0, jnp.sinc)
@@ -126,7 +132,7 @@ def _searchsorted(call: _Call) -> Any:
 
 @_rule(jnp.frexp)
 def _frexp(call: _Call) -> Any:
-    unit = call.common("x")
+    unit = call.common("x").shown
     mantissa, exponent = call.run(x=unit)
     return [result(mantissa, unit), exponent]
 
@@ -185,6 +191,10 @@ def _angle_conversion(function: Any, target: str) -> None:
     def _(call: _Call) -> Any:
         ((_, x),) = call.operands
         unit, wanted = unit_in(x), as_unit(target)
+        if _angles.FROM_DEGREES in unit.marks:
+            _angles.check_product(unit, None, math.pi / 180)
+        if unit.is_number and unit.shown is ONE:
+            return call.run()
         if unit.roots != wanted.roots:
             raise _errors.mismatch(
                 unit,

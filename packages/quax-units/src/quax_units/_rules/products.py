@@ -12,10 +12,11 @@ import numpy as np
 
 import quax
 
-from .. import _errors
+from .. import _angles, _errors
+from .._algebra import product
 from .._conversion import rescaled
 from .._quantity import result
-from .._unit import ONE, Unit, product, rational
+from .._unit import ONE, Unit, marked, rational
 from .table import Operation, number, rule
 
 
@@ -28,28 +29,29 @@ def product_result(magnitude: Any, a: Unit, b: Unit) -> Any:
 @rule("conv_general_dilated", "dot_general", "mul", "ragged_dot_general", "div")
 def _product(op: Operation) -> Any:
     a, b = op.linear_unit(0), op.linear_unit(1)
+    unit, factor = product(a, b**-1 if op.name == "div" else b)
     if op.name in ("mul", "div"):
-        _refuse_degree_factor(a, op.operands[1])
-        _refuse_degree_factor(b, op.operands[0])
-    return op.run({0: a, 1: b}, *product(a, b**-1 if op.name == "div" else b))
+        shared = a.marks & b.marks if op.name == "mul" else frozenset()
+        unit = marked(unit, _marks(op, 0) | _marks(op, 1) | shared)
+    return op.run({0: a, 1: b}, unit, factor)
 
 
-def _refuse_degree_factor(unit: Unit, factor: Any) -> None:
-    """An inlined `deg2rad` is only this product, and would keep the label "deg"."""
-    if not unit.has_angle or not isinstance(
-        literal := quax.known_literal(factor), float
+def _marks(op: Operation, index: int) -> frozenset[str]:
+    """The marks that one factor gives a product: its own, if it is scaled by a literal."""
+    unit, other = op.unit(index), op.operands[1 - index]
+    is_divisor = op.name == "div" and index == 1
+    if (
+        is_divisor
+        or not (unit.marks or unit.has_angle)
+        or op.unit(1 - index) is not ONE
     ):
-        return
-    tolerance = max(float(jnp.finfo(jnp.result_type(factor)).eps), 2e-7)
-    for ratio in (math.pi / 180, 180 / math.pi):
-        if math.isclose(literal, ratio, rel_tol=tolerance):
-            raise _errors.mismatch(
-                unit,
-                ONE,
-                f"scaling an angle in {unit} by π/180 or 180/π, as `deg2rad` and "
-                "`rad2deg` do, would change the angle and not its unit. Use "
-                "`quax_units.convert(x, 'rad')` or `quax_units.convert(x, 'deg')`.",
-            )
+        return frozenset()
+    if not (value := _angles.scalar(other)):
+        return frozenset()
+    if _angles.is_angle(unit):
+        factor = 1 / value if op.name == "div" else value
+        _angles.check_product(unit, quax.known_factor(op.operands[index]), factor)
+    return unit.marks
 
 
 @rule("scatter-mul")

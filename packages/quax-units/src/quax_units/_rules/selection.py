@@ -9,8 +9,11 @@ import quax
 
 from .._mixed import units_of
 from .._quantity import unit_in
-from .._unit import ONE, Unit
+from .._unit import ONE, Unit, marked
 from .table import Operation, rule
+
+GUARDED = "guarded"
+"""Marks an array in which a guard's literal stands in for zeros: see `_guard`."""
 
 
 def _meet(op: Operation, indices: Sequence[int], *, linear: bool = False) -> Any:
@@ -18,7 +21,13 @@ def _meet(op: Operation, indices: Sequence[int], *, linear: bool = False) -> Any
     return op.run(dict.fromkeys(indices, unit), unit)
 
 
-@rule("clamp", "concatenate", "max", "min", "nextafter", "pad", "stack")
+@rule("nextafter")
+def _next_float(op: Operation) -> Any:
+    unit = op.common([0, 1]).shown
+    return op.run({0: unit, 1: unit}, unit)
+
+
+@rule("clamp", "concatenate", "max", "min", "pad", "stack")
 def _all_meet(op: Operation) -> Any:
     return _meet(op, range(len(op.operands)))
 
@@ -58,9 +67,15 @@ def _angle_of_ratio(op: Operation) -> Any:
 @rule("select_n")
 def _select(op: Operation) -> Any:
     if (guard := _guard(op)) is None:
-        return _meet(op, range(1, len(op.operands)))
+        # A second `where` is how code throws the guard's literal away.
+        cases = range(1, len(op.operands))
+        unit = op.common(cases)
+        return op.run(dict.fromkeys(cases, unit), marked(unit, unit.marks - {GUARDED}))
     literal, unit = guard
-    return op.run({literal: ONE, 3 - literal: unit}, unit)
+    is_one = quax.known_literal(op.operands[literal]) == 1
+    return op.run(
+        {literal: ONE, 3 - literal: unit}, marked(unit, {GUARDED}) if is_one else unit
+    )
 
 
 def _guard(op: Operation) -> tuple[int, Unit] | None:

@@ -11,7 +11,6 @@ import quax
 from .. import _errors
 from .._conversion import converted
 from .._quantity import bare, magnitude_in, result, unit_in
-from .._unit import ONE
 from .table import Operation, meeting_unit, rule
 
 REARRANGING = (
@@ -31,10 +30,16 @@ LINEAR = (
 )  # fmt: skip
 
 
-@rule(*REARRANGING, *EXTREMA, *ROUNDING)
+@rule(*REARRANGING, *EXTREMA)
 def _keep_unit(op: Operation) -> Any:
     # `ppermute` gives zeros to a device that nobody sends to.
     unit = op.linear_unit(0) if op.name == "ppermute" else op.common([0])
+    return op.run({0: unit}, unit)
+
+
+@rule(*ROUNDING)
+def _in_own_unit(op: Operation) -> Any:
+    unit = op.unit(0).shown
     return op.run({0: unit}, unit)
 
 
@@ -45,7 +50,7 @@ def _round(op: Operation) -> Any:
     unit = op.unit(0)
     if unit.has_angle and not unit.dimension and unit.scale != 1:
         raise _errors.needs_number(unit, "an angle that is rounded here")
-    return _keep_unit(op)
+    return _in_own_unit(op)
 
 
 @rule(*LINEAR)
@@ -69,8 +74,8 @@ def _cast(op: Operation) -> Any:
     if dtype == jnp.bool_:
         return op.run({0: op.linear_unit(0)})
     unit = op.common([0])
-    if unit is not ONE and not jnp.issubdtype(dtype, jnp.inexact):
-        if op.fill(0) is not None:
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        if unit.is_number or op.fill(0) is not None:
             return op.run({})
         raise _errors.needs_number(unit, f"a value that is cast to {dtype}")
     return op.run({0: unit}, unit)

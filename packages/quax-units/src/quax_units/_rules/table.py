@@ -9,8 +9,9 @@ from jax.extend.core import Primitive
 
 import quax
 
+from .. import _angles as angles
 from .. import _errors
-from .._conversion import common_unit, converted, rescaled
+from .._conversion import common_unit, converted, is_plain, rescaled
 from .._quantity import bare, magnitude_in, result, unit_in
 from .._unit import ONE, Unit
 
@@ -44,7 +45,7 @@ class Operation:
         unit = self.unit(index)
         if not unit.multiplicative:
             raise _errors.not_multiplicative(self.name, unit)
-        return ONE if unit.is_number else unit
+        return ONE if is_plain(unit) else unit
 
     def common(self, indices: Iterable[int], *, linear: bool = False) -> Unit:
         """The unit in which some of the operands meet."""
@@ -52,7 +53,9 @@ class Operation:
         if linear:
             for index in indices:
                 self.linear_unit(index)
-        return common_unit([(self.unit(i), self.fill(i)) for i in indices], self.name)
+        unit = common_unit([(self.unit(i), self.fill(i)) for i in indices], self.name)
+        firm = [(self.unit(i), self.operands[i]) for i in indices if not self.fill(i)]
+        return angles.meeting(unit, firm, self.name) if len(firm) > 1 else unit
 
     def bind(self, units: dict[int, Unit]) -> Any:
         """Apply the primitive to operands in these units, and the rest as numbers."""

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import quax
 
 from .. import _trees
+from .._foreign import is_foreign
 from .._labels import is_quaxified, label_of
+from .._quantity import adopted_in
 from .._registry import PintQuantity
 from ._controllers import bare_adjoint, bare_controller, bare_solver
 from ._frame import Frame, Part
@@ -82,7 +84,7 @@ def diffeqsolve(
         "controller_state": controller_state,
         "made_jump": made_jump,
     }
-    marks = lambda x: quax.is_value(x) or isinstance(x, Resumable | PintQuantity)
+    marks = lambda x: quax.is_value(x) or isinstance(x, Resumable) or is_foreign(x)
     found = list(filter(marks, jax.tree.leaves((problem, options), is_leaf=marks)))
     if not found and not is_quaxified():
         return diffrax.diffeqsolve(*problem, **options)
@@ -91,6 +93,8 @@ def diffeqsolve(
             "`diffeqsolve` got one of pint's quantities, which JAX cannot trace. Wrap "
             "it as `quax_units.Quantity(pint_quantity)`."
         )
+    if any(map(is_foreign, found)):
+        problem, options = adopted_in((problem, options))
     return _solve(*problem, options)
 
 

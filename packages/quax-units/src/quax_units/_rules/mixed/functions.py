@@ -11,9 +11,9 @@ import numpy as np
 import quax
 
 from ..._conversion import is_zero_fill
-from ..._mixed import Mixed, each, label_from, mapped, together
+from ..._crossing import with_true_zero
+from ..._mixed import Mixed, each, label_from, together
 from ..._quantity import bare, labelled, result, unit_in
-from ..._registry import as_unit
 from ..._unit import ONE
 from ..functions import FUNCTION_RULES, STATISTICS
 from .table import mixed_function, read
@@ -123,7 +123,6 @@ def _step_by_step(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
         if unit_in(x).multiplicative:
             return x
         x = read(x)
-        kelvin = lambda u: as_unit("kelvin") if u and u.kind == "offset" else u
-        return x.to(mapped(kelvin, x.label)).whole()
+        return x.to(with_true_zero(x.label)).whole()
 
     return call(*map(absolute, operands))

@@ -173,6 +173,8 @@ def _scatter(op: MixedOperation) -> Any:
         for a, n in enumerate(update.shape)
     ]
     like = {"scatter-add": lax.add_p, "scatter-sub": lax.add_p}.get(op.name, lax.max_p)
+    if like is lax.add_p:
+        check_linear(update.label, op.name)
     x, update, label = _write(like, x, update, _Window(axes, locate))
     return result(op.bind(x, indices, update), label)
 

@@ -1,4 +1,4 @@
-"""`expm`, `det` and `lstsq` of mixed matrices, whose steps take norms across units."""
+"""`expm`, `det`, `lstsq` and `polyval` of mixed arrays, whose steps cross units."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,14 +12,15 @@ from jax import lax
 import quax
 
 from ... import _errors
+from ..._algebra import product
 from ..._mixed import Mixed, Units, label_from, mapped, ranked
 from ..._quantity import labelled, result
-from ..._unit import ONE, opaque
+from ..._unit import ONE, Unit, opaque
 from ..products import product_result
 from .layout import own_axes, reached_axes
 from .matrices import Matrix
 from .systems import System
-from .table import Operand, check_linear, mixed_function, read
+from .table import Operand, check_linear, merged, mixed_function, read
 
 
 def _matrices(
@@ -145,3 +146,23 @@ def _lstsq(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
     label = label_from(table, _along(codes.ravel(), out_axes, ndim))
     singular = labelled(singular, opaque("singular values across units", ()))
     return [result(x, label**-1 * unit), result(residuals, unit**2), rank, singular]
+
+
+@mixed_function(jnp.polyval)
+def _polyval(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
+    """Some versions of JAX scan over the coefficients, whose units differ."""
+    p, x = map(read, operands)
+    axes = (0,) if len(p.shape) == 1 else own_axes(call, 0)
+    if len(axes) != 1 or not isinstance(x.label, Unit):
+        return call(p.whole(), x.whole())
+    check_linear(x.label, "polyval")
+    count = p.shape[axes[0]]
+    powers = [x.label ** (count - 1 - k) for k in range(count)]
+    powers = label_from(powers, _along(np.arange(count), axes, len(p.shape)))
+    terms = mapped(lambda a, b: a and product(a, b)[0], p.label, powers)
+    table, codes = ranked(terms, len(p.shape))
+    if len({unit.dimension for unit in table if unit}) != 1:
+        return call(p.whole(), x.whole())
+    unit = merged(table, codes, tuple(range(codes.ndim)), "polyval")
+    (out,) = call(p.to(powers**-1 * unit).magnitude, x.magnitude)
+    return [result(out, unit)]

@@ -5,13 +5,17 @@ import math
 from fractions import Fraction
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
+import quax
+
 from ... import _errors
+from ..._algebra import product
 from ..._conversion import common_unit, rescaled_entries
 from ..._mixed import Entries, Entry, Units, distinct_rows, each, label_from, ranked
 from ..._quantity import result
-from ..._unit import Unit, product
+from ..._unit import Unit
 from .systems import System
 from .table import MixedOperation, check_linear, mixed_rule
 
@@ -30,7 +34,27 @@ def _dot(op: MixedOperation) -> Any:
         return result(rescaled_entries(op.bind(), factors), label)
     # Some sum has terms in units of different sizes, such as km and m.
     system = System([a.label, b.label])
+    is_default = op.params["preferred_element_type"] in (
+        None,
+        quax.typeof(a.magnitude).dtype,
+    )
+    if is_default and (system.too_far(a, 24) or system.too_far(b, 24)):
+        return quax.apply(
+            functools.partial(_term_by_term, numbers), a.whole(), b.whole()
+        )
     return system.leave(op.bind(system.enter(a), system.enter(b)), label)
+
+
+def _term_by_term(numbers: Any, a: Any, b: Any) -> Any:
+    """`dot_general` as products and a sum, so that each term is converted by itself."""
+    (a_sum, b_sum), (a_batch, b_batch) = numbers
+    a_free = [axis for axis in range(a.ndim) if axis not in (*a_sum, *a_batch)]
+    b_free = [axis for axis in range(b.ndim) if axis not in (*b_sum, *b_batch)]
+    start, middle = len(a_batch), len(a_batch) + len(a_free)
+    end = middle + len(b_free)
+    a = jnp.expand_dims(a.transpose([*a_batch, *a_free, *a_sum]), range(middle, end))
+    b = jnp.expand_dims(b.transpose([*b_batch, *b_free, *b_sum]), range(start, middle))
+    return (a * b).sum(tuple(range(end, a.ndim)))
 
 
 @functools.lru_cache(256)

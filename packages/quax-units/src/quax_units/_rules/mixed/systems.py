@@ -11,13 +11,20 @@ from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
+import quax
+
+from ..._algebra import log2
 from ..._conversion import converted
 from ..._mixed import Units, mapped, units_of
 from ..._quantity import result
 from ..._unit import ONE, Unit
 from .table import Operand
+
+_WIDEST = 48
+"""A solve multiplies two entries, so a factor of 2⁴⁸ for each fits float32."""
 
 
 class System:
@@ -45,8 +52,29 @@ class System:
         """The system's units for the dimensions of a label."""
         return mapped(lambda unit: unit and self.unit(self.exponents(unit)), label)
 
+    def too_far(self, x: Operand, bits: int) -> tuple[Unit, Unit] | None:
+        """A unit of a narrow operand that is many powers of two from ours, and ours."""
+        dtype = quax.typeof(x.magnitude).dtype
+        if (
+            x.fill
+            or not jnp.issubdtype(dtype, jnp.inexact)
+            or jnp.finfo(dtype).bits >= 64
+        ):
+            return None
+        pairs = ((u, self.unit(self.exponents(u))) for u in units_of(x.label))
+        return next(
+            (p for p in pairs if abs(log2(p[0].scale / p[1].scale)) > bits), None
+        )
+
     def enter(self, x: Operand) -> Operand:
         """An operand in this system."""
+        if far := self.too_far(x, _WIDEST):
+            raise ValueError(
+                f"This matrix has entries in {far[0]}, which is so far from "
+                f"{far[1]} that {quax.typeof(x.magnitude).dtype} cannot hold both. Convert "
+                "the entries of each dimension to units of like size, or set "
+                "`jax.config.update('jax_enable_x64', True)`."
+            )
         return x.to(self.label(x.label))
 
     def leave(self, magnitude: Any, label: Units) -> Any:
@@ -58,10 +86,7 @@ class System:
         """The binary logarithm of each base unit's size in SI."""
         # pint's root unit of mass is the gram.
         grams = [float(dict(unit.roots).get("gram", 0)) for unit in self.base]
-        sizes = [
-            math.log2(u.scale.numerator) - math.log2(u.scale.denominator)
-            for u in self.base
-        ]
+        sizes = [log2(unit.scale) for unit in self.base]
         return np.array(sizes) - np.array(grams) * math.log2(1000)
 
 

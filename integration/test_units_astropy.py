@@ -1,0 +1,143 @@
+"""astropy's quantities are converted or refused, and never read as bare numbers."""
+
+import contextlib
+import pickle
+
+import astropy.constants as constants
+import astropy.units as u
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from astropy.coordinates import Angle
+from astropy.table import QTable, Table
+from tolerance import assert_near
+
+import quax
+import quax.numpy as qnp
+import quax_units
+from quax_units import Quantity as Q
+from quax_units.diffrax import diffeqsolve
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["km / s", "Msun", "Jy", "deg", "mas / yr", "erg / (s cm2 AA)", "kpc", "%", "deg_C",
+     "1e-17 erg / s", "pix", "ct / s", "G", "a", "ph", "Mbit", "Rsun", "m(1/2)", ""],
+)  # fmt: skip
+def test_both_ways(text):
+    theirs = np.array([1.5, 2.0]) * u.Unit(text)
+    ours = pickle.loads(pickle.dumps(Q(theirs)))
+    assert_near(ours.to_astropy().to_value(text), [1.5, 2], rtol=1e-6)
+    with contextlib.suppress(u.UnitsError):  # Not all of them have a size in SI.
+        si = theirs.decompose([u.m, u.s, u.kg, u.A, u.K, u.rad])
+        units = " * ".join(f"{b}^({p})" for b, p in zip(si.unit.bases, si.unit.powers))
+        assert_near(ours.m_as(units), si.value * si.unit.scale, rtol=1e-6)
+
+
+def test_names_are_kept():
+    flux = Q(2 * u.Jy) * Q(3 * u.Msun)
+    assert repr(flux) == "Quantity(6., 'Jy·Msun')"
+    assert flux.to_astropy().unit == u.Jy * u.Msun
+    assert Q(3 * u.km).units == Q(1, "km").units
+    assert_near(Q(1 * u.Msun).to("kg").to(u.Msun).magnitude, 1, 1e-6)
+    assert_near(Q(constants.M_sun * 1e12, "Yg").magnitude, 1.98841e21, rtol=1e-5)
+    assert_near(Q(2, "furlong").to_astropy().to_value("m"), 402.336, rtol=1e-5)
+
+
+def test_what_has_no_counterpart():
+    for theirs in (3 * u.mag, 3 * u.ABmag, 2 * u.dex(u.m)):
+        with pytest.raises(ValueError, match="linear"):
+            Q(theirs)
+    with pytest.raises(TypeError, match="list of quantities"):
+        Q([1 * u.m, 2 * u.km], "m")
+
+
+def test_operators():
+    assert_near((Q(2, "kg") * constants.c**2).m_as("J"), 2 * 299792458**2, rtol=1e-6)
+    for total in (
+        Q(30, "deg") + 30 * u.deg,
+        30 * u.deg + Q(30, "deg"),
+        Q(30, "deg") + Angle("30d"),
+    ):
+        assert_near(total.m_as("deg"), 60)
+    for area in (Q(2, "m") * u.km, (1 * u.km) * Q(2, "m"), u.km * Q(2, "m")):
+        assert area.m_as("m^2") == 2000
+    assert Q(1, "km") > 999 * u.m
+    assert quax_units.magnitude(2 * u.km, "m") == 2000
+
+
+def test_astropy_does_not_take_radians_for_degrees():
+    for fn in (
+        lambda q: u.Quantity(q, "deg"),
+        lambda q: Angle(q, "deg"),
+        lambda q: u.Quantity([q], "deg"),
+    ):
+        with pytest.raises(TypeError, match="to_astropy"):
+            fn(Q(90, "deg"))
+
+
+def test_arguments_of_quaxify():
+    assert_near(quax.quaxify(jnp.sin)(30 * u.deg), 0.5)
+    assert_near(qnp.concatenate([Q([1], "km"), [2] * u.m]).m_as("m"), [1000, 2])
+    for table in (QTable, Table):
+        column = table({"d": [1, 2] * u.km})["d"]
+        assert quax.quaxify(jnp.sum)(column).m_as("m") == 3000
+    assert quax.quaxify(jnp.sum)(Table({"n": [1, 2]})["n"]) == 3
+    assert quax_units.grad(lambda x: x**2)(3 * u.m).m_as("m") == 6
+
+
+ANGLES = np.array([30.0, 90.0]) * u.deg
+CLOSED_OVER = [
+    lambda x: x * ANGLES,
+    lambda x: ANGLES * x,
+    lambda x: jnp.multiply(x, ANGLES),
+    lambda x: jnp.asarray(ANGLES),
+    lambda x: jnp.asarray(ANGLES, float),
+    lambda x: jnp.array([ANGLES[0], ANGLES[1]]),
+    lambda x: jnp.concatenate([ANGLES[:1], ANGLES[1:]]),
+    lambda x: jnp.stack([ANGLES, ANGLES])[0],
+    lambda x: jnp.where(x > 0, ANGLES, 0),
+    lambda x: (0 * x).at[:].set(ANGLES),
+    lambda x: jnp.full(2, ANGLES),
+    lambda x: jax.lax.mul(x, ANGLES.astype("f4")),
+    lambda x: jax.lax.map(lambda y: y, ANGLES),
+    lambda x: jax.device_put(ANGLES),
+]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["top", "inner jit"])
+@pytest.mark.parametrize("index", range(len(CLOSED_OVER)))
+def test_closed_over(index, wrap):
+    try:
+        out = quax.quaxify(lambda x: jnp.sin(wrap(CLOSED_OVER[index])(x)))(jnp.ones(2))
+    except TypeError:
+        assert index > 0
+    else:
+        assert_near(out, [0.5, 1])
+
+
+def test_plain_jax_is_left_alone():
+    quax.quaxify(jnp.sin)(1.0)
+    assert (
+        jnp.multiply(2, ANGLES).tolist()
+        == jnp.asarray(2 * ANGLES).tolist()
+        == [60, 180]
+    )
+
+
+def test_diffeqsolve():
+    term = diffrax.ODETerm(lambda t, y, _: constants.g0 * t)
+    solution = diffeqsolve(
+        term, diffrax.Heun(), 0, 0.05 * u.min, 1 * u.s, 0 * u.km,
+        saveat=diffrax.SaveAt(ts=[1, 3] * u.s),
+    )  # fmt: skip
+    assert_near(solution.ys.m_as("m"), [9.80665 / 2, 9.80665 * 4.5], rtol=1e-5)
+
+
+def test_unxt():
+    unxt = pytest.importorskip("unxt", reason="unxt needs Python 3.12")
+    theirs = unxt.Quantity(2.0, "km")
+    assert Q(theirs).m_as("m") == 2000 and (Q(1, "m") + theirs).m_as("m") == 2001
+    assert quax.quaxify(jnp.add)(Q(1, "m"), theirs).m_as("m") == 2001

@@ -1,0 +1,125 @@
+"""Translation between astropy's units and ours.
+
+A unit goes across by name where both libraries give that name one meaning, and otherwise
+by its definition, under the name that it had.
+"""
+
+import functools
+import math
+from fractions import Fraction
+from typing import Any
+
+import astropy.units as u
+import pint
+
+from ._registry import as_unit
+from ._unit import ONE, Atom, Unit, collect, rational, unit_from
+
+_BASES: dict[Any, str] = {
+    u.m: "meter", u.s: "second", u.kg: "kilogram", u.A: "ampere", u.K: "kelvin",
+    u.mol: "mole", u.cd: "candela", u.rad: "radian", u.bit: "bit",
+}  # fmt: skip
+_ROOTS = {name: base for base, name in _BASES.items()} | {"gram": u.g}
+_OFFSET: dict[Any, str] = {u.deg_C: "degC", u.imperial.deg_F: "degF"}
+
+
+def read_unit(unit: Any) -> tuple[float, Unit]:
+    """An astropy unit as a factor and one of ours."""
+    if not isinstance(unit, u.UnitBase) or isinstance(unit, u.UnrecognizedUnit):
+        raise ValueError(
+            f"Cannot take astropy's {type(unit).__name__} {unit}. Convert to a linear "
+            "unit first, as `.physical` does."
+        )
+    if unit in _OFFSET:
+        return 1.0, as_unit(_OFFSET[unit])
+    parts = (
+        _named(base).difference ** rational(p)
+        for base, p in zip(unit.bases, unit.powers)
+    )
+    return float(unit.scale), math.prod(parts, start=ONE)
+
+
+def _named(unit: Any) -> Unit:
+    if unit in _OFFSET:
+        return as_unit(_OFFSET[unit])
+    if unit.is_equivalent(u.mag) or unit.is_equivalent(u.dex):
+        raise ValueError(
+            f"astropy's {unit} is logarithmic, so its sums are not those of a Quantity. "
+            "Convert to a linear unit first, or take the bare numbers with `.value`."
+        )
+    ours = _defined(unit)
+    for name in (*unit.long_names, *unit.short_names):
+        try:
+            theirs = as_unit(name) if name.isidentifier() or name == "%" else None
+        except (pint.PintError, ValueError):
+            continue
+        if theirs is not None and _agree(theirs, ours):
+            return theirs
+    return ours
+
+
+def _agree(a: Unit, b: Unit) -> bool:
+    alike = a.multiplicative and a.roots == b.roots
+    return alike and math.isclose(a.scale / b.scale, 1, rel_tol=1e-12)
+
+
+def _defined(unit: Any) -> Unit:
+    """A unit with astropy's name and definition. It may measure what pint has no unit for."""
+    parts = unit.decompose()
+    scale, roots = Fraction(float(parts.scale)), []
+    for base, power in zip(parts.bases, map(rational, parts.powers)):
+        if base in _BASES:
+            ours = as_unit(_BASES[base]) ** power
+            scale, roots = scale * ours.scale, roots + list(ours.roots)
+        else:
+            roots.append((f"astropy_{base.name}", power))
+    symbol = {"solMass": "Msun", "solRad": "Rsun", "solLum": "Lsun"}.get(
+        unit.name, unit.name
+    )
+    try:
+        as_unit(symbol)
+        name = f"astropy_{symbol}"  # pint has the name for something else.
+    except (pint.PintError, ValueError):
+        name = symbol
+    atom = Atom(name, symbol, float(f"{float(scale):.15g}"), collect(roots))
+    _SOURCES[atom] = unit
+    return unit_from([(atom, Fraction(1))])
+
+
+_SOURCES: dict[Atom, Any] = {}
+
+
+def write_unit(unit: Unit) -> Any:
+    """One of our units as astropy's."""
+    if unit.kind == "offset":
+        for theirs, name in _OFFSET.items():
+            if as_unit(name) is unit:
+                return theirs
+    if not unit.multiplicative:
+        raise ValueError(
+            f"astropy has no unit like {unit}. Convert to a linear unit first."
+        )
+    return math.prod((_atom(atom) ** e for atom, e in unit.factors), start=u.one)
+
+
+@functools.cache
+def _atom(atom: Atom) -> Any:
+    if atom in _SOURCES:
+        return _SOURCES[atom]
+    ours = unit_from([(atom, Fraction(1))])
+    for name in (atom.symbol, atom.name):
+        theirs = u.Unit(name, parse_strict="silent") if name.isascii() else None
+        is_known = isinstance(theirs, u.NamedUnit) and not isinstance(
+            theirs, u.UnrecognizedUnit
+        )
+        if is_known and theirs not in _OFFSET and _agree(_defined(theirs), ours):
+            return theirs
+    size = math.prod((_root(name) ** power for name, power in atom.roots), start=u.one)
+    return u.def_unit(atom.name, atom.scale * size)
+
+
+@functools.cache
+def _root(name: str) -> Any:
+    if name.startswith("astropy_"):
+        return u.Unit(name.removeprefix("astropy_"))
+    return _ROOTS[name] if name in _ROOTS else u.def_unit(name)

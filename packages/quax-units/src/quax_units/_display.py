@@ -1,0 +1,51 @@
+"""A magnitude and its label as text."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.core
+import numpy as np
+
+from ._lists import shown
+from ._mixed import Mixed, Units, entries_of
+from ._outside import check_fit, fits
+from ._registry import registry_of, to_pint_unit
+from ._unit import Unit
+
+
+def is_concrete(x: Any) -> bool:
+    """Whether a magnitude's numbers can be read."""
+    arrays = (jax.Array, np.ndarray, np.generic, float)
+    return isinstance(x, arrays) and not isinstance(x, jax.core.Tracer)
+
+
+def represented(magnitude: Any, label: Units) -> str:
+    """The `repr` of a Quantity."""
+    if not is_concrete(magnitude):
+        return f"Quantity({magnitude!r}, {label!r})"
+    array = np.asarray(magnitude)
+    if type(label) is Mixed and fits(label, array.shape):
+        array = np.where(entries_of(label).array(bool), array, 0)
+    text = np.array2string(array, separator=", ", prefix="Quantity(")
+    return f"Quantity({text}, {label!r})"
+
+
+def formatted(magnitude: Any, label: Units, spec: str) -> str:
+    """A Quantity in one of pint's formats."""
+    if not is_concrete(magnitude) or label.kind == "packed":
+        return represented(magnitude, label)
+    array = np.asarray(magnitude)
+    if isinstance(label, Unit):
+        return _by_pint(spec, array[()], label)
+    check_fit(label, array.shape)
+    return shown(label, array, functools.partial(_by_pint, spec))
+
+
+def _by_pint(spec: str, numbers: Any, unit: Unit | None) -> str:
+    if unit is None:
+        return "0"
+    if isinstance(numbers, np.floating):
+        # Or a float32 would be shown with the digits of a float64.
+        numbers = float(str(numbers))
+    return format(registry_of(unit).Quantity(numbers, to_pint_unit(unit)), spec)

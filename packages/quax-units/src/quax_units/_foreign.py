@@ -1,0 +1,54 @@
+"""Reading other libraries' quantities: pint's, astropy's and unxt's."""
+
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+
+import quax
+
+from ._registry import PintQuantity, PintUnit, as_unit
+from ._unit import Unit
+
+
+def _is_astropy_unit(x: Any) -> bool:
+    units: Any = sys.modules.get("astropy.units")
+    return units is not None and isinstance(x, units.UnitBase | units.FunctionUnitBase)
+
+
+def is_foreign(x: Any) -> bool:
+    """Whether `x` is another library's quantity."""
+    if isinstance(x, PintQuantity):
+        return True
+    # unxt's quantities are Values, and hold astropy's units.
+    may_be = isinstance(x, np.ndarray) or (quax.is_value(x) and "unit" in vars(x))
+    return may_be and _is_astropy_unit(getattr(x, "unit", None))
+
+
+def is_foreign_unit(x: Any) -> bool:
+    """Whether `x` is another library's unit."""
+    return isinstance(x, PintUnit) or _is_astropy_unit(x)
+
+
+def astropy_adapter() -> Any:
+    """Our module for astropy, which imports it."""
+    return importlib.import_module(f"{__package__}._astropy")
+
+
+def read_unit(unit: Any) -> tuple[float, Unit]:
+    """A foreign unit as a factor and one of ours."""
+    if isinstance(unit, PintUnit):
+        return 1.0, as_unit(unit)
+    return astropy_adapter().read_unit(unit)
+
+
+def read(x: Any) -> tuple[Any, float, Unit]:
+    """A foreign quantity's numbers, a factor for them, and their unit."""
+    if isinstance(x, PintQuantity):
+        return x.magnitude, *read_unit(x.units)
+    if getattr(x, "mask", None) is not None:
+        raise TypeError(
+            "A Quantity has no mask. Fill the masked entries first, with `.filled`."
+        )
+    return x.value if hasattr(x, "value") else np.asarray(x), *read_unit(x.unit)

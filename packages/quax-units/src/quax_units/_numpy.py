@@ -1,0 +1,95 @@
+"""NumPy's functions on a Quantity, by way of `jax.numpy`'s."""
+
+import inspect
+import itertools
+import operator
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import quax
+
+_OPERATORS: dict[Any, str] = {
+    np.add: "add", np.subtract: "sub", np.multiply: "mul", np.true_divide: "truediv",
+    np.matmul: "matmul",
+}  # fmt: skip
+_REMEDIES = {
+    "astropy": "Use `.to_astropy()`.",
+    "matplotlib": "Call `quax_units.setup_matplotlib()` first, or plot `.m_as(unit)`.",
+}
+READERS: dict[str, Callable[[Any], np.ndarray]] = {}
+"""For a library that has been set up, the array that it gets of a Quantity."""
+
+
+def _counterpart(function: Any) -> Callable[..., Any] | None:
+    """The function of the same name in `jax.numpy`, `linalg` or `fft`."""
+    path = (getattr(function, "__module__", None) or "numpy").split(".")
+    owner = getattr(jnp, path[1]) if path[1:2] in (["linalg"], ["fft"]) else jnp
+    found = getattr(owner, function.__name__, None) if path[0] == "numpy" else None
+    return None if found is function else found
+
+
+def apply_ufunc(ours: Any, ufunc: Any, method: str, inputs: Any, kwargs: Any) -> Any:
+    """`__array_ufunc__`."""
+    if "out" in kwargs:
+        raise TypeError(
+            f"`np.{ufunc.__name__}` cannot write a Quantity into an array, which has no "
+            "unit. Use its result instead: `a = a + q`, not `a += q`."
+        )
+    if method == "__call__" and ufunc in _OPERATORS and not kwargs:
+        name, is_left = _OPERATORS[ufunc], inputs[0] is ours
+        return getattr(ours, f"__{'' if is_left else 'r'}{name}__")(inputs[is_left])
+    if not hasattr(found := _counterpart(ufunc), method) or method == "at":
+        return NotImplemented
+    return quax.quaxify(operator.attrgetter(method)(found))(
+        *map(_as_operand, inputs), **kwargs
+    )
+
+
+def apply_function(function: Any, args: Any, kwargs: Any, only_ours: bool) -> Any:
+    """`__array_function__`. What NumPy can do by itself, with radians say, it does."""
+    found = _counterpart(function)
+    if only_ours and hasattr(function, "_implementation"):
+        try:
+            return function._implementation(*args, **kwargs)
+        except (TypeError, AttributeError):
+            if found is None:
+                raise
+    if found is None:
+        return NotImplemented
+    return quax.quaxify(found)(*map(_as_operand, args), **kwargs)
+
+
+def _as_operand(x: Any) -> Any:
+    """NumPy takes a list of numbers for an array, where JAX does not."""
+    is_numbers = type(x) is list and all(
+        map(np.isscalar, jax.tree.leaves(x, quax.is_value))
+    )
+    return np.array(x) if is_numbers else x
+
+
+def as_array(x: Any, dtype: Any, copy: bool | None) -> np.ndarray:
+    """`__array__`: numbers and radians, except for libraries that know about units.
+
+    Those put their own unit on whatever numbers they get, so 90° would become 1.57°.
+    """
+    if (package := _caller()) in READERS and dtype in (None, object):
+        return READERS[package](x)
+    if package in _REMEDIES and not x._unit.is_number:
+        raise TypeError(
+            f"{package} would read this Quantity as bare numbers. {_REMEDIES[package]}"
+        )
+    return np.array(x.materialise(), dtype=dtype, copy=copy)
+
+
+def _caller() -> str | None:
+    """The package that has asked NumPy for an array."""
+    for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 12):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("equinox", "numpy", "quax_units"):
+            return package
+    return None

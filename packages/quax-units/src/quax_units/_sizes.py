@@ -1,0 +1,74 @@
+"""Typical sizes, by which a solver's unknowns and results become plain numbers."""
+
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import batching
+
+import quax
+
+from ._conversion import converted
+from ._labels import Label, is_quaxified, label_primitive, meant, scalar_for, settled
+from ._mixed import Units, each, mapped, units_of
+from ._unit import ONE
+
+
+def filled_in(sizes: Any, label: Label, name: str) -> Any:
+    """Sizes in a label's units, with each zero replaced by the largest of its dimension.
+
+    A number's size can be 1. Anything else that is still zero is an error.
+    """
+    sizes, label = lax.stop_gradient(sizes), settled(label)
+    if is_quaxified():
+        sizes = _fill_p.bind(sizes, scalar_for(label), ndim=jnp.ndim(sizes))
+    else:
+        sizes = _filled(sizes, label, jnp.ndim(sizes))  # pyright: ignore[reportArgumentType]
+    message = f"{name} starts at zero, so its size is unknown. Give it in `scales`."
+    return checked(sizes, message)
+
+
+def checked(sizes: Any, message: str) -> Any:
+    """Raise, now or when the program runs, unless sizes are positive and finite."""
+    is_bad = ~(jnp.isfinite(sizes) & (sizes > 0)).all()
+    if isinstance(is_bad, jax.core.Tracer):
+        return eqx.error_if(sizes, is_bad, message)
+    if is_bad:
+        raise ValueError(message)
+    return sizes
+
+
+def _filled(sizes: Any, label: Units, ndim: int) -> Any:
+    axes = tuple(range(-ndim, 0))
+    first = {unit.dimension: unit for unit in units_of(label)[::-1]} | {(): ONE}
+    common = mapped(lambda unit: unit and first[unit.dimension], label)
+    alike, others = converted(sizes, label, common), jnp.ones_like(sizes)
+    for unit in first.values():
+        mask = each(functools.partial(_is, unit), common).array(bool)
+        mask = np.broadcast_to(mask, sizes.shape)
+        largest = jnp.max(alike, axes, keepdims=True, where=mask, initial=0)
+        largest = jnp.where(largest == 0, 1, largest) if unit is ONE else largest
+        others = jnp.where(mask, largest, others)
+    return jnp.where(sizes == 0, converted(others, common, label), sizes)
+
+
+def _is(a: Any, b: Any) -> bool:
+    return a is b
+
+
+_fill_p = label_primitive("fill_sizes")
+_fill_p.def_abstract_eval(lambda sizes, label, *, ndim: sizes)
+batching.primitive_batchers[_fill_p] = lambda operands, axes, *, ndim: (
+    _fill_p.bind(jnp.moveaxis(operands[0], axes[0], 0), operands[1], ndim=ndim),
+    0,
+)
+
+
+@quax.register(_fill_p)
+def _fill_rule(sizes: Any, label: Any, *, ndim: int) -> Any:
+    return _filled(quax.materialise(sizes), meant(label), ndim)

@@ -1,0 +1,316 @@
+"""optimistix's solvers, for unknowns and results with units.
+
+optimistix takes norms across its unknowns and its residuals, so it is given plain
+numbers: each unknown over its scale, and each result over its own. A solver's `rtol`
+and `atol` are therefore plain, and the answer is the same in any units.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax
+import numpy as np
+import optimistix
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+import quax
+
+from . import _sizes, _trees
+from ._derivatives import call_with_quantities
+from ._labels import Label, absolute, attach, derived, label_of, strip, to_public
+from ._quantity import adopted_in
+
+__all__ = ["fixed_point", "least_squares", "minimise", "root_find"]
+
+# Scaling the rows and the columns of a Jacobian differently keeps only its pattern.
+_PATTERNS = {
+    lineax.diagonal_tag,
+    lineax.lower_triangular_tag,
+    lineax.tridiagonal_tag,
+    lineax.upper_triangular_tag,
+}
+
+
+class _Scales(eqx.Module):
+    """For each leaf of a pytree, a unit and a typical size in it."""
+
+    labels: list[Label]
+    sizes: list[Any]
+    what: tuple[str, ...] = eqx.field(static=True)
+
+    def divide(self, tree: Any) -> Any:
+        """A tree of quantities as plain numbers."""
+        leaves, structure = _trees.flatten(tree)
+        parts = zip(leaves, self.labels, self.sizes, self.what, strict=True)
+        numbers = [_over(quax.materialise(strip(x, u, w)), s) for x, u, s, w in parts]
+        return structure.unflatten(numbers)
+
+    def multiply(self, tree: Any) -> Any:
+        """The reverse of `divide`."""
+        leaves, structure = jax.tree.flatten(tree)
+        parts = zip(leaves, self.labels, self.sizes)
+        return structure.unflatten(attach(x * _like(s, x), u) for x, u, s in parts)
+
+
+def _like(size: Any, x: Any) -> Any:
+    shape = np.broadcast_shapes(jnp.shape(size), jnp.shape(x))
+    return jnp.broadcast_to(size, shape).astype(jnp.result_type(x))
+
+
+def _over(x: Any, size: Any) -> Any:
+    return x / _like(size, x)
+
+
+class _Function(eqx.Module):
+    """The user's function, from plain numbers to its results and `aux`."""
+
+    fn: _trees.Split
+    arg_labels: list[Label]
+    unknowns: _Scales
+    values: _Scales | None
+    has_aux: bool = eqx.field(static=True)
+
+    def __call__(self, y: Any, args: Any) -> tuple[Any, Any]:
+        inputs = [self.unknowns.multiply(y), _trees.attach_all(args, self.arg_labels)]
+        out = call_with_quantities(self.fn.whole(), inputs, {})
+        out, aux = out if self.has_aux else (out, None)
+        return out if self.values is None else self.values.divide(out), aux
+
+
+def _given(scales: Any, tree: Any, labels: Any, name: str, of: str) -> _Scales:
+    """The scales that the user gave, in these units or else in their own."""
+    given, names = _trees.spread(scales, tree, name, of), _trees.paths(tree, of)
+    labels = labels or list(map(label_of, given))
+    sizes = [
+        _sizes.checked(
+            jnp.asarray(strip(x, derived((label, 1)), f"the scale of {path}")),
+            f"A typical size is positive and finite, but that of {path} is not.",
+        )
+        for x, label, path in zip(given, labels, names)
+    ]
+    return _Scales(labels, sizes, tuple(names))
+
+
+def _unknown_scales(y0: Any, scales: Any, options: dict[str, Any]) -> _Scales:
+    leaves, names = _trees.flatten(y0)[0], _trees.paths(y0, "y0")
+    labels = [absolute(label_of(x)) for x in leaves]
+    if scales is not None:
+        return _given(lax.stop_gradient(scales), y0, labels, "scales", "y0")
+    if options.get("y0_simplex"):
+        raise ValueError("A simplex has no one starting point, so it needs `scales`.")
+    sizes = [jnp.abs(strip(x, u, name)) for x, u, name in zip(leaves, labels, names)]
+    for bounds in _bounds(y0, options).values():
+        for i, bound in enumerate(bounds):
+            reach = jnp.nan_to_num(
+                jnp.abs(strip(bound, labels[i], "a bound")), posinf=0
+            )
+            sizes[i] = jnp.where(sizes[i] == 0, reach, sizes[i])
+    return _Scales(
+        labels, list(map(_sizes.filled_in, sizes, labels, names)), tuple(names)
+    )
+
+
+def _bounds(y0: Any, options: dict[str, Any]) -> dict[str, list[Any]]:
+    names = [name for name in ("lower", "upper") if options.get(name) is not None]
+    return {name: _trees.spread(options[name], y0, name, "y0") for name in names}
+
+
+def _value_scales(
+    fn: _Function, start: Any, args: Any, scales: Any, shared: bool
+) -> _Scales:
+    """The size of each result at the start, or of its change as the unknowns move."""
+    out, _ = fn(start, args)
+    if scales is not None:
+        return _given(scales, out, None, "value_scales", "the result")
+    leaves, names = _trees.flatten(out)[0], _trees.paths(out, "the result")
+    if shared:
+        first = next(
+            quax.numpy.ravel(x)[0] for x in leaves if math.prod(quax.typeof(x).shape)
+        )
+        labels = [derived((label_of(first), 1))] * len(leaves)
+        names = [f"with no `value_scales` to weigh it, {name}" for name in names]
+    else:
+        labels = [derived((label_of(x), 1)) for x in leaves]
+    unscaled = _Scales(labels, [1.0] * len(leaves), tuple(names))
+
+    # A result may be zero at the start, as it is for an equation that holds already.
+    # The steps are uneven, so that they do not cancel in a difference.
+    flat, unravel = ravel_pytree(start)
+    steps = (1 + np.sin(np.arange(flat.size)) / 2) / 64
+    near, _ = fn(unravel(flat + steps.astype(flat.dtype)), args)
+    here, there = (
+        jax.tree.leaves(lax.stop_gradient(unscaled.divide(x))) for x in (out, near)
+    )
+    finite = lambda x: jnp.where(jnp.isfinite(x), jnp.abs(x), 0)
+    sizes = [jnp.maximum(finite(a), 64 * finite(b - a)) for a, b in zip(here, there)]
+    if shared:
+        sizes = [jnp.max(jnp.stack([s.max(initial=0) for s in sizes]))] * len(sizes)
+    return _Scales(labels, [jnp.where(s == 0, 1, s) for s in sizes], tuple(names))
+
+
+def _solve(
+    stock: Any, fn: Any, solver: Any, y0: Any, args: Any, options: Any, scales: Any,
+    value_scales: Any, has_aux: bool = False, tags: frozenset[object] = frozenset(),
+    **settings: Any,
+) -> optimistix.Solution:  # fmt: skip
+    given = fn, y0, args, dict(options or {}), scales, value_scales
+    fn, y0, args, options, scales, value_scales = adopted_in(given)
+    unknowns, (args, arg_labels) = (
+        _unknown_scales(y0, scales, options),
+        _trees.split(args),
+    )
+    start, structure = unknowns.divide(y0), _trees.flatten(y0)[1]
+    for name, bounds in _bounds(y0, options).items():
+        what = tuple(f"the {name} bound of {path}" for path in unknowns.what)
+        options[name] = _Scales(unknowns.labels, unknowns.sizes, what).divide(
+            structure.unflatten(bounds)
+        )
+
+    parts = _trees.split(fn), arg_labels, unknowns
+    if stock is optimistix.fixed_point:
+        what = tuple(f"the result for {path}" for path in unknowns.what)
+        values = _Scales(unknowns.labels, unknowns.sizes, what)
+    else:
+        point = (
+            jax.tree.map(lambda x: x[0], start) if options.get("y0_simplex") else start
+        )
+        shared = stock is not optimistix.root_find
+        values = _value_scales(
+            _Function(*parts, None, has_aux), point, args, value_scales, shared
+        )
+    is_symmetric = stock in (optimistix.minimise, optimistix.least_squares)
+    tags = tags - {lineax.unit_diagonal_tag} if is_symmetric else tags & _PATTERNS
+    solution = stock(
+        _Function(*parts, values, has_aux), solver, start, args, options,
+        has_aux=True, tags=frozenset(tags), **settings,
+    )  # fmt: skip
+
+    found = _trees.flatten(unknowns.multiply(solution.value))[0]
+    labels = list(map(label_of, _trees.flatten(y0)[0]))
+    value = [to_public(attach(strip(x, u, "y0"), u)) for x, u in zip(found, labels)]
+    return eqx.tree_at(lambda s: s.value, solution, structure.unflatten(value))
+
+
+def root_find(
+    fn: Callable[..., Any],
+    solver: Any,
+    y0: Any,
+    args: Any = None,
+    options: dict[str, Any] | None = None,
+    *,
+    scales: Any = None,
+    value_scales: Any = None,
+    **settings: Any,
+) -> optimistix.Solution:
+    """`optimistix.root_find`, with units.
+
+    `fn` runs under `quax.quaxify`, and the bounds in `options` are quantities.
+
+    Args:
+        scales: A typical size for each unknown: a pytree like `y0`, in which one entry
+            may cover a subtree. By default, the size of each entry of `y0`. One that
+            starts at zero takes the size of its bounds, or the largest of its dimension
+            in its array; failing that, it needs a scale unless it is a number.
+        value_scales: The same for the results. By default, the size of each at `y0`,
+            or of its change as the unknowns move by their scales, if that is larger.
+        settings: optimistix's `has_aux`, `max_steps`, `adjoint`, `throw` and `tags`.
+
+    Returns:
+        optimistix's `Solution`, whose `value` is in the units of `y0`. Its `state`
+        holds the scaled numbers.
+
+    Examples:
+        >>> import optimistix
+        >>> from quax_units import Quantity
+        >>> from quax_units.optimistix import root_find
+        >>> gap = lambda side, area: side**2 - area
+        >>> solver, area = optimistix.Newton(1e-5, 1e-5), Quantity(4, "hectare")
+        >>> print(f"{root_find(gap, solver, Quantity(1, 'km'), area).value:.2f~P}")
+        0.20 km
+    """
+    return _solve(
+        optimistix.root_find,
+        fn,
+        solver,
+        y0,
+        args,
+        options,
+        scales,
+        value_scales,
+        **settings,
+    )
+
+
+def least_squares(
+    fn: Callable[..., Any],
+    solver: Any,
+    y0: Any,
+    args: Any = None,
+    options: dict[str, Any] | None = None,
+    *,
+    scales: Any = None,
+    value_scales: Any = None,
+    **settings: Any,
+) -> optimistix.Solution:
+    """`optimistix.least_squares`, with units. See `root_find`.
+
+    Residuals of one dimension share one scale by default. Residuals of several need
+    `value_scales`, since those are the weights of the fit.
+    """
+    return _solve(
+        optimistix.least_squares,
+        fn,
+        solver,
+        y0,
+        args,
+        options,
+        scales,
+        value_scales,
+        **settings,
+    )
+
+
+def minimise(
+    fn: Callable[..., Any],
+    solver: Any,
+    y0: Any,
+    args: Any = None,
+    options: dict[str, Any] | None = None,
+    *,
+    scales: Any = None,
+    value_scales: Any = None,
+    **settings: Any,
+) -> optimistix.Solution:
+    """`optimistix.minimise`, with units. See `root_find`."""
+    return _solve(
+        optimistix.minimise,
+        fn,
+        solver,
+        y0,
+        args,
+        options,
+        scales,
+        value_scales,
+        **settings,
+    )
+
+
+def fixed_point(
+    fn: Callable[..., Any],
+    solver: Any,
+    y0: Any,
+    args: Any = None,
+    options: dict[str, Any] | None = None,
+    *,
+    scales: Any = None,
+    **settings: Any,
+) -> optimistix.Solution:
+    """`optimistix.fixed_point`, with units. The results share `scales`; see `root_find`."""
+    return _solve(
+        optimistix.fixed_point, fn, solver, y0, args, options, scales, None, **settings
+    )

@@ -1,0 +1,295 @@
+"""The law in float32, with units far apart; angles by hand; the guard's literal."""
+
+import math
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pint
+import pytest
+import random_programs as programs
+import scipy.spatial.transform
+from coherent import numbers
+from jax import lax
+from jax.scipy.spatial.transform import Rotation
+from tolerance import assert_near
+
+import quax
+import quax.numpy as qnp
+import quax_units
+from quax_units import Quantity as Q
+from quax_units import convert, magnitude
+
+EAGER_AND_JIT = pytest.mark.parametrize(
+    "wrap", [lambda f: f, jax.jit], ids=["eager", "jit"]
+)
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+def run(fn, *args):
+    return quax.quaxify(fn)(*args)
+
+
+def leapfrog(x, v, gm, dt):
+    pull = lambda x: -gm * x / jnp.linalg.norm(x) ** 3
+
+    def step(carry, _):
+        x, v = carry
+        v = v + pull(x) * dt / 2
+        x = x + v * dt
+        return (x, v + pull(x) * dt / 2), x
+
+    return lax.scan(step, (x, v), length=500)
+
+
+GALAXY = (
+    Q([8, 0], "kpc"),
+    Q([0, 231.865], "km/s"),
+    Q(4.300917e5, "kpc*km^2/s^2"),
+    Q(0.211973, "Myr"),
+)
+
+
+@EAGER_AND_JIT
+def test_galactic_orbit(wrap):
+    (x, v), path = wrap(quax.quaxify(leapfrog))(*GALAXY)
+    assert (x.units, v.units, path.units) == (
+        Q(1, "km").u,
+        Q(1, "km/s").u,
+        Q(1, "km").u,
+    )
+    assert_near(x.m_as("kpc"), [-8, 0], of_largest=1e-3)
+
+
+def test_galactic_orbit_in_one_vector_and_its_derivative():
+    def end(gm, x, v, _, dt):
+        rates = lambda y: jnp.append(y[2:], -gm * y[:2] / jnp.linalg.norm(y[:2]) ** 3)
+        step = lambda _, y: y + dt * rates(y + dt / 2 * rates(y))
+        return lax.fori_loop(0, 500, step, jnp.append(x, v))[0]
+
+    assert_near(run(end, GALAXY[2], *GALAXY).m_as("kpc"), -8, rtol=1e-3)
+    in_kpc_myr = [
+        q.m_as(u) for q, u in zip(GALAXY, ["kpc", "kpc/Myr", "kpc^3/Myr^2", "Myr"])
+    ]
+    expected = jax.grad(end)(in_kpc_myr[2], *in_kpc_myr)
+    for grad in (quax_units.grad(end), quax.quaxify(jax.grad(end))):
+        assert_near(grad(GALAXY[2], *GALAXY).m_as("Myr^2/kpc^2"), expected, rtol=1e-2)
+
+
+def test_sizes_that_no_label_can_hold():
+    speeds = Q([6740, 7300, 6980], "km/s")
+    spread = run(lambda v, d: jnp.std(v / d), speeds, Q(100, "Mpc"))
+    assert spread.units == pint.Unit("1/s")
+    assert_near(spread.m_as("km/s/Mpc"), 2.294, rtol=1e-3)
+    mass = lambda n, side, m: n * side**3 * m
+    cloud = Q(1, "cm^-3"), Q(1, "pc"), Q(1, "m_p")
+    assert_near(run(mass, *cloud).m_as("kg"), 4.914e28, rtol=1e-3)
+    assert_near(
+        run(lambda *xs: convert(mass(*xs), "kg"), *cloud).magnitude, 4.914e28, 1e-3
+    )
+    cube = lambda x: convert(x, "m") ** 3 / x**2
+    assert_near(run(cube, Q(2, "kpc")).m_as("kpc"), 2, rtol=1e-5)
+    assert_near(run(jnp.add, Q(0, "Gpc"), Q(3, "fm")).m_as("fm"), 3, rtol=1e-5)
+
+
+def test_what_sees_a_unit_sees_the_label(capsys):
+    def fn(x, y):
+        jax.debug.print("{}", x + y)
+        return jnp.floor(x + y), jnp.round(x + y)
+
+    for out in run(fn, Q(1.5e-6, "km"), Q(1.25, "mm")):
+        assert out.units == pint.Unit("mm") and out.magnitude in (2, 3)
+    assert "2.75" in capsys.readouterr().out and run(
+        jnp.floor, Q(12.6, "%")
+    ) == pytest.approx(0.12)
+    assert_near(qnp.round(Q(12.6, "%")), 0.13)
+
+
+@pytest.mark.parametrize(
+    "operate",
+    [
+        lambda: Q(1, "kpc") + Q(1, "km"),
+        lambda: Q(1, "km/s") * Q(1, "Myr"),
+        lambda: Q([1], "km/s") @ Q([1], "Myr"),
+        lambda: Q(1, "km/s") / Q(1, "Mpc"),
+        lambda: Q([1, 1], ["kpc", "s"]) - Q([1, 1], ["km", "s"]),
+    ],
+)
+def test_an_eager_operator_warns_of_a_large_factor(operate):
+    with pytest.warns(RuntimeWarning, match="quaxify.*jax_enable_x64") as caught:
+        operate()
+    assert caught[0].filename == __file__
+    with jax.enable_x64():
+        operate()
+
+
+def test_an_eager_operator_is_silent_otherwise():
+    assert (Q(1, "km") + Q(1, "mm")).magnitude == 1000001
+    assert Q(1, "kpc") > Q(1, "km")
+
+
+# Units near the sizes of three systems, for length, time and speed. In each system the
+# sizes of the three are consistent, but their spellings are up to 10²⁰ apart.
+SYSTEMS = [
+    (
+        (3.1e19, 3.2e13),
+        ["kpc", "klightyear", "Em"],
+        ["Myr", "Ts", "kyr"],
+        ["km/s", "Mm/s"],
+    ),
+    ((1e-15, 1e-22), ["fm", "pm", "am"], ["zs", "ys"], ["c", "Mm/s", "km/ms"]),
+    ((3.1e25, 3.2e16), ["Gpc", "Mpc", "Ym"], ["Gyr", "Ps"], ["c", "Gm/s"]),
+]
+NUMBERS = ["%", "deg", "rad", "ppm", "km/m"]
+STEPS = [
+    lambda x, t, v, r, T, n: (x + v * t, t, v, r, T),
+    lambda x, t, v, r, T, n: (x, t + x / v, v, r, T),
+    lambda x, t, v, r, T, n: (x, t, jnp.hypot(v, x / t), r, T),
+    lambda x, t, v, r, T, n: (((v * t) ** n + x**n) ** (1 / n), t, v, r, T),
+    lambda x, t, v, r, T, n: (x, t, v + (x / t) ** n / v ** (n - 1), r, T),
+    lambda x, t, v, r, T, n: (x, 1 / jnp.std(v / x * np.array([1, 5, 9])) + t, v, r, T),
+    lambda x, t, v, r, T, n: (x * (1.5 + jnp.sin(r)), t, v, r + v * t / (x + v * t), T),
+    lambda x, t, v, r, T, n: (x, t, v, r, T + (T - T[::-1]) * r / 8),
+    lambda x, t, v, r, T, n: (jnp.where(x > 1.0137 * v * t, x, v * t), t, v, r, T),
+    lambda x, t, v, r, T, n: (jnp.sort(jnp.append(x, v * t))[::2], t, v, r, T),
+    lambda x, t, v, r, T, n: (lax.cond(r[0] > 1, lambda: x, lambda: v * t), t, v, r, T),
+    lambda x, t, v, r, T, n: (x, t, jnp.full(3, jnp.linalg.norm(x / t, n)), r, T),
+    lambda x, t, v, r, T, n: (
+        jax.grad(lambda t: jnp.sum((x + v * t) ** 2 / v))(t),
+        t,
+        v,
+        r,
+        T,
+    ),
+]
+
+
+@pytest.mark.parametrize("seed", programs.seeds(9))
+def test_random_program(seed):
+    source = random.Random(seed)
+    (length, time), *spellings = SYSTEMS[seed % 3]
+    sizes = [length, time, length / time, 1, 300]
+    si, spellings = (
+        ["m", "s", "m/s", "", "K"],
+        [*spellings, NUMBERS, ["degC", "degF", "K"]],
+    )
+    values = np.random.default_rng(seed).uniform(0.8, 1.25, (5, 3))
+    plan = [
+        (source.choice(STEPS), source.randint(2, 6), source.random() < 0.3)
+        for _ in range(4)
+    ]
+
+    def program(*state):
+        for step, power, loops in plan:
+            if loops:
+                state = lax.fori_loop(0, 2, lambda _, s: step(*s, power), state)  # noqa: B023
+            else:
+                state = step(*state, power)
+        return state
+
+    with jax.enable_x64():
+        expected = jax.jit(program)(*(x * size for x, size in zip(values, sizes)))
+    typed = [
+        Q(pint.Quantity(x * size, unit).to(source.choice(options)))
+        for x, size, unit, options in zip(values, sizes, si, spellings)
+    ]
+    results = programs.eager_or_jit(seed)(quax.quaxify(program))(*typed)
+    for ours, theirs in zip(results, expected):
+        assert_near(numbers(ours), np.asarray(theirs), rtol=1e-3)
+
+
+METRE = Q(1, "m")
+BY_HAND = [
+    lambda x: x + jnp.degrees(jnp.arctan2(METRE, METRE)),
+    lambda x: x + jnp.arcsin(jnp.sin(x)) * 180 / jnp.pi,
+    lambda x: x - jnp.where(x > 0, jnp.rad2deg(jnp.cos(x)) % 360, 0),
+    lambda x: x < jax.jit(lambda y: -jnp.degrees(y) + 5)(jnp.cos(x)),
+    lambda x: jnp.cos(jnp.deg2rad(x % 360)),
+    lambda x: jnp.where(x > 180, x - 360, x),
+    lambda x: jnp.clip(x, -90, 90),
+    lambda x: jnp.sin(jnp.deg2rad(x - 23.4)),
+    lambda x: jnp.sin((x - 23.4) * jnp.pi / 180),
+    lambda x: jnp.sin(x * jnp.pi / 180),
+    lambda x: jnp.sin(x / 180 * 3.14),
+    lambda x: jnp.sin(2 * jnp.pi * x / 360),
+    lambda x: jnp.sin(x / 57.3),
+    lambda x: jnp.sin(x * jnp.deg2rad(1.0)),
+    lambda x: Rotation.from_euler("zx", jnp.array([x, 10]), degrees=True).as_matrix(),
+]
+
+
+@pytest.mark.parametrize("fn", BY_HAND)
+def test_degrees_by_hand_are_refused(fn):
+    in_scan = lambda x: lax.map(fn, x[None])
+    for wrapped in (quax.quaxify(fn), jax.jit(quax.quaxify(fn)), quax.quaxify(in_scan)):
+        with pytest.raises(pint.DimensionalityError, match="deg"):
+            wrapped(Q(60, "deg"))
+
+
+def test_rotations_that_are_told_of_degrees():
+    cosine = lambda kind, x, **how: kind.from_euler("z", x, **how).as_matrix()[0, 0]
+    x, theirs = Q(60, "deg"), scipy.spatial.transform.Rotation
+    assert_near(run(lambda x: cosine(Rotation, x, degrees=True), x), 0.5)
+    assert_near(cosine(theirs, x), 0.5)
+    for wrap in (lambda f: f, quax.quaxify):
+        with pytest.raises(pint.DimensionalityError, match="degrees=True"):
+            wrap(lambda x: cosine(theirs, x, degrees=True))(x)
+
+
+def test_degrees_by_hand_in_eager_operators():
+    x = Q(30, "deg")
+    for fn in (lambda: x * math.pi / 180, lambda: x / 180 * math.pi, lambda: x % 360):
+        with pytest.raises(pint.DimensionalityError, match="deg"):
+            fn()
+
+
+@EAGER_AND_JIT
+def test_angles_that_are_not_converted_by_hand(wrap):
+    def fn(x):
+        turned = x + jnp.arctan2(METRE, METRE)
+        labelled = x + Q(jnp.degrees(jnp.cos(x)), "deg")
+        return (
+            turned,
+            jnp.pi * x**2,
+            2 * jnp.pi * x,
+            x % (2 * jnp.pi),
+            labelled,
+            jnp.degrees(jnp.cos(x)),
+        )
+
+    turned, area, rim, same, labelled, bare = wrap(quax.quaxify(fn))(Q(60, "deg"))
+    assert isinstance(turned, jax.Array) and isinstance(bare, jax.Array)
+    assert_near([turned, same, bare], [np.radians(105), np.pi / 3, 90 / np.pi])
+    assert_near([area.m_as("deg^2"), rim.m_as("deg")], [3600 * np.pi, 120 * np.pi])
+    assert_near(labelled.m_as("deg"), 60 + 90 / np.pi)
+
+
+def guarded(x):
+    return jnp.where(x == 0, 1, x)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: jnp.prod(x, where=x != 0),
+        lambda x: guarded(x).sum(),
+        lambda x: jnp.mean(2 * guarded(x)[::-1] + x),
+        lambda x: jnp.linalg.norm(guarded(x)),
+        lambda x: jnp.cumsum(jnp.sqrt(guarded(x))),
+        lambda x: guarded(x) @ x,
+        lambda x: guarded(x).min(),
+    ],
+)
+def test_the_guard_s_literal_reaches_no_sum(fn):
+    with pytest.raises(pint.DimensionalityError, match="bare 1"):
+        run(fn, Q([1, 2, 0], "km"))
+
+
+def test_the_guard_still_guards():
+    def fn(x):
+        roots = jnp.where(x == 0, 0, jnp.sqrt(guarded(x)))
+        return jnp.sum(x / guarded(x)), roots.sum(), jnp.sum((x != 0) * guarded(x))
+
+    count, roots, total = run(fn, Q([1, 4, 0], "km"))
+    assert_near([count, magnitude(roots, "km^0.5"), total.m_as("km")], [2, 3, 5])
