@@ -64,7 +64,7 @@ UNITS = [
     case(jnp.linalg.det, X),
     case(jnp.polyval, RISING, X, unit="deg", unroll=2),
     case(jsl.expm, X, unit="deg", max_squarings=8),
-    case(jnp.linalg.lstsq, X, Y, rcond=0.6),
+    case(jnp.linalg.lstsq, X[:, :2], Y, rcond=0.6),
     case(jsl.lu, X, permute_l=True),
 ]
 SPARSE = [

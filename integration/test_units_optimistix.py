@@ -110,6 +110,8 @@ def test_a_start_at_zero():
     gap = lambda x, _: x - Q([1, 2], "nm")
     with pytest.raises(ValueError, match="starts at zero.*`scales`"):
         root_find(gap, NEWTON, Q([0, 0], "m"))
+    with pytest.raises(ValueError, match="hardly change.*`scales`"):
+        least_squares(gap, LM, Q([1, 1], "ym"))
     with pytest.raises(ValueError, match="positive"):
         root_find(gap, NEWTON, Q([0, 0], "m"), scales=Q(0, "m"))
     for start, scales in [(Q([0, 0], "m"), Q(1, "nm")), (Q([0, 5], "nm"), None)]:

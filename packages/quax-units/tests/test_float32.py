@@ -93,6 +93,52 @@ def test_sizes_that_no_label_can_hold():
     assert_near(run(jnp.add, Q(0, "Gpc"), Q(3, "fm")).m_as("fm"), 3, rtol=1e-5)
 
 
+ANGSTROM = Q(3.4, "angstrom")
+
+
+@pytest.mark.parametrize(
+    "fn, args",
+    [
+        (
+            lambda x, v, t: x**6 / (x + v * t) ** 6,
+            [ANGSTROM, Q(1e4, "m/s"), Q(1e-15, "s")],
+        ),
+        (
+            lambda x, y: lax.fori_loop(0, 2, lambda _, c: c + y, x) ** 6 / y**5,
+            [Q(3e-10, "m"), ANGSTROM],
+        ),
+        (
+            lambda k, T, E: jnp.std(k * T + E),
+            [Q(1.38e-23, "J/K"), Q([100, 300], "K"), Q(0.01, "eV")],
+        ),
+        (lambda a, b: (a + b) ** 2, [Q(1.67e-27, "kg"), Q(1, "amu")]),
+        (lambda x, t, u: (x - x * t / u) ** 6, [Q(2, "m"), Q(1e-15, "s"), Q(4, "fs")]),
+        (lambda x, t, u: (x - x * t / u) ** 6, [Q(2, "m"), Q(1, "fs"), Q(4, "s")]),
+        (lambda a, b: jnp.minimum(a, b) ** 3, [Q(1, "kpc"), Q(3, "km")]),
+        (lambda a, b: b**3 / jnp.maximum(a, b) ** 2, [Q(1, "kpc"), Q(3e8, "km")]),
+        (
+            lambda a, b: lax.cond(a < b, lambda: a, lambda: b) ** 3,
+            [Q(1, "kpc"), Q(3, "km")],
+        ),
+        (lambda a, b: jnp.std(b.at[0].set(a)[1:]), [Q(1, "Mpc"), Q([1, 2, 4], "km")]),
+        (lambda a, b: (a + b) ** 6 / a**5, [Q(2, "kpc"), Q(1, "m")]),
+        (lambda a, b: (a + b) ** 3 / a**3, [Q(2, "m"), Q(1, "fm")]),
+    ],
+)
+def test_numbers_that_are_far_from_the_size_of_their_unit(fn, args):
+    with jax.enable_x64():
+        expected = np.asarray(fn(*(jnp.asarray(numbers(x), float) for x in args)))
+    assert_near(numbers(jax.jit(quax.quaxify(fn))(*args)), expected, rtol=1e-4)
+
+
+def test_a_factor_that_is_put_off_changes_no_rounding():
+    days, hour = Q([1, 2, 3], "day"), Q(3600, "s")
+    assert (days // hour).tolist() == [24, 48, 72] and (
+        days % hour
+    ).magnitude.max() == 0
+    assert run(jnp.subtract, Q(10, "MHz"), Q(10000001, "Hz")).magnitude == -1
+
+
 def test_what_sees_a_unit_sees_the_label(capsys):
     def fn(x, y):
         jax.debug.print("{}", x + y)

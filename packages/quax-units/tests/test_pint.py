@@ -125,6 +125,7 @@ def test_numpy_s_functions():
     assert np.sqrt(x).m_as("km").tolist() == [1, 2]
     assert np.concatenate([x, y]).m_as("km^2").tolist() == pytest.approx([1, 4, 2, 3])
     assert np.allclose(x, x.to("m^2")) and not np.allclose(x, y)
+    assert np.array_equal(x, x) and np.shape(x) == (2,) and np.mean(x).m == 2.5
     assert np.maximum(x, y).m_as("km^2").tolist() == pytest.approx([2, 4])
     assert_near(np.linalg.norm(np.sqrt(x)).m_as("km"), 5**0.5)
     assert np.add.reduce(x) == np.sum(x) == Q(5, "km^2")

@@ -9,7 +9,7 @@ from types import ModuleType
 
 import quax_core as _quax_core  # noqa: F401
 
-from . import _rules, _stored  # noqa: F401
+from . import _operators, _rules, _stored  # noqa: F401
 from ._derivatives import grad, hessian, jacfwd, jacrev, value_and_grad
 from ._labels import convert, magnitude
 from ._matplotlib import setup_matplotlib

@@ -8,13 +8,15 @@ call for is large, the magnitude stays in a `Working` unit until it leaves the t
 import functools
 import itertools
 import math
-from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any, Literal
 
 from ._unit import ONE, Atom, Unit, collect, unit_from, working
 
 _MODERATE = 2**12
 """A factor up to this is applied at once. Its sixth power is well within float32."""
+_APART = 2**18
+"""Sizes further apart than this cannot both be true. Its sixth power still fits."""
 _WIDEST = 2**80
 """In a sum, the finer operand is scaled down by no more than this, lest it vanish."""
 _SEARCH = 1000
@@ -22,34 +24,67 @@ _SEARCH = 1000
 
 
 def near(shown: Unit, size: Unit, marks: frozenset[str] = frozenset()) -> Unit:
-    """The unit for a magnitude in `size`: `shown` itself, if that is much the same."""
-    is_moderate = 1 / _MODERATE <= abs(size.scale / shown.scale) <= _MODERATE
-    return working(shown, shown if is_moderate else size, marks)
+    """The unit for a magnitude of about `size`: `shown`, if that is near enough."""
+    shift = round(log2(size.scale / shown.scale))
+    return working(shown, size, shift if 2 ** abs(shift) > _MODERATE else 0, marks)
 
 
 @functools.cache
-def meeting(units: frozenset[Unit], *, in_loop: bool = False) -> Unit:
-    """The unit in which magnitudes of one dimension are added or compared."""
+def meeting(units: frozenset[Unit], how: Literal["sum", "choice", "loop"]) -> Unit:
+    """The unit in which magnitudes of one dimension meet.
+
+    Nothing is known of the numbers, so we take each unit as a hint of their size. Where
+    the hints agree, we follow them. Where they do not, one of the numbers is far from 1
+    or negligible, as in Å + m/s × 1e-15 s, and we keep close to the label.
+    """
     shown = min((unit.shown for unit in units), key=lambda unit: unit.preference)
     if not all(unit.multiplicative for unit in units):
         return shown
-    sizes = [unit.size for unit in units]
-    if in_loop:
+    sizes = sorted((unit.size for unit in units), key=_by_size)
+    if how == "loop":
+        hints = sorted(map(_as_typed, sizes), key=_by_size)
+        if hints[-1].scale > hints[0].scale * _APART and hints[0].scale >= shown.scale:
+            return shown
         # The plainest spelling, so that a carry's unit stops changing.
         length = lambda u: (
             1 if u is shown else max(1, sum(abs(e) for _, e in u.factors))
         )
-        return near(
-            shown, min(sizes, key=lambda u: (length(u), -u.scale, u.preference))
-        )
-    size, finest = (f(sizes, key=lambda u: (u.scale, u.preference)) for f in (max, min))
-    if size.scale > finest.scale * _WIDEST:
-        steps = round(log2(size.scale / finest.scale / _WIDEST))
-        size = size * _HALF**steps
+        return near(shown, min(sizes[::-1], key=length))
+    finest, size = sizes[0], sizes[-1]
+    if how == "sum" and _is_deliberate(size, finest):
+        size = _at_most(size, finest, _WIDEST)
+    elif size.scale > finest.scale * _APART:
+        size = max(finest, _at_most(size, shown, _APART), key=_by_size)
     return near(shown, size, frozenset().union(*(unit.marks for unit in units)))
 
 
-_HALF = unit_from([(Atom("half", "½", 0.5, ()), Fraction(1))])
+def _by_size(unit: Unit) -> tuple[Any, ...]:
+    return unit.scale, unit.preference
+
+
+def _is_deliberate(unit: Unit, other: Unit) -> bool:
+    """Whether a unit was typed, and is further from SI than another: kpc than km.
+
+    People type numbers of any size in SI, but choose other units to suit them.
+    """
+    in_si = lambda u: abs(
+        log2(u.scale) - dict(u.roots).get("gram", 0) * math.log2(1000)
+    )
+    return in_si(unit) > in_si(other) and _cancelling_part(unit) is None
+
+
+_TWO = Atom("two", "2", 2.0, ())
+
+
+def _at_most(size: Unit, base: Unit, factor: int) -> Unit:
+    """The smaller of a size and a multiple of another."""
+    limit = base * unit_from([(_TWO, Fraction(factor.bit_length() - 1))])
+    return min(size, limit, key=_by_size)
+
+
+def _as_typed(size: Unit) -> Unit:
+    """A size without the powers of two that `_at_most` has put in."""
+    return unit_from(factor for factor in size.factors if factor[0] != _TWO)
 
 
 def log2(number: Fraction) -> float:
@@ -63,21 +98,15 @@ def public(unit: Unit, limit: float) -> Unit:
     That is its label, unless the factor would be more than `limit` powers of two, and
     so turn any ordinary number into infinity or zero.
     """
-    size = unit_from(f for f in unit.size.factors if f not in _halves(unit.size))
-    return unit.shown if abs(log2(unit.scale / unit.shown.scale)) <= limit else size
-
-
-def _halves(unit: Unit) -> Sequence[tuple[Atom, Fraction]]:
-    return [factor for factor in unit.factors if factor[0] is _HALF.factors[0][0]]
+    return unit.shown if abs(unit.shift) <= limit else _as_typed(unit.size)
 
 
 @functools.cache
 def product(a: Unit, b: Unit) -> tuple[Unit, Fraction]:
     """The unit of a product inside a trace, and the factor for its magnitude."""
-    size = a.size * b.size
     label, _ = label_of_product(a.shown, b.shown)
-    unit = near(ONE if label.is_number else label, size)
-    return unit, (size * unit.size**-1).scale
+    unit = near(ONE if label.is_number else label, a.size * b.size)
+    return unit, (a * b * unit**-1).scale
 
 
 @functools.cache
@@ -137,3 +166,9 @@ def _dependence(atoms: list[Atom]) -> list[Fraction] | None:
             return weights
         reduced.append((row, weights))
     return None
+
+
+def own_unit(unit: Unit) -> Unit:
+    """The unit in which to round: the label, unless that is a ratio like km/m."""
+    is_ratio = unit.is_number and [exponent for _, exponent in unit.factors] != [1]
+    return ONE if is_ratio else unit.shown

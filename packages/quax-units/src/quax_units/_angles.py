@@ -23,7 +23,7 @@ from . import _errors
 from ._unit import ONE, Unit, marked
 
 FROM_DEGREES = "from degrees"
-"""Marks a number of radians that is the sum of an angle in degrees and a bare number."""
+"""Marks the radians that are the sum of an angle in degrees and a bare number."""
 
 _ROUNDING = 1e-3  # Enough for 3.14 and 57.3.
 
@@ -62,7 +62,7 @@ def check_product(unit: Unit, before: float | None, factor: float) -> None:
 
 
 def check_reader(unit: Unit) -> None:
-    """Refuse to give radians to one of scipy's rotations that has been told of degrees."""
+    """Refuse to give radians to one of scipy's rotations that expects degrees."""
     for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 32):
         is_rotation = frame.f_globals.get("__name__", "").startswith(_ROTATIONS)
         if is_rotation and frame.f_locals.get("degrees"):
@@ -89,7 +89,7 @@ def after_operator(x: Any, unit: Unit, other: Any, power: int, out: Any) -> None
 
 
 def meeting(unit: Unit, operands: Sequence[tuple[Unit, Any]], operation: str) -> Unit:
-    """Check a sum or a comparison of operands, given with their units, that is in `unit`."""
+    """Check a sum or a comparison in `unit`, given each operand with its own."""
     angles = [u for u, _ in operands if is_angle(u) and not u.dimension]
     bare = [x for u, x in operands if u is ONE]
     if not angles or not bare:

@@ -1,7 +1,7 @@
 """Translation between astropy's units and ours.
 
-A unit goes across by name where both libraries give that name one meaning, and otherwise
-by its definition, under the name that it had.
+A unit goes across by name where both libraries give that name one meaning, and
+otherwise by its definition, under the name that it had.
 """
 
 import functools
@@ -30,13 +30,14 @@ def read_unit(unit: Any) -> tuple[float, Unit]:
             f"Cannot take astropy's {type(unit).__name__} {unit}. Convert to a linear "
             "unit first, as `.physical` does."
         )
+    scale: Any = unit.scale
     if unit in _OFFSET:
         return 1.0, as_unit(_OFFSET[unit])
     parts = (
         _named(base).difference ** rational(p)
         for base, p in zip(unit.bases, unit.powers)
     )
-    return float(unit.scale), math.prod(parts, start=ONE)
+    return float(scale), math.prod(parts, start=ONE)
 
 
 def _named(unit: Any) -> Unit:
@@ -44,7 +45,7 @@ def _named(unit: Any) -> Unit:
         return as_unit(_OFFSET[unit])
     if unit.is_equivalent(u.mag) or unit.is_equivalent(u.dex):
         raise ValueError(
-            f"astropy's {unit} is logarithmic, so its sums are not those of a Quantity. "
+            f"astropy's {unit} is logarithmic, so its sums are not a Quantity's. "
             "Convert to a linear unit first, or take the bare numbers with `.value`."
         )
     ours = _defined(unit)
@@ -64,7 +65,7 @@ def _agree(a: Unit, b: Unit) -> bool:
 
 
 def _defined(unit: Any) -> Unit:
-    """A unit with astropy's name and definition. It may measure what pint has no unit for."""
+    """A unit with astropy's name and definition, which may be unknown to pint."""
     parts = unit.decompose()
     scale, roots = Fraction(float(parts.scale)), []
     for base, power in zip(parts.bases, map(rational, parts.powers)):
@@ -73,7 +74,7 @@ def _defined(unit: Any) -> Unit:
             scale, roots = scale * ours.scale, roots + list(ours.roots)
         else:
             roots.append((f"astropy_{base.name}", power))
-    symbol = {"solMass": "Msun", "solRad": "Rsun", "solLum": "Lsun"}.get(
+    symbol: Any = {"solMass": "Msun", "solRad": "Rsun", "solLum": "Lsun"}.get(
         unit.name, unit.name
     )
     try:
@@ -108,7 +109,7 @@ def _atom(atom: Atom) -> Any:
         return _SOURCES[atom]
     ours = unit_from([(atom, Fraction(1))])
     for name in (atom.symbol, atom.name):
-        theirs = u.Unit(name, parse_strict="silent") if name.isascii() else None
+        theirs = u.Unit(name, parse_strict="silent") if name.isascii() else None  # pyright: ignore[reportCallIssue]
         is_known = isinstance(theirs, u.NamedUnit) and not isinstance(
             theirs, u.UnrecognizedUnit
         )

@@ -20,6 +20,8 @@ from ._mixed import Entries, Entry, Mixed, Units, each, entries_of, mapped, tidi
 from ._unit import ONE, Unit, Working
 
 _ZERO = frozenset({0.0})
+# The result of these is about as large as the larger operand.
+_SUMS = {"add", "add_any", "dot_general", "hypot", "max", "reduce_sum", "sub"}
 
 
 def takes_unit(fill: frozenset[float] | None, unit: Units) -> bool:
@@ -41,16 +43,15 @@ def common_unit(
     compare a result with an operand, and both must round alike.
     """
     operands = list(operands)
+    how = "loop" if in_loop else "sum" if operation in _SUMS else "choice"
     firm = [unit for unit, fill in operands if fill is None]
     if not firm:
         weak = frozenset(unit for unit, _ in operands if not unit.is_number)
-        return meeting(weak, in_loop=in_loop) if weak else ONE
+        return meeting(weak, how) if weak else ONE
     for unit in firm[1:]:
         if unit.dimension != firm[0].dimension:
             raise _errors.incompatible(firm[0], unit, operation)
-    common = (
-        firm[0] if len(set(firm)) == 1 else meeting(frozenset(firm), in_loop=in_loop)
-    )
+    common = firm[0] if len(set(firm)) == 1 else meeting(frozenset(firm), how)
     for unit, fill in operands:
         if fill is not None and unit is not common and not takes_unit(fill, common):
             raise _errors.not_multiplicative(operation, common, unit)

@@ -11,6 +11,7 @@ import jax
 import quax
 
 from . import _trees
+from ._adoption import adopted_in
 from ._labels import (
     Label,
     attach_ratio,
@@ -22,7 +23,7 @@ from ._labels import (
     to_public,
 )
 from ._mixed import Mixed
-from ._quantity import Quantity, adopted_in
+from ._quantity import Quantity
 from ._unit import Unit
 
 Argnums = int | Sequence[int]
@@ -161,8 +162,8 @@ class _Problem:
         if has_zeros and not is_quaxified():
             warnings.warn(
                 "An argument has literal zeros with no unit (`None`). They count as "
-                "constants, so the derivative with respect to them is zero. For an entry "
-                "that only happens to be zero, write `Quantity(0, unit)`.",
+                "constants, so the derivative with respect to them is zero. For an "
+                "entry that only happens to be zero, write `Quantity(0, unit)`.",
                 stacklevel=3,
             )
         self._output_structure: Any = None

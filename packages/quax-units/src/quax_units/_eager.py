@@ -86,7 +86,7 @@ def warn_of_large_factor(kind: str, a: Units, b: Units, out: Any) -> None:
 def _largest_factor(kind: str, a: Units, b: Units) -> float:
     def bits(u: Unit, v: Unit) -> float:
         if kind == "sum":
-            shown = meeting(frozenset((u, v))).shown
+            shown = meeting(frozenset((u, v)), "sum").shown
             return log2(max(abs(u.scale), abs(v.scale)) / shown.scale)
         unit, factor = label_of_product(u, v**-1 if kind == "quotient" else v)
         return log2(factor * (unit.scale if unit.is_number else 1))

@@ -201,9 +201,9 @@ def attach_ratio(numbers: Any, above: Label, below: Label, ndim: int) -> Any:
     if is_quaxified():
         numbers = _scale_p.bind(quax.lift(numbers), scalar_for(above), power=1)
         return _scale_p.bind(numbers, scalar_for(below), power=-1)
-    inverse = derived((below, -1))
+    labels: Any = above, derived((below, -1))
     products = each(
-        lambda a, b: product(a, b) if a and b else (None, Fraction(1)), above, inverse
+        lambda a, b: product(a, b) if a and b else (None, Fraction(1)), *labels
     )
     units, factors = zip(*products.table)
     numbers = rescaled_entries(numbers, Entries(factors, products.codes))
@@ -265,10 +265,13 @@ def meant(scalar: Any) -> Units:
 
 
 def scalar_for(label: Label) -> Any:
+    """In quaxified code: a label as the scalar that stands for it."""
     return quax.lift(_token(label)) if isinstance(label, Units) else label
 
 
 def label_primitive(name: str) -> Primitive:
+    """A new primitive that only a rule can run, since it needs to know units."""
+
     def escaped(*_: Any, **__: Any) -> Any:
         raise RuntimeError(
             "A function that converts units was traced inside `quax.quaxify` and is "

@@ -49,8 +49,8 @@ def parse(
         )
     if negative := [unit for unit in table if unit and unit.is_negative]:
         raise ValueError(
-            f"A list of units cannot hold {negative[0]}, whose size is negative. Convert "
-            "that entry to another unit."
+            f"A list of units cannot hold {negative[0]}, whose size is negative. "
+            "Convert that entry to another unit."
         )
     try:
         shape = np.broadcast_shapes(shape, given.shape)

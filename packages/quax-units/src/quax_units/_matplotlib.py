@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import pint
 
 from . import _numpy
 from ._conversion import conversion
@@ -14,8 +13,8 @@ from ._registry import as_unit
 def setup_matplotlib(enable: bool = True) -> None:
     """Let `plot`, `scatter`, `errorbar`, `hist` and the like take quantities.
 
-    An axis is labelled with the unit of the first Quantity drawn on it, and converts the
-    rest to that. `axes.xaxis.set_units("km")` chooses another.
+    An axis is labelled with the unit of the first Quantity drawn on it, and converts
+    the rest to that. `axes.xaxis.set_units("km")` chooses another.
 
     Args:
         enable: False undoes it.
@@ -23,11 +22,18 @@ def setup_matplotlib(enable: bool = True) -> None:
     import matplotlib.units
 
     class Converter(matplotlib.units.ConversionInterface):
-        axisinfo = staticmethod(
-            lambda unit, axis: matplotlib.units.AxisInfo(label=_label(unit))
-        )
-        default_units = staticmethod(_default_units)  # pyright: ignore
-        convert = staticmethod(_convert)
+        @staticmethod
+        def axisinfo(unit: Any, axis: Any) -> Any:
+            return matplotlib.units.AxisInfo(label=_label(unit))
+
+        @staticmethod
+        def default_units(x: Any, axis: Any) -> Any:
+            x = _first(x)
+            return x.to_pint().units if isinstance(x, Quantity) else None
+
+        @staticmethod
+        def convert(obj: Any, unit: Any, axis: Any) -> Any:
+            return _convert(obj, unit, axis)
 
     _numpy.READERS.pop("matplotlib", None)
     matplotlib.units.registry.pop(Quantity, None)
@@ -44,11 +50,6 @@ def _first(x: Any) -> Any:
     if isinstance(x, np.ndarray):
         return next(x.flat, None)
     return _first(x[0]) if isinstance(x, list | tuple) and x else x
-
-
-def _default_units(x: Any, axis: Any) -> pint.Unit | None:
-    x = _first(x)
-    return x.to_pint().units if isinstance(x, Quantity) else None
 
 
 def _convert(x: Any, unit: Any, axis: Any) -> Any:

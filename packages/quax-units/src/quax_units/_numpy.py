@@ -37,8 +37,8 @@ def apply_ufunc(ours: Any, ufunc: Any, method: str, inputs: Any, kwargs: Any) ->
     """`__array_ufunc__`."""
     if "out" in kwargs:
         raise TypeError(
-            f"`np.{ufunc.__name__}` cannot write a Quantity into an array, which has no "
-            "unit. Use its result instead: `a = a + q`, not `a += q`."
+            f"`np.{ufunc.__name__}` cannot write a Quantity into an array, which has "
+            "no unit. Use its result instead: `a = a + q`, not `a += q`."
         )
     if method == "__call__" and ufunc in _OPERATORS and not kwargs:
         name, is_left = _OPERATORS[ufunc], inputs[0] is ours
@@ -52,16 +52,20 @@ def apply_ufunc(ours: Any, ufunc: Any, method: str, inputs: Any, kwargs: Any) ->
 
 def apply_function(function: Any, args: Any, kwargs: Any, only_ours: bool) -> Any:
     """`__array_function__`. What NumPy can do by itself, with radians say, it does."""
-    found = _counterpart(function)
-    if only_ours and hasattr(function, "_implementation"):
-        try:
-            return function._implementation(*args, **kwargs)
-        except (TypeError, AttributeError):
-            if found is None:
-                raise
-    if found is None:
-        return NotImplemented
-    return quax.quaxify(found)(*map(_as_operand, args), **kwargs)
+    found, original = _counterpart(function), getattr(function, "_implementation", None)
+    values = filter(quax.is_value, jax.tree.leaves((args, kwargs), quax.is_value))
+    has_units = not all(getattr(x, "dimensionless", False) for x in values)
+    if found and _takes(found, args, kwargs) and (has_units or not only_ours):
+        return quax.quaxify(found)(*map(_as_operand, args), **kwargs)
+    return original(*args, **kwargs) if only_ours and original else NotImplemented
+
+
+def _takes(function: Any, args: Any, kwargs: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def _as_operand(x: Any) -> Any:

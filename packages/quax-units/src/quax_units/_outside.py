@@ -72,9 +72,10 @@ def _stacked_axis(old: tuple[int, ...], new: tuple[int, ...], codes: np.ndarray)
         moves = [getattr(axis, "axis", axis) for axis in jax.tree.leaves(moves)]
         if name == "jacfun" or any(moves):
             raise ValueError(
-                "Outside `quax.quaxify`, JAX's Jacobians and `filter_vmap` with `out_axes` "
-                "move the entries of a Quantity with several units, and leave the units "
-                "behind. Use `quax_units.jacfwd` and its relatives, or `jax.vmap`."
+                "Outside `quax.quaxify`, JAX's Jacobians and `filter_vmap` with "
+                "`out_axes` move the entries of a Quantity with several units, and "
+                "leave the units behind. Use `quax_units.jacfwd` and its relatives, "
+                "or `jax.vmap`."
             )
     axes = {axis % len(new) for axis in given if type(axis) is int}
     axes = [axis for axis in axes if new[:axis] + new[axis + 1 :] == old]

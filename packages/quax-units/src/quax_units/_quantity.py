@@ -15,7 +15,7 @@ from pint.compat import upcast_type_map
 
 import quax
 
-from . import _angles, _eager, _errors, _numpy
+from . import _angles, _errors, _numpy
 from ._conversion import (
     common_units,
     conversion,
@@ -27,56 +27,15 @@ from ._conversion import (
 )
 from ._crossing import has_working_units, leaving, tangent_units
 from ._display import formatted, is_concrete, represented
-from ._foreign import astropy_adapter, is_foreign, is_foreign_unit, read, read_unit
+from ._foreign import astropy_adapter, is_foreign, read
 from ._lists import UnitsLike, as_list, is_list, parse
 from ._magnitudes import floating
 from ._mixed import Mixed, Units, exposed, mapped, together, units_of, with_zeros
 from ._outside import FollowsMagnitude, check_fit, without_first_axis
-from ._registry import PintQuantity, as_unit, registry_of, to_pint_unit
+from ._registry import as_unit, registry_of, to_pint_unit
 from ._unit import ONE, Unit
 
 _NUMBER_AND_UNIT = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(.*)")
-
-_KINDS = {
-    "add": "sum",
-    "sub": "sum",
-    "mul": "product",
-    "matmul": "product",
-    "truediv": "quotient",
-}
-_SCALING = {"mul": 1, "rmul": 1, "truediv": -1}
-
-
-def _operator(name: str, shortcut: _eager.Shortcut | None = None) -> Any:
-    """One of Quax's binary operators, taking other libraries' quantities and units too."""
-    general = getattr(quax.Operators, f"__{name}__")
-    is_reflected = name.startswith("r")
-    kind = _KINDS.get(name.removeprefix("r"))
-
-    @functools.wraps(general)
-    def operator(self: "Quantity", other: Any) -> Any:
-        if type(other) is not Quantity and not isinstance(
-            other, float | int | jax.Array
-        ):
-            if is_foreign(other):
-                other = adopted(other)
-            elif is_foreign_unit(other):
-                other = labelled(floating((parts := read_unit(other))[0]), parts[1])
-        if kind is None or quax.is_lifting(self):
-            return general(self, other)
-        mine, theirs = self._unit, unit_in(other)
-        out = shortcut and shortcut(self.magnitude, mine, bare(other), theirs)
-        out = general(self, other) if out is None else result(*out)
-        if out is NotImplemented:
-            return out
-        if theirs is not ONE and theirs is not mine:
-            units = (theirs, mine) if is_reflected else (mine, theirs)
-            _eager.warn_of_large_factor(kind, *units, out)
-        elif name in _SCALING and getattr(mine, "has_angle", False):
-            _angles.after_operator(self, mine, other, _SCALING[name], out)
-        return out
-
-    return operator
 
 
 class Quantity(quax.Operators, quax.ArrayValue):
@@ -186,8 +145,8 @@ class Quantity(quax.Operators, quax.ArrayValue):
     def to(self, units: UnitsLike, *contexts: Any, **parameters: Any) -> "Quantity":
         """The same physical value in another unit, or in a list of units.
 
-        `contexts` and their `parameters` are pint's, such as `"sp"` from a wavelength to
-        a frequency. They are worked out by pint, so not under `jit`.
+        `contexts` and their `parameters` are pint's, such as `"sp"` from a wavelength
+        to a frequency. They are worked out by pint, so not under `jit`.
 
         Raises:
             pint.DimensionalityError: If they measure something else.
@@ -249,12 +208,6 @@ class Quantity(quax.Operators, quax.ArrayValue):
         """As `jax.Array.block_until_ready`."""
         return jax.block_until_ready(self)
 
-    __add__ = _operator("add", _eager.add)
-    __sub__ = _operator("sub", _eager.subtract)
-    __mul__ = _operator("mul", _eager.multiply)
-    __rmul__ = _operator("rmul", _eager.multiply)
-    __truediv__ = _operator("truediv", _eager.divide)
-
     def __round__(self, ndigits: int | None = None) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
         # An array's would cast to an integer, which a dimensional value refuses.
         if ndigits is None and self.dimensionless:
@@ -263,18 +216,6 @@ class Quantity(quax.Operators, quax.ArrayValue):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return _numpy.as_array(self, dtype, copy)
-
-    def __array_ufunc__(
-        self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any
-    ) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
-        inputs = tuple(adopted(x) if is_foreign(x) else x for x in inputs)
-        return _numpy.apply_ufunc(self, ufunc, method, inputs, kwargs)
-
-    def __array_function__(
-        self, function: Any, types: Any, args: Any, kwargs: Any
-    ) -> Any:
-        only_ours = set(types) <= {Quantity, np.ndarray}
-        return _numpy.apply_function(function, *adopted_in((args, kwargs)), only_ours)
 
     def __float__(self) -> float:
         return float(self.materialise())
@@ -379,12 +320,6 @@ class Quantity(quax.Operators, quax.ArrayValue):
         return labelled(inner, self._unit)
 
 
-for _name in (
-    "divmod", "rdivmod", "radd", "rsub", "rtruediv", "floordiv", "rfloordiv", "mod",
-    "rmod", "pow", "rpow", "matmul", "rmatmul", "eq", "ne", "lt", "le", "gt", "ge",
-):  # fmt: skip
-    setattr(Quantity, f"__{_name}__", _operator(_name))
-
 Quantity._unit = FollowsMagnitude()
 
 # pint leaves `pint_quantity * ours` to us only if it finds our class here.
@@ -412,30 +347,6 @@ def _read_foreign(x: Any, units: Any) -> Quantity:
         if unit.multiplicative and target.multiplicative and not quax.is_value(numbers):
             factor, unit = factor * float(conversion(unit, target, "")[0]), target
     return labelled(floating(numbers if factor == 1 else numbers * factor), unit)
-
-
-def adopted(x: Any) -> Any:
-    """Another library's quantity as one of ours."""
-    numbers, factor, unit = read(x)
-    if isinstance(numbers, jax.core.Tracer):
-        # pint has wrapped what may be a Quantity in disguise.
-        return numbers * labelled(floating(factor), unit)
-    return Quantity(x)
-
-
-def adopted_in(tree: Any) -> Any:
-    """A pytree with each foreign quantity in it as one of ours."""
-    convert = lambda x: adopted(x) if is_foreign(x) else x
-    return jax.tree.map(convert, tree, is_leaf=quax.is_value)
-
-
-quax.register_foreign("astropy.units", "Quantity", adopted)
-quax.register_foreign(
-    "astropy.table",
-    "Column",
-    lambda x: adopted(x) if is_foreign(x) else jnp.asarray(x.data),
-)
-quax.register_foreign(PintQuantity.__module__, PintQuantity.__name__, adopted)
 
 
 def spread(magnitude: Any, shape: tuple[int, ...]) -> Any:

@@ -54,7 +54,7 @@ def as_unit(spec: UnitLike | PintUnit | Unit, like: Unit | None = None) -> Unit:
     if isinstance(spec, str):
         registries = [application_registry()]
         if like is not None and (home := registry_of(like)) is not registries[0]:
-            # One that has its own base units comes first, so that the result keeps them.
+            # One that has its own base units comes first, so the result keeps them.
             registries.insert(0 if _system_of(like) else 1, home)
         try:
             return _from_names(_parse(spec, registries[0]), registries[0])

@@ -20,7 +20,7 @@ from ._unit import ONE
 
 
 def filled_in(sizes: Any, label: Label, name: str) -> Any:
-    """Sizes in a label's units, with each zero replaced by the largest of its dimension.
+    """Sizes in a label's units, with the largest of its dimension for each zero.
 
     A number's size can be 1. Anything else that is still zero is an error.
     """

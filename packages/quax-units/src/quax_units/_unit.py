@@ -51,10 +51,12 @@ class Unit:
 
     Attributes:
         shown: The unit that users see: this one, except for a `Working` unit.
-        size: The unit that the magnitude is in: likewise.
+        size: A unit, made of those typed, that is near the one the magnitude is in.
+        shift: The magnitude is in 2 to this power times `shown`.
         marks: See `Working`.
     """
 
+    shift: int | Fraction = 0
     marks: frozenset[str] = frozenset()
 
     def __init__(self, factors: tuple[tuple[Atom, Fraction], ...]) -> None:
@@ -171,26 +173,33 @@ class Working(Unit):
     """A unit that exists only inside a trace, where nobody can see a label.
 
     By the rules for labels, kpc + km is in km. But a magnitude in km would be 10¹⁶
-    times what was typed, and its cube would overflow float32. So the magnitude stays in
-    a unit near the ones typed, `size`, and is converted to `shown` as it leaves.
+    times what was typed, and its cube would overflow float32. So the magnitude is kept
+    smaller by a power of two, which changes no rounding, until it leaves.
 
     Attributes:
         marks: Where the numbers came from, if that makes some use of them an error.
     """
 
-    def __init__(self, shown: Unit, size: Unit, marks: frozenset[str]) -> None:
+    def __init__(
+        self, shown: Unit, size: Unit, shift: int | Fraction, marks: frozenset[str]
+    ) -> None:
         super().__init__(shown.factors)
-        self.shown, self.size, self.marks = shown, size, marks
-        vars(self).update(scale=size.scale, preference=shown.preference)
+        self.shown, self.size, self.shift, self.marks = shown, size, shift, marks
+        whole, part = divmod(shift, 1)
+        scale = shown.scale * Fraction(2) ** whole * Fraction(2 ** float(part))
+        vars(self).update(scale=scale, preference=shown.preference)
 
 
 jax.tree_util.register_static(Working)
 
 
-@functools.cache
-def working(shown: Unit, size: Unit, marks: frozenset[str] = frozenset()) -> Unit:
-    """The one token for a magnitude that is in `size` for now."""
-    return shown if size is shown and not marks else _working(shown, size, marks)
+def working(
+    shown: Unit, size: Unit, shift: int | Fraction, marks: frozenset[str] = frozenset()
+) -> Unit:
+    """The one token for a magnitude that is in 2^`shift` times `shown` for now."""
+    if not shift and not marks:
+        return shown
+    return _working(shown, size if shift else shown, shift, marks)
 
 
 _working = functools.cache(Working)
@@ -198,13 +207,13 @@ _working = functools.cache(Working)
 
 def marked(unit: Unit, marks: Iterable[str]) -> Unit:
     """A unit with exactly these marks."""
-    return working(unit.shown, unit.size, frozenset(marks))
+    return working(unit.shown, unit.size, unit.shift, frozenset(marks))
 
 
 @functools.cache
 def _times(a: Unit, b: Unit) -> Unit:
-    sizes = unit_from(a.size.factors + b.size.factors)
-    return working(unit_from(a.factors + b.factors), sizes)
+    size = unit_from(a.size.factors + b.size.factors)
+    return working(unit_from(a.factors + b.factors), size, a.shift + b.shift)
 
 
 @functools.cache
@@ -213,7 +222,8 @@ def _power(unit: Unit, power: int | Fraction) -> Unit:
         unit_from((atom, exponent * power) for atom, exponent in u.factors)
         for u in (unit.shown, unit.size)
     )
-    return working(shown, size, unit.marks if power > 0 else frozenset())
+    marks = unit.marks if power > 0 else frozenset()
+    return working(shown, size, unit.shift * power, marks)
 
 
 def collect(items: Iterable[tuple[str, Fraction]]) -> Exponents:

@@ -21,9 +21,9 @@ from jax.flatten_util import ravel_pytree
 import quax
 
 from . import _sizes, _trees
+from ._adoption import adopted_in
 from ._derivatives import call_with_quantities
 from ._labels import Label, absolute, attach, derived, label_of, strip, to_public
-from ._quantity import adopted_in
 
 __all__ = ["fixed_point", "least_squares", "minimise", "root_find"]
 
@@ -121,9 +121,12 @@ def _bounds(y0: Any, options: dict[str, Any]) -> dict[str, list[Any]]:
 
 
 def _value_scales(
-    fn: _Function, start: Any, args: Any, scales: Any, shared: bool
+    fn: _Function, start: Any, args: Any, scales: Any, shared: bool, tolerance: Any
 ) -> _Scales:
-    """The size of each result at the start, or of its change as the unknowns move."""
+    """The size of each result at the start, or of its change as the unknowns move.
+
+    Unless `tolerance` is `None`, some result must change by more than that share.
+    """
     out, _ = fn(start, args)
     if scales is not None:
         return _given(scales, out, None, "value_scales", "the result")
@@ -148,6 +151,17 @@ def _value_scales(
     )
     finite = lambda x: jnp.where(jnp.isfinite(x), jnp.abs(x), 0)
     sizes = [jnp.maximum(finite(a), 64 * finite(b - a)) for a, b in zip(here, there)]
+    if tolerance is not None:
+        # If nothing responds, the solver would report success where it starts.
+        moves = [
+            finite(b - a) * 64 >= tolerance * finite(a) for a, b in zip(here, there)
+        ]
+        responds = jnp.any(jnp.stack([x.any() for x in moves]))
+        message = (
+            "The results hardly change as the unknowns move by their starting sizes. "
+            "Give their typical sizes in `scales`."
+        )
+        sizes[0] = sizes[0] * _sizes.checked(responds.astype(sizes[0].dtype), message)
     if shared:
         sizes = [jnp.max(jnp.stack([s.max(initial=0) for s in sizes]))] * len(sizes)
     return _Scales(labels, [jnp.where(s == 0, 1, s) for s in sizes], tuple(names))
@@ -179,9 +193,15 @@ def _solve(
         point = (
             jax.tree.map(lambda x: x[0], start) if options.get("y0_simplex") else start
         )
+        tolerance = None if scales is not None else 10 * getattr(solver, "rtol", 0)
         shared = stock is not optimistix.root_find
         values = _value_scales(
-            _Function(*parts, None, has_aux), point, args, value_scales, shared
+            _Function(*parts, None, has_aux),
+            point,
+            args,
+            value_scales,
+            shared,
+            tolerance,
         )
     is_symmetric = stock in (optimistix.minimise, optimistix.least_squares)
     tags = tags - {lineax.unit_diagonal_tag} if is_symmetric else tags & _PATTERNS
@@ -310,7 +330,7 @@ def fixed_point(
     scales: Any = None,
     **settings: Any,
 ) -> optimistix.Solution:
-    """`optimistix.fixed_point`, with units. The results share `scales`; see `root_find`."""
+    """`optimistix.fixed_point`, with units and one set of scales. See `root_find`."""
     return _solve(
         optimistix.fixed_point, fn, solver, y0, args, options, scales, None, **settings
     )

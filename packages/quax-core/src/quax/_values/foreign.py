@@ -49,7 +49,7 @@ def _adopt_imported() -> None:
 
 
 def _lifted(x: Any) -> Any:
-    """A foreign object as what quaxified code takes for an array; others as they are."""
+    """A foreign object as what quaxified code takes for an array; others unchanged."""
     if (convert := _converter(type(x))) is None:
         return x
     x = convert(x)

@@ -288,8 +288,8 @@ class ArrayValue(Value):
         if LIFTING.value is None or not is_lifting(self):
             if LIFTING.value is None and _compat.is_being_checked_as_array():
                 raise TypeError(
-                    f"`jax.numpy` requires arrays, but got a {type(self).__name__}. Call "
-                    "the function from `quax.numpy`, or wrap it in `quax.quaxify`."
+                    f"`jax.numpy` requires arrays, but got a {type(self).__name__}. "
+                    "Call the function from `quax.numpy`, or wrap it in `quaxify`."
                 )
             raise AttributeError("__jax_array__")
         return functools.partial(LIFTING.value.lift, self)

@@ -61,14 +61,15 @@ def _prepared(x: Any, operation: str) -> Any:
         x = Quantity(x)
     unit = unit_in(x)
     if type(unit) is Unit and unit.is_negative:
-        return x.to(unit_from(f for f in unit.factors if f[0].scale > 0))
+        positive: Any = unit_from(f for f in unit.factors if f[0].scale > 0)
+        return x.to(positive)
     if operation in _OVER_ENTRIES and any(GUARDED in u.marks for u in units_of(unit)):
         raise _errors.mismatch(
             ONE,
             units_of(unit)[0],
             f"`{operation}` would take in the bare 1 of a `where(x == 0, 1, x)`, whose "
-            "size depends on the unit of `x`. Use a Quantity in its place. In a product "
-            "with `where=`, the unit of the result would depend on the values.",
+            "size depends on the unit of `x`. Use a Quantity in its place. In a "
+            "product with `where=`, the unit of the result would depend on the values.",
         )
     return x
 

@@ -18,6 +18,7 @@ from jax import lax
 import quax
 
 from .. import _angles, _errors
+from .._algebra import own_unit
 from .._conversion import converted
 from .._quantity import bare, labelled, magnitude_in, result, unit_in
 from .._registry import as_unit
@@ -106,7 +107,8 @@ def _round(call: _Call) -> Any:
     ((name, x),) = call.operands
     if (unit := unit_in(x)).kind == "packed":
         return NotImplemented
-    return [result(out, unit.shown) for out in call.run(**{name: unit.shown})]
+    unit = own_unit(unit)
+    return [result(out, unit) for out in call.run(**{name: unit})]
 
 
 @_rule(jnp.i0, jnp.sinc)

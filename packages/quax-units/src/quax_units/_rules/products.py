@@ -37,7 +37,7 @@ def _product(op: Operation) -> Any:
 
 
 def _marks(op: Operation, index: int) -> frozenset[str]:
-    """The marks that one factor gives a product: its own, if it is scaled by a literal."""
+    """The marks that one factor gives a product: its own, if a literal scales it."""
     unit, other = op.unit(index), op.operands[1 - index]
     is_divisor = op.name == "div" and index == 1
     if (

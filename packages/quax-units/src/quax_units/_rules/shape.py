@@ -9,6 +9,7 @@ from jax.extend.core import jaxpr_as_fun
 import quax
 
 from .. import _errors
+from .._algebra import own_unit
 from .._conversion import converted
 from .._quantity import bare, magnitude_in, result, unit_in
 from .table import Operation, meeting_unit, rule
@@ -39,7 +40,7 @@ def _keep_unit(op: Operation) -> Any:
 
 @rule(*ROUNDING)
 def _in_own_unit(op: Operation) -> Any:
-    unit = op.unit(0).shown
+    unit = own_unit(op.unit(0))
     return op.run({0: unit}, unit)
 
 

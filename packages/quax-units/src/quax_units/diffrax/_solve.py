@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import quax
 
 from .. import _trees
+from .._adoption import adopted_in
 from .._foreign import is_foreign
 from .._labels import is_quaxified, label_of
-from .._quantity import adopted_in
 from .._registry import PintQuantity
 from ._controllers import bare_adjoint, bare_controller, bare_solver
 from ._frame import Frame, Part
@@ -71,7 +71,7 @@ def diffeqsolve(
         >>> print(f"{sol.ys[-1]:.3f~P}")
         0.368 km
     """
-    problem = (terms, solver, t0, t1, dt0, y0, args)
+    problem: Any = (terms, solver, t0, t1, dt0, y0, args)
     options = {
         "saveat": saveat,
         "stepsize_controller": stepsize_controller,
@@ -95,7 +95,7 @@ def diffeqsolve(
         )
     if any(map(is_foreign, found)):
         problem, options = adopted_in((problem, options))
-    return _solve(*problem, options)
+    return _solve(*problem, options=options)
 
 
 @eqx.filter_jit

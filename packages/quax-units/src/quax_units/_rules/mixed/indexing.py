@@ -122,7 +122,7 @@ def _update_slice(op: MixedOperation) -> Any:
         return traced, lambda positions: positions[tuple(s or slice(1) for s in slices)]
 
     axes = [a if n == x.shape[a] else None for a, n in enumerate(update.shape)]
-    x, update, label = _write(lax.max_p, x, update, _Window(axes, locate))
+    x, update, label = _write(lax.min_p, x, update, _Window(axes, locate))
     return result(op.bind(x, update), label)
 
 
@@ -172,7 +172,7 @@ def _scatter(op: MixedOperation) -> Any:
         windows[a] if a in windows and n == x.shape[windows[a]] else None
         for a, n in enumerate(update.shape)
     ]
-    like = {"scatter-add": lax.add_p, "scatter-sub": lax.add_p}.get(op.name, lax.max_p)
+    like = {"scatter-add": lax.add_p, "scatter-sub": lax.add_p}.get(op.name, lax.min_p)
     if like is lax.add_p:
         check_linear(update.label, op.name)
     x, update, label = _write(like, x, update, _Window(axes, locate))

@@ -7,6 +7,7 @@ choose them from among the units typed, which keeps the numbers near their typed
 
 import functools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import Any
@@ -31,12 +32,13 @@ class System:
     """A system that covers some labels. `base` may begin with units already chosen."""
 
     def __init__(self, labels: Iterable[Units], base: Sequence[Unit] = ()) -> None:
-        self.base = tuple(base)
         units = {unit for label in labels for unit in units_of(label)}
-        simplest = lambda u: (sum(abs(p) for _, p in u.dimension), u.preference)
-        for unit in sorted(units, key=simplest):
-            if _exponents(self.base, unit.dimension) is None:
-                self.base += (unit,)
+        simplest = lambda u: (
+            sum(abs(p) for _, p in u.dimension),
+            u.preference,
+            u.shift,
+        )
+        self.base = _chosen(tuple(base), tuple(sorted(units, key=simplest)))
 
     def exponents(self, unit: Unit) -> tuple[Fraction, ...]:
         """The powers of the base units whose product has a unit's dimension."""
@@ -71,8 +73,8 @@ class System:
         if far := self.too_far(x, _WIDEST):
             raise ValueError(
                 f"This matrix has entries in {far[0]}, which is so far from "
-                f"{far[1]} that {quax.typeof(x.magnitude).dtype} cannot hold both. Convert "
-                "the entries of each dimension to units of like size, or set "
+                f"{far[1]} that {quax.typeof(x.magnitude).dtype} cannot hold both. "
+                "Convert the entries of each dimension to units of like size, or set "
                 "`jax.config.update('jax_enable_x64', True)`."
             )
         return x.to(self.label(x.label))
@@ -88,6 +90,28 @@ class System:
         grams = [float(dict(unit.roots).get("gram", 0)) for unit in self.base]
         sizes = [log2(unit.scale) for unit in self.base]
         return np.array(sizes) - np.array(grams) * math.log2(1000)
+
+
+@functools.lru_cache(256)
+def _chosen(base: tuple[Unit, ...], units: tuple[Unit, ...]) -> tuple[Unit, ...]:
+    """The first units that are independent; or others, if those need large factors."""
+
+    def extended(start: int) -> tuple[Unit, ...]:
+        found = base
+        for unit in units[start:] + units[:start]:
+            found += (unit,) * (_exponents(found, unit.dimension) is None)
+        return found
+
+    def worst_factor(found: tuple[Unit, ...]) -> float:
+        sizes = [log2(unit.scale) for unit in found]
+        ours = lambda u: sum(
+            map(operator.mul, _exponents(found, u.dimension) or (), sizes)
+        )
+        return max((abs(log2(unit.scale) - ours(unit)) for unit in units), default=0)
+
+    if worst_factor(first := extended(0)) <= 24:
+        return first
+    return min(map(extended, range(min(len(units), 16))), key=worst_factor)
 
 
 @functools.lru_cache(4096)

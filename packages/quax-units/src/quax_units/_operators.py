@@ -1,0 +1,90 @@
+"""A Quantity's operators, and NumPy's functions on it. Importing this adds them."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+import quax
+
+from . import _angles, _eager, _numpy
+from ._adoption import adopted, adopted_in
+from ._foreign import is_foreign, is_foreign_unit, read_unit
+from ._magnitudes import floating
+from ._quantity import Quantity, bare, labelled, result, unit_in
+from ._unit import ONE
+
+_KINDS = {
+    "add": "sum",
+    "sub": "sum",
+    "mul": "product",
+    "matmul": "product",
+    "truediv": "quotient",
+}
+_SCALING = {"mul": 1, "rmul": 1, "truediv": -1}
+
+
+def _operand(x: Any) -> Any:
+    if isinstance(x, float | int | jax.Array):
+        return x
+    if is_foreign_unit(x):
+        factor, unit = read_unit(x)
+        return labelled(floating(factor), unit)
+    return adopted(x) if is_foreign(x) else x
+
+
+def _operator(name: str, shortcut: _eager.Shortcut | None = None) -> Any:
+    """One of Quax's operators, taking other libraries' quantities and units too."""
+    general = getattr(quax.Operators, f"__{name}__")
+    is_reflected = name.startswith("r")
+    kind = _KINDS.get(name.removeprefix("r"))
+
+    @functools.wraps(general)
+    def operator(self: Quantity, other: Any) -> Any:
+        if type(other) is not Quantity:
+            other = _operand(other)
+        if kind is None or quax.is_lifting(self):
+            return general(self, other)
+        mine, theirs = self._unit, unit_in(other)
+        out = shortcut and shortcut(self.magnitude, mine, bare(other), theirs)
+        out = general(self, other) if out is None else result(*out)
+        if out is NotImplemented:
+            return out
+        if theirs is not ONE and theirs is not mine:
+            units = (theirs, mine) if is_reflected else (mine, theirs)
+            _eager.warn_of_large_factor(kind, *units, out)
+        elif name in _SCALING and getattr(mine, "has_angle", False):
+            _angles.after_operator(self, mine, other, _SCALING[name], out)
+        return out
+
+    return operator
+
+
+def _ufunc(self: Quantity, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    inputs = tuple(adopted(x) if is_foreign(x) else x for x in inputs)
+    return _numpy.apply_ufunc(self, ufunc, method, inputs, kwargs)
+
+
+def _function(_: Quantity, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    only_ours = set(types) <= {Quantity, np.ndarray}
+    return _numpy.apply_function(
+        function, adopted_in(args), adopted_in(kwargs), only_ours
+    )
+
+
+_SHORTCUTS = {
+    "add": _eager.add, "sub": _eager.subtract, "mul": _eager.multiply,
+    "rmul": _eager.multiply, "truediv": _eager.divide,
+}  # fmt: skip
+_OTHERS = (
+    "divmod", "rdivmod", "radd", "rsub", "rtruediv", "floordiv", "rfloordiv", "mod",
+    "rmod", "pow", "rpow", "matmul", "rmatmul", "eq", "ne", "lt", "le", "gt", "ge",
+)  # fmt: skip
+_METHODS = {
+    name: _operator(name, _SHORTCUTS.get(name)) for name in (*_SHORTCUTS, *_OTHERS)
+}
+for _name, _method in (
+    _METHODS | {"array_ufunc": _ufunc, "array_function": _function}
+).items():
+    setattr(Quantity, f"__{_name}__", _method)
