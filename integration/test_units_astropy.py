@@ -134,10 +134,3 @@ def test_diffeqsolve():
         saveat=diffrax.SaveAt(ts=[1, 3] * u.s),
     )  # fmt: skip
     assert_near(solution.ys.m_as("m"), [9.80665 / 2, 9.80665 * 4.5], rtol=1e-5)
-
-
-def test_unxt():
-    unxt = pytest.importorskip("unxt", reason="unxt needs Python 3.12")
-    theirs = unxt.Quantity(2.0, "km")
-    assert Q(theirs).m_as("m") == 2000 and (Q(1, "m") + theirs).m_as("m") == 2001
-    assert quax.quaxify(jnp.add)(Q(1, "m"), theirs).m_as("m") == 2001

@@ -185,7 +185,7 @@ def main():
         "eager a + b inside quaxify",
         "warm jit(quaxify(f))",
     )
-    for label, ours, target, note in zip(labels, overheads(), (2.2, 9, 1.4), notes):
+    for label, ours, target, note in zip(labels, overheads(), (2.0, 9, 1.4), notes):
         report(f"{label} / plain JAX", ours, target, note)
     eager_without_quax()
     warm_call_without_quax()

@@ -12,6 +12,7 @@ import quaxed.numpy as qnp
 import unxt as u
 
 import quax
+import quax_units
 
 assert Path(quax.__file__).parts[-4:-1] == ("quax-core", "src", "quax")
 assert "quax" not in {d.name for d in importlib.metadata.distributions()}
@@ -45,6 +46,12 @@ except Exception as error:
     assert "not convertible" in str(error)
 else:
     raise AssertionError("Added a length to a time.")
+
+# Beside our own quantities, theirs are converted and never read as bare numbers.
+metre, theirs = quax_units.Quantity(1, "m"), u.Q(2.0, "km")
+assert quax_units.Quantity(theirs).m_as("m") == 2000
+assert (metre + theirs).m_as("m") == 2001
+assert quax.quaxify(jnp.add)(metre, theirs).m_as("m") == 2001
 
 
 class Number(quax_blocks.NumpyAddMixin, quax_blocks.LaxNegMixin, quax.ArrayValue):

@@ -7,7 +7,6 @@ choose them from among the units typed, which keeps the numbers near their typed
 
 import functools
 import math
-import operator
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import Any
@@ -104,9 +103,11 @@ def _chosen(base: tuple[Unit, ...], units: tuple[Unit, ...]) -> tuple[Unit, ...]
 
     def worst_factor(found: tuple[Unit, ...]) -> float:
         sizes = [log2(unit.scale) for unit in found]
-        ours = lambda u: sum(
-            map(operator.mul, _exponents(found, u.dimension) or (), sizes)
-        )
+
+        def ours(unit: Unit) -> float:
+            powers = _exponents(found, unit.dimension) or ()
+            return sum(power * size for power, size in zip(powers, sizes))
+
         return max((abs(log2(unit.scale) - ours(unit)) for unit in units), default=0)
 
     if worst_factor(first := extended(0)) <= 24:
