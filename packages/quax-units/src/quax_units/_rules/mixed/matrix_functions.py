@@ -152,6 +152,8 @@ def _lstsq(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
 def _polyval(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
     """Some versions of JAX scan over the coefficients, whose units differ."""
     p, x = map(read, operands)
+    if len({unit.dimension for unit in x.table if unit}) == 1:
+        x = x.merged(range(len(x.shape)), "polyval")
     axes = (0,) if len(p.shape) == 1 else own_axes(call, 0)
     if len(axes) != 1 or not isinstance(x.label, Unit):
         return call(p.whole(), x.whole())
