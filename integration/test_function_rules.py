@@ -90,7 +90,7 @@ def by_static_arguments(function, options, _):
 def by_wraps(function, options, _):
     @functools.wraps(function)
     def reordered(x, *rest):
-        return function(x + x[::-1] - x[:1], *rest, **options)
+        return function(x + x[1:2] - x[:1], *rest, **options)
 
     return jax.jit(reordered)
 

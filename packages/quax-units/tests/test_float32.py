@@ -339,3 +339,11 @@ def test_the_guard_still_guards():
 
     count, roots, total = run(fn, Q([1, 4, 0], "km"))
     assert_near([count, magnitude(roots, "km^0.5"), total.m_as("km")], [2, 3, 5])
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+@pytest.mark.parametrize("power", [4, 6, 12])
+def test_a_compiled_power_of_a_ratio_of_distant_units(power, shape):
+    ratio = jax.jit(quax.quaxify(lambda a, b: (a / b) ** power))
+    out = ratio(Q(3.4, "angstrom"), Q(np.full(shape, 4e-10), "m"))
+    assert_near(out, np.full(shape, 0.85**power), rtol=1e-5)

@@ -31,6 +31,10 @@ def takes_unit(fill: frozenset[float] | None, unit: Units) -> bool:
     return unit.multiplicative or (unit.kind in ("offset", "mixed") and 0.0 not in fill)
 
 
+# The sixth power of a factor within this many powers of two of 1 fits in float32.
+_MODEST_BITS = 20
+
+
 def common_unit(
     operands: Iterable[tuple[Unit, frozenset[float] | None]],
     operation: str,
@@ -236,10 +240,11 @@ def _dtype(magnitude: Any) -> Any:
 
 
 def _multiplied(x: Any, steps: Sequence[Any], multiply: Any) -> Any:
-    if len(steps) == 1:
+    if len(steps) == 1 and np.all(abs(np.frexp(steps[0])[1]) <= _MODEST_BITS):
         return multiply(x, steps[0])
     for step in steps:
-        # Without the barrier, XLA would fold the steps back into one constant.
+        # Without the barrier, XLA would fold the steps back into one constant. Some
+        # versions also turn `(x * step)**6` into `x**6 * step**6`, which overflows.
         x = lax.optimization_barrier(multiply(x, step))
     return x
 
