@@ -10,11 +10,12 @@ import numpy as np
 
 import quax
 
-from ._arrays import Index, Shape, masked, opaque, sum_by, take, take_or_zero
+from ._arrays import MAX_INDEX, Index, Shape, masked, opaque
 from ._assembly import Recipe, Route, check_shape, rebuild
 from ._limit import check_bytes
 from ._positions import Positions, chain, everywhere, find, leaders
 from ._storage import Overlay, Storage, are_planned, remembered
+from ._sums import is_long, spread, sum_by, take_or_zero
 
 
 def is_zero(x: Any) -> bool:
@@ -136,11 +137,24 @@ def sample(x: Any, target: Storage) -> jax.Array:
         return jnp.zeros(shape, dtype)
     axes = [axis for axis, size in enumerate(x.shape) if size != 1]
     x = x.reshape([x.shape[axis] for axis in axes])
-    if axes:
-        coords = target.coordinates()
-        at = x.at[tuple(jnp.broadcast_to(coords[axis], shape) for axis in axes)]
-        x = at.get(mode="clip", wrap_negative_indices=False)
-    return jnp.broadcast_to(x, shape)
+    if not axes:
+        return jnp.broadcast_to(x, shape)
+    coords = target.coordinates()
+    coords = [jnp.broadcast_to(coords[axis], shape) for axis in axes]
+    # The backward pass sums over all the slots that read one element: those along a
+    # broadcast axis, and duplicates.
+    repeats = target.pattern is None or x.size < math.prod(target.shape)
+    if repeats and is_long(math.prod(shape), dtype) and x.size <= MAX_INDEX:
+        # XLA computes only the elements read of a full-sized operand, unless that is
+        # flattened. Only duplicates repeat there, and float32 is enough for those.
+        if x.ndim == 1 or x.size < math.prod(target.shape):
+            offsets = coords[0]
+            for coord, size in zip(coords[1:], x.shape[1:]):
+                offsets = offsets * size + coord
+            return spread(x.ravel(), offsets)
+        x = x.astype(np.float32) if dtype.itemsize < 4 else x
+    at = x.at[tuple(coords)]
+    return at.get(mode="clip", wrap_negative_indices=False).astype(dtype)
 
 
 def _sample_overlay(x: Overlay, target: Storage) -> jax.Array:
@@ -148,12 +162,12 @@ def _sample_overlay(x: Overlay, target: Storage) -> jax.Array:
     stored, data = x.stored, x.stored.data
     if not stored.is_aligned(target):
         places = lookup(stored, target)
-        values = take(stored.merged()[0].ravel(), places)
+        values = spread(stored.merged()[0].ravel(), places)
         return jnp.where(places < data.size, values, x.fill)
     if stored.pattern is not None:
         return data
-    first = opaque(leaders(stored.positions()))
-    return take(sum_by(first, data.ravel(), data.size), first).reshape(data.shape)
+    first = leaders(stored.positions())
+    return spread(sum_by(first, data.ravel(), data.size), first).reshape(data.shape)
 
 
 def sample_all(x: Any, target: Storage) -> jax.Array:

@@ -67,11 +67,6 @@ def take(x: jax.Array, index: Index) -> jax.Array:
     )
 
 
-def take_or_zero(x: jax.Array, index: Index) -> jax.Array:
-    """`x[index]` for a vector, and zero where the index is `len(x)` or more."""
-    return masked(index < x.shape[0], take(x, index))
-
-
 def add_at(total: jax.Array, index: Index, terms: jax.Array) -> jax.Array:
     """Add terms along the first axis, dropping those whose index is out of range."""
     if not total.size or not terms.size:
@@ -84,12 +79,6 @@ def add_at(total: jax.Array, index: Index, terms: jax.Array) -> jax.Array:
         lax.ScatterDimensionNumbers(window, (0,), (0,)),
         mode="drop",
     )
-
-
-def sum_by(index: Index, terms: jax.Array, length: int) -> jax.Array:
-    """The sum of the terms that share each index below `length`."""
-    zeros = jnp.zeros_like(terms, shape=(length, *terms.shape[index.ndim :]))
-    return add_at(zeros, index, terms)
 
 
 def masked(keep: Index | None, x: jax.Array, otherwise: int = 0) -> jax.Array:

@@ -18,13 +18,12 @@ from ._arrays import (
     masked,
     on_device,
     opaque,
-    sum_by,
-    take,
 )
 from ._layout import arrange
 from ._pattern import Pattern
 from ._positions import Positions, everywhere
 from ._storage import Storage, are_planned, listed, remembered
+from ._sums import has_long_sum, host_sums, spread, sum_by
 
 
 class Route(NamedTuple):
@@ -61,15 +60,24 @@ class Recipe:
         """The result for these values."""
         filled = self.pattern.filled
         data = _terms(factors, self._first, None if filled is None else opaque(filled))
-        if self._slots.size:
-            data = add_at(data, opaque(self._slots), _terms(factors, self._rest, None))
+        if not self._slots.size:
+            return Storage.planned(data, self.pattern)
+        rest = _terms(factors, self._rest, None)
+        if has_long_sum(self._slots, len(data), data.dtype):
+            data = data + sum_by(self._slots, rest, len(data))
+        else:
+            data = add_at(data, opaque(self._slots), rest)
         return Storage.planned(data, self.pattern)
 
     def apply_on_host(self, data: np.ndarray) -> Storage:
         """The result for one known factor, with nothing to compile."""
         values = data[self._first[0]]
         values[~self.pattern.positions.valid] = 0
-        np.add.at(values, self._slots, data[self._rest[0]])
+        if self._slots.size:
+            starts = np.flatnonzero(np.diff(self._slots, prepend=-1))
+            sums = host_sums(data[self._rest[0]], starts)
+            with np.errstate(all="ignore"):
+                values[self._slots[starts]] = values[self._slots[starts]] + sums
         return Storage.planned(on_device(values), self.pattern)
 
 
@@ -77,7 +85,7 @@ def _terms(
     factors: Sequence[jax.Array], sources: Sequence[Index | None], valid: Index | None
 ) -> jax.Array:
     values = [
-        masked(valid, factor if source is None else take(factor, opaque(source)))
+        masked(valid, factor if source is None else spread(factor, source))
         for factor, source in zip(factors, sources)
     ]
     return functools.reduce(jnp.multiply, values)
@@ -103,7 +111,7 @@ def assemble(factors: Sequence[jax.Array], route: Route, *, planned: bool) -> St
     if positions.length <= size:
         return listed(data, positions)
     # More slots than the array has elements would only ever hold duplicates.
-    places = opaque(positions.flat())
+    places = positions.flat()
     if positions.is_known:
         present = np.bincount(positions.flat(), minlength=size + 1)[:size] > 0
     else:

@@ -13,6 +13,7 @@ from ._assembly import check_shape
 from ._construction import as_values, check_counts, narrowed, packed
 from ._positions import from_matrix, host_key, host_sort
 from ._storage import Storage
+from ._sums import host_sums
 
 
 def from_scipy(matrix: Any, dtype: Any, nse: int | None, n_batch: int) -> Storage:
@@ -37,10 +38,11 @@ def from_scipy(matrix: Any, dtype: Any, nse: int | None, n_batch: int) -> Storag
     starts = np.flatnonzero(np.r_[True, key[1:] != key[:-1]][: len(key)])
     values = coo.data[order]
     if len(starts) < len(key):
-        values = np.add.reduceat(values, starts, dtype=values.dtype)
+        values = host_sums(values, starts)
     indices, places = packed(coords[order[starts]], shape, nse, n_batch)
     data = np.zeros(math.prod(indices.shape[:-1]), values.dtype)
     data[places] = values
+    dtype = coo.dtype if dtype is None else dtype
     data = as_values(data.reshape(indices.shape[:-1]), dtype)
     return Storage(data, on_device(indices), None, shape[n_batch:])
 
@@ -56,11 +58,15 @@ def to_coo(array: Storage) -> Any:
         raise ValueError("scipy has no sparse scalars. Use `todense()`.")
     positions = array.positions()
     data = np.asarray(array.data).ravel()[positions.valid]
-    if jnp.issubdtype(data.dtype, jnp.floating) and data.itemsize < 4:
-        data = data.astype(np.float32)  # scipy has no half precision.
+    dtype = data.dtype
+    if jnp.issubdtype(dtype, jnp.inexact):
+        dtype = np.promote_types(dtype, np.float32)  # scipy has no half precision.
+        data = data.astype(np.promote_types(dtype, np.float64))
     coords = tuple(coord[positions.valid] for coord in positions.coords)
     coo = scipy.sparse.coo_array((data, coords), shape=array.shape)
     coo.sum_duplicates()
+    with np.errstate(over="ignore"):
+        coo.data = coo.data.astype(dtype, copy=False)
     return coo
 
 

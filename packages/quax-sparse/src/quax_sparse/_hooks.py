@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._alignment import is_zero, sample, sample_all, union
-from ._arrays import masked, sum_by
+from ._arrays import masked
 from ._limit import check_bytes
 from ._positions import from_matrix, leaders
 from ._storage import Storage, are_planned
+from ._sums import sum_by
 
 
 def aval(array: Storage) -> jax.core.ShapedArray:

@@ -15,6 +15,7 @@ from jax import lax
 
 from ._arrays import MAX_INDEX, Index, Shape, namespace, opaque, take
 from ._limit import check_bytes
+from ._sums import most_repeats
 
 
 class Positions(NamedTuple):
@@ -273,8 +274,7 @@ def pairs(
 def _most_repeats(positions: Positions) -> int:
     if not positions.is_known:
         return positions.length
-    counts = np.unique(host_key(positions)[positions.valid], return_counts=True)[1]
-    return int(counts.max(initial=0))
+    return most_repeats(host_key(positions)[positions.valid])
 
 
 def _check_pairs(total: int, verb: str, remedy: str) -> None:

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._arrays import Index, Shape, masked, namespace, on_device, on_host, opaque, sum_by
+from ._arrays import Index, Shape, masked, namespace, on_device, on_host, opaque
 from ._pattern import Pattern
 from ._positions import Positions, from_matrix, leaders
+from ._sums import is_long, sum_by
 
 T = TypeVar("T")
 
@@ -149,8 +150,19 @@ class Storage(NamedTuple):
         live = first == namespace(first).arange(self.data.size, dtype=np.int32)
         if namespace(live) is np and live.all():
             return self.data, None
-        data = sum_by(opaque(first), self.data.ravel(), self.data.size)
+        data = sum_by(first, self.data.ravel(), self.data.size)
         return data.reshape(self.data.shape), opaque(live).reshape(self.data.shape)
+
+    def _merged_by_member(self) -> jax.Array:
+        """The data of `merged`, leaving each member of a batch on its own device."""
+
+        def member(data: jax.Array, indices: jax.Array) -> jax.Array:
+            first = leaders(from_matrix(on_host(indices), self.sparse_shape))
+            return sum_by(first, data, self.slots)
+
+        for _ in range(self.n_batch):
+            member = jax.vmap(member)
+        return member(self.data, self.indices)  # pyright: ignore[reportArgumentType]
 
     def without_duplicates(self) -> "Storage":
         """The same array with every axis sparse, and padding in place of duplicates."""
@@ -159,7 +171,7 @@ class Storage(NamedTuple):
         positions = self.positions()
         first = leaders(positions)
         live = first == namespace(first).arange(self.data.size, dtype=np.int32)
-        data = sum_by(opaque(first), self.data.ravel(), self.data.size)
+        data = sum_by(first, self.data.ravel(), self.data.size)
         return listed(data, positions._replace(valid=live))
 
     def dense(self) -> jax.Array:
@@ -170,6 +182,8 @@ class Storage(NamedTuple):
             return zeros
         if not self.sparse_shape:
             return data.sum(axis=self.n_batch, dtype=data.dtype)
+        if self.pattern is None and is_long(self.slots, data.dtype):
+            data = self._merged_by_member()
         coords = [jnp.broadcast_to(c, data.shape) for c in self.coordinates()]
         at = zeros.at[tuple(coords)]
         combine = at.max if data.dtype == bool else at.add

@@ -1,12 +1,15 @@
 """Kernels for a list of entries in any order."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from .. import _layout
-from .._arrays import MAX_INDEX, add_at, add_up, masked, sum_by, take
+from .._arrays import MAX_INDEX, add_at, add_up, masked, take
+from .._sums import LONG, narrow, plain_sum_by, widen
 from .tiles import Start, over_tiles, window
 
 _WIDE = 32
@@ -20,8 +23,12 @@ def multiply(
     n_out: int,
     transposed: bool,
     cpu: bool,
+    long: bool,
 ) -> jax.Array:
-    """The matrix of these entries, or its transpose, times the matrix `x`."""
+    """The matrix of these entries, or its transpose, times the matrix `x`.
+
+    `long` says that a row may have too many entries to sum in the dtype of `x`.
+    """
 
     def sides(pairs: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Rows and columns, with the row of padding just out of range."""
@@ -33,24 +40,30 @@ def multiply(
     def matvec(part: slice, spare: int) -> jax.Array:
         rows, cols = sides(indices[part])
         terms = values[part] * take(x[:, 0], cols)
-        return _row_sums(rows, terms, n_out + spare)[:n_out, None]
+        return _row_sums(rows, widen(terms) if long else terms, n_out + spare)[:n_out]
 
     if x.shape[1] == 1:
         half = len(values) // 2
         if not cpu or half < max(2 * n_out, 8 * _layout.SMALL):
-            return matvec(slice(None), 0)
-        # Two scatters run side by side, if XLA does not take their totals for one.
-        return matvec(slice(half), 0) + matvec(slice(half, None), 1)
-
-    def step(start: Start, length: int, y: jax.Array) -> jax.Array:
-        rows, cols = sides(window(indices, start, length))
-        return add_at(y, rows, window(values, start, length)[:, None] * take(x, cols))
+            y = matvec(slice(None), 0)
+        else:
+            # Two scatters run side by side, if XLA does not take their totals for one.
+            y = matvec(slice(half), 0) + matvec(slice(half, None), 1)
+        return (narrow(y, x.dtype) if long else y)[:, None]
 
     wide = x.shape[1] >= _WIDE
 
+    def fold(add: Callable[..., jax.Array], total: jax.Array) -> jax.Array:
+        def step(start: Start, length: int, total: jax.Array) -> jax.Array:
+            rows, cols = sides(window(indices, start, length))
+            terms = window(values, start, length)[:, None] * take(x, cols)
+            return add(total, rows, terms)
+
+        return over_tiles(step, total, len(values), x.shape[1], cpu=cpu, parallel=wide)
+
     def scatter() -> jax.Array:
-        y = jnp.zeros_like(x, shape=(n_out, x.shape[1]))
-        return over_tiles(step, y, len(values), x.shape[1], cpu=cpu, parallel=wide)
+        y = fold(add_at, jnp.zeros_like(x, shape=(n_out, x.shape[1])))
+        return _with_long_rows(y, sides(indices)[0], fold) if long else y
 
     width = -(-len(values) // n_out)
     repays = len(values) * x.shape[1] >= 1024 * _layout.SMALL
@@ -61,6 +74,24 @@ def multiply(
     even = (rows[:-1] <= rows[1:]).all() & short.all()
     gather = lambda: _even_rows(values, x, *sides(indices), n_out, width)
     return lax.cond(even, gather, scatter)
+
+
+def _with_long_rows(
+    y: jax.Array, rows: jax.Array, fold: Callable[..., jax.Array]
+) -> jax.Array:
+    """The product `y` with its long rows summed again, with more bits.
+
+    Few rows can be long, so this takes far less memory than widening all of `y`.
+    """
+    is_long = plain_sum_by(rows, jnp.ones_like(rows), len(y)) > LONG
+    most = min(len(y), len(rows) // LONG)
+    places = jnp.where(is_long, jnp.cumsum(is_long, dtype=np.int32) - 1, most)
+    places = jnp.pad(places, (0, 1), constant_values=most)
+    zeros = jnp.zeros_like(y, shape=(most, y.shape[1]))
+    add = lambda total, rows, terms: add_at(total, take(places, rows), widen(terms))
+    again = lambda: narrow(fold(add, widen(zeros)), y.dtype)
+    sums = lax.cond(is_long.any(), again, lambda: zeros)
+    return jnp.where(is_long[:, None], take(sums, places[:-1]), y)
 
 
 def _even_rows(
@@ -92,10 +123,10 @@ def _even_rows(
 
 def _row_sums(rows: jax.Array, terms: jax.Array, n_rows: int) -> jax.Array:
     if not n_rows <= len(terms) < MAX_INDEX // 2:
-        return sum_by(rows, terms, n_rows)
+        return plain_sum_by(rows, terms, n_rows)
     # With two totals a row, neighbouring entries need not wait for each other's sum.
     turn = jnp.arange(len(terms), dtype=jnp.int32) & 1
-    totals = sum_by(2 * rows + turn, terms, 2 * n_rows)
+    totals = plain_sum_by(2 * rows + turn, terms, 2 * n_rows)
     return lax.slice_in_dim(totals, 0, None, 2) + lax.slice_in_dim(totals, 1, None, 2)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from .. import _layout
 from .._arrays import masked, opaque, take
 from .._positions import Positions
+from .._sums import is_long, most_repeats
 from .diagonals import Diagonals
 from .rows import Rows
 
@@ -32,6 +33,10 @@ class PlannedMatrix:
         """A row and a column for each slot, with the holes as padding."""
         return self._positions.matrix()
 
+    def longest_row(self, transposed: bool) -> int:
+        """The most entries in a row, or in a column if `transposed`."""
+        return self._kernel(_longest_row, transposed)
+
     def multiply(
         self, values: jax.Array, x: jax.Array, transposed: bool, cpu: bool
     ) -> Any:
@@ -48,7 +53,8 @@ class PlannedMatrix:
         if repays and (rows := self._kernel(_rows, transposed)) is not None:
             return rows.multiply_columns(values, x, cpu)
         if vector and (columns := self._kernel(_rows, not transposed)) is not None:
-            return columns.multiply_transposed(values, x[:, 0])[:, None]
+            long = is_long(self.longest_row(transposed), x.dtype)
+            return columns.multiply_transposed(values, x[:, 0], long)[:, None]
         return None
 
     def outer(self, y: jax.Array, x: jax.Array) -> jax.Array:
@@ -65,6 +71,10 @@ class PlannedMatrix:
             positions = self._positions.along((1, 0) if transposed else (0, 1))
             self._kernels[build, transposed] = build(positions)
         return self._kernels[build, transposed]
+
+
+def _longest_row(positions: Positions) -> int:
+    return most_repeats(positions.coords[0][positions.valid])
 
 
 def _diagonals(positions: Positions) -> Diagonals | None:

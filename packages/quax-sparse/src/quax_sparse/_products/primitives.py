@@ -15,7 +15,9 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from .._arrays import MAX_INDEX, Shape, opaque
+from .._arrays import MAX_INDEX, opaque
+from .._primitives import batch_size, lowering, result_type, varying_alike
+from .._sums import is_long
 from . import listed
 from .planned import PlannedMatrix
 
@@ -44,12 +46,7 @@ def _sample(y: jax.Array, x: jax.Array, matrix: Matrix) -> jax.Array:
 def _bind(primitive: Primitive, a: Any, b: Any, matrix: Matrix, **params: Any) -> Any:
     planned = matrix if isinstance(matrix, PlannedMatrix) else None
     operands = [a, b] if planned else [a, b, matrix]
-    # Under `shard_map`, JAX expects all operands to vary over the same mesh axes.
-    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
-    for i, axes in enumerate(varying):
-        if missing := frozenset().union(*varying) - axes:
-            operands[i] = jax.lax.pcast(operands[i], tuple(missing), to="varying")
-    return primitive.bind(*operands, planned=planned, **params)
+    return primitive.bind(*varying_alike(operands), planned=planned, **params)
 
 
 def _indices(indices: Sequence[jax.Array], planned: PlannedMatrix | None) -> jax.Array:
@@ -69,9 +66,9 @@ def _run_multiply(
         return jnp.zeros_like(x, shape=(n_out, x.shape[1]))
     if planned and (y := planned.multiply(values, x, transposed, cpu)) is not None:
         return y
-    return listed.multiply(
-        values, x, _indices(indices, planned), n_out, transposed, cpu
-    )
+    longest = planned.longest_row(transposed) if planned else len(values)
+    pairs, long = _indices(indices, planned), is_long(longest, x.dtype)
+    return listed.multiply(values, x, pairs, n_out, transposed, cpu, long)
 
 
 def _run_sample(
@@ -89,19 +86,14 @@ def _run_sample(
     return listed.sample(y, x, pairs, cpu)
 
 
-def _like(aval: Any, shape: Shape) -> Any:
-    sharding = aval.sharding.update(spec=jax.P())
-    return aval.update(shape=shape, weak_type=False, sharding=sharding)
-
-
 @multiply_p.def_abstract_eval
 def _multiply_type(values: Any, x: Any, *_: Any, n_out: int, **__: Any) -> Any:
-    return _like(x, (n_out, x.shape[1]))
+    return result_type(x, (n_out, x.shape[1]))
 
 
 @sample_p.def_abstract_eval
 def _sample_type(y: Any, x: Any, *indices: Any, planned: Any) -> Any:
-    return _like(x, (planned.slots if planned else indices[0].shape[0],))
+    return result_type(x, (planned.slots if planned else indices[0].shape[0],))
 
 
 def _transpose_multiply(
@@ -127,7 +119,7 @@ def _batch_multiply(
     transposed: bool,
 ) -> tuple[jax.Array, int]:
     values, x, *indices = operands
-    size = _batch_size(operands, axes)
+    size = batch_size(operands, axes)
     if all(axis is None for axis in (axes[0], *axes[2:])):
         x = jnp.moveaxis(x, axes[1], 1)
         columns = x.reshape(len(x), size * x.shape[2])
@@ -144,15 +136,11 @@ def _batch_multiply(
 def _batch_sample(
     operands: Sequence[Any], axes: Sequence[Any], *, planned: Any
 ) -> tuple[jax.Array, int]:
-    size = _batch_size(operands, axes)
+    size = batch_size(operands, axes)
     (y, y_side), (x, x_side) = map(_stacked_rows, operands[:2], axes[:2])
     indices = _indices(operands[2:], planned)
     pairs = _block_diagonal(indices, axes[2:], size, [y_side, x_side])
     return _sample(y, x, pairs).reshape(size, len(pairs) // max(size, 1)), 0
-
-
-def _batch_size(operands: Sequence[Any], axes: Sequence[Any]) -> int:
-    return next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
 
 
 def _stacked_rows(x: jax.Array, axis: int | None) -> tuple[jax.Array, tuple[int, int]]:
@@ -220,7 +208,7 @@ def _define(
     primitive.def_impl(eagerly)
     for platform in ("cpu", None):
         kernel = functools.partial(run, cpu=platform == "cpu")
-        mlir.register_lowering(primitive, mlir.lower_fun(kernel, False), platform)
+        mlir.register_lowering(primitive, lowering(kernel), platform)
     ad.primitive_jvps[primitive] = jvp
     ad.primitive_transposes[primitive] = transposed
     batching.primitive_batchers[primitive] = batch

@@ -7,15 +7,16 @@ gathers is one fused loop, split over all cores.
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._arrays import add_at, add_up, opaque, take, take_or_zero
+from .._arrays import add_at, add_up, masked, opaque, take
 from .._layout import chunk_width, chunks
+from .._sums import LONG, has_long_sum, narrow, wide_sum_by, widen
 from .tiles import Start, over_tiles, window
 
 _STRANDS = 4
@@ -117,8 +118,11 @@ class Rows(NamedTuple):
         zero = jnp.zeros_like(sums[0], shape=1)
         sums = lax.optimization_barrier(jnp.concatenate([zero, *sums]))
         y = take(sums, opaque(self.first))
-        rows = opaque(self.owners[self.rest - 1].view(np.int32))
-        return add_at(y, rows, take(sums, opaque(self.rest)))
+        rows, rest = self.owners[self.rest - 1], take(sums, opaque(self.rest))
+        if has_long_sum(rows, len(y), y.dtype):
+            rows, places = np.unique(rows, return_inverse=True)
+            rest = wide_sum_by(opaque(places.astype(np.int32)), rest, len(rows))
+        return add_at(y, opaque(rows.view(np.int32)), rest)
 
     def _mostly_last(self, sums: list[jax.Array]) -> jax.Array:
         """The rows in order, without copying the last block, which has nearly all."""
@@ -128,16 +132,22 @@ class Rows(NamedTuple):
         # JAX 0.10 fuses the sums into the gather, unless a scatter comes between.
         last = add_at(last, np.arange(2, dtype=np.int32), jnp.zeros_like(last, shape=2))
         places = np.where(self.first > before, self.first - (before + 1), len(last))
-        y = take_or_zero(last, opaque(places.astype(np.uint32)))
+        places = opaque(places.astype(np.uint32))
+        y = masked(places < len(last), take(last, places))
         rows = opaque(self.owners[:before].view(np.int32))
         return add_at(y, rows, jnp.concatenate(others))
 
     def multiply_columns(self, values: jax.Array, x: jax.Array, cpu: bool) -> jax.Array:
         """The product with the matrix `x`."""
-        cols, owners = opaque(self.cols), opaque(self.owners.view(np.int32))
-        x = lax.optimization_barrier(x)
+        cols, x = opaque(self.cols), lax.optimization_barrier(x)
+        # The few rows of many chunks are summed apart from the others, with more bits.
+        long = (np.bincount(self.owners) > LONG) & jnp.issubdtype(x.dtype, jnp.inexact)
+        long_rows, apart = np.flatnonzero(long).astype(np.int32), long[self.owners]
+        owners = opaque(np.where(apart, -1, self.owners.view(np.int32)))
+        places_apart = np.where(apart, np.cumsum(long)[self.owners] - 1, -1)
+        places_apart = opaque(places_apart.astype(np.int32))
 
-        def step(block: _Block, start: Start, count: int, y: jax.Array) -> jax.Array:
+        def step(block: _Block, start: Start, count: int, totals: Any) -> Any:
             span = block.first_slot + start * block.width, count * block.width
             factors, places = lax.optimization_barrier(
                 (window(values, *span), window(cols, *span))
@@ -148,21 +158,35 @@ class Rows(NamedTuple):
                 lane(factors, k)[:, None] * take(x, lane(places, k))
                 for k in range(block.width)
             ]
-            return add_at(y, rows, lax.optimization_barrier(add_up(terms)))
+            (y, z), sums = totals, lax.optimization_barrier(add_up(terms))
+            if apart[block.first_chunk :][: block.chunks].any():
+                at = window(places_apart, block.first_chunk + start, count)
+                z = add_at(z, at, widen(sums))
+            return add_at(y, rows, sums), z
 
-        y = jnp.zeros_like(x, shape=(self.shape[0], x.shape[1]))
+        zeros = lambda rows: jnp.zeros_like(x, shape=(rows, x.shape[1]))
+        totals = (
+            zeros(self.shape[0]),
+            widen(zeros(len(long_rows))) if long.any() else (),
+        )
         for block in self.blocks:
             each = functools.partial(step, block)
-            y = over_tiles(each, y, block.chunks, x.shape[1], cpu=cpu, parallel=True)
-        return y
+            totals = over_tiles(
+                each, totals, block.chunks, x.shape[1], cpu=cpu, parallel=True
+            )
+        y, z = totals
+        return add_at(y, opaque(long_rows), narrow(z, y.dtype)) if long.any() else y
 
-    def multiply_transposed(self, values: jax.Array, y: jax.Array) -> jax.Array:
-        """The product of the transpose with the vector `y`."""
+    def multiply_transposed(
+        self, values: jax.Array, y: jax.Array, long: bool
+    ) -> jax.Array:
+        """The transpose times the vector `y`, with more bits if a column is `long`."""
+        dtype, wide = y.dtype, widen if long else lambda x: x
         slots, n_cols = len(self.cols), self.shape[1]
         strands = _STRANDS if slots >= _STRANDS * n_cols else 1
         share = min(-(-slots // strands), max(_PIECE, slots // 64))
         # Their lengths differ so that XLA does not take them for one buffer.
-        totals = [jnp.zeros_like(y, shape=n_cols + i) for i in range(strands)]
+        totals = [wide(jnp.zeros_like(y, shape=n_cols + i)) for i in range(strands)]
         loads = [0] * strands
         pieces = itertools.chain(
             *(block.cut(share + block.width) for block in self.blocks)
@@ -177,6 +201,7 @@ class Rows(NamedTuple):
             terms = values[block.first_slot : block.stop].reshape(-1, block.width)
             terms = (terms * factors[:, None]).ravel()
             cols = opaque(self.cols[block.first_slot : block.stop].view(np.int32))
-            totals[strand] = add_at(total, cols, terms)
+            totals[strand] = add_at(total, cols, wide(terms))
             loads[strand] += len(terms)
-        return add_up([total[:n_cols] for total in totals])
+        total = add_up([total[:n_cols] for total in totals])
+        return narrow(total, dtype) if long else total

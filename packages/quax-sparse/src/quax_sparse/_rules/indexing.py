@@ -12,11 +12,12 @@ from jax import lax
 
 import quax
 
-from .._arrays import Index, Shape, is_traced, namespace, opaque, take_or_zero
+from .._arrays import Index, Shape, is_traced, namespace, opaque
 from .._assembly import Route, assemble, rebuild
 from .._construction import narrowed
 from .._positions import Positions, everywhere, find, pairs
 from .._storage import Storage
+from .._sums import take_or_zero
 from .contraction import Axes, free
 from .register import rule
 from .shape import squeeze
@@ -184,9 +185,7 @@ def gather(
     shape = tuple((window, np.shape(indices))[side][axis] for side, axis in origins)
 
     if all(length == 1 for length in window):
-        values = take_or_zero(
-            x.merged()[0].ravel(), opaque(find(x.positions(), starts))
-        )
+        values = take_or_zero(x.merged()[0].ravel(), find(x.positions(), starts))
         if fills:
             values = jnp.where(
                 starts.valid, values, np.asarray(fill_value, values.dtype)

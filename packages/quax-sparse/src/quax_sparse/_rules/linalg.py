@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import Index, masked, opaque, take
+from .._arrays import Index, masked, opaque
 from .._assembly import Route, rebuild
 from .._limit import check_bytes
 from .._positions import Positions, everywhere
 from .._products import PlannedMatrix, multiply
 from .._storage import Storage, remembered
+from .._sums import spread
 from .contraction import Axes, contract
 from .elementwise import cast
 from .reductions import stays_sparse
@@ -125,7 +126,7 @@ def _row_by_row(a: Storage, matched: Axes, x: jax.Array) -> jax.Array:
     rows = masked(filled, rows, len(x)).reshape(shape)
 
     def terms(values: jax.Array, rows: jax.Array) -> jax.Array:
-        return values[..., None] * masked(rows[..., None] < len(x), take(x, rows))
+        return values[..., None] * masked(rows[..., None] < len(x), spread(x, rows))
 
     if x.shape[1] == 1 or not values.size:
         return terms(values, rows).sum(axis=-2, dtype=x.dtype)
@@ -151,7 +152,7 @@ def _sparse_product(
     rows: Index = positions.along(matched).flat()
     valid = opaque(positions.valid)
     terms = masked(valid, a.data.ravel())[:, None] * masked(
-        valid[:, None], take(x, opaque(rows))
+        valid[:, None], spread(x, rows)
     )
     return rebuild([a], _extended, kept, free, factors=[terms.ravel()])
 

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import MAX_INDEX, Index, masked, opaque, sum_by, take
+from .._arrays import MAX_INDEX, Index, masked, opaque, take
 from .._assembly import Route, rebuild
 from .._positions import Positions, find
 from .._storage import Storage, remembered
+from .._sums import sum_by
 from .contraction import Axes
 from .register import rule
 
@@ -44,11 +45,11 @@ def _by_group(x: Storage, kept: Axes, reduce: Callable[[Index, int], jax.Array])
     if not stays_sparse(x, kept):
         offsets = lambda: x.positions().along(kept).flat()
         groups = remembered([x], ("offsets", kept), offsets)
-        return reduce(opaque(groups), math.prod(shape)).reshape(shape)
+        return reduce(groups, math.prod(shape)).reshape(shape)
     result = rebuild([x], _projected, kept)
     places = lambda: find(result.positions(), x.positions().along(kept))
     groups = remembered([x], ("groups", kept), places)
-    return result.holding(reduce(opaque(groups), result.data.size))
+    return result.holding(reduce(groups, result.data.size))
 
 
 @rule("reduce_sum")
@@ -63,7 +64,7 @@ def reduce_sum(x: Storage, *, axes: Sequence[int], **_: Any) -> Any:
     if all(axis < first or axis >= stop for axis in kept):
         along = {a if a < first else max(first, a - stop + first + 1) for a in axes}
         data = masked(x.filled(), x.data)
-        return data.sum(axis=tuple(along | {first}), dtype=data.dtype)
+        return data.sum(axis=tuple(along | {first})).astype(data.dtype)
     return _by_group(x, kept, lambda groups, n: sum_by(groups, x.data.ravel(), n))
 
 
@@ -76,7 +77,8 @@ def _reduce(
     data, live = x.merged()
     length = math.prod(x.shape[axis] for axis in axes)
 
-    def reduce(groups: jax.Array, n: int) -> jax.Array:
+    def reduce(groups: Index, n: int) -> jax.Array:
+        groups = opaque(groups)
         if live is not None:
             groups = jnp.where(live.ravel(), groups, n)
         stored = sum_by(groups, jnp.ones(groups.shape, np.int32), n)
