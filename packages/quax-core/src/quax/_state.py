@@ -54,6 +54,10 @@ class _State(threading.local):
     """Whether the operation being watched is part of a backward pass."""
     proposing: bool = False
     """Whether a loop's body is being traced only to propose a type for its carry."""
+    probing: bool = False
+    """Whether a backward rule is being traced only to see what it reads."""
+    oversized: int = 0
+    """How many plain arrays have been found to be as large as a huge Value."""
     depth: int = 0
     """How many sub-programs are being traced, one inside another."""
 
@@ -68,6 +72,12 @@ class _State(threading.local):
     """The same, with how to find which of its entries are zero."""
     uses: dict[Any, None]
     """While watching: each operation that has consumed an array or a Value."""
+    budgets: dict[Any, None] = {}
+    """The size of each Value so far that is over its `dense_budget`."""
+    warned: set[str]
+    """The lines at which a plain array of such a size has been warned of."""
+    call: object = None
+    """Stands for that outermost call, in the keys of caches."""
 
 
 state = _State()
@@ -100,7 +110,7 @@ def enter(fn: Callable[..., T], *args: Any) -> T:
     # Ctrl-C can strike between any two lines, including those of a `finally`. So
     # nothing is set before the `try`, and an interrupted `restore` runs again.
     try:
-        fields.update(tables, uses={})
+        fields.update(tables, uses={}, budgets={}, warned=set(), call=object())
         for flag in upgrades:
             flag.set_local(False)
         out = fn(*args)

@@ -23,6 +23,7 @@ from .._values.value import Value, is_value, typeof
 from . import hypot
 from .deferral import stays_deferred
 from .operation import HANDLERS, Handler, Operation, Scope, TypedResults, revealed
+from .oversize import checked_array, note_size
 from .tracer import QuaxTracer, StandInTracer
 
 
@@ -43,7 +44,10 @@ class BaseTrace(_compat.Trace):
         if not is_value(x):
             return x
         tracer = StandInTracer if type(x)._poses_as_array else QuaxTracer
-        return tracer(self, x, aval_of(x) if aval is None else aval)
+        aval = aval_of(x) if aval is None else aval
+        if type(x).dense_budget is not Value.dense_budget:
+            note_size(x, aval)
+        return tracer(self, x, aval)
 
     def owns(self, x: Any) -> bool:
         """Whether `x` is a disguise that this scope put on."""
@@ -69,7 +73,7 @@ class BaseTrace(_compat.Trace):
         """What the caller of `quaxify` gets for one result."""
         if self.owns(x):
             if type(x) is StandInTracer:
-                return x.as_array()
+                return checked_array(x.as_array(), "broadcast_in_dim")
             return revealed(x.value, x.aval) if outermost else x.value
         if not is_value(x):
             return x

@@ -28,6 +28,7 @@ from .base import BaseTrace
 from .deferral import is_spliced, shared_hook, with_origin
 from .inlined import summarise
 from .operation import HANDLERS, Operation, Scope, dense, handler_for, lifts, revealed
+from .oversize import guarding
 from .registry import FUNCTION_RULES, PRIMITIVE_RULES, Rules
 from .tracer import QuaxTracer, StandInTracer
 
@@ -88,6 +89,8 @@ class QuaxTrace(BaseTrace):
             apply = self._on_values if custom else self._on_arrays
             if WATCHING.value is not None:
                 apply = WATCHING.value.observe(apply)
+            if state.budgets:
+                apply = guarding(apply)
             out = apply(primitive, args, items, params, out_aval, lazy)
         except Exception as error:
             if custom:
@@ -238,7 +241,12 @@ class QuaxTrace(BaseTrace):
         params: Params,
         out_aval: Any,
     ) -> Any:
-        """Offer an elementwise step to the operands' `defer_elementwise`."""
+        """Offer a step to `defer_elementwise`, or to `Deferred.reduce`."""
+        if primitive in primitives.REDUCTIONS and is_deferred(items[0]):
+            reduce = type(items[0]).reduce
+            if (out := reduce(items[0], primitive, params)) is NotImplemented:
+                return out
+            return self.accept(reduce, primitive, args, params, out, out_aval)
         if primitive is primitives.JIT and is_spliced(items, params):
             return self._inline(params["jaxpr"], args)
         hook, avals = shared_hook(items), map(typeof, args)

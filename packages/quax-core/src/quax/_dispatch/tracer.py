@@ -1,11 +1,14 @@
 """The tracers that disguise Values as arrays."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from .._constants.facts import Disguise
+from .._constants.lazy import LazyBroadcast
 from .._errors import as_operation
 from .._jax import _compat
 from .._values.value import Value
@@ -34,6 +37,12 @@ class QuaxTracer(_compat.Tracer, Disguise):
             "Use that outside the quaxified function, or in a rule."
         )
         raise AttributeError(message, name=name, obj=self)
+
+    def __getitem__(self, index: Any) -> Any:
+        steps = type(self.value).index_in_steps(self.value, index)
+        if steps is NotImplemented:
+            return super().__getitem__(index)
+        return functools.reduce(operator.getitem, steps, self)
 
     def _origin_msg(self) -> str:
         kind = type(self.value).__name__
@@ -79,6 +88,10 @@ class StandInTracer(QuaxTracer):
         return self.array
 
     def to_concrete_value(self) -> Any:
+        # `jnp.asarray` asks only whether there is one, which must not allocate it.
+        is_lazy = type(self.value) is LazyBroadcast and self.array is None
+        if is_lazy and self.ndim and not _compat.is_staging():
+            return None if _is_traced(self.value) else self
         return self._concrete("deferred")
 
     def full_lower(self) -> Any:

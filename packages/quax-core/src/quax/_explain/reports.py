@@ -11,7 +11,7 @@ import jax
 from .._jax import _compat
 from .._quaxify import call
 from .._state import WATCHING, Watch
-from .._values.watch import Materialisation, mark_p
+from .._values.watch import Materialisation, PlainArray, mark_p
 from .gradients import observing
 
 _STRICT = Watch(True, observing)
@@ -31,7 +31,8 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
 
     `fn` may be quaxified already or not. If it calls `quaxify` itself, as in
     `jax.grad(quaxify(f))`, it is traced as it stands; otherwise it is traced under
-    `quaxify`. The list includes any dense gradient of a sparse or factored Value.
+    `quaxify`. The list includes any dense gradient of a sparse or factored Value,
+    and any plain array as large as a sparse Value that is over its dense limit.
 
     Examples:
         >>> import jax.numpy as jnp, quax
@@ -50,7 +51,7 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
                 apply(*eqx.combine(arrays, rest))
 
             with _watching(watch):
-                return Explanation(_entries(jax.make_jaxpr(run)(arrays).jaxpr))
+                return _explanation(jax.make_jaxpr(run)(arrays).jaxpr)
 
         # A new Watch is a new key in each of JAX's caches, so all is traced afresh.
         watch, as_it_stands = Watch(False, observing), None
@@ -73,6 +74,18 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
 
 def _is_traced(x: Any) -> bool:
     return eqx.is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
+
+
+def _explanation(jaxpr: Any) -> Explanation:
+    """A jaxpr's entries, with a plain array only if its line has no other entry."""
+    entries = list(_entries(jaxpr))
+    lines = {entry.source for entry in entries if type(entry) is not PlainArray}
+    kept = []
+    for entry in entries:
+        if type(entry) is not PlainArray or entry.source not in lines:
+            kept.append(entry)
+            lines.add(entry.source)
+    return Explanation(kept)
 
 
 def _entries(jaxpr: Any) -> Iterator[Materialisation]:

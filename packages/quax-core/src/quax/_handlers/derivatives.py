@@ -26,6 +26,7 @@ from .._subprograms.tangents import Boundary, to_tangent
 from .._values.leaves import leaves_of
 from .._values.value import typeof
 from .pullback.backward import backward_on_leaves, leaf_cotangents
+from .pullback.unstored import warn_if_read_everywhere
 
 Flat = Callable[..., Sequence[Any]]
 
@@ -144,9 +145,12 @@ def with_vjp(
             primal if needed and not is_constant(spec.fact) else None
             for primal, spec, needed in zip(primals, inputs, static.perturbed)
         ]
-        results, log = backward_on_leaves(
-            scope, backward, [*residuals, *meant], types, wanted
-        )
+        items = [*residuals, *meant]
+        results, log = backward_on_leaves(scope, backward, items, types, wanted)
+        if not boundary.faithful:
+            warn_if_read_everywhere(
+                scope, name, backward, items, types, wanted, len(residuals)
+            )
         cts_in = []
         for primal, spec, ct in zip(wanted, inputs, results):
             zeros = [None] * len(spec.avals)

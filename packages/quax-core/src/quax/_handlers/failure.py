@@ -6,6 +6,7 @@ failing branch is rewritten to return what the passing one does.
 """
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,13 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._dispatch.operation import Operation, Scope
+from .._errors import source_line
 from .._jax import _compat, equinox
 from .._subprograms.joining import conform
 from .._subprograms.retrace import Program, ask_about, interpret, retrace, trace
 from .._subprograms.specs import OperandSpec, avals_of, build, is_custom_spec, specs_of
 from .._subprograms.tangents import is_inexact
 from .._values.leaves import leaves_of, skeleton, struct
-from .._values.value import is_value, typeof, wraps_one_array
+from .._values.value import has_implicit_entries, is_value, typeof, wraps_one_array
 
 
 def keeping_types(
@@ -40,6 +42,7 @@ def keeping_types(
     outputs = list(passing.outputs)
     if not raises:
         outputs = list(map(_holding_nans, outputs, failing.out_avals))
+        _warn_of_implicit_entries(outputs)
     elif not avals_of(outputs):
         # With no result to depend on it, the error would be compiled away.
         outputs = list(map(OperandSpec.plain, failing.out_avals))
@@ -51,6 +54,18 @@ def keeping_types(
     fail = functools.partial(fail, op.scope, passing, failing)
     rewritten = passing.variants.get(failing, lambda: trace(fail, passing.inputs))
     return outputs, [passing, rewritten]
+
+
+def _warn_of_implicit_entries(outputs: Sequence[OperandSpec]) -> None:
+    """A sparse result has the same pattern in both branches, and so hides a failure."""
+    for spec in filter(is_custom_spec, outputs):
+        if ask_about(spec, has_implicit_entries):
+            warnings.warn(
+                f"If the `error_if` at {source_line()} fails, only the stored entries "
+                "of its sparse result become NaN, so an empty row still gives zero. "
+                'Check a dense result, such as `a @ x`, or use on_error="raise".',
+                stacklevel=1,
+            )
 
 
 def _holding_nans(spec: OperandSpec, aval: Any) -> OperandSpec:

@@ -72,6 +72,9 @@ ENLARGING = named(
 )  # fmt: skip
 """A backward pass uses these to build a gradient out of smaller arrays."""
 
+REDUCTIONS = named("reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum")
+"""These combine the entries of their one operand along some `axes`."""
+
 ADDING = named("add", "add_any", "sub")
 """Sums of two arrays, entry by entry."""
 

@@ -31,6 +31,7 @@ class Program:
         open_jaxpr: Takes the leaves of `inputs`, and has `consts` as constants.
         uses: Where it consumes its arrays and Values, for spotting dense gradients.
         reads_constants: Whether it is right only for the constants that it was given.
+        warns: Whether it builds a plain array as large as a huge sparse Value.
     """
 
     open_jaxpr: Any
@@ -39,6 +40,7 @@ class Program:
     outputs: tuple[OperandSpec, ...]
     uses: list[Any]
     reads_constants: bool = False
+    warns: bool = False
     variants: LRUCache = dataclasses.field(default_factory=lambda: LRUCache(VARIANTS))
 
     @functools.cached_property
@@ -130,6 +132,7 @@ def retrace(
     if (cache := _programs.get(jaxpr)) is None:
         cache = _programs[jaxpr] = LRUCache(VARIANTS)
     types = (inputs, scope.lifting, scope.outer_held, tuple(given), len(operands))
+    types += tuple(state.budgets)
     asked, asked_zeros = cache.get(types, lambda: (set(), set()))
     zeros: dict[int, Zeros] = {}
 
@@ -160,19 +163,27 @@ def retrace(
         return interpret(scope, closed, items)
 
     def make() -> Program:
+        before = state.oversized
         program = trace(call, inputs, _debug_info(closed, inputs))
         jaxpr = program.open_jaxpr
         if any(spec.tree is not None for spec in program.outputs):
             jaxpr = jaxpr.replace(debug_info=jaxpr.debug_info.with_unknown_names())
         program = dataclasses.replace(
-            program, open_jaxpr=jaxpr, reads_constants=bool(asked)
+            program,
+            open_jaxpr=jaxpr,
+            reads_constants=bool(asked),
+            warns=state.oversized > before,
         )
-        if key() != first_key and program.is_reusable:
+        if key() != first_key and program.is_reusable and not program.warns:
             cache.get(key(), lambda: program)
         return program
 
+    # One that warns is kept only for this call, so that the next is warned too.
     first_key = key()
-    program = cache.get(first_key, make, lambda p: p.is_reusable and key() == first_key)
+    keeps = lambda p, warns: p.warns == warns and p.is_reusable and key() == first_key
+    made = lambda: cache.get((first_key, state.call), make, lambda p: keeps(p, True))
+    program = cache.get(first_key, made, lambda p: keeps(p, False))
+    state.oversized += program.warns
     state.uses.update(dict.fromkeys(program.uses))
     return program
 

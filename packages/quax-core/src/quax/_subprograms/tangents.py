@@ -169,7 +169,7 @@ class Boundary:
             isinstance(known(x), frozenset) or not is_inexact(aval)
             for x, aval in zip(items, avals)
         )
-        self.scope = scope
+        self.scope, self.faithful = scope, faithful
         self.inputs = specs_of(items)
         if defer:  # Whether a result is sparse may hang on any literal.
             self.inputs = tuple(

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 
+from .._jax._compat import Primitive
 from .value import ArrayValue, materialise
 from .watch import Origin
 
@@ -15,14 +16,23 @@ class Deferred(ArrayValue):
     `Value.defer_elementwise` returns a subclass of this for the step between.
 
     No rule and no caller of `quaxify` ever sees one. Anything but a further
-    elementwise step materialises it, once, and `explain` and `strict` then name the
-    type, operation and line that began it. A subclass shares the `defer_elementwise`
-    of the type that makes it. To pass through a `jax.custom_jvp` function it also
-    needs `to_tangent` and `from_tangent`, for tangents only.
+    elementwise step or a `reduce` materialises it, once, and `explain` and `strict`
+    then name the type, operation and line that began it. A subclass shares the
+    `defer_elementwise` of the type that makes it. To pass through a `jax.custom_jvp`
+    function it also needs `to_tangent` and `from_tangent`, for tangents only.
     """
 
     _origin: Origin | None = eqx.field(static=True, default=None, kw_only=True)
     _poses_as_array: ClassVar[bool] = True
+
+    def reduce(self, primitive: Primitive, params: dict[str, Any]) -> Any:
+        """Apply `reduce_sum`, `reduce_max`, `reduce_min`, `reduce_and` or `reduce_or`.
+
+        Returns:
+            A plain array; or `NotImplemented`, to be materialised.
+        """
+        del primitive, params
+        return NotImplemented
 
     def public_form(self) -> Any:
         return materialise(self)

@@ -183,6 +183,31 @@ class Value(eqx.Module):
             return NotImplemented
         return _with_children(self, parts)
 
+    def dense_budget(self) -> tuple[int, str] | None:
+        """For a type that leaves most entries unstored: when to warn of plain arrays.
+
+        If this value would take more than so many bytes as a plain array, then Quax
+        warns wherever the same program builds one of its size, and `quax.explain`
+        lists the place. Quax also warns where the unstored entries would need to
+        change and cannot: at `equinox.error_if` and in a custom backward rule.
+
+        Returns:
+            The bytes, and a sentence that says what to write instead; or `None`.
+        """
+        return None
+
+    def index_in_steps(self, index: Any) -> Sequence[Any] | NotImplementedType:
+        """Split the index of `self[index]`, before JAX turns it into a gather.
+
+        JAX spells out `x[np.ix_(rows, cols)]` as an index for each element of the
+        result, which a sparse type cannot afford.
+
+        Returns:
+            Indices to apply one after another; or `NotImplemented`, to leave it whole.
+        """
+        del index
+        return NotImplemented
+
     def public_form(self) -> Any:
         """The form in which code outside the trace gets this value.
 
@@ -330,6 +355,11 @@ def materialise(x: "ArrayLike | Value") -> Any:
 def is_value(x: Any) -> bool:
     """Whether `x` is a Value: a fast `is_leaf` that keeps Values whole in a pytree."""
     return Value in type(x).__mro__
+
+
+def has_implicit_entries(x: Any) -> bool:
+    """Whether `x` is a Value, such as a sparse one, that has a `dense_budget`."""
+    return is_value(x) and type(x).dense_budget(x) is not None
 
 
 def typeof(x: "ArrayLike | Value") -> Any:

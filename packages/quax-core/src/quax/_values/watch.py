@@ -20,6 +20,8 @@ class MaterialisationError(RuntimeError):
 class Materialisation(NamedTuple):
     """One place where a program forms a Value's dense array, or its dense gradient.
 
+    It may also be a plain array of the same size: see `Value.dense_budget`.
+
     Attributes:
         type: The Value's class.
         primitive: The name of the operation that needed the dense form.
@@ -39,6 +41,19 @@ class Materialisation(NamedTuple):
         return (
             f"{self.type.__name__} {what} `{self.primitive}` "
             f"({self.bytes:,} bytes) at {self.source}"
+        )
+
+
+class PlainArray(Materialisation):
+    """A plain array as large as a Value that is over its `dense_budget`."""
+
+    __slots__ = ()
+
+    def __str__(self) -> str:
+        step = f"{'the backward pass of ' * self.gradient}`{self.primitive}`"
+        return (
+            f"A plain array as large as a dense {self.type.__name__} is built for "
+            f"{step} ({self.bytes:,} bytes) at {self.source}"
         )
 
 

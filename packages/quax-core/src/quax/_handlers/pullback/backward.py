@@ -8,6 +8,7 @@ import jax
 
 from ..._constants.lazy import is_compact, is_huge
 from ..._dispatch.operation import Scope
+from ..._dispatch.oversize import note_size
 from ..._dispatch.registry import PRIMITIVE_RULES
 from ..._dispatch.run import run
 from ..._jax import _compat
@@ -32,6 +33,8 @@ def backward_on_leaves(
     `primals` has `None` where no cotangent is needed.
     """
     logs = []
+    for primal in filter(is_value, primals):
+        note_size(primal, typeof(primal))
 
     def flat(rule: Callable[..., Any]) -> list[Any]:
         def call(*disguised: Any) -> Sequence[Any]:

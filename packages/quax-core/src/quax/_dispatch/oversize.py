@@ -1,0 +1,142 @@
+"""Warning of a plain array that is as large as a huge sparse operand would be.
+
+In `A * (H @ H.T)` nothing materialises `A`, so its type is never asked, and yet the
+program takes as much memory as if it had been. So we note the size of each Value that
+is over its `dense_budget`, and look at the plain results that follow.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from .._constants.recipes import are_constants
+from .._errors import source_line
+from .._jax import _compat, primitives
+from .._state import WATCHING, state
+from .._values.value import Value, is_value, typeof
+from .._values.watch import PlainArray, mark_p
+from .tracer import QuaxTracer
+
+
+class Budget(NamedTuple):
+    """What a Value of `size` elements, which is over its own limit, has told us."""
+
+    kind: type
+    size: int
+    limit: int
+    remedy: str
+
+
+def note_size(x: Value, aval: Any) -> None:
+    """From now on, warn of plain arrays of this Value's size, if it is huge."""
+    if (budget := _budget(x, aval)) is not None and state.facts is not None:
+        state.budgets[budget] = None
+
+
+def _budget(x: Value, aval: Any) -> Budget | None:
+    if (answer := type(x).dense_budget(x)) is None:
+        return None
+    # A boolean adjacency matrix meets arrays of floats.
+    size = math.prod(aval.shape)
+    is_huge = size * max(aval.dtype.itemsize, 4) > answer[0]
+    return Budget(type(x), size, *answer) if is_huge else None
+
+
+def guarding(apply: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the trace's application of one primitive."""
+
+    def guarded(
+        primitive: _compat.Primitive, args: Any, items: Sequence[Any], *rest: Any
+    ) -> Any:
+        out = apply(primitive, args, items, *rest)
+        if not primitive.multiple_results:
+            return _checked(primitive, items, out)
+        return [_checked(primitive, items, x) for x in out]
+
+    return guarded
+
+
+def checked_operand(value: Value, other: Any, name: str) -> Any:
+    """The other operand of a Value's operator, which no trace of ours saw built."""
+    if type(value).dense_budget is Value.dense_budget or is_value(other):
+        return other
+    if (budget := _budget(value, typeof(value))) is None or not _is_over(other, budget):
+        return other
+    return _report(other, _entry(other, budget, name), budget)
+
+
+def checked_array(x: Any, name: str) -> Any:
+    """An array that was built outside any primitive's dispatch."""
+    budget = next((b for b in state.budgets if _is_over(x, b)), None)
+    return x if budget is None else _report(x, _entry(x, budget, name), budget)
+
+
+def _is_over(x: Any, budget: Budget) -> bool:
+    """Whether `x` is a plain array of the Value's size, or several times that."""
+    if isinstance(x, QuaxTracer) or type(size := getattr(x, "size", None)) is not int:
+        return False
+    return not size % budget.size and size * x.dtype.itemsize > budget.limit
+
+
+def _checked(primitive: _compat.Primitive, items: Sequence[Any], out: Any) -> Any:
+    budget = next((b for b in state.budgets if _is_over(out, b)), None)
+    if budget is None:
+        return out
+    if _compat.is_staging() and primitive in _FUSED:
+        # XLA works out a mask, such as that of `triu`, only where it is read. It does
+        # so for a broadcast too, but not for the broadcast's cotangent.
+        if not jnp.issubdtype(out.dtype, jnp.inexact) or are_constants(items):
+            return out
+        if primitive is jax.lax.broadcast_in_dim_p:
+            entry = _entry(out, budget, primitive.name)._replace(gradient=True)
+            state.oversized += 1
+            return _costly_backwards_p.bind(out, entry=entry, budget=budget)
+        if primitive not in primitives.ELEMENTWISE:
+            return out
+    return _report(out, _entry(out, budget, primitive.name), budget)
+
+
+# Control flow is here because its sub-programs have been checked step by step.
+_FUSED = primitives.named("iota").union(
+    primitives.CONTROL_FLOW,
+    primitives.ELEMENTWISE,
+    primitives.IDENTITIES,
+    primitives.MOVING,
+    primitives.REARRANGING,
+)
+
+
+def _entry(x: Any, budget: Budget, name: str) -> PlainArray:
+    return PlainArray(budget.kind, name, x.size * x.dtype.itemsize, source_line())
+
+
+def _report(x: Any, entry: PlainArray, budget: Budget) -> Any:
+    """Warn, once for each line; or, under `explain`, mark the array for it."""
+    state.oversized += 1
+    if (watch := WATCHING.value) is not None and not watch.strict:
+        return mark_p.bind(x, entry=entry)
+    warned = set() if state.facts is None else state.warned
+    if not state.probing and entry.source not in warned:
+        warned.add(entry.source)
+        warnings.warn(
+            f"{entry}. That is {entry.bytes / 1e9:.3g} GB, and the limit for a dense "
+            f"{budget.kind.__name__} is {budget.limit:,} bytes. {budget.remedy}.",
+            stacklevel=1,
+        )
+    return x
+
+
+# An identity that reports its cotangent, if `grad` ever asks for one.
+_costly_backwards_p = primitives.identity("quax_costly_backwards")
+ad.primitive_jvps[_costly_backwards_p] = lambda xs, ts, **params: (
+    xs[0],
+    _costly_backwards_p.bind(ts[0], **params),
+)
+ad.primitive_transposes[_costly_backwards_p] = lambda ct, _, **params: [
+    ct if type(ct) is _compat.Zero else _report(ct, **params)
+]

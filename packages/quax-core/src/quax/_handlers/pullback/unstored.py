@@ -1,0 +1,96 @@
+"""Warning of a backward rule that reads a sparse result's cotangent everywhere.
+
+With `grad` outside `quaxify`, a sparse result has a cotangent only at its entries. That
+is all that a true derivative needs. But a straight-through rule hands the cotangent to
+a dense input whole, and would get zeros for the rest. To find such a rule, we trace it
+once more on a dense cotangent, and follow that until a sparse operand masks it.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from ..._constants.lazy import is_custom
+from ..._dispatch.operation import Scope
+from ..._dispatch.run import run
+from ..._errors import source_line
+from ..._jax import _compat
+from ..._quaxify import apply
+from ..._state import WATCHING, changed, setting
+from ..._subprograms.specs import OperandSpec
+from ..._values.value import ArrayValue, has_implicit_entries, is_value, typeof
+
+
+class _Unmasked(ArrayValue):
+    """An array that may depend on the cotangent where the result stores nothing."""
+
+    array: Any
+
+    def aval(self) -> _compat.ShapedArray:
+        return typeof(self.array)
+
+    def materialise(self) -> Any:
+        return self.array
+
+    def join(self, other: Any) -> tuple[Any, Any]:
+        if isinstance(other, _Unmasked):
+            return self, other
+        return self, _Unmasked(jnp.zeros_like(self.array))  # Only its type is used.
+
+    @staticmethod
+    def default(
+        primitive: _compat.Primitive, values: Sequence[Any], params: dict[str, Any]
+    ) -> Any:
+        values = [x.array if isinstance(x, _Unmasked) else x for x in values]
+        out = apply(functools.partial(primitive.bind, **params), *values)
+        follow = lambda x: x if is_value(x) else _Unmasked(x)
+        return list(map(follow, out)) if primitive.multiple_results else follow(out)
+
+
+def warn_if_read_everywhere(
+    scope: Scope,
+    name: str,
+    backward: Callable[..., tuple[Sequence[Any], Any]],
+    items: Sequence[Any],
+    avals: Sequence[Any],
+    primals: Sequence[Any],
+    n_residuals: int,
+) -> None:
+    """Check `backward(*items)`, whose arguments are as for `backward_on_leaves`."""
+    sparse = {
+        i: x
+        for i, x in enumerate(items)
+        if i >= n_residuals and has_implicit_entries(x)
+    }
+    layout = lambda x: OperandSpec.of(x).knowing(None) if is_custom(x) else None
+    layouts = set(map(layout, sparse.values()))
+    # An input that is laid out like the result needs no more than the result has.
+    exposed = [x is not None and {layout(x)} != layouts for x in primals]
+    if not sparse or not any(exposed):
+        return
+    reads = []
+
+    def probe(*cotangents: Any) -> list[Any]:
+        given = dict(enumerate(items)) | dict(zip(sparse, map(_Unmasked, cotangents)))
+        results = run(scope, lambda *xs: backward(*xs)[0], [*given.values()], avals)[0]
+        reads.extend(isinstance(x, _Unmasked) and e for x, e in zip(results, exposed))
+        return []
+
+    try:
+        with setting(WATCHING, None), changed(probing=True, call=object(), uses={}):
+            _compat.stage(probe, [avals[i] for i in sparse])
+    except (IndexError, TypeError, ValueError):
+        # The rule needs concrete numbers, or would make a huge operand dense.
+        reads.append(True)
+    if any(reads):
+        kind = type(next(iter(sparse.values()))).__name__
+        warnings.warn(
+            f"`{name}` returns a {kind}, whose cotangent is known only at its stored "
+            "entries, but its backward rule may read the others, and gets zeros there "
+            f"(at {source_line()}). Put `grad` inside `quaxify`, or give the function "
+            "dense operands.",
+            stacklevel=1,
+        )
