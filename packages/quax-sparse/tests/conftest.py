@@ -24,7 +24,7 @@ def random_pair(rng, shape, *, n_batch=0, n_dense=0, dtype=np.float32, nse=None)
     data = rng.integers(-4, 5, size=(*batch, nse, *dense))
     if np.issubdtype(dtype, np.complexfloating):
         data = data + 1j * rng.integers(-4, 5, size=data.shape)
-    data = (data / 2 if np.issubdtype(dtype, np.inexact) else data).astype(dtype)
+    data = (data / 2 if jnp.issubdtype(dtype, jnp.inexact) else data).astype(dtype)
     if nse > 2:
         indices[..., -1, :] = indices[..., 0, :]
     array = BCOO((data, indices), shape=shape)

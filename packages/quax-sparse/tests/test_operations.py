@@ -27,7 +27,10 @@ CASES = {}
 
 
 def case(name, operands, fn, *, sparse=True, dtype=np.float32):
-    """`operands` has a word each: S, D or M (sparse, dense, mask), then its shape."""
+    """`operands` has a word each: S, D or M (sparse, dense, mask), then its shape.
+
+    E is a sparse array with no entries, L one with two long rows, and I an index.
+    """
     CASES[name] = operands.split(), fn, sparse, dtype
 
 
@@ -71,6 +74,9 @@ case("integer extremes", "S34", lambda a: [a.max(0), a.min(), a.sum(1), a.mean()
 case("truth", "S32", lambda a: [a.any(), a.any(1), a.all(1), a.all(), jnp.count_nonzero(a, axis=0), (a > 0).max(1), jnp.logical_xor.reduce(a != 0)], sparse=False)
 case("tensor reductions", "S342", lambda a: [a.sum(2), a.sum((0, 2)), a.max(2), a.min((0, 1)), a.any(0), a.mean(1)], sparse=None)
 case("norms", "S34", lambda a: [jnp.linalg.norm(a), jnp.linalg.norm(a, 1), jnp.linalg.norm(a, axis=1), jnp.vdot(a, a)], sparse=False)
+case("places of extremes", "S45 S232", lambda a, t: [a.argmax(), a.argmax(0), a.argmin(1), (-abs(a)).argmax(1), abs(a).argmin(0), (a > 0).argmin(1), t.argmax(1)], sparse=False)
+case("variance", "S44", lambda a: [a.var(), a.var(0), a.var(1, ddof=1, keepdims=True), jax.vmap(jnp.var)(a), (a * 1j).var(0)], sparse=False)
+case("reductions of dense steps", "S34 S34", lambda a, b: [jnp.allclose(a, b), jnp.allclose(a, a), jnp.isfinite(a).all(), (a == 0).sum(1), (a == 0).all(0), (a >= 0).any(1), jnp.exp(a).mean(0), jnp.exp(a).max(1), (a + 1).min(0), jnp.array_equal(a, b)], sparse=False)
 
 case("transposes", "S234", lambda a: [a.T, a.mT, a.transpose(1, 0, 2), jnp.moveaxis(a, 0, 2), jnp.flip(a), a[:, ::-1]])
 case("reshapes", "S234", lambda a: [a.reshape(6, 4), a.reshape(4, 6), a.ravel(), a.reshape(2, 1, 12, 1), a.reshape(8, 3, order="F"), a[:1].squeeze(0), a[:, None]])
@@ -89,6 +95,12 @@ case("stacks", "S23 S23 D23", lambda a, b, d: [jnp.stack([a, a]), jnp.stack([a, 
 case("padding", "S34", lambda a: [jnp.pad(a, 1), jnp.pad(a, ((0, 2), (1, 0))), lax.pad(a, 0.0, [(-1, 1, 1), (2, -2, 2)])])
 case("updates", "S44 I3 D3", lambda a, i, d: [a.at[i, i[::-1]].add(d), a.at[1, 2].set(5.0), a.at[jnp.diag_indices(4)].add(2.0), a.at[i, 0].set(2.0), a.at[i + 2, i].subtract(d), a.at[1].set(0), a.at[:, i].set(0.0), a.at[1:3, 1:].set(d), a.at[i].add(d[:, None])])
 case("block updates", "S45 S22 D22 I", lambda a, b, d, i: [lax.dynamic_update_slice(a, b, (i, 1)), lax.dynamic_update_slice(a, d, (3, i)), a.at[1:3, :2].add(b), a.at[:2, 3:].set(b)])
+case("scaled rows", "S45 I3 D5 D3 D22", lambda a, i, r, d, e: [a.at[0].multiply(2.0), a.at[1].multiply(r), a.at[i].multiply(3.0), a.at[:, np.array([4, 0, 2])].multiply(d, unique_indices=True), a.at[1:3, 2:4].multiply(e), a.at[i, i].multiply(0.5)])
+case("zeros written to", "S34", lambda a: [jnp.zeros((2, 3, 4)).at[1].set(a), jnp.zeros((5, 5)).at[1:4, :4].add(a), jax.ops.segment_sum(a, np.array([1, 0, 1]), 2)])
+case("dense arrays added to", "S34 I3 D34", lambda a, i, d: [jax.ops.segment_sum(a, i, 2), jnp.asarray(d).at[i].subtract(a)], sparse=False)
+
+case("half precision", "S34 S34 D4", lambda a, b, x: [a + b, a * x, abs(a), a.sum(0), a.max(1), a @ x, a @ b.T, (a + 1).sum(), a.argmax(1)], sparse=None, dtype=jnp.bfloat16)
+case("long rows", "L D2", lambda a, y: [a.sum(1), a.mean(), (a * y[:, None]).sum(1), a @ jnp.ones(a.shape[1], a.dtype)], sparse=False, dtype=jnp.bfloat16)
 
 case("matvec", "S34 D4 D3", lambda a, x, y: [a @ x, y @ a, a.T @ y, x @ a.T], sparse=False)
 case("matmul", "S34 D42 D23 D524", lambda a, x, y, z: [a @ x, y @ a, z @ a.T], sparse=False)
@@ -110,7 +122,10 @@ def operands(tools, rng, words, dtype):
     """The operands of a case and their dense twins."""
     for kind, *digits in words:
         shape = tuple(map(int, digits))
-        if kind in "SE":
+        if kind == "L":
+            ones = np.ones((2, 2048), dtype)
+            yield BCOO.from_dense(ones), ones
+        elif kind in "SE":
             n_batch = int(rng.choice(len(shape) + 1, p=_mostly_zero(len(shape) + 1)))
             left = len(shape) - n_batch + 1
             layout = {

@@ -3,7 +3,9 @@
 import quax_core as _quax_core  # noqa: F401
 
 from . import _rules as _rules
+from ._attention import sampled_matmul, softmax
 from ._bcoo import BCOO
+from ._diagonals import diags, eye
 from ._limit import dense_limit, get_dense_limit, set_dense_limit
 from ._matrix_market import read_matrix_market, write_matrix_market
 from ._prune import prune
@@ -11,9 +13,13 @@ from ._prune import prune
 __all__ = [
     "BCOO",
     "dense_limit",
+    "diags",
+    "eye",
     "get_dense_limit",
     "prune",
     "read_matrix_market",
+    "sampled_matmul",
     "set_dense_limit",
+    "softmax",
     "write_matrix_market",
 ]

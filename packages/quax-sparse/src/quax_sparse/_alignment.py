@@ -10,7 +10,7 @@ import numpy as np
 
 import quax
 
-from ._arrays import MAX_INDEX, Index, Shape, masked, opaque
+from ._arrays import MAX_INDEX, Index, Shape, joined, masked, opaque, suit_numpy
 from ._assembly import Recipe, Route, check_shape, rebuild
 from ._limit import check_bytes
 from ._positions import Positions, chain, everywhere, find, leaders
@@ -74,8 +74,14 @@ def total(arrays: Sequence[Storage]) -> Storage:
         and slots <= math.prod(first.sparse_shape)
     ):
         data, indices = (
-            jnp.concatenate(leaves, axis=first.n_batch)
-            for leaves in zip(*((a.data, a.slot_indices()) for a in arrays))
+            joined([a.data for a in arrays], first.n_batch),
+            joined(
+                [
+                    a.indices if suit_numpy(a.indices) else a.slot_indices()
+                    for a in arrays
+                ],
+                first.n_batch,
+            ),
         )
         return first._replace(data=data, indices=indices)
     return rebuild(arrays, _together)

@@ -22,6 +22,30 @@ def is_traced(*arrays: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in arrays)
 
 
+def is_half(dtype: Any) -> bool:
+    """Whether this is a float of under 32 bits."""
+    return jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
+
+
+def suit_numpy(*arrays: Any) -> bool:
+    """Whether to compute on these with NumPy: they are small, known and not placed.
+
+    Outside `jit`, JAX compiles each step for each new number of entries. That takes a
+    hundred times as long as the step itself, while a matrix is being built up.
+    """
+    return jax.sharding.get_abstract_mesh().empty and all(
+        not is_traced(x) and x.size <= 2**18 and not getattr(x, "committed", False)
+        for x in arrays
+    )
+
+
+def joined(arrays: Sequence[Any], axis: int) -> jax.Array:
+    """`jnp.concatenate`, with nothing to compile if the arrays `suit_numpy`."""
+    if suit_numpy(*arrays):
+        return on_device(np.concatenate(arrays, axis))
+    return jnp.concatenate(arrays, axis)
+
+
 def on_host(x: Any) -> Index:
     """`x` as a NumPy array if its entries are known."""
     return x if is_traced(x) else np.asarray(x)
@@ -81,7 +105,7 @@ def add_at(total: jax.Array, index: Index, terms: jax.Array) -> jax.Array:
     )
 
 
-def masked(keep: Index | None, x: jax.Array, otherwise: int = 0) -> jax.Array:
+def masked(keep: Index | None, x: jax.Array, otherwise: float = 0) -> jax.Array:
     """`x` where `keep` holds. Unlike a product, this stops infinities and NaNs."""
     if keep is None:
         return x

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,11 @@ from ._arrays import (
     Shape,
     add_at,
     is_traced,
+    joined,
     masked,
     on_device,
     opaque,
+    suit_numpy,
 )
 from ._layout import arrange
 from ._pattern import Pattern
@@ -58,6 +60,8 @@ class Recipe:
 
     def apply(self, factors: Sequence[jax.Array]) -> Storage:
         """The result for these values."""
+        if suit_numpy(*factors, self._first[0], self._rest[0]):
+            return self.apply_on_host(factors)
         filled = self.pattern.filled
         data = _terms(factors, self._first, None if filled is None else opaque(filled))
         if not self._slots.size:
@@ -69,13 +73,12 @@ class Recipe:
             data = add_at(data, opaque(self._slots), rest)
         return Storage.planned(data, self.pattern)
 
-    def apply_on_host(self, data: np.ndarray) -> Storage:
-        """The result for one known factor, with nothing to compile."""
-        values = data[self._first[0]]
-        values[~self.pattern.positions.valid] = 0
+    def apply_on_host(self, factors: Sequence[Any]) -> Storage:
+        """The result for known factors, with nothing to compile."""
+        values = _host_terms(factors, self._first, self.pattern.positions.valid)
         if self._slots.size:
             starts = np.flatnonzero(np.diff(self._slots, prepend=-1))
-            sums = host_sums(data[self._rest[0]], starts)
+            sums = host_sums(_host_terms(factors, self._rest, True), starts)
             with np.errstate(all="ignore"):
                 values[self._slots[starts]] = values[self._slots[starts]] + sums
         return Storage.planned(on_device(values), self.pattern)
@@ -89,6 +92,18 @@ def _terms(
         for factor, source in zip(factors, sources)
     ]
     return functools.reduce(jnp.multiply, values)
+
+
+def _host_terms(
+    factors: Sequence[Any], sources: Sequence[Index | None], valid: Any
+) -> np.ndarray:
+    values = [
+        np.asarray(factor) if source is None else np.asarray(factor)[source]
+        for factor, source in zip(factors, sources)
+    ]
+    with np.errstate(all="ignore"):
+        terms = functools.reduce(np.multiply, values)
+    return np.where(valid, terms, terms.dtype.type(0))
 
 
 def check_shape(shape: Shape) -> None:
@@ -106,7 +121,10 @@ def assemble(factors: Sequence[jax.Array], route: Route, *, planned: bool) -> St
     check_shape(positions.shape)
     if planned and positions.is_known:
         return Recipe(route).apply(factors)
-    data = _terms(factors, route.sources, opaque(positions.valid))
+    if positions.is_known and suit_numpy(*factors, positions.valid):
+        data = on_device(_host_terms(factors, route.sources, positions.valid))
+    else:
+        data = _terms(factors, route.sources, opaque(positions.valid))
     size = math.prod(positions.shape)
     if positions.length <= size:
         return listed(data, positions)
@@ -131,8 +149,8 @@ def rebuild(
     The one factor is, by default, the operands' values end to end.
     """
     if factors is None:
-        values = [operand.data.ravel() for operand in operands]
-        factors = [jnp.concatenate(values)] if len(values) > 1 else values
+        values = [operand.data.reshape(-1) for operand in operands]
+        factors = [joined(values, 0)] if len(values) > 1 else values
     plan = lambda: route(*(operand.positions() for operand in operands), *static)
     if not are_planned(operands):
         return assemble(factors, plan(), planned=False)
@@ -161,7 +179,7 @@ def plan(array: Storage) -> Storage:
     recipe = Recipe(Route(array.positions()))
     if is_traced(array.data):
         return recipe.apply([array.data.ravel()])
-    return recipe.apply_on_host(np.asarray(array.data).ravel())
+    return recipe.apply_on_host([np.asarray(array.data).ravel()])
 
 
 def _shared_by_batch(array: Storage) -> Positions | None:

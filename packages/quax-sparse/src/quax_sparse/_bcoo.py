@@ -1,8 +1,8 @@
 """The sparse array type."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import NotImplementedType
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -12,10 +12,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 import quax
 
-from . import _assembly, _construction, _conversion, _hooks
-from ._arrays import on_device
+from . import _assembly, _construction, _conversion, _hooks, _selection
+from ._arrays import is_traced, on_device
 from ._filled import Filled
-from ._limit import check_dense
+from ._limit import check_dense, dense_budget
 from ._pattern import Pattern
 from ._sharding import with_automatic_sharding
 from ._storage import Overlay, Storage, Wrapper, unwrap
@@ -50,6 +50,11 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         >>> a * a
         BCOO(float32[2, 2], nse=2)
     """
+
+    substitutes: ClassVar[Mapping[str, str]] = {
+        "take_rows": "`a.take_rows` before the call of `quaxify`, or else `a[rows]`",
+        "toarray": "the array itself",
+    }
 
     # Pickles hold these names. The batch and dense shapes are read off the leaves, so
     # `vmap`, `scan` and `shard_map` may slice and stack them freely.
@@ -121,6 +126,10 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         check_dense(self.shape, self.dtype, "`todense`")
         return _dense(self)
 
+    def toarray(self) -> np.ndarray:
+        """`todense()` as a NumPy array, like scipy's method. Not for use under `jit`."""
+        return np.array(self.todense())
+
     def to_scipy(self) -> Any:
         """A `scipy.sparse.csr_array`, or a `coo_array` if this is not a matrix."""
         return _conversion.to_scipy(unwrap(self))
@@ -157,6 +166,37 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         """The same array with one entry per position. Spare entries become padding."""
         return wrap(unwrap(self).without_duplicates())
 
+    def eliminate_zeros(self) -> "BCOO":
+        """The same array without its stored zeros, after summing duplicates.
+
+        A planned array stays planned. But if the values or the indices are traced, the
+        result is unplanned and keeps its size, with padding in place of the zeros.
+        """
+        return wrap(_selection.eliminate_zeros(unwrap(self)))
+
+    def take_rows(self, rows: ArrayLike, *, nse: int | None = None) -> "BCOO":
+        """`self[rows]` as an unplanned array, so that all batches compile alike.
+
+        For a planned array, the cost follows the rows taken and not the whole matrix.
+
+        Args:
+            rows: A vector of row numbers, which may be traced, repeat or be negative.
+                One out of range is an error; if it is traced, it gives an empty row.
+            nse: How many entries to store; spare ones are padding. Too few is an
+                error, raised at run time if need be. By default, what the rows have;
+                or if they are traced, as many as if all were the longest row. Needed
+                if this array's indices are traced.
+
+        Examples:
+            >>> import jax, jax.numpy as jnp
+            >>> from quax_sparse import diags
+            >>> take = jax.jit(lambda a, rows: a.take_rows(rows, nse=2))
+            >>> take(diags([1, 2, 3]), jnp.array([2, 0])).todense()
+            Array([[0, 0, 3],
+                   [1, 0, 0]], dtype=int32)
+        """
+        return wrap(_selection.take_rows(unwrap(self), rows, nse))
+
     @property
     def data(self) -> jax.Array:
         """The stored values, of shape `(*batch, nse, *dense)`."""
@@ -178,6 +218,22 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
     def nse(self) -> int:
         """The number of entries in each member of the batch, padding included."""
         return self._stored().slots if self._pattern is None else self._pattern.nse
+
+    @property
+    def nnz(self) -> int:
+        """The number of stored positions, zeros included, as in `to_scipy().nnz`.
+
+        Unlike `nse`, it counts the whole batch, and neither padding nor duplicates.
+
+        Raises:
+            TypeError: If the indices are traced.
+        """
+        if is_traced(self._indices):
+            raise TypeError(
+                "`nnz` needs to read the indices, but they are traced. Use `nse`, which "
+                "counts padding too, or `plan()` the array outside `jit`."
+            )
+        return self._stored().distinct()
 
     @property
     def n_batch(self) -> int:
@@ -205,6 +261,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         return _hooks.aval(storage)
 
     def materialise(self) -> jax.Array:
+        _conversion.check_not_scipy_operand()
         check_dense(self.shape, self.dtype, "an operation with no sparse result")
         return _dense(self)
 
@@ -222,6 +279,13 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
 
     def with_shape(self, shape: tuple[int, ...]) -> Self:
         return self
+
+    def dense_budget(self) -> tuple[int, str]:
+        return dense_budget()
+
+    def index_in_steps(self, index: Any) -> Sequence[Any] | NotImplementedType:
+        steps = _hooks.index_in_steps(self._stored(), index)
+        return NotImplemented if steps is None else steps
 
     def to_tangent(self, leaves: Self, *, cotangent: bool) -> "BCOO":
         return wrap(_hooks.to_tangent(unwrap(self), leaves._data, cotangent))

@@ -27,7 +27,7 @@ def from_entries(args: Any, shape: Sequence[int]) -> Storage:
             f"BCOO takes a pair (data, indices), not {type(args).__name__}. For other "
             "input use `BCOO.from_dense`, `BCOO.from_scipy` or `BCOO.from_jax`."
         )
-    shape = _checked_shape(shape)
+    shape = checked_shape(shape)
     data, indices = as_values(args[0]), _as_indices(args[1], len(shape))
     n_batch, n_sparse = indices.ndim - 2, indices.shape[-1]
     batch, dense = shape[:n_batch], shape[n_batch + n_sparse :]
@@ -59,7 +59,8 @@ def from_entries(args: Any, shape: Sequence[int]) -> Storage:
     return Storage(data, indices, None, sparse_shape)
 
 
-def _checked_shape(shape: Any) -> Shape:
+def checked_shape(shape: Any) -> Shape:
+    """A shape that a user gave, as a tuple of integers."""
     try:
         sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
     except TypeError:
@@ -71,7 +72,8 @@ def _checked_shape(shape: Any) -> Shape:
     return sizes
 
 
-def _as_array(x: Any) -> Any:
+def as_array(x: Any) -> Any:
+    """A JAX array as it is; anything else in NumPy, unless it holds a tracer."""
     if isinstance(x, jax.Array):
         return x
     try:
@@ -89,7 +91,7 @@ def _as_indices(indices: Any, ndim: int) -> Index:
             "`indices` must be one array with a row for each entry, not a tuple of "
             "arrays or lists. Give (rows, cols) as `np.stack([rows, cols], axis=1)`."
         )
-    indices = _as_array(indices)
+    indices = as_array(indices)
     if indices.shape == (0,):
         return np.zeros((0, ndim), np.int32)
     if not jnp.issubdtype(indices.dtype, jnp.integer) and indices.size:
@@ -142,7 +144,7 @@ def check_plain(data: Any) -> None:
 def as_values(data: Any, dtype: Any = None) -> jax.Array:
     """Numbers as a JAX array, unless narrowing them would change them grossly."""
     check_plain(data)
-    data = _as_array(data)
+    data = as_array(data)
     if not (jnp.issubdtype(data.dtype, jnp.number) or data.dtype == bool):
         raise TypeError(f"A sparse array holds numbers or booleans, not {data.dtype}.")
     wanted = jax.dtypes.canonicalize_dtype(data.dtype if dtype is None else dtype)

@@ -1,6 +1,8 @@
 """To and from scipy's and JAX's own sparse types."""
 
+import inspect
 import math
+import traceback
 from typing import Any
 
 import jax
@@ -74,6 +76,31 @@ def to_scipy(array: Storage) -> Any:
     """The result of `BCOO.to_scipy`."""
     coo = to_coo(array)
     return coo.tocsr() if coo.ndim == 2 else coo
+
+
+def check_not_scipy_operand() -> None:
+    """Refuse to become dense for an operator of a scipy sparse matrix.
+
+    scipy calls `np.asarray` on any operand that it does not know, and gives that type
+    no say. So the only sign of `matrix @ a` or `a * matrix` is who is calling.
+    """
+    callers = [
+        frame.f_code.co_name
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+        if frame.f_globals.get("__name__", "").startswith("scipy.sparse._")
+    ]
+    if callers and callers[-1] in _OPERATORS:
+        raise TypeError(
+            "A BCOO and a scipy sparse matrix cannot be combined: scipy would make the "
+            "BCOO dense. Convert one, with `BCOO.from_scipy(matrix)` or `a.to_scipy()`."
+        )
+
+
+_OPERATORS = {"dot", "maximum", "minimum", "multiply"} | {
+    f"__{side}{name}__"
+    for name in ("add", "sub", "mul", "matmul", "truediv")
+    for side in ("", "r", "i")
+}
 
 
 def from_jax(array: Any) -> Storage:

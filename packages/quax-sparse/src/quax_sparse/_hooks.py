@@ -1,6 +1,7 @@
 """What core asks of a sparse array at branches, carries, slices and custom rules."""
 
 import math
+import warnings
 from typing import Any
 
 import equinox as eqx
@@ -9,11 +10,13 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+import quax
+
 from ._alignment import is_zero, sample, sample_all, union
-from ._arrays import masked
-from ._limit import check_bytes
-from ._positions import from_matrix, leaders
-from ._storage import Storage, are_planned
+from ._arrays import is_traced, masked
+from ._limit import check_bytes, get_dense_limit
+from ._positions import find, from_matrix, leaders
+from ._storage import Overlay, Storage, are_planned
 from ._sums import sum_by
 
 
@@ -150,4 +153,56 @@ def from_tangent(array: Storage, tangent: Any, cotangent: bool) -> Storage:
         return array.holding(sample_all(tangent, array))
     if isinstance(tangent, Storage) and tangent.is_aligned(array):
         return tangent
+    _warn_if_outside(array, tangent)
     return array.holding(masked(array.merged()[1], sample(tangent, array)))
+
+
+def _warn_if_outside(array: Storage, tangent: Any) -> None:
+    """A true derivative has the result's pattern. A straight-through one does not."""
+    entries, size = array.positions(), math.prod(array.shape)
+    if isinstance(tangent, Overlay):
+        tangent = tangent.simplified()
+    if not isinstance(tangent, Storage):
+        if not entries.is_known or array.distinct() < size:
+            _warn_of_dropped_tangent()
+        return
+    if entries.is_known and (wanted := tangent.positions()).is_known:
+        if (wanted.valid & (find(entries, wanted) == entries.length)).any():
+            _warn_of_dropped_tangent()
+    elif tangent.data.size != array.data.size:
+        # Searching at run time costs a sort, which `relu` and its like must not pay.
+        wanted = tangent.positions()
+        outside = wanted.valid & (find(entries, wanted) == entries.length)
+        tell = lambda lost: _warn_of_dropped_tangent() if lost else None
+        jax.debug.callback(tell, outside.any())
+
+
+def _warn_of_dropped_tangent() -> None:
+    warnings.warn(
+        "A function with a custom derivative returns a BCOO, but its rule gives a "
+        "tangent that may be non-zero where that stores no entry. That part is "
+        "dropped. Put `grad` or `jvp` inside `quaxify`, or give the function dense "
+        "operands.",
+        stacklevel=1,
+    )
+
+
+def index_in_steps(array: Storage, index: Any) -> list[Any] | None:
+    """A block that is chosen as by `np.ix_`, one axis at a time, to keep it sparse."""
+    if type(index) is not tuple or not 2 <= len(index) <= len(array.shape):
+        return None
+    steps, shape = [], list(array.shape)
+    for axis, part in enumerate(index):
+        if not isinstance(part, np.ndarray | jax.Array) or part.dtype.kind not in "iu":
+            return None
+        # It must run along its own axis of the result alone.
+        trailing = (part.size, *[1] * (len(index) - axis - 1))
+        own = [(1,) * lead + trailing for lead in range(axis + 1)]
+        known = quax.known_constant(part) if is_traced(part) else np.asarray(part)
+        if part.shape not in own or known is None:
+            return None
+        steps.append((*[slice(None)] * axis, known.ravel()))
+        shape[axis] = part.size
+    # Elements picked from an unplanned array are dense for as long as they can be.
+    fits = math.prod(shape) * array.data.dtype.itemsize <= get_dense_limit()
+    return None if fits and (array.pattern is None or math.prod(shape) == 1) else steps

@@ -23,7 +23,8 @@ def set_dense_limit(nbytes: int) -> None:
     """Set the most bytes that a `BCOO` may take when it is made dense.
 
     The same limit applies to a sparse result that is far larger than its operands:
-    a broadcast, or the terms of a product of two sparse arrays.
+    a broadcast, or the terms of a product of two sparse arrays. Where a `BCOO` is
+    over the limit, a plain array of its size in the same program gives a warning.
     """
     _LIMIT.set_global(_checked(nbytes))
 
@@ -52,12 +53,25 @@ def _checked(nbytes: Any) -> int:
     return int(nbytes)
 
 
+def dense_budget() -> tuple[int, str]:
+    """When core warns of a plain array of a sparse one's size, and what it advises."""
+    return _LIMIT.value, (
+        "From `quax_sparse`, use `sampled_matmul(a, x, y)` for the entries of `x @ y` "
+        "that `a` has, `diags` and `eye` for diagonal matrices, and `jacobian`, "
+        "`lineax.SparseLU` or `diffrax.Rodas4` in implicit solvers. Compute anything "
+        "else entry by entry, from `a.indices`, and put it in `a.with_data`. Keep "
+        "`grad` outside `quaxify`. To allow the array, call `set_dense_limit`"
+    )
+
+
 def check_dense(shape: Shape, dtype: Any, operation: str) -> None:
     """Refuse a dense array that would be over the limit."""
     check_bytes(
         math.prod(shape) * np.dtype(dtype).itemsize,
         f"make a sparse {np.dtype(dtype).name}{list(shape)} dense for {operation}",
-        "Keep to operations that leave zeros zero",
+        "Keep to operations that leave zeros zero. To solve a system use "
+        "`quax_sparse.spsolve`, and to add to the diagonal `quax_sparse.eye` or "
+        "`quax_sparse.diags`",
     )
 
 

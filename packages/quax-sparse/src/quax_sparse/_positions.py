@@ -182,6 +182,13 @@ def _traced_search(
     return lax.fori_loop(0, bits, step, start)
 
 
+def sorted_order(positions: Positions) -> Index:
+    """The stable order that sorts these entries, with the invalid ones last."""
+    if positions.is_known:
+        return host_sort(host_key(positions))[1]
+    return _traced_sort(_keys(positions))[-1]
+
+
 def _matches(table: Positions, queries: Positions) -> tuple[Index, Index, Index]:
     """The table's sorted order, and each query's first match in it and their count."""
     if table.is_known and queries.is_known:

@@ -153,6 +153,13 @@ class Storage(NamedTuple):
         data = sum_by(first, self.data.ravel(), self.data.size)
         return data.reshape(self.data.shape), opaque(live).reshape(self.data.shape)
 
+    def distinct(self) -> int:
+        """How many positions are stored. The indices must be known."""
+        if self.pattern is not None:
+            return math.prod(self.batch_shape) * self.pattern.nse
+        first = leaders(self.positions())
+        return int(np.count_nonzero(first == np.arange(len(first))))
+
     def _merged_by_member(self) -> jax.Array:
         """The data of `merged`, leaving each member of a batch on its own device."""
 
@@ -171,7 +178,9 @@ class Storage(NamedTuple):
         positions = self.positions()
         first = leaders(positions)
         live = first == namespace(first).arange(self.data.size, dtype=np.int32)
-        data = sum_by(first, self.data.ravel(), self.data.size)
+        data = self.data.reshape(-1)
+        if namespace(live) is not np or not live.all():
+            data = sum_by(first, data, self.data.size)
         return listed(data, positions._replace(valid=live))
 
     def dense(self) -> jax.Array:

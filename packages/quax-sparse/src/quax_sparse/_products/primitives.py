@@ -39,7 +39,8 @@ def multiply(
     return _bind(multiply_p, values, x, matrix, n_out=n_out, transposed=transposed)
 
 
-def _sample(y: jax.Array, x: jax.Array, matrix: Matrix) -> jax.Array:
+def sample(y: jax.Array, x: jax.Array, matrix: Matrix) -> jax.Array:
+    """`y @ x.T` at the entries of A, and zero in padding."""
     return _bind(sample_p, y, x, matrix)
 
 
@@ -100,7 +101,7 @@ def _transpose_multiply(
     ct: Any, values: Any, x: Any, matrix: Matrix, n_out: int, transposed: bool
 ) -> list[Any]:
     if ad.is_undefined_primal(values):
-        return [_sample(x, ct, matrix) if transposed else _sample(ct, x, matrix), None]
+        return [sample(x, ct, matrix) if transposed else sample(ct, x, matrix), None]
     return [None, multiply(values, ct, matrix, x.aval.shape[0], not transposed)]
 
 
@@ -140,7 +141,7 @@ def _batch_sample(
     (y, y_side), (x, x_side) = map(_stacked_rows, operands[:2], axes[:2])
     indices = _indices(operands[2:], planned)
     pairs = _block_diagonal(indices, axes[2:], size, [y_side, x_side])
-    return _sample(y, x, pairs).reshape(size, len(pairs) // max(size, 1)), 0
+    return sample(y, x, pairs).reshape(size, len(pairs) // max(size, 1)), 0
 
 
 def _stacked_rows(x: jax.Array, axis: int | None) -> tuple[jax.Array, tuple[int, int]]:

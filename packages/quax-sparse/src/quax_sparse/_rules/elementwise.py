@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 import quax
 
 from .._alignment import is_zero, lookup, sample, stretched, total, union
-from .._arrays import Index, Shape, masked
+from .._arrays import Index, Shape, masked, suit_numpy
 from .._storage import Overlay, Storage, are_planned
 from .contraction import contract
 from .register import rule
@@ -125,11 +125,11 @@ def linear(primitive: Primitive, x: Storage, **params: Any) -> Storage:
 def cast(x: Storage, *, new_dtype: Any, **_: Any) -> Storage:
     """Only among floats is the cast of a sum the sum of the casts."""
     old = x.data.dtype
+    if old == new_dtype:
+        return x
     convert = lambda data: jax.lax.convert_element_type(data, new_dtype)
     inexact = all(jnp.issubdtype(dtype, jnp.inexact) for dtype in (old, new_dtype))
-    if old == new_dtype or (
-        inexact and jnp.finfo(new_dtype).bits >= jnp.finfo(old).bits
-    ):
+    if inexact and jnp.finfo(new_dtype).bits >= jnp.finfo(old).bits:
         return x.holding(convert(x.data))
     return evaluate(convert, [x], x)
 
@@ -144,7 +144,7 @@ def add(primitive: Primitive, x: Any, y: Any, **params: Any) -> Any:
     bind = functools.partial(primitive.bind, **params)
     if len(arrays) == 2 and x.is_aligned(y):
         return x.holding(bind(x.data, y.data))
-    if len(arrays) == 2 and are_planned(arrays):
+    if len(arrays) == 2 and are_planned(arrays) and not suit_numpy(x.data, y.data):
         return evaluate(bind, arrays, common(arrays, shape))
     if primitive.name == "sub" and isinstance(y, Storage):
         arrays[-1] = y.holding(jax.lax.neg(y.data))

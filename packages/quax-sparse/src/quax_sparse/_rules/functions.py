@@ -1,10 +1,11 @@
-"""Elementwise library functions that keep zeros zero, though their steps do not.
+"""Library functions that stay sparse, though their steps do not.
 
 `leaky_relu`, for one, starts with `x >= 0`, which is true at every implicit zero.
 """
 
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,10 +15,16 @@ from jax.typing import ArrayLike
 
 import quax
 
+from .._arrays import is_half, masked, suit_numpy
+from .._assembly import Route, check_shape, rebuild
 from .._bcoo import BCOO, wrap
+from .._positions import Positions, pairs
 from .._sharding import with_automatic_sharding
 from .._storage import Storage, unwrap
-from .elementwise import gives_zero, on_union
+from .._sums import spread
+from .elementwise import cast, gives_zero, on_union
+from .reductions import densely_grouped, sum_with_fill
+from .shape import as_storage
 
 FUNCTIONS = (
     jax.nn.hard_silu,
@@ -37,10 +44,17 @@ FUNCTIONS = (
 )
 
 
-def _moves_axes(jaxpr: Any) -> bool:
-    inner = (p for eqn in jaxpr.eqns for p in eqn.params.values() if hasattr(p, "eqns"))
-    names = (eqn.primitive.name for eqn in jaxpr.eqns)
-    return "transpose" in names or any(map(_moves_axes, inner))
+def _steps(jaxpr: Any) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in filter(lambda p: hasattr(p, "eqns"), eqn.params.values()):
+            yield from _steps(inner)
+
+
+def _steps_in_place(call: quax.FunctionCall) -> list[Any] | None:
+    """A call's equations, unless it is a batched form that reorders the axes."""
+    steps = list(_steps(jax.make_jaxpr(call)(*call.in_avals)))
+    return None if any(eqn.primitive is jax.lax.transpose_p for eqn in steps) else steps
 
 
 def _register(function: Callable[..., Any]) -> None:
@@ -60,7 +74,7 @@ def _register(function: Callable[..., Any]) -> None:
             return NotImplemented
         # The function can be called afresh on the values only if `call` is no batched
         # form of it that puts the axes in another order.
-        if _moves_axes(jax.make_jaxpr(call)(*call.in_avals)):
+        if _steps_in_place(call) is None:
             return NotImplemented
 
         def apply(*sampled: jax.Array) -> jax.Array:
@@ -78,3 +92,60 @@ def _register(function: Callable[..., Any]) -> None:
 
 for _function in FUNCTIONS:
     _register(_function)
+
+
+@quax.register_function(jnp.var)
+def variance(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
+    """All the implicit zeros of a row are equally far from its mean."""
+    if call.names != ("a", "correction") or call.in_avals[1].ndim:
+        return NotImplemented
+    (a, correction), (out,) = map(unwrap, operands), call.out_avals
+    if not isinstance(a, Storage) or not jnp.issubdtype(out.dtype, jnp.floating):
+        return NotImplemented
+    # `axis` is static, so it shows only in the function's own sums.
+    sums = [e for e in _steps_in_place(call) or () if e.primitive.name == "reduce_sum"]
+    choices = {tuple(eqn.params["axes"]) for eqn in sums}
+    if len(choices) != 1 or not math.prod(a.shape):
+        return NotImplemented
+    (axes,) = choices
+    length = math.prod(a.shape[axis] for axis in axes)
+    real = np.dtype(np.float32) if is_half(out.dtype) else out.dtype
+    dtype = np.result_type(real, 1j) if a.data.dtype.kind == "c" else real
+    squared = lambda x: (x * x.conj()).real
+
+    def on_entries(a: Storage, correction: Any) -> jax.Array:
+        g, _ = densely_grouped(cast(a, new_dtype=dtype), axes)
+        mean = g.total(g.values) / float(length)
+        apart = masked(g.groups < len(mean), g.values - spread(mean, g.groups))
+        total = sum_with_fill(g._replace(values=squared(apart)), length, squared(mean))
+        count = float(length) - jnp.asarray(correction, total.dtype)
+        result = jnp.where(count > 0, total / count, np.nan)
+        return result.astype(out.dtype).reshape(out.shape)
+
+    return [with_automatic_sharding(on_entries, [a, correction], lambda: out)]
+
+
+@quax.register_function(jnp.kron)
+def kron(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
+    """Outside `jit`, each pair of small matrices would otherwise cost a compilation."""
+    (out,), (x, y) = call.out_avals, call.in_avals
+    # A batched call on two matrices has another shape, or else the same result.
+    shape = tuple(m * n for m, n in zip(x.shape, y.shape))
+    if (x.ndim, y.ndim, out.shape) != (2, 2, shape):
+        return NotImplemented
+    if not suit_numpy(*jax.tree.leaves(operands)) or not out.size:
+        return NotImplemented
+    check_shape(shape)
+    arrays = [cast(as_storage(unwrap(x)), new_dtype=out.dtype) for x in operands]
+    arrays = [x if x.pattern is not None else x.without_duplicates() for x in arrays]
+    factors = [x.data.reshape(-1) for x in arrays]
+    return [wrap(rebuild(arrays, _blocks, factors=factors))]
+
+
+def _blocks(x: Positions, y: Positions) -> Route:
+    """A copy of the second matrix for each entry of the first."""
+    *sources, valid = pairs(x.along([]), y.along([]), y.length, x.length)
+    x, y = x.pick(sources[0]), y.pick(sources[1])
+    coords = tuple(i * n + j for i, j, n in zip(x.coords, y.coords, y.shape))
+    shape = tuple(m * n for m, n in zip(x.shape, y.shape))
+    return Route(Positions(coords, valid, shape), tuple(sources))

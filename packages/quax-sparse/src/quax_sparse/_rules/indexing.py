@@ -72,9 +72,9 @@ def unstack(x: Storage, *, axis: int) -> list[Any]:
 
 
 def known_indices(index: Any) -> Index:
-    """Indices as int32, on the host if they are literals or concrete."""
-    if (literal := quax.known_literal(index)) is not None:
-        index = np.full(np.shape(index), literal)
+    """Indices as int32, on the host if they are constants or concrete."""
+    if is_traced(index) and (constant := quax.known_constant(index)) is not None:
+        index = constant
     if is_traced(index):
         return narrowed(index)
     return np.clip(np.asarray(index).astype(np.int64), -(2**31), 2**31 - 1).astype(

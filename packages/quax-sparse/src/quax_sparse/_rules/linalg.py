@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import Index, masked, opaque
+from .._arrays import Index, is_half, masked, opaque
 from .._assembly import Route, rebuild
 from .._limit import check_bytes
 from .._positions import Positions, everywhere
@@ -15,6 +15,7 @@ from .._products import PlannedMatrix, multiply
 from .._storage import Storage, remembered
 from .._sums import spread
 from .contraction import Axes, contract
+from .crowded import crowded_product
 from .elementwise import cast
 from .reductions import stays_sparse
 from .register import rule
@@ -23,7 +24,13 @@ from .shape import transpose
 
 @rule("dot_general")
 def dot_general(
-    x: Any, y: Any, *, dimension_numbers: Any, preferred_element_type: Any, **_: Any
+    x: Any,
+    y: Any,
+    *,
+    dimension_numbers: Any,
+    preferred_element_type: Any,
+    precision: Any,
+    **_: Any,
 ) -> Any:
     """A sparse array times a sparse one is sparse; times a dense one, mostly dense."""
     (x_sum, y_sum), (x_batch, y_batch) = (
@@ -31,14 +38,17 @@ def dot_general(
     )
     dtypes = [jax.typeof(v.data if isinstance(v, Storage) else v).dtype for v in (x, y)]
     out = np.dtype(preferred_element_type or jnp.result_type(*dtypes))
-    working = _working_dtype(out)
+    working = working_dtype(out)
     x, y = (_astype(v, working) for v in (x, y))
     if not isinstance(y, Storage):
         product = _with_dense(x, x_batch, x_sum, y, y_batch, y_sum)
     elif isinstance(x, Storage):
-        result = [(0, axis) for axis in (*x_batch, *_others(x, x_batch + x_sum))]
-        result += [(1, axis) for axis in _others(y, y_batch + y_sum)]
-        product = contract(x, y, x_batch + x_sum, y_batch + y_sum, tuple(result))
+        x_free, y_free = _others(x, x_batch + x_sum), _others(y, y_batch + y_sum)
+        result = [(0, axis) for axis in x_batch + x_free]
+        result += [(1, axis) for axis in y_free]
+        sides = (x_batch, x_free, x_sum), (y_batch, y_sum, y_free)
+        if (product := crowded_product(x, y, *sides, precision)) is None:
+            product = contract(x, y, x_batch + x_sum, y_batch + y_sum, tuple(result))
         product = product if result else product.dense()
     else:
         product = _with_dense(y, y_batch, y_sum, x, x_batch, x_sum)
@@ -53,12 +63,11 @@ def dot_general(
     return _astype(product, out)
 
 
-def _working_dtype(dtype: np.dtype) -> np.dtype:
+def working_dtype(dtype: np.dtype) -> np.dtype:
     """Long sums need more bits than booleans and half-precision floats have."""
     if dtype.kind == "b":
         return np.dtype(np.int32)
-    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-    return np.dtype(np.float32) if narrow else dtype
+    return np.dtype(np.float32) if is_half(dtype) else dtype
 
 
 def _astype(x: Any, dtype: np.dtype) -> Any:
@@ -88,12 +97,12 @@ def _with_dense(
     if by_rows and (x.shape[1] == 1 or a.data.size <= members**2):
         y = _row_by_row(a, matched, x).transpose(*kept, a.n_batch)
     else:
-        matrix, transposed = _as_matrix(a, kept, matched)
+        matrix, transposed = as_matrix(a, kept, matched)
         y = multiply(a.data.ravel(), x, matrix, math.prod(kept_shape), transposed)
     return y.reshape(kept_shape + free_shape)
 
 
-def _as_matrix(a: Storage, rows: Axes, cols: Axes) -> tuple[Any, bool]:
+def as_matrix(a: Storage, rows: Axes, cols: Axes) -> tuple[Any, bool]:
     """The positions with these axes as rows and columns, or their transpose."""
     transposed = rows > cols
     sides = (cols, rows) if transposed else (rows, cols)

@@ -3,15 +3,19 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
 
-from .._arrays import MAX_INDEX, Index, masked, opaque, take
+from .._arrays import MAX_INDEX, Index, Shape, is_half, masked, opaque, take
 from .._assembly import Route, rebuild
-from .._positions import Positions, find
+from .._filled import Filled
+from .._limit import check_dense
+from .._positions import Positions, find, leaders
 from .._storage import Storage, remembered
 from .._sums import sum_by
 from .contraction import Axes
@@ -39,13 +43,24 @@ def _projected(entries: Positions, kept: Axes) -> Route:
     return Route(entries.along(kept))
 
 
+def _offsets(x: Storage, kept: Axes) -> Index:
+    return remembered([x], ("offsets", kept), lambda: x.positions().along(kept).flat())
+
+
+def group_numbers(x: Storage, axes: Sequence[int]) -> tuple[Index, int]:
+    """A number for the values that differ only along these axes, and a bound on it."""
+    kept = _kept(x, axes)
+    if not stays_sparse(x, kept):
+        return _offsets(x, kept), math.prod(x.shape[axis] for axis in kept)
+    first = lambda: leaders(x.positions().along(kept))
+    return remembered([x], ("leaders", kept), first), x.data.size
+
+
 def _by_group(x: Storage, kept: Axes, reduce: Callable[[Index, int], jax.Array]) -> Any:
     """Lay out `reduce(the group of each value, the number of groups)` as the result."""
     shape = tuple(x.shape[axis] for axis in kept)
     if not stays_sparse(x, kept):
-        offsets = lambda: x.positions().along(kept).flat()
-        groups = remembered([x], ("offsets", kept), offsets)
-        return reduce(groups, math.prod(shape)).reshape(shape)
+        return reduce(_offsets(x, kept), math.prod(shape)).reshape(shape)
     result = rebuild([x], _projected, kept)
     places = lambda: find(result.positions(), x.positions().along(kept))
     groups = remembered([x], ("groups", kept), places)
@@ -68,85 +83,178 @@ def reduce_sum(x: Storage, *, axes: Sequence[int], **_: Any) -> Any:
     return _by_group(x, kept, lambda groups, n: sum_by(groups, x.data.ravel(), n))
 
 
-def _reduce(
-    combine: Callable[..., jax.Array], x: Storage, *, axes: Any, **_: Any
-) -> Any:
-    """Apply `combine(values, their groups, each group's number of implicit zeros)`."""
-    if not axes:
-        return x
+class Groups(NamedTuple):
+    """A reduction's operand, sorted into one group for each element of the result.
+
+    Attributes:
+        values: The stored values, with duplicates summed.
+        groups: The group of each value; out of range for one that does not count.
+        implicit: How many elements of each group are not stored, up to `MAX_INDEX`.
+        fill: The value of those elements.
+    """
+
+    values: jax.Array
+    groups: jax.Array
+    implicit: jax.Array
+    fill: jax.Array
+
+    def total(self, terms: jax.Array) -> jax.Array:
+        """Each group's sum of a term for each value."""
+        return sum_by(self.groups, terms, len(self.implicit))
+
+    def count(self, flags: jax.Array) -> jax.Array:
+        """For how many of each group's values a flag is set."""
+        return self.total(flags.astype(np.int32))
+
+
+def _grouped(
+    x: Storage, axes: Sequence[int], groups: Index, n: int, fill: Any
+) -> Groups:
     data, live = x.merged()
-    length = math.prod(x.shape[axis] for axis in axes)
-
-    def reduce(groups: Index, n: int) -> jax.Array:
-        groups = opaque(groups)
-        if live is not None:
-            groups = jnp.where(live.ravel(), groups, n)
-        stored = sum_by(groups, jnp.ones(groups.shape, np.int32), n)
-        return combine(data.ravel(), groups, min(length, MAX_INDEX) - stored)
-
-    return _by_group(x, _kept(x, axes), reduce)
+    groups = opaque(groups)
+    if live is not None:
+        groups = jnp.where(live.ravel(), groups, n)
+    stored = sum_by(groups, jnp.ones(groups.shape, np.int32), n)
+    length = min(math.prod(x.shape[axis] for axis in axes), MAX_INDEX)
+    return Groups(data.ravel(), groups, length - stored, jnp.asarray(fill, data.dtype))
 
 
-def _trues(values: jax.Array, groups: jax.Array, zeros: jax.Array) -> jax.Array:
-    return sum_by(groups, values.astype(np.int32), len(zeros))
+def densely_grouped(
+    x: Storage, axes: Sequence[int], fill: Any = 0
+) -> tuple[Groups, Shape]:
+    """The groups of a reduction whose result is dense, and the shape of that."""
+    kept = _kept(x, axes)
+    shape = tuple(x.shape[axis] for axis in kept)
+    check_dense(shape, x.data.dtype, "a reduction with no sparse result")
+    return _grouped(x, axes, _offsets(x, kept), math.prod(shape), fill), shape
 
 
-def _any(values: jax.Array, groups: jax.Array, zeros: jax.Array) -> jax.Array:
-    return _trues(values, groups, zeros) > 0
+def sum_with_fill(g: Groups, length: int, fill: jax.Array) -> jax.Array:
+    """The sums of groups of `length` elements, whose implicit ones are `fill`."""
+    dtype = g.values.dtype
+    wide = np.dtype(np.float32) if is_half(dtype) else dtype
+    beyond = np.asarray(max(0, length - MAX_INDEX)).astype(wide)
+    fills = masked(g.implicit > 0, fill.astype(wide))
+    implicit = fills * (g.implicit.astype(wide) + beyond)
+    return (g.total(g.values.astype(wide)) + implicit).astype(dtype)
 
 
-def _all(values: jax.Array, groups: jax.Array, zeros: jax.Array) -> jax.Array:
-    return (zeros == 0) & ~_any(~values, groups, zeros)
+def _any(g: Groups) -> jax.Array:
+    return (g.count(g.values) > 0) | (g.fill & (g.implicit > 0))
 
 
-def _odd(values: jax.Array, groups: jax.Array, zeros: jax.Array) -> jax.Array:
-    return _trues(values, groups, zeros) % 2 == 1
+def _all(g: Groups) -> jax.Array:
+    return ~_any(g._replace(values=~g.values, fill=~g.fill))
+
+
+def _odd(g: Groups) -> jax.Array:
+    return g.count(g.values) % 2 == 1
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _extreme(
-    largest: bool, values: jax.Array, groups: jax.Array, zeros: jax.Array
-) -> Any:
-    if values.dtype == bool:
-        return (_any if largest else _all)(values, groups, zeros)
+def _extreme(largest: bool, g: Groups) -> Any:
+    dtype = g.values.dtype
+    if dtype == np.bool_:
+        return (_any if largest else _all)(g)
     low, high = -np.inf, np.inf
-    if jnp.issubdtype(values.dtype, jnp.integer):
-        low, high = jnp.iinfo(values.dtype).min, jnp.iinfo(values.dtype).max
-    neutral = jnp.full(zeros.shape, np.asarray(low if largest else high, values.dtype))
-    start = masked(zeros == 0, neutral)
-    if not values.size or not start.size:
+    if jnp.issubdtype(dtype, jnp.integer):
+        low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    neutral = np.asarray(low if largest else high, dtype)
+    start = jnp.where(g.implicit > 0, g.fill, neutral)
+    if not g.values.size or not start.size:
         return start
-    at = start.at[groups]
+    at = start.at[g.groups]
     return (at.max if largest else at.min)(
-        values, mode="drop", wrap_negative_indices=False
+        g.values, mode="drop", wrap_negative_indices=False
     )
 
 
 @_extreme.defjvp
 def _extreme_jvp(largest: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    """Ties share the derivative, implicit zeros among them, as in a dense array."""
-    values, groups, zeros = primals
-    out = _extreme(largest, *primals)
-    if not jnp.issubdtype(values.dtype, jnp.inexact):
+    """Ties share the derivative, implicit elements among them, as in a dense array."""
+    (g,), (tangent,) = primals, tangents
+    out = _extreme(largest, g)
+    if not jnp.issubdtype(out.dtype, jnp.inexact):
         return out, np.zeros(out.shape, jax.dtypes.float0)
-    tied = values == take(out, groups)
-    ties = _trues(tied, groups, zeros) + masked(out == 0, zeros)
-    change = sum_by(groups, masked(tied, tangents[0]), len(zeros))
-    return out, change / jnp.maximum(ties, 1).astype(out.dtype)
-
-
-def _for_dtypes(combine: Callable[..., jax.Array], *kinds: Any) -> Callable[..., Any]:
-    def reduce(x: Storage, **params: Any) -> Any:
-        if not any(jnp.issubdtype(x.data.dtype, kind) for kind in kinds):
-            return NotImplemented
-        return _reduce(combine, x, **params)
-
-    return reduce
+    tied, implicit = g.values == take(out, g.groups), masked(out == g.fill, g.implicit)
+    wide = np.dtype(np.float32) if is_half(out.dtype) else out.dtype
+    change = g.total(masked(tied, tangent.values).astype(wide))
+    change += masked(implicit > 0, tangent.fill.astype(wide)) * implicit.astype(wide)
+    ties = jnp.maximum(g.count(tied) + implicit, 1).astype(wide)
+    return out, (change / ties).astype(out.dtype)
 
 
 _ORDERED = jnp.floating, jnp.integer, jnp.bool_
-rule("reduce_max")(_for_dtypes(functools.partial(_extreme, True), *_ORDERED))
-rule("reduce_min")(_for_dtypes(functools.partial(_extreme, False), *_ORDERED))
-rule("reduce_or")(_for_dtypes(_any, jnp.bool_))
-rule("reduce_and")(_for_dtypes(_all, jnp.bool_))
-rule("reduce_xor")(_for_dtypes(_odd, jnp.bool_))
+_COMBINE: dict[str, tuple[Callable[[Groups], jax.Array], tuple[Any, ...]]] = {
+    "reduce_max": (functools.partial(_extreme, True), _ORDERED),
+    "reduce_min": (functools.partial(_extreme, False), _ORDERED),
+    "reduce_or": (_any, (jnp.bool_,)),
+    "reduce_and": (_all, (jnp.bool_,)),
+    "reduce_xor": (_odd, (jnp.bool_,)),
+}
+
+
+def _is_one_of(x: Storage, kinds: Sequence[Any]) -> bool:
+    return any(jnp.issubdtype(x.data.dtype, kind) for kind in kinds)
+
+
+@rule(*_COMBINE, with_primitive=True)
+def reduce(primitive: Primitive, x: Storage, *, axes: Sequence[int], **_: Any) -> Any:
+    """Each of these gives zero for a group of zeros, so its result may stay sparse."""
+    combine, kinds = _COMBINE[primitive.name]
+    if not _is_one_of(x, kinds):
+        return NotImplemented
+    if not axes:
+        return x
+    by_group = lambda groups, n: combine(_grouped(x, axes, groups, n, 0))
+    return _by_group(x, _kept(x, axes), by_group)
+
+
+def reduce_filled(x: Filled, primitive: Primitive, params: dict[str, Any]) -> Any:
+    """A reduction of a step such as `isfinite(a)` or `exp(a)`."""
+    (stored, fill), axes = x.overlay(), params["axes"]
+    if primitive.name != "reduce_sum":
+        combine, kinds = _COMBINE[primitive.name]
+        if not _is_one_of(stored, kinds):
+            return NotImplemented
+    else:
+        length = math.prod(stored.shape[axis] for axis in axes)
+        combine = lambda g: sum_with_fill(g, length, g.fill)
+    groups, shape = densely_grouped(stored, axes, fill)
+    return combine(groups).reshape(shape)
+
+
+Filled.reduce = reduce_filled  # pyright: ignore[reportAttributeAccessIssue]
+
+
+@rule("argmax", "argmin", with_primitive=True)
+def arg_extreme(
+    primitive: Primitive, x: Storage, *, axes: Sequence[int], index_dtype: Any
+) -> Any:
+    """The first place of the extreme, which may be an implicit zero. A NaN wins."""
+    if not _is_one_of(x, _ORDERED) or not math.prod(x.shape):
+        return NotImplemented
+    g, shape = densely_grouped(x.holding(lax.stop_gradient(x.data)), axes)
+    coords, length = opaque(x.positions().coords[axes[0]]), x.shape[axes[0]]
+    best = _extreme(primitive.name == "argmax", g)
+    wins = (g.values == take(best, g.groups)) | jnp.isnan(g.values)
+    is_implicit = (best == best.dtype.type(0)) & (g.implicit > 0)
+    first = jnp.where(is_implicit, _first_gaps(g, coords, length), length).at[g.groups]
+    places = jnp.where(wins, coords, length)
+    first = first.min(places, mode="drop", wrap_negative_indices=False)
+    return first.astype(index_dtype).reshape(shape)
+
+
+def _first_gaps(g: Groups, coords: jax.Array, length: int) -> jax.Array:
+    """The least coordinate at which each group stores nothing, found without a sort.
+
+    With k entries that is at most k. So each group ticks off its entries in a list of
+    k + 1 places, and all these lists lie end to end.
+    """
+    counts = length - g.implicit
+    starts = jnp.cumsum(counts + 1, dtype=np.int32) - (counts + 1)
+    size = len(coords) + len(counts)
+    listed = (g.groups < len(counts)) & (coords < take(counts, g.groups))
+    ticked = sum_by(take(starts, g.groups) + coords, listed, size)
+    unticked = jnp.where(ticked, size, jnp.arange(size, dtype=np.int32))
+    return take(lax.cummin(unticked, reverse=True), starts) - starts

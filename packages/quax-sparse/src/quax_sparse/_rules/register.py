@@ -16,7 +16,9 @@ from .._storage import unwrap
 Rule = Callable[..., Any]
 
 
-def rule(*names: str, with_primitive: bool = False) -> Callable[[Rule], Rule]:
+def rule(
+    *names: str | Primitive, with_primitive: bool = False
+) -> Callable[[Rule], Rule]:
     """Use a function for those of these primitives that this JAX has.
 
     It gets a `Storage` for each sparse operand, after the primitive itself if
@@ -24,7 +26,8 @@ def rule(*names: str, with_primitive: bool = False) -> Callable[[Rule], Rule]:
     """
 
     def add(function: Rule) -> Rule:
-        for primitive in filter(None, map(quax.primitive, names)):
+        found = (quax.primitive(x) if isinstance(x, str) else x for x in names)
+        for primitive in filter(None, found):
             bound = (
                 functools.partial(function, primitive) if with_primitive else function
             )

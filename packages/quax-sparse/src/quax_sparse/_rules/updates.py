@@ -1,24 +1,30 @@
-"""`a.at[...].set`, `.add` and `.subtract`, and `dynamic_update_slice`."""
+"""`a.at[...].set`, `.add`, `.subtract`, `.multiply`, and `dynamic_update_slice`."""
 
+import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
+import quax
+
 from .._alignment import is_zero
-from .._arrays import Index, Shape, namespace
-from .._assembly import Route, assemble
-from .._positions import Positions, chain, find, leaders
+from .._arrays import Index, Shape, namespace, opaque
+from .._assembly import Route, assemble, check_shape
+from .._limit import get_dense_limit
+from .._pattern import Pattern
+from .._positions import Positions, chain, everywhere, find, leaders, pairs
 from .._storage import Storage, are_planned
-from .contraction import Axes
+from .contraction import Axes, free
 from .indexing import index_positions, known_indices
 from .register import rule
 from .shape import as_storage, shape_of
 
 
-@rule("scatter", "scatter-add", "scatter-sub", with_primitive=True)
+@rule("scatter", "scatter-add", "scatter-sub", "scatter-mul", with_primitive=True)
 def scatter(
     primitive: Primitive,
     x: Any,
@@ -27,6 +33,7 @@ def scatter(
     *,
     dimension_numbers: lax.ScatterDimensionNumbers,
     mode: lax.GatherScatterMode,
+    unique_indices: bool,
     update_jaxpr: Any = None,
     **_: Any,
 ) -> Any:
@@ -51,6 +58,9 @@ def scatter(
     )
     starts = index_positions(indices, shape, window, indexed, batching, clip)
     keys = (*indexed, *batching)
+    if primitive.name == "scatter-mul":
+        keys = tuple(axis for axis in keys if window[axis] == 1)
+        return _scale(x, updates, starts, window, window_axes, keys, unique_indices)
     if starts.length == 1:
         keys = ()
     elif replaces and any(window[axis] != 1 for axis in keys):
@@ -91,9 +101,19 @@ def _update(
         window_axes: For an axis of `x`, the axis of `updates` that runs along it.
         keys: The axes along which the windows' starts differ.
     """
-    # A buffer of zeros stays plain, as it does for every type.
     if not isinstance(x, Storage):
-        return NotImplemented
+        aval = jax.typeof(x)
+        # Zeros written at a traced index are mostly a loop's buffer. As a sparse carry
+        # it would grow on every pass, so it stays plain for as long as it fits.
+        fits = aval.size * aval.dtype.itemsize <= get_dense_limit()
+        sparse = is_zero(x) and aval.ndim > 1 and (starts.is_known or not fits)
+        if not sparse and keys is not None:
+            return NotImplemented
+        nowhere = everywhere((0,) * aval.ndim)._replace(shape=aval.shape)
+        check_shape(aval.shape)
+        empty = Storage.planned(jnp.zeros(0, aval.dtype), Pattern.of(nowhere))
+        written = _update(empty, updates, starts, window, window_axes, keys)
+        return written if sparse else x + written.dense()
     if not starts.length:
         return x
     kept = x.positions()
@@ -122,6 +142,45 @@ def _update(
     return assemble(
         [data], Route(chain([kept, added])), planned=are_planned([x, updates])
     )
+
+
+def _scale(
+    x: Any,
+    factors: Any,
+    starts: Positions,
+    window: Shape,
+    window_axes: dict[int, int],
+    keys: Axes,
+    unique: bool,
+) -> Any:
+    """Multiply the entries in some windows, given as for `_update`, by factors."""
+    if not isinstance(x, Storage) or isinstance(factors, Storage):
+        return NotImplemented
+    shape = np.shape(factors)
+    if not math.prod(shape) or not x.data.size:
+        return x
+    x = x if x.pattern is not None else x.without_duplicates()
+    entries = x.positions()
+    in_starts, places, valid = pairs(
+        starts.along(keys), entries.along(keys), free(entries, keys), starts.length
+    )
+    found, origin = entries.pick(places), starts.pick(in_starts)
+    offsets = tuple(coord - start for coord, start in zip(found.coords, origin.coords))
+    valid = Positions(offsets, valid, window).inside().valid
+
+    # An axis of the factors runs either along the windows, or along the list of them.
+    coords = {to: offsets[axis] for axis, to in window_axes.items()}
+    listing = [axis for axis in range(len(shape)) if axis not in coords]
+    grid = everywhere(tuple(shape[axis] for axis in listing))
+    coords |= dict(zip(listing, grid.pick(in_starts).coords))
+    if (literal := quax.known_literal(factors)) is not None:
+        chosen = np.asarray(literal).astype(x.data.dtype)
+    else:
+        at = jnp.asarray(factors).at[tuple(opaque(coords[a]) for a in sorted(coords))]
+        chosen = at.get(mode="clip")
+    places = opaque(namespace(valid).where(valid, places, entries.length))
+    at = x.data.ravel().at[places]
+    return x.holding(at.multiply(chosen, mode="drop", unique_indices=unique))
 
 
 def _covered(entries: Positions, starts: Positions, window: Shape, keys: Axes) -> Index:

@@ -1,0 +1,128 @@
+"""What would silently take gigabytes, or silently lose a number, warns."""
+
+import contextlib
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from numpy.testing import assert_array_equal
+
+import quax
+from quax_sparse import BCOO, dense_limit
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+N = 40_000
+MESSAGE = r"6,400,000,000 bytes\) at .*test_warnings.py:\d+.*sampled_matmul"
+
+
+@pytest.fixture(scope="module")
+def a():
+    band = scipy.sparse.diags_array([1.0, 3.0, 2.0], offsets=[-1, 0, 1], shape=(N, N))
+    return BCOO.from_scipy(band).plan()
+
+
+@jax.custom_vjp
+def product(a, s):
+    return a @ s
+
+
+product.defvjp(
+    lambda a, s: (a @ s, s),
+    lambda s, g: (jnp.tanh(g[:, None] @ s[None]), None),
+)
+
+
+def gradient(fn, argnum):
+    return jax.grad(quax.quaxify(lambda a, s: fn(a, s).sum()), argnum)
+
+
+def by_row(a, s):
+    return jnp.where(a > 0, s[:, None], 0)
+
+
+HUGE = {
+    "product": quax.quaxify(lambda a, s: a * (s[:, None] @ s[None])),
+    "operator": lambda a, s: a * (s[:, None] @ s[None]),
+    "diag": quax.quaxify(lambda a, s: jnp.diag(s) @ a @ jnp.diag(s)),
+    "eye": quax.quaxify(lambda a, s: jnp.eye(N) @ a),
+    "zeros returned": lambda a, s: quax.quaxify(jnp.zeros_like)(a),
+    "attention": gradient(lambda a, s: a * jnp.exp(s[:, None] + s), 1),
+    "jacobian": quax.quaxify(lambda a, s: jax.jacfwd(lambda s: a @ jnp.sin(s))(s)),
+    "loop": quax.quaxify(
+        lambda a, s: jax.lax.fori_loop(0, 2, lambda _, x: jnp.outer(x, x) @ x, a @ s)
+    ),
+    "backward rule": gradient(product, 0),
+    "backward pass of a broadcast": gradient(by_row, 1),
+    "grad inside": quax.quaxify(jax.grad(lambda a, s: s @ (a @ s))),
+}
+
+
+@pytest.mark.parametrize("name", HUGE)
+def test_plain_array_of_a_huge_operands_size(a, name):
+    s = jax.ShapeDtypeStruct((N,), np.float32)
+    for _ in range(2):  # No cache hides it from a second program.
+        with pytest.warns(UserWarning, match=MESSAGE) as caught:
+            jax.eval_shape(lambda a, s: HUGE[name](a, s), a, s)
+        assert len(caught) <= 2
+    entries = quax.explain(HUGE[name])(a, s)
+    assert {(e.type, e.bytes) for e in entries} == {(BCOO, 4 * N * N)}
+    assert all("test_warnings.py" in entry.source for entry in entries)
+
+
+def test_masks_and_scaling_are_quiet(a):
+    @quax.quaxify
+    def fn(a, s):
+        masked = jnp.triu(a), jnp.where(s[:, None] > s, a, 0), a * jnp.eye(N)
+        return masked, a.trace(), jnp.diag(a), s[:, None] * a * s, by_row(a, s)
+
+    s = jax.ShapeDtypeStruct((N,), np.float32)
+    jax.eval_shape(fn, a, s)
+    jax.eval_shape(gradient(lambda a, s: s[:, None] * a * s, (0, 1)), a, s)
+    assert not quax.explain(fn)(a, s)
+
+
+@pytest.mark.parametrize("block", [contextlib.nullcontext, quax.strict])
+def test_warned_program_still_runs(block):
+    a, s = BCOO.from_dense(np.eye(8)), jnp.arange(8.0)
+    fn = quax.quaxify(lambda a, s: (a * jnp.outer(s, s)).sum())
+    with dense_limit(255), block(), pytest.warns(UserWarning, match="256 bytes"):
+        assert fn(a, s) == 140
+    with dense_limit(256):
+        assert fn(a, s) == 140
+
+
+def test_limit_names_the_functions_to_use(a):
+    with pytest.raises(ValueError, match="spsolve.*eye.*diags"):
+        jax.eval_shape(quax.quaxify(lambda a: a + jnp.eye(N)), a)
+
+
+def masking(kind, straight_through):
+    """`w * m`, with either its true derivative in `w` or the identity."""
+    scale = lambda t, m: t if straight_through else t * m
+    fn = kind(lambda w, m: w * m)
+    if kind is jax.custom_jvp:
+        fn.defjvp(lambda xs, ts: (fn(*xs), scale(ts[0], xs[1])))
+    else:
+        fn.defvjp(lambda w, m: (w * m, m), lambda m, g: (scale(g, m), None))
+    return quax.quaxify(lambda w, m: fn(w, m).sum())
+
+
+@pytest.mark.parametrize("jit", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("kind", [jax.custom_jvp, jax.custom_vjp])
+def test_derivative_outside_the_pattern(prepare, kind, jit):
+    w, m = jnp.ones(3), prepare(BCOO.from_dense(np.float32([1, 0, 1])))
+    assert_array_equal(jax.grad(jit(masking(kind, False)))(w, m), [1, 0, 1])
+    with pytest.warns(UserWarning, match="inside `quaxify`"):
+        jax.grad(jit(masking(kind, True)))(w, m)
+    assert_array_equal(quax.quaxify(jax.grad(masking(kind, True)))(w, m), [1, 1, 1])
+
+
+def test_error_if_with_nans():
+    a = BCOO.from_dense(np.float32([[1, 0], [0, 0]]))
+    check = quax.quaxify(lambda a, bad: eqx.error_if(a, bad, "bad", on_error="nan"))
+    with pytest.warns(UserWarning, match="only the stored entries"):
+        assert np.isnan(jax.jit(check)(a, True).data).all()
