@@ -6,18 +6,25 @@ Every contender's answer is checked against scipy's before it is timed.
 """
 
 import argparse
+import functools
+import subprocess
+import sys
+import tempfile
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.io
 import scipy.sparse
 import scipy.sparse.linalg
 from jax.experimental import sparse as jax_sparse
 from timing import race, report
 
 import quax
-from quax_sparse import BCOO
+import quax.numpy as qnp
+from quax_sparse import BCOO, read_matrix_market
 
 MATVEC_TARGETS = {"laplacian": 0.4, "uniform": 0.6, "power-law": 0.8}
 MOST_TERMS = 70_000_000
@@ -219,6 +226,95 @@ def _bench_pair(label, fn, left, right, rounds):
     report(f"planned {label}: temporaries / the result's values", temporaries / result)
 
 
+def bench_minibatch(name, matrix, rng, rounds):
+    """The gradient of least squares on 256 rows, with respect to the weights."""
+    a, w = BCOO.from_scipy(matrix).plan(), np.ones(matrix.shape[1], np.float32)
+    w[::2], rows = -1, rng.integers(matrix.shape[0], size=256, dtype=np.int32)
+    nse = 2 * matrix[rows].nnz
+
+    def theirs():
+        batch = matrix[rows]
+        return batch.T @ (batch @ w - 1)
+
+    loss = lambda w, a, rows: ((a.take_rows(rows, nse=nse) @ w - 1) ** 2).sum() / 2
+    gradient, args = jax.jit(jax.grad(loss)), (jnp.asarray(w), a, jnp.asarray(rows))
+    contenders = {"scipy": theirs, "ours": lambda: gradient(*args)}
+    ratios, seconds = compare(contenders, rounds)
+    note = milliseconds("scipy", seconds)
+    report("gradient on 256 rows / scipy", ratios["ours"], 3, note)
+
+
+def bench_hamiltonian(rounds):
+    """A Heisenberg chain of twelve spins, term by term and without `jit`."""
+    spins = np.complex64([[[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]])
+
+    def build(convert, kron):
+        identity = convert(np.eye(2, dtype=np.complex64))
+        terms = [
+            functools.reduce(kron, [identity] * i + [s, s] + [identity] * (10 - i))
+            for s in map(convert, spins)
+            for i in range(11)
+        ]
+        return functools.reduce(lambda x, y: x + y, terms)
+
+    csr_kron = functools.partial(scipy.sparse.kron, format="csr")
+    contenders = {
+        "scipy": lambda: build(scipy.sparse.csr_array, csr_kron),
+        "planned": lambda: build(lambda x: BCOO.from_dense(x).plan(), qnp.kron),
+        "unplanned": lambda: build(BCOO.from_dense, qnp.kron),
+    }
+    # People build a matrix once, so the first call counts, with all that it compiles.
+    standard = race({"scipy": contenders["scipy"]}, rounds=min(rounds, 5))["scipy"]
+    for kind in ("planned", "unplanned"):
+        jax.clear_caches()
+        start = time.perf_counter()
+        got = jax.block_until_ready(contenders[kind]())
+        ratio = (time.perf_counter() - start) / standard
+        assert abs(got.to_scipy() - contenders["scipy"]()).max() == 0
+        note = milliseconds("scipy", standard)
+        report(f"twelve spins, {kind}, first call / scipy", ratio, 20, note)
+
+
+PEAK = """
+import sys, jax, scipy.io, quax_sparse
+def peak():
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if "VmHWM" in line)
+jax.numpy.zeros(1)
+before = peak()
+jax.block_until_ready({}(sys.argv[1]))
+print(peak() - before)
+"""
+
+
+def bench_read(rounds):
+    """Five million entries in no order, with 16 digits each."""
+    rng, n = np.random.default_rng(0), 500_000
+    coords = rng.integers(n, size=(2, 10 * n), dtype=np.int32)
+    matrix = scipy.sparse.coo_array((rng.standard_normal(10 * n), coords), (n, n))
+    with tempfile.TemporaryDirectory() as folder:
+        scipy.io.mmwrite(path := Path(folder, "a.mtx"), matrix)
+        contenders = {
+            "scipy": lambda: scipy.io.mmread(path, spmatrix=False),
+            "ours": lambda: read_matrix_market(path),
+        }
+        assert abs(contenders["ours"]().to_scipy() - matrix).max() < 1e-6
+        times = race(contenders, rounds=min(rounds, 3))
+        note = milliseconds("scipy", times["scipy"])
+        report("reading / scipy", times["ours"] / times["scipy"], 4, note)
+        if sys.platform == "linux":
+            theirs, ours = (
+                int(
+                    subprocess.check_output(
+                        [sys.executable, "-c", PEAK.format(f), path]
+                    )
+                )
+                for f in ("scipy.io.mmread", "quax_sparse.read_matrix_market")
+            )
+            note = f"scipy {theirs / 1024:.0f} MiB"
+            report("reading: peak memory / scipy", ours / theirs, 2, note)
+
+
 def _jax_bcoo(matrix):
     return jax_sparse.BCOO.from_scipy_sparse(matrix)
 
@@ -231,7 +327,9 @@ BENCHMARKS = {
     "cg": bench_cg,
     "sum": bench_sum,
     "product": bench_product,
+    "minibatch": bench_minibatch,
 }
+OWN_INPUT = {"hamiltonian": bench_hamiltonian, "read": bench_read}
 
 
 def draw(path, matvecs):
@@ -266,7 +364,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--scale", type=float, default=1, help="multiplies the sizes")
     parser.add_argument("--matrices", nargs="+", choices=MATRICES, default=[*MATRICES])
-    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=[*BENCHMARKS])
+    kinds = [*BENCHMARKS, *OWN_INPUT]
+    parser.add_argument("--only", nargs="+", choices=kinds, default=kinds)
     parser.add_argument(
         "--rounds", type=int, default=15, help="turns for each contender"
     )
@@ -278,15 +377,18 @@ def main():
     print(
         f"jax {jax.__version__} on {jax.default_backend()}, scipy {scipy.__version__}"
     )
-    matvecs = {}
-    for name in args.matrices:
+    matvecs, on_each = {}, [kind for kind in args.only if kind in BENCHMARKS]
+    for name in args.matrices if on_each else ():
         rng = np.random.default_rng(0)
         matrix = MATRICES[name](args.scale, rng)
         print(f"{name}: {matrix.shape[0]:,} rows, {matrix.nnz:,} entries")
-        for kind in args.only:
+        for kind in on_each:
             ratios = BENCHMARKS[kind](name, matrix, rng, args.rounds)
             if kind == "matvec":
                 matvecs[name] = ratios
+    for kind in filter(OWN_INPUT.get, args.only):
+        print(f"{kind}:")
+        OWN_INPUT[kind](args.rounds)
     if args.chart:
         draw(args.chart, matvecs)
 

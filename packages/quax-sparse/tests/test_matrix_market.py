@@ -2,14 +2,18 @@
 
 import bz2
 import gzip
+import io
+import tracemalloc
 
 import numpy as np
 import pytest
 import scipy.io
+import scipy.sparse
 from numpy.testing import assert_array_equal
 from tolerance import assert_near
 
 from quax_sparse import BCOO, read_matrix_market, write_matrix_market
+from quax_sparse._matrix_market import text
 
 BANNER = "%%MatrixMarket matrix coordinate real general\n"
 TEXT = BANNER + "% A comment\n2 3 3\n1 1 1.5\n2 3 -250\n1 2 0\n"
@@ -17,8 +21,11 @@ DENSE = [[1.5, 0, 0], [0, 0, -250]]
 SHARED = ["494_bus", "west0067", "west0479", "young1c", "ash219", "lp_afiro", "karate"]
 
 
-@pytest.fixture
-def read(tmp_path):
+@pytest.fixture(params=["one block", "tiny blocks"])
+def read(tmp_path, request, monkeypatch):
+    if request.param != "one block":
+        monkeypatch.setattr(text, "_BLOCK", 8)
+
     def read(content, **options):
         path = tmp_path / "matrix.mtx"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -39,6 +46,8 @@ SAVED_AS = {
     "comments anywhere": "% top\n" + TEXT.replace("1.5\n", "1.5 % d\n% 1 1 9\n"),
     "fortran": TEXT.replace("-250", "-2.5D+02").replace("1.5", "+.15E1"),
     "typeset": TEXT.replace("-", "\u2212").replace("1 1", "1\u00a01"),
+    "ctrl-z": TEXT + "\x1a",
+    "three-digit exponents": TEXT.replace("1.5", "1.5E+000").replace("2 0", "2 0e999"),
     "bom": TEXT.encode("utf-8-sig"),
     "utf-16": TEXT.encode("utf-16"),
     "latin-1": TEXT.replace("comment", "caf\u00e9").encode("latin-1"),
@@ -67,6 +76,13 @@ def test_as_people_save_it(read, form):
         ("coordinate real general", "1 2 0", [[0, 0]]),
         ("array real general", "2 2\n1\n2\n0\n4", [[1, 0], [2, 4]]),
         ("array real symmetric", "2 2\n1\n2\n3", [[1, 2], [2, 3]]),
+        ("array integer general", "1 2\n0\n3", [[0, 3]]),
+        ("array complex hermitian", "2 2\n1 0\n2 1\n0 0", [[1, 2 - 1j], [2 + 1j, 0]]),
+        (
+            "array real skew-symmetric",
+            "3 3\n1\n2\n3",
+            [[0, -1, -2], [1, 0, -3], [2, 3, 0]],
+        ),
         ("array real skew-symmetric", "2 2\n2", [[0, -2], [2, 0]]),
     ],
 )
@@ -95,6 +111,18 @@ MALFORMED = {
     + "2 2 2\n1 2 5\n2 1 5\n",
     "non-zero diagonal": BANNER.replace("general", "skew-symmetric") + "2 2 1\n1 1 5\n",
     "does not fit in float32": TEXT.replace("1.5", "1e99"),
+    "Line 4 .* not fit in float64": TEXT.replace("1.5", "1e400"),
+    "Line 5 .* not fit in float64": TEXT.replace("250", "9" * 400),
+    "Line 6 .* not fit in float64": TEXT.replace("1.5", "inf")[:-2] + "1D+0309",
+    "Line 4 is '1 1 1e'": TEXT.replace("1.5", "1e"),
+    "Line 5 is '2 3-250'": TEXT.replace("3 -", "3-"),
+    "claims 0 entries": TEXT.replace("2 3 3", "2 3 0"),
+    "claims 4 entries, but it holds 3": TEXT.replace("2 3 3", "2 3 4"),
+    "claims 3 entries, but it holds 2": "%%MatrixMarket matrix array real symmetric\n"
+    "2 2\n1\n2\n",
+    "not unsigned": "%%MatrixMarket matrix coordinate unsigned-integer skew-symmetric\n"
+    "2 2 1\n2 1 5\n",
+    "an archive": b"PK\x03\x04" + TEXT.encode(),
     "damaged or cut short": gzip.compress(TEXT.encode())[:-9],
 }
 
@@ -103,6 +131,54 @@ MALFORMED = {
 def test_malformed_files_are_refused(read, message):
     with pytest.raises(ValueError, match=f"Cannot read .*matrix.mtx: .*{message}"):
         read(MALFORMED[message])
+
+
+def test_limit_on_entries(read):
+    assert read(TEXT, max_entries=3).nse == 3
+    with pytest.raises(ValueError, match="limit is 2.*`max_entries`"):
+        read(TEXT, max_entries=2)
+
+
+@pytest.mark.parametrize(
+    ("size", "filler", "message"),
+    [
+        (1, b"1 1 1\n", "claims 1 entries"),
+        (500_000_000, b"1 1 1\n", "the limit is 100,000,000"),
+        (1, b"111111", "more text"),
+        (1, b"%" * 5999 + b"\n", "more text"),
+    ],
+    ids=["entries", "claimed entries", "one line", "comments"],
+)
+def test_gigabytes_in_a_small_file(tmp_path, size, filler, message):
+    megabytes = gzip.compress(filler * (3_000_000 // len(filler)))
+    start = gzip.compress(f"{BANNER}1 1 {size}\n".encode())
+    (path := tmp_path / "a.mtx.gz").write_bytes(start + megabytes * 1000)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=message):
+            read_matrix_market(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**27
+    finally:
+        tracemalloc.stop()
+
+
+def test_long_file(tmp_path, rng):
+    """It spans many of our blocks, and several of scipy's."""
+    matrix = scipy.sparse.coo_array(
+        (rng.normal(size=200_000), rng.integers(999, size=(2, 200_000)))
+    )
+    scipy.io.mmwrite(content := io.BytesIO(), matrix)
+    lines = content.getvalue().splitlines(keepends=True)
+    lines.insert(100, b"\n% A comment\n")
+    (path := tmp_path / "a.mtx").write_bytes(b"".join(lines))
+    assert_array_equal(read_matrix_market(path).todense(), np.float32(matrix.toarray()))
+    for bad in ["1 1000 1", "1 1 1,5"]:
+        path.write_bytes(b"".join([*lines[:-9], f"{bad}\n".encode(), *lines[-8:]]))
+        with pytest.raises(ValueError, match=f"Line {len(lines) - 7} is '{bad}'"):
+            read_matrix_market(path)
+    path.write_bytes(gzip.compress(b"".join(lines), 1)[:-9])
+    with pytest.raises(ValueError, match="damaged or cut short"):
+        read_matrix_market(path)
 
 
 def test_huge_shape_costs_nothing(read):
@@ -122,6 +198,22 @@ def test_round_trip(tmp_path, rng, name, dtype):
     if name != "a":
         theirs = scipy.io.mmread(tmp_path / name, spmatrix=False)
         assert_array_equal(theirs.toarray().astype(dtype), dense)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64, np.int32])
+def test_empty_matrix_keeps_its_dtype(tmp_path, dtype):
+    write_matrix_market(tmp_path / "a.mtx", BCOO.from_dense(np.zeros((2, 3), dtype)))
+    a = read_matrix_market(tmp_path / "a.mtx")
+    assert (a.shape, a.dtype, a.nse) == ((2, 3), dtype, 0)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_saving_again_keeps_the_mode(tmp_path, mode):
+    (path := tmp_path / "a.mtx").write_text(TEXT)
+    path.chmod(mode)
+    before = path.stat().st_mode
+    write_matrix_market(path, BCOO.from_dense(np.eye(2)))
+    assert (path.stat().st_mode, read_matrix_market(path).nse) == (before, 2)
 
 
 def test_failed_write_keeps_the_old_file(tmp_path):

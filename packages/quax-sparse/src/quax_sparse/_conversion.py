@@ -1,7 +1,6 @@
 """To and from scipy's and JAX's own sparse types."""
 
 import inspect
-import math
 import traceback
 from typing import Any
 
@@ -13,7 +12,7 @@ import scipy.sparse
 from ._arrays import Shape, is_traced, masked, on_device
 from ._assembly import check_shape
 from ._construction import as_values, check_counts, narrowed, packed
-from ._positions import from_matrix, host_key, host_sort
+from ._positions import Positions, host_key, host_sort
 from ._storage import Storage
 from ._sums import host_sums
 
@@ -29,24 +28,50 @@ def from_scipy(matrix: Any, dtype: Any, nse: int | None, n_batch: int) -> Storag
     check_shape(shape)
     check_counts(len(shape), nse, n_batch, 0)
     coo = matrix.tocoo()
-    coords = np.stack(coo.coords, axis=1)
-    positions = from_matrix(coords, shape)
+    return from_columns([*coo.coords, coo.data], shape, dtype, nse, n_batch)
+
+
+def from_columns(
+    columns: list[np.ndarray],
+    shape: Shape,
+    dtype: Any,
+    nse: int | None = None,
+    n_batch: int = 0,
+) -> Storage:
+    """Sort a list of entries, and sum its duplicates.
+
+    `columns` has a vector for each axis, and then the values. It is emptied along the
+    way, so that each vector that the caller does not hold is freed as soon as may be.
+    """
+    dtype = columns[-1].dtype if dtype is None else dtype
+    order, new = _sorted(columns[:-1], shape)
+    columns[-1] = columns[-1][order]
+    if not new.all():
+        columns[-1], order = host_sums(columns[-1], np.flatnonzero(new)), order[new]
+    data = as_values(columns.pop(), dtype)
+    coords = np.empty((len(order), len(shape)), np.int32)
+    for axis in range(len(shape)):
+        coords[:, axis] = columns.pop(0)[order]
+    del order, new
+    if nse is not None or n_batch:
+        coords, places = packed(coords, shape, nse, n_batch)
+        padded = np.zeros(coords.shape[:-1], data.dtype)
+        padded.reshape(-1)[places] = data
+        data = on_device(padded)
+    return Storage(data, on_device(coords), None, shape[n_batch:])
+
+
+def _sorted(coords: list[np.ndarray], shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+    """The order that sorts some entries, and which of them is then at a new position."""
+    positions = Positions(tuple(coords), np.ones(len(coords[0]), bool), shape).inside()
     if not positions.valid.all():
+        index = [int(coord[~positions.valid][0]) for coord in coords]
         raise ValueError(
-            f"The scipy matrix has the index {coords[~positions.valid][0].tolist()}, "
-            f"which is out of range for its shape {shape}."
+            f"The scipy matrix has the index {index}, which is out of range for its "
+            f"shape {shape}."
         )
-    key, order = host_sort(host_key(positions))
-    starts = np.flatnonzero(np.r_[True, key[1:] != key[:-1]][: len(key)])
-    values = coo.data[order]
-    if len(starts) < len(key):
-        values = host_sums(values, starts)
-    indices, places = packed(coords[order[starts]], shape, nse, n_batch)
-    data = np.zeros(math.prod(indices.shape[:-1]), values.dtype)
-    data[places] = values
-    dtype = coo.dtype if dtype is None else dtype
-    data = as_values(data.reshape(indices.shape[:-1]), dtype)
-    return Storage(data, on_device(indices), None, shape[n_batch:])
+    key, order = host_sort(host_key(positions), overwrite=True)
+    return order, np.r_[True, key[1:] != key[:-1]][: len(key)]
 
 
 def to_coo(array: Storage) -> Any:

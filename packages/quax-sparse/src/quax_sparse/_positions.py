@@ -67,7 +67,9 @@ class Positions(NamedTuple):
                 f"more than the {MAX_INDEX:,} that an int32 index can count. Work on "
                 "slices of the array."
             )
-        offset = _ravel(self.coords, self.shape, xp.zeros(self.length, np.int32))
+        offset = xp.zeros(self.length, np.int32)
+        for coord, length in zip(self.coords, self.shape):
+            offset = offset * length + coord
         return xp.where(self.valid, offset, np.int32(size))
 
     def matrix(self) -> Index:
@@ -103,22 +105,21 @@ def chain(parts: Sequence[Positions]) -> Positions:
     return Positions(tuple(coords), valid, parts[0].shape)
 
 
-def _ravel(coords: Sequence[Index], shape: Shape, offset: Index) -> Index:
-    for coord, size in zip(coords, shape):
-        offset = offset * size + coord
-    return offset
-
-
 def host_key(positions: Positions) -> np.ndarray:
     """Exact row-major offsets of known positions; the array's size if invalid."""
     size = math.prod(positions.shape)
     dtype = np.int64 if size < 2**63 else object
-    key = _ravel(positions.coords, positions.shape, np.zeros(positions.length, dtype))
+    key = np.zeros(positions.length, dtype)
+    for coord, length in zip(positions.coords, positions.shape):
+        key *= length
+        key += coord
     key[~positions.valid] = size
     return key
 
 
-def host_sort(key: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def host_sort(
+    key: np.ndarray, *, overwrite: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     """Non-negative keys in ascending order, and the stable order that gives it."""
     if np.all(key[1:] >= key[:-1]):
         return key, np.arange(len(key), dtype=np.int32)
@@ -127,10 +128,11 @@ def host_sort(key: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         order = np.argsort(key, kind="stable").astype(np.int32)
         return key[order], order
     # Sorting keys with their places packed in is several times faster than argsort.
-    packed = key.astype(np.int64) << bits
-    packed |= np.arange(len(key))
+    packed = key.astype(np.int64, copy=not overwrite)
+    packed <<= bits
+    packed |= (order := np.arange(len(key), dtype=np.int32))
     packed.sort()
-    order = (packed & ((1 << bits) - 1)).astype(np.int32)
+    np.bitwise_and(packed, (1 << bits) - 1, out=order, casting="unsafe")
     packed >>= bits
     return packed, order
 
