@@ -5,10 +5,12 @@ import quax_core as _quax_core  # noqa: F401
 from . import _rules as _rules
 from ._attention import sampled_matmul, softmax
 from ._bcoo import BCOO
+from ._derivatives.jacobian import hessian, jacobian
 from ._diagonals import diags, eye
 from ._limit import dense_limit, get_dense_limit, set_dense_limit
 from ._matrix_market import read_matrix_market, write_matrix_market
 from ._prune import prune
+from ._solve.direct import spsolve
 
 __all__ = [
     "BCOO",
@@ -16,10 +18,13 @@ __all__ = [
     "diags",
     "eye",
     "get_dense_limit",
+    "hessian",
+    "jacobian",
     "prune",
     "read_matrix_market",
     "sampled_matmul",
     "set_dense_limit",
     "softmax",
+    "spsolve",
     "write_matrix_market",
 ]

@@ -8,6 +8,7 @@ from . import (
     linalg,
     reductions,
     shape,
+    solve,
     updates,
 )
 
@@ -19,5 +20,6 @@ __all__ = [
     "linalg",
     "reductions",
     "shape",
+    "solve",
     "updates",
 ]

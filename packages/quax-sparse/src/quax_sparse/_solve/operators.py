@@ -1,0 +1,117 @@
+"""Handing the host the matrix of any square linear function.
+
+If the pattern is known while tracing, the device computes the values, by colouring. But
+lineax and diffrax turn a function's indices and matrices into tracers. Then the device
+sends the host the coefficients of each step, and the host multiplies the steps out.
+"""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from .._arrays import opaque, take
+from .._derivatives.colouring import long_rows
+from .._derivatives.linear import LinearMap
+from .._derivatives.matrices import TooDenseError, Walk, coefficients_of
+from .._derivatives.nodes import Node, Step, computed
+from .._limit import get_dense_limit
+from .host import HostMatrix, Listed
+
+_MOST_PRODUCTS = 64
+"""A widened pattern that needs more products is not worth colouring."""
+
+
+def host_matrix(linear: LinearMap) -> HostMatrix:
+    """The matrix of a square linear function, ready for solves."""
+    try:
+        products = long_rows(linear.pattern, linear.is_transposable)[1]
+    except TooDenseError:
+        if not linear.was_widened or (matrix := from_steps(linear)) is None:
+            raise
+        return matrix
+    is_costly = linear.was_widened and products > _MOST_PRODUCTS
+    if is_costly and (matrix := from_steps(linear)) is not None:
+        return matrix
+    values, sources = linear.products(differentiable=False)
+    values = take(values, opaque(sources.astype(np.uint32)))
+    return HostMatrix((values,), Listed(linear.shape[0], linear.pattern))
+
+
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    """The source whose operands are the coefficients of a linear function's steps.
+
+    Attributes:
+        program: What the steps do, so that equal functions share a compilation.
+        sparse: Which coefficients come as values. Their indices are the last operands.
+    """
+
+    size: int
+    limit: int
+    program: Hashable
+    inputs: list[Node] = dataclasses.field(compare=False, repr=False)
+    coefficients: list[Node] = dataclasses.field(compare=False, repr=False)
+    steps: list[Step] = dataclasses.field(compare=False, repr=False)
+    outputs: list[Node] = dataclasses.field(compare=False, repr=False)
+    sparse: tuple[int, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Steps({len(self.steps)}, size={self.size})"
+
+    def takes_sparse(self, i: int) -> bool:
+        """Whether the rule of each step that uses a coefficient can take it sparse."""
+        node = self.coefficients[i]
+        return all(s.name == "dot_general" for s in self.steps if node in s.inputs)
+
+    def entries(self, *operands: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values: dict[Node, Any] = dict(zip(self.coefficients, operands))
+        for i, indices in zip(self.sparse, operands[len(values) :]):
+            shape = (node := self.coefficients[i]).shape
+            own = ((indices >= 0) & (indices < shape)).all(axis=1)
+            data = values[node][own].astype(
+                complex if node.aval.dtype.kind == "c" else float
+            )
+            values[node] = scipy.sparse.coo_array((data, tuple(indices[own].T)), shape)
+        walk = Walk(self.inputs, values.__getitem__, self.limit, is_exact=True)
+        matrix = walk.matrix(self.steps, self.outputs).tocoo()
+        return matrix.data, np.stack(matrix.coords, axis=1)
+
+
+def from_steps(linear: LinearMap) -> HostMatrix | None:
+    """The matrix as its steps' coefficients, or `None` if the host cannot build it so."""
+    if not linear.is_exact:
+        return None
+    given = [x for step in linear.steps for x in coefficients_of(step)]
+    given = list(dict.fromkeys(given))
+    if (operands := computed(given)) is None:
+        return None
+    # The source outlives this trace, so it gets copies of the nodes without any tracer.
+    copies: dict[Node, Node] = {}
+    numbers: dict[Node, int] = {}
+
+    def copy(nodes: Sequence[Node]) -> list[Node]:
+        for x in nodes:
+            numbers.setdefault(x, len(numbers))
+        return [copies.setdefault(x, Node(x.aval, x.is_linear)) for x in nodes]
+
+    def names(nodes: Sequence[Node]) -> Hashable:
+        return tuple((numbers[x], x.shape, x.aval.dtype, x.is_linear) for x in nodes)
+
+    inputs, coefficients, steps, program = copy(linear.inputs), copy(given), [], []
+    for step in linear.steps:
+        # A scatter's rule goes by its name, and its jaxpr compares by identity.
+        params = {k: v for k, v in step.params.items() if not k.startswith("update_")}
+        steps.append(
+            Step(step.name, params, copy(step.inputs), copy(step.outputs), None)
+        )
+        program.append((step.name, *params.items(), names(step.inputs + step.outputs)))
+    outputs = copy(linear.outputs)
+    key = *program, names(linear.inputs), names(linear.outputs)
+    source = Steps(
+        linear.shape[0], get_dense_limit(), key, inputs, coefficients, steps, outputs
+    )
+    return HostMatrix(tuple(map(jnp.asarray, operands)), source)

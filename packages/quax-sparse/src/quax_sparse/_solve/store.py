@@ -1,0 +1,65 @@
+"""The factorisations that the host keeps, and the one thread that may touch them.
+
+A compiled program cannot hold a scipy object, so each solve sends its matrix again, and
+we look the factorisation up by the matrix's bytes. The program stays a pure function:
+all that a miss costs is time.
+"""
+
+import concurrent.futures
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+MOST_BYTES = 2**30
+"""Older entries go when a store holds more. The newest stays, whatever its size."""
+
+
+class Store:
+    """The results of the latest few calls, found by the content of their arrays."""
+
+    def __init__(self) -> None:
+        self.entries: list[tuple[Hashable, list[bytes], Any]] = []
+
+    def get(
+        self,
+        key: Hashable,
+        arrays: Sequence[np.ndarray],
+        build: Callable[[], T],
+        capacity: int = 8,
+    ) -> T:
+        """What `build` gave for these, if it is still here. That must have `nbytes`."""
+        # Comparing bytes stops at the first difference, and is far faster than hashing.
+        key = key, tuple((x.dtype, x.shape) for x in arrays)
+        content = [x.tobytes() for x in arrays]
+        for i, entry in enumerate(self.entries):
+            if entry[1] == content and entry[0] == key:
+                self.entries.insert(0, self.entries.pop(i))
+                return entry[2]
+        self.entries.insert(0, (key, content, result := build()))
+        sizes = [x.nbytes + sum(map(len, held)) for _, held, x in self.entries]
+        fitting = int(np.searchsorted(np.cumsum(sizes), MOST_BYTES))
+        del self.entries[max(1, min(capacity, fitting)) :]
+        return result
+
+
+_exiting = threading.Lock()
+_worker = concurrent.futures.ThreadPoolExecutor(1, "quax-sparse solver")
+
+
+def on_worker(job: Callable[[], T]) -> T:
+    """Run a job on the solver's thread, and wait for it.
+
+    XLA calls back from any of its threads, but scipy leaks a factorisation that is freed
+    on another thread than the one that made it. One thread also needs no locks.
+    """
+    job = np.errstate(all="ignore")(job)
+    try:
+        future = _worker.submit(job)
+    except RuntimeError:  # Python is exiting, but a JAX program is still running.
+        with _exiting:
+            return job()
+    return future.result()

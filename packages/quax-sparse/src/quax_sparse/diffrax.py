@@ -1,0 +1,204 @@
+"""A stiff solver for diffrax whose steps and gradients stay sparse."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ._derivatives.linear import LinearMap, end_to_end, in_pieces, pushforward
+from ._solve.operators import host_matrix
+
+__all__ = ["Rodas4"]
+
+
+def _rows(*rows: list[float]) -> np.ndarray:
+    return np.array([row + [0.0] * (6 - len(row)) for row in rows])
+
+
+# RODAS, from Hairer and Wanner, "Solving Ordinary Differential Equations II". With F the
+# vector field times the step h, J its Jacobian and u_i = y + sum(a_ij k_j), stage i solves
+# (4 - J) k_i = F(t + c_i h, u_i) + d_i h dF/dt + sum(C_ij k_j).
+_TIMES = np.array([0, 0.386, 0.21, 0.63, 1, 1])
+_DRIFTS = np.array([0.25, -0.1043, 0.1035, -0.0362, 0, 0])
+_FIFTH = [1.221224509226641, 6.019134481288629, 12.53708332932087, -0.687886036105895]
+_STATES = _rows(
+    [],
+    [1.544],
+    [0.9466785280815826, 0.2557011698983284],
+    [3.314825187068521, 2.896124015972201, 0.9986419139977817],
+    _FIFTH,
+    [*_FIFTH, 1],
+)
+# fmt: off
+_COUPLINGS = _rows(
+    [],
+    [-5.6688],
+    [-2.430093356833875, -0.2063599157091915],
+    [-0.1073529058151375, -9.594562251023355, -20.47028614809616],
+    [7.496443313967647, -10.24680431464352, -33.99990352819905, 11.7089089320616],
+    [8.083246795921522, -7.981132988064893, -31.52159432874371, 16.31930543123136,
+     -6.058818238834054],
+)
+# The step itself, and the two further terms of the cubic that interpolates it.
+_RESULTS = _rows(
+    [*_FIFTH, 1, 1],
+    [10.12623508344586, -7.487995877610167, -34.80091861555747, -7.992771707568823,
+     1.025137723295662],
+    [-0.6762803392801253, 6.087714651680015, 16.43084320892478, 24.76722511418386,
+     -6.594389125716872],
+)
+# fmt: on
+
+
+class _Cubic(diffrax.AbstractLocalInterpolation):
+    """The method's own dense output, of third order."""
+
+    t0: Any
+    t1: Any
+    y0: Any
+    y1: Any
+    p: Any
+    q: Any
+
+    def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> Any:
+        if t1 is not None:
+            return jax.tree.map(jnp.subtract, self.evaluate(t1), self.evaluate(t0))
+        is_empty = self.t0 == self.t1
+        share = (t0 - self.t0) / jnp.where(is_empty, 1, self.t1 - self.t0)
+
+        def leaf(y0: Any, y1: Any, p: Any, q: Any) -> jax.Array:
+            s = jnp.where(is_empty, 0, share).astype(y0.dtype)
+            return (1 - s) * y0 + s * (y1 + (1 - s) * (p + s * q))
+
+        return jax.tree.map(leaf, self.y0, self.y1, self.p, self.q)
+
+
+class Rodas4(diffrax.AbstractAdaptiveSolver[None]):
+    """A Rosenbrock method of order 4, for stiff ODEs with sparse Jacobians.
+
+    Each step finds the Jacobian from the vector field's program, factorises it once on
+    the host, and makes six solves. There is no nonlinear iteration, so gradients stay
+    sparse too. It is L-stable, and has an error estimate and dense output of order 3.
+
+    The vector field must be differentiable in the state and in time.
+
+    Examples:
+        >>> import diffrax, jax.numpy as jnp
+        >>> from quax_sparse.diffrax import Rodas4
+        >>> heat = diffrax.ODETerm(lambda t, u, _: 1e4 * jnp.diff(jnp.pad(u, 1), 2))
+        >>> solution = diffrax.diffeqsolve(
+        ...     heat, Rodas4(), 0.0, 1.0, None, jnp.ones(1000),
+        ...     stepsize_controller=diffrax.PIDController(rtol=1e-4, atol=1e-4),
+        ... )
+        >>> print(round(float(solution.ys.mean()), 2))
+        0.78
+    """
+
+    term_structure: ClassVar[Any] = diffrax.AbstractTerm
+    interpolation_cls: ClassVar[Callable[..., Any]] = _Cubic
+
+    def order(self, terms: Any) -> int:
+        return 4
+
+    def error_order(self, terms: Any) -> int:
+        return 4
+
+    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> None:
+        _check_terms(terms)
+
+    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
+        return terms.vf(t0, y0, args)
+
+    def step(
+        self,
+        terms: Any,
+        t0: Any,
+        t1: Any,
+        y0: Any,
+        args: Any,
+        solver_state: None,
+        made_jump: Any,
+    ) -> tuple[Any, Any, Any, None, Any]:
+        y, unpack = _packed(y0)
+        control, t0 = (
+            terms.contr(t0, t1),
+            jnp.asarray(t0, jnp.result_type(t0, t1, float)),
+        )
+        h = t1 - t0
+
+        def field(t: jax.Array, y: jax.Array) -> jax.Array:
+            change = terms.vf_prod(t, unpack(y), args, control)
+            spread = lambda x, dx: jnp.broadcast_to(dx, jnp.shape(x)).astype(
+                jnp.result_type(x)
+            )
+            return _packed(jax.tree.map(spread, y0, change))[0]
+
+        drift = pushforward(lambda t: field(t, y), t0)(t0, h.astype(t0.dtype))
+        solve = _stage_solver(lambda y: field(t0, y), y)
+        # A stage at the step's end must not be rounded past a jump that is there.
+        times = jnp.where(_TIMES == 1, t1, t0 + h * _TIMES.astype(t0.dtype))
+
+        def stage(ks: jax.Array, row: Any) -> tuple[jax.Array, None]:
+            i, t, d, a, c = row
+            k = solve(field(t, y + _mix(a, ks)) + d * drift + _mix(c, ks))
+            return ks.at[i].set(k), None
+
+        weights = (x.astype(y.dtype) for x in (_DRIFTS, _STATES, _COUPLINGS))
+        start = jnp.zeros_like(y, shape=(6, len(y)))
+        ks, _ = lax.scan(stage, start, (np.arange(6), times, *weights))
+        change, p, q = (_mix(row, ks) for row in _RESULTS.astype(y.dtype))
+        y1 = unpack(y + change)
+        dense = {"y0": y0, "y1": y1, "p": unpack(p), "q": unpack(q)}
+        return y1, unpack(ks[5]), dense, None, diffrax.RESULTS.successful
+
+
+def _mix(weights: Any, ks: jax.Array) -> jax.Array:
+    return jnp.dot(weights, ks, precision="highest")
+
+
+def _stage_solver(field: Callable[[Any], Any], y: jax.Array) -> Callable[[Any], Any]:
+    """Solves `(4 - J) k = b`. Its derivatives go through JVPs of the field, never J."""
+    push = pushforward(field, y)
+    multiply = lambda y, k: 4 * k - push(y, k)
+    linear = LinearMap(multiply, y, y)
+    matrix = host_matrix(linear)
+    backward = None if linear.has_while else lambda _, b: matrix.solve(b, True)
+    return lambda b: lax.custom_linear_solve(
+        lambda k: multiply(y, k), b, lambda _, b: matrix.solve(b), backward
+    )
+
+
+def _packed(state: Any) -> tuple[jax.Array, Callable[[jax.Array], Any]]:
+    """A state as one real vector, so that a complex field need not be holomorphic."""
+    leaves, tree = jax.tree.flatten(state)
+    split = lambda x: [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
+    groups = [split(jnp.asarray(x)) for x in leaves]
+    parts = [part for group in groups for part in group]
+
+    def unpack(vector: jax.Array) -> Any:
+        pieces = iter(in_pieces(vector, parts))
+        join = lambda group: (
+            lax.complex(next(pieces), next(pieces)) if len(group) == 2 else next(pieces)
+        )
+        return tree.unflatten(map(join, groups))
+
+    return end_to_end(parts), unpack
+
+
+def _check_terms(term: Any) -> None:
+    if isinstance(term, diffrax.MultiTerm):
+        for part in term.terms:
+            _check_terms(part)
+    elif hasattr(
+        term, "term"
+    ):  # diffrax wraps a term to reverse time, or for adjoints.
+        _check_terms(term.term)
+    elif not isinstance(term, diffrax.ODETerm):
+        raise ValueError(
+            f"`Rodas4` solves ODEs, but was given a {type(term).__name__}. Use an "
+            "`ODETerm`, as from `ControlTerm.to_ode()`, or another solver for an SDE."
+        )

@@ -1,0 +1,273 @@
+"""Direct solves and determinants, against dense JAX and scipy."""
+
+import concurrent.futures
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.sparse.linalg
+from tolerance import assert_near
+
+import quax
+from quax_sparse import BCOO, dense_limit, diags, eye, spsolve
+from quax_sparse._solve import host, store, superlu
+
+N = 6
+
+
+@pytest.fixture
+def system(rng, tools):
+    """Makes a regular matrix with duplicates and padding, and its dense twin."""
+
+    def make(*batch, dtype=np.float32, **layout):
+        a, dense = tools.pair(rng, (*batch, N, N), dtype=dtype, **layout)
+        # Far from the diagonal, so that the factorisation has to pivot.
+        shift = np.broadcast_to(9 * np.roll(np.eye(N, dtype=dtype), 1, 0), dense.shape)
+        return a + BCOO.from_dense(shift, **layout), dense + shift
+
+    return make
+
+
+@pytest.fixture
+def factorisations(monkeypatch):
+    """The matrices that are factorised from now on."""
+    seen, factorise = [], superlu._factorise
+    monkeypatch.setattr(host, "factorisations", store.Store())
+    monkeypatch.setattr(superlu, "_factorise", lambda *x: seen.append(x) or factorise(*x))
+    return seen
+
+
+def near(got, expected):
+    for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        assert x.dtype == y.dtype
+        assert_near(x, y, of_largest=2e-5)
+
+
+solve = jnp.linalg.solve
+PROGRAMS = {
+    "vector": lambda a, b: solve(a, b[:, 0]),
+    "columns": solve,
+    "transposed": lambda a, b: solve(a.T, b),
+    "scipy": jax.scipy.linalg.solve,
+    "vmap": lambda a, b: jax.vmap(solve, (None, 1), 1)(a, b),
+    "vmap_matrix": lambda a, b: jax.vmap(lambda s: solve(a * s, b))(jnp.arange(1, 3)),
+    "scan": lambda a, b: jax.lax.scan(lambda x, _: (solve(a, 9 * x), x), b, length=3),
+    "grad": lambda a, b: jax.grad(lambda b: abs(solve(a, b) ** 2).sum())(b),
+    "jvp": lambda a, b: jax.jvp(lambda s: solve(a * s, b), (2.0,), (1.0,)),
+    "slogdet": lambda a, b: jnp.linalg.slogdet(a),
+}
+
+
+@pytest.mark.parametrize("kind", ["planned", "traced"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_unmodified_programs_stay_sparse(name, kind, system, rng, tools):
+    a, dense = system(dtype=np.complex64 if kind == "traced" else np.float32)
+    b = jnp.asarray(rng.normal(size=(N, 2)), a.dtype)
+    near(tools.evaluate(PROGRAMS[name], kind, a, b), PROGRAMS[name](dense, b))
+
+
+@pytest.mark.parametrize("kind", ["planned", "known", "traced"])
+@pytest.mark.parametrize("n_batch", [0, 1])
+def test_batches(kind, n_batch, system, rng, tools):
+    (a, dense), b = system(3, n_batch=n_batch), jnp.asarray(rng.normal(size=(3, N, 2)))
+
+    def program(a, b):
+        moved = jax.vmap(solve, (2, 0))(jnp.moveaxis(a, 0, 2), b[..., 0])
+        return solve(a, b), moved, jnp.linalg.slogdet(a), jax.vmap(jnp.linalg.slogdet)(a)
+
+    near(tools.evaluate(program, kind, a, b), program(dense, b))
+
+
+def test_slogdet_mapped_over_another_axis(rng):
+    dense = jnp.asarray(rng.normal(size=(3, 3, 3)))
+    program = jax.vmap(jax.jit(jnp.linalg.slogdet), 2)
+    near(quax.quaxify(program)(BCOO.from_dense(dense)), program(dense))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_derivatives_to_second_order(dtype, system, prepare, rng):
+    a = prepare(system(dtype=dtype)[0].sum_duplicates())
+    b = jnp.asarray(rng.normal(size=N), dtype)
+
+    def derivatives(convert):
+        def loss(scale, shift):
+            matrix = convert(a.with_data(a.data * scale))
+            sign, size = quax.quaxify(jnp.linalg.slogdet)(matrix)
+            x = quax.quaxify(solve)(matrix, b + shift)
+            return (9 * x**2).real.sum() + size + sign.imag
+
+        orders = jax.grad(loss, (0, 1)), jax.jacfwd(loss, (0, 1)), jax.hessian(loss)
+        return jax.jit(lambda *x: [f(*x) for f in orders])(jnp.ones(a.nse), jnp.zeros(N))
+
+    with quax.strict():
+        got = derivatives(lambda a: a)
+    near(got, derivatives(BCOO.todense))
+
+
+def test_other_uses_of_lu_still_get_the_dense_factors(system, prepare):
+    a, dense = system()
+    linalg, b = jax.scipy.linalg, jnp.ones(N)
+
+    def program(a):
+        factors = jax.jit(linalg.lu_factor)(a)
+        inside = jax.grad(lambda s: jnp.linalg.slogdet(a * s)[1])(2.0)
+        return factors, linalg.lu_solve(factors, b), jnp.linalg.inv(a), inside
+
+    near(quax.quaxify(program)(prepare(a)), program(dense))
+
+
+def test_slogdet_refuses_a_derivative_that_needs_a_huge_inverse():
+    size = lambda d: quax.quaxify(jnp.linalg.slogdet)(diags(d))[1]
+    with dense_limit(1000):
+        near(size(jnp.full(100, 2.0)), np.float32(100 * np.log(2)))
+        with pytest.raises(ValueError, match="derivative of `slogdet`"):
+            jax.grad(size)(jnp.ones(100))
+
+
+def test_dtypes():
+    a = BCOO.from_dense(np.array([[2, 1], [0, 4]]))
+    near(spsolve(a, [4, 8]), np.float32([1, 2]))
+    near(spsolve(a, np.array([4j, 8])), np.complex64([2j - 1, 2]))
+    near(spsolve(a.astype("bfloat16"), jnp.array([4, 8], "bfloat16")), jnp.array([1, 2], "bfloat16"))
+    near(spsolve(a, a), np.eye(2, dtype=np.float32))
+    near(quax.quaxify(spsolve)(a, jnp.array([4.0, 8.0])), np.float32([1, 2]))
+    assert spsolve(a, jnp.zeros((2, 0))).shape == (2, 0)
+
+
+def laplacian(size):
+    line = scipy.sparse.diags_array([-1.0, 2, -1], offsets=[-1, 0, 1], shape=(size, size))
+    return scipy.sparse.kronsum(line, line).tocsr()
+
+
+def hard_matrices():
+    rng, poisson = np.random.default_rng(0), laplacian(60)
+    identity, size = scipy.sparse.eye_array(3600), 3600
+    constraints = scipy.sparse.eye_array(50, size, k=7) + scipy.sparse.eye_array(50, size)
+    scales = scipy.sparse.diags_array(10.0 ** rng.uniform(-30, 30, size))
+    border = scipy.sparse.csr_array(np.ones((1, size)))
+    return {
+        "poisson": poisson,
+        "helmholtz": poisson - (3.7 + 0.01j) * identity,
+        "saddle": scipy.sparse.block_array([[poisson, constraints.T], [constraints, None]]),
+        "bordered": scipy.sparse.block_array([[poisson, border.T], [border, [[9e3]]]]),
+        "scaled_rows": scales @ poisson,
+        "scaled_columns": poisson @ scales,
+        "shuffled": poisson[rng.permutation(size)],
+    }
+
+
+@pytest.mark.parametrize("name", hard_matrices())
+def test_matches_scipy_in_float64(name, prepare):
+    matrix = hard_matrices()[name].tocsc()
+    b = np.cos(np.arange(matrix.shape[0])) * (abs(matrix).sum(1) if "rows" in name else 1)
+    with jax.enable_x64(True):
+        x = np.asarray(spsolve(prepare(BCOO.from_scipy(matrix)), b))
+    if name != "scaled_rows":  # scipy does not scale rows, and loses every digit there.
+        assert_near(x, scipy.sparse.linalg.spsolve(matrix, b), of_largest=1e-9)
+    assert (abs(matrix @ x - b) <= 1e-11 * (abs(matrix) @ abs(x) + abs(b))).all()
+
+
+def singular_matrices():
+    weights = abs(laplacian(20)) * 0.1
+    return {
+        "empty": np.zeros((3, 3)),
+        "empty_row": np.diag([1.0, 0, 1]),
+        "equal_rows": np.ones((3, 3)),
+        "rounded_pivot": np.arange(1.0, 10).reshape(3, 3) / 10,
+        "no_boundary": (scipy.sparse.diags_array(weights.sum(1)) - weights).toarray(),
+        "nan": np.diag([1, np.nan, 1]),
+        "infinite": np.diag([1, np.inf, 1]),
+    }
+
+
+@pytest.mark.parametrize("name", singular_matrices())
+def test_a_singular_or_non_finite_matrix_gives_nan(name, prepare):
+    dense = singular_matrices()[name]
+    with jax.enable_x64(True):
+        a = prepare(BCOO.from_dense(dense))
+        assert np.isnan(spsolve(a, np.ones(len(dense)))).all()
+        expected = (0, -np.inf) if np.isfinite(dense).all() else (np.nan, np.nan)
+        np.testing.assert_array_equal(quax.quaxify(jnp.linalg.slogdet)(a), expected)
+
+
+def test_one_singular_member_leaves_the_others():
+    got = jax.vmap(lambda d: spsolve(diags(d), jnp.ones(2)))(jnp.array([[2.0, 4], [0, 1]]))
+    np.testing.assert_array_equal(got, [[0.5, 0.25], [np.nan, np.nan]])
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "error", "message"),
+    [
+        (np.ones((2, 3)), np.ones(2), ValueError, r"square.*\(2, 3\)"),
+        (np.ones((2, 2)), np.ones(3), ValueError, r"\(2,\).*has \(3,\)"),
+        (np.ones((2, 2)), 1.0, ValueError, r"has \(\)"),
+        (scipy.sparse.eye_array(2), np.ones(2), TypeError, "from_scipy"),
+    ],
+)
+def test_bad_arguments(a, b, error, message):
+    with pytest.raises(error, match=message):
+        spsolve(BCOO.from_dense(a) if isinstance(a, np.ndarray) else a, b)
+
+
+def test_the_same_values_are_factorised_once(system, prepare, factorisations):
+    a = prepare(system()[0])
+    steps = lambda b: jax.lax.fori_loop(0, 5, lambda _, x: spsolve(a, x), b).sum()
+    jax.grad(steps)(jnp.ones(N)).block_until_ready()
+    jax.block_until_ready(quax.quaxify(jnp.linalg.slogdet)(a))
+    assert len(factorisations) == 1
+    spsolve(a.with_data(2 * a.data), jnp.ones(N)).block_until_ready()
+    assert len(factorisations) == 2
+
+
+def test_a_batch_is_factorised_once(factorisations):
+    twice = lambda d: spsolve(diags(d), spsolve(diags(d), jnp.ones(2)))
+    jax.jit(jax.vmap(twice))(jnp.arange(1.0, 41).reshape(20, 2)).block_until_ready()
+    assert len(factorisations) == 20
+
+
+def test_the_host_keeps_few_factorisations(factorisations, monkeypatch):
+    solve = jax.jit(lambda s: spsolve(eye(50) * s, jnp.ones(50)))
+    jax.block_until_ready([solve(s) for s in np.arange(1.0, 30)])
+    assert len(host.factorisations.entries) == 8
+    monkeypatch.setattr(store, "MOST_BYTES", 10)
+    near(solve(np.float64(50)).block_until_ready(), np.full(50, 0.02, np.float32))
+    assert len(host.factorisations.entries) == 1
+
+
+def test_threads():
+    a, scales = BCOO.from_scipy(laplacian(12)).plan(), np.arange(1.0, 65, dtype=np.float32)
+    solve = jax.jit(lambda s: spsolve(a * s, a @ jnp.ones(144)))
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        got = list(pool.map(lambda s: np.asarray(solve(s)), scales))
+    near(np.stack(got) * scales[:, None], np.ones((64, 144), np.float32))
+
+
+def test_on_a_mesh(system):
+    (a, dense), mesh = system(), jax.make_mesh((2,), ("x",))
+    b, spec = jnp.arange(4.0 * N).reshape(N, 4), jax.P(None, "x")
+    with jax.set_mesh(mesh):
+        sharded = jax.device_put(b, spec)
+        near(jax.jit(spsolve)(a, sharded), np.linalg.solve(dense, b))
+        each = jax.shard_map(spsolve, in_specs=(jax.P(), spec), out_specs=spec)
+        near(jax.jit(each)(a, sharded), np.linalg.solve(dense, b))
+
+
+def test_compliance_of_a_bar_assembled_under_jit():
+    """Springs in series, held at one end and pulled at the other: sum(1 / k)."""
+    size = 2000
+    ends = np.stack([np.arange(size), np.arange(1, size + 1)], 1)
+
+    def compliance(stiffness, ends):
+        blocks = stiffness[:, None, None] * jnp.array([[1.0, -1], [-1, 1]])
+        pairs = jnp.stack(jnp.broadcast_arrays(ends[:, :, None], ends[:, None, :]), -1)
+        matrix = BCOO((blocks.ravel(), pairs.reshape(-1, 2)), shape=(size + 1,) * 2)
+        load = jnp.zeros(size).at[-1].set(1)
+        return load @ spsolve(matrix[1:, 1:], load)
+
+    with jax.enable_x64(True):
+        k = jnp.linspace(1, 3, size)
+        value, gradient = jax.jit(jax.value_and_grad(compliance))(k, ends)
+        assert_near(value, (1 / k).sum(), of_largest=1e-9)
+        assert_near(gradient, -1 / k**2, of_largest=1e-8)
