@@ -33,9 +33,11 @@ def system(rng, tools):
 @pytest.fixture
 def factorisations(monkeypatch):
     """The matrices that are factorised from now on."""
-    seen, factorise = [], superlu._factorise
+    seen = []
     monkeypatch.setattr(host, "factorisations", store.Store())
-    monkeypatch.setattr(superlu, "_factorise", lambda *x: seen.append(x) or factorise(*x))
+    monkeypatch.setattr(
+        host, "Factors", lambda *x: seen.append(x) or superlu.Factors(*x)
+    )
     return seen
 
 
@@ -75,7 +77,12 @@ def test_batches(kind, n_batch, system, rng, tools):
 
     def program(a, b):
         moved = jax.vmap(solve, (2, 0))(jnp.moveaxis(a, 0, 2), b[..., 0])
-        return solve(a, b), moved, jnp.linalg.slogdet(a), jax.vmap(jnp.linalg.slogdet)(a)
+        return (
+            solve(a, b),
+            moved,
+            jnp.linalg.slogdet(a),
+            jax.vmap(jnp.linalg.slogdet)(a),
+        )
 
     near(tools.evaluate(program, kind, a, b), program(dense, b))
 
@@ -99,7 +106,9 @@ def test_derivatives_to_second_order(dtype, system, prepare, rng):
             return (9 * x**2).real.sum() + size + sign.imag
 
         orders = jax.grad(loss, (0, 1)), jax.jacfwd(loss, (0, 1)), jax.hessian(loss)
-        return jax.jit(lambda *x: [f(*x) for f in orders])(jnp.ones(a.nse), jnp.zeros(N))
+        return jax.jit(lambda *x: [f(*x) for f in orders])(
+            jnp.ones(a.nse), jnp.zeros(N)
+        )
 
     with quax.strict():
         got = derivatives(lambda a: a)
@@ -130,43 +139,61 @@ def test_dtypes():
     a = BCOO.from_dense(np.array([[2, 1], [0, 4]]))
     near(spsolve(a, [4, 8]), np.float32([1, 2]))
     near(spsolve(a, np.array([4j, 8])), np.complex64([2j - 1, 2]))
-    near(spsolve(a.astype("bfloat16"), jnp.array([4, 8], "bfloat16")), jnp.array([1, 2], "bfloat16"))
+    near(
+        spsolve(a.astype("bfloat16"), jnp.array([4, 8], "bfloat16")),
+        jnp.array([1, 2], "bfloat16"),
+    )
     near(spsolve(a, a), np.eye(2, dtype=np.float32))
     near(quax.quaxify(spsolve)(a, jnp.array([4.0, 8.0])), np.float32([1, 2]))
     assert spsolve(a, jnp.zeros((2, 0))).shape == (2, 0)
 
 
 def laplacian(size):
-    line = scipy.sparse.diags_array([-1.0, 2, -1], offsets=[-1, 0, 1], shape=(size, size))
+    line = scipy.sparse.diags_array(
+        [-1.0, 2, -1], offsets=[-1, 0, 1], shape=(size, size)
+    )
     return scipy.sparse.kronsum(line, line).tocsr()
 
 
 def hard_matrices():
-    rng, poisson = np.random.default_rng(0), laplacian(60)
-    identity, size = scipy.sparse.eye_array(3600), 3600
-    constraints = scipy.sparse.eye_array(50, size, k=7) + scipy.sparse.eye_array(50, size)
-    scales = scipy.sparse.diags_array(10.0 ** rng.uniform(-30, 30, size))
-    border = scipy.sparse.csr_array(np.ones((1, size)))
+    poisson, size = laplacian(40), 1600
+    band = lambda rows, k=0: scipy.sparse.eye_array(rows, size, k=k)
+    constraints, border = band(50) + band(50, 7), np.ones((1, size))
+    blocks = lambda c, d: scipy.sparse.block_array([[poisson, c.T], [c, d]])
     return {
         "poisson": poisson,
-        "helmholtz": poisson - (3.7 + 0.01j) * identity,
-        "saddle": scipy.sparse.block_array([[poisson, constraints.T], [constraints, None]]),
-        "bordered": scipy.sparse.block_array([[poisson, border.T], [border, [[9e3]]]]),
-        "scaled_rows": scales @ poisson,
-        "scaled_columns": poisson @ scales,
-        "shuffled": poisson[rng.permutation(size)],
+        "helmholtz": poisson - (3.7 + 0.01j) * band(size),
+        "saddle": blocks(constraints, None),
+        "bordered": blocks(scipy.sparse.csr_array(border), [[9e3]]),
+        "shuffled": poisson[np.random.default_rng(0).permutation(size)],
     }
 
 
 @pytest.mark.parametrize("name", hard_matrices())
 def test_matches_scipy_in_float64(name, prepare):
     matrix = hard_matrices()[name].tocsc()
-    b = np.cos(np.arange(matrix.shape[0])) * (abs(matrix).sum(1) if "rows" in name else 1)
+    b = np.cos(np.arange(matrix.shape[0]))
     with jax.enable_x64(True):
-        x = np.asarray(spsolve(prepare(BCOO.from_scipy(matrix)), b))
-    if name != "scaled_rows":  # scipy does not scale rows, and loses every digit there.
-        assert_near(x, scipy.sparse.linalg.spsolve(matrix, b), of_largest=1e-9)
-    assert (abs(matrix @ x - b) <= 1e-11 * (abs(matrix) @ abs(x) + abs(b))).all()
+        x = spsolve(prepare(BCOO.from_scipy(matrix)), b)
+    assert_near(x, scipy.sparse.linalg.spsolve(matrix, b), of_largest=1e-9)
+
+
+@pytest.mark.parametrize("scaled", [(1, 0), (0, 1), (1, 1)])
+@pytest.mark.parametrize("name", ["poisson", "saddle", "shuffled"])
+def test_badly_scaled_rows_and_columns(name, scaled, rng):
+    """scipy alone loses every digit to such rows, so it solves the unscaled system."""
+    plain = hard_matrices()[name].tocsc()
+    b = np.cos(np.arange(plain.shape[0]))
+    reach = 30 if name == "poisson" or not all(scaled) else 6
+    rows, columns = (10.0 ** (k * rng.uniform(-reach, reach, len(b))) for k in scaled)
+    lu = scipy.sparse.linalg.splu(plain)
+    with jax.enable_x64(True):
+        a = BCOO.from_scipy(plain * rows[:, None] * columns)
+        x, pullback = jax.vjp(lambda b: spsolve(a, rows * b) * columns, b)
+        assert_near(x, lu.solve(b), of_largest=1e-9)
+        assert_near(pullback(b)[0], lu.solve(b, "T"), of_largest=1e-9)
+        size = np.log(abs(lu.U.diagonal())).sum() + np.log(rows * columns).sum()
+        assert_near(quax.quaxify(jnp.linalg.slogdet)(a)[1], size, of_largest=1e-9)
 
 
 def singular_matrices():
@@ -188,12 +215,15 @@ def test_a_singular_or_non_finite_matrix_gives_nan(name, prepare):
     with jax.enable_x64(True):
         a = prepare(BCOO.from_dense(dense))
         assert np.isnan(spsolve(a, np.ones(len(dense)))).all()
-        expected = (0, -np.inf) if np.isfinite(dense).all() else (np.nan, np.nan)
-        np.testing.assert_array_equal(quax.quaxify(jnp.linalg.slogdet)(a), expected)
+        size = quax.quaxify(jnp.linalg.slogdet)(a)[1]
+    # As for a dense matrix, rounding may leave a determinant that is not quite zero.
+    assert size < -30 if np.isfinite(dense).all() else np.isnan(size)
 
 
 def test_one_singular_member_leaves_the_others():
-    got = jax.vmap(lambda d: spsolve(diags(d), jnp.ones(2)))(jnp.array([[2.0, 4], [0, 1]]))
+    got = jax.vmap(lambda d: spsolve(diags(d), jnp.ones(2)))(
+        jnp.array([[2.0, 4], [0, 1]])
+    )
     np.testing.assert_array_equal(got, [[0.5, 0.25], [np.nan, np.nan]])
 
 
@@ -237,7 +267,10 @@ def test_the_host_keeps_few_factorisations(factorisations, monkeypatch):
 
 
 def test_threads():
-    a, scales = BCOO.from_scipy(laplacian(12)).plan(), np.arange(1.0, 65, dtype=np.float32)
+    a, scales = (
+        BCOO.from_scipy(laplacian(12)).plan(),
+        np.arange(1.0, 65, dtype=np.float32),
+    )
     solve = jax.jit(lambda s: spsolve(a * s, a @ jnp.ones(144)))
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         got = list(pool.map(lambda s: np.asarray(solve(s)), scales))

@@ -44,11 +44,15 @@ def operators(s):
         "complex": lx.MatrixLinearOperator(matrix + 1j * jnp.eye(3, k=2)),
         "composed": plain @ plain.T + lx.DiagonalLinearOperator(matrix[0]),
         "function": lx.FunctionLinearOperator(mix, tree),
-        "jacobian": lx.JacobianLinearOperator(lambda x, s: s * x**2 + x[::-1], matrix[1] + 9, s),
+        "jacobian": lx.JacobianLinearOperator(
+            lambda x, s: s * x**2 + x[::-1], matrix[1] + 9, s
+        ),
     }
 
 
-@pytest.mark.parametrize("name", ["matrix", "complex", "composed", "function", "jacobian"])
+@pytest.mark.parametrize(
+    "name", ["matrix", "complex", "composed", "function", "jacobian"]
+)
 def test_sparse_lu_matches_lu_with_derivatives(name):
     def results(solver, s):
         def solution(s):
@@ -81,10 +85,15 @@ def by_edges(y, edges):
     return jax.ops.segment_sum(weights * y[columns], rows, len(y))
 
 
-# Ways to multiply by BAND. Each is a function, its argument, and what to wrap the solve in.
+# Ways to multiply by BAND. Each is a function, its argument, and what to wrap the solve
+# in.
 plainly = lambda f: f
 PRODUCTS = {
-    "stencil": lambda: (lambda y, _: jnp.convolve(y, BAND[1, 2::-1], "same"), None, plainly),
+    "stencil": lambda: (
+        lambda y, _: jnp.convolve(y, BAND[1, 2::-1], "same"),
+        None,
+        plainly,
+    ),
     "edges": lambda: (by_edges, (*BAND.nonzero(), BAND[BAND != 0]), plainly),
     "dense": lambda: (lambda y, a: a @ y, BAND, plainly),
     "planned": lambda: (lambda y, a: a @ y, BCOO.from_dense(BAND).plan(), plainly),
@@ -101,16 +110,22 @@ def test_newton(name):
         residual = lambda y, data: product(y, data) - y**3 + s * START
         newton = optx.Newton(1e-12, 1e-12, linear_solver=SparseLU())
         adjoint = optx.ImplicitAdjoint(SparseLU())
-        return optx.root_find(residual, newton, jnp.zeros(N), data, adjoint=adjoint).value
+        return optx.root_find(
+            residual, newton, jnp.zeros(N), data, adjoint=adjoint
+        ).value
 
     with quax.strict():
-        y, slope = jax.jit(lambda data: jax.jvp(lambda s: wrap(root)(data, s), (1.0,), (1.0,)))(data)
+        y, slope = jax.jit(
+            lambda data: jax.jvp(lambda s: wrap(root)(data, s), (1.0,), (1.0,))
+        )(data)
     near(y**3 - BAND @ y, START)
     near(slope, np.linalg.solve(np.diag(3 * y**2) - BAND, START))
 
 
 def integrate(field, y0, t1=1.0, args=None, *, t0=0.0, tolerance=1e-9, **options):
-    options.setdefault("stepsize_controller", diffrax.PIDController(tolerance, tolerance))
+    options.setdefault(
+        "stepsize_controller", diffrax.PIDController(tolerance, tolerance)
+    )
     solver, dt0 = options.pop("solver", Rodas4()), options.pop("dt0", None)
     term = field if isinstance(field, diffrax.AbstractTerm) else diffrax.ODETerm(field)
     return diffrax.diffeqsolve(term, solver, t0, t1, dt0, y0, args, **options)
@@ -139,13 +154,17 @@ def test_rodas_and_its_gradient(name):
 
 def test_order_of_convergence():
     """y = (cos t, exp(sin t)) solves a nonlinear system that depends on time."""
-    field = lambda t, y, _: jnp.array([-jnp.sin(t) + y[1] - jnp.exp(jnp.sin(t)), y[0] * y[1]])
+    field = lambda t, y, _: jnp.array(
+        [-jnp.sin(t) + y[1] - jnp.exp(jnp.sin(t)), y[0] * y[1]]
+    )
 
     @jax.jit
     def errors(h):
         steps, saveat = diffrax.ConstantStepSize(), diffrax.SaveAt(t1=True, dense=True)
         y0, exact = jnp.ones(2), lambda t: jnp.array([jnp.cos(t), jnp.exp(jnp.sin(t))])
-        got = integrate(field, y0, dt0=h, stepsize_controller=steps, saveat=saveat, max_steps=64)
+        got = integrate(
+            field, y0, dt0=h, stepsize_controller=steps, saveat=saveat, max_steps=64
+        )
         between = got.evaluate(0.4 * h) - exact(0.4 * h)
         return abs(got.ys[0] - exact(1.0)).max(), abs(between).max()
 
@@ -163,13 +182,18 @@ def van_der_pol(t, y, _=None):
 
 
 @pytest.mark.parametrize(
-    ("field", "y0", "t1"), [(robertson, [1.0, 0.0, 0.0], 1e5), (van_der_pol, [2.0, 0.0], 1e3)]
+    ("field", "y0", "t1"),
+    [(robertson, [1.0, 0.0, 0.0], 1e5), (van_der_pol, [2.0, 0.0], 1e3)],
 )
 def test_stiff_problems_match_scipy(field, y0, t1):
     ts = np.linspace(0, t1, 7)[1:]
     controller = diffrax.PIDController(1e-8, 1e-11)
-    got = integrate(field, y0, t1, saveat=diffrax.SaveAt(ts=ts), stepsize_controller=controller)
-    expected = scipy.integrate.solve_ivp(field, (0, t1), y0, "LSODA", ts, rtol=1e-11, atol=1e-14)
+    got = integrate(
+        field, y0, t1, saveat=diffrax.SaveAt(ts=ts), stepsize_controller=controller
+    )
+    expected = scipy.integrate.solve_ivp(
+        field, (0, t1), y0, "LSODA", ts, rtol=1e-11, atol=1e-14
+    )
     np.testing.assert_allclose(got.ys, expected.y, rtol=1e-5)
 
 
@@ -184,7 +208,9 @@ def test_complex_and_real_leaves_backwards_in_time():
 
 def test_events_under_vmap():
     event = diffrax.Event(lambda t, y, args, **_: y[0] - 0.5, optx.Newton(1e-10, 1e-10))
-    half_life = lambda k: integrate(lambda t, y, k: -k * y, jnp.ones(2), 9.0, k, event=event).ts[0]
+    half_life = lambda k: integrate(
+        lambda t, y, k: -k * y, jnp.ones(2), 9.0, k, event=event
+    ).ts[0]
     rates = jnp.array([1.0, 30.0])
     got = jax.vmap(jax.value_and_grad(half_life))(rates)
     near(got, (np.log(2) / rates, -np.log(2) / rates**2), 1e-6)
@@ -194,13 +220,19 @@ def test_a_jump_and_a_sum_of_terms():
     decay, push = (lambda t, y, _: -y), lambda t, y, _: jnp.where(t < 0.3, 0.0, 1.0)
     terms = diffrax.MultiTerm(diffrax.ODETerm(decay), diffrax.ODETerm(push))
     controller = diffrax.PIDController(1e-9, 1e-9, jump_ts=[0.3])
-    near(integrate(terms, 0.0, stepsize_controller=controller).ys[0], 1 - np.exp(-0.7), 1e-7)
+    near(
+        integrate(terms, 0.0, stepsize_controller=controller).ys[0],
+        1 - np.exp(-0.7),
+        1e-7,
+    )
 
 
 def test_float32_and_forward_mode():
     with jax.enable_x64(False):
         options = {"tolerance": 1e-5, "adjoint": diffrax.ForwardMode()}
-        end = lambda k: integrate(lambda t, y, k: -k * y**2, jnp.ones(3), args=k, **options).ys
+        end = lambda k: (
+            integrate(lambda t, y, k: -k * y**2, jnp.ones(3), args=k, **options).ys
+        )
         value, slope = jax.jvp(end, (3.0,), (1.0,))
     assert value.dtype == np.float32
     near((value, slope), (np.full((1, 3), 1 / 4), np.full((1, 3), -1 / 16)), 1e-3)
@@ -208,9 +240,15 @@ def test_float32_and_forward_mode():
 
 def test_a_field_with_a_while_loop():
     def cube(y):
-        return jax.lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] * y), (0, y))[1]
+        return jax.lax.while_loop(
+            lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] * y), (0, y)
+        )[1]
 
-    near(integrate(lambda t, y, _: -cube(y), jnp.ones(2)).ys[0], np.full(2, 3**-0.5), 1e-7)
+    near(
+        integrate(lambda t, y, _: -cube(y), jnp.ones(2)).ys[0],
+        np.full(2, 3**-0.5),
+        1e-7,
+    )
 
 
 def test_the_gradient_of_a_large_problem_stays_sparse():
@@ -226,4 +264,9 @@ def test_the_gradient_of_a_large_problem_stays_sparse():
 def test_rodas_refuses_an_sde():
     path = diffrax.VirtualBrownianTree(0, 1, 0.1, (), jax.random.key(0))
     with pytest.raises(ValueError, match="ODEs.*ControlTerm"):
-        integrate(diffrax.ControlTerm(lambda t, y, _: y, path), 1.0, dt0=0.1, stepsize_controller=diffrax.ConstantStepSize())
+        integrate(
+            diffrax.ControlTerm(lambda t, y, _: y, path),
+            1.0,
+            dt0=0.1,
+            stepsize_controller=diffrax.ConstantStepSize(),
+        )

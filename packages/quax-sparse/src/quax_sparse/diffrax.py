@@ -19,9 +19,9 @@ def _rows(*rows: list[float]) -> np.ndarray:
     return np.array([row + [0.0] * (6 - len(row)) for row in rows])
 
 
-# RODAS, from Hairer and Wanner, "Solving Ordinary Differential Equations II". With F the
-# vector field times the step h, J its Jacobian and u_i = y + sum(a_ij k_j), stage i solves
-# (4 - J) k_i = F(t + c_i h, u_i) + d_i h dF/dt + sum(C_ij k_j).
+# RODAS, from Hairer and Wanner, "Solving Ordinary Differential Equations II". With F
+# the vector field times the step h, J its Jacobian and u_i = y + sum(a_ij k_j), stage i
+# solves (4 - J) k_i = F(t + c_i h, u_i) + d_i h dF/dt + sum(C_ij k_j).
 _TIMES = np.array([0, 0.386, 0.21, 0.63, 1, 1])
 _DRIFTS = np.array([0.25, -0.1043, 0.1035, -0.0362, 0, 0])
 _FIFTH = [1.221224509226641, 6.019134481288629, 12.53708332932087, -0.687886036105895]
@@ -124,10 +124,8 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[None]):
         made_jump: Any,
     ) -> tuple[Any, Any, Any, None, Any]:
         y, unpack = _packed(y0)
-        control, t0 = (
-            terms.contr(t0, t1),
-            jnp.asarray(t0, jnp.result_type(t0, t1, float)),
-        )
+        control = terms.contr(t0, t1)
+        t0 = jnp.asarray(t0, jnp.result_type(t0, t1, float))
         h = t1 - t0
 
         def field(t: jax.Array, y: jax.Array) -> jax.Array:
@@ -193,9 +191,7 @@ def _check_terms(term: Any) -> None:
     if isinstance(term, diffrax.MultiTerm):
         for part in term.terms:
             _check_terms(part)
-    elif hasattr(
-        term, "term"
-    ):  # diffrax wraps a term to reverse time, or for adjoints.
+    elif hasattr(term, "term"):  # diffrax wraps terms, as to reverse time.
         _check_terms(term.term)
     elif not isinstance(term, diffrax.ODETerm):
         raise ValueError(

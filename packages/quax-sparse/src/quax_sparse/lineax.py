@@ -44,9 +44,9 @@ class SparseLU(lx.AbstractLinearSolver[_State]):
     def init(self, operator: lx.AbstractLinearOperator, options: Any) -> _State:
         if operator.in_size() != operator.out_size():
             raise ValueError(
-                f"`SparseLU` needs a square operator, but this one has {operator.out_size()} "
-                f"rows and {operator.in_size()} columns. For least squares, use "
-                "`lineax.Normal(SparseLU())`."
+                "`SparseLU` needs a square operator, but this one has "
+                f"{operator.out_size()} rows and {operator.in_size()} columns. For "
+                "least squares, use `lineax.Normal(SparseLU())`."
             )
         linear = LinearMap(lambda _, x: operator.mv(x), (), operator.in_structure())
         structures = operator.in_structure(), operator.out_structure()

@@ -143,7 +143,7 @@ def _check_results(leaves: list[Any], holomorphic: bool) -> None:
 
 
 def _check_plain(leaves: list[Any], role: str) -> None:
-    for x in filter(quax.is_value, leaves):
+    if (x := next(filter(quax.is_value, leaves), None)) is not None:
         raise TypeError(
             f"A sparse derivative needs plain arrays, but {role} is a "
             f"{type(x).__name__}. Use the array that it holds, such as `a.data`, and "

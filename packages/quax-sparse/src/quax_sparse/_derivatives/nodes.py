@@ -70,9 +70,8 @@ def ancestry(
     """These coefficients and all that they are computed from, sources first."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [
-        (node, False) for node in nodes
-    ]  # An unrolled loop is too deep to recurse.
+    # An unrolled loop is too deep to recurse.
+    stack = [(node, False) for node in nodes]
     while stack:
         node, is_ready = stack.pop()
         if is_ready:

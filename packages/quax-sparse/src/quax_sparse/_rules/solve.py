@@ -1,8 +1,8 @@
 """`jnp.linalg.solve` and `slogdet`, by the sparse factorisation.
 
 JAX writes a solve as `lu` followed by `custom_linear_solve`, and keeps that form under
-`vmap` and `grad`. So `lu` of a sparse matrix is put off. If its results then reach JAX's
-own solve, they are never computed. Any other use of them gets the dense factors.
+`vmap` and `grad`. So `lu` of a sparse matrix is put off. If its results then reach
+JAX's own solve, they are never computed. Any other use of them gets the dense factors.
 """
 
 import dataclasses

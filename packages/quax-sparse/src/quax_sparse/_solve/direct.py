@@ -61,7 +61,16 @@ def spsolve(a: BCOO, b: ArrayLike | BCOO) -> jax.Array:
             f"For a matrix of shape {a.shape}, `b` must have the shape ({a.shape[-1]},) "
             f"or (..., {a.shape[-1]}, k), but it has {right.shape}."
         )
-    return quax.quaxify(jnp.linalg.solve)(a, right)
+    return quax.quaxify(_solve)(a, right)
+
+
+def _solve(a: Any, b: Any) -> jax.Array:
+    dtype = jnp.result_type(a, b)
+    if (
+        jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    ):  # `lu` refuses these.
+        return _solve(a.astype(np.float32), b.astype(np.float32)).astype(dtype)
+    return jnp.linalg.solve(a, b)
 
 
 def for_each_matrix(function: Callable[..., Any], a: Storage, *others: Any) -> Any:

@@ -1,7 +1,7 @@
 """The primitive that sends a matrix to the host, for a solve or a determinant.
 
-It is our own, and no `jax.pure_callback`, so that `vmap` over right-hand sides makes one
-call, and so that `quaxify` can pass it a sparse operand.
+It is our own, and no `jax.pure_callback`, so that `vmap` over right-hand sides makes
+one call, and so that `quaxify` can pass it a sparse operand.
 """
 
 import dataclasses
@@ -20,8 +20,9 @@ from jax.interpreters import batching, mlir
 
 from .._pattern import Pattern
 from .._primitives import batch_size, result_type, varying_alike
+from .ordering import Structure
 from .store import Store, on_worker
-from .superlu import Factors, Structure
+from .superlu import Factors
 
 
 class Source(Protocol):
@@ -79,7 +80,8 @@ class HostMatrix(eqx.Module):
 
 # The operands are the right-hand sides, of shape (*batch, rows, columns), and those of
 # `source`. For each batch axis, `mapped` says which of the latter have it. The result
-# is in 32-bit words: JAX would narrow a float64 if `enable_x64` is on in one thread only.
+# is in 32-bit words: JAX would narrow a float64 if `enable_x64` is on in one thread
+# only.
 factorise_p = Primitive("sparse_factorise")
 
 structures, factorisations = Store(), Store()

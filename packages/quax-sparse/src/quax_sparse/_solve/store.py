@@ -53,8 +53,8 @@ _worker = concurrent.futures.ThreadPoolExecutor(1, "quax-sparse solver")
 def on_worker(job: Callable[[], T]) -> T:
     """Run a job on the solver's thread, and wait for it.
 
-    XLA calls back from any of its threads, but scipy leaks a factorisation that is freed
-    on another thread than the one that made it. One thread also needs no locks.
+    XLA calls back from any of its threads, but scipy leaks a factorisation that is
+    freed on another thread than the one that made it. One thread also needs no locks.
     """
     job = np.errstate(all="ignore")(job)
     try:

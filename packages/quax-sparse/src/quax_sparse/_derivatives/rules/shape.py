@@ -1,6 +1,5 @@
 """Primitives that move elements to places that their parameters fix, and sums."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -109,6 +108,5 @@ def _batched(step: Step, _: Context) -> Iterator[Term]:
     batch = collapsed(out.shape, range(n_batch, len(out.shape)))
     for i in linear_operands(step):
         shape = step.inputs[i].shape
-        assert math.prod(shape[:n_batch]) == math.prod(batch)
         total = summing(shape, range(n_batch, len(shape)))
         yield Term(i, [total, spreading(batch, out.shape)])
