@@ -147,9 +147,9 @@ PEFT = "torch==2.13.0", "peft==0.22.0", "transformers==5.27.1"
 
 @nox.session(python="3.12")
 def bench(session):
-    """Print every speed and memory ratio. Name some: `-- core units sparse lora`."""
+    """Print every speed and memory ratio. Name some: `-- core sparse solvers`."""
     sync(session, "test")
-    for name in session.posargs or ("core", "units", "sparse", "lora"):
+    for name in session.posargs or ("core", "units", "sparse", "solvers", "lora"):
         options = []
         if name == "core":
             version = "import jax; print(jax.__version__)"

@@ -1,4 +1,4 @@
-"""Sparse Jacobians and Hessians, and the solvers' matrices, against JAX's dense ones."""
+"""Sparse Jacobians and Hessians, and the solvers' matrices, against dense JAX."""
 
 import equinox as eqx
 import jax
@@ -163,7 +163,7 @@ def test_the_host_builds_the_same_matrix_from_the_steps(name):
 
 
 def square(function):
-    """The function with its results folded back into a vector of its argument's size."""
+    """The function with its results folded into a vector of its argument's size."""
 
     def folded(x):
         y = jnp.tanh(function(x)).ravel()

@@ -281,7 +281,7 @@ def test_on_a_mesh(system):
     (a, dense), mesh = system(), jax.make_mesh((2,), ("x",))
     b, spec = jnp.arange(4.0 * N).reshape(N, 4), jax.P(None, "x")
     with jax.set_mesh(mesh):
-        sharded = jax.device_put(b, spec)
+        a, sharded = jax.device_put(a, jax.P()), jax.device_put(b, spec)
         near(jax.jit(spsolve)(a, sharded), np.linalg.solve(dense, b))
         each = jax.shard_map(spsolve, in_specs=(jax.P(), spec), out_specs=spec)
         near(jax.jit(each)(a, sharded), np.linalg.solve(dense, b))

@@ -59,7 +59,9 @@ def test_sparse_lu_matches_lu_with_derivatives(name):
             operator = operators(s)[name]
             ramp = lambda x: jnp.arange(1, x.size + 1).reshape(x.shape).astype(x.dtype)
             b = jax.tree.map(ramp, operator.out_structure())
-            state, _ = solver.conj(solver.init(operator, {}), {})
+            state = solver.init(lx.conj(operator), {})
+            if isinstance(solver, SparseLU):  # lineax's `LU.conj` transposes too.
+                state, _ = solver.conj(solver.init(operator, {}), {})
             conjugate = lx.linear_solve(lx.conj(operator), b, solver, state=state)
             return lx.linear_solve(operator, b, solver).value, conjugate.value
 

@@ -126,8 +126,8 @@ def _check_arguments(leaves: list[Any], holomorphic: bool) -> None:
     for dtype in map(jnp.result_type, leaves):
         if not jnp.issubdtype(dtype, kind):
             raise TypeError(
-                f"Cannot differentiate with respect to {dtype}. Convert the argument to "
-                "a real float, or to a complex one and pass `holomorphic=True`."
+                f"Cannot differentiate with respect to {dtype}. Convert the argument "
+                "to a real float, or to a complex one and pass `holomorphic=True`."
             )
 
 

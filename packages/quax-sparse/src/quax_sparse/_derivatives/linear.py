@@ -58,7 +58,7 @@ class LinearMap:
 
     @property
     def was_widened(self) -> bool:
-        """Whether the search for `pattern` met indices or matrices it could not read."""
+        """Whether finding `pattern` met indices or matrices that are not known."""
         return self._walk.was_widened
 
     @property

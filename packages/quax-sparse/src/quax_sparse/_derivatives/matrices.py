@@ -36,7 +36,7 @@ def is_exact(step: Step) -> bool:
 
 
 def coefficients_of(step: Step) -> list[Node]:
-    """The operands that decide an exact step's matrix. Any other constant one is zero."""
+    """The operands that decide an exact step's matrix. Other constant ones are zero."""
     found = RULES[step.name]
     summed = () if found.is_product else range(len(step.inputs))[found.operands]
     return [x for i, x in enumerate(step.inputs) if not x.is_linear and i not in summed]
@@ -184,7 +184,7 @@ class Walk:
 
 
 def _decides_pattern(step: Step, operand: int) -> bool:
-    """Whether a coefficient is an index or a matrix, which may link any two elements."""
+    """Whether a coefficient is an index or a matrix, which may link any elements."""
     is_index = step.inputs[operand].aval.dtype.kind in "iu" and step.name != "select_n"
     return is_index or step.name == "dot_general"
 
@@ -212,11 +212,11 @@ def _advice(cause: Step | None) -> str:
         )
     if _rule(cause) is None:
         return (
-            f"There is no sparsity rule for {_described(cause)}, so each of its results "
+            f"There is no sparsity rule for {_described(cause)}, so each result "
             "counts as depending on all of its operands. Write that step another way."
         )
     return (
-        f"The indices or the matrix of {_described(cause)} are not known while tracing, "
-        "so it may link any elements. Compute them beforehand, outside `jit`, and let "
+        f"The indices or the matrix of {_described(cause)} are not known while "
+        "tracing, so it may link any elements. Compute them outside `jit`, and let "
         "the function close over them; or use a planned `BCOO`."
     )

@@ -84,7 +84,7 @@ def ancestry(
 
 
 def computed(nodes: Sequence[Node]) -> list[Any] | None:
-    """Compute these coefficients in the running program, or `None` if some cannot be."""
+    """Compute these coefficients at run time, or `None` if some cannot be."""
     order, values = ancestry(nodes), {}
     if any(node.step is None and node.value is None for node in order):
         return None

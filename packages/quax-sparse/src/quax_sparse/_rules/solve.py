@@ -155,7 +155,7 @@ def slogdet(a: BCOO, *, call: quax.FunctionCall) -> Any:
 
 
 def _has_leading_batch(call: quax.FunctionCall) -> bool:
-    """Whether the matrices lie along the last two axes, as `vmap` may have it otherwise."""
+    """Whether the matrices lie along the last two axes, which `vmap` may change."""
     (aval,) = call.in_avals
     if aval.ndim == 2:
         return True

@@ -47,7 +47,7 @@ def spsolve(a: BCOO, b: ArrayLike | BCOO) -> jax.Array:
     # Inside `quaxify`, a sparse array is a tracer.
     if not quax.is_value(a) and not isinstance(a, jax.core.Tracer):
         raise TypeError(
-            f"`spsolve` needs a `BCOO`, not {type(a).__name__}. Convert the matrix with "
+            f"`spsolve` needs a `BCOO`, not {type(a).__name__}. Convert it with "
             "`BCOO.from_scipy`, `BCOO.from_jax` or `BCOO.from_dense`."
         )
     right: Any = b if quax.is_value(b) else jnp.asarray(b)
@@ -58,7 +58,7 @@ def spsolve(a: BCOO, b: ArrayLike | BCOO) -> jax.Array:
         )
     if not right.ndim or right.shape[-min(right.ndim, 2)] != a.shape[-1]:
         raise ValueError(
-            f"For a matrix of shape {a.shape}, `b` must have the shape ({a.shape[-1]},) "
+            f"For a matrix of shape {a.shape}, `b` must have shape ({a.shape[-1]},) "
             f"or (..., {a.shape[-1]}, k), but it has {right.shape}."
         )
     return quax.quaxify(_solve)(a, right)
@@ -90,7 +90,7 @@ def for_each_matrix(function: Callable[..., Any], a: Storage, *others: Any) -> A
 
 
 def _by_member(a: Storage, count: int) -> tuple[jax.Array, jax.Array]:
-    """Values and indices for each matrix of a batch whose entries are listed together."""
+    """Values and indices for each matrix of a batch that has one list of entries."""
     positions, values = a.positions(), a.data.ravel()
     *batch, rows, columns = range(len(a.shape))
     member, pairs = positions.along(batch), positions.along([rows, columns]).matrix()
@@ -146,7 +146,7 @@ def _slogdet_jvp(pattern: Any, shape: Any, primals: Any, tangents: Any) -> Any:
     check_bytes(
         math.prod(shape) * a.data.dtype.itemsize,
         f"invert a sparse matrix of shape {shape} for the derivative of `slogdet`",
-        "Estimate it from random vectors z, as the mean of `spsolve(a, z) @ (da.T @ z)`",
+        "Estimate it as the mean over random z of `spsolve(a, z) @ (da.T @ z)`",
     )
     inverse = solve(a, jnp.eye(shape[0], dtype=a.data.dtype))
     rows, columns = a.coordinates()

@@ -40,7 +40,7 @@ class Source(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Listed:
-    """The source whose operands are the values and, without a pattern, their indices."""
+    """A source whose operands are the values and, with no pattern, their indices."""
 
     size: int
     pattern: Pattern | None

@@ -82,7 +82,7 @@ class Steps:
 
 
 def from_steps(linear: LinearMap) -> HostMatrix | None:
-    """The matrix as its steps' coefficients, or `None` if the host cannot build it so."""
+    """The matrix as its steps' coefficients, or `None` if the host cannot use them."""
     if not linear.is_exact:
         return None
     given = [x for step in linear.steps for x in coefficients_of(step)]

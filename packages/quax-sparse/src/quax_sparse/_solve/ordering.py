@@ -55,7 +55,7 @@ class Structure:
 
 
 def _minimum_degree(graph: Any) -> np.ndarray:
-    """When to eliminate each unknown, so that a symmetric factorisation stays sparse."""
+    """When to eliminate each unknown, to keep a symmetric factorisation sparse."""
     graph = (graph + graph.T).astype(float)
     degrees, size = np.diff(graph.indptr), graph.shape[0]
     # An unknown that is linked to a great many makes the search quadratic. It goes
