@@ -158,7 +158,10 @@ def bench(session):
             options = ["--pypi-python", python]
         elif name == "lora" and (python := interpreter(ROOT / ".nox/torch")).exists():
             options = ["--peft-python", python]
-        session.run("python", f"integration/benchmarks/bench_{name}.py", *options)
+        # A second BLAS thread only slows scipy's sparse factorisation down.
+        env = {"OPENBLAS_NUM_THREADS": "1"} if name == "solvers" else {}
+        script = f"integration/benchmarks/bench_{name}.py"
+        session.run("python", script, *options, env=env)
 
 
 @nox.session(python="3.11")

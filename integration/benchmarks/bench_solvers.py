@@ -16,6 +16,7 @@ from timing import race, report
 
 from quax_sparse import BCOO, jacobian, spsolve
 from quax_sparse._derivatives.colouring import colour, count
+from quax_sparse._pattern import Pattern
 from quax_sparse.diffrax import Rodas4
 
 TOLERANCE = 1e-6
@@ -127,8 +128,8 @@ def stencil(sizes=(128,)):
         field, y = functools.partial(field, jnp), jnp.asarray(start)
         whole = jax.jit(jacobian(field))
         jvp = jax.jit(lambda y, dy, field=field: jax.jvp(field, (y,), (dy,))[1])
-        flat = jacobian(lambda x, f=field, y=y: f(x.reshape(y.shape)).ravel())
-        pattern = jax.eval_shape(flat, y.ravel()).pattern
+        matrix = whole(y).reshape(y.size, y.size).to_scipy().tocsr().tocoo()
+        pattern = Pattern(np.array(matrix.coords), matrix.shape)
         colours = count(colour(pattern, True).columns)
         runs = {"whole": functools.partial(whole, y), "jvp": functools.partial(jvp, y, y)}
         seconds = race(runs)

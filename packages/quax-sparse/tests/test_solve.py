@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.io
 import scipy.sparse
 import scipy.sparse.linalg
 from tolerance import assert_near
 
 import quax
-from quax_sparse import BCOO, dense_limit, diags, eye, spsolve
+from quax_sparse import BCOO, dense_limit, diags, eye, read_matrix_market, spsolve
 from quax_sparse._solve import host, store, superlu
 
 N = 6
@@ -304,3 +305,17 @@ def test_compliance_of_a_bar_assembled_under_jit():
         value, gradient = jax.jit(jax.value_and_grad(compliance))(k, ends)
         assert_near(value, (1 / k).sum(), of_largest=1e-9)
         assert_near(gradient, -1 / k**2, of_largest=1e-8)
+
+
+@pytest.mark.parametrize("name", ["494_bus", "west0067", "west0479", "young1c"])
+def test_suitesparse_matrices(name, prepare, repository):
+    path = repository.parent / "shared" / "matrices" / f"{name}.mtx"
+    if not path.exists():
+        pytest.skip("the SuiteSparse matrices are not beside this checkout")
+    matrix = scipy.sparse.csc_array(scipy.io.mmread(path))
+    b = np.cos(np.arange(matrix.shape[0]))
+    with jax.enable_x64(True):
+        a = prepare(read_matrix_market(path))
+        x, size = spsolve(a, b), quax.quaxify(jnp.linalg.slogdet)(a)
+    assert_near(x, scipy.sparse.linalg.spsolve(matrix, b), of_largest=1e-8)
+    np.testing.assert_allclose(size, np.linalg.slogdet(matrix.toarray()), rtol=1e-9)

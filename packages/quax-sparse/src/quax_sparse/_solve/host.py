@@ -21,7 +21,7 @@ from jax.interpreters import batching, mlir
 from .._pattern import Pattern
 from .._primitives import batch_size, result_type, varying_alike
 from .ordering import Structure
-from .store import Store, on_worker
+from .store import Store, lock
 from .superlu import Factors
 
 
@@ -109,13 +109,16 @@ def _on_host(
             x[(*(i for i, has in zip(member, mapped) if has[k]), ...)]
             for k, x in enumerate(operands)
         ]
-        factors = _factors(source, own, math.prod(batch))
-        if job == "slogdet":
-            out[member] = np.array(factors.slogdet)[:, None]
-        else:
-            x = factors.solve(b[member], transposed=job == "transposed")
+        with lock, np.errstate(all="ignore"):
+            x = _run(job, _factors(source, own, math.prod(batch)), b[member])
             out[member] = x if out.dtype.kind == "c" else x.real
     return (out[..., None].view(np.uint32),)
+
+
+def _run(job: str, factors: Factors, b: np.ndarray) -> np.ndarray:
+    if job == "slogdet":
+        return np.array(factors.slogdet)[:, None]
+    return factors.solve(b, transposed=job == "transposed")
 
 
 @factorise_p.def_abstract_eval
@@ -125,12 +128,9 @@ def _type(b: Any, *_: Any, **__: Any) -> Any:
 
 
 def _lower(context: Any, *operands: Any, **params: Any) -> Any:
-    def call(*arrays: np.ndarray) -> tuple[np.ndarray]:
-        return on_worker(lambda: _on_host(*arrays, **params))
-
     return mlir.emit_python_callback(
         context,
-        call,
+        functools.partial(_on_host, **params),
         None,
         list(operands),
         context.avals_in,

@@ -1,4 +1,4 @@
-"""The factorisations that the host keeps, and the one thread that may touch them.
+"""The factorisations that the host keeps, and the thread that makes them.
 
 A compiled program cannot hold a scipy object, so each solve sends its matrix again, and
 we look the factorisation up by the matrix's bytes. The program stays a pure function:
@@ -16,6 +16,9 @@ T = TypeVar("T")
 
 MOST_BYTES = 2**30
 """Older entries go when a store holds more. The newest stays, whatever its size."""
+
+lock = threading.Lock()
+"""Hold this while using a store or what it gave, and keep no reference afterwards."""
 
 
 class Store:
@@ -39,27 +42,30 @@ class Store:
             if entry[1] == content and entry[0] == key:
                 self.entries.insert(0, self.entries.pop(i))
                 return entry[2]
-        self.entries.insert(0, (key, content, result := build()))
+        return _on_worker(lambda: self._add((key, content, build()), capacity))
+
+    def _add(self, entry: tuple[Hashable, list[bytes], Any], capacity: int) -> Any:
+        self.entries.insert(0, entry)
         sizes = [x.nbytes + sum(map(len, held)) for _, held, x in self.entries]
         fitting = int(np.searchsorted(np.cumsum(sizes), MOST_BYTES))
         del self.entries[max(1, min(capacity, fitting)) :]
-        return result
+        return entry[2]
 
 
-_exiting = threading.Lock()
-_worker = concurrent.futures.ThreadPoolExecutor(1, "quax-sparse solver")
+_WORKER = "quax-sparse solver"
+_worker = concurrent.futures.ThreadPoolExecutor(1, _WORKER)
 
 
-def on_worker(job: Callable[[], T]) -> T:
+def _on_worker(job: Callable[[], T]) -> T:
     """Run a job on the solver's thread, and wait for it.
 
     XLA calls back from any of its threads, but scipy leaks a factorisation that is
-    freed on another thread than the one that made it. One thread also needs no locks.
+    freed on another thread than the one that made it.
     """
-    job = np.errstate(all="ignore")(job)
+    if threading.current_thread().name.startswith(_WORKER):
+        return job()
     try:
-        future = _worker.submit(job)
+        future = _worker.submit(np.errstate(all="ignore")(job))
     except RuntimeError:  # Python is exiting, but a JAX program is still running.
-        with _exiting:
-            return job()
+        return job()
     return future.result()
