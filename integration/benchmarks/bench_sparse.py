@@ -306,7 +306,7 @@ def bench_read(rounds):
             theirs, ours = (
                 int(
                     subprocess.check_output(
-                        [sys.executable, "-c", PEAK.format(f), path]
+                        [sys.executable, "-Wignore", "-c", PEAK.format(f), path]
                     )
                 )
                 for f in ("scipy.io.mmread", "quax_sparse.read_matrix_market")

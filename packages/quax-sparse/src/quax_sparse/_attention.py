@@ -160,7 +160,7 @@ def _softmax_of_entries(a: Storage, *, axes: tuple[int, ...]) -> Storage:
     data, live = a.merged()
     groups, count = group_numbers(a, axes)
     values = data.ravel().astype(np.float32 if is_half(data.dtype) else data.dtype)
-    live = None if live is None else jnp.broadcast_to(live, data.shape).ravel()
+    live = None if live is None else live.ravel()
     tops = jnp.full_like(values, -np.inf, shape=count)
     if not count or not values.size:
         return a

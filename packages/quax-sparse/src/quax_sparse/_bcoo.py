@@ -127,7 +127,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         return _dense(self)
 
     def toarray(self) -> np.ndarray:
-        """`todense()` as a NumPy array, like scipy's method. Not for use under `jit`."""
+        """`todense()` as a NumPy array, as in scipy. Not for use under `jit`."""
         return np.array(self.todense())
 
     def to_scipy(self) -> Any:
@@ -230,8 +230,8 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         """
         if is_traced(self._indices):
             raise TypeError(
-                "`nnz` needs to read the indices, but they are traced. Use `nse`, which "
-                "counts padding too, or `plan()` the array outside `jit`."
+                "`nnz` needs to read the indices, but they are traced. Use `nse`, "
+                "which counts padding too, or `plan()` the array outside `jit`."
             )
         return self._stored().distinct()
 

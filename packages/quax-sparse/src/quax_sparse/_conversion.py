@@ -5,6 +5,7 @@ import traceback
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
@@ -40,29 +41,44 @@ def from_columns(
 ) -> Storage:
     """Sort a list of entries, and sum its duplicates.
 
-    `columns` has a vector for each axis, and then the values. It is emptied along the
-    way, so that each vector that the caller does not hold is freed as soon as may be.
+    `columns` has a vector for each axis, and then the values. It is emptied, so that
+    the vectors are freed as soon as they are used, unless the caller holds them.
     """
-    dtype = columns[-1].dtype if dtype is None else dtype
-    order, new = _sorted(columns[:-1], shape)
-    columns[-1] = columns[-1][order]
-    if not new.all():
-        columns[-1], order = host_sums(columns[-1], np.flatnonzero(new)), order[new]
-    data = as_values(columns.pop(), dtype)
-    coords = np.empty((len(order), len(shape)), np.int32)
-    for axis in range(len(shape)):
-        coords[:, axis] = columns.pop(0)[order]
-    del order, new
+    values = columns.pop()
+    dtype = values.dtype if dtype is None else dtype
+    key = _checked_key(columns, shape)
+    columns.clear()
+    key, order = host_sort(key, overwrite=True)
+    values = values[order]
+    del order
+    if len(repeats := np.flatnonzero(key[1:] == key[:-1]) + 1):
+        shared = np.zeros(len(key), bool)
+        shared[repeats] = shared[repeats - 1] = True
+        members = np.flatnonzero(shared)
+        starts = np.flatnonzero(np.r_[True, key[members[1:]] != key[members[:-1]]])
+        sums = host_sums(values[members], starts)
+        values = values.astype(sums.dtype, copy=False)
+        values[members[starts]] = sums
+        values = np.delete(values, repeats)
+        key = np.delete(key, repeats)
+    data = as_values(values, dtype)
+    del values
+    coords = np.empty((len(key), len(shape)), np.int32)
+    for axis in range(len(shape) - 1, 0, -1):
+        np.remainder(key, shape[axis], out=coords[:, axis], casting="unsafe")
+        key //= shape[axis]
+    coords[:, 0] = key
+    del key
     if nse is not None or n_batch:
         coords, places = packed(coords, shape, nse, n_batch)
         padded = np.zeros(coords.shape[:-1], data.dtype)
         padded.reshape(-1)[places] = data
         data = on_device(padded)
-    return Storage(data, on_device(coords), None, shape[n_batch:])
+    with jax.core.eval_context():  # `on_device` would copy the array twice.
+        return Storage(data, jax.device_put(coords), None, shape[n_batch:])
 
 
-def _sorted(coords: list[np.ndarray], shape: Shape) -> tuple[np.ndarray, np.ndarray]:
-    """The order that sorts some entries, and which of them is then at a new position."""
+def _checked_key(coords: list[np.ndarray], shape: Shape) -> np.ndarray:
     positions = Positions(tuple(coords), np.ones(len(coords[0]), bool), shape).inside()
     if not positions.valid.all():
         index = [int(coord[~positions.valid][0]) for coord in coords]
@@ -70,8 +86,7 @@ def _sorted(coords: list[np.ndarray], shape: Shape) -> tuple[np.ndarray, np.ndar
             f"The scipy matrix has the index {index}, which is out of range for its "
             f"shape {shape}."
         )
-    key, order = host_sort(host_key(positions), overwrite=True)
-    return order, np.r_[True, key[1:] != key[:-1]][: len(key)]
+    return host_key(positions)
 
 
 def to_coo(array: Storage) -> Any:

@@ -73,7 +73,7 @@ def take_rows(array: Storage, rows: Any, nse: int | None) -> Storage:
             )
     if (nse := most if nse is None else operator.index(nse)) is None:
         raise TypeError(
-            "`take_rows` cannot count the entries of an array whose indices are traced. "
+            "`take_rows` cannot count the entries, since the indices are traced. "
             "Give it `nse`, the most that the rows can have, or `plan()` the array."
         )
     shape = (len(rows), *array.shape[1:])

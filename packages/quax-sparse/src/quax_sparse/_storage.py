@@ -96,7 +96,9 @@ class Storage(NamedTuple):
     def filled(self) -> jax.Array | None:
         """Which of `data` is neither padding nor a hole; `None` if all is."""
         if self.pattern is not None:
-            return None if self.pattern.filled is None else opaque(self.pattern.filled)
+            if self.pattern.filled is None:
+                return None
+            return jnp.broadcast_to(opaque(self.pattern.filled), self.data.shape)
         indices = self.slot_indices()
         sizes = np.array(self.sparse_shape, np.int32)
         sizes = sizes.reshape((1,) * (indices.ndim - 1) + sizes.shape)

@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from .._bcoo import BCOO, wrap
 from .._conversion import from_columns
 from .text import Header, Reader, Stream, opened, quoted
 
+_NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
 _MIRRORS = {
     "symmetric": np.positive,
     "skew-symmetric": np.negative,
@@ -50,6 +51,7 @@ def read_matrix_market(
             header = reader.header()
             _check_header(header, max_entries)
             columns = _parsed(header, reader.body(header), Path(path))
+        _check_overflow(columns[-1], reader.infinities, Path(path))
         if header.symmetry != "general":
             columns = _mirrored(*columns, header)
         return wrap(from_columns(columns, tuple(header.sizes[:2]), dtype))
@@ -89,18 +91,35 @@ def _parsed(header: Header, body: Iterator[bytes], path: Path) -> list[np.ndarra
     except (ValueError, OverflowError) as error:
         if (found := re.match(r"Line (\d+): (.*?)\.?$", str(error))) is None:
             raise
-        line = _line(path, int(found[1]) - 2 + header.line)
+        number = int(found[1]) - 2 + header.line
+        line = _looked_up(path, lambda i, _: i == number) or f"Line {number}"
         hint = f" Indices run from 1 to {sizes[0]} and from 1 to {sizes[1]}."
         raise ValueError(f"{line}: {found[2]}.{hint * ('index' in found[2])}") from None
     return [*matrix.coords, matrix.data] if sparse else _placed(matrix.ravel(), header)
 
 
-def _line(path: Path, number: int) -> str:
-    """Look up the line that scipy complains of, unless the file was a pipe."""
+def _check_overflow(values: np.ndarray, infinities: int, path: Path) -> None:
+    """Refuse more infinities than the file spells out."""
+    parts = values.view(values.real.dtype)
+    if np.count_nonzero(np.isinf(parts)) <= infinities:
+        return
+
+    def overflows(_: int, line: str) -> bool:
+        text = line.partition("%")[0].lower().replace("d", "e").replace("\u2212", "-")
+        return any(np.isinf(float(x)) for x in re.findall(_NUMBER, text))
+
+    raise ValueError(
+        f"{_looked_up(path, overflows) or 'It has a value'}, which does not fit in "
+        "float64. Scale the matrix down, or write `inf` if that is meant."
+    )
+
+
+def _looked_up(path: Path, is_wrong: Callable[[int, str], bool]) -> str | None:
+    """Find a line again to quote it, unless the file was a pipe."""
     if not path.is_file():
-        return f"Line {number}"
+        return None
     with opened(path) as text:
-        return quoted(number, next(itertools.islice(text, number - 1, None), ""))
+        return next((quoted(*x) for x in enumerate(text, 1) if is_wrong(*x)), None)
 
 
 def _placed(values: np.ndarray, header: Header) -> list[np.ndarray]:

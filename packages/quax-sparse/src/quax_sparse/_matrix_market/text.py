@@ -2,22 +2,24 @@
 
 scipy's parser stops at the first character that it does not expect, so it takes `2,5`
 for 2 and `1.5D+03` for 1.5. Matching every line against a pattern would cost ten times
-the parsing. But with every digit turned into a zero, a block of lines has only a few
+the parsing. But with each run of digits written as 0, a block of lines has only a few
 different forms, and those are all that we match.
 """
 
 import bz2
 import codecs
+import collections
 import contextlib
 import gzip
 import io
 import itertools
-import math
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, TextIO
+
+import numpy as np
 
 _INDEX = rb"\+?+\d++"
 _INTEGER = rb"[+-]?+\d++"
@@ -34,7 +36,7 @@ _SYMMETRIES = ["general", "symmetric", "skew-symmetric", "hermitian"]
 _IGNORED = rb"(?:[ \t\n]*\n|[ \t]*+%[^\n]*+\n)*+"
 _BANNER = rb"(?:[ \t]*+(?:%[^\n]*+)?+\n)*?[ \t]*%%?[ \t]*matrixmarket[ \t]+([^\n]*)\n"
 _TYPESET = {"\u00a0": " ", "\u202f": " ", "\u2212": "-"}
-_TO_FORM = bytes.maketrans(b"123456789ADEFINTY", b"000000000adefinty")
+_DIGITS = bytes([*range(48, 58), *range(128 + 48, 128 + 58)])
 _TO_SCIPY = bytes.maketrans(b"dD", b"ee")
 
 _BLOCK = 2**18
@@ -90,7 +92,9 @@ class Reader:
     def __init__(self, text: TextIO) -> None:
         self._text, self._allowance = text, _SPARE_TEXT
         self._block, self._line = b"", 1
-        """The lines that are read and not yet dealt with, and the first one's number."""
+        """The lines that are still to be checked, and the first one's number."""
+        self.infinities = 0
+        """How many have been spelled out. scipy also reads `1e400` as one."""
 
     def header(self) -> Header:
         """Read up to the first entry."""
@@ -140,9 +144,8 @@ class Reader:
         block = self._block
         if b"%" in block:
             block = re.sub(rb"%[^\n]*", b"", block)
-        lines = block.translate(_TO_FORM).split(b"\n")[:-1]
-        forms = set(lines)
-        sample = b"\n".join(forms) + b"\n"
+        forms = _forms(block) if block.isascii() else {b"?": 1}
+        sample = b"".join(forms).lower()
         if not re.fullmatch(pattern, sample):
             self._match(pattern)
             raise ValueError(
@@ -152,25 +155,10 @@ class Reader:
             )
         if b"d" in sample or sample.count(b"+") > sample.count(b"e+"):
             block = block.translate(_TO_SCIPY, delete=b"+")
-        long_exponents = re.search(rb"[de]\+?000", sample)
-        if b"0" * 200 in sample or (
-            long_exponents and re.search(rb"e\+?0*+\d\d\d", block.lower())
-        ):
-            self._check_range(block)
-        blank = {form for form in forms if not form.strip()}
-        blanks = sum(map(blank.__contains__, lines)) if blank else 0
-        return block, len(lines), len(lines) - blanks
-
-    def _check_range(self, block: bytes) -> None:
-        """scipy reads a number that is too large as infinity."""
-        for number, line in enumerate(block.split(b"\n"), self._line):
-            if any(
-                math.isinf(float(x)) and b"n" not in x for x in line.lower().split()
-            ):
-                raise ValueError(
-                    f"{quoted(number, line.decode())}, which does not fit in float64. "
-                    "Scale the matrix down, or write `inf` if that is meant."
-                )
+        if b"inf" in sample:
+            self.infinities += block.lower().count(b"inf")
+        entries = sum(count for form, count in forms.items() if form.strip())
+        return block, sum(forms.values()), entries
 
     def _read(self) -> bool:
         """Move on to the next block, if there is one."""
@@ -178,9 +166,9 @@ class Reader:
         self._allowance -= len(text)
         if self._allowance < 0 or len(text) > _SPARE_TEXT:
             raise ValueError(
-                f"By line {self._line:,} it has far more text than its entries need: the "
-                f"limit is {_TEXT_PER_ENTRY} characters for each, and {_SPARE_TEXT:,} "
-                "besides. Remove comments and blank space."
+                f"By line {self._line:,} it has far more text than its entries need: "
+                f"the limit is {_TEXT_PER_ENTRY} characters for each, and "
+                f"{_SPARE_TEXT:,} besides. Remove comments and blank space."
             )
         for old, new in _TYPESET.items():
             text = text.replace(old, new)
@@ -199,6 +187,29 @@ class Reader:
     def _quoted(self) -> str:
         line = self._block.partition(b"\n")[0].decode()
         return quoted(self._line, line) if self._block else "The file ends"
+
+
+def _forms(block: bytes) -> dict[bytes, int]:
+    """How often each line of ASCII occurs, once every run of digits is written as 0."""
+    # Drop the digits, and set the top bit of each character that came after one.
+    codes = np.frombuffer(block, np.uint8)
+    marked = codes.copy()
+    marked[1:] |= (codes[:-1] - 48 < 10) * np.uint8(128)
+    short = marked.tobytes().translate(None, _DIGITS)
+    ends = np.flatnonzero(np.frombuffer(short, np.uint8) & 127 == ord("\n"))
+    lengths = np.diff(ends, prepend=-1)
+    if lengths.max() > 8:
+        counts = collections.Counter(re.findall(rb"[^\n\x8a]*+.", short, re.DOTALL))
+    else:
+        # Each line now fits in an integer, and NumPy counts those far faster.
+        windows = np.ndarray(len(short), "<u8", bytes(7) + short, strides=(1,))
+        words = windows[ends] >> (64 - 8 * lengths).astype(np.uint64)
+        counts = {
+            int(word).to_bytes(8, "little").rstrip(b"\0"): int(count)
+            for word, count in zip(*np.unique(words, return_counts=True))
+        }
+    spelled = lambda code: b"0" * (code >> 7) + bytes([code & 127])
+    return {b"".join(map(spelled, form)): count for form, count in counts.items()}
 
 
 def _line(items: list[bytes]) -> bytes:
