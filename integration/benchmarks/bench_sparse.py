@@ -144,12 +144,24 @@ def bench_transpose(name, matrix, rng, rounds):
     gradient = jax.jit(jax.grad(quax.quaxify(lambda a, y: y @ (a @ y))))
     rows, cols = np.asarray(a.indices).T
     assert np.allclose(gradient(a, on_device).data, y[rows] * y[cols])
+    # A large result is fresh memory on every call, unless it can take an older one's.
+    last = [gradient(a, on_device)]
+    over = jax.jit(lambda _, *args: gradient(*args), donate_argnums=0, keep_unused=True)
+
+    def donated():
+        last[0] = over(last[0], a, on_device)
+        return last[0]
+
+    negate = jax.jit(lambda a: jax.tree.map(jnp.negative, a))
     contenders = {
         "scipy": lambda: transposed @ y,
-        "ours": lambda: gradient(a, on_device),
+        "backward pass to the values": lambda: gradient(a, on_device),
+        "the same, into a donated buffer": donated,
+        "plain JAX negating as many values": lambda: negate(a),
     }
     times = race(contenders, rounds=rounds)
-    report("backward pass to the values / scipy", times["ours"] / times["scipy"], 1.0)
+    for label, target in zip(list(contenders)[1:], (1.0, 1.0, None)):
+        report(f"{label} / scipy", times[label] / times["scipy"], target)
 
 
 def bench_columns(name, matrix, rng, rounds):

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from tolerance import assert_near
 
 import quax
-from quax_sparse import BCOO
+from quax_sparse import BCOO, _products
 
 
 def banded(rng, shape=(40, 40), offsets=(-7, -1, 0, 2)):
@@ -60,6 +60,13 @@ def test_products_and_gradients(dense, rng, tools):
     (leaf,) = jax.tree.leaves(gradient)
     assert abs(leaf).sum() == abs(want).sum()
     assert a.nse == len(a.data) == np.count_nonzero(dense)
+
+
+def test_transpose_with_totals_too_large_for_the_cache(rng, large_kernels, monkeypatch):
+    monkeypatch.setattr(_products.rows, "_CACHE", 0)
+    monkeypatch.setattr(_products.rows, "_PIECE", 256)
+    dense, y = np.float32(skewed(rng)), np.arange(40, dtype=np.float32)
+    assert_array_equal(y @ BCOO.from_dense(dense).plan(), y @ dense)
 
 
 def test_infinity_stays_in_its_rows(dense, tools):

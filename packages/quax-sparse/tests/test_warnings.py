@@ -52,6 +52,7 @@ HUGE = {
     "zeros returned": lambda a, s: quax.quaxify(jnp.zeros_like)(a),
     "attention": gradient(lambda a, s: a * jnp.exp(s[:, None] + s), 1),
     "jacobian": quax.quaxify(lambda a, s: jax.jacfwd(lambda s: a @ jnp.sin(s))(s)),
+    "jacobian, no quaxify": lambda a, s: jax.jacfwd(lambda s: a @ jnp.sin(s))(s),
     "loop": quax.quaxify(
         lambda a, s: jax.lax.fori_loop(0, 2, lambda _, x: jnp.outer(x, x) @ x, a @ s)
     ),
@@ -124,5 +125,6 @@ def test_derivative_outside_the_pattern(prepare, kind, jit):
 def test_error_if_with_nans():
     a = BCOO.from_dense(np.float32([[1, 0], [0, 0]]))
     check = quax.quaxify(lambda a, bad: eqx.error_if(a, bad, "bad", on_error="nan"))
-    with pytest.warns(UserWarning, match="only the stored entries"):
-        assert np.isnan(jax.jit(check)(a, True).data).all()
+    for _ in range(2):  # No cache hides it from a second program.
+        with pytest.warns(UserWarning, match="only the stored entries"):
+            assert np.isnan(jax.jit(lambda *xs: check(*xs))(a, True).data).all()

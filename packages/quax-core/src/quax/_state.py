@@ -56,8 +56,8 @@ class _State(threading.local):
     """Whether a loop's body is being traced only to propose a type for its carry."""
     probing: bool = False
     """Whether a backward rule is being traced only to see what it reads."""
-    oversized: int = 0
-    """How many plain arrays have been found to be as large as a huge Value."""
+    warnings: int = 0
+    """How many causes for a warning have been traced. No cache may hide one."""
     depth: int = 0
     """How many sub-programs are being traced, one inside another."""
 

@@ -94,7 +94,7 @@ def _checked(primitive: _compat.Primitive, items: Sequence[Any], out: Any) -> An
             return out
         if primitive is jax.lax.broadcast_in_dim_p:
             entry = _entry(out, budget, primitive.name)._replace(gradient=True)
-            state.oversized += 1
+            state.warnings += 1
             return _costly_backwards_p.bind(out, entry=entry, budget=budget)
         if primitive not in primitives.ELEMENTWISE:
             return out
@@ -117,12 +117,13 @@ def _entry(x: Any, budget: Budget, name: str) -> PlainArray:
 
 def _report(x: Any, entry: PlainArray, budget: Budget) -> Any:
     """Warn, once for each line; or, under `explain`, mark the array for it."""
-    state.oversized += 1
+    state.warnings += 1
     if (watch := WATCHING.value) is not None and not watch.strict:
         return mark_p.bind(x, entry=entry)
     warned = set() if state.facts is None else state.warned
-    if not state.probing and entry.source not in warned:
-        warned.add(entry.source)
+    line = entry.source.partition(", in ")[0]  # The user's, without the library's.
+    if not state.probing and line not in warned:
+        warned.add(line)
         warnings.warn(
             f"{entry}. That is {entry.bytes / 1e9:.3g} GB, and the limit for a dense "
             f"{budget.kind.__name__} is {budget.limit:,} bytes. {budget.remedy}.",

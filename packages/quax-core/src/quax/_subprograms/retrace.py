@@ -31,7 +31,7 @@ class Program:
         open_jaxpr: Takes the leaves of `inputs`, and has `consts` as constants.
         uses: Where it consumes its arrays and Values, for spotting dense gradients.
         reads_constants: Whether it is right only for the constants that it was given.
-        warns: Whether it builds a plain array as large as a huge sparse Value.
+        warns: Whether tracing it gave cause for a warning.
     """
 
     open_jaxpr: Any
@@ -163,7 +163,7 @@ def retrace(
         return interpret(scope, closed, items)
 
     def make() -> Program:
-        before = state.oversized
+        before = state.warnings
         program = trace(call, inputs, _debug_info(closed, inputs))
         jaxpr = program.open_jaxpr
         if any(spec.tree is not None for spec in program.outputs):
@@ -172,7 +172,7 @@ def retrace(
             program,
             open_jaxpr=jaxpr,
             reads_constants=bool(asked),
-            warns=state.oversized > before,
+            warns=state.warnings > before,
         )
         if key() != first_key and program.is_reusable and not program.warns:
             cache.get(key(), lambda: program)
@@ -183,7 +183,7 @@ def retrace(
     keeps = lambda p, warns: p.warns == warns and p.is_reusable and key() == first_key
     made = lambda: cache.get((first_key, state.call), make, lambda p: keeps(p, True))
     program = cache.get(first_key, made, lambda p: keeps(p, False))
-    state.oversized += program.warns
+    state.warnings += program.warns
     state.uses.update(dict.fromkeys(program.uses))
     return program
 

@@ -64,6 +64,19 @@ class Diagonals(NamedTuple):
             terms.append(term if self.complete[bit] else masked(keep, term))
         return sum(terms[1:], terms[0])
 
+    def are_end_to_end(self, length: int) -> bool:
+        """Whether `length` slots are one for each row on each diagonal, in turn."""
+        starts = list(range(0, length + 1, len(self.present)))
+        return starts == [*self.slots, length]
+
+    def outer(self, y: jax.Array, x: jax.Array) -> jax.Array:
+        """The outer product of two vectors at each slot, if they `are_end_to_end`."""
+        present, terms = opaque(self.present), []
+        for bit, shifted in enumerate(_windows(x, self.columns, len(y))):
+            keep = present & present.dtype.type(1 << bit) != 0
+            terms.append(masked(None if self.complete[bit] else keep, y * shifted))
+        return lax.concatenate(terms, 0)
+
 
 def _windows(x: jax.Array, starts: Sequence[int], length: int) -> list[jax.Array]:
     """`x[start : start + length]` for each start, with zeros beyond either end."""

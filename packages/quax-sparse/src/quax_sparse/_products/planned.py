@@ -59,6 +59,10 @@ class PlannedMatrix:
 
     def outer(self, y: jax.Array, x: jax.Array) -> jax.Array:
         """The outer product of two vectors at each slot, and zero in the holes."""
+        if self.slots >= _layout.SMALL:
+            diagonals = self._kernel(_diagonals, False)
+            if diagonals is not None and diagonals.are_end_to_end(self.slots):
+                return diagonals.outer(y, x)
         (rows, cols), valid, _ = self._positions
         factors = [
             take(vector, opaque(np.where(valid, index, 0).astype(np.uint32)))

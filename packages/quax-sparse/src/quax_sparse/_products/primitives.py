@@ -15,7 +15,11 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+import quax
+
 from .._arrays import MAX_INDEX, opaque
+from .._bcoo import BCOO
+from .._limit import get_dense_limit
 from .._primitives import batch_size, lowering, result_type, varying_alike
 from .._sums import is_long
 from . import listed
@@ -124,7 +128,7 @@ def _batch_multiply(
     if all(axis is None for axis in (axes[0], *axes[2:])):
         x = jnp.moveaxis(x, axes[1], 1)
         columns = x.reshape(len(x), size * x.shape[2])
-        y = multiply(values, columns, planned or indices[0], n_out, transposed)
+        y = _watched_multiply(values, columns, planned or indices[0], n_out, transposed)
         return y.reshape(n_out, size, x.shape[2]), 1
     x, x_side = _stacked_rows(x, axes[1])
     sides = [x_side, (n_out, n_out)] if transposed else [(n_out, n_out), x_side]
@@ -132,6 +136,21 @@ def _batch_multiply(
     values = batching.bdim_at_front(values, axes[0], size).ravel()
     y = multiply(values, x, pairs, size * n_out, transposed)
     return y.reshape(size, n_out, x.shape[1]), 0
+
+
+def _watched_multiply(
+    values: jax.Array, x: jax.Array, matrix: Matrix, n_out: int, transposed: bool
+) -> jax.Array:
+    """`multiply`, with a warning if the result is as large as a huge A would be.
+
+    An implicit solver maps `a @ x` over an identity matrix, and may do so where no
+    `quaxify` is left to notice. So we open one, which holds an array of A's shape.
+    """
+    product = lambda _: multiply(values, x, matrix, n_out, transposed)
+    if n_out * x.shape[1] * x.dtype.itemsize <= get_dense_limit():
+        return product(None)
+    entries = np.zeros(0, x.dtype), np.zeros((0, 2), np.int32)
+    return quax.quaxify(product)(BCOO(entries, shape=(n_out, len(x))))
 
 
 def _batch_sample(

@@ -25,6 +25,9 @@ _STRANDS = 4
 _PIECE = 2**19
 """The slots that one of them takes at a time. Larger temporaries cost page faults."""
 
+_CACHE = 2**20
+"""With totals of more bytes, fewer strands and shorter pieces keep them in cache."""
+
 
 class _Block(NamedTuple):
     """Consecutive chunks of one width."""
@@ -183,8 +186,11 @@ class Rows(NamedTuple):
         """The transpose times the vector `y`, with more bits if a column is `long`."""
         dtype, wide = y.dtype, widen if long else lambda x: x
         slots, n_cols = len(self.cols), self.shape[1]
-        strands = _STRANDS if slots >= _STRANDS * n_cols else 1
-        share = min(-(-slots // strands), max(_PIECE, slots // 64))
+        strands, piece = _STRANDS, _PIECE
+        if n_cols * dtype.itemsize > _CACHE:
+            strands, piece = strands // 2, piece // 4
+        strands = strands if slots >= strands * n_cols else 1
+        share = min(-(-slots // strands), max(piece, slots // 64))
         # Their lengths differ so that XLA does not take them for one buffer.
         totals = [wide(jnp.zeros_like(y, shape=n_cols + i)) for i in range(strands)]
         loads = [0] * strands
@@ -195,7 +201,7 @@ class Rows(NamedTuple):
             strand = loads.index(min(loads))
             owners = opaque(self.owners[block.first_chunk :][: block.chunks])
             factors, total = lax.optimization_barrier(take(y, owners)), totals[strand]
-            if loads[strand] >= _PIECE:
+            if loads[strand] >= piece:
                 # Waiting for the total lets the strand's pieces share one buffer.
                 factors, total = lax.optimization_barrier((factors, total))
             terms = values[block.first_slot : block.stop].reshape(-1, block.width)
