@@ -70,9 +70,8 @@ def ancestry(
     """These coefficients and all that they are computed from, sources first."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [
-        (node, False) for node in nodes
-    ]  # An unrolled loop is too deep to recurse.
+    # An unrolled loop is too deep to recurse.
+    stack = [(node, False) for node in nodes]
     while stack:
         node, is_ready = stack.pop()
         if is_ready:
@@ -85,7 +84,7 @@ def ancestry(
 
 
 def computed(nodes: Sequence[Node]) -> list[Any] | None:
-    """Compute these coefficients in the running program, or `None` if some cannot be."""
+    """Compute these coefficients at run time, or `None` if some cannot be."""
     order, values = ancestry(nodes), {}
     if any(node.step is None and node.value is None for node in order):
         return None

@@ -1,8 +1,8 @@
 """`jnp.linalg.solve` and `slogdet`, by the sparse factorisation.
 
 JAX writes a solve as `lu` followed by `custom_linear_solve`, and keeps that form under
-`vmap` and `grad`. So `lu` of a sparse matrix is put off. If its results then reach JAX's
-own solve, they are never computed. Any other use of them gets the dense factors.
+`vmap` and `grad`. So `lu` of a sparse matrix is put off. If its results then reach
+JAX's own solve, they are never computed. Any other use of them gets the dense factors.
 """
 
 import dataclasses
@@ -155,7 +155,7 @@ def slogdet(a: BCOO, *, call: quax.FunctionCall) -> Any:
 
 
 def _has_leading_batch(call: quax.FunctionCall) -> bool:
-    """Whether the matrices lie along the last two axes, as `vmap` may have it otherwise."""
+    """Whether the matrices lie along the last two axes, which `vmap` may change."""
     (aval,) = call.in_avals
     if aval.ndim == 2:
         return True
