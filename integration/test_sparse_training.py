@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from tolerance import assert_near
 
 import quax
-from quax_sparse import BCOO, prune, read_matrix_market
+from quax_sparse import BCOO, prune, read_matrix_market, sampled_matmul, softmax
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +76,50 @@ def test_graph_convolution(graph):
     assert_array_equal(camps, graph_convolution(twin, adjacency.todense()).argmax(1))
     assert camps[first_camp].mean() < 0.1
     assert camps[second_camp].mean() > 0.9
+
+
+def graph_attention(weights, adjacency, h):
+    z, ones = h @ weights[0], jnp.ones(len(h))
+    own, other = weights[1] @ z.T
+    factors = jnp.stack([own, ones], axis=1), jnp.stack([ones, other])
+    return softmax(jax.nn.leaky_relu(sampled_matmul(adjacency, *factors)), 1) @ z
+
+
+def dense_attention(weights, adjacency, h):
+    z = h @ weights[0]
+    own, other = weights[1] @ z.T
+    scores = jax.nn.leaky_relu(own[:, None] + other)
+    return jax.nn.softmax(scores, 1, where=adjacency != 0) @ z
+
+
+def attention_problem(n):
+    """Starting weights; and a graph whose last node has no neighbour, with features."""
+    rng = np.random.default_rng(0)
+    edges = np.c_[np.repeat(np.arange(n - 1), 6), rng.integers(n, size=6 * n - 6)]
+    shapes = (4, 4), (2, 4), (n, 4)
+    *weights, h = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    return weights, BCOO((np.ones(len(edges)), edges), shape=(n, n)), h
+
+
+def attention_loss(layer):
+    return lambda weights, a, h: ((layer(weights, a, h) - h) ** 2).mean()
+
+
+def test_graph_attention():
+    start, a, h = attention_problem(20)
+    loss, adam = quax.quaxify(attention_loss(graph_attention)), optax.adam(0.05)
+    weights, losses = train(loss, start, adam, 30, a.plan(), h)
+    twin, want = train(attention_loss(dense_attention), start, adam, 30, a.todense(), h)
+    assert_near(losses, want, rtol=1e-3)
+    assert_near(weights[0], twin[0], of_largest=1e-3)
+    assert losses[-1] < losses[0] / 2
+
+
+def test_graph_attention_takes_memory_in_proportion_to_the_edges():
+    weights, a, h = attention_problem(100_000)
+    gradient = jax.jit(jax.grad(quax.quaxify(attention_loss(graph_attention))))
+    memory = gradient.lower(weights, a, h).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 200 * a.nse
 
 
 def test_pruned_mlp_under_adamw():

@@ -130,7 +130,10 @@ def stencil(sizes=(128,)):
         flat = jacobian(lambda x, f=field, y=y: f(x.reshape(y.shape)).ravel())
         pattern = jax.eval_shape(flat, y.ravel()).pattern
         colours = count(colour(pattern, True).columns)
-        runs = {"whole": functools.partial(whole, y), "jvp": functools.partial(jvp, y, y)}
+        runs = {
+            "whole": functools.partial(whole, y),
+            "jvp": functools.partial(jvp, y, y),
+        }
         seconds = race(runs)
         label = f"Jacobian, {y.size:,} unknowns / its JVP"
         note = f"{colours} colours, {seconds['whole'] * 1e3:.2f} ms"
