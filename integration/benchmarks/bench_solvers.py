@@ -131,7 +131,10 @@ def stencil(sizes=(128,)):
         matrix = whole(y).reshape(y.size, y.size).to_scipy().tocsr().tocoo()
         pattern = Pattern(np.array(matrix.coords), matrix.shape)
         colours = count(colour(pattern, True).columns)
-        runs = {"whole": functools.partial(whole, y), "jvp": functools.partial(jvp, y, y)}
+        runs = {
+            "whole": functools.partial(whole, y),
+            "jvp": functools.partial(jvp, y, y),
+        }
         seconds = race(runs)
         label = f"Jacobian, {y.size:,} unknowns / its JVP"
         note = f"{colours} colours, {seconds['whole'] * 1e3:.2f} ms"
