@@ -146,7 +146,14 @@ class Operators(ArrayValue):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         # Without this, NumPy would take the value for a sequence of Values.
-        return np.array(materialise(self), dtype, copy=copy)
+        try:
+            return np.array(materialise(self), dtype, copy=copy)
+        except jax.errors.TracerArrayConversionError as error:
+            error.add_note(
+                f"A {type(self).__name__} reached code that takes plain arrays. Call "
+                "that code through `quax.quaxify`, as in `quax.quaxify(model)(x)`."
+            )
+            raise
 
     def __bool__(self) -> bool:
         # Without this, `if a == b` on a Value result would ask for its length.

@@ -3,6 +3,7 @@
 import quax_core as _quax_core  # noqa: F401
 
 from . import _rules as _rules
+from ._add import add_adapters
 from ._array import LoraArray
 from ._dropout import with_dropout
 from ._files.load import load_adapter
@@ -23,6 +24,7 @@ __all__ = [
     "QuantisedArray",
     "Summary",
     "TrainableArray",
+    "add_adapters",
     "combine",
     "freeze",
     "load_adapter",

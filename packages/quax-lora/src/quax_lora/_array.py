@@ -14,11 +14,12 @@ import quax
 
 from ._contract import Labelled, Placement, contract, drop
 from ._quantised import decoded
-from ._value import Stored, Weight, frozen, replace, working_dtype
+from ._value import Stored, Weight, frozen, recast, replace, working_dtype
 
 # Each axis of a weight has a role: "b"atch, "i"nput or "o"utput. These are the
 # axes of each array beside the base, where "*" is one that the weight lacks.
 PARTS = {"a": "bi*", "b": "b*o", "magnitude": "bo", "gain": "bo", "seed": "b*"}
+PARTS |= {"start_a": PARTS["a"], "start_b": PARTS["b"]}
 RANK = "*"
 
 
@@ -142,6 +143,27 @@ class LoraArray(Stored):
         return replace(self, base=base, trailing_roles=roles.lstrip("b"))
 
 
+class PissaArray(LoraArray):
+    """The weight `base + scale · (a @ b - start_a @ start_b)`.
+
+    PiSSA starts the factors at the base's leading singular vectors, and trains them on
+    what is left of the base. We subtract their start instead of changing the base, so
+    the adapter fits the base that the user holds. The start gets no gradient.
+    """
+
+    start_a: jax.Array
+    start_b: jax.Array
+
+
+def plain(w: Any) -> Any:
+    """A `PissaArray` as the `LoraArray` of twice its rank; anything else as it is."""
+    if not isinstance(w, PissaArray):
+        return w
+    a = jnp.concatenate([w.a, frozen(w.start_a)], -1)
+    b = jnp.concatenate([w.b, -frozen(w.start_b)], len(w.batch_axes))
+    return recast(w, LoraArray, a=a, b=b)
+
+
 def roles_from_axes(ndim: int, in_axes: Any, batch_axes: Any) -> str:
     """The role of each axis of a weight, one letter each."""
     if batch_axes is None:
@@ -200,7 +222,7 @@ def parts_of(w: LoraArray) -> dict[str, Labelled]:
     return {
         name: Labelled(fields[name], labels_of(name, roles))
         for name in PARTS
-        if fields[name] is not None
+        if fields.get(name) is not None
     }
 
 
@@ -244,6 +266,7 @@ def norm(w: LoraArray) -> jax.Array:
 
     ‖W + AB‖² = ‖W‖² + (2 AᵀW + AᵀAB) · B, which never forms the sum.
     """
+    w = plain(w)
     roles, placement = roles_of(w), placement_of(w)
     dtype = working_dtype(w.a.dtype, w.b.dtype, quax.typeof(w.base).dtype, jnp.float32)
     parts = parts_of(w)
@@ -269,7 +292,8 @@ def norm(w: LoraArray) -> jax.Array:
 
 
 def resolve(w: LoraArray) -> LoraArray:
-    """`w` with DoRA's magnitude turned into a gain, which survives any cut."""
+    """`w` as plain LoRA, with DoRA's magnitude as a gain, which survives any cut."""
+    w = plain(w)
     if w.magnitude is None:
         return w
     length = norm(w)

@@ -10,8 +10,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import quax
 
-from ._array import LoraArray, axes_with, extent, labels_of, norm
+from ._array import LoraArray, axes_with, extent, labels_of, norm, roles_of
+from ._disguised import refuse_disguised
 from ._layout import Layout
+from ._partition import ADAPTERS
 from ._quantised import QuantisedArray
 from ._trainable import TrainableArray
 from ._value import Weight, replace, training_dtype
@@ -42,6 +44,7 @@ def attach(
     magnitude: Any = None,
 ) -> LoraArray:
     """Adapt `base`. DoRA's magnitude starts at the weight's norm unless given."""
+    _refuse_adapted(base)
     aval, roles = quax.typeof(base), layout.roles
 
     def placed(name: str, array: Any) -> jax.Array:
@@ -64,13 +67,23 @@ def attach(
     return replace(w, magnitude=magnitude, dora_inputs=extent(aval.shape, roles, "i"))
 
 
+def placed_like(array: jax.Array, w: LoraArray, name: str) -> jax.Array:
+    """`array`, sharded to serve as the part of `w` that has this name."""
+    return _follow(array, w.base, labels_of(name, roles_of(w)))
+
+
 def make_trainable(base: Weight, value: Any = None) -> TrainableArray:
     """A trainable copy of `base`, or `value` in its place."""
+    _refuse_adapted(base)
     aval = quax.typeof(base)
     value = quax.materialise(base) if value is None else value
     # A copy, so that donating the adapter to a training step leaves the base alive.
     value = jnp.array(value, copy=True).astype(training_dtype(aval.dtype))
     return TrainableArray(base, _follow(value, base, range(aval.ndim)))
+
+
+def _refuse_adapted(base: Weight) -> None:
+    refuse_disguised(base, ADAPTERS, "`loraify` or `load_adapter`")
 
 
 def _follow(array: jax.Array, base: Weight, labels: Any) -> jax.Array:

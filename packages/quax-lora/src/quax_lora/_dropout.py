@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import quax
 
 from ._array import LoraArray
+from ._flax import share_state
 from ._partition import adapters_in
 from ._value import replace
 
@@ -35,4 +36,5 @@ def with_dropout(model: _Model, key: jax.Array) -> _Model:
         seed = jax.random.bits(jax.random.fold_in(key, index), shape, jnp.uint32)
         return replace(x, seed=seed)
 
-    return jax.tree.unflatten(treedef, [seeded(i, x) for i, x in enumerate(leaves)])
+    noisy = treedef.unflatten([seeded(i, x) for i, x in enumerate(leaves)])
+    return share_state(noisy, model, copy=False)

@@ -14,6 +14,7 @@ import quax
 from . import _transformers
 from ._array import extent, shape_of
 from ._attach import attach, make_trainable
+from ._init import check_init, initialised
 from ._layout import (
     Layout,
     LayoutOption,
@@ -53,6 +54,7 @@ def loraify(
     trainable: Selector | None = None,
     bias: Literal["none", "lora_only", "all"] = "none",
     layout: LayoutOption = None,
+    init: Literal["lora", "pissa", "loftq"] = "lora",
 ) -> _Model:
     """Adapt a model's weights. The result computes what the model does, until trained.
 
@@ -80,6 +82,10 @@ def loraify(
             regex for the end of the path to one of these, to `"embedding"`,
             `"conv_in_out"` or `"conv_out_in"`, to the input axes, or to
             `{"in_axes": ..., "batch_axes": ...}`.
+        init: How the factors start. `"lora"`: one is random and the other zero.
+            `"pissa"`: at the weight's leading singular vectors. `"loftq"`: the adapted
+            weights are quantised to NF4, and the factors start at the best correction
+            of that rounding, so the result computes nearly what the model does.
 
     Returns:
         The model, with a [`LoraArray`][quax_lora.LoraArray] for each adapted weight.
@@ -102,6 +108,7 @@ def loraify(
             raise ValueError(f"An alpha must be a non-zero number, got {value!r}.")
     if bias not in ("none", "lora_only", "all"):
         raise ValueError(f'`bias` must be "none", "lora_only" or "all", got {bias!r}.')
+    check_init(init)
     if not hasattr(key, "dtype"):
         raise TypeError(f"`key` must be a key such as jax.random.key(0), got {key!r}.")
 
@@ -139,6 +146,7 @@ def loraify(
             dropout=dropout,
             dora=dora,
         )
+        changes[site] = initialised(changes[site], site, init)
     return tree.with_leaves(changes)
 
 

@@ -7,16 +7,21 @@ import jax
 
 import quax
 
-from ._array import LoraArray
-from ._quantised import QuantisedArray
+from ._array import LoraArray, plain, to_dense
+from ._disguised import Refusal, on_value, refuse_disguised
+from ._flax import share_state
+from ._quantised import QuantisedArray, decode
 from ._sites import is_adapter
+from ._trainable import TrainableArray
 from ._value import replace
 
 _Model = TypeVar("_Model")
+ADAPTERS = (LoraArray, TrainableArray)
 
 
 def _map(fn: Callable[[Any], Any], model: Any) -> Any:
-    return jax.tree.map(fn, model, is_leaf=quax.is_value)
+    mapped = jax.tree.map(fn, model, is_leaf=quax.is_value)
+    return share_state(mapped, model, copy=True)
 
 
 def is_slot(x: Any) -> bool:
@@ -26,6 +31,7 @@ def is_slot(x: Any) -> bool:
 
 def adapters_in(model: Any, caller: str) -> list[Any]:
     """The adapted tensors of a model, which must have some."""
+    refuse_disguised(model, ADAPTERS, f"`{caller}`")
     found = list(filter(is_adapter, jax.tree.leaves(model, is_leaf=quax.is_value)))
     if not found:
         raise ValueError(
@@ -33,6 +39,14 @@ def adapters_in(model: Any, caller: str) -> list[Any]:
             "the result of `loraify` or `load_adapter`, outside `quaxify`."
         )
     return found
+
+
+def check_partitioned(adapter: Any, caller: str) -> None:
+    if any(x.base is not None for x in adapters_in(adapter, caller)):
+        raise ValueError(
+            f"`{caller}` got a whole model, and would copy its base. Use the "
+            "trainable half, `partition(model)[0]`."
+        )
 
 
 def check_unscaled(x: Any, caller: str) -> None:
@@ -79,6 +93,9 @@ def combine(trainable: Any, frozen: _Model) -> _Model:
 
     Any adapter of the base will do, whatever its ranks and targets, so this is also
     how to swap adapters. If `frozen` is itself adapted, its own adapter is dropped.
+
+    A Flax NNX result shares its dropout counts, batch statistics and caches with
+    `frozen`, so running it updates those of `frozen`. `nnx.clone` gives it its own.
     """
     adapters_in(trainable, "combine")
 
@@ -92,32 +109,53 @@ def combine(trainable: Any, frozen: _Model) -> _Model:
             )
         return replace(adapter, base=base)
 
-    return jax.tree.map_with_path(attach, trainable, unload(frozen), is_leaf=is_slot)
+    model = jax.tree.map_with_path(attach, trainable, unload(frozen), is_leaf=is_slot)
+    return share_state(model, frozen, copy=False)
 
 
 def unload(model: _Model) -> _Model:
-    """The base model as it was given, without the adapter."""
+    """The base model as it was given, without the adapter.
 
-    def base(x: Any) -> Any:
-        check_unscaled(x, "unload")
-        return x.base if is_adapter(x) else x
+    It works inside `quaxify` too, as for the reference model of a DPO loss. Call it
+    there before computing with the weights: a sum such as `w + 1` is a plain array,
+    which has no adapter to remove.
+    """
+    return _map(lambda x: on_value(_base, x, _NO_DENSE_GRADIENT), model)
 
-    return _map(base, model)
+
+def _base(x: Any) -> Any:
+    check_unscaled(x, "unload")
+    return x.base if is_adapter(x) else x
+
+
+_NO_DENSE_GRADIENT = Refusal(
+    ADAPTERS,
+    "`unload` was differentiated inside `quaxify`, where a gradient is that of the "
+    "whole weight and cannot tell the base from the adapter. Put `grad` outside "
+    "`quaxify`.",
+)
+
+
+def as_plain_lora(model: _Model) -> _Model:
+    """The model with each PiSSA weight as the plain LoRA that equals it."""
+    return _map(plain, model)
 
 
 def merge(model: _Model) -> _Model:
     """The model with plain weights that include the update, to run without Quax.
 
     Each weight is summed in float32 at least, and rounded once to its base's dtype.
-    Quantised weights are decoded.
+    Quantised weights are decoded. It works inside `quaxify` too.
     """
+    return _map(lambda x: on_value(_merged, x), model)
 
-    def merged(x: Any) -> Any:
-        if isinstance(x, LoraArray):
-            x = replace(x, seed=None)
-        if is_adapter(x) or isinstance(x, QuantisedArray):
-            x.aval()  # Refuses half of a partitioned model.
-            return quax.materialise(x)
+
+def _merged(x: Any) -> Any:
+    if isinstance(x, QuantisedArray):
+        return decode(x)
+    if not is_adapter(x):
         return x
-
-    return _map(merged, model)
+    x.aval()  # Refuses half of a partitioned model.
+    if isinstance(x, LoraArray):
+        return to_dense(replace(x, seed=None))
+    return quax.materialise(x)

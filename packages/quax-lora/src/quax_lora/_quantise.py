@@ -8,6 +8,7 @@ from jax.core import Tracer
 import quax
 
 from ._array import LoraArray, roles_of
+from ._disguised import refuse_disguised
 from ._layout import of_layer
 from ._patterns import Selector, no_match, select
 from ._quantised import QuantisedArray, encode
@@ -28,7 +29,7 @@ def quantise(
     """Store a model's frozen weights as [`QuantisedArray`][quax_lora.QuantisedArray]s.
 
     It may come before or after [`loraify`][quax_lora.loraify]. Biases, norms, factors
-    and fully trained tensors stay as they are.
+    and fully trained tensors stay as they are, as do weights already in this format.
 
     Args:
         model: Any pytree.
@@ -59,13 +60,16 @@ def quantise(
     if exclude and not excluded:
         raise no_match("`exclude`", exclude, (site.module for site in sites))
     return tree.with_leaves(
-        {site: _quantised(site, format) for site in chosen if site not in excluded}
+        {site: quantised(site, format) for site in chosen if site not in excluded}
     )
 
 
-def _quantised(site: Site, format: str) -> Any:
+def quantised(site: Site, format: str) -> Any:
     adapted = isinstance(site.leaf, LoraArray)
     weight = site.leaf.base if adapted else site.leaf
+    if isinstance(weight, QuantisedArray) and weight.format == format:
+        return site.leaf
+    refuse_disguised(weight, (quax.Value,), "`quantise`")
     if quax.is_value(weight):
         what = (
             weight.format

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import quax
 
 from ._array import LoraArray
+from ._flax import share_state
 from ._trainable import TrainableArray
 
 # A leaf with one of these names is the weight of the module that holds it.
@@ -100,7 +101,7 @@ class Model:
         pairs, treedef = jax.tree_util.tree_flatten_with_path(
             tree, visit, is_leaf_takes_path=True
         )
-        self._treedef = treedef
+        self._tree, self._treedef = tree, treedef
         self._leaves = [leaf for _, leaf in pairs]
         self.sites = [
             _site(index, keys, nodes)
@@ -115,7 +116,7 @@ class Model:
         leaves = list(self._leaves)
         for site, leaf in changes.items():
             leaves[site.index] = leaf
-        return jax.tree.unflatten(self._treedef, leaves)
+        return share_state(self._treedef.unflatten(leaves), self._tree, copy=True)
 
     def parameters(self) -> list[Site]:
         return [

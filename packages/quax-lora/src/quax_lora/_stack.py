@@ -9,8 +9,8 @@ import numpy as np
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from ._array import LoraArray
-from ._partition import adapters_in, is_slot
+from ._array import LoraArray, plain
+from ._partition import check_partitioned, is_slot
 from ._sites import is_adapter
 from ._value import replace
 
@@ -37,7 +37,7 @@ def stack_adapters(adapters: Sequence[Any]) -> Any:
     if not adapters:
         raise ValueError("`stack_adapters` needs at least one adapter.")
     for adapter in adapters:
-        _check_partitioned(adapter, "stack_adapters")
+        check_partitioned(adapter, "stack_adapters")
     return jax.tree.map_with_path(_stack, *adapters, is_leaf=is_slot)
 
 
@@ -47,7 +47,7 @@ def select_adapter(stack: Any, index: ArrayLike) -> Any:
     `index` may be traced, so under `vmap` each example can have its own adapter. An
     index out of range raises, or if it is traced gives an adapter of NaNs.
     """
-    _check_partitioned(stack, "select_adapter")
+    check_partitioned(stack, "select_adapter")
     count = jax.tree.leaves(stack)[0].shape[0]
     if not isinstance(index, Tracer):
         known = np.asarray(index)
@@ -56,15 +56,8 @@ def select_adapter(stack: Any, index: ArrayLike) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(x).at[index].get(mode="fill"), stack)
 
 
-def _check_partitioned(adapter: Any, caller: str) -> None:
-    if any(x.base is not None for x in adapters_in(adapter, caller)):
-        raise ValueError(
-            f"`{caller}` got a whole model, and would copy its base. Use the "
-            "trainable half, `partition(model)[0]`."
-        )
-
-
 def _stack(path: Any, *entries: Any) -> Any:
+    entries = tuple(map(plain, entries))
     present = list(filter(is_adapter, entries))
     if not present:
         return None

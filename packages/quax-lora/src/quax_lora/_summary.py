@@ -7,6 +7,8 @@ from typing import Any
 import jax
 
 from ._array import LoraArray
+from ._disguised import refuse_disguised
+from ._partition import ADAPTERS
 from ._quantised import QuantisedArray
 from ._sites import Model, Site, is_adapter
 from ._value import replace
@@ -44,6 +46,7 @@ def summary(model: Any) -> Summary:
         fc.weight  (80, 40)  LoRA, rank 2, scale 1, inputs on 1  240
         240 trainable values, 3,280 frozen (6.82% train)
     """
+    refuse_disguised(model, ADAPTERS, "`summary`")
     tree = Model(model)
     adapted = [site for site in tree.sites if is_adapter(site.leaf)]
     counts = [

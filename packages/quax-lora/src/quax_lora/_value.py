@@ -1,6 +1,7 @@
 """What the package's Value types share, and working on operands of any type."""
 
 import copy
+import dataclasses
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -10,6 +11,8 @@ from jax.extend.core import Primitive
 
 import quax
 
+from . import _flax
+
 Weight: TypeAlias = Any
 """A JAX array, a NumPy array, or a `quax.ArrayValue` that stands for one."""
 
@@ -18,7 +21,10 @@ _PICKLE_FORMAT = 1
 
 
 class Stored(quax.Operators):
-    """A Value whose pickles carry a format number."""
+    """A Value whose pickles carry a format number, and that Flax can checkpoint."""
+
+    def __check_init__(self) -> None:
+        _flax.introduce(type(self))
 
     def __getstate__(self) -> tuple[int, dict[str, Any]]:
         return _PICKLE_FORMAT, dict(vars(self))
@@ -31,12 +37,22 @@ class Stored(quax.Operators):
                 f"release reads formats up to {_PICKLE_FORMAT}. Upgrade quax-lora."
             )
         vars(self).update(fields)
+        _flax.introduce(type(self))
 
 
-def replace(value: _T, **fields: Any) -> _T:
+def replace(value: _T, /, **fields: Any) -> _T:
     """Copy a Value with some fields changed, static ones included."""
     result = copy.copy(value)
     vars(result).update(fields)
+    return result
+
+
+def recast(value: Any, kind: type[_T], /, **fields: Any) -> _T:
+    """Copy a Value as one of a related class, with the fields that that one has."""
+    result, given = object.__new__(kind), vars(value) | fields
+    names = (field.name for field in dataclasses.fields(kind))  # pyright: ignore[reportArgumentType]
+    vars(result).update({name: given[name] for name in names})
+    _flax.introduce(kind)
     return result
 
 

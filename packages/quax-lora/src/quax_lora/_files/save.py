@@ -19,7 +19,7 @@ from .. import _transformers
 from .._array import LoraArray, roles_of
 from .._attach import alpha_of
 from .._layout import IN_OUT, OUT_IN, Layout
-from .._partition import adapters_in, check_unscaled, merge
+from .._partition import adapters_in, as_plain_lora, check_unscaled, merge
 from .._patterns import has_suffix
 from .._sites import Model, Site
 from .._trainable import TrainableArray
@@ -63,7 +63,7 @@ def save_adapter(
     """
     for x in adapters_in(model, "save_adapter"):
         check_unscaled(x, "save_adapter")
-    tree = Model(model)
+    tree = Model(as_plain_lora(model))
     rename = rename or (lambda module: _transformers.restore_prefix(module, tree))
     adapted = _unique(
         (rename(site.module), site)

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -51,7 +52,9 @@ def reduce_sum(w: LoraArray, *, axes: tuple[int, ...], **params: Any) -> Any:
     return _product(resolve(w), ones, 0, dot)
 
 
-def _labels(w_ndim: int, x_ndim: int, side: int, numbers: Any) -> tuple[Labels, Labels]:
+def product_labels(
+    w_ndim: int, x_ndim: int, side: int, numbers: Any
+) -> tuple[Labels, Labels]:
     """Label the axes of `x` and of the result. The weight's are 0, 1, ..."""
     summed, batch = numbers
     pairs = {
@@ -69,7 +72,7 @@ def _labels(w_ndim: int, x_ndim: int, side: int, numbers: Any) -> tuple[Labels, 
 def _product(w: LoraArray, x: Any, side: int, params: dict[str, Any]) -> Any:
     """The product of `x` and `w`, which is operand number `side`."""
     w_aval, x_aval = quax.typeof(w.base), quax.typeof(x)
-    x_labels, labels = _labels(
+    x_labels, labels = product_labels(
         w_aval.ndim, x_aval.ndim, side, params["dimension_numbers"]
     )
 
@@ -80,7 +83,10 @@ def _product(w: LoraArray, x: Any, side: int, params: dict[str, Any]) -> Any:
     def add_update(result: Labelled, x: jax.Array, w: LoraArray) -> jax.Array:
         dtype = compute_dtype(w, result.array.dtype)
         inputs = Labelled(x, x_labels).astype(dtype)
-        update = _update(inputs, w, result, params["precision"])
+        precision = params["precision"]
+        if type(precision) is tuple and not side:
+            precision = precision[::-1]  # `x` is on the left of each factor.
+        update = _update(inputs, w, result, precision)
         return result.astype(dtype).array + update
 
     def factored(x: jax.Array, base: jax.Array) -> jax.Array:
@@ -131,8 +137,7 @@ def _update(x: Labelled, w: LoraArray, result: Labelled, precision: Any) -> jax.
 
     first, second = min((a, b), (b, a), key=cost)
     placement = Placement.of(result)
-    # An algorithm is tied to the dtypes of the base's product.
-    options = {"precision": precision if isinstance(precision, tuple) else None}
+    options = {"precision": factor_precision(precision)}
     keep = {*second.labels, *result.labels, RANK}
     middle = contract(x, first, keep, placement, **options)
     if w.scale != 1:
@@ -142,6 +147,18 @@ def _update(x: Labelled, w: LoraArray, result: Labelled, precision: Any) -> jax.
         assert w.seed is not None
         update = drop(update, w.seed, w.dropout, mask_result)
     return update.along(result.labels)
+
+
+def factor_precision(precision: Any) -> Any:
+    """The precision of the factors' products, given that of the base's.
+
+    An algorithm for 8-bit floats needs operands of that type, which factors never are.
+    """
+    if isinstance(precision, lax.DotAlgorithm):
+        types = precision.lhs_precision_type, precision.rhs_precision_type
+        return None if any(jnp.dtype(t).itemsize == 1 for t in types) else precision
+    is_preset = isinstance(precision, lax.DotAlgorithmPreset)
+    return None if is_preset and "F8" in precision.name else precision
 
 
 def _mask_order(x: Labelled, inputs: list[Hashable]) -> list[Hashable] | None:

@@ -34,8 +34,9 @@ def gather(w: LoraArray, indices: ArrayLike, **params: Any) -> Any:
             name: lookup.take(part, placement).astype(dtype)
             for name, part in parts_of(replace(w, seed=None)).items()
         }
-        update = contract(parts["a"], parts["b"], axes, placement).along(axes)
-        total = base.astype(dtype) + w.scale * update
+        # A lookup rounds nothing, on any device.
+        update = contract(parts["a"], parts["b"], axes, placement, precision="highest")
+        total = base.astype(dtype) + w.scale * update.along(axes)
         if "gain" in parts:
             total = total * parts["gain"].along(axes)
         total = total.astype(base.dtype)

@@ -13,19 +13,25 @@ from jax.typing import ArrayLike
 import quax
 
 from .._quantised import QuantisedArray, decode
+from .._tiles import tiled_dot
 from .._value import replace
+from .ragged import ragged_dot_p
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _product(
-    primitive: Primitive, params: Any, side: int, q: QuantisedArray, x: Any
+    primitive: Primitive, params: Any, side: int, q: QuantisedArray, x: Any, *rest: Any
 ) -> jax.Array:
     """A product whose operand number `side` is `q`, decoded anew for the gradient."""
+    if primitive is lax.dot_general_p:
+        tiled = tiled_dot(q, x, side, dict(params))
+        if tiled is not None:
+            return tiled
 
     @jax.checkpoint
     def product(q: QuantisedArray, x: jax.Array) -> jax.Array:
         operands = (x, decode(q)) if side else (decode(q), x)
-        return primitive.bind(*operands, **dict(params))
+        return primitive.bind(*operands, *rest, **dict(params))
 
     if jax.default_backend() != "cpu":
         return product(q, x)
@@ -47,6 +53,11 @@ def weight_on_left(q: QuantisedArray, x: ArrayLike, **params: Any) -> jax.Array:
 @quax.register(lax.conv_general_dilated_p)
 def convolve(x: ArrayLike, q: QuantisedArray, **params: Any) -> jax.Array:
     return _product(lax.conv_general_dilated_p, tuple(params.items()), 1, q, x)
+
+
+@quax.register(ragged_dot_p)
+def ragged_dot(x: ArrayLike, q: QuantisedArray, sizes: ArrayLike, **params: Any) -> Any:
+    return _product(ragged_dot_p, tuple(params.items()), 1, q, x, sizes)
 
 
 def _deferred(q: QuantisedArray, primitive: Primitive, params: dict[str, Any]) -> Any:

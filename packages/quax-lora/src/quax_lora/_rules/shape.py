@@ -97,7 +97,7 @@ def reshape(w: LoraArray, **params: Any) -> Any:
     # Axes keep their order within each role, so each part is simply reshaped.
     fields = {}
     for name in PARTS:
-        if (part := vars(w)[name]) is not None:
+        if (part := vars(w).get(name)) is not None:
             labels = labels_of(name, roles)
             sizes = shape_of(name, shape, roles, 2 if name == "seed" else w.rank)
             fields[name] = lax.reshape(

@@ -1,0 +1,79 @@
+"""Reaching a model's Values inside `quaxify`, where they look like plain arrays.
+
+There a `LoraArray` is a tracer, and inside a further `jit` or `scan` nothing at all
+tells it from an array. Only a rule sees it as it is. So we send each tracer through a
+primitive that returns an array unchanged, and whose rule calls a function on a Value.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.core import Tracer
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+import quax
+
+_on_value_p = Primitive("quax_lora_on_value")
+_on_value_p.def_impl(lambda x, **_: x)
+_on_value_p.def_abstract_eval(lambda x, **_: x)
+batching.defvectorized(_on_value_p)
+mlir.register_lowering(_on_value_p, lambda _, x, **__: [x])
+
+
+def _jvp(xs: Any, tangents: Any, *, fn: Any, under_grad: Any) -> tuple[Any, Any]:
+    return _on_value_p.bind(*xs, fn=under_grad, under_grad=under_grad), tangents[0]
+
+
+ad.primitive_jvps[_on_value_p] = _jvp
+ad.primitive_transposes[_on_value_p] = lambda cotangent, _, **__: [cotangent]
+
+
+@quax.register(_on_value_p)
+def _call(x: quax.Value, *, fn: Any, under_grad: Any) -> Any:
+    return fn(x)
+
+
+def on_value(
+    fn: Callable[[Any], Any], x: Any, under_grad: Callable[[Any], Any] | None = None
+) -> Any:
+    """`fn(x)` if `x` is a Value or stands for one, and otherwise `x`.
+
+    Args:
+        fn: Keeps the shape and dtype.
+        x: A leaf of a model.
+        under_grad: Takes the place of `fn` if `x` is differentiated inside `quaxify`,
+            where its tangent is dense and passes through unchanged.
+    """
+    if quax.is_value(x):
+        return fn(x)
+    if not isinstance(x, Tracer) or not isinstance(jax.typeof(x), jax.core.ShapedArray):
+        return x
+    return _on_value_p.bind(x, fn=fn, under_grad=under_grad or fn)
+
+
+@dataclasses.dataclass(frozen=True)
+class Refusal:
+    """A function for `on_value` that raises an error for Values of some types."""
+
+    kinds: tuple[type, ...]
+    message: str
+
+    def __call__(self, x: Any) -> Any:
+        if isinstance(x, self.kinds):
+            raise ValueError(self.message)
+        return x
+
+
+def refuse_disguised(tree: Any, kinds: tuple[type, ...], caller: str) -> None:
+    """Raise an error if a leaf that looks like an array is a Value of these types."""
+    refusal = Refusal(
+        kinds,
+        f"{caller} got a model that was passed into `quaxify`, where its adapted and "
+        "quantised weights look like plain arrays. Call it outside `quaxify`.",
+    )
+    for x in jax.tree.leaves(tree, is_leaf=quax.is_value):
+        if not quax.is_value(x):
+            on_value(refusal, x)

@@ -1,0 +1,116 @@
+"""Each function of the package works inside `quaxify`, or raises."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import quax
+import quax_lora
+from quax_lora import combine, merge, partition, unload
+
+X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)
+
+
+def forward(p):
+    return jnp.tanh(X @ p["fc"]["kernel"] + p["fc"]["bias"]) @ p["head"]["kernel"]
+
+
+@pytest.fixture
+def base(normal):
+    return {
+        "fc": {"kernel": normal(4, 6), "bias": normal(6)},
+        "head": {"kernel": normal(6, 2)},
+    }
+
+
+@pytest.fixture
+def model(base, key, trained):
+    options = {"targets": ["fc"], "bias": "all", "dropout": 0.5}
+    return trained(quax_lora.loraify(base, rank=2, key=key, **options))
+
+
+WRAPPERS = {
+    "directly": lambda f: f,
+    "jit": jax.jit,
+    "checkpoint": jax.checkpoint,
+    "cond": lambda f: lambda m: lax.cond(m["fc"]["bias"][0] < 99, f, f, m),
+    "scan": lambda f: lambda m: lax.scan(lambda m, _: (m, f(m)), m, length=1)[1][0],
+    "nested": quax.quaxify,
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_reference_model_of_a_dpo_loss(wrap, base, model, dense, close):
+    trainable, frozen = partition(model)
+    margin = lambda policy, reference: jnp.sum((policy - reference) ** 2)
+    ours = quax.quaxify(wrap(lambda m: margin(forward(m), forward(unload(m)))))
+    wanted = lambda m: margin(forward(dense(m)), forward(base))
+    with quax.strict():
+        results = [
+            jax.value_and_grad(lambda t, f=f: f(combine(t, frozen)))(trainable)
+            for f in (ours, wanted)
+        ]
+    close(*results)
+    assert all(np.any(x) for x in jax.tree.leaves(results[0]))
+
+
+def test_unload_under_vmap(base, model, close):
+    stack = jax.tree.map(lambda x: jnp.stack([x, x]), model)
+    out = quax.quaxify(jax.vmap(lambda m: forward(unload(m))))(stack)
+    close(out[1], forward(base))
+
+
+def test_unload_after_a_cast(base, model, close):
+    cast = lambda m: jax.tree.map(lambda x: x.astype(jnp.bfloat16), m)
+    close(quax.quaxify(lambda m: unload(cast(m)))(model), cast(base), 0)
+    assert isinstance(quax.quaxify(cast)(model)["fc"]["bias"], jax.Array)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_merge(wrap, model, key, dense, close):
+    model = quax_lora.quantise(model, "int8")
+    with quax.strict():
+        merged = quax.quaxify(wrap(merge))(quax_lora.with_dropout(model, key))
+    close(merged, dense(model))
+
+
+def test_combine_swaps_the_adapter(base, model, key, trained, dense, close):
+    other = trained(quax_lora.loraify(base, rank=1, key=key), seed=5)
+    swapped = lambda m: forward(combine(partition(other)[0], m))
+    close(quax.quaxify(swapped)(model), forward(dense(other)))
+
+
+def test_plain_arrays_pass_through(base, close):
+    loss = lambda p: forward(p).sum()
+    through = jax.grad(lambda p: loss(merge(unload(p))))
+    close(quax.quaxify(through)(base), jax.grad(loss)(base))
+
+
+def test_gradient_inside_is_refused(model):
+    loss = lambda m: (forward(m) - forward(unload(m))).sum()
+    with pytest.raises(ValueError, match="Put `grad` outside"):
+        quax.quaxify(jax.grad(loss))(model)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m, _: partition(m),
+        lambda m, _: quax_lora.summary(m),
+        lambda m, _: quax_lora.quantise(m, "nf4"),
+        lambda m, _: quax_lora.loraify(m, rank=1, key=jax.random.key(0)),
+        lambda m, _: quax_lora.with_dropout(m, jax.random.key(0)),
+        lambda m, _: quax_lora.stack_adapters([m]),
+        lambda m, _: quax_lora.add_adapters([m], [1]),
+        lambda m, _: quax_lora.select_adapter(m, 0),
+        lambda m, folder: quax_lora.save_adapter(m, folder),
+        lambda m, folder: quax_lora.load_adapter(m, folder),
+    ],
+)
+def test_the_others_raise(call, wrap, model, tmp_path):
+    quax_lora.save_adapter(model, tmp_path)
+    with pytest.raises(ValueError, match="outside `quaxify`"):
+        quax.quaxify(wrap(lambda m: [call(m, tmp_path), None][1]))(model)

@@ -1,0 +1,165 @@
+"""PiSSA, LoftQ and `add_adapters`, against NumPy's decompositions."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import quax
+import quax_lora
+from quax_lora import add_adapters, combine, loraify, merge, partition, quantise, unload
+
+
+def best(matrix, rank):
+    u, s, vh = np.linalg.svd(np.asarray(matrix, np.float64), full_matrices=False)
+    return np.float32((u[..., :rank] * s[..., None, :rank]) @ vh[..., :rank, :])
+
+
+@pytest.fixture
+def base(normal):
+    return {"fc": {"kernel": normal(8, 70), "bias": normal(70)}}
+
+
+@pytest.mark.parametrize("options", [{"alpha": 6}, {"alpha": -1, "rslora": True}])
+def test_pissa_trains_as_in_the_paper(options, base, key, normal, close):
+    model = loraify(base, rank=3, key=key, init="pissa", **options)
+    w, x, kernel = model["fc"]["kernel"], normal(5, 8), base["fc"]["kernel"]
+    close(w.scale * w.a @ w.b, best(kernel, 3))
+    close(jnp.linalg.norm(w.a, axis=0), jnp.linalg.norm(w.b, axis=1))
+    close(merge(model), base)
+
+    def trained(loss, params):
+        step = lambda _, p: jax.tree.map(lambda p, g: p - g / 9, p, jax.grad(loss)(p))
+        return lax.fori_loop(0, 5, step, params)
+
+    loss = lambda kernel: jnp.mean(jnp.sin(x @ kernel))
+    on_residual = lambda ab: kernel - best(kernel, 3) + w.scale * ab[0] @ ab[1]
+    wanted = on_residual(trained(lambda ab: loss(on_residual(ab)), (w.a, w.b)))
+    ours = lambda t: combine(t, base)["fc"]["kernel"]
+    with quax.strict():
+        result = trained(lambda t: quax.quaxify(loss)(ours(t)), partition(model)[0])
+    close(merge(ours(result)), wanted)
+    assert np.abs(wanted - kernel).max() > 1e-3
+
+
+@pytest.mark.parametrize("dora", [False, True])
+@pytest.mark.parametrize("init", ["pissa", "loftq"])
+def test_what_is_saved_fits_the_base(init, dora, base, key, trained, close, tmp_path):
+    model = trained(loraify(base, rank=2, alpha=5, key=key, init=init, dora=dora))
+    held = base if init == "pissa" else quantise(base, "nf4")
+    close(unload(model), held, 0)
+    quax_lora.save_adapter(model, tmp_path)
+    loaded = quax_lora.load_adapter(held, tmp_path)
+    assert type(loaded["fc"]["kernel"]) is quax_lora.LoraArray
+    close(merge(loaded), merge(model), 1e-5)
+    close(pickle.loads(pickle.dumps(model)), model, 0)
+
+
+def test_pissa_in_stacked_layers_of_many_axes(key, normal, trained, close):
+    layout = {"kernel": {"in_axes": (1, 3), "batch_axes": 0}}
+    base, x = normal(2, 3, 5, 4), normal(7, 12)
+    w = loraify({"kernel": base}, rank=2, key=key, layout=layout, init="pissa")[
+        "kernel"
+    ]
+    matrices = lambda w: w.swapaxes(2, 3).reshape(2, 12, 5)
+    update = lambda w: w.a.reshape(2, 12, 2) @ w.b
+    close(update(w), best(matrices(base), 2))
+
+    def uses(w):
+        w = matrices(w)
+        return lax.map(lambda layer: x @ layer, w), w[1][np.arange(3)], x @ w[0, :, 1:]
+
+    w = trained(w)
+    dense = matrices(base) + update(w) - w.start_a.reshape(2, 12, 2) @ w.start_b
+    with quax.strict():
+        close(quax.quaxify(uses)(w), uses(dense.reshape(2, 3, 4, 5).swapaxes(2, 3)))
+
+
+@pytest.mark.parametrize("init", ["pissa", "loftq"])
+@pytest.mark.parametrize("kernel", [np.zeros((4, 3)), np.ones((4, 2))])
+def test_directions_beyond_the_weights_rank_still_train(init, kernel, key, close):
+    base = {"kernel": jnp.asarray(kernel)}
+    w = loraify(base, rank=3, key=key, init=init)["kernel"]
+    close(merge(w), base["kernel"])
+    assert np.linalg.norm(w.a, axis=0).min() > 0.1
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_loftq_corrects_the_rounding(dora, base, key, close):
+    model = loraify(base, rank=3, alpha=7, key=key, init="loftq", dora=dora)
+    rounded = merge(quantise(base, "nf4"))["fc"]["kernel"]
+    wanted = rounded + best(base["fc"]["kernel"] - rounded, 3)
+    close(merge(model)["fc"]["kernel"], wanted, 1e-5)
+    close(quantise(model, "nf4"), model, 0)
+
+
+def test_starts_that_are_refused(base, key):
+    with pytest.raises(TypeError, match="needs the original weights"):
+        loraify(quantise(base, "nf4"), rank=1, key=key, init="loftq")
+    with pytest.raises(ValueError, match="`init` must be"):
+        loraify(base, rank=1, key=key, init="PiSSA")
+    with pytest.raises(ValueError, match="'w' holds an infinity"):
+        loraify({"w": jnp.full((2, 2), jnp.inf)}, rank=1, key=key, init="pissa")
+
+
+@pytest.fixture
+def adapters(key, normal, trained):
+    base = {"p": normal(6, 9), "q": normal(2, 5, 3, 4), "r": normal(3, 3)}
+    layout = {"q": {"in_axes": 1, "batch_axes": 0}}
+    options = [
+        {"rank": 1, "alpha": 3, "targets": ["p", "q"]},
+        {"rank": 3, "rslora": True, "targets": ["p"]},
+        {"rank": 2, "init": "pissa", "targets": ["p", "q"]},
+    ]
+    models = [
+        trained(loraify(base, key=key, layout=layout, **own), seed)
+        for seed, own in enumerate(options)
+    ]
+    return base, [partition(model)[0] for model in models]
+
+
+@pytest.mark.parametrize("rank", [None, 2, 7, 99])
+def test_sum_of_adapters(rank, adapters, close):
+    base, halves = adapters
+    weights = [0.5, -2, 1.5]
+
+    def updates(half):
+        merged = merge(combine(half, base))
+        return merged["p"] - base["p"], (merged["q"] - base["q"]).reshape(2, 5, 12)
+
+    wanted = jax.tree.map(
+        lambda *xs: best(sum(c * x for c, x in zip(weights, xs)), rank or 99),
+        *map(updates, halves),
+    )
+    total = add_adapters(halves, weights, rank=rank)
+    close(updates(total), wanted)
+    assert total["p"].rank <= (rank or 8) and total["r"] is None
+    traced = jax.jit(lambda c: add_adapters(halves, c, rank=rank))(jnp.array(weights))
+    close(updates(traced), wanted)
+
+
+def test_sum_of_fully_trained_tensors(base, key, trained, close):
+    models = [trained(loraify(base, rank=1, key=key, bias="all"), i) for i in range(2)]
+    halves = [partition(model)[0] for model in models]
+    wanted = jax.tree.map(lambda x, y: 1.25 * x - 0.25 * y, *map(merge, models))
+    close(merge(combine(add_adapters(halves, [1.25, -0.25]), base)), wanted)
+    with pytest.raises(ValueError, match="add up to 2"):
+        add_adapters(halves, [1, 1])
+
+
+def test_sums_that_are_refused(base, key):
+    half = lambda **options: partition(loraify(base, rank=1, key=key, **options))[0]
+    for arguments, message in [
+        (([half(), half(dora=True)], [1, 1]), "DoRA"),
+        (([half(), half(layout="out_in")], [1, 1]), "share a base and a layout"),
+        (([half()], [1, 1]), "1 adapters and 2 weights"),
+        (([half()], [np.nan]), "one finite number"),
+        (([combine(half(), base)], [1]), "got a whole model"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            add_adapters(*arguments)
+    with pytest.raises(ValueError, match="positive integer"):
+        add_adapters([half()], [1], rank=0)
