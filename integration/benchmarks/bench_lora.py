@@ -1,6 +1,7 @@
 """A LoRA training step of distilgpt2's size, against hand-written JAX and PEFT.
 
 The step has rank 8 on 24 matrices, 2 x 64 tokens and adamw. The weights are random.
+Quantised bases are also measured on a model of two layers that is mostly its head.
 """
 
 import argparse
@@ -29,6 +30,8 @@ CONFIG = {
     "n_layer": 6,
     "layer_norm_epsilon": 1e-5,
 }
+# The head has the shape of Qwen3-0.6B's.
+LARGE_HEAD = CONFIG | {"vocab_size": 151936, "n_embd": 1024, "n_head": 16, "n_layer": 2}
 TOKENS = np.random.default_rng(0).integers(50257, size=(2, 65), dtype=np.int32)
 ADAMW = optax.adamw(1e-4)
 
@@ -44,8 +47,8 @@ class HandWritten(NamedTuple):
         return x @ self.w + (2.0 * (x @ self.a)) @ self.b
 
 
-def loss(params, tokens, wrap_block):
-    logits = GPT2["forward"](params, tokens[:, :-1], CONFIG, wrap_block)
+def loss(params, tokens, config, wrap_block):
+    logits = GPT2["forward"](params, tokens[:, :-1], config, wrap_block)
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
@@ -73,8 +76,19 @@ class Step:
         return value
 
 
-def make_step(way, model, wrap_block=lambda block: block):
-    plain = functools.partial(loss, wrap_block=wrap_block)
+def make_model(config):
+    return quax_lora.loraify(
+        GPT2["init"](config, np.random.default_rng(0)),
+        rank=8,
+        alpha=16,
+        targets="all-linear",
+        layout="in_out",
+        key=jax.random.key(0),
+    )
+
+
+def make_step(way, model, wrap_block=lambda block: block, config=CONFIG):
+    plain = functools.partial(loss, config=config, wrap_block=wrap_block)
     quaxified = quax.quaxify(plain)
     trainable, frozen = quax_lora.partition(model)
     if way == "freeze":
@@ -122,11 +136,12 @@ def bench_checkpoint(model, args):
         compare(label, step.temporaries, hand.temporaries, 1.05)
 
 
-def bench_quantised(model, args):
+def bench_quantised(model, args, config=CONFIG):
     base = quax_lora.unload(model)
-    steps = {"float32": make_step("partition", model)}
-    for format, target in ("int8", 0.27), ("nf4", 0.15):
-        steps[format] = step = make_step("partition", quax_lora.quantise(model, format))
+    steps = {"float32": make_step("partition", model, config=config)}
+    for format, target, in_all in ("int8", 0.27, 0.55), ("nf4", 0.15, 0.45):
+        quantised = quax_lora.quantise(model, format)
+        steps[format] = step = make_step("partition", quantised, config=config)
         decoded = quax_lora.merge(step.frozen)
         error = optax.tree.norm(optax.tree.sub(decoded, base)) / optax.tree.norm(
             {name: x for name, x in base.items() if x.ndim > 1}
@@ -136,11 +151,16 @@ def bench_quantised(model, args):
         totals = [
             nbytes(step.frozen) + step.temporaries for step in (step, steps["float32"])
         ]
-        compare(f"{format} / float32: base and temporaries", *totals)
+        compare(f"{format} / float32: base and temporaries", *totals, in_all)
     times = race(steps, rounds=max(1, args.rounds // 4))
     for format in "int8", "nf4":
         pair = times[format], times["float32"]
         compare(f"{format} / float32: time", *pair, unit=(1e-3, "ms"))
+
+
+def bench_large_head(_, args):
+    print("The same step on two layers and a head of 151,936 x 1,024")
+    bench_quantised(make_model(LARGE_HEAD), args, LARGE_HEAD)
 
 
 def bench_peft(model, args):
@@ -170,6 +190,7 @@ PARTS = {
     "checkpoint": bench_checkpoint,
     "quantised": bench_quantised,
     "peft": bench_peft,
+    "large-head": bench_large_head,
 }
 
 
@@ -179,14 +200,7 @@ def main():
     parser.add_argument("--only", choices=PARTS, help="run one part")
     parser.add_argument("--rounds", type=int, default=20)
     args = parser.parse_args()
-    model = quax_lora.loraify(
-        GPT2["init"](CONFIG, np.random.default_rng(0)),
-        rank=8,
-        alpha=16,
-        targets="all-linear",
-        layout="in_out",
-        key=jax.random.key(0),
-    )
+    model = make_model(CONFIG)
     print(f"LoRA step on distilgpt2's shapes / hand-written JAX {jax.__version__}")
     for name in [args.only] if args.only else PARTS:
         PARTS[name](model, args)

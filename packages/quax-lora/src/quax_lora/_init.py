@@ -1,4 +1,4 @@
-"""Starting an adapter from singular vectors: of the weight, or of its rounding error."""
+"""Starting an adapter from singular vectors: the weight's, or its rounding error's."""
 
 from typing import Any
 

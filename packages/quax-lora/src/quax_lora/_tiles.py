@@ -13,8 +13,8 @@ import quax
 from ._quantised import BLOCK, QuantisedArray, decode
 from ._value import replace, training_dtype
 
-# Entries in a tile. A weight of no more than four tiles is decoded whole.
-TILE = 2**20
+# Entries in a tile. A weight of no more than two tiles is decoded whole.
+TILE = 2**21
 
 
 def tiled_dot(
@@ -27,7 +27,7 @@ def tiled_dot(
     aval, order = quax.typeof(q), _stored_axes(q)
     summed, batch = params["dimension_numbers"]
     axes = [axis for axis in range(aval.ndim) if axis not in batch[side]]
-    if aval.size <= 4 * TILE or not axes or order is None or _is_sharded(q.codes, x):
+    if aval.size <= 2 * TILE or not axes or order is None or _is_sharded(q.codes, x):
         return None
     axis = max(axes, key=aval.shape.__getitem__)
     length = aval.shape[axis]
@@ -98,7 +98,7 @@ def _slice(x: jax.Array, axis: int, start: Any, size: int) -> jax.Array:
 
 
 def _tile(q: QuantisedArray, axis: int, start: Any, size: int) -> QuantisedArray:
-    """`size` entries along an axis of the codes, from a multiple of the block's size."""
+    """`size` entries along an axis of the codes. `start` is a multiple of `BLOCK`."""
     along_blocks = axis == q.codes.ndim + q.axis
 
     def cut(x: jax.Array, entries_each: int) -> jax.Array:
