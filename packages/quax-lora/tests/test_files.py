@@ -4,12 +4,14 @@ import itertools
 import json
 import os
 import shutil
+import warnings
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors
 from safetensors.numpy import load_file, save_file
 from tolerance import assert_near
 
@@ -50,7 +52,8 @@ def edited(fixtures, tmp_path):
         {"lora_bias": True},
         {"layer_replication": [[0, 1]]},
         {"trainable_token_indices": [0]},
-        {"target_parameters": ["mlp.experts"]},
+        {"target_parameters": "mlp.experts"},
+        {"layers_pattern": "("},
         {"alora_invocation_tokens": [1]},
         {"use_qalora": True},
         {"use_bdlora": {"nblocks": 2}},
@@ -58,7 +61,6 @@ def edited(fixtures, tmp_path):
         {"kasa_config": {}},
         {"monteclora_config": {"num_samples": 8}},
         {"megatron_config": {"tensor_model_parallel_size": 2}},
-        {"ensure_weight_tying": True},
         *(
             {"init_lora_weights": x}
             for x in ["pissa_niter_4", "olora", "corda", "loftq"]
@@ -146,6 +148,7 @@ def test_stored_embedding_must_be_the_bases(base, edited):
         "base_model.model.transformer.wte.base_layer.weight",
         base["transformer.wte.weight"],
     )
+    base["lm_head.weight"] = table
     plain = load_adapter(base, edited("embedding_tied"))
     assert eqx.tree_equal(
         load_adapter(base, edited("embedding_tied", {key: table})), plain
@@ -197,8 +200,7 @@ def test_smallest_config(targets, base, edited):
         "target_modules": targets,
     }
     (folder / CONFIG).write_text(json.dumps(config))
-    with pytest.raises(AdapterError, match='c_proj.*contradicts. Pass layout="in_out"'):
-        load_adapter(base, folder)
+    assert eqx.tree_equal(load_adapter(base, folder), before)
     assert eqx.tree_equal(load_adapter(base, folder, layout="in_out"), before)
 
 
@@ -344,3 +346,82 @@ def test_merged_file(base, edited, fixtures, close, tmp_path):
         for key, x in load_file(fixtures / "plain/expected.safetensors").items()
     }
     close(merged, {k: expected.get(f"merged.{k}", x) for k, x in half.items()}, 1e-2)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, "float16"])
+def test_merged_file_in_another_type(dtype, tmp_path):
+    ones = jnp.ones((2, 2), jnp.bfloat16)
+    # An update of 2⁻¹⁰, which is an eighth of bfloat16's step at 1.
+    w = quax_lora.LoraArray(ones, jnp.ones((2, 1)), jnp.ones((1, 2)), scale=2**-10)
+    model, path = {"w": w, "x": ones, "step": np.array(3)}, tmp_path / "merged"
+    with pytest.warns(UserWarning, match="loses 100% of the update.*dtype="):
+        quax_lora.save_merged(model, path)
+    with warnings.catch_warnings(action="error"):
+        quax_lora.save_merged(model, path, dtype=dtype)
+    merged = load_file(path)
+    for name, value in ("w", 1 + 2**-10), ("x", 1):
+        expected = np.full((2, 2), value, dtype)
+        np.testing.assert_array_equal(merged[name], expected, strict=True)
+    np.testing.assert_array_equal(merged["step"], model["step"], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "message"), [("int8", "floating-point"), ("float16", "'x'.*range")]
+)
+def test_type_that_cannot_hold_the_merged_model(dtype, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        quax_lora.save_merged({"x": jnp.array(1e6)}, tmp_path / "merged", dtype=dtype)
+    assert not os.listdir(tmp_path)
+
+
+def test_merged_file_whose_head_is_no_longer_tied(base, fixtures, tmp_path):
+    base["lm_head.weight"] = base["transformer.wte.weight"]
+    model = load_adapter(base, fixtures / "embedding_tied/adapter")
+    with pytest.warns(UserWarning, match="tie_word_embeddings"):
+        quax_lora.save_merged(model, tmp_path / "merged")
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444], ids=oct)
+def test_saving_again_keeps_a_files_mode(mode, key, normal, tmp_path):
+    for alpha in 1, 2, 2:
+        model = quax_lora.loraify({"w": normal(4, 4)}, rank=2, alpha=alpha, key=key)
+        save_adapter(model, tmp_path)
+        quax_lora.save_merged(model, tmp_path / "merged")
+        for path in tmp_path.iterdir():
+            assert alpha == 1 or path.stat().st_mode & 0o777 == mode
+            path.chmod(mode)
+
+
+@pytest.mark.parametrize(("first", "last"), itertools.combinations(range(6), 2))
+def test_load_during_a_save(first, last, key, normal, trained, tmp_path, monkeypatch):
+    """The config is read after `first` renames of a save, the tensors after `last`."""
+    base = {"fc.weight": normal(4, 4)}
+    old, new = (
+        trained(quax_lora.loraify(base, rank=2, alpha=i, key=key), i) for i in (1, 5)
+    )
+    folder = tmp_path / "adapter"
+    save_adapter(old, folder)
+    states, replace, safe_open = [], os.replace, safetensors.safe_open
+
+    def remember():
+        states.append({path.name: path.read_bytes() for path in folder.iterdir()})
+
+    def restore(state):
+        for path in folder.iterdir():
+            path.unlink()
+        for name, content in state.items():
+            (folder / name).write_bytes(content)
+
+    def open_later(*args, **options):
+        monkeypatch.undo()
+        restore(states[last])
+        return safe_open(*args, **options)
+
+    remember()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", lambda *args: (replace(*args), remember()))
+        save_adapter(new, folder)
+    remember()
+    restore(states[first])
+    monkeypatch.setattr(safetensors, "safe_open", open_later)
+    assert eqx.tree_equal(load_adapter(base, folder), old if last < 4 else new)

@@ -31,7 +31,7 @@ ADAPTERS = [
 def load_base(fixtures, name):
     bases = {"embedding": "base_untied", "conv": "conv_base", "conv_dora": "conv_base"}
     params = load_file(fixtures / bases.get(name, "base") / "model.safetensors")
-    if name == "modules_to_save":
+    if name in ("modules_to_save", "embedding_tied"):
         params["lm_head.weight"] = params["transformer.wte.weight"]
     return params
 
@@ -114,6 +114,7 @@ FORMS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*vLLM")
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_adapter(name, fixtures, gpt2_forward, close, tmp_path):
     folder = fixtures / name / "adapter"
@@ -126,8 +127,6 @@ def test_adapter(name, fixtures, gpt2_forward, close, tmp_path):
             return conv_forward(params, expected["input"])
         return gpt2_forward(params, expected["input_ids"], config)
 
-    # With one array as both embedding and head, the update is to both.
-    logits = expected["merged_logits" if name == "embedding_tied" else "logits"]
     for form, convert in FORMS.items():
         base, back = convert(load_base(fixtures, name))
         model = quax_lora.load_adapter(base, folder)
@@ -139,7 +138,7 @@ def test_adapter(name, fixtures, gpt2_forward, close, tmp_path):
                 out = jax.jit(quax.quaxify(lambda m, back=back: forward(back(m))))(
                     model
                 )
-            close(out, logits, 1e-5)
+            close(out, expected["logits"], 1e-5)
 
         quax_lora.save_adapter(model, tmp_path)
         ours = load_file(tmp_path / "adapter_model.safetensors")
@@ -162,6 +161,18 @@ def test_saved_config_says_what_peft_said(name, fixtures, tmp_path):
         for key in "target_modules", "modules_to_save":
             config[key] = {name.rpartition(".")[2] for name in config[key] or []}
     assert ours == {key: theirs[key] for key in ours}
+
+
+def test_one_entry_for_embedding_and_head_gives_the_merged_model(
+    fixtures, gpt2_forward, close
+):
+    folder = fixtures / "embedding_tied"
+    with pytest.warns(UserWarning, match="PEFT's merged model.*an entry for each use"):
+        model = quax_lora.load_adapter(load_base(fixtures, "plain"), folder / "adapter")
+    expected = load_file(folder / "expected.safetensors")
+    config = json.loads((fixtures / "base/config.json").read_text())
+    forward = quax.quaxify(lambda m: gpt2_forward(m, expected["input_ids"], config))
+    close(jax.jit(forward)(model), expected["merged_logits"], 1e-5)
 
 
 def test_loading_onto_a_quantised_base(fixtures, close):

@@ -6,7 +6,8 @@ from . import _rules as _rules
 from ._array import LoraArray
 from ._dropout import with_dropout
 from ._files.load import load_adapter
-from ._files.save import save_adapter, save_merged
+from ._files.merged import save_merged
+from ._files.save import save_adapter
 from ._files.storage import AdapterError
 from ._freeze import freeze
 from ._loraify import loraify

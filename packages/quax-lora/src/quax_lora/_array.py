@@ -67,6 +67,9 @@ class LoraArray(Stored):
     # "linear", "conv" or "embedding"; "rows" for a slice of an embedding.
     kind: str = eqx.field(static=True)
     rslora: bool = eqx.field(static=True)
+    # Regex substitutions from the model's paths to those of the file that this was
+    # loaded from, so that it is saved under the same. None if it needs none.
+    renames: tuple[tuple[str, str], ...] | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -100,7 +103,12 @@ class LoraArray(Stored):
         self.dora_inputs = None if magnitude is None else extent(aval.shape, roles, "i")
         self.kind = "linear"
         self.rslora = False
+        self.renames = None
         check_shapes(self, aval.shape)
+
+    def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
+        version, fields = state
+        super().__setstate__((version, {"renames": None} | fields))
 
     @property
     def rank(self) -> int:

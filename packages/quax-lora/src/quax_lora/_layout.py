@@ -1,5 +1,7 @@
 """Which axes of a weight are its inputs."""
 
+import itertools
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -46,6 +48,8 @@ def check_layout(layout: LayoutOption, model: Model) -> None:
 def layout_of(site: Site, layout: LayoutOption) -> Layout:
     """The layout in which to adapt a weight."""
     found = stated(site, layout) or of_layer(site) or of_name(site)
+    if found is None and len(site.shape) > 2:
+        found = of_siblings(site)
     if found is None and len(site.shape) > 2:
         raise ValueError(
             f"The weight {site.path!r} has shape {site.shape} and no layer type, so "
@@ -103,13 +107,146 @@ def layer_type(site: Site) -> str | None:
 
 
 def of_layer(site: Site) -> Layout | None:
-    """What the layer's type says. Extra leading axes are those of stacked layers."""
+    """What the layer's type says. Extra axes are those of stacked layers."""
     if (cls := layer_type(site)) is None:
         return None
     roles, kind = _LAYERS[cls, site.name](site.layer)
     if len(roles) > len(site.shape) or not {"i", "o"} <= set(roles):
         return None
-    return Layout(roles.rjust(len(site.shape), "b"), kind)
+    places = iter(roles)
+    stacked = _stacked_axes(site, len(site.shape) - len(roles))
+    axes = range(len(site.shape))
+    return Layout("".join("b" if i in stacked else next(places) for i in axes), kind)
+
+
+def _stacked_axes(site: Site, count: int) -> tuple[int, ...]:
+    """The axes that `vmap` or `scan` added to a weight. If unknown, the first."""
+    leading = tuple(range(count))
+    if not count:
+        return leading
+    single = _single_shape(site)
+    fitting = [
+        axes
+        for axes in itertools.combinations(range(len(site.shape)), count)
+        if tuple(n for i, n in enumerate(site.shape) if i not in axes) == single
+    ]
+    # With as many layers as features several fit, but the bias was stacked alike.
+    if len(fitting) > 1 and (bias := site.bias):
+        fitting = [
+            axes
+            for axes in fitting
+            if all(bias.shape[i : i + 1] == (site.shape[i],) for i in axes)
+        ] or fitting
+    return fitting[0] if fitting else leading
+
+
+def _single_shape(site: Site) -> tuple[int, ...] | None:
+    """The shape of the weight in one layer, from the sizes that the layer keeps."""
+    m = site.layer
+    if hasattr(m, "kernel_shape"):
+        return tuple(m.kernel_shape)
+    if hasattr(m, "num_embeddings"):
+        return m.num_embeddings, getattr(m, "features", None) or m.embedding_size
+    if hasattr(m, "in_channels"):
+        return m.out_channels, m.in_channels // m.groups, *m.kernel_size
+    if not hasattr(m, "in_features"):
+        return None
+    inputs, outputs = (
+        n if isinstance(n, tuple) else (1 if n == "scalar" else n,)
+        for n in (m.in_features, m.out_features)
+    )
+    return inputs + outputs if site.name == "kernel" else outputs + inputs
+
+
+def of_siblings(site: Site) -> Layout | None:
+    """What the shapes of the tensors around a linear layer's weight leave possible."""
+    if len(site.shape) == 2:
+        return _of_matrix_bias(site) or _of_c_attn(site)
+    if site.name != "kernel":
+        return None
+    return _of_attention(site) or _of_kernel_bias(site)
+
+
+def hints(site: Site) -> set[Layout]:
+    """The layouts that a square matrix probably has, by the conventions around it."""
+    if site.name == "w" and re.fullmatch(r"(.*\.)?linear(_\d+)?", site.parent):
+        return {IN_OUT}  # Haiku's names.
+    alike = (
+        other
+        for other in site.model.siblings(site)
+        if other.name == site.name and len(other.shape) == 2
+    )
+    return set(filter(None, map(_of_matrix_bias, alike)))
+
+
+def _of_matrix_bias(site: Site) -> Layout | None:
+    rows, columns = site.shape
+    if rows == columns or (bias := site.bias) is None:
+        return None
+    if bias.shape not in ((rows,), (columns,)):
+        return None
+    return OUT_IN if bias.shape == (rows,) else IN_OUT
+
+
+def _of_c_attn(site: Site) -> Layout | None:
+    """Ports of GPT-2 store its matrices either way round, but all of them alike.
+
+    `c_attn` joins the projections of attention, so its longer axis is its outputs.
+    """
+    module, _, name = site.parent.rpartition(".")
+    if name not in ("c_attn", "c_fc", "c_proj", "q_attn"):
+        return None
+    for beside in (module,), (module.rpartition(".")[0], "attn"):
+        joined = site.model.at(*beside, "c_attn", site.name)
+        if joined and len(set(joined.shape)) == len(joined.shape) == 2:
+            return IN_OUT if joined.shape[0] < joined.shape[1] else OUT_IN
+    return None
+
+
+def _of_attention(site: Site) -> Layout | None:
+    """The attention layers of Linen and Keras, which give the heads an axis.
+
+    A query's kernel is (features, heads, size), and the output's (heads, size,
+    features).
+    """
+    block, _, name = site.parent.rpartition(".")
+    outputs = ("out", "attention_output")
+    query, value, *outs = (
+        site.model.at(block, part, "kernel") for part in ("query", "value", *outputs)
+    )
+    out = outs[0] or outs[1]
+    if name not in ("query", "key", "value", *outputs) or not (query and value and out):
+        return None
+    stacked = site.shape[:-3]
+    if any(x.shape[:-3] != stacked or len(x.shape) < 3 for x in (query, value, out)):
+        return None
+    if out.shape[-3:-1] != (query.shape[-2], value.shape[-1]):
+        return None
+    # Plain layers, stacked, fit too if there are as many of them as features.
+    if query.shape[-3] == query.shape[-2] and not (
+        out.bias and len(out.bias.shape) == len(stacked) + 1
+    ):
+        return None
+    return Layout("b" * len(stacked) + ("iio" if name in outputs else "ioo"))
+
+
+def _of_kernel_bias(site: Site) -> Layout | None:
+    """A kernel's bias has the axes of its outputs, and those of stacked layers."""
+    shape, ndim = site.shape, len(site.shape)
+    # A bias of one axis fits a convolution as well as a layer of several inputs.
+    if (bias := site.bias) is None or len(bias.shape) < 2:
+        return None
+    fitting = [
+        "b" * stacked + "i" * (ndim - len(bias.shape)) + "o" * outputs
+        for stacked in range(len(bias.shape))
+        for outputs in [len(bias.shape) - stacked]
+        if bias.shape == shape[:stacked] + shape[-outputs:]
+    ]
+    # Layers stacked on axis 1 have the bias (outputs, layers).
+    elsewhere = ndim == 3 and bias.shape == (shape[2], shape[1])
+    if len(fitting) != 1 or elsewhere or fitting[0].count("i") != 1:
+        return None
+    return Layout(fitting[0])
 
 
 def _linear_general(layer: Any) -> Layout:

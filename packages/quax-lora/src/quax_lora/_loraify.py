@@ -11,27 +11,19 @@ import jax.numpy as jnp
 
 import quax
 
-from . import _transformers
 from ._array import extent, shape_of
 from ._attach import attach, make_trainable
-from ._layout import (
-    Layout,
-    LayoutOption,
-    check_layout,
-    layout_of,
-    of_layer,
-    stated,
-)
+from ._kinds import is_hidden_linear
+from ._layout import Layout, LayoutOption, check_layout, layout_of
 from ._patterns import (
     Selector,
-    enclosing,
     lookup,
     no_match,
     select,
     unused_keys,
     warn_unused,
 )
-from ._sites import Model, Site, is_adapter
+from ._sites import Model, Site, enclosing, is_adapter
 from ._value import training_dtype
 
 _Model = TypeVar("_Model")
@@ -74,6 +66,7 @@ def loraify(
         dora: Train each output's length apart from its direction.
         dropout: The rate that [`with_dropout`][quax_lora.with_dropout] switches on.
         trainable: Modules or tensors to train in full (PEFT's `modules_to_save`).
+            Batch statistics are never trained.
         bias: Also train the biases of the adapted modules (`"lora_only"`), or `"all"`.
         layout: Which axes are inputs, where no layer type says or it is to be
             overridden: `"in_out"` or `"out_in"` for all matrices, or a dict from a
@@ -192,16 +185,6 @@ def _targets(
             "that `targets` matches."
         )
     return chosen
-
-
-def is_hidden_linear(site: Site, layout: LayoutOption) -> bool:
-    """Whether `all-linear` selects a weight: a linear layer that is not the head."""
-    known = stated(site, layout) or of_layer(site)
-    return not (
-        _transformers.is_head(site.module)
-        or _transformers.is_embedding(site.module, site)
-        or (known is not None and known.kind != "linear")
-    )
 
 
 def _initial_factors(

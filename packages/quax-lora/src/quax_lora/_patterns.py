@@ -75,12 +75,18 @@ def _wants_leaf(predicate: Callable[..., bool]) -> bool:
     return False
 
 
+def warn(message: str) -> None:
+    """Warn at the line that called into this package."""
+    stack = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))
+    ours = itertools.takewhile(
+        lambda g: str(g.get("__package__")).partition(".")[0] == __package__, stack
+    )
+    warnings.warn(message, stacklevel=1 + len(list(ours)))
+
+
 def warn_unused(what: str, unused: Sequence[Any]) -> None:
     if unused:
-        stack = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))
-        ours = itertools.takewhile(lambda g: g.get("__package__") == __package__, stack)
-        message = f"In {what}, {list(unused)} matched nothing."
-        warnings.warn(message, stacklevel=1 + len(list(ours)))
+        warn(f"In {what}, {list(unused)} matched nothing.")
 
 
 def no_match(what: str, selector: Any, paths: Iterable[str]) -> ValueError:
@@ -90,12 +96,6 @@ def no_match(what: str, selector: Any, paths: Iterable[str]) -> ValueError:
     return ValueError(
         f"{what} {selector!r} matched nothing.{hint} The model has:{listing(paths)}"
     )
-
-
-def enclosing(path: str) -> list[str]:
-    """A path, and that of each module around it."""
-    names = path.split(".")
-    return [".".join(names[:end]) for end in range(1, len(names) + 1)]
 
 
 def first_key(patterns: Iterable[str], paths: Sequence[str], what: str) -> str | None:

@@ -1,7 +1,9 @@
 """Naming the tensors of any pytree, as PEFT would name them."""
 
+import collections
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -15,6 +17,15 @@ from ._trainable import TrainableArray
 
 # A leaf with one of these names is the weight of the module that holds it.
 WEIGHT_NAMES = ("weight", "kernel", "embedding")
+# A batch norm's running statistics, as Flax and Keras name them, and as torch does.
+STATISTICS = {
+    "mean": "running_mean",
+    "var": "running_var",
+    "moving_mean": "running_mean",
+    "moving_variance": "running_var",
+}
+# Linen's other collections that hold no parameters.
+_COLLECTIONS = ("cache.", "intermediates.", "perturbations.")
 
 
 def is_adapter(x: object) -> bool:
@@ -38,10 +49,12 @@ class Site:
     path: str
     leaf: Any
     layer: Any
-    # Linen's leading "params.", which is no part of a module's name.
+    # Linen's leading "params." or "batch_stats.", which is no part of a module's name.
     prefix: str
-    # False for buffers such as NNX's batch statistics.
+    # False for buffers, such as caches and batch statistics.
     is_parameter: bool
+    is_statistic: bool
+    model: "Model" = dataclasses.field(repr=False)
 
     @property
     def name(self) -> str:
@@ -75,6 +88,13 @@ class Site:
         return self.name == "bias" or (self.name == "b" and len(self.shape) == 1)
 
     @property
+    def bias(self) -> "Site | None":
+        """The bias of the layer whose weight this is."""
+        if self.name not in (*WEIGHT_NAMES, "w"):
+            return None
+        return self.model.at(self.parent, "b" if self.name == "w" else "bias")
+
+    @property
     def is_weight(self) -> bool:
         """Whether this is a matrix or kernel, rather than a bias, norm or buffer."""
         layer = library_classes(self.layer)
@@ -103,12 +123,42 @@ class Model:
         self._treedef = treedef
         self._leaves = [leaf for _, leaf in pairs]
         self.sites = [
-            _site(index, keys, nodes)
+            _site(index, keys, nodes, self)
             for index, (keys, leaf) in enumerate(pairs)
             if eqx.is_array(leaf) or isinstance(leaf, quax.ArrayValue)
         ]
+        if not self.sites:
+            _refuse_keras(self._leaves)
         self.weights = [site for site in self.sites if site.is_weight]
         self.roots = {site.path.partition(".")[0] for site in self.sites}
+
+    @functools.cached_property
+    def _parameters_by_path(self) -> dict[str, Site]:
+        return {site.path: site for site in self.sites if site.is_parameter}
+
+    def at(self, *names: str) -> Site | None:
+        """The parameter whose path is these names, joined."""
+        return self._parameters_by_path.get(".".join(filter(None, names)))
+
+    @functools.cached_property
+    def _by_grandparent(self) -> dict[str, list[Site]]:
+        groups = collections.defaultdict(list)
+        for site in self.weights:
+            groups[site.parent.rpartition(".")[0]].append(site)
+        return groups
+
+    def siblings(self, site: Site) -> list[Site]:
+        """The weights of the layers beside this one's, within the same module."""
+        group = self._by_grandparent[site.parent.rpartition(".")[0]]
+        return [other for other in group if other.parent not in ("", site.parent)]
+
+    @functools.cached_property
+    def has_torch_names(self) -> bool:
+        """Whether this is a dict that, as in torch, calls a layer's matrix `weight`."""
+        return any(
+            site.name == "weight" and site.parent and isinstance(site.layer, Mapping)
+            for site in self.weights
+        )
 
     def with_leaves(self, changes: Mapping[Site, Any]) -> Any:
         """The pytree, with new leaves at some sites."""
@@ -123,6 +173,20 @@ class Model:
             for site in self.sites
             if site.is_parameter and site.is_float and not self._is_mask(site)
         ]
+
+    def statistics(self, trained: Collection[Site]) -> list[Site]:
+        """The batch statistics of the modules whose parameters are all `trained`."""
+        all_trained: dict[str, bool] = {}
+        for site in self.parameters():
+            for module in enclosing(site.parent):
+                all_trained[module] = all_trained.get(module, True) and site in trained
+
+        def is_inside(site: Site) -> bool:
+            # A norm with no parameters of its own follows the module around it.
+            around = [m for m in enclosing(site.parent) if m in all_trained]
+            return bool(around) and all_trained[around[-1]]
+
+        return [site for site in self.sites if site.is_statistic and is_inside(site)]
 
     def biases(self, beside: Iterable[Site] | None = None) -> list[Site]:
         """The biases of the modules that hold the weights `beside`, or of all."""
@@ -141,20 +205,53 @@ class Model:
         )
 
 
-def _site(index: int, keys: tuple[Any, ...], nodes: Mapping[Any, Any]) -> Site:
-    leaf, is_parameter = nodes[keys], True
+def enclosing(path: str) -> list[str]:
+    """A path, and that of each module around it."""
+    names = path.split(".")
+    return [".".join(names[:end]) for end in range(1, len(names) + 1)]
+
+
+def _refuse_keras(leaves: Iterable[Any]) -> None:
+    classes = (cls for leaf in leaves for cls in type(leaf).__mro__)
+    if any(cls.__module__.partition(".")[0] == "keras" for cls in classes):
+        raise ValueError(
+            "Keras's models and variables are not pytrees, so their arrays cannot be "
+            "seen. Pass `params = {v.path: v.value for v in "
+            "model.trainable_variables}`, and under `quaxify` run "
+            "`model.stateless_call([params[v.path] for v in "
+            "model.trainable_variables], non_trainable_values, x)`."
+        )
+
+
+def _site(
+    index: int, keys: tuple[Any, ...], nodes: Mapping[Any, Any], model: Model
+) -> Site:
+    leaf, is_parameter, is_statistic = nodes[keys], True, False
     # Flax boxes an array in a Variable or in axis metadata, which adds no name.
     while keys:
         box = library_classes(nodes[keys[:-1]])
         if "flax.Variable" in box:
             is_parameter = "flax.Param" in box
+            is_statistic = "flax.BatchStat" in box
         elif "flax.AxisMetadata" not in box:
             break
         keys = keys[:-1]
     path = ".".join(name for key in keys for name in _names(key)).replace("/", ".")
-    prefix = "params." if path.startswith("params.") else ""
+    prefix = next(filter(path.startswith, ("params.", "batch_stats.")), "")
+    name = path.rpartition(".")[2]
+    # A plain "mean" could be anything. The other names are a batch norm's own.
+    is_statistic |= prefix == "batch_stats." or name in (
+        {*STATISTICS, *STATISTICS.values()} - {"mean", "var"}
+    )
+    is_parameter &= not (is_statistic or _in_collection(path, nodes[()]))
     layer = nodes[keys[:-1]] if keys else None
-    return Site(index, path.removeprefix(prefix), leaf, layer, prefix, is_parameter)
+    path = path.removeprefix(prefix)
+    return Site(index, path, leaf, layer, prefix, is_parameter, is_statistic, model)
+
+
+def _in_collection(path: str, tree: Any) -> bool:
+    is_linen = isinstance(tree, Mapping) and "params" in tree
+    return is_linen and path.startswith(_COLLECTIONS)
 
 
 def _names(key: Any) -> Iterator[str]:

@@ -104,4 +104,5 @@ def _alike(w: LoraArray | None, group: list[LoraArray]) -> LoraArray | None:
         scale=scale,
         dropout=first.dropout,
         rslora=first.rslora,
+        renames=first.renames,
     )

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .. import _transformers
 from .._loraify import is_number, is_rank
-from .._patterns import enclosing, has_suffix, lookup, matcher
+from .._patterns import has_suffix, lookup, matcher
+from .._sites import enclosing
 from .storage import AdapterError
 
 # These say where an adapter came from, or tune an option that is refused anyway.
 _HARMLESS = {
-    "auto_mapping",
     "base_model_name_or_path",
     "eva_config",
     "inference_mode",
@@ -22,10 +23,9 @@ _HARMLESS = {
     "qalora_group_size",
     "revision",
     "runtime_config",
-    "task_type",
 }
 # Any other initialisation rewrites the base, which the files do not record.
-_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
+_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def _is_regex(value: Any) -> bool:
@@ -64,7 +64,12 @@ _OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda x: isinstance(x, int) or _list_of(int)(x),
         "indices",
     ),
-    "layers_pattern": (lambda x: isinstance(x, str) or _list_of(str)(x), "names"),
+    "layers_pattern": (lambda x: all(map(_is_regex, _as_list(x))), "regexes"),
+    "target_parameters": (_list_of(str), "a list of names"),
+    "ensure_weight_tying": _FLAG,
+    # These two only tell what kind of model the adapter was made for.
+    "task_type": (lambda _: True, "anything"),
+    "auto_mapping": (lambda _: True, "anything"),
 }
 
 
@@ -75,7 +80,7 @@ class Config:
     path: Path
     r: int
     lora_alpha: float
-    target_modules: str | list[str]
+    target_modules: str | list[str] = dataclasses.field(default_factory=list)
     exclude_modules: str | list[str] = dataclasses.field(default_factory=list)
     rank_pattern: dict[str, int] = dataclasses.field(default_factory=dict)
     alpha_pattern: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -87,6 +92,31 @@ class Config:
     modules_to_save: list[str] = dataclasses.field(default_factory=list)
     layers_to_transform: int | list[int] = dataclasses.field(default_factory=list)
     layers_pattern: str | list[str] = dataclasses.field(default_factory=list)
+    target_parameters: list[str] = dataclasses.field(default_factory=list)
+    ensure_weight_tying: bool = False
+    task_type: Any = None
+    auto_mapping: Any = None
+    # Not an option: the modules that `ensure_weight_tying` adds to the targets.
+    tied_targets: tuple[str, ...] = ()
+
+    @property
+    def task(self) -> str | None:
+        return str(self.task_type).upper() if self.task_type else None
+
+    @property
+    def may_have_lm_head(self) -> bool:
+        """False if the config shows that its model predicts no tokens."""
+        if self.task:
+            return self.task in _transformers.LANGUAGE_TASKS
+        mapping = self.auto_mapping if isinstance(self.auto_mapping, dict) else {}
+        headless = r"(?<!Head)(?<!Heads)Model$|Classification$|QuestionAnswering$"
+        return not (
+            str(mapping.get("parent_library")).startswith("transformers.")
+            and re.search(headless, str(mapping.get("base_model_class")))
+        )
+
+    def targets_parameter(self, name: str) -> bool:
+        return any(has_suffix(name, suffix) for suffix in self.target_parameters)
 
     def rank(self, module: str) -> int:
         return lookup(self.rank_pattern, [module], self.r, "rank_pattern")
@@ -107,16 +137,17 @@ class Config:
             module
         ):
             return False
-        if self.target_modules == "all-linear":
+        if self.target_modules == "all-linear" or module in self.tied_targets:
             return True
         if not matcher(self.target_modules, "target_modules")(module):
             return False
         layers = _as_list(self.layers_to_transform)
         if not layers or module in _as_list(self.target_modules):
             return True
-        names = "|".join(map(re.escape, _as_list(self.layers_pattern))) or r"[^.]+"
-        index = re.search(rf"(?:^|\.)(?:{names})\.(\d+)\.", module)
-        return index is not None and int(index[1]) in layers
+        for name in _as_list(self.layers_pattern or r"[^.]+"):
+            if found := re.match(rf"(?:^|.*?\.){name}\.(?P<index>\d+)\.", module):
+                return found["index"] is not None and int(found["index"]) in layers
+        return False
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -137,7 +168,10 @@ def read_config(path: Path) -> Config:
     if not isinstance(given, dict):
         raise AdapterError(f"{path} must hold a JSON object of options.")
 
-    for key in ("peft_type", "r", "lora_alpha", "target_modules"):
+    targets = (
+        "target_parameters" if given.get("target_parameters") else "target_modules"
+    )
+    for key in ("peft_type", "r", "lora_alpha", targets):
         if given.get(key) is None:
             raise AdapterError(f'{path} lacks "{key}", which a LoRA config must give.')
         if key == "peft_type" and given[key] != "LORA":
@@ -168,7 +202,7 @@ def read_config(path: Path) -> Config:
 
 def _is_default(key: str, value: Any) -> bool:
     if key == "init_lora_weights":
-        return value in _INITIALISATIONS
+        return (value.lower() if isinstance(value, str) else value) in _INITIALISATIONS
     # A variant's config switches it on by being there, even with no settings.
     if value == {} and key.endswith("_config"):
         return key in ("loftq_config", "megatron_config")

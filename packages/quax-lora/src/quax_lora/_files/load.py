@@ -1,5 +1,6 @@
 """Loading an adapter onto its base."""
 
+import dataclasses
 import os
 import re
 from pathlib import Path
@@ -8,30 +9,32 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-import quax
-
 from .. import _transformers
 from .._attach import attach, make_trainable
-from .._layout import OUT_IN, Layout, LayoutOption, check_layout, of_layer, of_name
-from .._loraify import is_hidden_linear
-from .._quantised import QuantisedArray
-from .._sites import Model, Site, is_adapter, listing
-from . import storage
+from .._kinds import is_hidden_linear, is_outside_layers
+from .._layout import IN_OUT, OUT_IN, Layout, LayoutOption, check_layout, stated
+from .._patterns import has_suffix
+from .._sites import Model, Site, enclosing, is_adapter, listing
+from .._value import replace
+from . import parameters, storage, ties
 from .config import read_config
 from .names import Names
-from .orient import Update, orient
+from .orient import Update, is_from_like_model, orient
 from .storage import AdapterError
 from .tensors import (
+    COUNTER_KEY,
     EMBEDDING_KEYS,
     LINEAR_KEYS,
     MAGNITUDE_KEY,
     PREFIX,
+    Record,
     Rename,
     file_shape,
     from_file,
     read_record,
-    torch_axes,
+    swapped,
 )
+from .whole import as_in_model, is_copy_of, put_in_place_of
 
 _Model = TypeVar("_Model")
 
@@ -59,7 +62,8 @@ def load_adapter(
         layout: As in [`loraify`][quax_lora.loraify]. It is needed only for a square
             weight of which nothing else tells the orientation.
         rename: Gives the path in the file for a module's path in this model. A
-            model whose paths only lack the file's first part needs none.
+            model whose paths only lack the file's first part needs none, nor do the
+            checkpoints of ViT, Gemma 3 and Mixtral, which transformers renames.
 
     Returns:
         The adapted model.
@@ -85,9 +89,16 @@ class _Loader:
     def __init__(
         self, tree: Model, folder: Path, layout: LayoutOption, rename: Rename | None
     ) -> None:
-        config_path, self.path = storage.locate(folder)
-        self.tree, self.layout, self.config = tree, layout, read_config(config_path)
-        tensors, metadata = storage.read_tensors(self.path)
+        self.tree, self.layout = tree, layout
+        self.config, self.path, (tensors, metadata) = storage.read_pair(
+            folder,
+            lambda config, path: (
+                read_config(config),
+                path,
+                storage.read_tensors(path),
+            ),
+        )
+        tensors = {k: x for k, x in tensors.items() if not has_suffix(k, COUNTER_KEY)}
         for key, tensor in tensors.items():
             if not key.startswith(PREFIX):
                 raise self.error(f"{key} is unused: every key must start with {PREFIX}")
@@ -95,7 +106,36 @@ class _Loader:
                 raise self.error(f"{key} must be floating-point, got {tensor.dtype}.")
         self.tensors = {key.removeprefix(PREFIX): x for key, x in tensors.items()}
         self.record = read_record(metadata, self.path)
-        self.names = Names(tree, rename, self.tensors)
+        self.names = Names.of_file(tree, rename, self.tensors)
+        self.tensors = ties.without_repeats(
+            self.tensors, self.names.weights(), self.config, self.record is not None
+        )
+        self.add_implied_modules()
+
+    def add_implied_modules(self) -> None:
+        """PEFT also saves modules that the config does not list, for two options."""
+        config, whole, adapted = self.config, set(), set()
+        for key in self.tensors:
+            module, is_factor, _ = key.partition(".lora_")
+            if is_factor:
+                adapted.add(module)
+            elif ".base_layer." not in key:
+                whole.add(key.rpartition(".")[0])
+
+        def is_tied(module: str) -> bool:
+            named = _transformers.is_lm_head(module) or module.endswith("embed_tokens")
+            return named and config.ensure_weight_tying
+
+        saved = list(config.modules_to_save)
+        if any(has_suffix(name, "embed_tokens") for name in saved):
+            saved += filter(is_tied, whole)
+        if self.record is None:
+            names = {name for module in whole for name in module.split(".")}
+            heads = _transformers.TASK_HEADS.get(config.task or "", ())
+            saved += names.intersection(heads)
+        self.config = dataclasses.replace(
+            config, modules_to_save=saved, tied_targets=tuple(filter(is_tied, adapted))
+        )
 
     def error(self, message: str) -> AdapterError:
         return AdapterError(f"In {self.path}, {message}")
@@ -107,8 +147,8 @@ class _Loader:
         )
 
     def load(self) -> dict[Site, Any]:
-        updates: dict[Site, Update] = {}
-        whole = {}
+        bare = parameters.take_updates(self.tensors, self.names, self.config)
+        updates, whole = {update.site: update for update in bare}, {}
         for key, tensor in self.tensors.items():
             if ending := next((e for e in _ENDINGS if key.endswith(f".{e}")), None):
                 self.add_factor(updates, key, ending)
@@ -116,21 +156,18 @@ class _Loader:
                 whole[key] = tensor
         self.check_complete(updates)
 
-        saved = self.record["layouts"] if self.record else {}
-        layouts = orient(
-            list(updates.values()), self.layout, saved, self.config, self.path
-        )
-        changes: dict[Site, Any] = {
-            update.site: self.adapted(update, layout, saved)
-            for update, layout in zip(updates.values(), layouts)
-        }
+        changes = self.adapted_weights(list(updates.values()))
         expected = self.trained_in_full(updates)
+        record = self.record or Record()
         for key, tensor in whole.items():
             site = self.site_of(key)
-            value = self.as_in_model(key, tensor, site)
-            listed = self.record is not None and key in self.record["in_full"]
-            if (site in expected or listed) and site not in changes:
+            value = as_in_model(key, tensor, site, self.config, self.record is not None)
+            if site in changes:
+                self.check_is_base(key, value, site, updates)
+            elif key in record.in_full or (site in expected and site.is_parameter):
                 changes[site] = make_trainable(site.leaf, value)
+            elif key in record.frozen or site in expected:
+                changes[site] = put_in_place_of(site, value)
             else:
                 self.check_is_base(key, value, site, updates)
         for site, option in expected.items():
@@ -161,7 +198,14 @@ class _Loader:
             raise self.error(f'{PREFIX}{key} is unused, as "use_dora" is not set.')
         embeds = any(f"{module}.{k}" in self.tensors for k in EMBEDDING_KEYS.values())
         update = updates.setdefault(
-            site, Update(module, site, self.config.rank(module), embeds)
+            site,
+            Update(
+                module,
+                site,
+                self.config.rank(module),
+                self.config.alpha(module),
+                embeds,
+            ),
         )
         if (
             update.module != module
@@ -177,11 +221,17 @@ class _Loader:
         remedy = (
             "Check that this is the adapter's base, or map its names with `rename`."
         )
-        if any(map(_transformers.is_head, key.split("."))):
-            remedy = (
-                "Give the model that head first. One that is tied to the embedding "
-                'needs an entry of its own, as in params["lm_head.weight"] = the '
-                "embedding, and the forward pass must use it."
+        names = key.split(".")
+        if (
+            any(map(_transformers.is_lm_head, enclosing(key)))
+            or any(map(_transformers.is_head, names))
+            or {"embed_tokens", "pre_classifier", "qa_outputs"}.intersection(names)
+        ):
+            remedy += (
+                " If it is a head, give the model that first. A module that is tied to "
+                "the embedding needs an entry of its own, as in "
+                'params["lm_head.weight"] = the embedding, and the forward pass must '
+                "use it."
             )
         return self.error(
             f"{PREFIX}{key} is unused: the model has no tensor for it. {remedy} The "
@@ -198,19 +248,38 @@ class _Loader:
         linear_only = self.config.target_modules == "all-linear"
         for site in self.tree.weights:
             module = self.names.module(site)
-            if site in updates or not self.config.targets(module):
+            if site in updates or is_outside_layers(site):
+                continue
+            if not self.config.targets(module):
                 continue
             if not linear_only or (
                 len(site.shape) == 2 and is_hidden_linear(site, None)
             ):
                 embeds = _transformers.is_embedding(module, site)
                 raise self.missing(
-                    Update(module, site, 0, embeds).key("a"), "target_modules"
+                    Update(module, site, 0, 0, embeds).key("a"), "target_modules"
                 )
         if not updates:
             raise self.error("there is no LoRA tensor. Save the adapter again.")
 
-    def adapted(self, update: Update, layout: Layout, saved: dict[str, Any]) -> Any:
+    def adapted_weights(self, updates: list[Update]) -> dict[Site, Any]:
+        layouts = orient(updates, self.layout, self.record, self.config, self.path)
+        like = self.record if is_from_like_model(updates, self.record) else None
+        # Static data is part of a pytree's structure, so leave it unset where saving
+        # arrives at the file's names anyway.
+        usual = _transformers.lost_prefix(self.tree, None)
+        is_usual = not _transformers.doubt_about_names(self.tree, None) and all(
+            _transformers.renamed(usual, u.site.module) == u.module for u in updates
+        )
+        renames = (
+            None if is_usual or (like and like.default_names) else self.names.renames
+        )
+        return {
+            update.site: replace(self.adapted(update, layout, like), renames=renames)
+            for update, layout in zip(updates, layouts)
+        }
+
+    def adapted(self, update: Update, layout: Layout, like: Record | None) -> Any:
         shape, rank, arrays = update.site.shape, update.rank, dict(update.arrays)
         if "magnitude" in arrays:
             wanted = file_shape("magnitude", shape, layout, rank)
@@ -219,18 +288,22 @@ class _Loader:
                     f"{update.key('magnitude')} must have shape {wanted}, got "
                     f"{arrays['magnitude'].shape}."
                 )
-        _, before = saved.get(update.module, (None, layout))
+        _, before = (self.record or Record()).layouts.get(update.module, (None, layout))
         if update.is_embedding and len(shape) == 2 and before.kind == "linear":
             # It was trained as a linear layer, and resumes as one.
             layout = before
             if before == OUT_IN:
-                arrays = {"a": arrays["b"].T, "b": arrays["a"].T}
+                arrays = swapped(arrays)
+        was_transposed = like is not None and update.module in like.transposed
+        if was_transposed and stated(update.site, self.layout) != layout:
+            # It was trained the other way round, and resumes so.
+            layout, arrays = IN_OUT if layout == OUT_IN else OUT_IN, swapped(arrays)
         arrays = {k: from_file(k, x, shape, layout, rank) for k, x in arrays.items()}
         return attach(
             update.site.leaf,
             layout,
             **arrays,
-            alpha=self.config.alpha(update.module),
+            alpha=update.alpha,
             rslora=self.config.use_rslora,
             dropout=self.config.lora_dropout,
             dora=self.config.use_dora,
@@ -242,63 +315,35 @@ class _Loader:
         if self.config.bias != "none":
             beside = updates if self.config.bias == "lora_only" else None
             expected = dict.fromkeys(self.tree.biases(beside), "bias")
-        for site in self.tree.parameters():
+        # PEFT saves a module's statistics with it. Our record lists those that we do.
+        statistics = [x for x in self.tree.sites if x.is_statistic and not self.record]
+        for site in (*self.tree.parameters(), *statistics):
             if self.config.saves(self.names.key(site)):
                 expected[site] = "modules_to_save"
         return expected
 
     def site_of(self, key: str) -> Site:
-        site = self.names.tensor(key.replace(".base_layer.", "."))
+        site = self.names.tensor(key.replace(".base_layer", ""))
         if site is None:
             raise self.unused(key, [site.path for site in self.tree.parameters()])
         return site
-
-    def as_in_model(self, key: str, tensor: np.ndarray, site: Site) -> np.ndarray:
-        """A whole tensor from the file, in the model's own order of axes."""
-        shape = site.shape
-        if site.is_bias and tensor.ndim == 1 and tensor.size == np.prod(shape):
-            return tensor.reshape(shape)
-        value = tensor
-        if tensor.ndim == len(shape) and key.endswith(".weight"):
-            value = tensor.transpose(np.argsort(torch_axes(site)))
-            known = of_layer(site) or of_name(site)
-            if len(shape) == 2 and known and known.kind == "linear" and not self.record:
-                # The file may hold one of GPT-2's Conv1D layers, which are (in, out).
-                if shape[0] != shape[1]:
-                    value = value if value.shape == shape else value.T
-                elif self.config.fan_in_fan_out:
-                    raise self.error(
-                        f"{PREFIX}{key} is square, and nothing says whether it is (in, "
-                        "out) or (out, in). Load the adapter onto the checkpoint's own "
-                        "dict, and convert that to your model."
-                    )
-        if value.shape != shape:
-            raise self.error(
-                f"{PREFIX}{key} has shape {tensor.shape}, which does not fit "
-                f"{site.path!r}, of shape {shape}. Check that this is the adapter's "
-                "base model, with the same vocabulary."
-            )
-        return value
 
     def check_is_base(
         self, key: str, value: np.ndarray, site: Site, updates: dict[Site, Update]
     ) -> None:
         """PEFT stores embeddings and heads beside their updates. They must be ours."""
         is_table = _transformers.is_embedding(site.module, site)
-        named = is_table or _transformers.is_head(site.parent)
+        named = (
+            is_table
+            or _transformers.is_head(site.parent)
+            or _transformers.is_lm_head(site.parent)
+        )
         if not (named or (site in updates and ".base_layer." in key)):
             raise self.error(
                 f'{PREFIX}{key} is unused: neither "bias" nor "modules_to_save" in '
                 f"{self.config.path.name} calls for it."
             )
-        ours = np.asarray(quax.materialise(site.leaf), np.float32)
-        theirs = value.astype(np.float32)
-        # Either side may have been rounded to bfloat16, and ours may be quantised.
-        slack = 2**-7 * np.abs(theirs) + 1e-7
-        if isinstance(site.leaf, QuantisedArray):
-            step = 0.16 if site.leaf.format == "nf4" else 0.004
-            slack = slack + step * np.abs(theirs).max()
-        if not np.all(np.abs(ours - theirs) <= slack):
+        if not is_copy_of(site, value):
             raise self.error(
                 f"{PREFIX}{key} differs from the model's {site.path!r}: the adapter "
                 "was trained on another base. If only this tensor differs, as when "

@@ -2,10 +2,10 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from .. import _transformers
 from .._layout import (
     EMBEDDING,
     IN_OUT,
@@ -14,8 +14,10 @@ from .._layout import (
     LayoutOption,
     conv_in_out,
     conv_out_in,
+    hints,
     of_layer,
     of_name,
+    of_siblings,
     stated,
 )
 from .._sites import Site
@@ -26,6 +28,7 @@ from .tensors import (
     LINEAR_KEYS,
     MAGNITUDE_KEY,
     PREFIX,
+    Record,
     file_shape,
     fingerprint,
 )
@@ -38,7 +41,10 @@ class Update:
     module: str
     site: Site
     rank: int
-    is_embedding: bool
+    alpha: float
+    is_embedding: bool = False
+    # Whether it came through `target_parameters`.
+    is_parameter: bool = False
     arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def key(self, name: str) -> str:
@@ -53,37 +59,73 @@ class Update:
         )
 
 
+def is_from_like_model(updates: list[Update], record: Record | None) -> bool:
+    """Whether we saved the file from weights of the same names, shapes and layers."""
+    return record is not None and all(
+        record.layouts.get(u.module, [None])[0] == fingerprint(u.site) for u in updates
+    )
+
+
 def orient(
     updates: list[Update],
     layout: LayoutOption,
-    saved: dict[str, Any],
+    record: Record | None,
     config: Config,
     path: Path,
 ) -> list[Layout]:
-    """The layout of each update's weight. `saved` has those of the model that saved."""
-    same_model = all(
-        saved.get(u.module, [None])[0] == fingerprint(u.site) for u in updates
+    """For each update, the layout of its weight in which the file's factors fit."""
+    found: list[Layout | None] = []
+    like = record if is_from_like_model(updates, record) else None
+    for u in updates:
+        saved = like.layouts[u.module][1] if like else None
+        # The user's `layout` may be the very one that saving had to correct.
+        said = None if like and u.module in like.transposed else layout
+        found.append(_decide(u, said, saved, config, path))
+    decided = [(u, x) for u, x in zip(updates, found) if x is not None]
+    return [
+        x or _by_convention(u, decided, config, path) for u, x in zip(updates, found)
+    ]
+
+
+def _by_convention(
+    square: Update, decided: list[tuple[Update, Layout]], config: Config, path: Path
+) -> Layout:
+    """The layout of a square weight, unless something speaks against the usual one."""
+    site = square.site
+    problem = (
+        f"In {path}, {square.key('a')} fits the square weight {site.path!r} either way "
+        "round."
     )
-    found = [
-        _decide(u, layout, saved[u.module][1] if same_model else None, config, path)
-        for u in updates
-    ]
-    # PEFT writes one flag for all modules, so it may be wrong for any one of them.
-    flagged = IN_OUT if config.fan_in_fan_out else OUT_IN
-    against = [
-        update
-        for update, decided in zip(updates, found)
-        if decided in (IN_OUT, OUT_IN) and not update.fits(flagged)
-    ]
-    if against and None in found:
-        square = updates[found.index(None)]
+    if square.is_parameter:
+        # PEFT takes all the experts' tensors of one module the same way round.
+        if beside := [x for u, x in decided if u.site.parent == site.parent]:
+            return beside[0]
         raise AdapterError(
-            f"In {path}, {square.key('a')} fits the square weight {square.site.path!r} "
-            f'either way round. The config has "fan_in_fan_out": '
-            f"{str(config.fan_in_fan_out).lower()}, which {against[0].key('a')} "
-            'contradicts. Pass layout="in_out" (as for GPT-2) or layout="out_in".'
+            f"{problem} State the axis of its inputs, as in "
+            f'layout={{{site.name!r}: {{"in_axes": 1, "batch_axes": 0}}}}.'
         )
-    return [decided or flagged for decided in found]
+    flag = str(config.fan_in_fan_out).lower()
+    usual, source = of_name(site), f"Its name is {site.name!r}"
+    if usual is None:
+        if _transformers.is_head(square.module):
+            return OUT_IN
+        # PEFT writes one flag for all modules, so it may be wrong for any one of them.
+        usual = IN_OUT if config.fan_in_fan_out else OUT_IN
+        source = f'The config has "fan_in_fan_out": {flag}'
+    against = [
+        u.key("a")
+        for u, x in decided
+        if x in (IN_OUT, OUT_IN) and not u.fits(usual)
+        if u.site.name == site.name or of_name(site) is None
+    ]
+    if (likely := hints(site)) and usual not in likely:
+        against.append("the way that the model stores its other layers")
+    if against:
+        raise AdapterError(
+            f"{problem} {source}, which {against[0]} contradicts. Pass "
+            'layout="in_out" or layout="out_in", as the model stores it.'
+        )
+    return usual
 
 
 def _decide(
@@ -93,15 +135,21 @@ def _decide(
     config: Config,
     path: Path,
 ) -> Layout | None:
-    """An update's layout, or None for a square matrix of which nothing is known."""
+    """An update's layout, or None for a square weight of which nothing is known."""
     site, ndim = update.site, len(update.site.shape)
     said, typed = stated(site, layout), of_layer(site)
-    known = [x for x in (said, saved, typed, of_name(site)) if x is not None]
+    known = [x for x in (said, saved, typed, of_siblings(site)) if x is not None]
+    if of_name(site) == EMBEDDING:
+        known.append(EMBEDDING)
     if update.is_embedding:
         known = [x for x in known if x.kind == "embedding"]
         guesses = [EMBEDDING] if ndim == 2 else []
     elif typed is not None:
         guesses = []  # Factors that only fit it reversed are for another model.
+    elif update.is_parameter and ndim == 2:
+        guesses = [of_name(site) or OUT_IN]
+    elif update.is_parameter:
+        guesses = [Layout("bio"), Layout("boi")]
     elif ndim == 2:
         guesses = [IN_OUT, OUT_IN]
     else:
@@ -120,7 +168,7 @@ def _decide(
     fitting = list(filter(update.fits, guesses))
     if len(fitting) == 1:
         return fitting[0]
-    if fitting and ndim == 2:
+    if fitting and (ndim == 2 or update.is_parameter):
         return None
     shapes = " and ".join(f"{update.key(n)} {update.arrays[n].shape}" for n in "ab")
     if fitting:

@@ -1,40 +1,38 @@
-"""Writing an adapter, or a merged model."""
+"""Writing an adapter in PEFT's format."""
 
 import collections
+import functools
 import json
 import os
 import re
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
 import quax
 
 from .. import _transformers
-from .._array import LoraArray, roles_of
-from .._attach import alpha_of
-from .._layout import IN_OUT, OUT_IN, Layout
+from .._array import LoraArray
+from .._attach import alpha_of, scale_of
+from .._layout import IN_OUT
 from .._partition import adapters_in, check_unscaled, merge
-from .._patterns import has_suffix
-from .._sites import Model, Site
+from .._patterns import has_suffix, warn
+from .._sites import Model, Site, enclosing, listing
 from .._trainable import TrainableArray
-from . import storage
+from . import options, parameters, storage, ties
+from .export import export
+from .names import unique
+from .processes import on_host, once
 from .tensors import (
-    EMBEDDING_KEYS,
+    COUNTER_KEY,
     LINEAR_KEYS,
-    MAGNITUDE_KEY,
     PREFIX,
+    Record,
     Rename,
     fingerprint,
-    to_file,
     torch_axes,
     torch_name,
-    write_record,
 )
 
 
@@ -43,7 +41,7 @@ def save_adapter(
     folder: str | os.PathLike[str],
     *,
     rename: Rename | None = None,
-    base_model: str | None = None,
+    base_model: str | os.PathLike[str] | None = None,
     task_type: str | None = None,
 ) -> None:
     """Write a model's adapter in PEFT's format.
@@ -55,213 +53,254 @@ def save_adapter(
     Args:
         model: An adapted model.
         folder: Where to write `adapter_config.json` and `adapter_model.safetensors`.
-        rename: Gives the path in the torch model for a module's path in this one.
-            By default they are the same, except that GPT-2's checkpoints get back
-            the `transformer.` that they leave out.
-        base_model: The base's name, for the config's `base_model_name_or_path`.
-        task_type: The config's `task_type`, such as `"CAUSAL_LM"`.
+        rename: Gives the path in the torch model for a module's path in this one. By
+            default a loaded adapter keeps its file's names, and any other has the
+            model's own, with a first part such as `transformer.` put back where the
+            checkpoint is known to lack it.
+        base_model: The base's name or folder, for `base_model_name_or_path`.
+        task_type: One of PEFT's tasks, such as `"CAUSAL_LM"`. For one that classifies
+            or answers questions, the model's head is saved too.
+
+    Warns:
+        UserWarning: If PEFT or vLLM would not compute what this model does. The file
+            is still written, and [`load_adapter`][quax_lora.load_adapter] reads it.
     """
     for x in adapters_in(model, "save_adapter"):
         check_unscaled(x, "save_adapter")
-    tree = Model(model)
-    rename = rename or (lambda module: _transformers.restore_prefix(module, tree))
-    adapted = _unique(
-        (rename(site.module), site)
-        for site in tree.sites
-        if isinstance(site.leaf, LoraArray)
-    )
-    config = _config(
-        adapted, [rename(site.module) for site in tree.weights], tree, rename
-    )
-    config |= {"base_model_name_or_path": base_model, "task_type": task_type}
-
-    tensors, layouts = {}, {}
-    for module, site in adapted.items():
-        kind = "embedding" if site.leaf.kind == "rows" else site.leaf.kind
-        layout = Layout(roles_of(site.leaf), kind)
-        layouts[module] = {"weight": fingerprint(site), **layout._asdict()}
-        tensors |= _factors(module, site, layout)
-    in_full = _unique(
-        (_key(site, tree, adapted, rename), site)
-        for site in tree.sites
-        if isinstance(site.leaf, TrainableArray)
-    )
-    for key, site in in_full.items():
-        value = _on_host(site.leaf.value).transpose(torch_axes(site))
-        is_vector = site.is_bias and value.size in value.shape
-        tensors[key] = value.ravel() if is_vector else value
-
-    text = json.dumps(config, indent=2) + "\n"
-    tensors = {PREFIX + key: value for key, value in tensors.items()}
-    record = write_record(layouts, list(in_full))
-    _once(lambda: storage.write_adapter(Path(folder), text, tensors, record))
-
-
-def save_merged(model: Any, file: str | os.PathLike[str]) -> None:
-    """Write the whole merged model as one safetensors file.
-
-    Each tensor keeps its layout and dtype, under its dotted path. So a model that was
-    loaded from a checkpoint is written as a replacement for that checkpoint. The file
-    is replaced only once it is complete. Under `jax.distributed`, call this in every
-    process.
-    """
-    path = Path(file)
-    if path.is_dir():
-        raise IsADirectoryError(
-            f"{path} is a folder. Name the file, such as {path / 'model.safetensors'}."
-        )
-    sites = _unique(
-        (site.prefix + site.path, site)
-        for site in Model(model).sites
-        if not jnp.issubdtype(site.leaf.dtype, jax.dtypes.prng_key)
-    )
-    # One weight at a time, so that the device never holds a second model.
-    tensors = {
-        name: _on_host(quax.materialise(merge(site.leaf)))
-        for name, site in sites.items()
-    }
-    _once(lambda: storage.write_tensors(path, tensors))
-
-
-def _unique(named: Iterable[tuple[str, Site]]) -> dict[str, Site]:
-    result: dict[str, Site] = {}
-    for name, site in named:
-        if not name:
-            raise ValueError('A lone array has no name: save {"weight": array}.')
-        if (other := result.setdefault(name, site)) is not site:
-            raise ValueError(
-                f"{other.path!r} and {site.path!r} would both be saved as {name!r}. "
-                "Give them different names."
-            )
-    return result
-
-
-def _factors(module: str, site: Site, layout: Layout) -> dict[str, np.ndarray]:
-    w = site.leaf
-    arrays = {
-        name: to_file(name, _on_host(array), site.shape, layout, w.rank)
-        for name, array in (("a", w.a), ("b", w.b), ("magnitude", w.magnitude))
-        if array is not None
-    }
-    keys = EMBEDDING_KEYS if layout.kind == "embedding" else LINEAR_KEYS
-    if layout in (IN_OUT, OUT_IN) and _transformers.is_embedding(module, site):
-        # PEFT would ignore a linear layer's keys on an embedding.
-        keys = EMBEDDING_KEYS
-        if layout == OUT_IN and w.magnitude is not None:
-            raise ValueError(
-                f"{site.path!r} is named as an embedding but was adapted as a linear "
-                "layer, and DoRA differs between the two. Adapt it with "
-                f'layout={{{site.module!r}: "embedding"}}, or `rename` it.'
-            )
-        if layout == OUT_IN:
-            arrays = {"a": arrays["b"].T, "b": arrays["a"].T}
-    keys = {**keys, "magnitude": MAGNITUDE_KEY}
-    return {f"{module}.{keys[name]}": array for name, array in arrays.items()}
-
-
-def _key(site: Site, tree: Model, adapted: dict[str, Site], rename: Rename) -> str:
-    """The key of a fully trained tensor."""
-    if not site.parent:
-        return rename(site.path)
-    module, name = rename(site.parent), torch_name(site)
-    if any(other.path == f"{site.parent}.{name}" for other in tree.sites):
-        name = site.name
-    return f"{module}.base_layer.{name}" if module in adapted else f"{module}.{name}"
-
-
-def _config(
-    adapted: dict[str, Site], weights: list[str], tree: Model, rename: Rename
-) -> dict[str, Any]:
-    loras: dict[str, LoraArray] = {name: site.leaf for name, site in adapted.items()}
-    if len({w.magnitude is None for w in loras.values()}) != 1:
+    task = task_type.upper() if isinstance(task_type, str) else task_type
+    if task not in (None, *_transformers.TASKS):
         raise ValueError(
-            "PEFT's format needs at least one LoraArray, and cannot mix DoRA with "
-            "plain LoRA. Use `save_merged`, or save the two adapters apart."
+            f"PEFT has no `task_type` {task_type!r}. Leave it out, or give one of "
+            f"{', '.join(_transformers.TASKS)}."
         )
-    rslora = all(w.rslora for w in loras.values())
-    rank, rank_pattern = _with_exceptions({k: w.rank for k, w in loras.items()})
-    alpha, alpha_pattern = _with_exceptions(
-        {name: alpha_of(w, rslora) for name, w in loras.items()}
-    )
-    # A `weight` stored as (in, out) is in one of GPT-2's Conv1D layers.
-    transposed = [
-        roles_of(site.leaf) == "io"
-        for name, site in adapted.items()
-        if site.name == "weight" and site.leaf.kind == "linear"
-        if not _transformers.is_embedding(name, site)
-    ]
-    return {
-        "peft_type": "LORA",
-        "r": rank,
-        "lora_alpha": alpha,
-        **_target_options(list(loras), weights),
-        "rank_pattern": rank_pattern,
-        "alpha_pattern": alpha_pattern,
-        "use_rslora": rslora,
-        "use_dora": any(w.magnitude is not None for w in loras.values()),
-        "lora_dropout": max(w.dropout for w in loras.values()),
-        "fan_in_fan_out": any(transposed),
-        **_in_full_options(tree, list(adapted.values()), rename),
-        "inference_mode": True,
+    saver = _Saver(Model(model), rename, task)
+    config = saver.config() | {
+        "base_model_name_or_path": base_model and os.fspath(base_model),
+        "task_type": task,
     }
+    text = json.dumps(config, indent=2) + "\n"
+    tensors = {PREFIX + key: value for key, value in saver.tensors.items()}
+    metadata = saver.record.as_metadata()
+    once(lambda: storage.write_adapter(Path(folder), text, tensors, metadata))
 
 
-def _with_exceptions(values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The commonest value, and an exact pattern for each module with another."""
-    [(usual, _)] = collections.Counter(values.values()).most_common(1)
-    return usual, {f"^{re.escape(k)}": v for k, v in values.items() if v != usual}
+class _Saver:
+    """Gathers the tensors and options that describe one model's adapter."""
 
+    def __init__(self, tree: Model, rename: Rename | None, task: str | None) -> None:
+        self.tree, self.task, self.record = tree, task, Record()
+        adapted = [site for site in tree.sites if isinstance(site.leaf, LoraArray)]
+        if len({site.leaf.magnitude is None for site in adapted}) != 1:
+            raise ValueError(
+                "PEFT's format needs at least one LoraArray, and cannot mix DoRA with "
+                "plain LoRA. Use `save_merged`, or save the two adapters apart."
+            )
+        self.rename = rename or self.default_names(adapted)
+        self.weights = {self.rename(site.module): site for site in tree.weights}
+        self.trained = {x for x in tree.sites if isinstance(x.leaf, TrainableArray)}
+        self.dora = adapted[0].leaf.magnitude is not None
+        self.dropout = max(site.leaf.dropout for site in adapted)
 
-def _target_options(modules: list[str], weights: list[str]) -> dict[str, Any]:
-    """The shortest form of `target_modules` that selects just these modules."""
-    others = set(weights) - set(modules)
-    endings = sorted({module.rpartition(".")[2] for module in modules})
-    # An index alone could also select a container, which holds no weight of its own.
-    forms = [modules] if any(map(str.isdigit, endings)) else [endings, modules]
-    for form in forms:
-        if not any(has_suffix(other, suffix) for other in others for suffix in form):
-            return {"target_modules": form}
-    return {"target_modules": "|".join(map(re.escape, modules))}
+        named = unique((self.rename(site.module), site) for site in adapted)
+        # PEFT refuses these options together with `target_parameters`.
+        plain = not (self.dora or self.dropout)
+        self.exports = {name: export(name, site, plain) for name, site in named.items()}
+        self.tensors: dict[str, np.ndarray] = {}
+        self.add_factors()
+        self.add_whole_tensors()
+        # For each module that the model lacks, the embedding that stands for it.
+        self.tied: dict[str, str] = {}
+        self.add_tied_uses()
+        self.warn_of_doubts()
 
+    def default_names(self, adapted: list[Site]) -> Rename:
+        loaded = [x.leaf.renames for x in adapted if x.leaf.renames is not None]
+        if loaded:
+            return functools.partial(_transformers.renamed, loaded[0])
+        self.record.default_names = True
+        if doubt := _transformers.doubt_about_names(self.tree, self.task):
+            warn(f"PEFT may not find the adapter's modules. {doubt}")
+        renames = _transformers.lost_prefix(self.tree, self.task)
+        return functools.partial(_transformers.renamed, renames)
 
-def _in_full_options(
-    tree: Model, adapted: list[Site], rename: Rename
-) -> dict[str, Any]:
-    """`bias` and `modules_to_save`, as far as they can describe what is trained."""
-    parameters = tree.parameters()
-    trained = {site for site in parameters if isinstance(site.leaf, TrainableArray)}
-    frozen = [f".{rename(site.parent)}." for site in parameters if site not in trained]
-    whole = {
-        site.parent: name
-        for site in parameters
-        if site in trained and site.parent
-        if (name := rename(site.parent)) and not any(f".{name}." in x for x in frozen)
-    }
-    rest = {site for site in trained if site.is_bias and site.parent not in whole}
-    bias = "none"
-    if rest and rest == set(tree.biases(adapted)):
-        bias = "lora_only"
-    elif rest and trained >= set(tree.biases()):
-        bias = "all"
-    return {"bias": bias, "modules_to_save": list(whole.values()) or None}
+    def add_factors(self) -> None:
+        wrapped = collections.defaultdict(list)
+        for module, x in self.exports.items():
+            self.record.layouts[module] = fingerprint(x.site), x.layout
+            self.record.transposed += [module] * x.is_transposed
+            if x.is_parameter:
+                wrapped[self.rename(x.site.parent)].append(x)
+            else:
+                self.tensors |= {f"{module}.{k}": v for k, v in x.keyed().items()}
+        for module, exports in wrapped.items():
+            # PEFT wraps `gate_up_proj` first, so `down_proj` has the outer wrapper.
+            exports.sort(key=lambda x: x.site.name != "down_proj")
+            for depth, x in enumerate(exports):
+                for name, array in parameters.joined(x.arrays).items():
+                    key = f"{module}{'.base_layer' * depth}.{LINEAR_KEYS[name]}"
+                    self.tensors[key] = array
 
+    def add_whole_tensors(self) -> None:
+        """What is trained in full, and what PEFT needs beside that."""
+        heads = self.task_heads()
+        statistics = self.tree.statistics(self.trained)
+        whole = {*self.trained, *heads, *statistics}
+        keyed = unique((self.key(x), x) for x in self.tree.sites if x in whole)
+        for key, site in keyed.items():
+            is_trained = site in self.trained
+            value = (
+                site.leaf.value if is_trained else quax.materialise(merge(site.leaf))
+            )
+            value = on_host(value).transpose(torch_axes(site))
+            is_vector = site.is_bias and value.size in value.shape
+            self.tensors[key] = value.ravel() if is_vector else value
+            (self.record.in_full if is_trained else self.record.frozen).append(key)
+        for site in statistics:
+            counter = self.tree.at(site.parent, COUNTER_KEY)
+            count = on_host(counter.leaf) if counter else np.zeros(())
+            key = f"{self.rename(site.parent)}.{COUNTER_KEY}"
+            self.tensors[key] = count.astype(np.int64)
 
-def _on_host(x: Any) -> np.ndarray:
-    if isinstance(x, jax.Array) and not x.is_fully_addressable:
-        return multihost_utils.process_allgather(x, tiled=True)
-    return np.asarray(x)
+    def task_heads(self) -> list[Site]:
+        """The tensors that PEFT looks for in the file because of its `task_type`."""
+        names = _transformers.TASK_HEADS.get(self.task or "", ())
+        heads = [
+            site
+            for site in self.tree.parameters()
+            if set(self.rename(site.parent).split(".")) & set(names)
+        ]
+        if names and not heads:
+            raise ValueError(
+                f'With task_type="{self.task}", PEFT reads the head from the adapter, '
+                f"and this model has no module named {' or '.join(names)}. Add the "
+                "head, give its name with `rename`, or leave out `task_type`."
+            )
+        if adapted := [site for site in heads if isinstance(site.leaf, LoraArray)]:
+            raise ValueError(
+                f'With task_type="{self.task}", PEFT replaces the head in full, and '
+                f"cannot read the factors of {adapted[0].path!r}. Leave out "
+                f"`task_type`, or adapt with trainable=[{adapted[0].module!r}]."
+            )
+        return heads
 
+    def key(self, site: Site) -> str:
+        """The key of a whole tensor."""
+        if not site.parent:
+            return self.rename(site.path)
+        module, name = self.rename(site.parent), torch_name(site)
+        if self.tree.at(site.parent, name):
+            name = site.name
+        wrappers = sum(
+            other == module or (x.is_parameter and x.site.parent == site.parent)
+            for other, x in self.exports.items()
+        )
+        return f"{module}{'.base_layer' * wrappers}.{name}"
 
-def _once(write: Callable[[], None]) -> None:
-    """Write in the first process, while any others wait to hear how it went."""
-    if jax.process_count() == 1:
-        return write()
-    written = False
-    try:
-        if jax.process_index() == 0:
-            write()
-            written = True
-    finally:
-        written = bool(multihost_utils.broadcast_one_to_all(np.int32(written)))
-    if not written:
-        raise OSError("The save failed in process 0: see the error there.")
+    def add_tied_uses(self) -> None:
+        for table, site in self.weights.items():
+            if not _transformers.is_token_table(table, site):
+                continue
+            if own := ties.tensors_of(table, self.tensors):
+                for use in ties.to_repeat(table, self.weights, own, self.task):
+                    self.tied[use] = table
+                    repeated = ties.repeated(own, use)
+                    self.tensors |= {f"{use}.{k}": x for k, x in repeated.items()}
+
+    def warn_of_doubts(self) -> None:
+        doubts = collections.defaultdict(list)
+        for x in self.exports.values():
+            if x.doubt:
+                doubts[x.doubt].append(x.site.path)
+        for doubt, paths in doubts.items():
+            warn(
+                f"PEFT may give other results for some weights: {doubt}. They are:"
+                f"{listing(paths, most=5)}"
+            )
+
+    def config(self) -> dict[str, Any]:
+        exports = self.exports
+        # A `weight` stored as (in, out) is in one of GPT-2's Conv1D layers.
+        transposed = any(
+            x.layout == IN_OUT and x.site.name == "weight" and not x.is_embedding
+            for x in exports.values()
+        )
+        return {
+            "peft_type": "LORA",
+            **self.scale_options(),
+            "use_dora": self.dora,
+            "lora_dropout": self.dropout,
+            "fan_in_fan_out": transposed,
+            **self.selecting_options(),
+            "inference_mode": True,
+        }
+
+    def scale_options(self) -> dict[str, Any]:
+        loras = {
+            self.key_of_parameter(x.site) if x.is_parameter else module: x.site.leaf
+            for module, x in self.exports.items()
+        }
+        loras |= {
+            use: loras[table] for use, table in self.tied.items() if table in loras
+        }
+        rslora = all(w.rslora for w in loras.values())
+        rank, ranks = options.with_exceptions({k: w.rank for k, w in loras.items()})
+        alpha, alphas = options.with_exceptions(
+            {name: alpha_of(w, rslora) for name, w in loras.items()}
+        )
+        if any(re.search(r"experts\.\d+\.", key) for key in (*ranks, *alphas)):
+            warn(
+                "PEFT with transformers 5 joins a layer's experts, and cannot give "
+                "them ranks or alphas of their own. Adapt the loaded model's "
+                "state_dict, in which they are joined, or use `save_merged`."
+            )
+        usual = scale_of(alpha, rank, rslora)
+        if not np.allclose([w.scale for w in loras.values()], usual, atol=0):
+            warn(
+                "The adapter's modules have different scales. PEFT reads those from "
+                '"rank_pattern" and "alpha_pattern", but vLLM gives all modules one '
+                "scale. To serve it there, use `save_merged`."
+            )
+        return {
+            "r": rank,
+            "lora_alpha": alpha,
+            "rank_pattern": ranks,
+            "alpha_pattern": alphas,
+            "use_rslora": rslora,
+        }
+
+    def key_of_parameter(self, site: Site) -> str:
+        return f"{self.rename(site.parent)}.{site.name}"
+
+    def selecting_options(self) -> dict[str, Any]:
+        exports = self.exports
+        modules = [module for module, x in exports.items() if not x.is_parameter]
+        bias, saved = options.in_full_options(
+            self.tree, self.trained, [x.site for x in exports.values()], self.rename
+        )
+        # Whether the head is tied is left to PEFT, which can see the torch model.
+        tied_head = None
+        for use, table in self.tied.items():
+            if _transformers.is_lm_head(use):
+                tied_head = table
+            else:
+                (modules if table in exports else saved).append(use)
+        everything = {path for name in self.weights for path in enclosing(name)}
+        targets = options.target_modules(modules, everything)
+        result: dict[str, Any] = {}
+        # Old releases of PEFT refuse options that they do not know, even unset ones.
+        if bare := [x.site for x in exports.values() if x.is_parameter]:
+            result["target_parameters"] = list(map(self.key_of_parameter, bare))
+        if tied_head is not None:
+            result["ensure_weight_tying"] = True
+            # PEFT ties only if it sees this name, which need not be any module's.
+            if tied_head not in exports:
+                saved += ["embed_tokens"] * (not has_suffix(tied_head, "embed_tokens"))
+            elif isinstance(targets, str):
+                targets += "|embed_tokens"
+            elif not any(has_suffix(name, "embed_tokens") for name in targets):
+                targets = [*targets, "embed_tokens"]
+        return result | {
+            "target_modules": targets,
+            "bias": bias,
+            "modules_to_save": saved or None,
+        }

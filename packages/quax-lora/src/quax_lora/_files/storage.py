@@ -2,9 +2,12 @@
 
 import contextlib
 import os
+import shutil
+import stat
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import safetensors
@@ -12,6 +15,9 @@ import safetensors.numpy
 
 CONFIG = "adapter_config.json"
 TENSORS = "adapter_model.safetensors"
+_ATTEMPTS = 100
+
+_T = TypeVar("_T")
 
 
 class AdapterError(ValueError):
@@ -22,7 +28,38 @@ def _previous(path: Path) -> Path:
     return path.with_name(f".{path.name}.previous")
 
 
-def locate(folder: Path) -> tuple[Path, Path]:
+def read_pair(folder: Path, read: Callable[[Path, Path], _T]) -> _T:
+    """Call `read(config, tensors)` on two files that were saved together.
+
+    Another program may be saving meanwhile, so if any file changed, read again.
+    """
+    for _ in range(_ATTEMPTS):
+        before = _versions(folder)
+        try:
+            result = read(*_locate(folder))
+        except (FileNotFoundError, AdapterError):
+            if _versions(folder) == before:
+                raise
+        else:
+            if _versions(folder) == before:
+                return result
+    raise AdapterError(
+        f"{folder} changed during each of {_ATTEMPTS} attempts to read it. Load it "
+        "when the program that saves there has stopped."
+    )
+
+
+def _versions(folder: Path) -> dict[Path, tuple[int, ...]]:
+    versions = {}
+    for current in folder / CONFIG, folder / TENSORS:
+        for path in current, _previous(current):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                s = path.stat()
+                versions[path] = s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns
+    return versions
+
+
+def _locate(folder: Path) -> tuple[Path, Path]:
     """The config and tensors of the last adapter that was saved in full."""
     config, tensors = folder / CONFIG, folder / TENSORS
     if not folder.is_dir():
@@ -65,17 +102,24 @@ def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
 
 @contextlib.contextmanager
 def _draft(path: Path) -> Iterator[Path]:
-    """A temporary name beside `path`, of which nothing is left afterwards."""
+    """A temporary file beside `path`, with its mode. Nothing is left afterwards."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
+        draft.touch()
+        if path.exists():
+            # Its owner must be able to write the draft.
+            draft.chmod(stat.S_IMODE(path.stat().st_mode) | stat.S_IWUSR)
         yield draft
     finally:
         draft.unlink(missing_ok=True)
 
 
-def _sync(path: Path) -> None:
-    with path.open("rb+") as file:
+def _finish(draft: Path, path: Path) -> None:
+    """Put a draft on the disk, with the permissions of the file that it replaces."""
+    with draft.open("rb+") as file:
         os.fsync(file.fileno())
+    if path.exists():
+        shutil.copymode(path, draft)
 
 
 def _write(
@@ -83,17 +127,16 @@ def _write(
 ) -> None:
     # safetensors writes an array's buffer as it lies, whatever its strides.
     contiguous = {name: np.asarray(x, order="C") for name, x in tensors.items()}
-    path.touch()
     mode = path.stat().st_mode
     safetensors.numpy.save_file(contiguous, path, {"format": "pt", **metadata})
     path.chmod(mode)  # safetensors leaves the file readable by its owner alone.
-    _sync(path)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with _draft(path) as draft:
         _write(draft, tensors, {})
+        _finish(draft, path)
         os.replace(draft, path)
 
 
@@ -103,16 +146,17 @@ def write_adapter(
     """Replace the adapter in `folder`, leaving its other files alone.
 
     Two files cannot be replaced at once. The old config is moved aside first and the
-    new one arrives last, so no reader ever pairs one's config with the other's
-    tensors, and until then `locate` finds the old pair.
+    new one arrives last, so the folder never holds one's config with the other's
+    tensors, and until then `_locate` finds the old pair.
     """
     folder.mkdir(parents=True, exist_ok=True)
     config, weights = folder / CONFIG, folder / TENSORS
+    _settle(config, weights)
     with _draft(config) as new_config, _draft(weights) as new_weights:
         new_config.write_bytes(text.encode())
-        _sync(new_config)
+        _finish(new_config, config)
         _write(new_weights, tensors, metadata)
-        _settle(config, weights)
+        _finish(new_weights, weights)
         if config.exists() and config.read_bytes() == text.encode():
             os.replace(new_weights, weights)
             return
@@ -123,7 +167,7 @@ def write_adapter(
             os.replace(new_weights, weights)
             os.replace(new_config, config)
         finally:
-            # If this fails too, `locate` and the next save still find the old pair.
+            # If this fails too, `_locate` and the next save still find the old pair.
             with contextlib.suppress(OSError):
                 _settle(config, weights)
 

@@ -1,5 +1,6 @@
 """The names and shapes of an adapter's tensors in PEFT's file."""
 
+import dataclasses
 import json
 import math
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import numpy as np
 
 from .._array import axes_with, shape_of
 from .._layout import IN_OUT, Layout, layer_type, of_layer, of_name
-from .._sites import Site
+from .._sites import STATISTICS, Site
 from .storage import AdapterError
 
 Rename: TypeAlias = Callable[[str], str]
@@ -19,6 +20,8 @@ PREFIX = "base_model.model."
 LINEAR_KEYS = {"a": "lora_A.weight", "b": "lora_B.weight"}
 EMBEDDING_KEYS = {"a": "lora_embedding_A", "b": "lora_embedding_B"}
 MAGNITUDE_KEY = "lora_magnitude_vector"
+# An integer beside the statistics of torch's batch norm, with no effect on its result.
+COUNTER_KEY = "num_batches_tracked"
 
 # Our entry in the header's metadata, which PEFT ignores.
 RECORD = "quax_lora"
@@ -64,8 +67,15 @@ def from_file(name: str, x: np.ndarray, shape: Any, layout: Layout, rank: int) -
     return result.reshape(own)
 
 
+def swapped(factors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The file's factors for the same update, with inputs and outputs exchanged."""
+    return {"a": factors["b"].T, "b": factors["a"].T}
+
+
 def torch_name(site: Site) -> str:
     """What torch calls this tensor within its module."""
+    if site.is_statistic:
+        return STATISTICS.get(site.name, site.name)
     if site.name in ("scale", "embedding") or _is_kernel(site):
         return "weight"
     return "bias" if site.is_bias else site.name
@@ -93,12 +103,30 @@ def fingerprint(site: Site) -> list[Any]:
     return [site.name, list(site.shape), layer_type(site)]
 
 
-def write_record(layouts: dict[str, Any], in_full: list[str]) -> dict[str, str]:
-    record = {"format": _RECORD_FORMAT, "layouts": layouts, "in_full": in_full}
-    return {RECORD: json.dumps(record)}
+@dataclasses.dataclass
+class Record:
+    """What `save_adapter` notes in the header. See docs/lora/files.md."""
+
+    # For each module: its weight's fingerprint, and its layout in the file.
+    layouts: dict[str, tuple[Any, Layout]] = dataclasses.field(default_factory=dict)
+    in_full: list[str] = dataclasses.field(default_factory=list)
+    # The keys of whole tensors that are saved without being trained.
+    frozen: list[str] = dataclasses.field(default_factory=list)
+    # The modules that were adapted the other way round than the file has them.
+    transposed: list[str] = dataclasses.field(default_factory=list)
+    # Whether the names are those that saving gives to the model's paths by default.
+    default_names: bool = False
+
+    def as_metadata(self) -> dict[str, str]:
+        layouts = {
+            module: {"weight": weight, **layout._asdict()}
+            for module, (weight, layout) in self.layouts.items()
+        }
+        fields = {"format": _RECORD_FORMAT, **vars(self), "layouts": layouts}
+        return {RECORD: json.dumps(fields)}
 
 
-def read_record(metadata: dict[str, str], path: Path) -> dict[str, Any] | None:
+def read_record(metadata: dict[str, str], path: Path) -> Record | None:
     """What `save_adapter` noted in the header, or None for a file of PEFT's."""
     if RECORD not in metadata:
         return None
@@ -109,7 +137,13 @@ def read_record(metadata: dict[str, str], path: Path) -> dict[str, Any] | None:
                 module: (entry["weight"], Layout(entry["roles"], entry["kind"]))
                 for module, entry in record["layouts"].items()
             }
-            return {"layouts": layouts, "in_full": set(record["in_full"])}
+            return Record(
+                layouts,
+                list(record["in_full"]),
+                list(record.get("frozen", [])),
+                list(record.get("transposed", [])),
+                bool(record.get("default_names")),
+            )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise AdapterError(
             f'{path} has a damaged "{RECORD}" entry in its header. Save it again.'
