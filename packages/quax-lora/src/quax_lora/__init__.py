@@ -7,7 +7,8 @@ from ._add import add_adapters
 from ._array import LoraArray
 from ._dropout import with_dropout
 from ._files.load import load_adapter
-from ._files.save import save_adapter, save_merged
+from ._files.merged import save_merged
+from ._files.save import save_adapter
 from ._files.storage import AdapterError
 from ._freeze import freeze
 from ._loraify import loraify
