@@ -68,6 +68,27 @@ def test_unload_after_a_cast(base, model, close):
     assert isinstance(quax.quaxify(cast)(model)["fc"]["bias"], jax.Array)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, i: x[1],
+        lambda x, i: x[i],
+        lambda x, i: x[None, ::-1],
+        lambda x, i: x.T,
+        lambda x, i: x.reshape(1, *x.shape),
+        lambda x, i: lax.stop_gradient(x),
+    ],
+)
+def test_unload_after_rearranging(change, key, normal, trained, close):
+    base = {"kernel": normal(2, 4, 3), "bias": normal(2, 3)}
+    layout = {"kernel": {"in_axes": 1, "batch_axes": 0}}
+    model = trained(quax_lora.loraify(base, rank=1, key=key, bias="all", layout=layout))
+    changed = lambda m, i: jax.tree.map(lambda x: change(x, i), m)
+    i = jnp.array(1)
+    close(quax.quaxify(lambda m, i: unload(changed(m, i)))(model, i), changed(base, i))
+    close(merge(quax.quaxify(changed)(model, i)), changed(merge(model), i))
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_merge(wrap, model, key, dense, close):
     model = quax_lora.quantise(model, "int8")

@@ -5,6 +5,7 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
@@ -43,6 +44,15 @@ def test_pissa_trains_as_in_the_paper(options, base, key, normal, close):
         result = trained(lambda t: quax.quaxify(loss)(ours(t)), partition(model)[0])
     close(merge(ours(result)), wanted)
     assert np.abs(wanted - kernel).max() > 1e-3
+
+
+def test_pissa_decays_towards_the_base(base, key, close):
+    model = loraify(base, rank=2, key=key, init="pissa")
+    assert quax_lora.summary(model).trainable == 2 * (8 + 70)
+    half, optimizer = partition(model)[0], optax.adamw(0.5, weight_decay=0.5)
+    zeros = jax.tree.map(jnp.zeros_like, half)
+    updates, _ = optimizer.update(zeros, optimizer.init(half), half)
+    close(merge(combine(optax.apply_updates(half, updates), base)), base, 1e-6)
 
 
 @pytest.mark.parametrize("dora", [False, True])

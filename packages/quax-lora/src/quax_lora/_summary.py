@@ -6,12 +6,11 @@ from typing import Any
 
 import jax
 
-from ._array import LoraArray
+from ._array import LoraArray, PissaArray
 from ._disguised import refuse_disguised
 from ._partition import ADAPTERS
 from ._quantised import QuantisedArray
 from ._sites import Model, Site, is_adapter
-from ._value import replace
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -49,10 +48,7 @@ def summary(model: Any) -> Summary:
     refuse_disguised(model, ADAPTERS, "`summary`")
     tree = Model(model)
     adapted = [site for site in tree.sites if is_adapter(site.leaf)]
-    counts = [
-        sum(x.size for x in jax.tree.leaves(replace(site.leaf, base=None)))
-        for site in adapted
-    ]
+    counts = [_trained_values(site.leaf) for site in adapted]
     rows = [("tensor", "shape", "trained as", "values")] * bool(adapted)
     for site, count in zip(adapted, counts):
         rows.append((site.path, str(site.shape), _describe(site), f"{count:,}"))
@@ -66,6 +62,11 @@ def summary(model: Any) -> Summary:
     )
 
 
+def _trained_values(x: Any) -> int:
+    parts = (x.a, x.b, x.magnitude) if isinstance(x, LoraArray) else x.value
+    return sum(part.size for part in jax.tree.leaves(parts))
+
+
 def _describe(site: Site) -> str:
     w = site.leaf
     if not isinstance(w, LoraArray):
@@ -76,6 +77,8 @@ def _describe(site: Site) -> str:
         f"scale {w.scale:.3g}",
         f"inputs on {' '.join(map(str, w.in_axes))}",
     ]
+    if isinstance(w, PissaArray):
+        words.append("PiSSA start")
     if w.dropout:
         words.append(f"dropout {w.dropout:g}")
     if isinstance(w.base, QuantisedArray):

@@ -1,4 +1,4 @@
-"""Casts, multiples and placement of an adapted weight."""
+"""Casts, multiples and placement of a LoraArray."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -22,7 +22,6 @@ from .._array import (
     to_dense,
 )
 from .._contract import Labelled
-from .._trainable import TrainableArray
 from .._value import bind, replace
 
 
@@ -37,23 +36,6 @@ def cast(w: LoraArray, **params: Any) -> Any:
         return NotImplemented
     # DoRA's norm is that of the weight before it is rounded.
     return replace(resolve(w), base=bind(lax.convert_element_type_p, params, w.base))
-
-
-class _CastTrainableArray(TrainableArray):
-    """A trained tensor after a cast. It keeps its original, for `unload` to find."""
-
-    def public_form(self) -> jax.Array:
-        return self.materialise()
-
-
-@quax.register(lax.convert_element_type_p)
-def cast_trainable(w: TrainableArray, **params: Any) -> Any:
-    if not jnp.issubdtype(params["new_dtype"], jnp.inexact):
-        return NotImplemented
-    arrays = w.base, w.materialise()
-    return _CastTrainableArray(
-        *(bind(lax.convert_element_type_p, params, x) for x in arrays)
-    )
 
 
 def _scaled(w: LoraArray, by: ArrayLike, op: Callable[..., jax.Array]) -> Any:
