@@ -39,6 +39,15 @@ def params_of(family, form):
         return load_file(Path(folder, "model.safetensors"))
 
 
+def trained(model):
+    trainable, frozen = quax_lora.partition(model)
+    rng = np.random.default_rng(0)
+    trainable = jax.tree.map(
+        lambda x: np.asarray(x) + rng.normal(0, 0.1, x.shape).astype(x.dtype), trainable
+    )
+    return quax_lora.combine(trainable, frozen)
+
+
 def our_logits(model, family, form, folder):
     base = build(family)
     quax_lora.save_merged(model, folder / "model.safetensors")
@@ -170,12 +179,7 @@ ON_SAVING_AGAIN = {
 def test_peft_loads_ours(family, form, selection, tmp_path):
     params, options = params_of(family, form), our_options(family, form, selection)
     model = quax_lora.loraify(params, rank=2, alpha=3, key=jax.random.key(0), **options)
-    trainable, frozen = quax_lora.partition(model)
-    rng = np.random.default_rng(0)
-    trainable = jax.tree.map(
-        lambda x: np.asarray(x) + rng.normal(0, 0.1, x.shape).astype(x.dtype), trainable
-    )
-    model = quax_lora.combine(trainable, frozen)
+    model = trained(model)
     ours = our_logits(model, family, form, tmp_path / "merged")
 
     if remedy := expected_complaint(ON_SAVING, family, form, selection):
@@ -257,3 +261,61 @@ def test_classifier_that_is_not_trained(bias, tmp_path):
     strictly(quax_lora.save_adapter, model, tmp_path, task_type="seq_cls")
     ours = our_logits(model, "bert", "checkpoint", tmp_path / "merged")
     assert_same(ours, pefts_logits("bert", tmp_path), "bert")
+
+
+def test_classifier_with_lora(tmp_path):
+    params = params_of("bert", "checkpoint")
+    model = trained(quax_lora.loraify(params, rank=2, key=jax.random.key(0)))
+    with pytest.warns(UserWarning, match="without task_type"):
+        quax_lora.save_adapter(model, tmp_path, task_type="SEQ_CLS")
+    ours = our_logits(model, "bert", "checkpoint", tmp_path / "merged")
+    assert_same(ours, pefts_logits("bert", tmp_path), "bert")
+
+
+@pytest.mark.parametrize(
+    ("family", "task"),
+    [("llama tied", "causal_lm"), ("gpt2", "CAUSAL_LM"), ("t5", "SEQ_2_SEQ_LM")],
+)
+def test_ranks_and_alphas_of_their_own(family, task, tmp_path):
+    model = quax_lora.loraify(
+        params_of(family, "checkpoint"),
+        rank=2,
+        key=jax.random.key(0),
+        rslora=True,
+        rank_pattern={"embed_tokens|wte|shared": 3},
+        alpha_pattern={r"0\..*": 5},
+    )
+    model = trained(model)
+    strictly(quax_lora.save_adapter, model, tmp_path, task_type=task)
+    ours = our_logits(model, family, "checkpoint", tmp_path / "merged")
+    assert_same(ours, pefts_logits(family, tmp_path), family)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen moe"])
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"targets": r".*layers\.1\..*"}, None),
+        ({"targets": r".*(q_proj|experts\.\d\.(w2|down_proj))", "rslora": True}, None),
+        ({"targets": r".*(q_proj|\.0\.\w+\.gate)"}, None),
+        ({"targets": r".*experts\.0\..*"}, "some of the layers"),
+        ({"targets": r".*\.(w1|gate_proj)"}, "some of the layers"),
+        ({"rslora": True}, "rsLoRA"),
+        ({"dropout": 0.1}, "dropout"),
+    ],
+)
+def test_experts_as_layers(family, options, problem, tmp_path):
+    params = params_of(family, "checkpoint")
+    model = trained(quax_lora.loraify(params, rank=2, key=jax.random.key(0), **options))
+    ours = our_logits(model, family, "checkpoint", tmp_path / "merged")
+    if problem is None:
+        strictly(quax_lora.save_adapter, model, tmp_path)
+        assert_same(ours, pefts_logits(family, tmp_path), family)
+        return
+    with pytest.warns(UserWarning, match=f"joins a layer's experts.*{problem}"):
+        quax_lora.save_adapter(model, tmp_path)
+    # The warning is no false alarm.
+    with pytest.raises(
+        (AssertionError, KeyError, RuntimeError, UserWarning, ValueError)
+    ):
+        assert_same(ours, pefts_logits(family, tmp_path), family)

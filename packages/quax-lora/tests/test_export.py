@@ -106,6 +106,38 @@ def test_square_experts_alone_need_a_layout(tmp_path):
     same(merged, np.einsum("ore,eri->eio", b, a))
 
 
+MIXTRAL = zeros(
+    {
+        f"layers.{layer}.block_sparse_moe.experts.{expert}.{name}.weight": (4, 4)
+        for layer in range(2)
+        for expert in range(2)
+        for name in ("w1", "w2", "w3")
+    }
+)
+
+
+def test_experts_of_one_layer_are_also_named_as_they_are_joined(adapt, tmp_path):
+    model = adapt(MIXTRAL, targets=r"layers\.1\..*w2")
+    save_adapter(model, tmp_path)
+    assert "layers.1.mlp.experts.w2" in read(tmp_path)[0]["target_modules"]
+    assert eqx.tree_equal(load_adapter(MIXTRAL, tmp_path), model)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"targets": ["w1"]},
+        {"targets": ["0.w2"]},
+        {"rslora": True},
+        {"dropout": 0.1},
+        {"rank_pattern": {"w2": 1}, "alpha_pattern": {"w2": 1}},
+    ],
+)
+def test_experts_that_peft_cannot_join_warn(options, adapt, tmp_path):
+    with pytest.warns(UserWarning, match="joins a layer's experts.*state_dict"):
+        save_adapter(adapt(MIXTRAL, **options), tmp_path)
+
+
 TABLE = "model.embed_tokens"
 LLAMA = zeros({f"{TABLE}.weight": (6, 4), "model.layers.0.q_proj.weight": (4, 4)})
 HEAD = zeros({"lm_head.weight": (6, 4)})
@@ -159,6 +191,14 @@ def test_tied_dora_warns(adapt, tmp_path):
     with pytest.warns(UserWarning, match="DoRA.*an entry for each use") as caught:
         save_adapter(model, tmp_path)
     assert caught[0].filename == __file__
+
+
+def test_dora_on_a_table_taken_as_linear_is_saved_with_a_warning(adapt, tmp_path):
+    base = zeros({"tok_embeddings.weight": (6, 4)}) | HEAD
+    model = adapt(base, dora=True)
+    with pytest.warns(UserWarning, match="(?s)layout=.*tok_embeddings"):
+        save_adapter(model, tmp_path)
+    assert eqx.tree_equal(load_adapter(base, tmp_path), model)
 
 
 @pytest.mark.parametrize("in_full", [False, True])
@@ -342,6 +382,10 @@ def nnx_net(mean):
     return net
 
 
+def pure_dict(mean):
+    return nnx.to_pure_dict(nnx.state(nnx_net(mean)))
+
+
 def torch_net(mean):
     shapes = {"fc.weight": (4, 4), "bn.weight": 4, "bn.bias": 4, "bn.running_var": 4}
     return zeros(shapes) | {
@@ -350,7 +394,7 @@ def torch_net(mean):
     }
 
 
-@pytest.mark.parametrize("net", [linen_net, nnx_net, torch_net])
+@pytest.mark.parametrize("net", [linen_net, nnx_net, pure_dict, torch_net])
 def test_batch_statistics_are_saved_and_never_trained(net, adapt, tmp_path):
     model = adapt(net(jnp.arange(4.0)), trainable=["bn"])
     assert quax_lora.summary(model).trainable == 16 + 4 + 4
@@ -399,16 +443,20 @@ def test_frozen_classifier_is_saved_for_its_task(adapt, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("base", "task", "message"),
-    [
-        (BERT, "SEQ_CLS", r"trainable=\['classifier'\]"),
-        (BERT, "QUESTION_ANS", "no module named qa_outputs"),
-        (BERT, "chat", "one of CAUSAL_LM"),
-    ],
+    ("task", "remedy"),
+    [("SEQ_CLS", r"trainable=\['classifier'\]"), ("QUESTION_ANS", "qa_outputs")],
 )
-def test_task_that_peft_could_not_open(base, task, message, adapt, tmp_path):
-    with pytest.raises(ValueError, match=message):
-        save_adapter(adapt(base), tmp_path, task_type=task)
+def test_task_with_which_peft_would_fail_is_left_out(task, remedy, adapt, tmp_path):
+    model = adapt(BERT)
+    with pytest.warns(UserWarning, match=f"without task_type.*{remedy}"):
+        save_adapter(model, tmp_path, task_type=task)
+    assert read(tmp_path)[0]["task_type"] is None
+    assert eqx.tree_equal(load_adapter(BERT, tmp_path), model)
+
+
+def test_unknown_task_is_refused(adapt, tmp_path):
+    with pytest.raises(ValueError, match="one of CAUSAL_LM"):
+        save_adapter(adapt(BERT), tmp_path, task_type="chat")
     assert not any(tmp_path.iterdir())
 
 

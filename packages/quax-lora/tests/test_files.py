@@ -243,6 +243,7 @@ def test_square_weight(leaf, flag, layout, in_axes, normal, close, tmp_path):
         {"targets": ["c_attn"], "trainable": ["0.attn.c_attn.bias", "wte"]},
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*vLLM")
 def test_round_trip(options, base, key, trained, tmp_path):
     model = trained(quax_lora.loraify(base, rank=3, key=key, **options))
     save_adapter(model, tmp_path / "new/folder")
@@ -392,7 +393,7 @@ def test_saving_again_keeps_a_files_mode(mode, key, normal, tmp_path):
             path.chmod(mode)
 
 
-@pytest.mark.parametrize(("first", "last"), itertools.combinations(range(6), 2))
+@pytest.mark.parametrize(("first", "last"), [*itertools.combinations(range(6), 2)])
 def test_load_during_a_save(first, last, key, normal, trained, tmp_path, monkeypatch):
     """The config is read after `first` renames of a save, the tensors after `last`."""
     base = {"fc.weight": normal(4, 4)}

@@ -1,5 +1,7 @@
 """What kind of weight an array is, and which of its axes are inputs."""
 
+import functools
+
 import equinox as eqx
 import jax
 import numpy as np
@@ -122,6 +124,19 @@ def test_layers_stacked_on_any_axis(make, layers, axis, key, trained, tmp_path):
     assert set(np.linalg.matrix_rank(np.moveaxis(update, axis, 0), 1e-5)) == {2}
     quax_lora.save_adapter(model, tmp_path)
     assert eqx.tree_equal(quax_lora.load_adapter(base, tmp_path), model)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_as_many_layers_as_features_are_stacked_like_their_neighbours(axis, key):
+    def make(key):
+        linear = functools.partial(nnx.Linear, use_bias=False, rngs=nnx.Rngs(key))
+        return nnx.Dict(attention=nnx.Dict(query=linear(4, 4)), down=linear(6, 4))
+
+    shapes = jax.eval_shape(jax.vmap(make, out_axes=axis), jax.random.split(key, 4))
+    base = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+    model = quax_lora.loraify(base, rank=2, key=key)
+    weights = jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, LoraArray))
+    assert [(w.batch_axes, w.in_axes) for w in weights] == [((axis,), (1 - axis,))] * 2
 
 
 def test_keras_model_is_refused_with_the_remedy(key):

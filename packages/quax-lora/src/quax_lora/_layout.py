@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ._array import roles_from_axes
 from ._patterns import lookup, no_match, unused_keys
-from ._sites import Model, Site, library_classes
+from ._sites import Model, Site, enclosing, library_classes
 
 LayoutOption: TypeAlias = str | Mapping[str, Any] | None
 
@@ -121,23 +121,45 @@ def of_layer(site: Site) -> Layout | None:
 
 def _stacked_axes(site: Site, count: int) -> tuple[int, ...]:
     """The axes that `vmap` or `scan` added to a weight. If unknown, the first."""
-    leading = tuple(range(count))
     if not count:
-        return leading
-    single = _single_shape(site)
+        return ()
+    fitting = _possible_stacked_axes(site)
+    # With as many layers as features several fit, but neighbours are stacked alike.
+    if len(fitting) > 1:
+        module = site.parent.rpartition(".")[0]
+        for around in *reversed(enclosing(module)), "":
+            if alike := [x for x in fitting if _has_stack(site, around, x)]:
+                return alike[0]
+    return fitting[0] if fitting else tuple(range(count))
+
+
+def _has_stack(site: Site, module: str, axes: tuple[int, ...]) -> bool:
+    """Whether a weight in `module` is sure to have as many layers, on these axes."""
+    return any(
+        _possible_stacked_axes(other) == [axes]
+        and all(other.shape[i] == site.shape[i] for i in axes)
+        for other in site.model.weights
+        if other.path.startswith(module and f"{module}.") and layer_type(other)
+    )
+
+
+def _possible_stacked_axes(site: Site) -> list[tuple[int, ...]]:
+    """Each choice of axes that leaves one layer's weight, and suits the bias too."""
+    shape, single = site.shape, _single_shape(site)
+    if single is None or len(single) > len(shape):
+        return []
     fitting = [
         axes
-        for axes in itertools.combinations(range(len(site.shape)), count)
-        if tuple(n for i, n in enumerate(site.shape) if i not in axes) == single
+        for axes in itertools.combinations(range(len(shape)), len(shape) - len(single))
+        if tuple(n for i, n in enumerate(shape) if i not in axes) == single
     ]
-    # With as many layers as features several fit, but the bias was stacked alike.
-    if len(fitting) > 1 and (bias := site.bias):
-        fitting = [
-            axes
-            for axes in fitting
-            if all(bias.shape[i : i + 1] == (site.shape[i],) for i in axes)
-        ] or fitting
-    return fitting[0] if fitting else leading
+    if (bias := site.bias) is None:
+        return fitting
+    return [
+        axes
+        for axes in fitting
+        if all(bias.shape[i : i + 1] == (shape[i],) for i in axes)
+    ] or fitting
 
 
 def _single_shape(site: Site) -> tuple[int, ...] | None:

@@ -238,15 +238,22 @@ def _site(
         keys = keys[:-1]
     path = ".".join(name for key in keys for name in _names(key)).replace("/", ".")
     prefix = next(filter(path.startswith, ("params.", "batch_stats.")), "")
-    name = path.rpartition(".")[2]
-    # A plain "mean" could be anything. The other names are a batch norm's own.
-    is_statistic |= prefix == "batch_stats." or name in (
-        {*STATISTICS, *STATISTICS.values()} - {"mean", "var"}
-    )
-    is_parameter &= not (is_statistic or _in_collection(path, nodes[()]))
     layer = nodes[keys[:-1]] if keys else None
+    is_statistic |= _is_named_as_statistic(path, layer)
+    is_parameter &= not (is_statistic or _in_collection(path, nodes[()]))
     path = path.removeprefix(prefix)
     return Site(index, path, leaf, layer, prefix, is_parameter, is_statistic, model)
+
+
+def _is_named_as_statistic(path: str, layer: Any) -> bool:
+    *modules, name = path.split(".")
+    if "batch_stats" in modules:
+        return True
+    if name not in ("mean", "var"):
+        return name in (*STATISTICS, *STATISTICS.values())
+    # These two could be anything, unless the dict has just a batch norm's entries.
+    entries = set(layer) if isinstance(layer, Mapping) else set()
+    return {"mean", "var"} < entries <= {"mean", "var", "scale", "bias"}
 
 
 def _in_collection(path: str, tree: Any) -> bool:

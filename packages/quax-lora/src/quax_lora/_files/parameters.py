@@ -17,19 +17,13 @@ import numpy as np
 
 from .._sites import Site
 from .config import Config
+from .experts import JOINED
 from .names import Names
 from .orient import Update
 from .storage import AdapterError
 from .tensors import LINEAR_KEYS, PREFIX
 
 Factors = dict[str, np.ndarray]
-
-# transformers joins the experts of these checkpoints as it loads them. For each joined
-# tensor, the layers of one expert that make up its outputs.
-_JOINED = [
-    {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)},
-    {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)},
-]
 
 
 class _Parameter(NamedTuple):
@@ -88,7 +82,7 @@ def _targeted(names: Names, config: Config) -> dict[str, list[_Parameter]]:
     ]
     weights = names.weights()
     mixtures = {m[1] for name in weights if (m := re.match(r"(.*experts)\.0\.", name))}
-    for module, layers in itertools.product(sorted(mixtures), _JOINED):
+    for module, layers in itertools.product(sorted(mixtures), JOINED):
         for name, own in layers.items():
             experts = ([f"{module}.{i}.{x}" for x in own] for i in itertools.count())
             present = itertools.takewhile(lambda xs: weights.keys() >= set(xs), experts)

@@ -4,7 +4,6 @@ import collections
 import functools
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from .._partition import adapters_in, check_unscaled, merge
 from .._patterns import has_suffix, warn
 from .._sites import Model, Site, enclosing, listing
 from .._trainable import TrainableArray
-from . import options, parameters, storage, ties
+from . import experts, options, parameters, storage, ties
 from .export import export
 from .names import unique
 from .processes import on_host, once
@@ -76,7 +75,7 @@ def save_adapter(
     saver = _Saver(Model(model), rename, task)
     config = saver.config() | {
         "base_model_name_or_path": base_model and os.fspath(base_model),
-        "task_type": task,
+        "task_type": saver.saved_task,
     }
     text = json.dumps(config, indent=2) + "\n"
     tensors = {PREFIX + key: value for key, value in saver.tensors.items()}
@@ -89,6 +88,7 @@ class _Saver:
 
     def __init__(self, tree: Model, rename: Rename | None, task: str | None) -> None:
         self.tree, self.task, self.record = tree, task, Record()
+        self.saved_task = task
         adapted = [site for site in tree.sites if isinstance(site.leaf, LoraArray)]
         if len({site.leaf.magnitude is None for site in adapted}) != 1:
             raise ValueError(
@@ -170,18 +170,23 @@ class _Saver:
             if set(self.rename(site.parent).split(".")) & set(names)
         ]
         if names and not heads:
-            raise ValueError(
-                f'With task_type="{self.task}", PEFT reads the head from the adapter, '
-                f"and this model has no module named {' or '.join(names)}. Add the "
-                "head, give its name with `rename`, or leave out `task_type`."
+            problem = (
+                f"this model has no module named {' or '.join(names)}. Add the head, "
+                "or give its name with `rename`"
             )
-        if adapted := [site for site in heads if isinstance(site.leaf, LoraArray)]:
-            raise ValueError(
-                f'With task_type="{self.task}", PEFT replaces the head in full, and '
-                f"cannot read the factors of {adapted[0].path!r}. Leave out "
-                f"`task_type`, or adapt with trainable=[{adapted[0].module!r}]."
+        elif adapted := [site for site in heads if isinstance(site.leaf, LoraArray)]:
+            problem = (
+                f"{adapted[0].path!r} has LoRA. Adapt the model with "
+                f"trainable=[{adapted[0].module!r}]"
             )
-        return heads
+        else:
+            return heads
+        warn(
+            f'The adapter is saved without task_type="{self.task}", with which PEFT '
+            f"would look for the whole head in the file, and {problem}."
+        )
+        self.saved_task = None
+        return []
 
     def key(self, site: Site) -> str:
         """The key of a whole tensor."""
@@ -247,12 +252,12 @@ class _Saver:
         alpha, alphas = options.with_exceptions(
             {name: alpha_of(w, rslora) for name, w in loras.items()}
         )
-        if any(re.search(r"experts\.\d+\.", key) for key in (*ranks, *alphas)):
-            warn(
-                "PEFT with transformers 5 joins a layer's experts, and cannot give "
-                "them ranks or alphas of their own. Adapt the loaded model's "
-                "state_dict, in which they are joined, or use `save_merged`."
-            )
+        own = [
+            k
+            for k, w in loras.items()
+            if (w.rank, alpha_of(w, rslora)) != (rank, alpha)
+        ]
+        experts.warn_if_not_joinable(loras, self.weights, own)
         usual = scale_of(alpha, rank, rslora)
         if not np.allclose([w.scale for w in loras.values()], usual, atol=0):
             warn(
@@ -286,6 +291,8 @@ class _Saver:
                 (modules if table in exports else saved).append(use)
         everything = {path for name in self.weights for path in enclosing(name)}
         targets = options.target_modules(modules, everything)
+        if isinstance(targets, list):
+            targets = [*targets, *experts.joined_targets(targets)]
         result: dict[str, Any] = {}
         # Old releases of PEFT refuse options that they do not know, even unset ones.
         if bare := [x.site for x in exports.values() if x.is_parameter]:
