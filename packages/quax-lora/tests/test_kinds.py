@@ -130,13 +130,15 @@ def test_layers_stacked_on_any_axis(make, layers, axis, key, trained, tmp_path):
 def test_as_many_layers_as_features_are_stacked_like_their_neighbours(axis, key):
     def make(key):
         linear = functools.partial(nnx.Linear, use_bias=False, rngs=nnx.Rngs(key))
-        return nnx.Dict(attention=nnx.Dict(query=linear(4, 4)), down=linear(6, 4))
+        return nnx.Dict(
+            q=linear(4, 4), mlp=nnx.Dict(up=linear(4, 6), down=linear(6, 4))
+        )
 
     shapes = jax.eval_shape(jax.vmap(make, out_axes=axis), jax.random.split(key, 4))
     base = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
     model = quax_lora.loraify(base, rank=2, key=key)
     weights = jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, LoraArray))
-    assert [(w.batch_axes, w.in_axes) for w in weights] == [((axis,), (1 - axis,))] * 2
+    assert [(w.batch_axes, w.in_axes) for w in weights] == [((axis,), (1 - axis,))] * 3
 
 
 def test_keras_model_is_refused_with_the_remedy(key):

@@ -125,22 +125,20 @@ def _stacked_axes(site: Site, count: int) -> tuple[int, ...]:
         return ()
     fitting = _possible_stacked_axes(site)
     # With as many layers as features several fit, but neighbours are stacked alike.
-    if len(fitting) > 1:
-        module = site.parent.rpartition(".")[0]
-        for around in *reversed(enclosing(module)), "":
-            if alike := [x for x in fitting if _has_stack(site, around, x)]:
-                return alike[0]
+    for other in _nearest_first(site) if len(fitting) > 1 else ():
+        theirs = _possible_stacked_axes(other) if layer_type(other) else []
+        fitting = [
+            axes
+            for axes in fitting
+            if axes in theirs and all(other.shape[i] == site.shape[i] for i in axes)
+        ] or fitting
     return fitting[0] if fitting else tuple(range(count))
 
 
-def _has_stack(site: Site, module: str, axes: tuple[int, ...]) -> bool:
-    """Whether a weight in `module` is sure to have as many layers, on these axes."""
-    return any(
-        _possible_stacked_axes(other) == [axes]
-        and all(other.shape[i] == site.shape[i] for i in axes)
-        for other in site.model.weights
-        if other.path.startswith(module and f"{module}.") and layer_type(other)
-    )
+def _nearest_first(site: Site) -> list[Site]:
+    """The model's weights, by how many modules enclose both them and this one."""
+    own = set(enclosing(site.path))
+    return sorted(site.model.weights, key=lambda x: -len(own & {*enclosing(x.path)}))
 
 
 def _possible_stacked_axes(site: Site) -> list[tuple[int, ...]]:
