@@ -32,8 +32,10 @@ def restore(path, like, settings):
             header = json.loads(file.metadata()["checkpoint"])
             if header["format"] > FORMAT:
                 sys.exit(f"{path} was written by a later version of this program.")
-            for name, before in header["settings"].items():
-                if (now := settings[name]) != before:
+            # A setting that one side lacks is an option that its run did not use.
+            for name in settings | header["settings"]:
+                before, now = header["settings"].get(name), settings.get(name)
+                if now != before:
                     sys.exit(f"{path} was made with {name} {before}, not {now}.")
             leaves = [file.get_tensor(str(i)) for i in range(tree.num_leaves)]
     except (OSError, SafetensorError) as error:

@@ -1,18 +1,15 @@
-"""Loading a language model and a text, and sampling. Nothing here knows of Quax."""
+"""A language model, and a text to train it on. Nothing here knows of Quax."""
 
 import functools
-import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gpt2
-import jax
-import jax.numpy as jnp
-import llama
+import model_folder
 import numpy as np
-from safetensors.flax import load_file
+import sampling
 
 
 class LanguageModel(NamedTuple):
@@ -22,59 +19,69 @@ class LanguageModel(NamedTuple):
     decode: Callable
     layout: str  # Whether the matrices are (in, out) or (out, in).
     context: int  # The longest sequence that it takes.
+    config: dict | None = None
+    tokenizer: Any = None  # transformers' tokenizer, for a pretrained model.
+    folder: Path | None = None  # Where a pretrained model's files are.
 
 
-def tiny():
-    """An untrained GPT-2 over bytes."""
+def tiny(store=lambda name, x: x):
+    """An untrained GPT-2 over bytes. `store` is as in `pretrained`."""
     config = {
+        "model_type": "gpt2",
         "vocab_size": 256,
         "n_positions": 64,
         "n_embd": 64,
         "n_head": 4,
         "n_layer": 2,
         "layer_norm_epsilon": 1e-5,
+        "bos_token_id": None,
+        "eos_token_id": None,
     }
+    params = gpt2.init(config, np.random.default_rng(0))
     return LanguageModel(
-        gpt2.init(config, np.random.default_rng(0)),
+        {name: store(name, x) for name, x in params.items()},
         functools.partial(gpt2.forward, config=config),
         lambda text: list(text.encode()),
         lambda tokens: bytes(tokens).decode(errors="replace"),
-        "in_out",
+        gpt2.LAYOUT,
         config["n_positions"],
+        config,
     )
 
 
-def pretrained(name):
-    """A GPT-2 or Llama from a folder or from Hugging Face, in float32."""
-    from huggingface_hub import snapshot_download
-    from tokenizers import Tokenizer
+def pretrained(name, store=lambda name, x: x):
+    """A GPT-2, Llama or Qwen from a folder or from Hugging Face, in float32.
 
-    files = ["config.json", "tokenizer.json", "model*.safetensors"]
-    folder = Path(name)
-    if not folder.is_dir():
-        folder = Path(snapshot_download(name, allow_patterns=files))
-    if missing := [file for file in files if not any(folder.glob(file))]:
-        sys.exit(f"{name} has no {' and no '.join(missing)}.")
-    config = json.loads((folder / "config.json").read_bytes())
-    families = {"gpt2": (gpt2, "in_out"), "llama": (llama, "out_in")}
-    if config.get("model_type") not in families:
-        sys.exit(f"{name} is a {config.get('model_type')}, not one of {[*families]}.")
-    family, layout = families[config["model_type"]]
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if hasattr(tokenizer, "compile"):  # Needed from tokenizers 1.0 on.
-        tokenizer = tokenizer.compile()
-    params = {
-        key: x.astype(jnp.float32)
-        for file in folder.glob("model*.safetensors")
-        for key, x in load_file(file).items()
-    }
+    `store` is given each tensor as it is read, with its name, and returns what to keep
+    of it. If that is smaller, the whole model is never in memory in float32.
+    """
+    # The small files come first, so that a model is refused before its weights come.
+    folder = model_folder.fetch(name, model_folder.SMALL_FILES)
+    family, config = model_folder.read_config(folder)
+    tokenizer = model_folder.read_tokenizer(folder)
+    folder = model_folder.fetch(name, model_folder.SMALL_FILES + model_folder.WEIGHTS)
+
+    def encode(text, **options):
+        tokens = tokenizer.encode(text, verbose=False, **options)
+        # JAX would look up the embedding's last row for it, and raise no error.
+        if (largest := max(tokens, default=0)) >= config["vocab_size"]:
+            sys.exit(
+                f"{name} has no embedding for {tokenizer.decode(largest)!r}, which is "
+                f"token {largest}. Take it out of the data, or use the model's own "
+                "tokenizer."
+            )
+        return tokens
+
     return LanguageModel(
-        params,
+        model_folder.read_weights(folder, family.shapes(config), store),
         functools.partial(family.forward, config=config),
-        lambda text: tokenizer.encode(text).ids,
-        tokenizer.decode,
-        layout,
+        encode,
+        functools.partial(tokenizer.decode, skip_special_tokens=True),
+        family.LAYOUT,
         config.get("n_positions") or config["max_position_embeddings"],
+        config,
+        tokenizer,
+        folder,
     )
 
 
@@ -88,8 +95,12 @@ def read_text(path):
         data = Path(path).read_bytes()
         is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        sys.exit(f"Cannot read {path} as UTF-8 text: {error}")
+    except OSError as error:
+        sys.exit(f"Cannot read {path}: {error}")
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode(error.encoding, "replace")
+        line = before.count("\n") + 1
+        sys.exit(f"Cannot read {path}, line {line}: {error}. Save the file as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -111,16 +122,7 @@ def batch(tokens, step, size, length):
     return tokens[starts[:, None] + np.arange(length + 1)]
 
 
-def sample(lm, params, prompt, count=24):
+def sample(lm, params, prompt, count=24, transform=None):
     """Continue the prompt with the likeliest token at each step."""
-    tokens = lm.encode(prompt)[-(lm.context - count) :]
-    width = len(tokens) + count
-
-    @jax.jit
-    def likeliest(params, padded, position):
-        return lm.forward(params, padded[None])[0, position].argmax()
-
-    while len(tokens) < width:
-        padded = np.pad(tokens, (0, width - len(tokens)))
-        tokens.append(int(likeliest(params, padded, len(tokens) - 1)))
-    return lm.decode(tokens)
+    tokens = lm.encode(prompt)[-max(1, lm.context - count) :]
+    return lm.decode(tokens + sampling.generate(lm, params, tokens, count, transform))
