@@ -60,21 +60,41 @@ def parse(line):
     record = record if isinstance(record, dict) else {"messages": record}
     if not isinstance(messages := record.get("messages"), list):
         raise ValueError('no list of "messages"')
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, dict) or message.get("role") not in ROLES:
-            raise ValueError(f'message {number} needs a "role", one of {ROLES}')
-        content = message.get("content")
-        only_calls = content is None and message.get("tool_calls")
-        if not (isinstance(content, str) or only_calls):
-            raise ValueError(f'message {number} needs a string as its "content"')
-        if message.get("weight") not in (None, 0, 1):
-            raise ValueError(f'the "weight" of message {number} is not 0 or 1')
+    messages = [parse_message(x, number) for number, x in enumerate(messages, 1)]
     if not (answers := answers_in(messages)):
         raise ValueError("no answer of the assistant's to train on")
     for i in answers:
         if not (messages[i].get("tool_calls") or messages[i]["content"].strip()):
             raise ValueError(f"message {i + 1} is an empty answer")
     return messages, record.get("tools") or None
+
+
+def parse_message(message, number):
+    """The message in the form that transformers' chat templates expect."""
+    if not isinstance(message, dict) or message.get("role") not in ROLES:
+        raise ValueError(f'message {number} needs a "role", one of {ROLES}')
+    # A table saved as JSON has a null for each absent field, which a template would
+    # print as "None".
+    message = {name: value for name, value in message.items() if value is not None}
+    if calls := message.pop("tool_calls", None):
+        message = {"content": ""} | message | {"tool_calls": calls}
+        try:
+            for call in calls:
+                # OpenAI's format holds the arguments as a string of JSON, which a
+                # template would quote a second time.
+                function = call.get("function", call)
+                if isinstance(function.get("arguments"), str):
+                    function["arguments"] = json.loads(function["arguments"])
+        except (AttributeError, TypeError, json.JSONDecodeError):
+            raise ValueError(
+                f'the "tool_calls" of message {number} must be a list of calls, each '
+                'with JSON as its "arguments"'
+            ) from None
+    if not isinstance(message.get("content"), str):
+        raise ValueError(f'message {number} needs a string as its "content"')
+    if message.get("weight", 1) not in (0, 1):
+        raise ValueError(f'the "weight" of message {number} is not 0 or 1')
+    return message
 
 
 def answers_in(messages):
@@ -106,21 +126,24 @@ def render(lm, chat, as_prompt=False):
 def check_nothing_is_dropped(lm, chat):
     """A template skips what it does not know of, such as a role, without a word."""
     whole = render(lm, chat)
-    if chat.tools and render(lm, chat._replace(tools=None)) == whole:
+
+    def is_ignored(**change):
+        try:
+            return render(lm, chat._replace(**change)) == whole
+        except ValueError:  # The template objects to the change, so it reads that part.
+            return False
+
+    if chat.tools and is_ignored(tools=None):
         raise ValueError('the model\'s chat template leaves out "tools"')
     for i, message in enumerate(chat.messages):
         changes = {
-            "content": f"{message.get('content')} and more",
-            "tool_calls": 2 * (message.get("tool_calls") or []),
+            "content": message["content"] + " and more",
+            "tool_calls": 2 * message.get("tool_calls", []),
         }
         for field in filter(message.get, changes):
             messages = list(chat.messages)
             messages[i] = message | {field: changes[field]}
-            try:
-                dropped = render(lm, chat._replace(messages=messages)) == whole
-            except ValueError:  # The template objects to the change, so it reads it.
-                dropped = False
-            if dropped:
+            if is_ignored(messages=messages):
                 raise ValueError(
                     f'the model\'s chat template leaves out the "{field}" of message '
                     f"{i + 1}, whose role is {message['role']}"

@@ -8,6 +8,7 @@ The models, in gpt2.py and llama.py, are ordinary JAX.
 """
 
 import argparse
+import functools
 import sys
 import zlib
 from collections.abc import Callable
@@ -31,15 +32,11 @@ NOT_QUANTISED = "wte.weight", "wpe.weight", "embed_tokens.weight", "lm_head.weig
 
 
 def main(args):
-    def store(name, x):
-        if args.quantise and x.ndim == 2 and not name.endswith(NOT_QUANTISED):
-            return quax_lora.quantise({"weight": x}, args.quantise)["weight"]
-        return x
-
     # Read before the model, so that a bad file is named before any download.
     source = (
         chats.read(args.chats) if args.chats else language_model.read_text(args.text)
     )
+    store = functools.partial(stored, format=args.quantise)
     if args.model:
         lm = language_model.pretrained(args.model, store)
     else:
@@ -122,6 +119,13 @@ def main(args):
                 f"The adapter was trained on the {args.quantise} base. On the original "
                 "base it gives other logits; --merged writes the model as trained."
             )
+
+
+def stored(name, x, format):
+    """A tensor of the base. With a `format`, a linear layer's matrix is quantised."""
+    if format and x.ndim == 2 and not name.endswith(NOT_QUANTISED):
+        return quax_lora.quantise({"weight": x}, format)["weight"]
+    return x
 
 
 class Task(NamedTuple):
