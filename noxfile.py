@@ -166,8 +166,8 @@ def peft(session):
     """Trade adapters with real PEFT. Installs torch, which `bench` then uses too."""
     ours = "--editable=packages/quax-core", "--editable=packages/quax-lora[optax]"
     python = side_environment(session, "torch", *PEFT, *ours, "pytest", "tqdm")
-    checks = "integration/peft/check_adapters.py"
-    session.run(python, "-m", "pytest", "-q", checks, *session.posargs, external=True)
+    checks = sorted(Path("integration/peft").glob("check_*.py"))
+    session.run(python, "-m", "pytest", "-q", *checks, *session.posargs, external=True)
 
 
 JOBS = {
