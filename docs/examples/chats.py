@@ -71,8 +71,9 @@ def parse(line):
 
 def parse_message(message, number):
     """The message in the form that transformers' chat templates expect."""
-    if not isinstance(message, dict) or message.get("role") not in ROLES:
-        raise ValueError(f'message {number} needs a "role", one of {ROLES}')
+    role = message.get("role") if isinstance(message, dict) else None
+    if role not in ROLES:
+        raise ValueError(f'message {number} needs a "role" in {ROLES}, not {role!r}')
     # A table saved as JSON has a null for each absent field, which a template would
     # print as "None".
     message = {name: value for name, value in message.items() if value is not None}

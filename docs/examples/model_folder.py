@@ -77,11 +77,15 @@ def fetch(name, files):
         sys.exit(f"{name} is not a folder, and cannot be had from the Hub: {error}")
 
 
-def read_json(path):
+def read_json(path, field):
+    """The file's JSON object, which must have this field."""
     try:
-        return json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot read {path}: {error}")
+    if not isinstance(content, dict) or field not in content:
+        sys.exit(f'{path} has no "{field}". Use the file that came with the model.')
+    return content
 
 
 def read_config(folder):
@@ -90,8 +94,8 @@ def read_config(folder):
     from huggingface_hub.errors import StrictDataclassError
 
     path = folder / "config.json"
-    written = read_json(path)
-    if (kind := written.get("model_type")) not in FAMILIES:
+    written = read_json(path, "model_type")
+    if (kind := written["model_type"]) not in FAMILIES:
         sys.exit(f"{folder} is a {kind}, not one of {[*FAMILIES]}.")
     family, config_class = FAMILIES[kind], transformers.CONFIG_MAPPING[kind]
     try:
@@ -133,17 +137,21 @@ def read_tokenizer(folder):
         return transformers.PreTrainedTokenizerFast.from_pretrained(
             folder, clean_up_tokenization_spaces=False
         )
-    except (OSError, ValueError) as error:
-        sys.exit(f"Cannot read the tokenizer in {folder}: {error}")
+    except (KeyError, OSError, ValueError) as error:
+        sys.exit(f"Cannot read the tokenizer in {folder}: {error!r}")
 
 
 def weight_files(folder):
     """The files that hold the model, and no other version of it that lies beside."""
     single = folder / "model.safetensors"
     if (folder / INDEX).exists():
-        shards = sorted(set(read_json(folder / INDEX)["weight_map"].values()))
+        index = read_json(folder / INDEX, "weight_map")
+        shards = sorted(set(index["weight_map"].values()))
         if single.exists() and single.name not in shards:
-            print(f"Reading the shards of {INDEX}, and not {single}.")
+            print(
+                f"Reading the shards of {INDEX}. Move {single} away before you load "
+                "the adapter in PEFT, since transformers would read that instead."
+            )
         return [folder / shard for shard in shards]
     if single.exists():
         return [single]
@@ -193,7 +201,7 @@ def write_small_files(folder, config, source):
             copy = folder / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             copy.write_bytes(path.read_bytes())
-        config = read_json(source / "config.json")
+        config = read_json(source / "config.json", "model_type")
     # transformers loads in the config's type, and bfloat16 would round the update.
     config = config | {"dtype": "float32", "torch_dtype": "float32"}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

@@ -124,7 +124,7 @@ def test_loss_counts_answers_alone(example, write_model, template, record, wante
         ('{"prompt": "Q", "completion": "A"}', 'no list of "messages"'),
         ("7", 'no list of "messages"'),
         (["Q", "A"], 'message 1 needs a "role"'),
-        ([*turns("Q"), {"role": "gpt", "content": "A"}], 'message 2 needs a "role"'),
+        ([*turns("Q"), {"role": "gpt", "content": "A"}], "message 2 .* not 'gpt'"),
         (turns("Q", 4), "message 2 needs a string"),
         (turns("Q", None), "message 2 needs a string"),
         (turns("Q", " "), "message 2 is an empty answer"),

@@ -62,6 +62,23 @@ def test_config_that_is_not_honoured(example, write_model, name, fields, message
         example.language_model.pretrained(folder)
 
 
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("config.json", "[]", 'has no "model_type"'),
+        ("config.json", "{", "Cannot read .*config.json"),
+        ("tokenizer.json", "{}", "Cannot read the tokenizer"),
+        ("model.safetensors.index.json", "{}", 'has no "weight_map"'),
+        ("model.safetensors", "A pointer of Git LFS", "Cannot read .*safetensors"),
+    ],
+)
+def test_damaged_file_is_named(example, write_model, file, content, message):
+    folder = write_model()
+    (folder / file).write_text(content)
+    with pytest.raises(SystemExit, match=message):
+        example.language_model.pretrained(folder)
+
+
 def test_field_that_transformers_ignores_is_named(example, write_model, capsys):
     folder = write_model("qwen2")
     assert not capsys.readouterr().out

@@ -1,8 +1,12 @@
-"""Tiny model folders for the fine-tuning example, made with no network and no torch."""
+"""Tiny model folders for the fine-tuning example, made with no network and no torch.
+
+The example's own folder must be on `sys.path`.
+"""
 
 import json
 import zlib
 
+import model_folder
 import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
@@ -90,9 +94,6 @@ def tokenizer():
 
 
 def write(folder, config, template=TEMPLATE):
-    """Write a model's folder. The example's own folder must be on `sys.path`."""
-    import model_folder
-
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     family, config = model_folder.read_config(folder)
