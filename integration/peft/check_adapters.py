@@ -8,7 +8,6 @@ import functools
 import runpy
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import jax
@@ -22,6 +21,9 @@ from safetensors.numpy import load_file
 
 import quax
 import quax_lora
+
+families = runpy.run_path(Path(__file__).with_name("families.py"))
+load_with_peft = families["load_with_peft"]
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 TOKENS = np.random.default_rng(0).integers(64, size=(2, 8))
@@ -76,13 +78,6 @@ def logits_of(model, inputs):
     with torch.no_grad():
         out = model.eval()(torch.tensor(inputs))
     return getattr(out, "logits", out).numpy()
-
-
-def load_with_peft(base, folder):
-    """PEFT only warns of a tensor that it cannot find, so that is an error here."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "(?si).*(missing|unexpected)")
-        return peft.PeftModel.from_pretrained(base, folder)
 
 
 CONV1D = {r"c_.*": "in_out"}

@@ -5,14 +5,13 @@ it writes the logits with which the default suite compares.
 """
 
 import functools
+import runpy
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 
 import jax
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
@@ -34,6 +33,9 @@ import sampling  # noqa: E402
 import tiny_models  # noqa: E402
 from tiny_models import CONFIGS, TOKENS  # noqa: E402
 
+families = runpy.run_path(Path(__file__).with_name("families.py"))
+load_with_peft = families["load_with_peft"]
+
 CHATS = EXAMPLES / "chats.jsonl"
 
 
@@ -48,13 +50,6 @@ def load(folder, **options):
 
 def load_base(folder):
     return load(folder, dtype=torch.float32)
-
-
-def with_adapter(base, folder):
-    """PEFT only warns of a tensor that it cannot find, so that is an error here."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "(?si).*(missing|unexpected)")
-        return peft.PeftModel.from_pretrained(base, folder)
 
 
 @torch.no_grad()
@@ -119,7 +114,7 @@ def compare_exports(name, out, format, tokens, atol):
     change = np.abs(logits_of(base, tokens) - ours).max()
     errors = [
         np.abs(logits_of(theirs, tokens) - ours).max()
-        for theirs in (with_adapter(base, out / "adapter"), load(out / "merged"))
+        for theirs in (load_with_peft(base, out / "adapter"), load(out / "merged"))
     ]
     print(f"Training moved the logits by {change:.3g}. PEFT, merged/: off by {errors}")
     assert change > 100 * atol and max(errors) < atol

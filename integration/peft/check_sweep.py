@@ -63,10 +63,7 @@ def our_logits(model, family, form, folder):
 
 
 def pefts_logits(family, folder):
-    """PEFT only warns of a tensor that it cannot find, so that is an error here."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "(?si).*(missing|unexpected)")
-        model = peft.PeftModel.from_pretrained(copy.deepcopy(build(family)), folder)
+    model = families["load_with_peft"](copy.deepcopy(build(family)), folder)
     return logits_of(model, family)
 
 

@@ -1,6 +1,9 @@
-"""Tiny, randomly initialised models of transformers' families."""
+"""Tiny, randomly initialised models of transformers' families, and running them."""
+
+import warnings
 
 import numpy as np
+import peft
 import torch
 import transformers as tf
 
@@ -78,6 +81,13 @@ def build(family):
     for parameter in model.parameters():
         parameter.data += 0.15 * torch.randn_like(parameter)
     return model.eval()
+
+
+def load_with_peft(base, folder):
+    """PEFT only warns of a tensor that it cannot find, so that is an error here."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "(?si).*(missing|unexpected)")
+        return peft.PeftModel.from_pretrained(base, folder)
 
 
 def logits_of(model, family):

@@ -3,8 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
+from safetensors.numpy import load_file
 
 import quax
 import quax_lora
@@ -115,6 +117,21 @@ def test_gradient_inside_is_refused(model):
         quax.quaxify(jax.grad(loss))(model)
 
 
+def test_save_merged(model, dense, close, tmp_path):
+    save = quax.quaxify(quax_lora.save_merged)
+    save(model, file := tmp_path / "model.safetensors")
+    close(load_file(file)["fc.kernel"], dense(model)["fc"]["kernel"])
+    with pytest.raises(ValueError, match="outside `quaxify`"):
+        save(model, file, dtype="float32")
+
+
+def test_freeze_refuses_a_dense_gradient(model):
+    optimizer = quax_lora.freeze(optax.sgd(1))
+    grads = quax.quaxify(jax.grad(lambda m: forward(m).sum()))(model)
+    with pytest.raises(ValueError, match="outside `quaxify`"):
+        optimizer.update(grads, optimizer.init(model), model)
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 @pytest.mark.parametrize(
     "call",
@@ -129,6 +146,8 @@ def test_gradient_inside_is_refused(model):
         lambda m, _: quax_lora.select_adapter(m, 0),
         lambda m, folder: quax_lora.save_adapter(m, folder),
         lambda m, folder: quax_lora.load_adapter(m, folder),
+        lambda m, _: quax_lora.freeze(optax.sgd(1)).init(m),
+        lambda m, _: quax_lora.freeze(optax.sgd(1)).update(m, optax.sgd(1).init(()), m),
     ],
 )
 def test_the_others_raise(call, wrap, model, tmp_path):

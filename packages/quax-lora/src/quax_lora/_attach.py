@@ -13,8 +13,8 @@ import quax
 from ._array import LoraArray, axes_with, extent, labels_of, norm, roles_of
 from ._disguised import refuse_disguised
 from ._layout import Layout
-from ._partition import ADAPTERS
 from ._quantised import QuantisedArray
+from ._sites import ADAPTERS
 from ._trainable import TrainableArray
 from ._value import Weight, replace, training_dtype
 

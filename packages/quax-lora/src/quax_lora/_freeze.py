@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import quax
 
-from ._partition import adapter_of, partition
+from ._partition import adapter_of, adapters_in, partition
 from ._quantised import QuantisedArray
 from ._sites import is_adapter, library_classes
 from ._value import replace
@@ -85,6 +85,8 @@ def _adapter(model: Any) -> Any:
         model,
         is_leaf=lambda x: is_variable(x) or quax.is_value(x),
     )
+    # Among plain arrays nothing would be found to train, and every step would be zero.
+    adapters_in(unboxed, "freeze")
     return adapter_of(unboxed)
 
 

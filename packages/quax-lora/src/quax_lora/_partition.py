@@ -11,12 +11,10 @@ from ._array import LoraArray, plain, to_dense
 from ._disguised import Refusal, on_value, refuse_disguised
 from ._flax import share_state
 from ._quantised import QuantisedArray, decode
-from ._sites import is_adapter
-from ._trainable import TrainableArray
+from ._sites import ADAPTERS, is_adapter
 from ._value import replace
 
 _Model = TypeVar("_Model")
-ADAPTERS = (LoraArray, TrainableArray)
 
 
 def _map(fn: Callable[[Any], Any], model: Any) -> Any:

@@ -28,9 +28,11 @@ STATISTICS = {
 # Linen's other collections that hold no parameters.
 _COLLECTIONS = ("cache.", "intermediates.", "perturbations.")
 
+ADAPTERS = (LoraArray, TrainableArray)
+
 
 def is_adapter(x: object) -> bool:
-    return isinstance(x, LoraArray | TrainableArray)
+    return isinstance(x, ADAPTERS)
 
 
 def library_classes(x: object) -> list[str]:

@@ -8,9 +8,8 @@ import jax
 
 from ._array import LoraArray, PissaArray
 from ._disguised import refuse_disguised
-from ._partition import ADAPTERS
 from ._quantised import QuantisedArray
-from ._sites import Model, Site, is_adapter
+from ._sites import ADAPTERS, Model, Site, is_adapter
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

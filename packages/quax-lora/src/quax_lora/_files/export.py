@@ -10,7 +10,7 @@ from .._kinds import is_outside_layers, may_be_embedding
 from .._layout import IN_OUT, OUT_IN, Layout, hints, of_layer, of_siblings
 from .._sites import Site
 from .processes import on_host
-from .tensors import EMBEDDING_KEYS, LINEAR_KEYS, MAGNITUDE_KEY, swapped, to_file
+from .tensors import key_ending, swapped, to_file
 
 _EXPERT_LAYOUTS = Layout("bio"), Layout("boi")
 _MAY_BE_EMBEDDING = (
@@ -34,8 +34,7 @@ class Export(NamedTuple):
     doubt: str | None = None
 
     def keyed(self) -> dict[str, np.ndarray]:
-        keys = EMBEDDING_KEYS if self.is_embedding else LINEAR_KEYS
-        return {keys.get(name, MAGNITUDE_KEY): x for name, x in self.arrays.items()}
+        return {key_ending(k, self.is_embedding): x for k, x in self.arrays.items()}
 
 
 def export(module: str, site: Site, allow_parameters: bool) -> Export:

@@ -14,9 +14,10 @@ from jax.typing import DTypeLike
 import quax
 
 from .. import _transformers
+from .._disguised import refuse_disguised
 from .._partition import merge
 from .._patterns import warn
-from .._sites import Model, Site, is_adapter
+from .._sites import ADAPTERS, Model, Site, is_adapter
 from .._value import replace, training_dtype
 from . import storage
 from .names import unique
@@ -52,8 +53,11 @@ def save_merged(
         raise IsADirectoryError(
             f"{path} is a folder. Name the file, such as {path / 'model.safetensors'}."
         )
-    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
-        raise ValueError(f"`dtype` must be a floating-point type, got {dtype!r}.")
+    if dtype is not None:
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise ValueError(f"`dtype` must be a floating-point type, got {dtype!r}.")
+        # Inside `quaxify`, each sum would be rounded to its base's type first.
+        refuse_disguised(model, ADAPTERS, "`save_merged` with a `dtype`")
     tree = Model(model)
     sites = unique(
         (site.prefix + site.path, site)

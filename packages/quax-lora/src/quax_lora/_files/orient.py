@@ -23,15 +23,7 @@ from .._layout import (
 from .._sites import Site
 from .config import Config
 from .storage import AdapterError
-from .tensors import (
-    EMBEDDING_KEYS,
-    LINEAR_KEYS,
-    MAGNITUDE_KEY,
-    PREFIX,
-    Record,
-    file_shape,
-    fingerprint,
-)
+from .tensors import PREFIX, Record, file_shape, fingerprint, key_ending
 
 
 @dataclasses.dataclass
@@ -48,8 +40,7 @@ class Update:
     arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def key(self, name: str) -> str:
-        keys = EMBEDDING_KEYS if self.is_embedding else LINEAR_KEYS
-        return f"{PREFIX}{self.module}.{keys.get(name, MAGNITUDE_KEY)}"
+        return f"{PREFIX}{self.module}.{key_ending(name, self.is_embedding)}"
 
     def fits(self, layout: Layout) -> bool:
         return all(

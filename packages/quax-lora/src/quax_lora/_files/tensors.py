@@ -28,6 +28,11 @@ RECORD = "quax_lora"
 _RECORD_FORMAT = 1
 
 
+def key_ending(name: str, is_embedding: bool) -> str:
+    """What follows a module's name in the key of `a`, `b` or `magnitude`."""
+    return (EMBEDDING_KEYS if is_embedding else LINEAR_KEYS).get(name, MAGNITUDE_KEY)
+
+
 def file_shape(name: str, shape: tuple[int, ...], layout: Layout, rank: int) -> Any:
     """The shape in the file of `a`, `b` or `magnitude`, for a weight of `shape`."""
     batch, inputs, outputs = (
