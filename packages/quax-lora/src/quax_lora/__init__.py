@@ -3,10 +3,12 @@
 import quax_core as _quax_core  # noqa: F401
 
 from . import _rules as _rules
+from ._add import add_adapters
 from ._array import LoraArray
 from ._dropout import with_dropout
 from ._files.load import load_adapter
-from ._files.save import save_adapter, save_merged
+from ._files.merged import save_merged
+from ._files.save import save_adapter
 from ._files.storage import AdapterError
 from ._freeze import freeze
 from ._loraify import loraify
@@ -23,6 +25,7 @@ __all__ = [
     "QuantisedArray",
     "Summary",
     "TrainableArray",
+    "add_adapters",
     "combine",
     "freeze",
     "load_adapter",

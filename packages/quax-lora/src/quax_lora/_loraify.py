@@ -11,27 +11,20 @@ import jax.numpy as jnp
 
 import quax
 
-from . import _transformers
 from ._array import extent, shape_of
 from ._attach import attach, make_trainable
-from ._layout import (
-    Layout,
-    LayoutOption,
-    check_layout,
-    layout_of,
-    of_layer,
-    stated,
-)
+from ._init import check_init, initialised
+from ._kinds import is_hidden_linear
+from ._layout import Layout, LayoutOption, check_layout, layout_of
 from ._patterns import (
     Selector,
-    enclosing,
     lookup,
     no_match,
     select,
     unused_keys,
     warn_unused,
 )
-from ._sites import Model, Site, is_adapter
+from ._sites import Model, Site, enclosing, is_adapter
 from ._value import training_dtype
 
 _Model = TypeVar("_Model")
@@ -53,6 +46,7 @@ def loraify(
     trainable: Selector | None = None,
     bias: Literal["none", "lora_only", "all"] = "none",
     layout: LayoutOption = None,
+    init: Literal["lora", "pissa", "loftq"] = "lora",
 ) -> _Model:
     """Adapt a model's weights. The result computes what the model does, until trained.
 
@@ -74,12 +68,17 @@ def loraify(
         dora: Train each output's length apart from its direction.
         dropout: The rate that [`with_dropout`][quax_lora.with_dropout] switches on.
         trainable: Modules or tensors to train in full (PEFT's `modules_to_save`).
+            Batch statistics are never trained.
         bias: Also train the biases of the adapted modules (`"lora_only"`), or `"all"`.
         layout: Which axes are inputs, where no layer type says or it is to be
             overridden: `"in_out"` or `"out_in"` for all matrices, or a dict from a
             regex for the end of the path to one of these, to `"embedding"`,
             `"conv_in_out"` or `"conv_out_in"`, to the input axes, or to
             `{"in_axes": ..., "batch_axes": ...}`.
+        init: How the factors start. `"lora"`: one is random and the other zero.
+            `"pissa"`: at the weight's leading singular vectors. `"loftq"`: the adapted
+            weights are quantised to NF4, and the factors start at the best correction
+            of that rounding, so the result computes nearly what the model does.
 
     Returns:
         The model, with a [`LoraArray`][quax_lora.LoraArray] for each adapted weight.
@@ -102,6 +101,7 @@ def loraify(
             raise ValueError(f"An alpha must be a non-zero number, got {value!r}.")
     if bias not in ("none", "lora_only", "all"):
         raise ValueError(f'`bias` must be "none", "lora_only" or "all", got {bias!r}.')
+    check_init(init)
     if not hasattr(key, "dtype"):
         raise TypeError(f"`key` must be a key such as jax.random.key(0), got {key!r}.")
 
@@ -139,6 +139,7 @@ def loraify(
             dropout=dropout,
             dora=dora,
         )
+        changes[site] = initialised(changes[site], site, init)
     return tree.with_leaves(changes)
 
 
@@ -192,16 +193,6 @@ def _targets(
             "that `targets` matches."
         )
     return chosen
-
-
-def is_hidden_linear(site: Site, layout: LayoutOption) -> bool:
-    """Whether `all-linear` selects a weight: a linear layer that is not the head."""
-    known = stated(site, layout) or of_layer(site)
-    return not (
-        _transformers.is_head(site.module)
-        or _transformers.is_embedding(site.module, site)
-        or (known is not None and known.kind != "linear")
-    )
 
 
 def _initial_factors(
