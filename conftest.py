@@ -1,5 +1,6 @@
 """Settings shared by every test in the workspace."""
 
+import re
 from pathlib import Path
 
 import jax
@@ -10,6 +11,28 @@ jax.config.update("jax_num_cpu_devices", 4)
 # Most programs here run once, so optimising them would take most of the time. The
 # manual's pages, the examples and the benchmarks run in processes that do optimise.
 jax.config.update("jax_disable_most_optimizations", True)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--without", help="leave out the files that import this package")
+
+
+def _is_left_out(path, config):
+    package = config.getoption("without")
+    if not package or path.suffix not in (".py", ".md"):
+        return False
+    return re.search(rf"^(from|import) {package}\b", path.read_text("utf-8"), re.M)
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if _is_left_out(collection_path, config) else None
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        page = getattr(item, "callspec", None) and item.callspec.params.get("page")
+        if page and _is_left_out(page, config):
+            item.add_marker(pytest.mark.skip(reason="needs a package left out"))
 
 
 @pytest.fixture(scope="module", autouse=True)

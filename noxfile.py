@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
 import venv
 from pathlib import Path
 
@@ -79,10 +80,12 @@ def side_environment(session, name, *requirements):
     return str(python)
 
 
-def run_tests(session, *paths):
+WORKERS = "--numprocesses=auto", "--maxprocesses=4"
+
+
+def run_tests(session, *options, paths=()):
     session.run("python", "-c", "import jax; print('jax', jax.__version__)")
-    workers = "--numprocesses=auto", "--maxprocesses=4"
-    session.run("pytest", "-q", *workers, *(session.posargs or paths))
+    session.run("pytest", "-q", *WORKERS, *options, *(session.posargs or paths))
 
 
 @nox.session
@@ -112,17 +115,46 @@ def tests_between(session):
     run_tests(session)
 
 
+@nox.session(name="tests-newest", python="3.12")
+def tests_newest(session):
+    """Run the suite on the newest JAX that core admits, without the tests of Flax."""
+    sync(session, "test")
+    core = tomllib.loads((ROOT / "packages/quax-core/pyproject.toml").read_text())
+    (jax,) = (x for x in core["project"]["dependencies"] if x.startswith("jax"))
+    session.install("--quiet", "--upgrade-package=jax", jax)
+    session.run(UV, "pip", "uninstall", "--quiet", "flax", external=True)
+    run_tests(session, "--without=flax")
+
+
+@nox.session(python="3.12")
+def released(session):
+    """Run a release's tests and manual on today's source: `-- <commit> [pytest ...]`."""
+    commit, *options = session.posargs or ["addd0e2"]
+    sync(session, "test")
+    with tempfile.TemporaryDirectory() as scratch:
+        archive, tree = Path(scratch, "release.zip"), Path(scratch, "release")
+        session.run("git", "archive", f"--output={archive}", commit, external=True)
+        shutil.unpack_archive(archive, tree)
+        # Tests that read the source must find today's too.
+        for source in tree.glob("packages/*/src"):
+            shutil.rmtree(source)
+            shutil.copytree(ROOT / source.relative_to(tree), source)
+        session.env["PYTHONPATH"] = str(ROOT / "integration/released")
+        with session.chdir(tree):
+            session.run("pytest", "-q", *WORKERS, "-p", "differences", *options)
+
+
 @nox.session(python="3.12")
 def upgrades(session):
     """Run core's tests with the flags on that a later JAX will make the default."""
     sync(session, "test")
     flags = "JAX_CUSTOM_JVP3", "JAX_CUSTOM_VJP3", "JAX_REMAT3"
     session.env.update(dict.fromkeys(flags, "1"))
-    run_tests(session, "packages/quax-core/tests")
+    run_tests(session, paths=["packages/quax-core/tests"])
     # JAX's own `scan3` has no `grad` or `vmap` yet, and gives wrong answers under
     # `jit`. So it is on only for tests whose reference needs no compiled loop.
     session.env["JAX_SCAN3"] = "1"
-    run_tests(session, "integration/test_core_cases.py")
+    run_tests(session, paths=["integration/test_core_cases.py"])
 
 
 @nox.session(python="3.12")
