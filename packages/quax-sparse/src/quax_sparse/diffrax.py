@@ -16,7 +16,7 @@ __all__ = ["Rodas4"]
 
 
 def _rows(*rows: list[float]) -> np.ndarray:
-    return np.array([row + [0.0] * (6 - len(row)) for row in rows])
+    return np.array([row + [0.0] * (7 - len(row)) for row in rows])
 
 
 # RODAS, from Hairer and Wanner, "Solving Ordinary Differential Equations II". With F
@@ -53,6 +53,14 @@ _RESULTS = _rows(
 )
 # fmt: on
 
+# A very stiff component can be right at both ends of a long step, and far off between
+# them. So a seventh stage, of our own, estimates the cubic's error a share s of the
+# way along, from (4 - J) k = F - slope there. In the middle, that error often vanishes.
+_S = 0.3
+_TIMES, _DRIFTS = np.append(_TIMES, _S), np.append(_DRIFTS, 0)
+_STATES = np.vstack([_STATES, [_S, _S - _S**2, _S**2 - _S**3] @ _RESULTS])
+_COUPLINGS = np.vstack([_COUPLINGS, [-1, 2 * _S - 1, 3 * _S**2 - 2 * _S] @ _RESULTS])
+
 
 class _Cubic(diffrax.AbstractLocalInterpolation):
     """The method's own dense output, of third order."""
@@ -81,7 +89,7 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[None]):
     """A Rosenbrock method of order 4, for stiff ODEs with sparse Jacobians.
 
     Each step finds the Jacobian from the vector field's program, factorises it once on
-    the host, and makes six solves. There is no nonlinear iteration, so gradients stay
+    the host, and makes seven solves. There is no nonlinear iteration, so gradients stay
     sparse too. It is L-stable, and has an error estimate and dense output of order 3.
 
     The vector field must be differentiable in the state and in time.
@@ -135,7 +143,9 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[None]):
             )
             return _packed(jax.tree.map(spread, y0, change))[0]
 
-        drift = pushforward(lambda t: field(t, y), t0)(t0, h.astype(t0.dtype))
+        # If the field has a kink at `t0`, the step needs the slope on its own side.
+        after = t0 + jnp.finfo(t0.dtype).eps * lax.stop_gradient(abs(t0) + h)
+        drift = pushforward(lambda t: field(t, y), t0)(after, h.astype(t0.dtype))
         solve = _stage_solver(lambda y: field(t0, y), y)
         # A stage at the step's end must not be rounded past a jump that is there.
         times = jnp.where(_TIMES == 1, t1, t0 + h * _TIMES.astype(t0.dtype))
@@ -146,12 +156,13 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[None]):
             return ks.at[i].set(k), None
 
         weights = (x.astype(y.dtype) for x in (_DRIFTS, _STATES, _COUPLINGS))
-        start = jnp.zeros_like(y, shape=(6, len(y)))
-        ks, _ = lax.scan(stage, start, (np.arange(6), times, *weights))
+        start = jnp.zeros_like(y, shape=(7, len(y)))
+        ks, _ = lax.scan(stage, start, (np.arange(7), times, *weights))
         change, p, q = (_mix(row, ks) for row in _RESULTS.astype(y.dtype))
         y1 = unpack(y + change)
         dense = {"y0": y0, "y1": y1, "p": unpack(p), "q": unpack(q)}
-        return y1, unpack(ks[5]), dense, None, diffrax.RESULTS.successful
+        error = jnp.where(abs(ks[5]) > abs(ks[6]), ks[5], ks[6])
+        return y1, unpack(error), dense, None, diffrax.RESULTS.successful
 
 
 def _mix(weights: Any, ks: jax.Array) -> jax.Array:
@@ -162,12 +173,23 @@ def _stage_solver(field: Callable[[Any], Any], y: jax.Array) -> Callable[[Any], 
     """Solves `(4 - J) k = b`. Its derivatives go through JVPs of the field, never J."""
     push = pushforward(field, y)
     multiply = lambda y, k: 4 * k - push(y, k)
-    linear = LinearMap(multiply, y, y)
-    matrix = host_matrix(linear)
-    backward = None if linear.has_while else lambda _, b: matrix.solve(b, True)
+    matrix = host_matrix(LinearMap(multiply, y, y))
+    here = lambda k: multiply(y, k)
+    backward = (lambda _, b: matrix.solve(b, True)) if _transposes(here, y) else None
     return lambda b: lax.custom_linear_solve(
-        lambda k: multiply(y, k), b, lambda _, b: matrix.solve(b), backward
+        here, b, lambda _, b: matrix.solve(b), backward
     )
+
+
+def _transposes(linear: Callable[[Any], Any], y: jax.Array) -> bool:
+    """Whether JAX can transpose this. If not, the solve has only forward mode."""
+    try:
+        jax.eval_shape(jax.linear_transpose(linear, y), y)
+    except ValueError as error:
+        if "while_loop" not in str(error):
+            raise
+        return False
+    return True
 
 
 def _packed(state: Any) -> tuple[jax.Array, Callable[[jax.Array], Any]]:

@@ -46,8 +46,6 @@ class LinearMap:
         self.shape = sum(x.size for x in self.outputs), sum(x.size for x in self.inputs)
         self.is_exact = all(map(is_exact, self.steps))
         """Whether the host can build the matrix from the steps' coefficients."""
-        self.has_while = uses(self._program.jaxpr, "while")
-        """JAX cannot transpose such a loop."""
         self._walk = Walk(self.inputs, known, get_dense_limit(), is_exact=False)
 
     @functools.cached_property
