@@ -296,3 +296,12 @@ def test_the_error_names_the_operation(function, message):
 def test_bad_arguments(call, message):
     with pytest.raises(TypeError, match=message):
         call()
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_the_determinants_of_a_batch_stay_apart(size, rng):
+    volumes = lambda x: jnp.linalg.det(x.reshape(-1, size, size))
+    x = jnp.asarray(rng.normal(size=5 * size**2))
+    got = jax.jit(jacobian(volumes))(x)
+    assert got.nse == x.size
+    assert_near(got.todense(), jax.jit(jax.jacfwd(volumes))(x), of_largest=1e-5)

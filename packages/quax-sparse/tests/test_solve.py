@@ -136,6 +136,11 @@ def test_slogdet_refuses_a_derivative_that_needs_a_huge_inverse():
             jax.grad(size)(jnp.ones(100))
 
 
+def test_slogdet_where_a_solve_overflows():
+    a = diags([1.0, -3.0], [0, 1], shape=(1100, 1100))
+    np.testing.assert_allclose(quax.quaxify(jnp.linalg.slogdet)(a), (1, 0), atol=1e-6)
+
+
 def test_dtypes():
     a = BCOO.from_dense(np.array([[2, 1], [0, 4]]))
     near(spsolve(a, [4, 8]), np.float32([1, 2]))

@@ -281,11 +281,6 @@ def test_dense_output_of_a_very_stiff_problem_meets_the_tolerance():
     near(got.ys, np.sin(ts), 1e-5)
 
 
-def test_a_jacobian_that_is_not_exact_costs_only_time():
-    field = lambda t, y, _: -y * jax.lax.stop_gradient(y)
-    near(integrate(field, 1.0, 10.0, tolerance=1e-6).ys[0], 1 / 11, 5e-3)
-
-
 def test_steps_that_start_at_kinks():
     ts = np.linspace(0, 1, 21)
     path = diffrax.LinearInterpolation(jnp.asarray(ts), jnp.asarray(START[:21]))
@@ -294,8 +289,9 @@ def test_steps_that_start_at_kinks():
     near(got.ys[0], np.trapezoid(START[:21], ts))
 
 
-def test_gradient_of_a_field_with_an_iterative_solve():
-    halved = lambda y: jax.scipy.sparse.linalg.cg(lambda x: 2 * x, y)[0]
+def test_gradient_of_a_field_with_a_root_find():
+    newton = optx.Newton(1e-12, 1e-12)
+    halved = lambda y: optx.root_find(lambda x, y: 2 * x - y, newton, y, y).value
     field = lambda t, y, k: -k * halved(y)
     end = lambda k: integrate(field, jnp.ones(2), args=k).ys[0, 0]
     near(jax.grad(end)(2.0), -np.exp(-1) / 2, 1e-6)

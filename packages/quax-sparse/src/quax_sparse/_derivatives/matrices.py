@@ -217,6 +217,7 @@ def _advice(cause: Step | None) -> str:
         )
     return (
         f"The indices or the matrix of {_described(cause)} are not known while "
-        "tracing, so it may link any elements. Compute them outside `jit`, and let "
-        "the function close over them; or use a planned `BCOO`."
+        "tracing, so it may link any elements. Let the function close over them, or "
+        "use a planned `BCOO`. Indices that are rounded from floats, as in `interp`, "
+        "must be computed beforehand too."
     )

@@ -136,6 +136,15 @@ def known(node: Node) -> np.ndarray | None:
     return np.asarray(node.known)
 
 
+def known_columns(node: Node) -> list[np.ndarray | None]:
+    """`known` for each column of an array of indices, which JAX joins from its axes."""
+    step, last = node.step, len(node.shape) - 1
+    if step is None or step.name != "concatenate" or step.params["dimension"] != last:
+        whole = known(node)
+        return [None if whole is None else whole[..., i] for i in range(node.shape[-1])]
+    return [column for part in step.inputs for column in known_columns(part)]
+
+
 def _varies(node: Node) -> bool:
     """Decide this for a node whose sources are decided, and set `is_rounded`."""
     if (step := node.step) is None:

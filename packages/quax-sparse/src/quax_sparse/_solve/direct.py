@@ -34,8 +34,8 @@ def spsolve(a: BCOO, b: ArrayLike | BCOO) -> jax.Array:
         b: A vector, or a matrix with a right-hand side in each column.
 
     Returns:
-        A dense array. It is NaN if the matrix is singular, so near to it that no digit
-        would be right in float64, or holds an infinity or a NaN.
+        A dense array. It is NaN if the matrix is singular, or so nearly that the last
+        bit of its entries in float64 decides the solution, or if it is not finite.
 
     Examples:
         >>> import jax.numpy as jnp

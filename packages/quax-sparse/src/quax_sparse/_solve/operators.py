@@ -16,7 +16,7 @@ import scipy.sparse
 from .._arrays import opaque, take
 from .._derivatives.colouring import long_rows
 from .._derivatives.linear import LinearMap
-from .._derivatives.matrices import TooDenseError, Walk, coefficients_of
+from .._derivatives.matrices import TooDenseError, Walk, coefficients_of, is_exact
 from .._derivatives.nodes import Node, Step, computed
 from .._limit import get_dense_limit
 from .host import HostMatrix, Listed
@@ -29,10 +29,15 @@ def host_matrix(linear: LinearMap) -> HostMatrix:
     """The matrix of a square linear function, ready for solves."""
     try:
         products = long_rows(linear.pattern, linear.is_transposable)[1]
-    except TooDenseError:
-        if not linear.was_widened or (matrix := from_steps(linear)) is None:
-            raise
-        return matrix
+    except TooDenseError as error:
+        if linear.was_widened and (matrix := from_steps(linear)) is not None:
+            return matrix
+        if names := sorted({step.name for step in linear.steps if not is_exact(step)}):
+            error.add_note(
+                "The host could build the matrix at run time, from any indices, but "
+                f"not through these operations: {', '.join(names)}."
+            )
+        raise
     is_costly = linear.was_widened and products > _MOST_PRODUCTS
     if is_costly and (matrix := from_steps(linear)) is not None:
         return matrix

@@ -57,6 +57,8 @@ class Factors:
                 shift = max(_EPSILON, error) * (slopes @ scale)
                 self._lu, self._is_regular = lu, 4 * shift <= abs(x).sum()
                 return
+            if "row_scales" in options and not np.isfinite(x).all():
+                self._lu = lu  # The solution overflows, but the determinant is sound.
 
     def solve(self, b: np.ndarray, transposed: bool) -> np.ndarray:
         """The solution for each column of `b`."""

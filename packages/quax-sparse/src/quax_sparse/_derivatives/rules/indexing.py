@@ -19,7 +19,7 @@ from ..factors import (
     rule,
     summing,
 )
-from ..nodes import Step
+from ..nodes import Step, known_columns
 
 
 class _Access(NamedTuple):
@@ -85,9 +85,13 @@ def _indexed(step: Step, context: Context, window_shape: Shape) -> _Access:
         offsets[axis] = grid[window]
     for axis, at in zip(batched, batched_at, strict=True):
         offsets[axis] = outer[at]
+    if indices is None:
+        columns = known_columns(step.inputs[1])
+    else:
+        columns = list(np.moveaxis(indices, -1, 0))
     starts = {
-        axis: None if indices is None else indices[(*outer, i)]
-        for i, axis in enumerate(moved)
+        axis: None if column is None else column[(*outer,)]
+        for axis, column in zip(moved, columns, strict=True)
     }
     mode = step.params["mode"]
     clamps = mode == GatherScatterMode.CLIP or (
