@@ -4,6 +4,19 @@
 libraries, and are imported when first used.
 """
 
+# Words used throughout this package:
+#
+# magnitude  The numbers of a Quantity: an array, or another Value.
+# label      Its static part: one `Unit` (`_unit.py`), or a `Mixed` that has a unit for
+#            each entry (`_mixed.py`).
+# number     A value with no dimension and no angle. It is returned as a plain array.
+# fill       The `quax.known_fill` of an array that is known, when tracing, to hold only
+#            0, ±inf or NaN. Such an array is the same in any unit.
+# linear     Said of a unit that can be summed and multiplied, as °C and dB cannot.
+# meet       To be converted to one unit, as the operands of a sum are.
+#
+# To follow an operation, start at `apply` in `_rules/dispatch.py`.
+
 import importlib
 from types import ModuleType
 

@@ -1,4 +1,4 @@
-"""Other libraries' quantities as ours, where they reach an operator or `quaxify`."""
+"""Converting pint's, astropy's and unxt's quantities to ours when we meet them."""
 
 from typing import Any
 
@@ -19,15 +19,20 @@ def adopted(x: Any) -> Any:
     """Another library's quantity as one of ours."""
     numbers, factor, unit = read(x)
     if isinstance(numbers, jax.core.Tracer) and is_quaxified():
-        # pint has wrapped what may be a Quantity in disguise.
+        # In quaxified code, `pint_quantity * x` wraps the tracer `x`, which may stand
+        # for a Quantity with a unit of its own. Multiplying keeps both units.
         return numbers * labelled(floating(factor), unit)
     return Quantity(x)
 
 
+def adopted_if_foreign(x: Any) -> Any:
+    """Convert another library's quantity, and leave anything else as it is."""
+    return adopted(x) if is_foreign(x) else x
+
+
 def adopted_in(tree: Any) -> Any:
     """A pytree with each foreign quantity in it as one of ours."""
-    convert = lambda x: adopted(x) if is_foreign(x) else x
-    return jax.tree.map(convert, tree, is_leaf=quax.is_value)
+    return jax.tree.map(adopted_if_foreign, tree, is_leaf=quax.is_value)
 
 
 quax.register_foreign("astropy.units", "Quantity", adopted)

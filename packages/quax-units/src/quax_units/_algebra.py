@@ -1,8 +1,9 @@
 """The unit of a sum or a product.
 
-Each has two answers. The label, which users see, follows fixed rules: the finer of two
-units, and a product with its cancelling parts taken out. Where the factor that those
-call for is large, the magnitude stays in a `Working` unit until it leaves the trace.
+Users see the result in a unit that follows fixed rules: a sum is in the finer of its
+operands' units, and a product loses the parts that cancel. Those rules can call for a
+huge factor (kpc + km is in km), which would overflow float32 a few operations later.
+So inside a trace we put a large factor off, by using a `Working` unit.
 """
 
 import functools
@@ -16,26 +17,36 @@ from ._unit import ONE, Atom, Unit, collect, unit_from, working
 _MODERATE = 2**12
 """A factor up to this is applied at once. Its sixth power is well within float32."""
 _APART = 2**18
-"""Sizes further apart than this cannot both be true. Its sixth power still fits."""
+"""If two operands' units differ by more than this, we stop assuming that both
+magnitudes are near 1. Its sixth power still fits float32."""
 _WIDEST = 2**80
-"""In a sum, the finer operand is scaled down by no more than this, lest it vanish."""
+"""A sum divides its finer operand by at most this, so that it does not underflow."""
 _SEARCH = 1000
-"""The most groups of one size that are tried, to find a part that cancels."""
+"""We give up looking for factors that cancel if there are more combinations."""
 
 
 def near(shown: Unit, size: Unit, marks: frozenset[str] = frozenset()) -> Unit:
-    """The unit for a magnitude of about `size`: `shown`, if that is near enough."""
+    """The unit in which to hold a value of about 1 `size`, that users see in `shown`.
+
+    That is `shown` itself if the two are close, and otherwise a `Working` unit.
+    """
     shift = round(log2(size.scale / shown.scale))
     return working(shown, size, shift if 2 ** abs(shift) > _MODERATE else 0, marks)
 
 
 @functools.cache
 def meeting(units: frozenset[Unit], how: Literal["sum", "choice", "loop"]) -> Unit:
-    """The unit in which magnitudes of one dimension meet.
+    """The unit to which operands of one dimension are all converted.
 
-    Nothing is known of the numbers, so we take each unit as a hint of their size. Where
-    the hints agree, we follow them. Where they do not, one of the numbers is far from 1
-    or negligible, as in Å + m/s × 1e-15 s, and we keep close to the label.
+    We want the converted magnitudes to stay near 1, but cannot see them when tracing.
+    So we assume that each was near 1 in its own unit, and use the largest unit. If the
+    units are very far apart, that assumption must be wrong or one operand negligible,
+    as in Å + m/s × 1e-15 s. Then we stay close to the unit that users will see.
+
+    Args:
+        units: The operands' units.
+        how: `"sum"` if the result is about as large as the largest operand, `"choice"`
+            if it may be any of them, and `"loop"` for a carry or a branch's result.
     """
     shown = min((unit.shown for unit in units), key=lambda unit: unit.preference)
     if not all(unit.multiplicative for unit in units):
@@ -45,7 +56,8 @@ def meeting(units: frozenset[Unit], how: Literal["sum", "choice", "loop"]) -> Un
         hints = sorted(map(_as_typed, sizes), key=_by_size)
         if hints[-1].scale > hints[0].scale * _APART and hints[0].scale >= shown.scale:
             return shown
-        # The plainest spelling, so that a carry's unit stops changing.
+        # A loop is traced until its carry's unit stops changing. Choosing the unit
+        # with the fewest factors makes sure that it does.
         length = lambda u: (
             1 if u is shown else max(1, sum(abs(e) for _, e in u.factors))
         )
@@ -63,21 +75,21 @@ def _by_size(unit: Unit) -> tuple[Any, ...]:
 
 
 def _is_deliberate(unit: Unit, other: Unit) -> bool:
-    """Whether a unit was typed, and is further from SI than another: kpc than km.
+    """Whether to trust `unit`, more than `other`, as a hint of its magnitude's size.
 
-    People type numbers of any size in SI, but choose other units to suit them.
+    People write numbers of any size in SI, but choose a unit like kpc because it suits
+    the number. So we trust the unit that is further from SI, unless it is only an
+    unsimplified product such as km·Myr/s.
     """
-    in_si = lambda u: abs(
-        log2(u.scale) - dict(u.roots).get("gram", 0) * math.log2(1000)
-    )
-    return in_si(unit) > in_si(other) and _cancelling_part(unit) is None
+    is_further = abs(log2_in_si(unit)) > abs(log2_in_si(other))
+    return is_further and _cancelling_part(unit) is None
 
 
 _TWO = Atom("two", "2", 2.0, ())
 
 
 def _at_most(size: Unit, base: Unit, factor: int) -> Unit:
-    """The smaller of a size and a multiple of another."""
+    """The smaller of `size` and `factor` times `base`. `factor` is a power of two."""
     limit = base * unit_from([(_TWO, Fraction(factor.bit_length() - 1))])
     return min(size, limit, key=_by_size)
 
@@ -88,15 +100,20 @@ def _as_typed(size: Unit) -> Unit:
 
 
 def log2(number: Fraction) -> float:
-    """The binary logarithm of a number's size, which no float need hold."""
+    """`log2(abs(number))`, even for a number outside the range of a float."""
     return math.log2(abs(number.numerator)) - math.log2(number.denominator)
+
+
+def log2_in_si(unit: Unit) -> float:
+    """The binary logarithm of a unit's size in SI, whose unit of mass is not pint's."""
+    return log2(unit.scale) - dict(unit.roots).get("gram", 0) * math.log2(1000)
 
 
 def public(unit: Unit, limit: float) -> Unit:
     """The unit in which a magnitude leaves the trace.
 
-    That is its label, unless the factor would be more than `limit` powers of two, and
-    so turn any ordinary number into infinity or zero.
+    That is `unit.shown`, unless converting to it would multiply by more than 2^`limit`
+    and so turn any ordinary number into infinity or zero. Then we keep the units typed.
     """
     return unit.shown if abs(unit.shift) <= limit else _as_typed(unit.size)
 

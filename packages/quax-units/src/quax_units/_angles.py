@@ -2,7 +2,7 @@
 
 `sin(x * pi / 180)` is written for a bare number of degrees. On a Quantity in degrees it
 would scale the angle itself, and a bare 360 beside that would count as radians. Both
-obey the law of units, and neither is what the author meant.
+are consistent in any units, but neither is what the author meant, so we raise.
 """
 
 import inspect
@@ -23,7 +23,8 @@ from . import _errors
 from ._unit import ONE, Unit, marked
 
 FROM_DEGREES = "from degrees"
-"""Marks the radians that are the sum of an angle in degrees and a bare number."""
+"""One of `Working.marks`. An angle in degrees plus a bare number is a plain number of
+radians, and this mark lets us still refuse a later `* pi / 180` on it."""
 
 _ROUNDING = 1e-3  # Enough for 3.14 and 57.3.
 
@@ -79,7 +80,11 @@ _earlier: dict[int, float] = {}
 
 
 def after_operator(x: Any, unit: Unit, other: Any, power: int, out: Any) -> None:
-    """Check an eager `x * other**power`, which no trace links to the step before."""
+    """Check `out = x * other**power`, computed outside `quaxify`.
+
+    `x * pi / 180` is two operations, and with no trace nothing connects them. So we
+    remember the factor applied so far, by the result's `id`, while the result lives.
+    """
     if not (value := scalar(other)):
         return
     factor = value**power
@@ -88,8 +93,14 @@ def after_operator(x: Any, unit: Unit, other: Any, power: int, out: Any) -> None
     weakref.finalize(out, _earlier.pop, id(out), None)
 
 
-def meeting(unit: Unit, operands: Sequence[tuple[Unit, Any]], operation: str) -> Unit:
-    """Check a sum or a comparison in `unit`, given each operand with its own."""
+def check_bare_numbers(
+    unit: Unit, operands: Sequence[tuple[Unit, Any]], operation: str
+) -> Unit:
+    """Refuse a sum or comparison of an angle and a bare number that looks like degrees.
+
+    `operands` are pairs of a unit and a value, and `unit` is the one that they meet in.
+    It is returned, marked `FROM_DEGREES` if the result is degrees turned into a number.
+    """
     angles = [u for u, _ in operands if is_angle(u) and not u.dimension]
     bare = [x for u, x in operands if u is ONE]
     if not angles or not bare:

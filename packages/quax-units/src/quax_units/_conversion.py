@@ -16,12 +16,29 @@ import quax
 
 from . import _errors
 from ._algebra import log2, meeting
-from ._mixed import Entries, Entry, Mixed, Units, each, entries_of, mapped, tidied
+from ._mixed import (
+    Entries,
+    Entry,
+    Mixed,
+    Units,
+    each,
+    entries_of,
+    mapped,
+    tidied,
+    units_of,
+)
 from ._unit import ONE, Unit, Working
 
-_ZERO = frozenset({0.0})
+ZERO_FILL = frozenset({0.0})
 # The result of these is about as large as the larger operand.
 _SUMS = {"add", "add_any", "dot_general", "hypot", "max", "reduce_sum", "sub"}
+
+
+def check_linear(label: Units, operation: str) -> None:
+    """Raise unless every entry can be summed and multiplied, as °C and dB cannot."""
+    for unit in units_of(label):
+        if not unit.multiplicative:
+            raise _errors.not_multiplicative(operation, unit)
 
 
 def takes_unit(fill: frozenset[float] | None, unit: Units) -> bool:
@@ -41,21 +58,23 @@ def common_unit(
     *,
     in_loop: bool = False,
 ) -> Unit:
-    """The unit in which operands meet, given each one's unit and fill.
+    """The unit to convert some operands to, given each one's unit and fill.
 
-    It does not depend on their order: derivatives such as that of `maximum`
+    An operand with a fill fits any unit, so only the others decide.
+
+    The answer does not depend on their order: derivatives such as that of `maximum`
     compare a result with an operand, and both must round alike.
     """
     operands = list(operands)
     how = "loop" if in_loop else "sum" if operation in _SUMS else "choice"
-    firm = [unit for unit, fill in operands if fill is None]
-    if not firm:
-        weak = frozenset(unit for unit, _ in operands if not unit.is_number)
-        return meeting(weak, how) if weak else ONE
-    for unit in firm[1:]:
-        if unit.dimension != firm[0].dimension:
-            raise _errors.incompatible(firm[0], unit, operation)
-    common = firm[0] if len(set(firm)) == 1 else meeting(frozenset(firm), how)
+    unknown = [unit for unit, fill in operands if fill is None]
+    if not unknown:
+        of_fills = frozenset(unit for unit, _ in operands if not unit.is_number)
+        return meeting(of_fills, how) if of_fills else ONE
+    for unit in unknown[1:]:
+        if unit.dimension != unknown[0].dimension:
+            raise _errors.incompatible(unknown[0], unit, operation)
+    common = unknown[0] if len(set(unknown)) == 1 else meeting(frozenset(unknown), how)
     for unit, fill in operands:
         if fill is not None and unit is not common and not takes_unit(fill, common):
             raise _errors.not_multiplicative(operation, common, unit)
@@ -65,7 +84,8 @@ def common_unit(
 def is_plain(unit: Units) -> bool:
     """Whether a result in this unit is a plain array.
 
-    A number stays a Quantity in the trace if it is marked, or of a size like pc³/cm³.
+    Inside a trace, a number stays a Quantity if its unit has `marks` to carry, or a
+    factor that is too large to apply yet, as pc³/cm³ has.
     """
     if not unit.is_number or type(unit) is not Working:
         return unit.is_number
@@ -84,7 +104,9 @@ def common_units(
         return common_unit(operands, operation, in_loop=in_loop)
 
     def meet(*entries: Entry) -> Entry:
-        pairs = [(u or ONE, fill if u else _ZERO) for u, fill in zip(entries, fills)]
+        pairs = [
+            (u or ONE, fill if u else ZERO_FILL) for u, fill in zip(entries, fills)
+        ]
         unit = common_unit(pairs, operation, in_loop=in_loop)
         is_zero = all(is_zero_fill(fill) for _, fill in pairs)
         return None if is_zero and (unit is ONE or None in fills) else unit
@@ -98,7 +120,11 @@ def is_zero_fill(fill: frozenset[float] | None) -> bool:
 
 
 def readable(magnitude: Any, label: Units) -> tuple[Any, Units]:
-    """A magnitude that is truly zero wherever its label has no unit, and that label."""
+    """Zero the entries whose unit is `None`, if anything may have changed them.
+
+    Such an entry means zero whatever is stored there: see `Mixed.exposed`. Returns the
+    magnitude, and a label which records that this has been done.
+    """
     if type(label) is not Mixed or not label.exposed:
         return magnitude, label
     has_unit = entries_of(label).array(bool)
@@ -144,7 +170,7 @@ def conversion(source: Unit, target: Unit, what: str) -> tuple[Fraction, float |
     kinds = {source.kind, target.kind}
     if "packed" in kinds:
         raise _errors.not_multiplicative("convert", source, target)
-    if "offset" in kinds and any(map(_is_difference, (source, target))):
+    if "offset" in kinds and (source.is_difference or target.is_difference):
         raise _errors.mismatch(
             source,
             target,
@@ -185,10 +211,6 @@ def _with_constant(op: Any, x: Any, constant: np.ndarray) -> Any:
     """An operation with an array of any rank, which takes the dtype of `x`."""
     with jax.numpy_rank_promotion("allow"):
         return op(x, constant.astype(jax.dtypes.canonicalize_dtype(_dtype(x))))
-
-
-def _is_difference(unit: Unit) -> bool:
-    return any(atom.kind == "delta" for atom, _ in unit.factors)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The label that a magnitude takes as it leaves the trace, or is differentiated."""
+"""How a label changes when its value leaves `quaxify`, or is differentiated."""
 
 from fractions import Fraction
 from typing import Any
@@ -9,13 +9,14 @@ import quax
 
 from . import _errors
 from ._algebra import public
-from ._conversion import converted
+from ._conversion import check_linear, converted
 from ._mixed import Mixed, Units, exposed, mapped, units_of
 from ._registry import as_unit
 from ._unit import ONE, Atom, Unit, Working, unit_from
 
-# The unit of the cotangent of a literal zero. No sum takes it, so a derivative rule
-# that passes it on to an entry with a unit is refused.
+# A cotangent is in the inverse of its primal's unit, but a literal zero has no unit to
+# invert. We give it this one, which is compatible with nothing, so that a derivative
+# rule that adds it to a real entry raises instead of guessing.
 _UNKNOWN = unit_from(
     [(Atom("unknown", "?", 1.0, (("unknown", Fraction(1)),)), Fraction(1))]
 )
@@ -37,7 +38,11 @@ def in_public_units(magnitude: Any, label: Units) -> tuple[Any, Units]:
 
 
 def leaving(magnitude: Any, label: Units) -> tuple[Any, Units]:
-    """The same; and an array with one unit besides its zeros has it throughout."""
+    """A magnitude and its label as `quaxify` returns them.
+
+    As `in_public_units`. Also, if all entries but the literal zeros have one unit, as
+    in `jnp.diag(lengths)`, the result is an ordinary Quantity in that unit.
+    """
     is_ours = type(label) is Mixed and not label.exposed
     magnitude, label = in_public_units(magnitude, label)
     if is_ours and len(units := units_of(label)) <= 1 and label.multiplicative:
@@ -46,10 +51,8 @@ def leaving(magnitude: Any, label: Units) -> tuple[Any, Units]:
 
 
 def tangent_units(label: Units, cotangent: bool) -> Units:
-    """A tangent is a difference, and a cotangent is the inverse of one."""
-    for unit in units_of(label):
-        if not unit.difference.multiplicative:
-            raise _errors.not_multiplicative("a derivative", unit)
+    """The units of a tangent (Δ°C for °C), or their inverse for a cotangent."""
+    check_linear(label.difference, "a derivative")
     if isinstance(label, Unit):
         return label.difference ** (-1 if cotangent else 1)
     if cotangent:
@@ -58,7 +61,7 @@ def tangent_units(label: Units, cotangent: bool) -> Units:
 
 
 def with_true_zero(label: Units) -> Units:
-    """Units in which a ratio of two values is the same for °C and °F."""
+    """Replace °C and °F by kelvin, so that a value can be divided by a typical size."""
 
     def absolute(unit: Unit | None) -> Unit | None:
         if unit is not None and unit.kind == "offset":

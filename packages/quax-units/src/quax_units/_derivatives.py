@@ -19,7 +19,7 @@ from ._labels import (
     is_quaxified,
     label_beside,
     label_of_input,
-    settled,
+    resolved,
     to_public,
 )
 from ._mixed import Mixed
@@ -28,7 +28,8 @@ from ._unit import Unit
 
 Argnums = int | Sequence[int]
 
-# What a function may ask of a Quantity only where that is not disguised as an array.
+# Inside `quaxify` a Quantity looks like an array, and lacks these attributes. If the
+# user's function asks for one, `call_with_quantities` runs it again outside.
 _PINT_INTERFACE = frozenset(name for name in vars(Quantity) if name[0] != "_") | {
     "magnitude"
 }
@@ -133,7 +134,11 @@ def _jacobian(
 
 
 class _Problem:
-    """A call of a function, as a map from some arguments' magnitudes to its own."""
+    """The user's function on plain magnitudes, which is what JAX differentiates.
+
+    Calling it puts the units on the differentiated arguments, runs the function, and
+    takes the units off the result. It returns those as `aux`, for the derivative.
+    """
 
     def __init__(
         self,
@@ -169,7 +174,8 @@ class _Problem:
         self._output_structure: Any = None
 
     def __call__(self, inputs: Any) -> Any:
-        chosen = _combine(_trees.attach_all(inputs, self._labels), self._rest)
+        chosen = _trees.attach_all(inputs, self._labels)
+        chosen = eqx.combine(chosen, self._rest, is_leaf=quax.is_value)
         args = list(self._args)
         for i, x in zip(self._positions, [chosen] if self._single else chosen):
             args[i] = x
@@ -178,11 +184,12 @@ class _Problem:
                 call_with_quantities(self._fun, args, self._kwargs)
             )
         else:
-            # Split before `quaxify` returns, while the zero of `[v, 0]` is known.
+            # `quaxify` would return `[v, 0]` with the unit of `v` on the zero, and so
+            # mislabel that row of the Jacobian. Take the units off before it returns.
             inside = lambda fun, *xs, **kw: self._split(quax.lift([fun(*xs, **kw)])[0])
             split, aux = call_with_quantities(inside, [self._fun, *args], self._kwargs)
         self._output_structure = _trees.flatten(split.magnitudes)[1]
-        return split.magnitudes, (list(map(settled, split.labels)), aux)
+        return split.magnitudes, (list(map(resolved, split.labels)), aux)
 
     def _split(self, out: Any) -> tuple[_trees.Split, Any]:
         if self._has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
@@ -225,10 +232,6 @@ def _partition(tree: Any) -> tuple[Any, Any]:
     )
     chosen = jax.tree.map(mark, tree, is_leaf=_is_model)
     return eqx.partition(tree, chosen, is_leaf=quax.is_value)
-
-
-def _combine(tree: Any, rest: Any) -> Any:
-    return eqx.combine(tree, rest, is_leaf=quax.is_value)
 
 
 def _rank(x: Any) -> int:

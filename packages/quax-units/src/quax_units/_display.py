@@ -7,7 +7,7 @@ import jax
 import jax.core
 import numpy as np
 
-from ._lists import shown
+from ._lists import format_entries
 from ._mixed import Mixed, Units, entries_of
 from ._outside import check_fit, fits
 from ._registry import registry_of, to_pint_unit
@@ -39,7 +39,7 @@ def formatted(magnitude: Any, label: Units, spec: str) -> str:
     if isinstance(label, Unit):
         return _by_pint(spec, array[()], label)
     check_fit(label, array.shape)
-    return shown(label, array, functools.partial(_by_pint, spec))
+    return format_entries(label, array, functools.partial(_by_pint, spec))
 
 
 def _by_pint(spec: str, numbers: Any, unit: Unit | None) -> str:

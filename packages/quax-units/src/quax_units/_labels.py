@@ -1,8 +1,12 @@
 """Reading, removing and attaching units, on either side of `quaxify`.
 
-Inside quaxified code a Quantity is disguised, and within a loop's body its unit is
-not yet decided. There a `Label` is a scalar that stands for the unit, and
-primitives do the work once the trace reaches them. Elsewhere it is the unit itself.
+Our adapters take units off their arguments and put them on their results. Outside
+`quaxify` that is plain Python, and a `Label` is the `Unit` or `Mixed` itself.
+
+Inside, a Quantity looks like an array, and the body of a `jit` or a loop is traced to a
+jaxpr before any unit is known. So there a `Label` is a traced scalar Quantity whose
+only job is to carry the unit, and each function here binds a primitive. The rule for
+that primitive does the work later, when Quax runs the jaxpr on real Quantities.
 """
 
 import functools
@@ -20,9 +24,8 @@ from jax.interpreters import ad, batching, mlir
 
 import quax
 
-from . import _errors
 from ._algebra import near, product
-from ._conversion import is_zero_fill, readable, rescaled_entries
+from ._conversion import check_linear, is_zero_fill, readable, rescaled_entries
 from ._crossing import in_public_units, with_true_zero
 from ._foreign import is_foreign
 from ._lists import UnitsLike, is_list, parse
@@ -35,11 +38,10 @@ from ._mixed import (
     exposed,
     label_from,
     mapped,
-    units_of,
     with_zeros,
 )
 from ._outside import check_fit
-from ._quantity import Quantity, labelled, magnitude_in, result, spread, unit_in
+from ._quantity import Quantity, broadcast, labelled, magnitude_in, result, unit_in
 from ._rules.table import number
 from ._unit import ONE, Atom, Unit, opaque, unit_from
 
@@ -102,11 +104,11 @@ def _checked(x: Any, units: UnitsLike) -> tuple[Any, Units]:
     if not is_list(units):
         return x, parse(units, (), unit_in(x))[0]
     unit, shape = parse(units, quax.typeof(x).shape, unit_in(x))
-    return spread(x, shape), unit
+    return broadcast(x, shape), unit
 
 
 def is_quaxified() -> bool:
-    """Whether an array here may be a Quantity in disguise."""
+    """Whether we are inside `quaxify`, where a tracer may stand for a Quantity."""
     return quax.is_lifting(_ANY_QUANTITY)
 
 
@@ -127,36 +129,41 @@ def _most_axes(operands: Sequence[Any]) -> int:
 
 
 def label_or_zero(x: Any) -> Label:
-    """In quaxified code: like `label_of`, but a literal zero is attached as one."""
+    """Like `label_of`, in quaxified code, but a literal zero gets a label of its own.
+
+    `attach` turns that label back into a literal zero, which still fits any unit.
+    """
     return _read_p.bind(quax.lift(x), zeros="whole", ndim=_most_axes([x]))
 
 
 def label_of_input(x: Any) -> Label:
-    """Like `label_of`, but plain zeros are attached as zeros, which fit any unit."""
+    """Like `label_or_zero`, but a Quantity keeps its unit even if it is zero."""
     if not is_quaxified() or quax.is_value(x):
         return label_of(x)
     return _read_p.bind(x, zeros="plain", ndim=_most_axes([x]))
 
 
 def label_beside(x: Any, others: Sequence[Label]) -> Label:
-    """Like `label_of`, but beside a mixed label each known zero of `x` has no unit."""
+    """Like `label_of`, but if one of `others` is mixed, known zeros get no unit."""
     if not _may_hide(x):
         return label_of(x)
-    scalars = [scalar_for(settled(label)) for label in others]
+    scalars = [scalar_for(resolved(label)) for label in others]
     return _read_p.bind(x, *scalars, zeros="entries", ndim=x.ndim)
 
 
-def settled(label: Any) -> Label:
-    """A label, as the unit itself if it has left the quaxified code that made it."""
-    return label if isinstance(label, Units) or _may_hide(label) else meant(label)
+def resolved(label: Any) -> Label:
+    """Turn a scalar label back into its unit, once it is no longer being traced."""
+    return label if isinstance(label, Units) or _may_hide(label) else from_scalar(label)
 
 
 def derived(*factors: tuple[Label, int | Fraction], trailing: int = 0) -> Label:
-    """A product of powers of differences in these units, such as that of a rate.
+    """Multiply powers of labels: a rate is in `derived((state, 1), (time, -1))`.
+
+    °C counts as Δ°C.
 
     `trailing` axes of size 1 are first added to the first label, for an outer product.
     """
-    labels, powers = [settled(label) for label, _ in factors], [p for _, p in factors]
+    labels, powers = [resolved(label) for label, _ in factors], [p for _, p in factors]
     units = [label for label in labels if isinstance(label, Units)]
     if len(units) == len(labels):
         return _derived_unit(units, powers, trailing)
@@ -167,14 +174,14 @@ def derived(*factors: tuple[Label, int | Fraction], trailing: int = 0) -> Label:
 
 def absolute(label: Label) -> Label:
     """Units with a true zero: kelvin in place of °C."""
-    if isinstance(label := settled(label), Units):
+    if isinstance(label := resolved(label), Units):
         return with_true_zero(label)
     return _absolute_p.bind(label)
 
 
 def strip(x: Any, label: Label, what: str) -> Any:
     """The magnitude of `x` in a unit. `what` names it in errors."""
-    label = settled(label)
+    label = resolved(label)
     if not isinstance(x, quax.Value) and not jnp.issubdtype(
         jnp.result_type(x), jnp.inexact
     ):
@@ -186,7 +193,7 @@ def strip(x: Any, label: Label, what: str) -> Any:
 
 def attach(numbers: Any, label: Label) -> Any:
     """A magnitude with a unit put on it; with no unit, it stays as it is."""
-    label = settled(label)
+    label = resolved(label)
     if isinstance(label, Units) and not _may_hide(numbers):
         return _attach(numbers, label)
     return _attach_p.bind(quax.lift(numbers), scalar_for(label))
@@ -229,9 +236,7 @@ def _derived_unit(
     total = ONE
     for position, (unit, power) in enumerate(zip(units, powers)):
         unit = ONE if unit is _ZERO else unit
-        for entry in units_of(unit):
-            if not entry.difference.multiplicative:
-                raise _errors.not_multiplicative("a derivative", entry)
+        check_linear(unit.difference, "a derivative")
         if trailing and not position:
             table, codes = entries_of(unit)
             unit = label_from(table, codes.reshape(codes.shape + (1,) * trailing))
@@ -248,25 +253,25 @@ def _attach(numbers: Any, unit: Units) -> Any:
     return numbers if unit is ONE else labelled(numbers, exposed(unit))
 
 
-def _token(unit: Units) -> Quantity:
+def _as_scalar(unit: Units) -> Quantity:
     """The scalar that stands for a label.
 
-    A mixed label has a shape, and a working unit would be converted as it left
-    `quaxify`, so those are boxed.
+    A mixed label would not fit a scalar, and a `Working` unit would be converted as it
+    left `quaxify`. So those two travel as the payload of an `opaque` unit.
     """
     unit = unit if type(unit) is Unit else opaque(_BOXED, unit)
     return labelled(np.ones((), _LABEL_DTYPE), unit)
 
 
-def meant(scalar: Any) -> Units:
-    """The reverse of `_token`."""
+def from_scalar(scalar: Any) -> Units:
+    """The reverse of `_as_scalar`."""
     unit = unit_in(scalar)
     return unit.payload if unit.kind == "packed" and str(unit) == _BOXED else unit
 
 
 def scalar_for(label: Label) -> Any:
     """In quaxified code: a label as the scalar that stands for it."""
-    return quax.lift(_token(label)) if isinstance(label, Units) else label
+    return quax.lift(_as_scalar(label)) if isinstance(label, Units) else label
 
 
 def label_primitive(name: str) -> Primitive:
@@ -290,24 +295,30 @@ _absolute_p = label_primitive("absolute")
 _derive_p = label_primitive("derive")
 _strip_p = label_primitive("strip")
 _attach_p = label_primitive("attach")
-# Multiplies by a power of a difference of 1 in a label's units.
+# Multiplies the unit of `x` by a power of a label. It is linear in `x`, so it serves as
+# the derivative of `strip` and of `attach`.
 _scale_p = label_primitive("scale")
 
 
 def _as_result(unit: Units) -> Any:
     one = jnp.ones((), _LABEL_DTYPE)
-    return one if unit is ONE else labelled(one, unit_in(_token(unit)))
+    return one if unit is ONE else labelled(one, unit_in(_as_scalar(unit)))
 
 
-# With no annotations, these rules see plain operands too.
+# These rules take `Any`, so that Quax also calls them when every operand is plain.
 @quax.register(_read_p)
 def _read_rule(*operands: Any, zeros: str, ndim: int) -> Any:
+    """`zeros` says which function bound this, and so how zeros are labelled.
+
+    It is "" for `label_of`, "whole" for `label_or_zero`, "plain" for `label_of_input`
+    and "entries" for `label_beside`.
+    """
     first = operands[0]
     is_free = zeros == "whole" or (zeros == "plain" and not quax.is_value(first))
     if is_free and is_zero_fill(quax.known_fill(first)):
         return _as_result(_ZERO)
     unit = unit_in(first) if zeros else _first_unit(operands)
-    beside_mixed = zeros and any(type(meant(x)) is Mixed for x in operands[1:])
+    beside_mixed = zeros and any(type(from_scalar(x)) is Mixed for x in operands[1:])
     if beside_mixed and type(unit) is not Mixed and quax.known_fill(first) is None:
         unit = with_zeros(unit, quax.known_zeros(first))
     if type(unit) is Mixed:
@@ -318,7 +329,7 @@ def _read_rule(*operands: Any, zeros: str, ndim: int) -> Any:
 
 @quax.register(_resize_p)
 def _resize_rule(x: Any, label: Any) -> Any:
-    given, wanted = unit_in(x), meant(label)
+    given, wanted = unit_in(x), from_scalar(label)
     if isinstance(given, Unit) and isinstance(wanted, Unit) and wanted.dimension:
         is_linear = given.multiplicative and wanted.multiplicative
         if is_linear and given.dimension == wanted.dimension and not given.is_negative:
@@ -328,28 +339,28 @@ def _resize_rule(x: Any, label: Any) -> Any:
 
 @quax.register(_absolute_p)
 def _absolute_rule(label: Any) -> Any:
-    return _as_result(with_true_zero(meant(label)))
+    return _as_result(with_true_zero(from_scalar(label)))
 
 
 @quax.register(_derive_p)
 def _derive_rule(*labels: Any, powers: Any, trailing: int) -> Any:
-    return _as_result(_derived_unit(list(map(meant, labels)), powers, trailing))
+    return _as_result(_derived_unit(list(map(from_scalar, labels)), powers, trailing))
 
 
 @quax.register(_strip_p)
 def _strip_rule(x: Any, label: Any, *, what: str) -> Any:
-    return magnitude_in(x, meant(label), what)
+    return magnitude_in(x, from_scalar(label), what)
 
 
 @quax.register(_attach_p)
 def _attach_rule(numbers: Any, label: Any) -> Any:
-    return _attach(numbers, meant(label))
+    return _attach(numbers, from_scalar(label))
 
 
 @quax.register(_scale_p)
 def _scale_rule(x: Any, label: Any, *, power: int) -> Any:
     # A zero has no unit to give or take, but its derivative may have one of its own.
-    unit = mapped(lambda u: u or ONE, _derived_unit([meant(label)], [power], 0))
+    unit = mapped(lambda u: u or ONE, _derived_unit([from_scalar(label)], [power], 0))
     shape, aval = entries_of(unit).codes.shape, quax.typeof(x)
     shape = (1,) * (aval.ndim - len(shape)) + shape if shape else ()
     one = labelled(np.ones(shape, aval.dtype), exposed(unit))
@@ -384,7 +395,8 @@ for _p in (_strip_p, _attach_p, _scale_p):
     _p.def_abstract_eval(lambda x, label, **_: x)
     batching.primitive_batchers[_p] = functools.partial(_batch_array, _p)
 
-# A tangent is scaled and never checked: its unit depends on what is differentiated.
+# The tangent of a length need not be a length: it depends on what we differentiate with
+# respect to. So `strip` divides a tangent by the unit, where it converts a primal.
 ad.defjvp(_strip_p, lambda dx, x, label, what: _scale_p.bind(dx, label, power=-1), None)
 ad.defjvp(_attach_p, lambda dx, x, label: _scale_p.bind(dx, label, power=1), None)
 ad.defjvp(_scale_p, lambda dx, x, label, **p: _scale_p.bind(dx, label, **p), None)

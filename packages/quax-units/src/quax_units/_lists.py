@@ -64,7 +64,7 @@ def parse(
 
 
 def _keys(given: np.ndarray) -> list[Any]:
-    """Stand-ins that can be compared, which units of two pint registries cannot."""
+    """A dictionary key for each unit. Comparing units of two pint registries raises."""
     return [
         x if type(x) is str or isinstance(x, list | tuple | np.ndarray) else id(x)
         for x in given.ravel().tolist()
@@ -79,7 +79,9 @@ def as_list(label: Mixed, shape: tuple[int, ...]) -> Any:
     return np.asarray(table[np.broadcast_to(label.codes, trailing)]).tolist()
 
 
-def shown(label: Mixed, array: np.ndarray, show: Callable[[Any, Any], str]) -> str:
+def format_entries(
+    label: Mixed, array: np.ndarray, show: Callable[[Any, Any], str]
+) -> str:
     """An array laid out as NumPy would, with `show(number, unit)` for each entry."""
     table, codes = entries_of(ranked(label, array.ndim))
     codes = np.broadcast_to(codes, array.shape)

@@ -24,13 +24,13 @@ Entry = Unit | None
 
 
 class Entries(NamedTuple, Generic[T]):
-    """One thing for each entry of an array: `table[codes[index]]`."""
+    """An object for each entry of an array, stored as `table[codes[index]]`."""
 
     table: Any
     codes: np.ndarray
 
     def array(self, fn: Callable[[T], Any], dtype: Any = None) -> np.ndarray:
-        """A NumPy array of a function of each entry's thing."""
+        """A NumPy array of `fn` applied to each entry's object."""
         return np.array([fn(x) for x in self.table], dtype)[self.codes]
 
 
@@ -42,10 +42,12 @@ class Mixed:
     make sense entry by entry.
 
     Attributes:
-        exposed: Whether code outside the trace may have changed the stored numbers of
-            the entries that have no unit. They must then be zeroed before any use.
-        shape: That of the magnitude that this was last put on, if any. It is no part
-            of the label's identity, and serves to notice a `vmap` outside `quaxify`.
+        exposed: Whether the numbers stored at the `None` entries may be nonzero. Those
+            entries mean zero, but outside the trace an optimiser, say, can write to the
+            magnitude. `_conversion.readable` zeroes them before any use.
+        shape: The shape of the magnitude that this label was last put on, if any.
+            `_outside.py` uses it to notice a `vmap` outside `quaxify`. Equality and
+            hashing ignore it.
     """
 
     __slots__ = ("_hash", "_key", "codes", "exposed", "shape", "table")
@@ -60,7 +62,7 @@ class Mixed:
     ) -> None:
         self.table, self.codes, self.shape = table, codes, shape
         self.exposed = exposed and None in table
-        # `codes` is a view of a `bytes`, which keeps its own hash.
+        # `_tidied` makes `codes` a view of a `bytes`, which caches its own hash.
         self._key = table, codes.shape, codes.base.base, self.exposed  # pyright: ignore[reportOptionalMemberAccess]
         self._hash = hash(self._key)
 
@@ -126,7 +128,7 @@ def units_of(label: Units) -> list[Unit]:
 
 
 def exposed(label: Units) -> Units:
-    """A label for numbers that are not ours, and may be nonzero where it is `None`."""
+    """Set `Mixed.exposed`, for a magnitude that other code has had, or will have."""
     return label.exposing(True) if type(label) is Mixed else label
 
 
@@ -146,10 +148,18 @@ def label_from(table: Sequence[Entry], codes: Any, exposed: bool = False) -> Uni
     return Mixed(tuple(table), codes, exposed)
 
 
+def unbroadcast(array: np.ndarray) -> np.ndarray:
+    """Shrink to size 1 each axis along which NumPy has broadcast an array."""
+    return array[tuple(slice(None if stride else 1) for stride in array.strides)]
+
+
 def tidied(table: Sequence[Any], codes: Any) -> Entries[Any]:
-    """The same entries, with each thing once and in order of its first appearance."""
-    codes = np.asarray(codes)
-    codes = codes[tuple(slice(None if stride else 1) for stride in codes.strides)]
+    """The canonical form of some entries, so that equal labels compare equal.
+
+    The table holds each object once, in order of first appearance. The codes have size
+    1 along each axis on which they do not vary, and no such axis in front.
+    """
+    codes = unbroadcast(np.asarray(codes))
     first: dict[Hashable, int] = {}
     merge = tuple([first.setdefault(thing, i) for i, thing in enumerate(table)])
     order, codes = _tidied(codes.shape, codes.dtype, codes.tobytes(), merge)

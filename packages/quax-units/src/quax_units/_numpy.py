@@ -22,7 +22,7 @@ _REMEDIES = {
     "matplotlib": "Call `quax_units.setup_matplotlib()` first, or plot `.m_as(unit)`.",
 }
 READERS: dict[str, Callable[[Any], np.ndarray]] = {}
-"""For a library that has been set up, the array that it gets of a Quantity."""
+"""By package name, how `np.asarray` converts a Quantity when that package calls it."""
 
 
 def _counterpart(function: Any) -> Callable[..., Any] | None:
@@ -51,7 +51,11 @@ def apply_ufunc(ours: Any, ufunc: Any, method: str, inputs: Any, kwargs: Any) ->
 
 
 def apply_function(function: Any, args: Any, kwargs: Any, only_ours: bool) -> Any:
-    """`__array_function__`. What NumPy can do by itself, with radians say, it does."""
+    """`__array_function__`: run the function's namesake in `jax.numpy`.
+
+    If there is none, or all the quantities are numbers or angles, NumPy's own runs. It
+    calls `__array__`, which gives radians and refuses anything dimensional.
+    """
     found, original = _counterpart(function), getattr(function, "_implementation", None)
     values = filter(quax.is_value, jax.tree.leaves((args, kwargs), quax.is_value))
     has_units = not all(getattr(x, "dimensionless", False) for x in values)
@@ -77,9 +81,10 @@ def _as_operand(x: Any) -> Any:
 
 
 def as_array(x: Any, dtype: Any, copy: bool | None) -> np.ndarray:
-    """`__array__`: numbers and radians, except for libraries that know about units.
+    """`__array__`: a number as it is, and an angle in radians.
 
-    Those put their own unit on whatever numbers they get, so 90° would become 1.57°.
+    astropy and matplotlib are refused radians: they would put their own unit on the
+    bare numbers, so 90° would become 1.57°.
     """
     if (package := _caller()) in READERS and dtype in (None, object):
         return READERS[package](x)

@@ -9,8 +9,8 @@ import numpy as np
 import quax
 
 from . import _angles, _eager, _numpy
-from ._adoption import adopted, adopted_in
-from ._foreign import is_foreign, is_foreign_unit, read_unit
+from ._adoption import adopted_if_foreign, adopted_in
+from ._foreign import is_foreign_unit, read_unit
 from ._magnitudes import floating
 from ._quantity import Quantity, bare, labelled, result, unit_in
 from ._unit import ONE
@@ -31,7 +31,7 @@ def _operand(x: Any) -> Any:
     if is_foreign_unit(x):
         factor, unit = read_unit(x)
         return labelled(floating(factor), unit)
-    return adopted(x) if is_foreign(x) else x
+    return adopted_if_foreign(x)
 
 
 def _operator(name: str, shortcut: _eager.Shortcut | None = None) -> Any:
@@ -62,7 +62,7 @@ def _operator(name: str, shortcut: _eager.Shortcut | None = None) -> Any:
 
 
 def _ufunc(self: Quantity, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
-    inputs = tuple(adopted(x) if is_foreign(x) else x for x in inputs)
+    inputs = tuple(map(adopted_if_foreign, inputs))
     return _numpy.apply_ufunc(self, ufunc, method, inputs, kwargs)
 
 

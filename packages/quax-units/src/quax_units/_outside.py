@@ -24,7 +24,10 @@ from ._unit import ONE
 
 
 class FollowsMagnitude:
-    """Equinox assigns a Quantity's label through this, just after its magnitude."""
+    """A descriptor for `Quantity._unit`, which lets us see each unflattening.
+
+    Equinox sets the magnitude and then the label, so here we can compare the two.
+    """
 
     def __set__(self, quantity: Any, label: Units) -> None:
         fields = quantity.__dict__
@@ -34,10 +37,8 @@ class FollowsMagnitude:
 
 
 def _following(label: Mixed, leaf: Any) -> Mixed:
-    old, new = (
-        label.shape,
-        None if quax.is_value(leaf) else getattr(leaf, "shape", None),
-    )
+    old = label.shape
+    new = None if quax.is_value(leaf) else getattr(leaf, "shape", None)
     if type(new) is not tuple or new == old:
         return label
     if old is None or label.codes.ndim > len(old):
@@ -124,7 +125,7 @@ def fits(label: Mixed, shape: tuple[int, ...]) -> bool:
 
 
 def check_fit(label: Mixed, shape: tuple[int, ...]) -> None:
-    """Raise unless it does."""
+    """Raise unless a label broadcasts to a magnitude's shape."""
     if axes := _misfits(label, shape):
         raise _sliced(label, label.codes, axes[0])
 

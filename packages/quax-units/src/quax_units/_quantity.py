@@ -84,7 +84,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
             magnitude = floating(magnitude)
             target, shape = parse(units, magnitude.shape)
             if not isinstance(magnitude, jax.ShapeDtypeStruct):
-                magnitude, _ = readable(spread(magnitude, shape), target)
+                magnitude, _ = readable(broadcast(magnitude, shape), target)
         elif isinstance(magnitude, str) and units is None:
             if (parts := _NUMBER_AND_UNIT.fullmatch(magnitude)) is None:
                 raise ValueError(f"Expected text like '3 km', but got {magnitude!r}.")
@@ -117,7 +117,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
         return to_pint_unit(self._unit)
 
     def _only_unit(self, what: str) -> Unit:
-        """The unit, for a part of pint's interface that has room for only one."""
+        """The unit, for a method that has to refuse a mixed array."""
         if type(self._unit) is Mixed:
             raise _errors.several_units(what, self._unit)
         return self._unit
@@ -157,7 +157,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
             unit, _ = parse(units, (), self._unit)
             return labelled(converted(self.magnitude, self._unit, unit), unit)
         unit, shape = parse(units, self.shape, self._unit)
-        magnitude = spread(self.magnitude, shape)
+        magnitude = broadcast(self.magnitude, shape)
         return labelled(converted(magnitude, self._unit, unit), unit)
 
     def m_as(self, units: UnitsLike) -> Any:
@@ -280,7 +280,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
         return result(mine, unit), result(theirs, unit)
 
     def with_shape(self, shape: tuple[int, ...]) -> Any:
-        """A scan may run along an axis whose entries are zeros or have one unit."""
+        """Let a `scan` slice an axis whose entries all have one unit, or are zeros."""
         unit = self._unit
         if type(unit) is not Mixed or unit.exposed or unit.codes.ndim <= len(shape):
             return quax.Value.with_shape(self, shape)
@@ -349,7 +349,7 @@ def _read_foreign(x: Any, units: Any) -> Quantity:
     return labelled(floating(numbers if factor == 1 else numbers * factor), unit)
 
 
-def spread(magnitude: Any, shape: tuple[int, ...]) -> Any:
+def broadcast(magnitude: Any, shape: tuple[int, ...]) -> Any:
     """A magnitude broadcast to a shape."""
     if quax.typeof(magnitude).shape == shape:
         return magnitude
@@ -370,7 +370,10 @@ def _unit_with_zeros(x: Any) -> Units:
 
 
 def without_entries(x: Any, like: Units) -> Any:
-    """A gradient, with a literal zero wherever its primal, labelled `like`, has one."""
+    """Mark as literal zeros the entries of a gradient that are `None` in `like`.
+
+    `like` is the primal's label. Those entries are constants, and must not be updated.
+    """
     if type(like) is not Mixed or None not in like.table:
         return x
     return labelled(bare(x), exposed(mapped(lambda u, v: v and u, unit_in(x), like)))

@@ -143,7 +143,7 @@ def _from_atoms(powers: tuple[tuple[Atom, Any], ...]) -> Unit:
 
 
 class _Reading(NamedTuple):
-    """An atom, and all in the registry that it was read from."""
+    """A cached atom, with the pint definitions that show whether it is still valid."""
 
     atom: Atom
     context: Any
@@ -261,10 +261,7 @@ def to_pint_unit(unit: Unit, registry: Any = None) -> pint.Unit:
     """A token as a `pint.Unit`."""
     if unit.kind == "packed":
         raise TypeError(f"Entries in {unit} have no one unit; pass them to `lu_solve`.")
-    return _to_pint_unit(unit, registry_of(unit) if registry is None else registry)
-
-
-def _to_pint_unit(unit: Unit, registry: Any) -> pint.Unit:
+    registry = registry_of(unit) if registry is None else registry
     for atom, _ in unit.factors:
         if not known_as(atom, registry):
             raise ValueError(

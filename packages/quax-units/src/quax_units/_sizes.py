@@ -1,6 +1,7 @@
 """Typical sizes, by which a solver's unknowns and results become plain numbers."""
 
 import functools
+import operator
 from typing import Any
 
 import equinox as eqx
@@ -14,21 +15,29 @@ from jax.interpreters import batching
 import quax
 
 from ._conversion import converted
-from ._labels import Label, is_quaxified, label_primitive, meant, scalar_for, settled
+from ._labels import (
+    Label,
+    from_scalar,
+    is_quaxified,
+    label_primitive,
+    resolved,
+    scalar_for,
+)
 from ._mixed import Units, each, mapped, units_of
 from ._unit import ONE
 
 
-def filled_in(sizes: Any, label: Label, name: str) -> Any:
-    """Sizes in a label's units, with the largest of its dimension for each zero.
+def without_zeros(sizes: Any, label: Label, name: str) -> Any:
+    """Replace each zero among some typical sizes, since we will divide by them.
 
-    A number's size can be 1. Anything else that is still zero is an error.
+    It takes the largest size of the same dimension in the array. Failing that, a
+    dimensionless entry takes 1, and any other is an error.
     """
-    sizes, label = lax.stop_gradient(sizes), settled(label)
+    sizes, label = lax.stop_gradient(sizes), resolved(label)
     if is_quaxified():
-        sizes = _fill_p.bind(sizes, scalar_for(label), ndim=jnp.ndim(sizes))
+        sizes = _replace_zeros_p.bind(sizes, scalar_for(label), ndim=jnp.ndim(sizes))
     else:
-        sizes = _filled(sizes, label, jnp.ndim(sizes))  # pyright: ignore[reportArgumentType]
+        sizes = _replace_zeros(sizes, label, jnp.ndim(sizes))  # pyright: ignore[reportArgumentType]
     message = f"{name} starts at zero, so its size is unknown. Give it in `scales`."
     return checked(sizes, message)
 
@@ -43,13 +52,13 @@ def checked(sizes: Any, message: str) -> Any:
     return sizes
 
 
-def _filled(sizes: Any, label: Units, ndim: int) -> Any:
+def _replace_zeros(sizes: Any, label: Units, ndim: int) -> Any:
     axes = tuple(range(-ndim, 0))
     first = {unit.dimension: unit for unit in units_of(label)[::-1]} | {(): ONE}
     common = mapped(lambda unit: unit and first[unit.dimension], label)
     alike, others = converted(sizes, label, common), jnp.ones_like(sizes)
     for unit in first.values():
-        mask = each(functools.partial(_is, unit), common).array(bool)
+        mask = each(functools.partial(operator.is_, unit), common).array(bool)
         mask = np.broadcast_to(mask, sizes.shape)
         largest = jnp.max(alike, axes, keepdims=True, where=mask, initial=0)
         largest = jnp.where(largest == 0, 1, largest) if unit is ONE else largest
@@ -57,18 +66,16 @@ def _filled(sizes: Any, label: Units, ndim: int) -> Any:
     return jnp.where(sizes == 0, converted(others, common, label), sizes)
 
 
-def _is(a: Any, b: Any) -> bool:
-    return a is b
-
-
-_fill_p = label_primitive("fill_sizes")
-_fill_p.def_abstract_eval(lambda sizes, label, *, ndim: sizes)
-batching.primitive_batchers[_fill_p] = lambda operands, axes, *, ndim: (
-    _fill_p.bind(jnp.moveaxis(operands[0], axes[0], 0), operands[1], ndim=ndim),
+_replace_zeros_p = label_primitive("replace_zeros")
+_replace_zeros_p.def_abstract_eval(lambda sizes, label, *, ndim: sizes)
+batching.primitive_batchers[_replace_zeros_p] = lambda operands, axes, *, ndim: (
+    _replace_zeros_p.bind(
+        jnp.moveaxis(operands[0], axes[0], 0), operands[1], ndim=ndim
+    ),
     0,
 )
 
 
-@quax.register(_fill_p)
-def _fill_rule(sizes: Any, label: Any, *, ndim: int) -> Any:
-    return _filled(quax.materialise(sizes), meant(label), ndim)
+@quax.register(_replace_zeros_p)
+def _replace_zeros_rule(sizes: Any, label: Any, *, ndim: int) -> Any:
+    return _replace_zeros(quax.materialise(sizes), from_scalar(label), ndim)

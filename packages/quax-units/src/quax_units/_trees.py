@@ -24,7 +24,7 @@ def paths(tree: Any, name: str) -> list[str]:
     return [name + jax.tree_util.keystr(path) for path, _ in leaves]
 
 
-def spread(prefix: Any, tree: Any, name: str, tree_name: str) -> list[Any]:
+def broadcast_prefix(prefix: Any, tree: Any, name: str, tree_name: str) -> list[Any]:
     """One entry of `prefix` for each leaf of `tree`; an entry may cover a subtree."""
     entries, structure = flatten(prefix)
     try:

@@ -50,9 +50,14 @@ class Unit:
     """A product of atoms with rational exponents. Equal units are one object.
 
     Attributes:
-        shown: The unit that users see: this one, except for a `Working` unit.
-        size: A unit, made of those typed, that is near the one the magnitude is in.
-        shift: The magnitude is in 2 to this power times `shown`.
+        factors: The atoms, each with its exponent.
+        roots: The exponents of pint's root units.
+        dimension: The same, without radians and bits.
+        multiplicative: Whether it can be summed and multiplied, as °C and dB cannot.
+        shown: The unit that users see. It is this one, except in a `Working` unit.
+        size: Our estimate of the unit in which the magnitude is near 1, as a product of
+            the units that the user typed. It too differs only in a `Working` unit.
+        shift: The magnitude is in units of 2^`shift` times `shown`.
         marks: See `Working`.
     """
 
@@ -71,7 +76,8 @@ class Unit:
         self.multiplicative = self.kind in ("linear", "delta")
         self.is_number = self.multiplicative and not self.roots
         self.has_angle = any(root == "radian" for root, _ in self.roots)
-        # As that of the electron's g-factor is.
+        self.is_difference = any(atom.kind == "delta" for atom, _ in factors)
+        # pint defines a few constants as negative units: the electron's g-factor.
         self.is_negative = any(atom.scale < 0 for atom, _ in factors)
 
     @functools.cached_property
@@ -177,7 +183,8 @@ class Working(Unit):
     smaller by a power of two, which changes no rounding, until it leaves.
 
     Attributes:
-        marks: Where the numbers came from, if that makes some use of them an error.
+        marks: Notes on where the numbers came from, by which a later rule refuses a
+            misuse of them: `_angles.FROM_DEGREES` and `_rules.selection.GUARDED`.
     """
 
     def __init__(
@@ -244,7 +251,10 @@ ONE = unit_from([])
 
 
 def opaque(name: str, payload: Hashable) -> Unit:
-    """A unit that converts to no other, for numbers that only some rule can read."""
+    """A unit that converts to no other, and carries `payload` for a later rule.
+
+    It labels numbers that have no one unit, such as LU factors packed in one array.
+    """
     atom = Atom(name, name, 1.0, ((name, Fraction(1)),), "packed", (payload,))
     return unit_from([(atom, Fraction(1))])
 

@@ -13,11 +13,11 @@ import pint
 
 import quax
 
-from . import _errors, _trees
-from ._conversion import converted
+from . import _trees
+from ._conversion import check_linear, converted
 from ._crossing import with_true_zero
 from ._derivatives import call_with_quantities
-from ._mixed import Units, entries_of, exposed, mapped, units_of
+from ._mixed import Units, entries_of, exposed, mapped
 from ._quantity import (
     Quantity,
     bare,
@@ -34,7 +34,8 @@ __all__ = ["scaled"]
 
 class _State(eqx.Module):
     inner: optax.OptState
-    # Updates must wear these to be added to the parameters leaf by leaf.
+    # The parameters' units. `optax.apply_updates` adds leaf to leaf, so each update
+    # must have exactly the same unit as its parameter.
     units: tuple[Units | None, ...] = eqx.field(static=True)
 
 
@@ -72,8 +73,7 @@ def scaled(
     inner = optax.with_extra_args_support(optimizer)
 
     def init(params: Any) -> Any:
-        leaves, _ = _trees.flatten(params)
-        units = tuple(unit_in(x) if isinstance(x, Quantity) else None for x in leaves)
+        units = _own_units(_trees.flatten(params)[0])
         scaling = _Scaling(params, units, scales, loss_scale)
         state = inner.init(scaling.parameters(params))
         return _State(
@@ -138,7 +138,7 @@ class _Scaling:
             )
         self._units = units
         self._linear = [with_true_zero(ONE if unit is None else unit) for unit in units]
-        sizes = _trees.spread(scales, tree, "scales", "params")
+        sizes = _trees.broadcast_prefix(scales, tree, "scales", "params")
         self._sizes = [
             _size(size, unit, f"the scale of {name}")
             for size, unit, name in zip(sizes, self._linear, self._names)
@@ -206,8 +206,7 @@ class _Scaling:
         """The optimiser's steps, each in the unit of its parameter."""
         units = self._units
         if params is not None:
-            leaves = self._structure.flatten_up_to(params)
-            units = [unit_in(x) if isinstance(x, Quantity) else None for x in leaves]
+            units = _own_units(self._structure.flatten_up_to(params))
         updates = []
         for (x, unit, size, name), own in zip(self._leaves(steps), units):
             x = converted(_times(x, size), unit, (own or ONE).difference, name)
@@ -215,11 +214,13 @@ class _Scaling:
         return self._structure.unflatten(updates)
 
 
+def _own_units(leaves: list[Any]) -> tuple[Units | None, ...]:
+    return tuple(unit_in(x) if isinstance(x, Quantity) else None for x in leaves)
+
+
 def _size(scale: Any, unit: Units, what: str) -> Any:
     """A typical size in these units. It is 1 for a zero that has none."""
-    for entry in units_of(unit_in(scale)):
-        if not entry.multiplicative:
-            raise _errors.not_multiplicative("scaled", entry)
+    check_linear(unit_in(scale), "scaled")
     numbers, given, needed = bare(scale), unit_in(scale), entries_of(unit).array(bool)
     if not isinstance(numbers, jax.core.Tracer):
         host = np.asarray(numbers) * entries_of(given).array(bool)

@@ -27,7 +27,8 @@ from ._labels import Label, absolute, attach, derived, label_of, strip, to_publi
 
 __all__ = ["fixed_point", "least_squares", "minimise", "root_find"]
 
-# Scaling the rows and the columns of a Jacobian differently keeps only its pattern.
+# The tags that still hold of a Jacobian once its rows and columns are rescaled: those
+# that say where its zeros are. Symmetry, for one, is lost.
 _PATTERNS = {
     lineax.diagonal_tag,
     lineax.lower_triangular_tag,
@@ -84,7 +85,10 @@ class _Function(eqx.Module):
 
 def _given(scales: Any, tree: Any, labels: Any, name: str, of: str) -> _Scales:
     """The scales that the user gave, in these units or else in their own."""
-    given, names = _trees.spread(scales, tree, name, of), _trees.paths(tree, of)
+    given, names = (
+        _trees.broadcast_prefix(scales, tree, name, of),
+        _trees.paths(tree, of),
+    )
     labels = labels or list(map(label_of, given))
     sizes = [
         _sizes.checked(
@@ -111,13 +115,15 @@ def _unknown_scales(y0: Any, scales: Any, options: dict[str, Any]) -> _Scales:
             )
             sizes[i] = jnp.where(sizes[i] == 0, reach, sizes[i])
     return _Scales(
-        labels, list(map(_sizes.filled_in, sizes, labels, names)), tuple(names)
+        labels, list(map(_sizes.without_zeros, sizes, labels, names)), tuple(names)
     )
 
 
 def _bounds(y0: Any, options: dict[str, Any]) -> dict[str, list[Any]]:
     names = [name for name in ("lower", "upper") if options.get(name) is not None]
-    return {name: _trees.spread(options[name], y0, name, "y0") for name in names}
+    return {
+        name: _trees.broadcast_prefix(options[name], y0, name, "y0") for name in names
+    }
 
 
 def _value_scales(
@@ -125,7 +131,8 @@ def _value_scales(
 ) -> _Scales:
     """The size of each result at the start, or of its change as the unknowns move.
 
-    Unless `tolerance` is `None`, some result must change by more than that share.
+    With `shared`, all results get one size, so that their weights in a fit are equal.
+    Unless `tolerance` is `None`, we raise if no result has that much relative change.
     """
     out, _ = fn(start, args)
     if scales is not None:
@@ -174,10 +181,8 @@ def _solve(
 ) -> optimistix.Solution:  # fmt: skip
     given = fn, y0, args, dict(options or {}), scales, value_scales
     fn, y0, args, options, scales, value_scales = adopted_in(given)
-    unknowns, (args, arg_labels) = (
-        _unknown_scales(y0, scales, options),
-        _trees.split(args),
-    )
+    unknowns = _unknown_scales(y0, scales, options)
+    args, arg_labels = _trees.split(args)
     start, structure = unknowns.divide(y0), _trees.flatten(y0)[1]
     for name, bounds in _bounds(y0, options).items():
         what = tuple(f"the {name} bound of {path}" for path in unknowns.what)

@@ -20,10 +20,10 @@ def _sum(op: Operation) -> Any:
     if a.dimension != b.dimension and not any(fills):
         raise _errors.incompatible(a, b, op.name)
     subtracts = op.name.endswith("sub")
-    if a.kind == "offset" and (fills[1] or _is_difference(b)):
+    if a.kind == "offset" and (fills[1] or b.is_difference):
         return op.run({left: a, right: a.difference}, a)
     if b.kind == "offset" and not (subtracts or scatters):
-        if fills[0] or _is_difference(a):
+        if fills[0] or a.is_difference:
             return op.run({left: b.difference, right: b}, b)
     elif op.name == "sub" and not any(fills) and all(map(_is_temperature, (a, b))):
         # As in pint: the result is a difference on the first operand's scale.
@@ -31,9 +31,5 @@ def _sum(op: Operation) -> Any:
     raise _errors.not_multiplicative(op.name, a, b)
 
 
-def _is_difference(unit: Unit) -> bool:
-    return unit.multiplicative and any(atom.kind == "delta" for atom, _ in unit.factors)
-
-
 def _is_temperature(unit: Unit) -> bool:
-    return unit.kind in ("offset", "linear") and not _is_difference(unit)
+    return unit.kind in ("offset", "linear") and not unit.is_difference

@@ -36,7 +36,7 @@ from .table import RULES, Operation, takes_numbers
 # These make a mixed array of operands that have one unit each.
 _MIXING = frozenset({lax.concatenate_p, lax.pow_p, quax.primitive("stack")})
 
-
+# These combine entries with each other, so they refuse a `GUARDED` operand.
 _OVER_ENTRIES = frozenset({
     "conv_general_dilated", "cumprod", "cumsum", "dot_general", "fft", "psum", "reduce",
     "reduce_max", "reduce_min", "reduce_prod", "reduce_sum", "reduce_window_sum",
@@ -49,6 +49,7 @@ def _is_mixed(operands: Sequence[Any]) -> bool:
 
 
 def _needs_care(x: Any) -> bool:
+    """A quick test that is false for an array, and for a Quantity in a usual unit."""
     if type(x) is not Quantity:
         return quax.is_value(x)
     unit = unit_in(x)
@@ -81,11 +82,15 @@ def apply(primitive: Primitive, values: Sequence[Any], params: dict[str, Any]) -
         if _is_mixed(values):
             return _apply_mixed(primitive, values, params)
     try:
-        return RULES.get(primitive, takes_numbers)(Operation(primitive, values, params))
+        return _apply_ordinary(primitive, values, params)
     except pint.DimensionalityError:
         if (out := _second_try(primitive, values, params)) is NotImplemented:
             raise
     return out
+
+
+def _apply_ordinary(primitive: Primitive, values: Sequence[Any], params: Any) -> Any:
+    return RULES.get(primitive, takes_numbers)(Operation(primitive, values, params))
 
 
 def _apply_mixed(primitive: Primitive, values: Sequence[Any], params: Any) -> Any:
@@ -105,11 +110,15 @@ def _run(primitive: Primitive, operands: Sequence[Operand], params: Any) -> Any:
         if out is not NotImplemented:
             return out
     values = [with_one_unit(x, primitive.name) for x in operands]
-    return RULES.get(primitive, takes_numbers)(Operation(primitive, values, params))
+    return _apply_ordinary(primitive, values, params)
 
 
 def _second_try(primitive: Primitive, values: Sequence[Any], params: Any) -> Any:
-    """The mixed rule's result for operands that the ordinary rule has refused."""
+    """Try the mixed rule on operands that the ordinary rule has refused.
+
+    Joining two dimensions makes a mixed array. Any other operation may work once we
+    notice that the entries that clash are zeros, as in `jnp.eye(2) + dt * A`.
+    """
     if primitive in _MIXING:
         return MIXED_RULES[primitive](
             MixedOperation(primitive, list(map(read, values)), params)
@@ -119,13 +128,15 @@ def _second_try(primitive: Primitive, values: Sequence[Any], params: Any) -> Any
     if not zeroed:
         return NotImplemented
     if primitive is lax.select_n_p:
-        # `where` does not join arrays of different dimensions.
+        # The mixed rule for `where` takes each entry's unit from the chosen case, so it
+        # would accept `where(mask, length, time)`. That of a sum checks both cases.
         primitive_rule = MIXED_RULES[lax.add_p]
         op = MixedOperation(primitive, operands, params)
         out = _unless_refused(lambda: primitive_rule(op))
     else:
         out = _unless_refused(lambda: _run(primitive, operands, params))
-    # Beside one unit, the zeros in a constant are bare numbers like the rest of it.
+    # Zeros in a constant array fit any unit only if the result is mixed. Otherwise
+    # `lengths + np.array([0, 0])` would work or fail by the contents of the array.
     is_constant = any(quax.known_constant(x.given) is not None for x in zeroed)
     if is_constant and not _is_mixed(jax.tree.leaves(out, is_leaf=quax.is_value)):
         return NotImplemented

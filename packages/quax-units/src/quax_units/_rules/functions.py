@@ -1,7 +1,8 @@
-"""Library functions whose primitives would mix in a bare number, or mislead.
+"""Rules for whole `jax.numpy` functions, where checking each primitive is not enough.
 
-Each rule converts the operands, runs the program that it was given, which may be a
-batched one, and labels the results.
+`isclose`, for one, adds a bare 1e-8 to a length, and `mean` sums temperatures. Each
+rule converts the operands, runs the function on their magnitudes, and labels the
+results. The function may have been batched by `vmap`, so its axes can be anywhere.
 """
 
 import functools

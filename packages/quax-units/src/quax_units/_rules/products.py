@@ -37,7 +37,11 @@ def _product(op: Operation) -> Any:
 
 
 def _marks(op: Operation, index: int) -> frozenset[str]:
-    """The marks that one factor gives a product: its own, if a literal scales it."""
+    """The `marks` that a product inherits from one factor.
+
+    They survive only if the other factor is a known scalar. If that would scale an
+    angle by π/180, we raise.
+    """
     unit, other = op.unit(index), op.operands[1 - index]
     is_divisor = op.name == "div" and index == 1
     if (

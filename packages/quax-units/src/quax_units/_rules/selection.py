@@ -13,7 +13,8 @@ from .._unit import ONE, Unit, marked
 from .table import Operation, rule
 
 GUARDED = "guarded"
-"""Marks an array in which a guard's literal stands in for zeros: see `_guard`."""
+"""One of `Working.marks`, on the result of `where(d == 0, 1, d)`: see `_guard`. Its 1
+is a different length in km than in m, so a sum over its entries is refused."""
 
 
 def _meet(op: Operation, indices: Sequence[int], *, linear: bool = False) -> Any:
@@ -44,13 +45,18 @@ def _update_slice(op: Operation) -> Any:
 
 @rule("scatter", "scatter-max", "scatter-min")
 def _scatter(op: Operation) -> Any:
-    # `x.at[i].apply(f)` hides `f` in a parameter, and `f` has not seen the unit.
-    if op.name == "scatter" and _applies_function(op.params["update_jaxpr"]):
+    if applies_function(op.name, op.params):
         return op.bind({})
     return _meet(op, [0, 2])
 
 
-def _applies_function(jaxpr: Any) -> bool:
+def applies_function(name: str, params: dict[str, Any]) -> bool:
+    """Whether a scatter is `x.at[i].apply(f)`.
+
+    JAX has already traced `f` on plain arrays and put it in a parameter, so we cannot
+    tell what it would do to a unit. Only a dimensionless `x` is safe.
+    """
+    jaxpr = params["update_jaxpr"] if name == "scatter" else None
     return jaxpr is not None and list(jaxpr.outvars) != list(jaxpr.invars[-1:])
 
 
@@ -67,7 +73,7 @@ def _angle_of_ratio(op: Operation) -> Any:
 @rule("select_n")
 def _select(op: Operation) -> Any:
     if (guard := _guard(op)) is None:
-        # A second `where` is how code throws the guard's literal away.
+        # Code discards the guard's 1 with a second `where`, so that clears the mark.
         cases = range(1, len(op.operands))
         unit = op.common(cases)
         return op.run(dict.fromkeys(cases, unit), marked(unit, unit.marks - {GUARDED}))

@@ -3,15 +3,14 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeVar
 
 from jax.extend.core import Primitive
 
 import quax
 
-from .. import _angles as angles
-from .. import _errors
-from .._conversion import common_unit, converted, is_plain, rescaled
+from .. import _angles, _errors
+from .._conversion import check_linear, common_unit, converted, is_plain, rescaled
 from .._quantity import bare, magnitude_in, result, unit_in
 from .._unit import ONE, Unit
 
@@ -43,8 +42,7 @@ class Operation:
     def linear_unit(self, index: int) -> Unit:
         """An operand's unit, which must be one that can be summed and multiplied."""
         unit = self.unit(index)
-        if not unit.multiplicative:
-            raise _errors.not_multiplicative(self.name, unit)
+        check_linear(unit, self.name)
         return ONE if is_plain(unit) else unit
 
     def common(self, indices: Iterable[int], *, linear: bool = False) -> Unit:
@@ -54,8 +52,14 @@ class Operation:
             for index in indices:
                 self.linear_unit(index)
         unit = common_unit([(self.unit(i), self.fill(i)) for i in indices], self.name)
-        firm = [(self.unit(i), self.operands[i]) for i in indices if not self.fill(i)]
-        return angles.meeting(unit, firm, self.name) if len(firm) > 1 else unit
+        unknown = [
+            (self.unit(i), self.operands[i]) for i in indices if not self.fill(i)
+        ]
+        return (
+            _angles.check_bare_numbers(unit, unknown, self.name)
+            if len(unknown) > 1
+            else unit
+        )
 
     def bind(self, units: dict[int, Unit]) -> Any:
         """Apply the primitive to operands in these units, and the rest as numbers."""
@@ -95,19 +99,30 @@ def number(x: Any, operation: str) -> Any:
     return converted(bare(x), unit, ONE, f"this operand of `{operation}`")
 
 
-Rule = Callable[[Operation], Any]
+Op = TypeVar("Op")
+Rule = Callable[[Op], Any]
 
-RULES: dict[Primitive, Rule] = {}
+
+def decorator_for(
+    table: dict[Primitive, Rule[Op]],
+) -> Callable[..., Callable[[Rule[Op]], Rule[Op]]]:
+    """Make the decorator `@rule("add", "sub")` that enters a function in a table.
+
+    Primitives are given by name, and one that this version of JAX lacks is skipped.
+    """
+
+    def rule(*names: str) -> Callable[[Rule[Op]], Rule[Op]]:
+        def add(fn: Rule[Op]) -> Rule[Op]:
+            table.update(dict.fromkeys(filter(None, map(quax.primitive, names)), fn))
+            return fn
+
+        return add
+
+    return rule
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
-    """Make a function the rule for those of these primitives that JAX has."""
-
-    def add(fn: Rule) -> Rule:
-        RULES.update(dict.fromkeys(filter(None, map(quax.primitive, names)), fn))
-        return fn
-
-    return add
+RULES: dict[Primitive, Rule[Operation]] = {}
+rule = decorator_for(RULES)
 
 
 def takes_numbers(op: Operation) -> Any:

@@ -13,6 +13,7 @@ from .._labels import strip
 from .._unit import ONE
 from ._frame import Frame, replace
 
+# The type of diffrax's placeholder for "use the step size controller's tolerance".
 _FROM_CONTROLLER = type(diffrax.Kvaerno3().root_finder.atol)
 
 
@@ -76,7 +77,7 @@ def bare_adjoint(adjoint: Any, frame: Frame, ends: tuple[Any, Any]) -> Any:
 
 def _with_tolerances(owner: Any, frame: Frame, whose: str) -> Any:
     state = frame.state.scaled(1)
-    given = _trees.spread(
+    given = _trees.broadcast_prefix(
         owner.atol, state.structure.unflatten(state.names), "atol", "y0"
     )
     atol = state.strip(state.structure.unflatten(given), whose + " `atol` for {}")
@@ -115,7 +116,11 @@ def _add(atol: Any, size: Any) -> Any:
 
 
 class _PerLeafController(diffrax.AbstractAdaptiveStepSizeController):
-    """A PID controller that is handed errors already divided by their tolerances."""
+    """A PID controller with an `atol` for each leaf of the state.
+
+    diffrax's takes one number. So we divide each error by its own tolerance, and call
+    it with `rtol=0` and `atol=1`.
+    """
 
     controller: diffrax.PIDController
 

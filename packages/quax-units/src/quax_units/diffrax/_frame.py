@@ -41,7 +41,7 @@ class Part(eqx.Module):
         )
 
     def scaled(self, power: int, *others: tuple[Label, Any]) -> "Part":
-        """A part like this one, in a power of its differences times other units."""
+        """This part in other units: those of its rate are `scaled(1, (time, -1))`."""
         labels = [derived((label, power), *others) for label in self.labels]
         return Part(labels, self.names, self.structure)
 
@@ -110,6 +110,6 @@ def replace(module: Any, **fields: Any) -> Any:
     )
 
 
-def is_number(x: Any) -> bool:
+def is_never_quantity(x: Any) -> bool:
     """Whether this is certainly not a Quantity, even inside quaxified code."""
     return not isinstance(x, quax.Value | jax.core.Tracer)

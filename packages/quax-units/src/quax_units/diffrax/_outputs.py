@@ -12,7 +12,7 @@ import quax
 from .. import _trees
 from .._labels import Label, attach, derived, label_of, strip
 from .._unit import ONE
-from ._frame import Frame, Part, is_number, replace
+from ._frame import Frame, Part, is_never_quantity, replace
 from ._terms import is_single_term
 
 _SAVE_STATE = diffrax.SubSaveAt(t1=True).fn
@@ -55,7 +55,7 @@ def bare_event(event: Any, frame: Frame, context: dict[str, Any]) -> Any:
     finder = event.root_finder
     if (
         finder is not None
-        and not is_number(finder.atol)
+        and not is_never_quantity(finder.atol)
         and label_of(finder.atol) is not ONE
     ):
         finder = replace(finder, atol=frame.duration(finder.atol, "root_finder.atol"))

@@ -10,7 +10,7 @@ import jax
 import quax
 
 from .. import _trees
-from .._labels import Label, derived, label_or_zero, settled, strip
+from .._labels import Label, derived, label_or_zero, resolved, strip
 from .._unit import ONE
 from ._frame import Frame, Part, replace
 
@@ -146,12 +146,12 @@ class _Term(diffrax.AbstractTerm):
     def labelled_field(self, t: Any, y: Any, args: Any) -> _trees.Split:
         """The vector field's magnitudes and labels."""
         inputs = self.frame.attach(t, y, args)
-        return _settle(_call_and_split(self.term.whole(), "vf", inputs, {}))
+        return _resolve(_call_and_split(self.term.whole(), "vf", inputs, {}))
 
     def labelled_control(self, t0: Any, t1: Any, **kwargs: Any) -> _trees.Split:
         """The control's magnitudes and labels."""
         times = self.frame.at(t0), self.frame.at(t1)
-        return _settle(_call_and_split(self.term.whole(), "contr", times, kwargs))
+        return _resolve(_call_and_split(self.term.whole(), "contr", times, kwargs))
 
     def vf(self, t: Any, y: Any, args: Any) -> Any:
         return self.labelled_field(t, y, args).magnitudes
@@ -200,8 +200,8 @@ def _call_and_split(term: Any, method: str, args: Any, kwargs: Any) -> _trees.Sp
     return _trees.Split(structure.unflatten(bare), labels)
 
 
-def _settle(split: _trees.Split) -> _trees.Split:
-    return _trees.Split(split.magnitudes, list(map(settled, split.labels)))
+def _resolve(split: _trees.Split) -> _trees.Split:
+    return _trees.Split(split.magnitudes, list(map(resolved, split.labels)))
 
 
 def _bare_path(path: Any, frame: Frame, ends: tuple[Any, Any]) -> Any:
@@ -221,7 +221,7 @@ def _bare_langevin(term: Any, frame: Frame, ends: tuple[Any, Any], y0: Any) -> A
     position, _ = frame.state.halves("A Langevin term")
 
     def parameter(name: str, units: Part) -> Any:
-        leaves = _trees.spread(getattr(term, name), y0[0], name, "y0[0]")
+        leaves = _trees.broadcast_prefix(getattr(term, name), y0[0], name, "y0[0]")
         return units.strip(units.structure.unflatten(leaves), f"`{name}` for {{}}")
 
     gamma = parameter("gamma", position.scaled(0, (frame.time, -1)))

@@ -17,15 +17,28 @@ import numpy as np
 
 import quax
 
-from ..._conversion import conversion, is_zero_fill, rescaled_entries
-from ..._mixed import NO_UNIT, Entries, Entry, Units, each, label_from, tidied
+from ..._conversion import (
+    ZERO_FILL,
+    check_linear,
+    conversion,
+    is_zero_fill,
+    rescaled_entries,
+)
+from ..._mixed import (
+    NO_UNIT,
+    Entries,
+    Entry,
+    Units,
+    each,
+    label_from,
+    tidied,
+    unbroadcast,
+)
 from ..._quantity import result
 from ..._unit import ONE, Unit
 from ..products import as_exponent, unknown_exponent
 from ..table import RULES, Operation
-from .table import MixedOperation, Operand, check_linear, mixed_rule
-
-_ZERO = frozenset({0.0})
+from .table import MixedOperation, Operand, mixed_rule
 
 # The result is zero wherever all the operands are.
 _KEEPING_ZERO = (
@@ -59,7 +72,7 @@ class _Question(Operation):
         return self.entries[index] or ONE
 
     def fill(self, index: int) -> frozenset[float] | None:
-        return _ZERO if self.entries[index] is None else self.fills[index]
+        return ZERO_FILL if self.entries[index] is None else self.fills[index]
 
     def run(
         self, units: dict[int, Unit], unit: Unit = ONE, factor: Fraction = Fraction(1)
@@ -92,7 +105,8 @@ def _is_zero(op: MixedOperation, entries: Sequence[Entry]) -> bool:
         return zeros[0] and jnp.issubdtype(op.params["new_dtype"], jnp.inexact)
     if op.name == "integer_pow":
         return zeros[0] and op.params["y"] > 0
-    # The unit of `0 * x` means nothing once it is no longer a fill as a whole.
+    # `0 * x` has the unit of `x`, but fits any unit because the whole array is known to
+    # be zero. In a result that is only partly zero, `None` has to record that instead.
     cases = list(zip(zeros, op.operands))[op.name == "select_n" :]
     stays_fill = all(x.fill is not None for _, x in cases)
     return op.name in _KEEPING_ZERO and all(
@@ -135,10 +149,8 @@ def _of_factor(x: Operand) -> Units:
 @mixed_rule("select_n")
 def _select(op: MixedOperation) -> Any:
     """With a constant predicate, as in `jnp.diag`, each entry has its case's unit."""
-    which, labels = (
-        quax.known_constant(op.operands[0].given),
-        [x.label for x in op.operands],
-    )
+    which = quax.known_constant(op.operands[0].given)
+    labels = [x.label for x in op.operands]
     count = len(labels) - 1
     if which is None or not which.size or which.min() < 0 or which.max() >= count:
         return _elementwise(op)
@@ -184,7 +196,7 @@ def _exponents(x: Operand) -> Entries[Fraction | None]:
         values = np.asarray(x.given)
     if values is None or not values.size:
         return Entries([None], np.zeros((), int))
-    values = values[tuple(slice(None if step else 1) for step in values.strides)]
+    values = unbroadcast(values)
     distinct, codes = np.unique(values, return_inverse=True)
     table = [as_exponent(value.item(), values.dtype) for value in distinct]
     return tidied(table, codes.reshape(values.shape))

@@ -33,6 +33,7 @@ def _groups(
 ) -> Any:
     """The ordinary rule's results, for each combination of the operands' units.
 
+    The function runs once for each such group of entries, on the whole arrays.
     Mixed operands, and those at the `masked` positions, are zero outside each group.
     """
     if _moves_axes(jax.make_jaxpr(call)(*call.in_avals)):

@@ -17,13 +17,14 @@ from jax import lax
 import quax
 
 from ... import _errors
-from ..._conversion import common_unit
+from ..._conversion import check_linear, common_unit
 from ..._mixed import Entries, Entry, Units, each, label_from, mapped, ranked
 from ..._quantity import result
 from ..._unit import ONE
+from ..selection import applies_function
 from .elementwise import plan
 from .shape import sliced
-from .table import MixedOperation, Operand, check_linear, mixed_rule
+from .table import MixedOperation, Operand, mixed_rule
 
 _TRACED = "indexing by an array that is not a constant"
 _MODES = lax.GatherScatterMode
@@ -129,13 +130,8 @@ def _update_slice(op: MixedOperation) -> Any:
 @mixed_rule("scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-sub")
 def _scatter(op: MixedOperation) -> Any:
     (x, indices, update), numbers = op.operands, op.params["dimension_numbers"]
-    combine = op.params["update_jaxpr"]
-    if (
-        op.name == "scatter"
-        and combine is not None
-        and combine.outvars != combine.invars[-1:]
-    ):
-        return NotImplemented  # `.at[i].apply(f)`, whose `f` has not seen the units.
+    if applies_function(op.name, op.params):
+        return NotImplemented
     dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     windows = dict(
         zip(

@@ -13,21 +13,21 @@ import quax
 
 def own_axes(call: quax.FunctionCall, operand: int) -> list[int]:
     """An operand's axes that are no batch axes, of those longer than 1."""
-    first = _spoilt(call, operand, None)
+    first = _nan_reach(call, operand, None)
     return [
         axis
         for axis, size in enumerate(call.in_avals[operand].shape)
-        if size > 1 and (_spoilt(call, operand, axis) == first).all()
+        if size > 1 and (_nan_reach(call, operand, axis) == first).all()
     ]
 
 
 def reached_axes(call: quax.FunctionCall, operand: int) -> list[int]:
     """The axes of the first result through which one entry of an operand spreads."""
-    spoilt = np.nonzero(_spoilt(call, operand, None))
-    return [axis for axis, positions in enumerate(spoilt) if positions.any()]
+    reached = np.nonzero(_nan_reach(call, operand, None))
+    return [axis for axis, positions in enumerate(reached) if positions.any()]
 
 
-def _spoilt(call: quax.FunctionCall, operand: int, axis: int | None) -> np.ndarray:
+def _nan_reach(call: quax.FunctionCall, operand: int, axis: int | None) -> np.ndarray:
     """Where the first result is NaN, given one at the origin or next along `axis`."""
     random = np.random.default_rng(0).random
     arrays = [np.asarray(random(a.shape) / 8, a.dtype) for a in call.in_avals]

@@ -1,6 +1,7 @@
 """Factorisations and solves of mixed matrices.
 
-Each runs the plain primitive in a coherent `System`, and works out its labels apart.
+Each rule converts the operands to one `System` of units, runs the plain primitive on
+their magnitudes, and works out the results' labels separately.
 """
 
 import dataclasses
@@ -18,7 +19,7 @@ from jax.extend.core import jaxpr_as_fun
 import quax
 
 from ... import _errors
-from ..._conversion import common_units, rescaled_entries
+from ..._conversion import check_linear, common_units, rescaled_entries
 from ..._mixed import (
     Entries,
     Units,
@@ -34,7 +35,7 @@ from ..linalg import unit_of_upper
 from .matrices import Matrix
 from .products import dot_labels
 from .systems import System
-from .table import MixedOperation, Operand, check_linear, mixed_rule
+from .table import MixedOperation, Operand, mixed_rule
 
 _PACKED = "LU(several units)"
 
@@ -83,7 +84,11 @@ def _eigenvalues(op: MixedOperation) -> Any:
 
 @mixed_rule("lu")
 def _lu(op: MixedOperation) -> Any:
-    """The factors in a `System` that the label records, pivoted as they are in SI."""
+    """Factorise in a `System`, which the result's label records for the later solve.
+
+    Pivoting compares entries of different rows, so it would depend on the units typed.
+    To prevent that, we scale each row to SI first, and undo the scaling afterwards.
+    """
     a = one_matrix(op.operands[0], op.name)
     n, m = a.shape[-2:]
     if n != m:

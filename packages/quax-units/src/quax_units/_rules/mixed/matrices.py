@@ -25,8 +25,8 @@ class Matrix:
         (self.n, self.m), self.system, self.name = shape, system, name
         self.table, codes = ranked(label, 2)
         self.codes = np.broadcast_to(codes, shape)
-        self.filled = np.array([unit is not None for unit in self.table])[self.codes]
-        self.i, self.j = np.nonzero(self.filled)
+        self.has_unit = np.array([unit is not None for unit in self.table])[self.codes]
+        self.i, self.j = np.nonzero(self.has_unit)
         width = len(system.base)
         vectors = [system.exponents(u) if u else [0] * width for u in self.table]
         vectors = np.array(vectors, float).reshape(len(vectors), width)

@@ -13,6 +13,7 @@ import quax
 
 from ... import _errors
 from ..._algebra import product
+from ..._conversion import check_linear
 from ..._mixed import Mixed, Units, label_from, mapped, ranked
 from ..._quantity import labelled, result
 from ..._unit import ONE, Unit, opaque
@@ -20,7 +21,7 @@ from ..products import product_result
 from .layout import own_axes, reached_axes
 from .matrices import Matrix
 from .systems import System
-from .table import Operand, check_linear, merged, mixed_function, read
+from .table import Operand, merged, mixed_function, read
 
 
 def _matrices(
@@ -59,7 +60,7 @@ def _det(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
     return [result(out, matrix.unit(rows.sum(0) - columns.sum(0)))]
 
 
-@mixed_function(jax.scipy.linalg.expm, with_zeros=True)
+@mixed_function(jax.scipy.linalg.expm, zero_aware=True)
 def _expm(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
     """With entry (i, j) in rᵢ/rⱼ, so is that of every power of the matrix."""
     a, axes = _matrices(read(operands[0]), call, "expm")
@@ -67,7 +68,7 @@ def _expm(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
         return call(a.whole())
     matrix = _analysed(a, axes, "expm")
     units, _ = matrix.of_state(rate=False)
-    reached = matrix.filled | np.eye(matrix.n, dtype=bool)
+    reached = matrix.has_unit | np.eye(matrix.n, dtype=bool)
     for _ in range(matrix.n.bit_length()):
         reached = reached.astype(np.float32) @ reached > 0
     ndim = len(a.shape)
@@ -129,10 +130,8 @@ def _lstsq(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
             "which has no meaning across units. Make the columns dimensionless first.",
         )
     is_single = (len(a.shape), len(b.shape)) == (2, 1)
-    out_axes, ndim = (
-        (0,) if is_single else reached_axes(call, 1),
-        call.out_avals[0].ndim,
-    )
+    out_axes = (0,) if is_single else reached_axes(call, 1)
+    ndim = call.out_avals[0].ndim
 
     def scaled(a: jax.Array, *others: Any) -> list[Any]:
         # Else the units typed would decide which singular values `rcond` discards.

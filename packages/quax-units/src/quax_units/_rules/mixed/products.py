@@ -12,12 +12,12 @@ import quax
 
 from ... import _errors
 from ..._algebra import product
-from ..._conversion import common_unit, rescaled_entries
+from ..._conversion import check_linear, common_unit, rescaled_entries
 from ..._mixed import Entries, Entry, Units, distinct_rows, each, label_from, ranked
 from ..._quantity import result
 from ..._unit import Unit
 from .systems import System
-from .table import MixedOperation, check_linear, mixed_rule
+from .table import MixedOperation, mixed_rule
 
 
 @mixed_rule("dot_general")

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ..._algebra import product
-from ..._conversion import rescaled_entries
+from ..._conversion import check_linear, rescaled_entries
 from ..._mixed import Entries, Entry, distinct_rows, label_from
 from ..._quantity import result
 from ..._unit import ONE
-from .table import MixedOperation, Operand, check_linear, mixed_rule
+from .table import MixedOperation, Operand, mixed_rule
 
 _LINEAR = ("cumsum", "fft", "reduce_sum")
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ..._conversion import check_linear
 from ..._mixed import Entry, label_from, units_of
 from ..._quantity import result
-from .table import MixedOperation, check_linear, mixed_rule
+from .table import MixedOperation, mixed_rule
 
 # From an operand's codes and shape, and the parameters, to the results' codes.
 Move = Callable[[np.ndarray, tuple[int, ...], dict[str, Any]], Any]

@@ -16,7 +16,7 @@ import numpy as np
 
 import quax
 
-from ..._algebra import log2
+from ..._algebra import log2, log2_in_si
 from ..._conversion import converted
 from ..._mixed import Units, mapped, units_of
 from ..._quantity import result
@@ -54,7 +54,10 @@ class System:
         return mapped(lambda unit: unit and self.unit(self.exponents(unit)), label)
 
     def too_far(self, x: Operand, bits: int) -> tuple[Unit, Unit] | None:
-        """A unit of a narrow operand that is many powers of two from ours, and ours."""
+        """A unit of `x` that is over 2^`bits` from this system's, paired with that one.
+
+        It is `None` if there is no such unit, or if `x` is float64 and can take it.
+        """
         dtype = quax.typeof(x.magnitude).dtype
         if (
             x.fill
@@ -85,10 +88,7 @@ class System:
     @property
     def log_sizes(self) -> np.ndarray:
         """The binary logarithm of each base unit's size in SI."""
-        # pint's root unit of mass is the gram.
-        grams = [float(dict(unit.roots).get("gram", 0)) for unit in self.base]
-        sizes = [log2(unit.scale) for unit in self.base]
-        return np.array(sizes) - np.array(grams) * math.log2(1000)
+        return np.array([log2_in_si(unit) for unit in self.base])
 
 
 @functools.lru_cache(256)

@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 import quax
 
 from ... import _errors
-from ..._conversion import common_unit, converted, is_zero_fill, readable
+from ..._conversion import check_linear, common_unit, converted, is_zero_fill, readable
 from ..._mixed import (
     NO_UNIT,
     Mixed,
@@ -20,11 +20,11 @@ from ..._mixed import (
     label_from,
     position,
     ranked,
-    units_of,
     with_zeros,
 )
 from ..._quantity import bare, labelled, unit_in
 from ..._unit import ONE, Unit
+from ..table import Rule, decorator_for
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -88,8 +88,9 @@ class Operand:
 def read(x: Any, *, thorough: bool = False, data: bool = False) -> Operand:
     """An operand of a mixed rule.
 
-    The label of a mixed array, or of a fill such as `0 * x`, says which units its zeros
-    are meant to have, so they lose those only if `thorough`. `data` is as for
+    Known zeros get the unit `None`, which fits any other. But those of a mixed array,
+    or of `0 * x`, already have units that the user meant, so they keep them unless
+    `thorough`, which is for a second try after an error. `data` is passed to
     `quax.known_zeros`.
     """
     magnitude, label = readable(bare(x), unit_in(x))
@@ -135,13 +136,6 @@ def merged(
     return label_from(units, out)
 
 
-def check_linear(label: Units, operation: str) -> None:
-    """Raise unless every entry can be summed and multiplied."""
-    for unit in units_of(label):
-        if not unit.multiplicative:
-            raise _errors.not_multiplicative(operation, unit)
-
-
 @dataclasses.dataclass(frozen=True, slots=True)
 class MixedOperation:
     """A primitive applied to operands whose entries may have different units."""
@@ -163,20 +157,10 @@ class MixedOperation:
         )
 
 
-MixedRule = Callable[[MixedOperation], Any]
-
-MIXED_RULES: dict[Primitive, MixedRule] = {}
-"""A rule may return NotImplemented, to have each operand brought to one unit."""
-
-
-def mixed_rule(*names: str) -> Callable[[MixedRule], MixedRule]:
-    """Make a function the mixed rule for those of these primitives that JAX has."""
-
-    def add(fn: MixedRule) -> MixedRule:
-        MIXED_RULES.update(dict.fromkeys(filter(None, map(quax.primitive, names)), fn))
-        return fn
-
-    return add
+MIXED_RULES: dict[Primitive, Rule[MixedOperation]] = {}
+"""If a rule returns NotImplemented, each operand is converted to a single unit and the
+ordinary rule runs."""
+mixed_rule = decorator_for(MIXED_RULES)
 
 
 MixedFunction = Callable[[Sequence[Any], quax.FunctionCall], Any]
@@ -187,13 +171,13 @@ ZERO_AWARE: set[Any] = set()
 
 
 def mixed_function(
-    *functions: Any, with_zeros: bool = False
+    *functions: Any, zero_aware: bool = False
 ) -> Callable[[MixedFunction], MixedFunction]:
     """Make a function the mixed rule for some library functions."""
 
     def add(fn: MixedFunction) -> MixedFunction:
         MIXED_FUNCTIONS.update(dict.fromkeys(functions, fn))
-        ZERO_AWARE.update(functions if with_zeros else ())
+        ZERO_AWARE.update(functions if zero_aware else ())
         return fn
 
     return add
