@@ -14,7 +14,7 @@ import quax
 import quax.numpy as qnp
 import quax_lora
 import quax_units
-from quax_sparse import BCOO
+from quax_sparse import BCOO, spsolve
 from quax_units import Quantity as Q
 from quax_units.diffrax import diffeqsolve
 
@@ -32,6 +32,16 @@ def sparse(request):
 def close(quantity, expected, unit):
     numbers = quax.materialise(quantity.m_as(unit))
     assert_near(numbers, expected, rtol=1e-4, of_largest=1e-6)
+
+
+@pytest.mark.parametrize("units", [("N/mm", "kN"), (None, "N"), ("m", None), ("m", "km")])
+def test_a_direct_solve_stays_sparse_and_has_the_dense_one_s_unit(sparse, units):
+    label = lambda *xs: [x if u is None else Q(x, u) for x, u in zip(xs, units)]
+    expected = qnp.linalg.solve(*label(jnp.asarray(DENSE), jnp.asarray(SHAPE)))
+    with quax.strict():
+        got = spsolve(*label(sparse, jnp.asarray(SHAPE)))
+    assert jax.tree.structure(got) == jax.tree.structure(expected)  # It holds the unit.
+    assert_near(*jax.tree.leaves([got, expected]), of_largest=1e-5)
 
 
 def test_stiffness_times_displacement_is_a_force(sparse):

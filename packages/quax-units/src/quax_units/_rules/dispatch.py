@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import pint
 from jax import lax
 from jax.extend.core import Primitive
@@ -18,9 +19,9 @@ import quax
 from .. import _errors
 from .._foreign import is_foreign
 from .._mixed import Mixed, units_of
-from .._quantity import Quantity, unit_in
+from .._quantity import Quantity, bare, unit_in
 from .._unit import ONE, Unit, unit_from
-from .functions import FUNCTION_RULES
+from .functions import FUNCTION_RULES, solve_magnitudes
 from .mixed.table import (
     MIXED_FUNCTIONS,
     MIXED_RULES,
@@ -164,6 +165,16 @@ def _linear_solve(*operands: Quantity | ArrayLike, **params: Any) -> Any:
     )
     out = _unless_refused(run)
     return run(thorough=True, data=True) if out is NotImplemented else out
+
+
+@quax.register_function(jnp.linalg.solve)
+def _solve(*operands: quax.ArrayValue | ArrayLike, call: quax.FunctionCall) -> Any:
+    """Take the units off first, so that a sparse matrix can be solved as it is."""
+    operands = tuple(_prepared(x, "solve") for x in operands)
+    has_units = any(isinstance(x, Quantity) for x in operands)
+    if has_units and not _is_mixed(operands) and quax.is_value(bare(operands[0])):
+        return solve_magnitudes(*operands, call=call)
+    return NotImplemented
 
 
 def _register(function: Any) -> None:

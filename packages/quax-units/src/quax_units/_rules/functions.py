@@ -277,6 +277,13 @@ def _det(call: _Call) -> Any:
     return [result(x, unit ** sizes[0]) for x in call.run(a=unit)]
 
 
+def solve_magnitudes(*operands: Any, call: Any) -> Any:
+    """`jnp.linalg.solve` of two operands that have one unit each."""
+    named = _Call("solve", operands, call)
+    a, b = named.common("a"), named.common("b")
+    return [product_result(x, b, a**-1) for x in named.run(a=a, b=b)]
+
+
 @_rule(jnp.linalg.lstsq)
 def _lstsq(call: _Call) -> Any:
     a, b = call.common("a"), call.common("b")
