@@ -61,7 +61,8 @@ mlir.register_lowering(lift_p, mlir.lower_fun(lift_p.impl, multiple_results=Fals
 def _lift_jvp(leaves: Any, tangents: Any, *, assembly: _Assembly) -> tuple[Any, Any]:
     out = lift_p.bind(*leaves, assembly=assembly)
     if assembly.one_array:
-        # Written as a product, which JAX can transpose, and which carries any unit.
+        # The tangent is the same Value around the leaf's tangent. JAX cannot transpose
+        # `lift_p`, so we write that as the leaf's tangent times the Value of ones.
         tangent = tangents[0]
         if assembly.spec.kind.to_tangent is not Value.to_tangent:  # pyright: ignore
             tangent = _leaf_tangent_p.bind(tangent, tree=assembly.spec.tree, dual=False)
@@ -117,6 +118,7 @@ def _note_gradient(op: Operation) -> list[Any]:
 
 
 def _stacked(assembly: _Assembly, items: Sequence[Any]) -> Any:
+    """Rebuild a Value whose leaves `vmap` has batched; dense if it cannot stack."""
     if assembly.one_array and is_value(items[0]):
         stale = assembly.spec.build(items)
         return stale.with_shape(assembly.aval.shape)

@@ -11,7 +11,8 @@ import numpy as np
 
 from ._dispatch.oversize import checked_operand
 from ._quaxify import call
-from ._values.value import ArrayValue, Value, materialise
+from ._values.array_value import ArrayValue
+from ._values.value import Value, materialise
 
 _OPERANDS = (Value, jax.Array, np.ndarray, np.generic, numbers.Number)
 

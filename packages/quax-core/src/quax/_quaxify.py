@@ -15,8 +15,9 @@ from ._dispatch.tracer import QuaxTracer
 from ._jax._compat import trace_state
 from ._lift import lift_value
 from ._state import LIFTING, Lifting, enter, setting, state
+from ._values.array_value import is_lifting
 from ._values.foreign import converted_arguments, converted_result
-from ._values.value import Value, family, is_lifting, is_value
+from ._values.value import Value, family, is_value
 from ._values.watch import note_quaxify
 
 

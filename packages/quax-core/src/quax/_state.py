@@ -57,7 +57,7 @@ class _State(threading.local):
     probing: bool = False
     """Whether a backward rule is being traced only to see what it reads."""
     warnings: int = 0
-    """How many causes for a warning have been traced. No cache may hide one."""
+    """A count of warnings, by which a cache tells that a sub-program gave one."""
     depth: int = 0
     """How many sub-programs are being traced, one inside another."""
 
@@ -65,11 +65,11 @@ class _State(threading.local):
     facts: dict[int, Any] | None = None
     """By the `id` of an array or a Value: a weak reference to it, and its fact."""
     constants: dict[int, Any]
-    """The same, with how to compute it from constants."""
+    """Keyed like `facts`: how to compute an array from constants."""
     columns: dict[int, Any]
-    """The same, for each column of an array of indices."""
+    """Keyed like `facts`: how to compute the known columns of an array of indices."""
     zeros: dict[int, Any]
-    """The same, with how to find which of its entries are zero."""
+    """Keyed like `facts`: how to find which of an array's entries are zero."""
     uses: dict[Any, None]
     """While watching: each operation that has consumed an array or a Value."""
     budgets: dict[Any, None] = {}

@@ -10,7 +10,8 @@ import numpy as np
 from jax import lax
 
 from ._quaxify import quaxify
-from ._values.value import ArrayValue, Value, is_value, materialise
+from ._values.array_value import ArrayValue
+from ._values.value import Value, is_value, materialise
 
 __all__ = ["check_value"]
 
@@ -194,7 +195,7 @@ _REFUSED = "refused"
 def _problem(compare: Callable[[], Any], value: Value, tolerance: float) -> str | None:
     try:
         ours, theirs = map(jax.tree.leaves, compare())
-    except Exception as error:
+    except Exception as error:  # Listed with the other failures, not lost.
         refused = _is_refusal(error, value)
         return _REFUSED if refused else f"raised {type(error).__name__}: {error}"
     for got, wanted in zip(ours, theirs, strict=True):

@@ -1,6 +1,7 @@
 """`quaxify`, `register`, the order of dispatch, and errors for bad types and rules."""
 
 import threading
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -13,6 +14,7 @@ from jax.typing import ArrayLike
 from sample_types import Bare, Box, Pair, Sealed, assert_close, dense, normal
 
 import quax
+from quax._dispatch.operation import HANDLERS, Handler
 
 X = normal(0, 3)
 
@@ -165,6 +167,56 @@ def test_rule_registered_after_a_first_call(fn):
         return x.array
 
     assert_close(quax.quaxify(fn)(Kind(X)), X)
+
+
+def test_order_of_dispatch(monkeypatch):
+    """The six steps of `docs/writing-a-type.md`. Each declines, so that all run."""
+    steps = []
+
+    def declining(name):
+        return lambda *args: steps.append(name) or NotImplemented
+
+    class Label(Bare):
+        is_dense = True
+        defer_elementwise = staticmethod(declining("defer"))
+        default = staticmethod(declining("the default of an is_dense type"))
+
+        def materialise(self):
+            steps.append("is_dense")
+            return self.array
+
+    class Mine(Bare):
+        defer_elementwise = staticmethod(Label.defer_elementwise)
+        default = staticmethod(declining("default"))
+
+        def materialise(self):
+            steps.append("materialise")
+            return self.array
+
+    @quax.register(lax.atan2_p)
+    def _(x: Mine, y: Label):
+        return declining("specific rule")()
+
+    @quax.register(lax.atan2_p)
+    def _(x: Mine, y: Label | ArrayLike):
+        return declining("general rule")()
+
+    monkeypatch.setitem(HANDLERS, lax.atan2_p, Handler(declining("handler"), False))
+    out = quax.quaxify(lax.atan2)(Mine(X), Label(X + 1))
+    assert steps == [
+        *("specific rule", "handler", "defer", "is_dense"),
+        *("general rule", "handler", "defer", "default", "materialise"),
+    ]
+    assert_close(out, np.arctan2(X, X + 1))
+
+
+def test_substitute_is_named_in_the_error():
+    class Mine(Bare):
+        substitutes: ClassVar = {"halved": "`x / 2`"}
+
+    with pytest.raises(AttributeError) as caught:
+        quax.quaxify(lambda x: x.halved())(Mine(X))
+    assert "use `x / 2`" in "".join(caught.value.__notes__)
 
 
 def test_two_defaults_conflict():

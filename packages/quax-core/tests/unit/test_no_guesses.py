@@ -16,6 +16,7 @@ from sample_types import Bare, Box, Sealed, assert_close, dense, normal
 import quax
 import quax.testing
 from quax._jax import primitives
+from quax.examples.unitful import Unitful, meters
 
 X, M = normal(0, 3), normal(1, 3, 3)
 
@@ -115,6 +116,34 @@ def test_a_fault_in_materialise_is_no_refusal():
 
     with pytest.raises(AttributeError, match="misspelt"):
         quax.quaxify(lambda x: jax.debug.callback(print, x))(Faulty(X))
+
+
+@pytest.mark.parametrize(
+    ("materialise", "error", "message"),
+    [
+        (lambda self: None, TypeError, "returned NoneType"),
+        (lambda self: self.array[None], TypeError, "must agree in shape"),
+        (lambda self: 1 // 0, ZeroDivisionError, "zero"),
+    ],
+)
+def test_a_bad_result_of_materialise_is_no_refusal(materialise, error, message):
+    """Taken for a refusal, it would let the leaf choose the branch."""
+    faulty = type("Faulty", (Bare,), {"materialise": materialise})
+    choose = lambda i: lax.cond_p.bind(i, branches=branches)
+    branches = tuple(jax.make_jaxpr(lambda x=x: x)() for x in (1.0, 2.0))
+    with pytest.raises(error, match=message):
+        quax.quaxify(choose)(faulty(jnp.int32(1)))
+
+
+def test_explain_raises_what_quaxify_would():
+    # Without `quaxify` this works on the leaves, and so seems to materialise nothing.
+    each = lambda tree: jax.tree.map(jnp.exp, tree)
+    with pytest.raises(ValueError, match="Refusing"):
+        quax.explain(each)({"length": Unitful(X, meters)})
+
+
+def test_explain_takes_code_that_needs_the_value_itself():
+    assert quax.explain(lambda x: jnp.exp(x.array))(Unitful(X, meters)) == ()
 
 
 def test_an_error_in_a_backward_rule_is_raised_once():

@@ -1,7 +1,12 @@
 """What is known of an operand at trace time: a fill, a literal or an equality test.
 
-Facts live in a table beside the arrays, so that plain results stay plain. The table
-lasts as long as the outermost `quaxify`, and only literals ever seed it.
+Under `jit`, `jnp.zeros(3)` is a tracer like any other. Yet a rule needs to know that it
+is zeros: those may be added to metres, and ones may not. So we record a *fact* about
+each array that comes from Python numbers in the program. A *fill* is an array whose
+entries are all 0, ±inf or NaN, the values that are the same in every unit.
+
+Facts live in a table keyed by the array's `id`, so that arrays need no wrapper. The
+table lasts as long as the outermost `quaxify`. No fact comes from an array's contents.
 """
 
 import dataclasses
@@ -25,7 +30,7 @@ NOT_FINITE = FILLS - ZERO
 UNDEFINED: frozenset[float] = frozenset()
 """Uninitialised memory: no entry is read, so it may become anything."""
 UNDECIDED = frozenset({"undecided"})
-"""Added to a fill, marks what derives from a loop's carry while its type is unknown.
+"""A mark on an array that is computed from a loop's carry of still unknown type.
 
 Rules take such an array for a fill, which can have any unit. That may be untrue, so a
 program traced with it only proposes a type for the carry, and is never run.
@@ -33,6 +38,7 @@ program traced with it only proposes a type for the carry, and is never run.
 _ANY_FILL = FILLS | UNDECIDED
 
 _FLOATS = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
+# The literals that stay known inside a sub-program: see `portable`.
 _NOTABLE = _ANY_FILL | {
     sign * size
     for size in (1.0, *(float(jnp.finfo(dtype).tiny) for dtype in _FLOATS))
@@ -88,7 +94,7 @@ Fact = frozenset[Any] | Equality | LeafGradient | Factor | None
 
 
 def possibly(values: Iterable[Any]) -> Fact:
-    """The fact that every entry is one of these, if that is worth knowing."""
+    """The fact that every entry is one of these; `None` unless a literal or a fill."""
     fact = frozenset(map(_canonical, values))
     return fact if len(fact) == 1 or fact <= _ANY_FILL else None
 
@@ -226,7 +232,8 @@ def is_constant(fact: Fact) -> bool:
 def portable(fact: Fact) -> Fact:
     """The part of a fact that enters a sub-program.
 
-    Each distinct fact costs a compilation there, so most literals stay behind.
+    A sub-program is traced and compiled again for each distinct fact. If every literal
+    went in, `f(x, 2.0)` and `f(x, 3.0)` would not share a compilation.
     """
     if isinstance(fact, Factor):
         return Factor(180 / math.pi) if fact.makes_degrees else None

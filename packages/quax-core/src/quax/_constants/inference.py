@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax import _compat, primitives
+from .._jax.primitives import table
 from .._state import state
 from .._values.leaves import skeleton
 from .._values.value import is_value, typeof
@@ -60,7 +61,7 @@ def infer(primitive: _compat.Primitive, args: Sequence[Any], params: Params) -> 
 
 
 def _factor(primitive: _compat.Primitive, facts: Facts) -> Fact:
-    """See `known_factor`."""
+    """The literal by which a result was last scaled, for `known_factor`."""
     factors = [fact for fact in facts if isinstance(fact, Factor)]
     if primitive is not jax.lax.mul_p and primitive is not jax.lax.div_p:
         degrees = (fact for fact in factors if fact.makes_degrees)
@@ -82,8 +83,9 @@ def _factor(primitive: _compat.Primitive, facts: Facts) -> Fact:
 def _propose(
     primitive: _compat.Primitive, facts: Facts, args: Sequence[Any], params: Params
 ) -> Fact:
-    """What derives from an undecided array is undecided, until it meets another.
+    """The fact about a result while a loop's carry is of unknown type.
 
+    It is undecided too, unless the primitive merges it with an array of a known type.
     In `solve(a, carry) + x` the solution is undecided, and the sum has the type of `x`.
     """
     inference = INFERENCES.get(primitive)
@@ -157,7 +159,7 @@ def _cast(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
 
 
 def _signed(fn: Callable[[Any], Any]) -> Inference:
-    """`neg` or `abs`. An integer that wraps around is not the literal's image."""
+    """`neg` or `abs`. Nothing is known if an integer overflows, as -(-128) may."""
 
     def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
         (fact,) = facts
@@ -190,7 +192,7 @@ def _sum_of_tangents(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
 
 
 def _scaled(fill: Fact, factor: Fact, is_complex: bool) -> Fact:
-    """A fill times, or over, anything at all."""
+    """The values that a fill can have once multiplied or divided by any array."""
     if not isinstance(fill, frozenset) or not fill <= FILLS:
         return None
     if not fill <= ZERO_OR_NAN:
@@ -261,7 +263,7 @@ def _arithmetic(fn: Callable[[Any, Any], Any], on_fills: Inference) -> Inference
 
 
 def _zero_preserving(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
-    """A function of fills that is zero at zero, and scales by a power."""
+    """A function such as `sqrt` or `real`, which takes fills to fills and 0 to 0."""
     if params.get("y", 1) <= 0:
         return None
     fact = _sum(_ALL)(facts, args, params)
@@ -300,23 +302,19 @@ def _joined_tests(equal: bool) -> Inference:
     return inference
 
 
-def _family(inference: Inference, *names: str) -> dict[_compat.Primitive, Inference]:
-    return dict.fromkeys(primitives.named(*names), inference)
-
-
 _ALL = slice(None)
 _BUFFER_AND_UPDATE = slice(0, 3, 2)
 
 _MERGING: dict[_compat.Primitive, Inference] = {
-    **_family(_among(_ALL), "concatenate", "max", "min", "pad", "stack"),
-    **_family(_among(slice(1, None)), "select_n"),
-    **_family(_among(slice(2)), "dynamic_update_slice"),
-    **_family(_among(_BUFFER_AND_UPDATE), "scatter-max", "scatter-min"),
-    **_family(_scatter, "scatter"),
-    **_family(_sum(_BUFFER_AND_UPDATE), "scatter-add", "scatter-sub"),
-    **_family(_sum_of_tangents, "add_any"),
-    **_family(_arithmetic(operator.add, _sum(_ALL)), "add"),
-    **_family(_arithmetic(operator.sub, _sum(_ALL)), "sub"),
+    **table(_among(_ALL), "concatenate", "max", "min", "pad", "stack"),
+    **table(_among(slice(1, None)), "select_n"),
+    **table(_among(slice(2)), "dynamic_update_slice"),
+    **table(_among(_BUFFER_AND_UPDATE), "scatter-max", "scatter-min"),
+    **table(_scatter, "scatter"),
+    **table(_sum(_BUFFER_AND_UPDATE), "scatter-add", "scatter-sub"),
+    **table(_sum_of_tangents, "add_any"),
+    **table(_arithmetic(operator.add, _sum(_ALL)), "add"),
+    **table(_arithmetic(operator.sub, _sum(_ALL)), "sub"),
     eqxi.select_if_vmap_p: _among(slice(1, 3)),
     eqxi.maybe_set_p: _among(slice(1, 3)),
 }
@@ -328,24 +326,25 @@ INFERENCES: dict[_compat.Primitive, Inference] = {
         primitives.REARRANGING | primitives.IDENTITIES | primitives.PLACING,
         _among(slice(1)),
     ),
-    **_family(_only, "device_put", "optimization_barrier"),
-    **_family(_sum(_ALL), "cumsum", "reduce_sum"),
-    **_family(_arithmetic(operator.mul, _product), "mul"),
-    **_family(_arithmetic(operator.truediv, _quotient), "div"),
-    **_family(_product, "dot_general"),
-    **_family(_zero_preserving, "complex", "conj", "imag", "integer_pow", "real"),
-    **_family(_zero_preserving, "sqrt", "square"),
-    **_family(_hijax, "call_hi_primitive"),
-    **_family(_extremum, "reduce_max", "reduce_min"),
-    **_family(_signed(operator.neg), "neg"),
-    **_family(_signed(abs), "abs"),
-    **_family(_gather, "gather"),
-    **_family(_cast, "convert_element_type"),
-    **_family(_comparison(True), "eq"),
-    **_family(_comparison(False), "ne"),
-    **_family(_joined_tests(True), "or"),
-    **_family(_joined_tests(False), "and"),
-    **_family(lambda *_: None, "clamp", "rem"),
+    **table(_only, "device_put", "optimization_barrier"),
+    **table(_sum(_ALL), "cumsum", "reduce_sum"),
+    **table(_arithmetic(operator.mul, _product), "mul"),
+    **table(_arithmetic(operator.truediv, _quotient), "div"),
+    **table(_product, "dot_general"),
+    **table(_zero_preserving, "complex", "conj", "imag", "integer_pow", "real"),
+    **table(_zero_preserving, "sqrt", "square"),
+    **table(_hijax, "call_hi_primitive"),
+    **table(_extremum, "reduce_max", "reduce_min"),
+    **table(_signed(operator.neg), "neg"),
+    **table(_signed(abs), "abs"),
+    **table(_gather, "gather"),
+    **table(_cast, "convert_element_type"),
+    **table(_comparison(True), "eq"),
+    **table(_comparison(False), "ne"),
+    **table(_joined_tests(True), "or"),
+    **table(_joined_tests(False), "and"),
+    # These give no fill, but are listed so that `infer` follows a factor through them.
+    **table(lambda *_: None, "clamp", "rem"),
 }
 
 _KEEPING_FACTORS = {*_MERGING, *primitives.named("abs", "clamp", "neg", "rem")}

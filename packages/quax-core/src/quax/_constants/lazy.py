@@ -10,7 +10,8 @@ import numpy as np
 
 from .._jax import _compat, primitives
 from .._state import state
-from .._values.value import ArrayValue, is_value, typeof, wraps_one_array
+from .._values.array_value import ArrayValue
+from .._values.value import is_value, typeof, wraps_one_array
 from .facts import known, lookup, record, remember
 from .inference import INFERENCES
 
@@ -18,7 +19,7 @@ LAZY_SIZE = 2**20
 """Smaller broadcasts are ordinary arrays, which cost little."""
 
 EAGER_LAZY_SIZE = 2**26
-"""The same in eager code, which expects a real array where a lazy one is a tracer."""
+"""The limit outside `jit`. It is higher, since eager code may trip over a tracer."""
 
 
 class LazyBroadcast(ArrayValue):

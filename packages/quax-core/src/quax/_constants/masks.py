@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from .._jax import _compat, host, primitives
+from .._jax.primitives import table
 
 NONE: Any = np.False_
 SCATTERS = primitives.named("scatter", "scatter-add", "scatter-sub")
@@ -130,26 +131,22 @@ def _quotient(_: Any, xs: Operands, params: Params) -> Any:
     return xs[0].mask if jnp.issubdtype(xs[0].aval.dtype, jnp.inexact) else NONE
 
 
-def _family(rule: Rule, *names: str) -> dict[_compat.Primitive, Rule]:
-    return dict.fromkeys(primitives.named(*names), rule)
-
-
 MASK_RULES: dict[_compat.Primitive, Rule] = {
     **dict.fromkeys(primitives.ADDING, _all),
     **dict.fromkeys(primitives.IDENTITIES | primitives.PLACING, _first),
     **dict.fromkeys(primitives.REARRANGING, _moving(1)),
-    **_family(_first, "abs", "conj", "integer_pow", "neg", "real", "sqrt", "square"),
-    **_family(_quotient, "div"),
-    **_family(_first, "imag"),
-    **_family(_all, "complex"),
-    **_family(_cast, "convert_element_type"),
-    **_family(_each, "device_put", "optimization_barrier"),
-    **_family(_any, "mul"),
-    **_family(_moving(1), "gather"),
-    **_family(_moving(2), "dynamic_update_slice"),
-    **_family(_moving(None), "concatenate", "pad", "stack"),
-    **_family(_select, "select_n"),
-    **_family(_reduce, "reduce_sum"),
-    **_family(_dot, "dot_general"),
+    **table(_first, "abs", "conj", "imag", "integer_pow", "neg", "real"),
+    **table(_first, "sqrt", "square"),
+    **table(_quotient, "div"),
+    **table(_all, "complex"),
+    **table(_cast, "convert_element_type"),
+    **table(_each, "device_put", "optimization_barrier"),
+    **table(_any, "mul"),
+    **table(_moving(1), "gather"),
+    **table(_moving(2), "dynamic_update_slice"),
+    **table(_moving(None), "concatenate", "pad", "stack"),
+    **table(_select, "select_n"),
+    **table(_reduce, "reduce_sum"),
+    **table(_dot, "dot_general"),
     **dict.fromkeys(SCATTERS, _scatter),
 }

@@ -156,7 +156,8 @@ def recipe_of(x: Any) -> Recipe | None:
 def as_arguments(operands: Sequence[Any]) -> list[Recipe | None]:
     """The recipes that pass with these operands into a `jit`, `cond` or `checkpoint`.
 
-    Run eagerly, that is compiled on its own, and would be again for each new constant.
+    In eager code each such call is compiled, and would be compiled again for each new
+    value of a constant that it knew. So there we pass only those that cannot change.
     """
     if _compat.is_staging():
         return list(map(recipe_of, operands))
@@ -164,7 +165,10 @@ def as_arguments(operands: Sequence[Any]) -> list[Recipe | None]:
 
 
 def _entry(x: Any) -> Recipe | bool | None:
-    """A tracer's recipe. Of a concrete array, only whether it is portable is noted."""
+    """What the table holds for a constant: a tracer's recipe, or else a bool.
+
+    A concrete array needs no recipe, so we keep only its `Recipe.is_portable`.
+    """
     return None if state.facts is None else lookup(state.constants, x)
 
 
@@ -212,7 +216,10 @@ def note_results(
     params: dict[str, Any],
     outs: Sequence[Any],
 ) -> None:
-    """Record recipes for the results of a primitive on constants; `None` copies."""
+    """Record recipes for the results of a primitive on constants.
+
+    A `primitive` of `None` means that the results are copies of the operands.
+    """
     is_portable, recipes = all(map(_is_portable, operands)), None
     for index, x in enumerate(outs):
         if state.facts is None or isinstance(x, HOST) or is_custom(x):

@@ -35,7 +35,8 @@ def is_spliced(items: Sequence[Any], params: dict[str, Any]) -> bool:
 def stays_deferred(items: Sequence[Any]) -> bool:
     """Whether deferral may reach into and out of a `custom_jvp` of these operands.
 
-    With a plain variable among them, its rule might give a tangent of any structure.
+    Only if the plain operands are constants. The tangent of any other could make the
+    result's tangent dense, which a deferred result has no place for.
     """
     plain = (x for x in items if not is_value(x))
     return shared_hook(items) is not None and all(is_constant(known(x)) for x in plain)

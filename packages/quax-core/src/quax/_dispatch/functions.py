@@ -36,6 +36,8 @@ class Match(NamedTuple):
 
 
 _CHOICES = 256
+"""How many subsets of a function's results we compare with a pruned jaxpr."""
+
 _matches: weakref.WeakKeyDictionary[Any, dict[Any, Match | None]] = (
     weakref.WeakKeyDictionary()
 )

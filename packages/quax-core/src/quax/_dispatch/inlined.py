@@ -9,8 +9,9 @@ _summaries: dict[int, Any] = {}
 
 
 def summarise(closed: _compat.ClosedJaxpr) -> tuple[str, Any]:
-    """An inlined jit's source; and if, like `jnp.add`, it is one primitive, that.
+    """An inlined jit's source line, and its only step if it has just one.
 
+    The step, as in `jnp.add`, is a primitive, its parameters and its result's type.
     Every operator on an array comes this way, so the answer is kept.
     """
     if (summary := lookup(_summaries, closed)) is not None:

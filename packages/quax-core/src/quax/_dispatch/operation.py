@@ -20,7 +20,7 @@ from .._values.value import (
     typeof,
     wraps_one_array,
 )
-from .._values.watch import unless_refused
+from .._values.watch import BadResultError, unless_refused
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,8 +29,9 @@ class Scope:
 
     Attributes:
         lifting: How Values join this call's traces; `None` if they do not.
-        outer_held: The types that the quaxified code which made this call holds
-            back; `None` if the caller was not quaxified.
+        outer_held: If this call is nested in another `quaxify`, the types that are
+            this call's to lift: those that the outer `filter_spec` left out, and
+            those of this call's own arguments. Otherwise `None`.
     """
 
     lifting: Lifting | None
@@ -155,7 +156,7 @@ def _typed(out: Any, aval: Any, x: Value, hook: str) -> Any:
     if not isinstance(aval, _compat.ShapedArray):
         return out
     if (got.shape, got.dtype) != (aval.shape, aval.dtype):
-        raise TypeError(
+        raise BadResultError(
             f"{type(x).__name__}.{hook}() returned {got.str_short()}, but its "
             f"aval() is {aval.str_short()}. The two must agree in shape and dtype."
         )

@@ -42,7 +42,7 @@ class running:
 
 
 def _raise_recursion_limit(frames: int) -> None:
-    """Lend deep programs our own frames, so that they nest as far as in plain JAX."""
+    """Allow for Quax's own frames, so that programs nest as deep as in plain JAX."""
     with _limit_lock:
         sys.setrecursionlimit(sys.getrecursionlimit() + frames)
 

@@ -47,6 +47,8 @@ class QuaxTrace(BaseTrace):
     def process_primitive(
         self, primitive: Primitive, tracers: Sequence[Any], params: Params, /
     ) -> Any:
+        # Operators and most of `jax.numpy` arrive as a small inlined jit. Unless a rule
+        # wants the whole call, we dispatch its steps here and skip tracing it again.
         if primitive is primitives.JIT and _compat.is_inlined(params):
             jaxpr = params["jaxpr"]
             source, only = summarise(jaxpr)
@@ -79,7 +81,8 @@ class QuaxTrace(BaseTrace):
         trace, lifting = trace_state.trace, LIFTING.swap_local(None)
         trace_state.set_trace(self.parent_trace)
         try:
-            # Values have no facts until a literal has given some array one.
+            # A shortcut: if every operand is a Value and the table of facts is empty,
+            # only a comparison can give a new fact.
             informed = (
                 state.facts
                 or custom < len(items)
@@ -102,7 +105,8 @@ class QuaxTrace(BaseTrace):
             LIFTING.set_local(lifting)
 
         constant = not custom and are_constants(items)
-        # Zeros start from a plain operand or inside a jit, or are already under way.
+        # A result can have known zeros only if a jit makes them, if an operand is
+        # plain, or if some array has them already.
         follows = primitive is primitives.JIT or (
             (state.zeros or custom < len(items)) and primitive in FOLLOWED
         )
@@ -128,7 +132,7 @@ class QuaxTrace(BaseTrace):
         lazy: bool,
     ) -> Any:
         """Apply a primitive to operands of which some are Values."""
-        if primitive in primitives.CALLBACKS:
+        if primitive in primitives.CALLBACKS:  # Their operands leave the trace.
             items = [revealed(x, typeof(arg)) for x, arg in zip(items, args)]
             args, lazy = list(map(self.wrap, items, map(typeof, args))), False
             if not any(map(is_value, items)):
@@ -209,7 +213,7 @@ class QuaxTrace(BaseTrace):
         elif primitive is jax.lax.broadcast_in_dim_p and stays_lazy(items[0], params):
             return self.wrap(LazyBroadcast(items[0], tuple(params["shape"])))
         elif primitive in primitives.UNINITIALISED:
-            # Zeros, so that uninitialised memory can stand for any fill.
+            # Nothing reads these entries, so we may choose zeros, which suit any type.
             aval, _ = primitive.abstract_eval(**params)
             if not jnp.issubdtype(aval.dtype, jax.dtypes.extended):
                 return remember(_compat.zeros_like_aval(aval), UNDEFINED)

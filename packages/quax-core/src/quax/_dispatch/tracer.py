@@ -111,7 +111,7 @@ def _below(trace: Any, name: str, convert: Callable[..., Any], x: QuaxTracer) ->
 
 
 def _from_concrete(kind: type[QuaxTracer], name: str) -> Any:
-    """An attribute that eager code can have of an array, but not of other tracers."""
+    """A getter for an attribute, such as `tolist`, that only a concrete array has."""
 
     def get(self: QuaxTracer) -> Any:
         if (array := self._concrete(name)) is not None:

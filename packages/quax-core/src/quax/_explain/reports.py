@@ -8,6 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
+from .._errors import is_annotated
 from .._jax import _compat
 from .._quaxify import call
 from .._state import WATCHING, Watch
@@ -15,6 +16,9 @@ from .._values.watch import Materialisation, PlainArray, mark_p
 from .gradients import observing
 
 _STRICT = Watch(True, observing)
+
+_NEEDS_VALUES = (AssertionError, AttributeError, LookupError, TypeError, ValueError)
+"""How code that was written for a Value itself fails when it is given a tracer."""
 
 
 class Explanation(tuple[Materialisation, ...]):
@@ -31,8 +35,11 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
 
     `fn` may be quaxified already or not. If it calls `quaxify` itself, as in
     `jax.grad(quaxify(f))`, it is traced as it stands; otherwise it is traced under
-    `quaxify`. The list includes any dense gradient of a sparse or factored Value,
-    and any plain array as large as a sparse Value that is over its dense limit.
+    `quaxify`, unless it needs the Values' own attributes. An operation that a type
+    refuses raises here too.
+
+    The list includes any dense gradient of a sparse or factored Value, and any plain
+    array as large as a sparse Value that is over its dense limit.
 
     Examples:
         >>> import jax.numpy as jnp, quax
@@ -57,17 +64,20 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
         watch, as_it_stands = Watch(False, observing), None
         try:
             as_it_stands = trace(lambda fn, args, kwargs: fn(*args, **kwargs))
-        except Exception:  # Code that expects arrays can fail on a Value in any way.
+        except Exception:
+            # Code that expects arrays can fail on a Value in any way. If it has a
+            # fault of its own, the second trace raises that.
             if watch.saw_quaxify:
                 raise
         if as_it_stands is not None and watch.saw_quaxify:
             return as_it_stands
         try:
             return trace(call)
-        except Exception:
-            if as_it_stands is None:
+        except _NEEDS_VALUES as error:
+            # An annotated error comes from a rule or a refusal, so it is the answer.
+            if as_it_stands is None or is_annotated(error):
                 raise
-            return as_it_stands  # It uses the Values' own attributes and methods.
+            return as_it_stands
 
     return explained
 
@@ -109,6 +119,7 @@ def strict() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _watching(watch: Watch) -> Iterator[None]:
+    # Unlike `setting`, this runs outside `enter`, so must itself recover from Ctrl-C.
     previous = WATCHING.get_local()
     try:
         WATCHING.set_local(watch)

@@ -47,7 +47,7 @@ class _Carry:
         """Whether to stop it growing, and fit the body's results into it instead."""
         fact = ZERO if initial.fact == UNDEFINED else initial.fact
         # Keeping track of a counter's first value would cost every loop a pass.
-        counter = getattr(aval, "shape", ()) == () and not _is_floating(aval)
+        counter = getattr(aval, "shape", ()) == () and not _has_inexact_dtype(aval)
         self.spec = initial.knowing(fact if is_fill(fact) and not counter else None)
         self.history = [self.spec]
         self.drift: tuple[OperandSpec, OperandSpec] | None = None
@@ -85,12 +85,13 @@ class _Carry:
         )
 
     def has_grown(self) -> bool:
-        """Whether `join` has changed its structure, and its type has another way."""
+        """Whether `join` has changed its structure, and its type has `fit_into`."""
         kind = self.spec.kind
         fits = getattr(kind, "fit_into", Value.fit_into) is not Value.fit_into
         return fits and sum(spec.kind is kind for spec in self.history) > 1
 
     def is_full(self) -> bool:
+        """Whether its structure is now fixed, so that results must fit into it."""
         return self.capped and self.has_grown()
 
     def error(self, why: str) -> TypeError:
@@ -112,7 +113,7 @@ class _Carry:
             raise self.error("has no form that fits every iteration") from error
 
 
-def _is_floating(aval: Any) -> bool:
+def _has_inexact_dtype(aval: Any) -> bool:
     return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
@@ -143,7 +144,7 @@ def find_carries(
         # A carry such as `[x, 0]` may get the unit of its zero in a later iteration.
         carries = fresh()
         for carry, x in zip(carries, initial):
-            if _is_floating(carry.aval):
+            if _has_inexact_dtype(carry.aval):
                 carry.follows_zeros = True
                 carry.spec = carry.spec.with_zeros(zeros_of(x))
         if not any(c.follows_zeros and c.spec.known_zeros is not NO for c in carries):
@@ -159,6 +160,11 @@ def _find(
     trace_body: TraceBody,
     allowed: Callable[[OperandSpec], bool],
 ) -> Found:
+    """Iterate, and try once more after either of two failures that have a remedy.
+
+    A carry that kept growing, as a sparse one may, has its size fixed. A carry that
+    began as plain zeros and was refused is given the type that the body suggests.
+    """
     carries = fresh()
     try:
         return _iterate(carries, initial, trace_body, allowed)
@@ -196,7 +202,7 @@ def _propose(
     is undecided, and fits whatever it meets. Later passes check the proposal.
     """
     for carry in carries:
-        if is_fill(fact := carry.spec.fact) and _is_floating(carry.aval):
+        if is_fill(fact := carry.spec.fact) and _has_inexact_dtype(carry.aval):
             carry.spec = carry.spec.knowing(fact | UNDECIDED)  # pyright: ignore
     facts = [carry.spec.fact for carry in carries]
     with changed(proposing=True):

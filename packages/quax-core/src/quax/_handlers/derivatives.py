@@ -29,6 +29,7 @@ from .pullback.backward import backward_on_leaves, leaf_cotangents
 from .pullback.unstored import warn_if_read_everywhere
 
 Flat = Callable[..., Sequence[Any]]
+"""A function from positional arrays or Values to a list of them, with no pytrees."""
 
 
 def on_leaves(boundary: Boundary, fn: Flat, name: str) -> Callable[..., list[Any]]:

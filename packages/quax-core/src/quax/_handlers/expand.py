@@ -7,7 +7,7 @@ are the original's, taken on the Values.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import equinox.internal as eqxi
@@ -29,9 +29,7 @@ from .._subprograms.tangents import (
 )
 from .._values.leaves import leaves_of
 from .._values.value import typeof, wraps_one_array
-from .derivatives import differentiable, on_leaves, with_vjp
-
-Flat = Callable[..., Sequence[Any]]
+from .derivatives import Flat, differentiable, on_leaves, with_vjp
 
 
 def _varying(fn: Flat, args: Sequence[Any], mask: Sequence[bool]) -> Flat:
@@ -49,6 +47,7 @@ def _chosen(xs: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
 
 
 def _spread(xs: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
+    """The reverse of `_chosen`, with `None` where the mask is false."""
     rest = iter(xs)
     return [next(rest) if flag else None for flag in mask]
 
@@ -187,7 +186,8 @@ def python_primitive(op: Operation) -> list[Any]:
     implementation = _compat.python_implementation(op.primitive)
     assert implementation is not None
     definition = functools.partial(implementation, **op.params)
-    # A buffer's write has the derivatives of its definition.
+    # Keeping the primitive's own derivatives is needless if nothing can differentiate
+    # it, or if it is Equinox's write to a loop's buffer, whose rules are the usual.
     writes = op.params.get("prim", op.primitive) is eqxi.maybe_set_p
     if writes or _compat.trace_state.trace is _compat.eval_trace:
         return _in_place(op, definition)
@@ -225,6 +225,8 @@ def _both_modes(forward: Flat, reverse: Flat) -> Flat:
 
 @functools.cache
 def _two_mode_class() -> Any:
+    """Only a hijax primitive can have both rules. Built late, to import hijax late."""
+
     def instantiated(xs: Sequence[Any]) -> list[Any]:
         return [ad.instantiate_zeros(x) for x in xs]
 

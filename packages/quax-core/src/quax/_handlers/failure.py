@@ -71,7 +71,7 @@ def _warn_of_implicit_entries(outputs: Sequence[OperandSpec]) -> None:
 
 
 def _holding_nans(spec: OperandSpec, aval: Any) -> OperandSpec:
-    """A result's spec, if its leaves can show a failure; else a plain array's."""
+    """A result's spec if it has a leaf to put NaN in; else that of a plain array."""
     shows = is_custom_spec(spec) and (
         any(is_inexact(a) and a.size for a in spec.avals)
         or ask_about(spec, wraps_one_array)

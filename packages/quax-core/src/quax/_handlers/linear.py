@@ -42,7 +42,8 @@ def _as_leaves(
     """The one leaf that each result has when converted to a primal's spec."""
     leaves = []
     for result, spec in zip(results, specs):
-        # Only derivatives use these, so a label on a plain result can be dropped.
+        # Only derivatives use these results. Where the primal is plain, we convert as
+        # for a cotangent, which lets a Value such as a Quantity drop its label.
         dual = cotangent or spec.tree is None
         (leaf,) = from_tangent(spec.stand_in(), result, cotangent=dual)
         leaves.append(allocated(zero_tangent(spec.avals[0])) if leaf is None else leaf)

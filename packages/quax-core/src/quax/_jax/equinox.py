@@ -31,7 +31,8 @@ _GO_BETWEENS = (
 def has_true_derivative() -> bool:
     """Whether the custom derivative being bound is the one that JAX itself would find.
 
-    That is so for those two, whose rules only save time and memory.
+    That is so for Equinox's `error_if` and checkpointed loop, whose rules only save
+    time and memory. We look for them in the call stack.
     """
     files = (code.co_filename for code in _compat.calling_code())
     return next((f for f in files if not f.startswith(_GO_BETWEENS)), "") in _FAITHFUL

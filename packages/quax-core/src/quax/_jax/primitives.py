@@ -1,7 +1,7 @@
 """JAX's primitives, in groups named for the property that their members share."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox.internal as eqxi
 import jax
@@ -9,6 +9,7 @@ from jax.interpreters import batching, mlir
 
 from . import _compat
 
+T = TypeVar("T")
 Group = frozenset[_compat.Primitive]
 
 IN_SOME_VERSIONS = frozenset({
@@ -28,6 +29,11 @@ def named(*names: str) -> Group:
             "relies on. Install a version of JAX that quax-core's requirements allow."
         )
     return frozenset(filter(None, found.values()))
+
+
+def table(entry: T, *names: str) -> dict[_compat.Primitive, T]:
+    """A table that gives the same entry to each primitive of these names."""
+    return dict.fromkeys(named(*names), entry)
 
 
 (JIT,) = named("jit")
@@ -99,13 +105,13 @@ _OTHER_FUNCTIONS = named(
     "cumprod", "cumsum", "custom_jvp_call", "custom_linear_solve", "custom_vjp_call",
     "dot_general", "dynamic_update_slice", "fft", "gather", "iota", "lu",
     "lu_pivots_to_permutation", "optimization_barrier", "pad", "platform_index",
-    "reduce", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod",
-    "reduce_sum", "reduce_window_max", "reduce_window_min", "reduce_window_sum",
-    "reduce_xor", "scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-mul",
-    "scatter-sub", "sort", "stack", "top_k", "triangular_solve",
+    "reduce", "reduce_prod", "reduce_window_max", "reduce_window_min",
+    "reduce_window_sum", "reduce_xor", "scatter", "scatter-add", "scatter-max",
+    "scatter-min", "scatter-mul", "scatter-sub", "sort", "stack", "top_k",
+    "triangular_solve",
 )  # fmt: skip
 SELF_CONTAINED = _OTHER_FUNCTIONS.union(
-    CONTROL_FLOW, ELEMENTWISE, IDENTITIES, MOVING, REARRANGING
+    CONTROL_FLOW, ELEMENTWISE, IDENTITIES, MOVING, REARRANGING, REDUCTIONS
 )
 """The results follow from the operands, with no callback and no other device."""
 

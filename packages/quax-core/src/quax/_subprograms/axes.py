@@ -10,8 +10,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from .._constants.facts import known, remember
 from .._jax import _compat
+from .._values.array_value import ArrayValue
 from .._values.leaves import leaves_of
-from .._values.value import ArrayValue, Value, is_static, materialise, typeof
+from .._values.value import Value, is_static, materialise, typeof
 from .cache import LRUCache
 from .retrace import trace
 from .specs import OperandSpec
@@ -25,8 +26,8 @@ def axes_of(value: Value, axis: int) -> list[int | None] | None:
     if axes is NotImplemented:
         return None
     leaves = jax.tree.leaves(value)
-    name = f"{type(value).__name__}.leaf_axes({axis})"
     if len(axes) != len(leaves):
+        name = f"{type(value).__name__}.leaf_axes({axis})"
         raise TypeError(
             f"{name} must give one entry for each of the {len(leaves)} leaves, but "
             f"gave {axes}."
@@ -35,7 +36,7 @@ def axes_of(value: Value, axis: int) -> list[int | None] | None:
 
 
 def with_shape(value: Value, shape: Sequence[int]) -> Value | None:
-    """A Value whose leaves were reshaped, mended; `None` if it cannot be."""
+    """Update a Value's static fields to suit its new leaves; `None` if it cannot."""
     mended = type(value).with_shape(value, tuple(shape))
     if not isinstance(mended, ArrayValue) or mended.shape != tuple(shape):
         return None

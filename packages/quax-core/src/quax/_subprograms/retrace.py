@@ -178,7 +178,9 @@ def retrace(
             cache.get(key(), lambda: program)
         return program
 
-    # One that warns is kept only for this call, so that the next is warned too.
+    # A program that warned is cached only for this call of `quaxify`, or the next call
+    # would miss the warning. And if a rule has read a constant, the key has grown since
+    # `first_key`: `make` then stores the program under the new key instead.
     first_key = key()
     keeps = lambda p, warns: p.warns == warns and p.is_reusable and key() == first_key
     made = lambda: cache.get((first_key, state.call), make, lambda p: keeps(p, True))

@@ -84,7 +84,7 @@ def to_tangent(
         (tangent,) = leaves
     if zero:
         return remember(tangent, ZERO)
-    # What derives from literals alone has no tangent but a fill.
+    # If the primal is a literal or a fill, its tangent is a fill too.
     constant = not cotangent and isinstance(known(primal), frozenset)
     return remember(tangent, FILLS) if constant else tangent
 
@@ -97,7 +97,9 @@ def _has_own_zero(value: Value) -> bool:
 def from_tangent(primal: Any, tangent: Any, *, cotangent: bool) -> list[Any]:
     """A rule's (co)tangent as those of the primal's leaves, with `None` for zero."""
     if not is_custom(primal):
-        # A type with its own `from_tangent` has cotangents whose metadata matters.
+        # The primal is plain, so its cotangent must be too. We may drop a label such
+        # as a unit, unless the type's own `from_tangent` shows that the label matters.
+        # Even then we may if the primal is a fill, which has no unit to get wrong.
         labelled = getattr(type(tangent), "from_tangent", None) is Value.from_tangent
         relabel = cotangent and (labelled or is_fill(known(primal)))
         return [
@@ -171,7 +173,7 @@ class Boundary:
         )
         self.scope, self.faithful = scope, faithful
         self.inputs = specs_of(items)
-        if defer:  # Whether a result is sparse may hang on any literal.
+        if defer:  # Keep every literal: `exp(a) - 1` is sparse, `exp(a) - 2` is not.
             self.inputs = tuple(
                 map(OperandSpec.knowing, self.inputs, map(known, items))
             )
@@ -205,7 +207,7 @@ class Boundary:
         return outs
 
     def results(self, leaves: Sequence[Any]) -> list[Any]:
-        """The outputs that have these leaves, knowing no more than their specs do."""
+        """Rebuild the outputs, dropping any fact that a derivative may make untrue."""
         for leaf in leaves:
             forget(leaf)
         return build(self.outputs, leaves)

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from .._jax import _compat
-from .value import ArrayValue, Value, is_value, typeof
+from .array_value import ArrayValue
+from .value import Value, is_value, typeof
 
 _shape_is_static: set[type] = set()
 

@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 import equinox as eqx
 
 from .._jax._compat import Primitive
-from .value import ArrayValue, materialise
+from .array_value import ArrayValue
+from .value import materialise
 from .watch import Origin
 
 

@@ -1,8 +1,7 @@
-"""The base classes of custom array-like values, and their optional hooks."""
+"""`Value`, the base class of custom types: its hooks, and what they do by default."""
 
 import abc
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MethodType, NotImplementedType
@@ -15,8 +14,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._jax import _compat, primitives
-from .._state import LIFTING, WATCHING, setting
-from .watch import unless_refused, watched
+from .._state import WATCHING, setting
+from .watch import BadResultError, unless_refused, watched
 
 
 class Value(eqx.Module):
@@ -35,8 +34,10 @@ class Value(eqx.Module):
 
     is_dense: ClassVar[bool] = False
     substitutes: ClassVar[Mapping[str, str]] = {}
+    # True for `Operators`. When quaxified code passes such a Value to another
+    # `quaxify`, it goes on the trace that is already running, not on a new one.
     _joins_nested_calls: ClassVar[bool] = False
-    # True for Quax's own stand-ins, which users and rules take for plain arrays.
+    # True for lazy broadcasts and `Deferred`, which users and rules see as arrays.
     _poses_as_array: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -111,7 +112,7 @@ class Value(eqx.Module):
 
         Called when their tree structures or leaf shapes differ. The structure must
         not depend on which of the two is `self`, and the data of each result may
-        depend only on its own input, since the other may be a stand-in.
+        depend only on its own input, since the other may hold dummy data.
 
         Returns:
             `self` and `other`, both converted; or `NotImplemented`, to try the
@@ -127,7 +128,7 @@ class Value(eqx.Module):
         body's result. If whether it fits depends on the data, check that at run time.
 
         Args:
-            like: A stand-in, whose data means nothing.
+            like: A value of the wanted structure. Its data means nothing.
 
         Returns:
             The same array, structured like `like`; or `NotImplemented`, to refuse the
@@ -241,8 +242,8 @@ class Value(eqx.Module):
         Returns:
             An array or a Value, which JAX must be able to see is linear in
             `leaves`: keep them in other arrays than `self`'s. For cotangents,
-            `NotImplemented` makes Quax
-            materialise this value wherever such a rule returns it.
+            `NotImplemented` makes Quax materialise this value wherever such a
+            rule returns it.
         """
         if wraps_one_array(self):
             return leaves
@@ -279,73 +280,12 @@ class Value(eqx.Module):
         return eqx.combine(leaves, self)
 
 
-class ArrayValue(Value):
-    """A `Value` that looks like an array: its `aval` is a `jax.core.ShapedArray`."""
-
-    @abc.abstractmethod
-    def aval(self) -> _compat.ShapedArray:
-        """The shape and dtype of the array that this stands for."""
-
-    # `type(self).aval` skips the bound-method Module that Equinox would build.
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of the array that this stands for."""
-        return type(self).aval(self).shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        """The dtype of the array that this stands for."""
-        return type(self).aval(self).dtype
-
-    @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        """The number of entries."""
-        return math.prod(self.shape)
-
-    @property
-    def __jax_array__(self) -> Callable[[], Any]:
-        # Absent outside quaxified code, where Equinox would take us for an array.
-        if LIFTING.value is None or not is_lifting(self):
-            if LIFTING.value is None and _compat.is_being_checked_as_array():
-                raise TypeError(
-                    f"`jax.numpy` requires arrays, but got a {type(self).__name__}. "
-                    "Call the function from `quax.numpy`, or wrap it in `quaxify`."
-                )
-            raise AttributeError("__jax_array__")
-        return functools.partial(LIFTING.value.lift, self)
-
-    @classmethod
-    def _lifts_implicitly(cls) -> bool:
-        # A type with operators of its own expects them to be the ones that run.
-        return not (hasattr(cls, "__add__") or hasattr(cls, "__mul__"))
-
-
-def is_lifting(value: Value) -> bool:
-    """Whether operators and `jax.numpy` would put this value on a running trace.
-
-    That is so inside quaxified code, but not inside a rule, nor for a type that
-    `filter_spec` holds back or that defines operators without `quax.Operators`.
-    """
-    lifting = LIFTING.value
-    return (
-        lifting is not None
-        and type(value) not in lifting.held
-        and isinstance(value, ArrayValue)
-        and type(value)._lifts_implicitly()
-    )
-
-
 def materialise(x: "ArrayLike | Value") -> Any:
     """The plain array that a Value stands for; an array is returned as it is."""
     while isinstance(value := x, Value):
         x = watched(value, functools.partial(type(value).materialise, value))
         if x is value or not (isinstance(x, Value) or _compat.valid_jaxtype(x)):
-            raise TypeError(
+            raise BadResultError(
                 f"{type(value).__name__}.materialise() returned {type(x).__name__}. "
                 "It must return an array, or raise to refuse."
             )
@@ -358,7 +298,7 @@ def is_value(x: Any) -> bool:
 
 
 def has_implicit_entries(x: Any) -> bool:
-    """Whether `x` is a Value, such as a sparse one, that has a `dense_budget`."""
+    """Whether `x` leaves entries unstored, which a type shows by `dense_budget`."""
     return is_value(x) and type(x).dense_budget(x) is not None
 
 
@@ -416,7 +356,8 @@ def _leaves_line_up(value: Value, parts: Sequence[Any]) -> bool:
         avals = list(map(typeof, leaves))
         staged = unless_refused(lambda: _compat.stage(dense, avals))
     if staged is None:
-        # There is nothing to check. A lone leaf is by definition the value's entries.
+        # The type refuses, so there is no dense form to compare with. If it has one
+        # leaf, as a Quantity does, that leaf can only be its entries.
         return len(parts) == 1
     jaxpr, consts = staged
     has_arrays = any(typeof(const).ndim for const in consts)

@@ -17,6 +17,10 @@ class MaterialisationError(RuntimeError):
     """A Value was materialised inside `quax.strict()`."""
 
 
+class BadResultError(TypeError):
+    """A hook returned something other than the array that its Value stands for."""
+
+
 class Materialisation(NamedTuple):
     """One place where a program forms a Value's dense array, or its dense gradient.
 
@@ -59,7 +63,11 @@ class PlainArray(Materialisation):
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """The step at which a materialisation was put off. It is no part of a structure."""
+    """The type, operation and line at which a `Deferred` began, for reports.
+
+    It is a static field. All Origins are equal, so that two values which differ only
+    in where they came from have the same tree structure.
+    """
 
     kind: type = dataclasses.field(compare=False)
     name: str = dataclasses.field(compare=False)
@@ -95,8 +103,9 @@ def describe(
 def unless_refused(fn: Callable[[], Any]) -> Any:
     """Call a function that materialises a Value; give `None` if the Value refuses.
 
-    A type refuses by raising an error of its own choice from `materialise`. The
-    answer is found with `strict` off, so that its error is never taken for one.
+    A type may refuse with an error of any class, so we list those that are surely
+    bugs, and let them through. The first call has `strict` off, whose error is no
+    refusal. If `strict` or `explain` is on, a second call lets it see what happens.
     """
     try:
         with setting(WATCHING, None):
@@ -110,10 +119,13 @@ def unless_refused(fn: Callable[[], Any]) -> Any:
 
 _FAULTS = (
     AttributeError,
+    BadResultError,
+    ImportError,
     LookupError,
     MemoryError,
     NameError,
     RecursionError,
+    ZeroDivisionError,
     jax.errors.JaxRuntimeError,
     jax.errors.UnexpectedTracerError,
 )
@@ -129,9 +141,9 @@ def watched(value: Any, materialise: Callable[[], Any]) -> Any:
 
 
 def _reported(kind: Any, value: Any, materialise: Callable[[], Any]) -> Any:
-    if WATCHING.value is None or state.operation is None or state.materialising:
+    if WATCHING.value is None or state.operation is None:
         return materialise()
-    if kind.is_dense:
+    if state.materialising or kind.is_dense:  # Reported already, or free of cost.
         return materialise()
     remedy = "Register a rule for it, or avoid that operation"
     entry = describe(kind, value.aval(), state.operation, remedy)

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from .._dispatch.registry import register
 from .._jax._compat import Primitive, hijax, hijax_primitive_class
-from .._values.value import ArrayValue
+from .._values.array_value import ArrayValue
 
 __all__ = ["HiPrimitive", "HiValue", "MappingSpec", "register_rules"]
 

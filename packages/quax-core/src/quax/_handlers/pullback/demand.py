@@ -11,6 +11,8 @@ from ..._subprograms.specs import split
 from .pulled import SUMS, Need, product_p
 
 WHOLE = "whole"
+"""The demand on a variable that must be computed as a dense array."""
+
 Demand = Need | str | None
 """What the users of a variable need of it. `None` if it has no users."""
 
@@ -42,10 +44,12 @@ def rewrite(jaxpr: Any, demands: Sequence[Demand]) -> tuple[Any, list[Demand]]:
 
 
 def _both(a: Demand, b: Demand) -> Demand:
+    """The demand on a variable with two users. If they differ, it is needed whole."""
     return a or b if a is None or b is None or a == b else WHOLE
 
 
 def _visit(eqn: Any, demands: list[Demand]) -> tuple[Any, Sequence[Demand]]:
+    """An equation, rewritten if it is such a product, and its operands' demands."""
     primitive, params, whole = eqn.primitive, eqn.params, [WHOLE] * len(eqn.invars)
     if not any(isinstance(demand, Need) for demand in demands):
         return eqn, whole

@@ -17,8 +17,9 @@ from ..._jax import _compat, primitives
 from ..._quaxify import call
 from ..._subprograms.specs import OperandSpec
 from ..._subprograms.tangents import from_tangent, is_inexact, is_zero_item
+from ..._values.array_value import ArrayValue
 from ..._values.leaves import leaves_of
-from ..._values.value import ArrayValue, is_value, typeof
+from ..._values.value import is_value, typeof
 
 
 class CannotPull(Exception):
@@ -27,16 +28,19 @@ class CannotPull(Exception):
 
 @dataclasses.dataclass(eq=False)
 class Target:
-    """A primal, for as long as its backward rule runs. Caches may hold this longer."""
+    """The input whose gradient is wanted.
+
+    JAX's caches may keep this object, so `value` is cleared once the rule has run.
+    """
 
     value: Any
 
 
 class Need(NamedTuple):
-    """An array is needed only as a term of a target's cotangent.
+    """Marks an array whose only use is to be added into a target's cotangent.
 
     Attributes:
-        axes: For each of the array's axes, the target's.
+        axes: For each axis of the array, the axis of the target that it runs along.
     """
 
     target: Target
@@ -86,14 +90,14 @@ class Pulled(ArrayValue):
 
 
 SUMS = {
-    **dict.fromkeys(primitives.named("add", "add_any"), jnp.add),
+    **primitives.table(jnp.add, "add", "add_any"),
     lax.sub_p: jnp.subtract,
     lax.neg_p: jnp.negative,
 }
 
 
 def _pull(x: Any, need: Need) -> Pulled:
-    """Any array or Value as a term."""
+    """Convert a term of the target's cotangent to the cotangents of its leaves."""
     if isinstance(x, Pulled):
         if x.need != need:
             raise CannotPull("Terms of different cotangents cannot meet.")

@@ -21,7 +21,8 @@ from ..._jax import _compat
 from ..._quaxify import apply
 from ..._state import WATCHING, changed, setting
 from ..._subprograms.specs import OperandSpec
-from ..._values.value import ArrayValue, has_implicit_entries, is_value, typeof
+from ..._values.array_value import ArrayValue
+from ..._values.value import has_implicit_entries, is_value, typeof
 
 
 class _Unmasked(ArrayValue):
