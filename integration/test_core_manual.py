@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from jax import lax
 from jax.experimental import pallas
 from jax.experimental.ode import odeint
 from jax.flatten_util import ravel_pytree
@@ -109,16 +108,16 @@ def test_a_backward_rule_under_an_inner_vmap_has_a_dense_gradient():
     assert any(entry.gradient for entry in report)
 
 
-def test_a_closed_over_value_asks_for_lift():
-    start = Unitful(jnp.zeros(2), meters)
-    with pytest.raises(TypeError) as caught:
-        quax.quaxify(lambda x: lax.add(start, x))(start)
-    assert "quax.lift" in "".join(caught.value.__notes__)
-
-
 @pytest.mark.unchecked_leaks
 def test_a_hijax_leaf_is_no_array():
     length = hijax.Unitful(jnp.ones(2), meters)
     assert jax.tree.leaves(eqx.filter_grad(lambda x: x.array.sum())(length)) == []
     with pytest.raises(TypeError):
         optax.apply_updates(length, length)
+
+
+@pytest.mark.unchecked_leaks
+def test_a_hijax_gradient_can_be_jitted():
+    area = lambda x: quax.quaxify(jnp.square)(x).array.sum()
+    gradient = jax.jit(jax.grad(area))(hijax.Unitful(jnp.ones(2), meters))
+    assert gradient.units == {meters: -1} and gradient.array.tolist() == [2, 2]

@@ -139,6 +139,14 @@ def test_primitive_keeps_its_jvp(kind, wrap, value):
     assert_close(dense([outside, inside]), [5 * X * X] * 2)
 
 
+def test_primitive_with_effects_and_a_derivative_materialises():
+    class Noisy(Forward):
+        effects = jax.make_jaxpr(lambda: jax.debug.print(""))().effects
+
+    (entry,) = quax.explain(using(Noisy))(Pair(X, X))
+    assert entry.type is Pair and entry.primitive == "call_hi_primitive"
+
+
 @EAGER_AND_JIT
 def test_arithmetic_on_a_hijax_leaf(wrap):
     out = wrap(quax.quaxify(lambda x, t: jnp.sum(x / t + 2 * x / t)))(METRES, SECONDS)
