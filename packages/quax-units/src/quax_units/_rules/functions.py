@@ -145,7 +145,25 @@ def _nan_to_num(call: _Call) -> Any:
     names = ("x", "nan", "posinf", "neginf")
     # The default replacement for NaN is a zero, which means nothing in °C.
     unit = call.common(*names, linear=not call.given("nan"))
-    return [result(x, unit) for x in call.run(**dict.fromkeys(names, unit))]
+    (out,) = call.run(**dict.fromkeys(names, unit))
+    if unit.shift > 0:
+        out = quax.apply(functools.partial(_staying_finite, math.ceil(unit.shift)), out)
+    return [result(out, unit)]
+
+
+def _staying_finite(shift: int, x: jax.Array) -> jax.Array:
+    """Lower each ±`finfo.max`, so that it is still finite when multiplied by 2^`shift`.
+
+    `nan_to_num` puts that number in place of an infinity. In a `Working` unit it would
+    become an infinity again as it left `quaxify`.
+    """
+    if jnp.iscomplexobj(x):
+        return lax.complex(*(_staying_finite(shift, part) for part in (x.real, x.imag)))
+    largest = float(jnp.finfo(x.dtype).max)
+    if shift > jnp.finfo(x.dtype).maxexp:
+        return x  # A factor this large is not applied: see `_algebra.public`.
+    lowered = math.ldexp(largest, -shift)
+    return jnp.where(x == largest, lowered, jnp.where(x == -largest, -lowered, x))
 
 
 @_rule(jnp.interp)
