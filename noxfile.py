@@ -128,7 +128,7 @@ def tests_newest(session):
 
 @nox.session(python="3.12")
 def released(session):
-    """Run a release's tests and manual on today's source: `-- <commit> [pytest ...]`."""
+    """Run a release's tests and manual on today's source: `-- <commit> [options]`."""
     commit, *options = session.posargs or ["addd0e2"]
     sync(session, "test")
     with tempfile.TemporaryDirectory() as scratch:

@@ -34,7 +34,9 @@ def close(quantity, expected, unit):
     assert_near(numbers, expected, rtol=1e-4, of_largest=1e-6)
 
 
-@pytest.mark.parametrize("units", [("N/mm", "kN"), (None, "N"), ("m", None), ("m", "km")])
+@pytest.mark.parametrize(
+    "units", [("N/mm", "kN"), (None, "N"), ("m", None), ("m", "km")]
+)
 def test_a_direct_solve_stays_sparse_and_has_the_dense_one_s_unit(sparse, units):
     label = lambda *xs: [x if u is None else Q(x, u) for x, u in zip(xs, units)]
     expected = qnp.linalg.solve(*label(jnp.asarray(DENSE), jnp.asarray(SHAPE)))

@@ -85,7 +85,7 @@ class Walk:
                     if last_use.get(x) is step:
                         self._matrices.pop(x, None)
         empty = scipy.sparse.csr_array((0, self._width), dtype=self._dtype)
-        whole = scipy.sparse.vstack([empty, *map(self._matrix, outputs)], format="csr")
+        whole: Any = scipy.sparse.vstack([empty, *map(self._matrix, outputs)], "csr")
         whole.sum_duplicates()
         return whole
 

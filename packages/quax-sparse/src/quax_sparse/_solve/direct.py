@@ -84,7 +84,11 @@ def for_each_matrix(function: Callable[..., Any], a: Storage, *others: Any) -> A
         leaves, pattern = jax.tree.map(merged, (a.data, a.indices)), a.pattern
     else:
         leaves, pattern = _by_member(a, count), None
-    member = lambda leaves, *xs: function(Storage(*leaves, pattern, (size, size)), *xs)
+
+    def member(leaves: Any, *others: Any) -> Any:
+        data, indices = leaves
+        return function(Storage(data, indices, pattern, (size, size)), *others)
+
     out = jax.vmap(member)(leaves, *map(merged, others))
     return jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), out)
 
@@ -142,7 +146,8 @@ def _slogdet(*fields: Any) -> tuple[jax.Array, jax.Array]:
 @_slogdet.defjvp
 def _slogdet_jvp(pattern: Any, shape: Any, primals: Any, tangents: Any) -> Any:
     """The change in the determinant's logarithm is the trace of `inverse @ tangent`."""
-    a = Storage(*primals, pattern, shape)
+    data, indices = primals
+    a = Storage(data, indices, pattern, shape)
     check_bytes(
         math.prod(shape) * a.data.dtype.itemsize,
         f"invert a sparse matrix of shape {shape} for the derivative of `slogdet`",

@@ -111,7 +111,7 @@ def _on_host(
         ]
         with lock, np.errstate(all="ignore"):
             x = _run(job, _factors(source, own, math.prod(batch)), b[member])
-            out[member] = x if out.dtype.kind == "c" else x.real
+            out[member] = x if out.dtype.kind == "c" else np.real(x)
     return (out[..., None].view(np.uint32),)
 
 

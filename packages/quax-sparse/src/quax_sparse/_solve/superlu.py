@@ -34,7 +34,7 @@ class Factors:
         magnitudes = abs(matrix)
         diagonal, ones = magnitudes.diagonal(), np.ones(matrix.shape[0])
         sums = ones @ magnitudes, magnitudes @ ones
-        is_symmetric = self._structure.is_symmetric
+        is_symmetric = bool(self._structure.is_symmetric)
         if is_symmetric and any((x < (2 - 1e-9) * diagonal).all() for x in sums):
             # A dominant diagonal proves the matrix regular, and needs no pivoting.
             self._lu = _LU.attempt(matrix, **_on_diagonal(0.0))
@@ -66,7 +66,8 @@ class Factors:
         if self._lu is None or not self._is_regular:
             return np.full(b.shape, complex(np.nan, np.nan) if is_complex else np.nan)
         if is_complex and self._dtype.kind != "c":
-            return self.solve(b.real, transposed) + 1j * self.solve(b.imag, transposed)
+            real, imag = (self.solve(f(b), transposed) for f in (np.real, np.imag))
+            return real + 1j * imag
         b = b.take(self._structure.order, 0).astype(self._dtype, copy=False)
         return self._lu.solve(b, transposed).take(self._structure.rank, 0)
 

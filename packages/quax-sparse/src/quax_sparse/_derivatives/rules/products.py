@@ -59,7 +59,7 @@ def _dot(step: Step, context: Context) -> Iterator[Term]:
 def _entries(x: Any, context: Context) -> tuple[Sequence[np.ndarray], np.ndarray]:
     if scipy.sparse.issparse(x):
         return x.coords, as_weights(x.data)
-    context.check(np.count_nonzero(x))
+    context.check(int(np.count_nonzero(x)))
     coordinates = np.nonzero(x := np.atleast_1d(x))
     return coordinates, as_weights(x[coordinates])
 

@@ -23,7 +23,7 @@ from ..nodes import Step
 
 def _broadcast(x: np.ndarray, p: dict[str, Any]) -> np.ndarray:
     axes = p["broadcast_dimensions"]
-    new = [axis for axis in range(len(p["shape"])) if axis not in axes]
+    new = tuple(axis for axis in range(len(p["shape"])) if axis not in axes)
     x = np.expand_dims(x.transpose(np.argsort(axes)), new)
     return np.broadcast_to(x, p["shape"])
 
