@@ -56,6 +56,17 @@ def test_constant_indices_keep_the_plan(a, name, jit):
     assert abs(got.to_scipy() - want).max() == 0
 
 
+def test_jax_arrays_that_jit_closes_over_are_constants(a):
+    free, fixed = jnp.asarray(FREE), jnp.asarray(FIXED)
+    fn = lambda a: (a[free][:, free], a.at[fixed].set(0))
+    for run in (fn, quax.quaxify(fn)):
+        for got, want in zip(jax.jit(run)(a), [BLOCK, KEEP @ MATRIX]):
+            assert got.is_planned
+            assert abs(got.to_scipy() - want).max() == 0
+    block = jax.eval_shape(quax.quaxify(lambda a: a[jnp.ix_(free, free)]), a)
+    assert (block.is_planned, block.nse) == (True, BLOCK.nnz)
+
+
 @JITS
 def test_indexing_needs_no_quaxify(a, jit):
     got = jit(lambda a: (a[np.ix_(FREE, FREE)], a[FREE][:, FREE]))(a)

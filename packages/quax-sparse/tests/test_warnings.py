@@ -74,6 +74,11 @@ def test_plain_array_of_a_huge_operands_size(a, name):
     assert all("test_warnings.py" in entry.source for entry in entries)
 
 
+def test_block_by_traced_indices(a):
+    with pytest.warns(UserWarning, match=f"{4 * (N - 1) ** 2:,} bytes"):
+        jax.eval_shape(lambda a, i: a[jnp.ix_(i, i)], a, np.arange(1, N))
+
+
 def test_masks_and_scaling_are_quiet(a):
     @quax.quaxify
     def fn(a, s):

@@ -72,7 +72,8 @@ def known_constant(x: Any, *, column: int | None = None) -> np.ndarray | None:
 
     So that nothing is compiled for each value of an argument, a NumPy array or a
     number that eager code passes to its own `jit` or `cond` is not known there. Nor
-    is a JAX array that comes from outside, a loop's carry, or a slice of its `xs`.
+    is a loop's carry, a slice of its `xs`, or a JAX array that comes from outside,
+    unless it holds integers and a function under `jit` closes over it.
 
     Args:
         x: An operand.
@@ -196,6 +197,19 @@ def note_recipe(x: Any, recipe: Recipe | None) -> Any:
     if recipe is not None and state.facts is not None and not isinstance(x, HOST):
         record(state.constants, x, recipe)
     return x
+
+
+def note_closed_over(operands: Sequence[Any]) -> None:
+    """While staging: count concrete JAX arrays of integers as constants.
+
+    They are often indices, which JAX turns into tracers before any rule sees them.
+    """
+    for x in operands:
+        if isinstance(x, _compat.Tracer) or not isinstance(x, jax.Array):
+            continue
+        is_index = jnp.issubdtype(x.dtype, jnp.integer) and x.is_fully_addressable
+        if is_index and state.facts is not None and _entry(x) is None:
+            record(state.constants, x, False)
 
 
 def are_constants(operands: Sequence[Any]) -> bool:

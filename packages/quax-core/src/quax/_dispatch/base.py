@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from .._constants.facts import LeafGradient, known, remember
-from .._constants.recipes import are_constants, note_results
+from .._constants.recipes import are_constants, note_closed_over, note_results
 from .._errors import operation
 from .._jax import _compat
 from .._jax._compat import Primitive
@@ -133,8 +133,11 @@ class BaseTrace(_compat.Trace):
         if self.owns(val):
             return val
         out = remember(self.parent_trace.stage_value(val), known(val))
-        if out is not val and are_constants([val]):
-            note_results(None, [val], {}, [out])
+        if out is not val:
+            if isinstance(out, _compat.Tracer):
+                note_closed_over([val])
+            if are_constants([val]):
+                note_results(None, [val], {}, [out])
         return out
 
     # JAX calls these in place of `process_primitive` for the primitives that take

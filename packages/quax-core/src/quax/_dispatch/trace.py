@@ -15,7 +15,12 @@ from .._constants.lazy import (
     is_custom,
     stays_lazy,
 )
-from .._constants.recipes import are_constants, note_columns, note_results
+from .._constants.recipes import (
+    are_constants,
+    note_closed_over,
+    note_columns,
+    note_results,
+)
 from .._constants.zeros import FOLLOWED, follow_zeros
 from .._errors import annotate, operation
 from .._jax import _compat, primitives
@@ -79,6 +84,8 @@ class QuaxTrace(BaseTrace):
         trace, lifting = trace_state.trace, LIFTING.swap_local(None)
         trace_state.set_trace(self.parent_trace)
         try:
+            if not custom and _compat.is_staging():
+                note_closed_over(items)
             # Values have no facts until a literal has given some array one.
             informed = (
                 state.facts
