@@ -14,11 +14,12 @@ import quax
 
 from ._contract import Labelled, Placement, contract, drop
 from ._quantised import decoded
-from ._value import Stored, Weight, frozen, replace, working_dtype
+from ._value import Stored, Weight, frozen, recast, replace, working_dtype
 
 # Each axis of a weight has a role: "b"atch, "i"nput or "o"utput. These are the
 # axes of each array beside the base, where "*" is one that the weight lacks.
 PARTS = {"a": "bi*", "b": "b*o", "magnitude": "bo", "gain": "bo", "seed": "b*"}
+PARTS |= {"start_a": PARTS["a"], "start_b": PARTS["b"]}
 RANK = "*"
 
 
@@ -67,6 +68,9 @@ class LoraArray(Stored):
     # "linear", "conv" or "embedding"; "rows" for a slice of an embedding.
     kind: str = eqx.field(static=True)
     rslora: bool = eqx.field(static=True)
+    # Regex substitutions from the model's paths to those of the file that this was
+    # loaded from, so that it is saved under the same. None if it needs none.
+    renames: tuple[tuple[str, str], ...] | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -100,7 +104,12 @@ class LoraArray(Stored):
         self.dora_inputs = None if magnitude is None else extent(aval.shape, roles, "i")
         self.kind = "linear"
         self.rslora = False
+        self.renames = None
         check_shapes(self, aval.shape)
+
+    def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
+        version, fields = state
+        super().__setstate__((version, {"renames": None} | fields))
 
     @property
     def rank(self) -> int:
@@ -140,6 +149,27 @@ class LoraArray(Stored):
             return NotImplemented
         roles = self.trailing_roles[max(0, len(self.trailing_roles) - len(shape)) :]
         return replace(self, base=base, trailing_roles=roles.lstrip("b"))
+
+
+class PissaArray(LoraArray):
+    """The weight `base + scale · (a @ b - start_a @ start_b)`.
+
+    PiSSA starts the factors at the base's leading singular vectors, and trains them on
+    what is left of the base. We subtract their start instead of changing the base, so
+    the adapter fits the base that the user holds. The start gets no gradient.
+    """
+
+    start_a: jax.Array
+    start_b: jax.Array
+
+
+def plain(w: Any) -> Any:
+    """A `PissaArray` as the `LoraArray` of twice its rank; anything else as it is."""
+    if not isinstance(w, PissaArray):
+        return w
+    a = jnp.concatenate([w.a, frozen(w.start_a)], -1)
+    b = jnp.concatenate([w.b, -frozen(w.start_b)], len(w.batch_axes))
+    return recast(w, LoraArray, a=a, b=b)
 
 
 def roles_from_axes(ndim: int, in_axes: Any, batch_axes: Any) -> str:
@@ -200,7 +230,7 @@ def parts_of(w: LoraArray) -> dict[str, Labelled]:
     return {
         name: Labelled(fields[name], labels_of(name, roles))
         for name in PARTS
-        if fields[name] is not None
+        if fields.get(name) is not None
     }
 
 
@@ -244,6 +274,7 @@ def norm(w: LoraArray) -> jax.Array:
 
     ‖W + AB‖² = ‖W‖² + (2 AᵀW + AᵀAB) · B, which never forms the sum.
     """
+    w = plain(w)
     roles, placement = roles_of(w), placement_of(w)
     dtype = working_dtype(w.a.dtype, w.b.dtype, quax.typeof(w.base).dtype, jnp.float32)
     parts = parts_of(w)
@@ -269,7 +300,8 @@ def norm(w: LoraArray) -> jax.Array:
 
 
 def resolve(w: LoraArray) -> LoraArray:
-    """`w` with DoRA's magnitude turned into a gain, which survives any cut."""
+    """`w` as plain LoRA, with DoRA's magnitude as a gain, which survives any cut."""
+    w = plain(w)
     if w.magnitude is None:
         return w
     length = norm(w)
