@@ -147,11 +147,11 @@ def _sampled(mask: Any, x: Any, y: Any) -> Any:
     x, y = (jnp.asarray(quax.materialise(wrap(v))) for v in (x, y))
     *batch, row, column = range(len(mask.shape))
     matrix, _ = as_matrix(mask, (*batch, row), (*batch, column))
-    rows = [
+    left, right = [
         v.reshape(math.prod(v.shape[:-1]), v.shape[-1]).astype(working_dtype(x.dtype))
         for v in (x, y.mT)
     ]
-    data = sample(*rows, matrix).astype(x.dtype).reshape(mask.data.shape)
+    data = sample(left, right, matrix).astype(x.dtype).reshape(mask.data.shape)
     return mask.holding(masked(mask.merged()[1], data))
 
 

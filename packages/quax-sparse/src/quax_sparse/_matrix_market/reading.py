@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import scipy.io
@@ -53,7 +54,7 @@ def read_matrix_market(
             columns = _parsed(header, reader.body(header), Path(path))
         _check_overflow(columns[-1], reader.infinities, Path(path))
         if header.symmetry != "general":
-            columns = _mirrored(*columns, header)
+            columns = _mirrored(header, *columns)
         return wrap(from_columns(columns, tuple(header.sizes[:2]), dtype))
     except (ValueError, OverflowError) as error:
         raise ValueError(f"Cannot read {os.fspath(path)}: {error}") from None
@@ -87,7 +88,7 @@ def _parsed(header: Header, body: Iterator[bytes], path: Path) -> list[np.ndarra
         return [np.zeros(0, int), np.zeros(0, int), np.zeros(0, dtype)]
     stream = Stream(itertools.chain([start.encode()], body))
     try:
-        matrix = scipy.io.mmread(stream, spmatrix=False)
+        matrix: Any = scipy.io.mmread(stream, spmatrix=False)
     except (ValueError, OverflowError) as error:
         if (found := re.match(r"Line (\d+): (.*?)\.?$", str(error))) is None:
             raise
@@ -100,7 +101,7 @@ def _parsed(header: Header, body: Iterator[bytes], path: Path) -> list[np.ndarra
 
 def _check_overflow(values: np.ndarray, infinities: int, path: Path) -> None:
     """Refuse more infinities than the file spells out."""
-    parts = values.view(values.real.dtype)
+    parts = values.view(np.real(values).dtype)
     if np.count_nonzero(np.isinf(parts)) <= infinities:
         return
 
@@ -138,7 +139,7 @@ def _placed(values: np.ndarray, header: Header) -> list[np.ndarray]:
 
 
 def _mirrored(
-    rows: np.ndarray, cols: np.ndarray, data: np.ndarray, header: Header
+    header: Header, rows: np.ndarray, cols: np.ndarray, data: np.ndarray
 ) -> list[np.ndarray]:
     """A matrix that was given by one triangle, with the other filled in."""
     symmetry, size = header.symmetry, header.sizes[0]

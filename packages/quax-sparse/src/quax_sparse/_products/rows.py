@@ -168,7 +168,7 @@ class Rows(NamedTuple):
             return add_at(y, rows, sums), z
 
         zeros = lambda rows: jnp.zeros_like(x, shape=(rows, x.shape[1]))
-        totals = (
+        totals: Any = (
             zeros(self.shape[0]),
             widen(zeros(len(long_rows))) if long.any() else (),
         )

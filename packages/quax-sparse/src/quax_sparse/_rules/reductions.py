@@ -102,7 +102,7 @@ class Groups(NamedTuple):
         """Each group's sum of a term for each value."""
         return sum_by(self.groups, terms, len(self.implicit))
 
-    def count(self, flags: jax.Array) -> jax.Array:
+    def tally(self, flags: jax.Array) -> jax.Array:
         """For how many of each group's values a flag is set."""
         return self.total(flags.astype(np.int32))
 
@@ -140,7 +140,7 @@ def sum_with_fill(g: Groups, length: int, fill: jax.Array) -> jax.Array:
 
 
 def _any(g: Groups) -> jax.Array:
-    return (g.count(g.values) > 0) | (g.fill & (g.implicit > 0))
+    return (g.tally(g.values) > 0) | (g.fill & (g.implicit > 0))
 
 
 def _all(g: Groups) -> jax.Array:
@@ -148,7 +148,7 @@ def _all(g: Groups) -> jax.Array:
 
 
 def _odd(g: Groups) -> jax.Array:
-    return g.count(g.values) % 2 == 1
+    return g.tally(g.values) % 2 == 1
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -180,7 +180,7 @@ def _extreme_jvp(largest: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
     wide = np.dtype(np.float32) if is_half(out.dtype) else out.dtype
     change = g.total(masked(tied, tangent.values).astype(wide))
     change += masked(implicit > 0, tangent.fill.astype(wide)) * implicit.astype(wide)
-    ties = jnp.maximum(g.count(tied) + implicit, 1).astype(wide)
+    ties = jnp.maximum(g.tally(tied) + implicit, 1).astype(wide)
     return out, (change / ties).astype(out.dtype)
 
 
