@@ -1,7 +1,8 @@
-"""Library functions whose primitives would mix in a bare number, or mislead.
+"""Rules for whole `jax.numpy` functions, where checking each primitive is not enough.
 
-Each rule converts the operands, runs the program that it was given, which may be a
-batched one, and labels the results.
+`isclose`, for one, adds a bare 1e-8 to a length, and `mean` sums temperatures. Each
+rule converts the operands, runs the function on their magnitudes, and labels the
+results. The function may have been batched by `vmap`, so its axes can be anywhere.
 """
 
 import functools
@@ -274,6 +275,13 @@ def _det(call: _Call) -> Any:
     for size in determinants.shape:
         sizes.remove(size)
     return [result(x, unit ** sizes[0]) for x in call.run(a=unit)]
+
+
+def solve_magnitudes(*operands: Any, call: Any) -> Any:
+    """`jnp.linalg.solve` of two operands that have one unit each."""
+    named = _Call("solve", operands, call)
+    a, b = named.common("a"), named.common("b")
+    return [product_result(x, b, a**-1) for x in named.run(a=a, b=b)]
 
 
 @_rule(jnp.linalg.lstsq)
