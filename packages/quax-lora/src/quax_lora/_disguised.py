@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.core import Tracer
+from jax.core import ShapedArray, Tracer
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -49,7 +49,7 @@ def on_value(
     """
     if quax.is_value(x):
         return fn(x)
-    if not isinstance(x, Tracer) or not isinstance(jax.typeof(x), jax.core.ShapedArray):
+    if not isinstance(x, Tracer) or not isinstance(jax.typeof(x), ShapedArray):
         return x
     return _on_value_p.bind(x, fn=fn, under_grad=under_grad or fn)
 

@@ -19,7 +19,7 @@ ragged_dot_p: Any = quax.primitive("ragged_dot_general")
 
 
 @quax.register(ragged_dot_p)
-def ragged_dot(x: ArrayLike, w: LoraArray, sizes: ArrayLike, **params: Any) -> Any:
+def ragged_dot(lhs: ArrayLike, w: LoraArray, sizes: ArrayLike, **params: Any) -> Any:
     numbers = params["ragged_dot_dimension_numbers"]
     summed, batch = numbers.dot_dimension_numbers
     if len(numbers.rhs_group_dimensions) != 1 or batch[0] or jnp.ndim(sizes) != 1:
@@ -28,12 +28,12 @@ def ragged_dot(x: ArrayLike, w: LoraArray, sizes: ArrayLike, **params: Any) -> A
     (group,) = numbers.rhs_group_dimensions
     if set(w.batch_axes) - {group}:
         return NotImplemented
-    x_labels, labels = product_labels(aval.ndim, jnp.ndim(x), 1, (summed, batch))
+    x_labels, labels = product_labels(aval.ndim, jnp.ndim(lhs), 1, (summed, batch))
     labels = tuple(label for label in labels if label != group)
     rows = x_labels[numbers.lhs_ragged_dimensions[0]]
 
     out, _ = ragged_dot_p.abstract_eval(
-        jax.typeof(x), aval, jax.typeof(sizes), **params
+        jax.typeof(lhs), aval, jax.typeof(sizes), **params
     )
     dtype = compute_dtype(w, out.dtype)
     parts = parts_of(w)
@@ -65,7 +65,7 @@ def ragged_dot(x: ArrayLike, w: LoraArray, sizes: ArrayLike, **params: Any) -> A
         array = ragged_dot_p.bind(x.array, part.array, sizes, **params | changes)
         return Labelled(array, kept)
 
-    x, gain = Labelled(x, x_labels), None
+    x, gain = Labelled(lhs, x_labels), None
     if w.gain is not None:
         # Each row takes the gain of its own expert. The unscaled product is kept wide.
         gain = parts["gain"].astype(dtype)
