@@ -75,6 +75,9 @@ def test_unload_after_a_cast(base, model, close):
     [
         lambda x, i: x[1],
         lambda x, i: x[i],
+        lambda x, i: x[i[None]],
+        lambda x, i: list(x)[1],
+        lambda x, i: jnp.split(x, 2)[1],
         lambda x, i: x[None, ::-1],
         lambda x, i: x.T,
         lambda x, i: x.reshape(1, *x.shape),

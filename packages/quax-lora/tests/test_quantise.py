@@ -140,3 +140,14 @@ def test_refusals(normal):
         quantise(quantise(normal(4, 4), "int8"), "nf4")
     with pytest.raises(ValueError, match="'mask' holds an infinity"):
         quantise({"mask": jnp.full((4, 4), -jnp.inf)}, "int8")
+
+
+def test_reloading_in_the_order_of_training(key, normal, trained, close, tmp_path):
+    """Twelve small layers make the stacked axis the best for blocks, if unnamed."""
+    base = {"kernel": normal(12, 8, 8)}
+    layout = {"kernel": {"in_axes": 1, "batch_axes": 0}}
+    model = trained(quax_lora.loraify(base, rank=1, key=key, layout=layout))
+    quax_lora.save_adapter(model, tmp_path)
+    loaded = quax_lora.quantise(quax_lora.load_adapter(base, tmp_path), "int8")
+    assert loaded["kernel"].base.scales.shape == (12, 8, 1)
+    close(quax_lora.merge(loaded), quax_lora.merge(quax_lora.quantise(model, "int8")))

@@ -12,7 +12,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from ._array import LoraArray, plain
-from ._loraify import is_rank
+from ._loraify import check_rank
 from ._low_rank import factor_matrices, leading
 from ._partition import check_partitioned, is_slot
 from ._trainable import TrainableArray
@@ -36,7 +36,8 @@ def add_adapters(
         weights: A number for each adapter. They may be negative, or traced.
         rank: By default the sum is exact, and its rank is the sum of theirs. With
             `rank`, a larger one is cut to the best approximation of that rank, in the
-            Frobenius norm. No whole weight is formed.
+            Frobenius norm. No whole weight is formed. This takes an SVD, whose
+            gradient is NaN where singular values repeat, as for an untrained adapter.
 
     Returns:
         A trainable half, for [`combine`][quax_lora.combine].
@@ -59,8 +60,8 @@ def add_adapters(
     for weight in weights:
         if np.ndim(weight) or not (isinstance(weight, Tracer) or np.isfinite(weight)):
             raise ValueError(f"A weight must be one finite number, got {weight!r}.")
-    if rank is not None and not is_rank(rank):
-        raise ValueError(f"A rank must be a positive integer, got {rank!r}.")
+    if rank is not None:
+        check_rank(rank)
     for adapter in adapters:
         check_partitioned(adapter, "add_adapters")
     add = functools.partial(_add, weights, rank)
@@ -72,7 +73,7 @@ def _add(weights: Any, rank: int | None, path: Any, *entries: Any) -> Any:
     if not terms:
         return None
     where = f"The adapters cannot be added at {jax.tree_util.keystr(path)}"
-    if len({_form(x) for _, x in terms}) > 1:
+    if len({_signature(x) for _, x in terms}) > 1:
         raise ValueError(
             f"{where}. They must share a base and a layout, and agree on whether this "
             "tensor is trained in full. Add the results of `merge` instead."
@@ -105,7 +106,7 @@ def _times(weight: Any, x: jax.Array) -> jax.Array:
     return jnp.asarray(weight, x.dtype) * x
 
 
-def _form(x: LoraArray | TrainableArray) -> tuple[Any, ...]:
+def _signature(x: LoraArray | TrainableArray) -> tuple[Any, ...]:
     """What the terms of a sum must have in common."""
     if isinstance(x, TrainableArray):
         return (x.value.shape,)

@@ -94,8 +94,7 @@ def loraify(
     rank_pattern, alpha_pattern = rank_pattern or {}, alpha_pattern or {}
     alpha = rank if alpha is None else alpha
     for value in (rank, *rank_pattern.values()):
-        if not is_rank(value):
-            raise ValueError(f"A rank must be a positive integer, got {value!r}.")
+        check_rank(value)
     for value in (alpha, *alpha_pattern.values()):
         if not is_number(value) or value == 0:
             raise ValueError(f"An alpha must be a non-zero number, got {value!r}.")
@@ -141,6 +140,11 @@ def loraify(
         )
         changes[site] = initialised(changes[site], site, init)
     return tree.with_leaves(changes)
+
+
+def check_rank(value: Any) -> None:
+    if not is_rank(value):
+        raise ValueError(f"A rank must be a positive integer, got {value!r}.")
 
 
 def is_rank(value: Any) -> bool:

@@ -30,6 +30,8 @@ def quantise(
 
     It may come before or after [`loraify`][quax_lora.loraify]. Biases, norms, factors
     and fully trained tensors stay as they are, as do weights already in this format.
+    To reload a trained adapter, keep the same order with `load_adapter`: blocks avoid
+    an axis of stacked layers only once a layer's type or `layout` has named it.
 
     Args:
         model: Any pytree.

@@ -76,8 +76,9 @@ class QuantisedArray(Stored):
         return decode(self)
 
     def leaf_axes(self, axis: int) -> Any:
-        along_blocks = axis == self.codes.ndim + self.axis
-        # Whole blocks can be sharded. The first axis may be asked of for a scan.
+        along_blocks = axis == block_axis(self)
+        # Whole blocks can be sharded. But a `scan` asks about axis 0 too, and takes
+        # single entries along it.
         if self.pending or (along_blocks and (axis == 0 or self.length % BLOCK)):
             return NotImplemented
         return axis, axis
@@ -88,7 +89,12 @@ class QuantisedArray(Stored):
         return replace(self, length=shape[self.axis])
 
 
-def _block_axis(shape: tuple[int, ...], choices: list[int]) -> int:
+def block_axis(q: QuantisedArray) -> int:
+    """The axis of the codes along which blocks run, counted from the start."""
+    return q.codes.ndim + q.axis
+
+
+def _choose_block_axis(shape: tuple[int, ...], choices: list[int]) -> int:
     """The last of these axes that wastes next to nothing on a short final block."""
     overhead = {axis: -(-shape[axis] // BLOCK) / shape[axis] for axis in choices}
     good = max(min(overhead.values()), 1.2 / BLOCK)
@@ -98,7 +104,7 @@ def _block_axis(shape: tuple[int, ...], choices: list[int]) -> int:
 def encode(weight: Any, format: str, choices: list[int]) -> QuantisedArray:
     """Quantise a weight in blocks along one of the axes in `choices`."""
     aval = quax.typeof(weight)
-    axis = _block_axis(aval.shape, choices)
+    axis = _choose_block_axis(aval.shape, choices)
     codes, scales = _encode(weight, format, axis)
     return QuantisedArray(
         codes, scales, format, axis - aval.ndim, aval.shape[axis], aval.dtype

@@ -10,7 +10,7 @@ from jax import lax
 
 import quax
 
-from ._quantised import BLOCK, QuantisedArray, decode
+from ._quantised import BLOCK, QuantisedArray, block_axis, decode
 from ._value import replace, training_dtype
 
 # Entries in a tile. A weight of no more than two tiles is decoded whole.
@@ -99,7 +99,7 @@ def _slice(x: jax.Array, axis: int, start: Any, size: int) -> jax.Array:
 
 def _tile(q: QuantisedArray, axis: int, start: Any, size: int) -> QuantisedArray:
     """`size` entries along an axis of the codes. `start` is a multiple of `BLOCK`."""
-    along_blocks = axis == q.codes.ndim + q.axis
+    along_blocks = axis == block_axis(q)
 
     def cut(x: jax.Array, entries_each: int) -> jax.Array:
         step = entries_each if along_blocks else 1

@@ -263,8 +263,8 @@ class _Loader:
             raise self.error("there is no LoRA tensor. Save the adapter again.")
 
     def adapted_weights(self, updates: list[Update]) -> dict[Site, Any]:
-        layouts = orient(updates, self.layout, self.record, self.config, self.path)
         like = self.record if is_from_like_model(updates, self.record) else None
+        layouts = orient(updates, self.layout, like, self.config, self.path)
         # Static data is part of a pytree's structure, so leave it unset where saving
         # arrives at the file's names anyway.
         usual = _transformers.lost_prefix(self.tree, None)

@@ -60,13 +60,15 @@ def is_from_like_model(updates: list[Update], record: Record | None) -> bool:
 def orient(
     updates: list[Update],
     layout: LayoutOption,
-    record: Record | None,
+    like: Record | None,
     config: Config,
     path: Path,
 ) -> list[Layout]:
-    """For each update, the layout of its weight in which the file's factors fit."""
+    """For each update, the layout of its weight in which the file's factors fit.
+
+    `like` is the file's record if `is_from_like_model`, so that its layouts hold here.
+    """
     found: list[Layout | None] = []
-    like = record if is_from_like_model(updates, record) else None
     for u in updates:
         saved = like.layouts[u.module][1] if like else None
         # The user's `layout` may be the very one that saving had to correct.

@@ -151,7 +151,7 @@ def write_adapter(
     """
     folder.mkdir(parents=True, exist_ok=True)
     config, weights = folder / CONFIG, folder / TENSORS
-    _settle(config, weights)
+    _clean_up(config, weights)
     with _draft(config) as new_config, _draft(weights) as new_weights:
         new_config.write_bytes(text.encode())
         _finish(new_config, config)
@@ -169,10 +169,10 @@ def write_adapter(
         finally:
             # If this fails too, `_locate` and the next save still find the old pair.
             with contextlib.suppress(OSError):
-                _settle(config, weights)
+                _clean_up(config, weights)
 
 
-def _settle(config: Path, weights: Path) -> None:
+def _clean_up(config: Path, weights: Path) -> None:
     """Clear up after a save that finished, or undo one that did not."""
     finished = config.exists()
     for path in (weights, config):

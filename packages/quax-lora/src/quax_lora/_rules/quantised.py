@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 import quax
 
-from .._quantised import QuantisedArray, decode
+from .._quantised import QuantisedArray, block_axis, decode
 from .._tiles import tiled_dot
 from .._value import replace
 from .ragged import ragged_dot_p
@@ -70,10 +70,6 @@ def _on_leaves(q: QuantisedArray, op: Callable[..., jax.Array], axis: int) -> An
     return replace(q, codes=codes, scales=op(q.scales), axis=axis - codes.ndim)
 
 
-def _block_axis(q: QuantisedArray) -> int:
-    return q.codes.ndim + q.axis
-
-
 def _with(values: Any, axis: int, value: Any) -> tuple[Any, ...]:
     return (*values[:axis], value, *values[axis + 1 :])
 
@@ -94,12 +90,12 @@ def transpose(q: QuantisedArray, **params: Any) -> QuantisedArray:
     # A product absorbs a deferred transpose, but a stack must stay fit for `scan`.
     if q.pending or len(order) == 2:
         return _deferred(q, lax.transpose_p, params)
-    return _on_leaves(q, lambda x: lax.transpose(x, order), order.index(_block_axis(q)))
+    return _on_leaves(q, lambda x: lax.transpose(x, order), order.index(block_axis(q)))
 
 
 @quax.register(lax.squeeze_p)
 def squeeze(q: QuantisedArray, **params: Any) -> QuantisedArray:
-    axis, gone = _block_axis(q), params["dimensions"]
+    axis, gone = block_axis(q), params["dimensions"]
     if q.pending or axis in gone:
         return _deferred(q, lax.squeeze_p, params)
     new_axis = axis - sum(other < axis for other in gone)
@@ -108,7 +104,7 @@ def squeeze(q: QuantisedArray, **params: Any) -> QuantisedArray:
 
 @quax.register(lax.slice_p)
 def static_slice(q: QuantisedArray, **params: Any) -> QuantisedArray:
-    axis = _block_axis(q)
+    axis = block_axis(q)
     starts, limits = params["start_indices"], params["limit_indices"]
     if q.pending or params["strides"] or limits[axis] - starts[axis] != q.length:
         return _deferred(q, lax.slice_p, params)
@@ -118,7 +114,7 @@ def static_slice(q: QuantisedArray, **params: Any) -> QuantisedArray:
 
 @quax.register(lax.dynamic_slice_p)
 def dynamic_slice(q: QuantisedArray, *starts: ArrayLike, **params: Any) -> Any:
-    axis, sizes = _block_axis(q), params["slice_sizes"]
+    axis, sizes = block_axis(q), params["slice_sizes"]
     if q.pending or sizes[axis] != q.length:
         return lax.dynamic_slice_p.bind(decode(q), *starts, **params)
 
@@ -132,7 +128,7 @@ def dynamic_slice(q: QuantisedArray, *starts: ArrayLike, **params: Any) -> Any:
 @quax.register(lax.gather_p)
 def gather(q: QuantisedArray, indices: ArrayLike, **params: Any) -> jax.Array:
     """Decode only the rows that are looked up, where they hold whole blocks."""
-    axis, numbers = _block_axis(q), params["dimension_numbers"]
+    axis, numbers = block_axis(q), params["dimension_numbers"]
     sizes = params["slice_sizes"]
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     if q.pending or sizes[axis] != q.length or axis in dropped:

@@ -34,15 +34,23 @@ def _keep_original(primitive: Primitive) -> None:
         # An original of another type, such as a sparse one, might refuse.
         if quax.is_value(w.base) and not isinstance(w.base, QuantisedArray):
             return NotImplemented
-        arrays = w.base, w.materialise()
-        return _DerivedArray(*(bind(primitive, params, x, *indices) for x in arrays))
+        base, value = (
+            bind(primitive, params, x, *indices) for x in (w.base, w.materialise())
+        )
+        if primitive.multiple_results:
+            return list(map(_DerivedArray, base, value))
+        return _DerivedArray(base, value)
 
 
 _keep_original(lax.broadcast_in_dim_p)
 _keep_original(lax.convert_element_type_p)
 _keep_original(lax.dynamic_slice_p)
+_keep_original(lax.gather_p)
 _keep_original(lax.reshape_p)
 _keep_original(lax.rev_p)
 _keep_original(lax.slice_p)
+_keep_original(lax.split_p)
 _keep_original(lax.squeeze_p)
 _keep_original(lax.transpose_p)
+if (unstack_p := quax.primitive("unstack")) is not None:
+    _keep_original(unstack_p)
