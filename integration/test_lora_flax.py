@@ -140,3 +140,15 @@ def test_to_bytes(options):
     other = partition(loraify(base, rank=3, key=KEY, bias="all", **options))[0]
     with pytest.raises(ValueError, match="fc/kernel has the arrays"):
         serialization.from_bytes(other, serialization.to_bytes(half))
+
+
+def test_statistics_stay_as_they_were_in_evaluation_mode():
+    trainable, frozen = partition(loraify(Net(), rank=2, key=KEY))
+    frozen.eval()
+    with pytest.raises(ValueError, match="on both halves"):
+        combine(trainable, frozen)
+    trainable.eval()
+    joined = lambda t, frozen: quax.quaxify(loss)(combine(t, frozen))
+    grads = nnx.jit(nnx.grad(joined))(trainable, frozen)
+    assert np.any(grads.fc.kernel.get_raw_value().b)
+    assert not np.any(frozen.norm.mean[...])

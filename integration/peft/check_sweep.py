@@ -316,3 +316,30 @@ def test_experts_as_layers(family, options, problem, tmp_path):
         (AssertionError, KeyError, RuntimeError, UserWarning, ValueError)
     ):
         assert_same(ours, pefts_logits(family, tmp_path), family)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama tied"])
+@pytest.mark.parametrize("how", ["pissa", "pissa with dora", "loftq", "sum"])
+def test_peft_loads_our_starts_and_sums(family, how, tmp_path):
+    params = params_of(family, "checkpoint")
+    options = {"rank": 2, "alpha": 3, "key": jax.random.key(0)}
+    options["layout"] = "in_out" if family == "gpt2" else None
+    if how in ("pissa", "sum"):  # Every weight, and so the tied embedding.
+        model = trained(quax_lora.loraify(params, init="pissa", **options))
+    else:
+        options |= {"init": how.split()[0], "dora": "dora" in how}
+        model = trained(quax_lora.loraify(params, targets="all-linear", **options))
+    if how == "sum":
+        other = trained(quax_lora.loraify(params, targets="all-linear", **options))
+        halves = [quax_lora.partition(m)[0] for m in (model, other)]
+        total = quax_lora.add_adapters(halves, [0.5, -2], rank=5)
+        model = quax_lora.combine(total, params)
+    ours = our_logits(model, family, "checkpoint", tmp_path / "merged")
+    strictly(quax_lora.save_adapter, model, tmp_path)
+
+    # LoftQ's adapter is for the quantised base, so PEFT is given that, decoded.
+    base, held = copy.deepcopy(build(family)), quax_lora.merge(quax_lora.unload(model))
+    weights = {name: torch.tensor(np.asarray(x)) for name, x in held.items()}
+    assert not base.load_state_dict(weights, strict=False).unexpected_keys
+    theirs = logits_of(families["load_with_peft"](base, tmp_path), family)
+    assert_same(ours, theirs, family)

@@ -223,3 +223,18 @@ def test_summary(loraify):
     assert (found.trainable, found.frozen) == (16 + 4 + 4, 6 * 16 + 4 * 4)
     assert found.tensors == {"h.1.q.weight": 20, "norm.bias": 4}
     assert "DoRA, rank 2" in str(found) and "24 trainable values" in str(found)
+
+
+def test_an_array_at_two_paths_gets_factors_at_each(key):
+    shared = jnp.ones((4, 3))
+    model = quax_lora.loraify({"p": shared, "q": shared}, rank=2, key=key)
+    assert model["p"].base is model["q"].base is shared
+    assert not np.array_equal(model["p"].a, model["q"].a)
+
+
+@pytest.mark.parametrize("statistic", ["running_var", "moving_variance"])
+def test_statistics_are_known_by_name(statistic, key):
+    ones = jnp.ones(3)
+    base = {"w": jnp.ones((4, 3)), "bn": {"gamma": ones, statistic: ones}}
+    model = quax_lora.loraify(base, rank=1, key=key, trainable=["bn"])
+    assert set(quax_lora.summary(model).tensors) == {"w", "bn.gamma"}

@@ -173,3 +173,11 @@ def test_sums_that_are_refused(base, key):
             add_adapters(*arguments)
     with pytest.raises(ValueError, match="positive integer"):
         add_adapters([half()], [1], rank=0)
+
+
+def test_dropout_masks_pissas_whole_update(base, key, normal, trained, close):
+    model, x = loraify(base, rank=2, key=key, init="pissa", dropout=0.5), normal(5, 8)
+    run = lambda m: x @ m["fc"]["kernel"]
+    close(run(quax_lora.with_dropout(model, key)), run(base), 1e-5)
+    model = trained(model)
+    assert np.abs(run(quax_lora.with_dropout(model, key)) - run(model)).max() > 1e-2

@@ -94,8 +94,18 @@ def combine(trainable: Any, frozen: _Model) -> _Model:
 
     A Flax NNX result shares its dropout counts, batch statistics and caches with
     `frozen`, so running it updates those of `frozen`. `nnx.clone` gives it its own.
+    The two halves must be in the same mode, so call `eval()` or `train()` on both.
     """
     adapters_in(trainable, "combine")
+    bases = unload(frozen)
+    try:
+        jax.tree.structure(trainable, is_leaf=is_slot).flatten_up_to(bases)
+    except ValueError as error:
+        raise ValueError(
+            "`combine` got an adapter and a base that differ in their pytree structure "
+            "or static attributes. Check that the adapter was made for this base. In "
+            "Flax NNX, call `eval()` or `train()` on both halves, or on neither."
+        ) from error
 
     def attach(path: Any, adapter: Any, base: Any) -> Any:
         if adapter is None:
@@ -107,7 +117,7 @@ def combine(trainable: Any, frozen: _Model) -> _Model:
             )
         return replace(adapter, base=base)
 
-    model = jax.tree.map_with_path(attach, trainable, unload(frozen), is_leaf=is_slot)
+    model = jax.tree.map_with_path(attach, trainable, bases, is_leaf=is_slot)
     return share_state(model, frozen, copy=False)
 
 
