@@ -112,3 +112,6 @@ def test_scipy_duplicates_do_not_wrap():
     assert_array_equal(BCOO.from_scipy(matrix, dtype=float).data, [200])
     with pytest.raises(ValueError, match="200 does not fit in int8"):
         BCOO.from_scipy(matrix)
+    matrix.data = np.full(2, 2**63 - 1)
+    with pytest.raises(ValueError, match="does not fit in int64"):
+        BCOO.from_scipy(matrix)

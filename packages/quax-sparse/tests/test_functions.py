@@ -48,6 +48,12 @@ def test_diags(diagonals, offsets, shape):
         assert_array_equal(a.toarray(), want)
 
 
+def test_dtypes_and_sparse_diagonals():
+    assert eye(2, dtype=None).dtype == jnp.eye(2, dtype=None).dtype
+    assert_array_equal(eye(2, dtype=bool).toarray(), np.eye(2, dtype=bool), strict=True)
+    assert_array_equal(diags(BCOO.from_dense([1, 0, 2])).toarray(), np.diag([1, 0, 2]))
+
+
 def test_diags_under_transforms():
     def loss(d, diag):
         return (diag(d) @ (diag(d) + 2 * diag(jnp.ones(3))) @ jnp.arange(3.0)).sum()
@@ -66,6 +72,8 @@ def test_diags_under_transforms():
         (([1, 2], [0, 1]), "give `diags` a `shape`"),
         (([[1], [2]], [0, 0]), "repeat"),
         (([[1], [2]], 0), "1 offsets and 2 diagonals"),
+        (([np.uint8([1, 2]), -1], [0, 1]), "-1 does not fit in uint8"),
+        (([np.float16([1, 2]), 1e6], [0, 1]), "does not fit in float16"),
     ],
 )
 def test_bad_diagonals(args, message):
@@ -188,6 +196,12 @@ def test_eliminate_zeros(tools, rng, prepare, n_batch):
         assert_array_equal(tools.densify(got), dense)
     assert a.eliminate_zeros().is_planned == a.is_planned
     assert (a - a).eliminate_zeros().nse == 0
+
+
+def test_eliminate_zeros_under_eager_grad(prepare):
+    a = prepare(BCOO(([2.0, 0.0, 3.0], [[0, 0], [0, 1], [1, 1]]), shape=(2, 2)))
+    loss = lambda data: (a.with_data(data).eliminate_zeros() @ jnp.ones(2)).sum()
+    assert_array_equal(jax.grad(loss)(a.data), [1, 0, 1])
 
 
 def test_checkpoint_of_a_transpose():

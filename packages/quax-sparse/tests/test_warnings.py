@@ -74,6 +74,20 @@ def test_plain_array_of_a_huge_operands_size(a, name):
     assert all("test_warnings.py" in entry.source for entry in entries)
 
 
+def test_plain_array_for_most_of_the_rows(a):
+    scaled = lambda a, s: a.at[np.arange(2, N)].multiply(s[2:, None])
+    with pytest.warns(UserWarning, match="6,399,680,000 bytes"):
+        jax.eval_shape(quax.quaxify(scaled), a, jnp.ones(N))
+
+
+def test_large_block_at_traced_indices():
+    dense, rows = np.diag(np.arange(12, dtype="f4")), np.array([3, 1, 2, 7])
+    block = lambda a, rows: a[jnp.ix_(rows, rows)]
+    with dense_limit(63), pytest.warns(UserWarning, match="64 bytes.*NumPy indices"):
+        got = jax.jit(block)(BCOO.from_dense(dense).plan(), rows)
+    assert_array_equal(got, dense[np.ix_(rows, rows)])
+
+
 def test_masks_and_scaling_are_quiet(a):
     @quax.quaxify
     def fn(a, s):

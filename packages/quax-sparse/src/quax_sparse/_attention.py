@@ -77,6 +77,8 @@ def softmax(a: BCOO, axis: int | Sequence[int] | None = -1) -> BCOO:
     """A softmax over the stored entries, as if all others were minus infinity.
 
     A stored zero counts, and duplicates are summed first. An empty row stays empty.
+    Masks such as `tril(a)` and `a * mask` may leave stored zeros, so follow them with
+    `eliminate_zeros`.
 
     Args:
         a: The scores.

@@ -171,6 +171,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
 
         A planned array stays planned. But if the values or the indices are traced, the
         result is unplanned and keeps its size, with padding in place of the zeros.
+        An entry that is removed gets a zero gradient.
         """
         return wrap(_selection.eliminate_zeros(unwrap(self)))
 

@@ -57,6 +57,8 @@ def from_columns(
         members = np.flatnonzero(shared)
         starts = np.flatnonzero(np.r_[True, key[members[1:]] != key[members[:-1]]])
         sums = host_sums(values[members], starts)
+        if sums.dtype.kind in "iu":
+            _check_no_overflow(sums, host_sums(values[members].astype(float), starts))
         values = values.astype(sums.dtype, copy=False)
         values[members[starts]] = sums
         values = np.delete(values, repeats)
@@ -76,6 +78,15 @@ def from_columns(
         data = on_device(padded)
     with jax.core.eval_context():  # `on_device` would copy the array twice.
         return Storage(data, jax.device_put(coords), None, shape[n_batch:])
+
+
+def _check_no_overflow(sums: np.ndarray, estimates: np.ndarray) -> None:
+    """Refuse integer sums that have wrapped round, given the same sums as floats."""
+    if (wrapped := abs(estimates - sums) > 2.0**63).any():
+        raise ValueError(
+            f"Duplicate entries add up to {estimates[wrapped][0]:.3g}, which does not "
+            f"fit in {sums.dtype}. Store the values as floats."
+        )
 
 
 def _checked_key(coords: list[np.ndarray], shape: Shape) -> np.ndarray:

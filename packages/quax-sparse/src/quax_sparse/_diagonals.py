@@ -15,7 +15,9 @@ from ._construction import as_values, checked_shape
 from ._positions import Positions
 
 
-def eye(n: int, m: int | None = None, k: int = 0, dtype: DTypeLike = float) -> BCOO:
+def eye(
+    n: int, m: int | None = None, k: int = 0, dtype: DTypeLike | None = float
+) -> BCOO:
     """A planned identity matrix, with the arguments of `jax.numpy.eye`.
 
     Args:
@@ -29,7 +31,7 @@ def eye(n: int, m: int | None = None, k: int = 0, dtype: DTypeLike = float) -> B
         >>> eye(1000)
         BCOO(float32[1000, 1000], nse=1000, planned)
     """
-    return diags(1, k, shape=(n, n if m is None else m), dtype=dtype)
+    return diags(1.0, k, shape=(n, n if m is None else m), dtype=dtype)
 
 
 def diags(
@@ -61,6 +63,7 @@ def diags(
                [ 0,  0,  3]], dtype=int32)
     """
     places, given = _paired(diagonals, offsets)
+    given = [x.todense() if isinstance(x, BCOO) else x for x in given]
     vectors = [as_values(x, dtype) for x in given]
     if shape is None:
         sizes = [len(x) + abs(k) for x, k in zip(vectors, places) if x.ndim]
@@ -86,10 +89,10 @@ def diags(
         cols.append(steps + k)
         sources.append(start + np.arange(len(steps)) * (x.size > 1))
         start += x.size
-    # Python's numbers take the dtype of the arrays beside them.
+    # Python's numbers take the dtype of the arrays beside them, and must fit in it.
     weak = [x if isinstance(x, int | float) else v for x, v in zip(given, vectors)]
     common = jnp.result_type(*(weak if dtype is None else vectors))
-    values = joined([x.astype(common).reshape(-1) for x in vectors], 0)
+    values = joined([as_values(x, common).reshape(-1) for x in weak], 0)
     coords = tuple(np.concatenate(axis).astype(np.int32) for axis in (rows, cols))
     positions = Positions(coords, np.ones(len(coords[0]), bool), shape)
     route = Route(positions, (np.concatenate(sources),))

@@ -188,7 +188,7 @@ def _warn_of_dropped_tangent() -> None:
 
 
 def index_in_steps(array: Storage, index: Any) -> list[Any] | None:
-    """A block that is chosen as by `np.ix_`, one axis at a time, to keep it sparse."""
+    """Turn `a[np.ix_(rows, cols)]` into `a[rows][:, cols]`, which stays sparse."""
     if type(index) is not tuple or not 2 <= len(index) <= len(array.shape):
         return None
     steps, shape = [], list(array.shape)
@@ -199,10 +199,22 @@ def index_in_steps(array: Storage, index: Any) -> list[Any] | None:
         trailing = (part.size, *[1] * (len(index) - axis - 1))
         own = [(1,) * lead + trailing for lead in range(axis + 1)]
         known = quax.known_constant(part) if is_traced(part) else np.asarray(part)
-        if part.shape not in own or known is None:
+        if part.shape not in own:
             return None
-        steps.append((*[slice(None)] * axis, known.ravel()))
+        if known is not None:
+            steps.append((*[slice(None)] * axis, known.ravel()))
         shape[axis] = part.size
-    # Elements picked from an unplanned array are dense for as long as they can be.
-    fits = math.prod(shape) * array.data.dtype.itemsize <= get_dense_limit()
+    nbytes = math.prod(shape) * array.data.dtype.itemsize
+    fits = nbytes <= get_dense_limit()
+    if len(steps) < len(index):
+        # Warn now, since merely tracing this gather takes several times those bytes.
+        if not fits:
+            warnings.warn(
+                f"A plain array as large as {nbytes:,} bytes is built for a block of "
+                f"shape {tuple(shape)} of a BCOO, because its indices are traced. Use "
+                "NumPy indices, which keep the block sparse, or `take_rows`.",
+                stacklevel=1,
+            )
+        return None
+    # A block of an unplanned array is dense, like any `a[rows, cols]`, if it fits.
     return None if fits and (array.pattern is None or math.prod(shape) == 1) else steps

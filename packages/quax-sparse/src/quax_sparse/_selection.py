@@ -141,7 +141,7 @@ def eliminate_zeros(array: Storage) -> Storage:
     padding = np.array(array.sparse_shape, np.int32)
     padding = padding.reshape((1,) * nonzero.ndim + padding.shape)
     indices = jnp.where(nonzero[..., None], array.indices, padding)  # pyright: ignore[reportArgumentType]
-    if is_traced(indices):
+    if is_traced(data, indices):
         return array._replace(indices=indices)
     nse = np.asarray(nonzero).sum(axis=-1).max(initial=0)
     order = np.argsort(~np.asarray(nonzero), axis=-1, kind="stable")[..., :nse]

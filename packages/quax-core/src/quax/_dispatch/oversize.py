@@ -77,10 +77,11 @@ def checked_array(x: Any, name: str) -> Any:
 
 
 def _is_over(x: Any, budget: Budget) -> bool:
-    """Whether `x` is a plain array of the Value's size, or several times that."""
+    """Whether `x` is a plain array as large as most of the Value, or a batch of it."""
     if isinstance(x, QuaxTracer) or type(size := getattr(x, "size", None)) is not int:
         return False
-    return not size % budget.size and size * x.dtype.itemsize > budget.limit
+    is_alike = not size % budget.size or budget.size / 2 <= size < budget.size
+    return is_alike and size * x.dtype.itemsize > budget.limit
 
 
 def _checked(primitive: _compat.Primitive, items: Sequence[Any], out: Any) -> Any:
