@@ -135,7 +135,7 @@ def sample(x: Any, target: Storage) -> jax.Array:
     if isinstance(x, Overlay):
         return _sample_overlay(x, target)
     shape, dtype = target.data.shape, jax.typeof(x).dtype
-    # A huge fill is never allocated if it is never touched.
+    # Reading `x` would allocate it, even if it is a huge array of one literal.
     if np.ndim(x) and (literal := quax.known_literal(x)) is not None:
         return jnp.full(shape, np.asarray(literal).astype(dtype))
     x = jnp.asarray(x)
@@ -151,8 +151,9 @@ def sample(x: Any, target: Storage) -> jax.Array:
     # broadcast axis, and duplicates.
     repeats = target.pattern is None or x.size < math.prod(target.shape)
     if repeats and is_long(math.prod(shape), dtype) and x.size <= MAX_INDEX:
-        # XLA computes only the elements read of a full-sized operand, unless that is
-        # flattened. Only duplicates repeat there, and float32 is enough for those.
+        # `spread` makes that sum accurate, but needs a flat operand. Flattening a
+        # full-sized one would make XLA compute all of it, and not just the elements
+        # read. Its sums are only over duplicates, so float32 is enough for them.
         if x.ndim == 1 or x.size < math.prod(target.shape):
             offsets = coords[0]
             for coord, size in zip(coords[1:], x.shape[1:]):
@@ -164,7 +165,7 @@ def sample(x: Any, target: Storage) -> jax.Array:
 
 
 def _sample_overlay(x: Overlay, target: Storage) -> jax.Array:
-    """Right in every slot, since it stands in for a dense operand."""
+    """Every duplicate slot gets the whole element, as from a dense operand."""
     stored, data = x.stored, x.stored.data
     if not stored.is_aligned(target):
         places = lookup(stored, target)
@@ -182,4 +183,4 @@ def sample_all(x: Any, target: Storage) -> jax.Array:
         values = take_or_zero(x.merged()[0].ravel(), lookup(x, target))
     else:
         values = sample(x, target)
-    return masked(target.filled(), values)
+    return masked(target.occupied(), values)

@@ -27,11 +27,17 @@ def is_half(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
 
 
-def suit_numpy(*arrays: Any) -> bool:
-    """Whether to compute on these with NumPy: they are small, known and not placed.
+def at_least_single(dtype: Any) -> np.dtype:
+    """float32 in place of a narrower float; any other dtype as it is."""
+    return np.dtype(np.float32 if is_half(dtype) else dtype)
 
-    Outside `jit`, JAX compiles each step for each new number of entries. That takes a
-    hundred times as long as the step itself, while a matrix is being built up.
+
+def suit_numpy(*arrays: Any) -> bool:
+    """Whether to compute with NumPy: these are small, concrete and tied to no device.
+
+    Outside `jit`, JAX compiles each operation again for each new shape. While a matrix
+    is being built up its number of entries keeps changing, so compiling would take a
+    hundred times as long as computing.
     """
     return jax.sharding.get_abstract_mesh().empty and all(
         not is_traced(x) and x.size <= 2**18 and not getattr(x, "committed", False)
@@ -65,10 +71,11 @@ def on_device(x: Index) -> jax.Array:
 
 
 def opaque(x: Index) -> jax.Array:
-    """`x` as a JAX array that XLA will not spend seconds folding into its users.
+    """`x` as a JAX array that is hidden from XLA's constant folding.
 
-    What is kept between calls stays in NumPy until here: a JAX array would be tied to
-    the devices and mesh of the call that made it.
+    XLA evaluates operations on constants while it compiles, which takes seconds for a
+    long list of indices. Indices that we cache stay in NumPy until they pass through
+    here: a JAX array would be tied to the devices and mesh of the call that made it.
     """
     if is_traced(x) or x.size < 1024:
         return jnp.asarray(x)

@@ -1,4 +1,9 @@
-"""Building a sparse result from terms and their positions, planned or traced."""
+"""Building a sparse result from terms and their positions.
+
+Most rules only say where their operands' values go, as a `Route`. If the operands are
+planned, we sort the route once, on the host, into a `Recipe`, and the compiled program
+just gathers values. Otherwise the terms become the result's entries as they come.
+"""
 
 import functools
 import math
@@ -41,14 +46,17 @@ class Route(NamedTuple):
 
 
 class Recipe:
-    """A known route, worked out: a gather of each slot's first term, then the rest."""
+    """A route with known positions, turned into a pattern and the gathers that fill it.
+
+    Most slots have one term. So we gather each slot's first, and scatter-add the rest.
+    """
 
     def __init__(self, route: Route) -> None:
         first, rest, slots = arrange(route.positions)
-        filled = first >= 0
+        occupied = first >= 0
         first = np.maximum(first, 0)
         coords = tuple(coord[first] for coord in route.positions.coords)
-        self.pattern = Pattern.of(Positions(coords, filled, route.positions.shape))
+        self.pattern = Pattern.of(Positions(coords, occupied, route.positions.shape))
         self._first, self._rest = (
             [
                 (terms if source is None else source[terms]).astype(np.uint32)
@@ -62,8 +70,10 @@ class Recipe:
         """The result for these values."""
         if suit_numpy(*factors, self._first[0], self._rest[0]):
             return self.apply_on_host(factors)
-        filled = self.pattern.filled
-        data = _terms(factors, self._first, None if filled is None else opaque(filled))
+        occupied = self.pattern.occupied
+        data = _terms(
+            factors, self._first, None if occupied is None else opaque(occupied)
+        )
         if not self._slots.size:
             return Storage.planned(data, self.pattern)
         rest = _terms(factors, self._rest, None)
@@ -128,14 +138,9 @@ def assemble(factors: Sequence[jax.Array], route: Route, *, planned: bool) -> St
     size = math.prod(positions.shape)
     if positions.length <= size:
         return listed(data, positions)
-    # More slots than the array has elements would only ever hold duplicates.
-    places = positions.flat()
-    if positions.is_known:
-        present = np.bincount(positions.flat(), minlength=size + 1)[:size] > 0
-    else:
-        present = sum_by(places, jnp.ones(positions.length, bool), size)
-    full = everywhere(positions.shape)._replace(valid=present)
-    return listed(sum_by(places, data, size), full)
+    # There are more terms than elements, so one slot for each element is smaller.
+    full = everywhere(positions.shape)._replace(valid=positions.mask())
+    return listed(sum_by(positions.flat(), data, size), full)
 
 
 def rebuild(
@@ -146,7 +151,9 @@ def rebuild(
 ) -> Storage:
     """Send the operands' entries along `route(*their positions, *static)`.
 
-    The one factor is, by default, the operands' values end to end.
+    `route` and `static` are the key under which a planned result's recipe is cached,
+    so `route` must be a module-level function. By default there is one factor: the
+    operands' values end to end.
     """
     if factors is None:
         values = [operand.data.reshape(-1) for operand in operands]

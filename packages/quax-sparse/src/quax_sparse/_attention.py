@@ -1,7 +1,8 @@
 """Functions of an array's pattern: scores at its entries, and a softmax over them.
 
-They also run inside `quaxify`, where a BCOO looks like any array and `grad` or `vmap`
-may stand between. So each asks for the pattern through a primitive.
+They must also work inside `quaxify`. There a BCOO is a tracer, perhaps wrapped again by
+`grad` or `vmap`, so we cannot read its indices. Each function therefore binds a
+primitive: JAX unwraps the tracers, and the primitive's rule gets the stored array.
 """
 
 import functools
@@ -20,7 +21,7 @@ from jax.typing import ArrayLike
 
 import quax
 
-from ._arrays import is_half, masked, opaque, take
+from ._arrays import at_least_single, masked, opaque, take
 from ._bcoo import BCOO, wrap
 from ._primitives import batch_size, result_type
 from ._products import sample
@@ -105,7 +106,7 @@ def _softmax(a: Any, axes: tuple[int, ...]) -> Any:
 
 
 def _check_sparse(a: Any, name: str) -> None:
-    """Inside `quaxify` a BCOO is a tracer, and only the primitives can tell."""
+    """Refuse a dense array. A tracer may be either, so `_no_pattern` checks it."""
     if not isinstance(a, BCOO | jax.core.Tracer):
         raise TypeError(
             f"`{name}` needs a BCOO, not {type(a).__name__}. Convert it with "
@@ -138,7 +139,7 @@ for _primitive in (stored_p, sampled_p, softmax_p):
 
 @rule(stored_p)
 def _stored(a: Storage) -> Storage:
-    return a.holding(jnp.ones_like(a.data, dtype=bool))
+    return a.stored_mask()
 
 
 @rule(sampled_p)
@@ -161,7 +162,7 @@ def _sampled(mask: Any, x: Any, y: Any) -> Any:
 def _softmax_of_entries(a: Storage, *, axes: tuple[int, ...]) -> Storage:
     data, live = a.merged()
     groups, count = group_numbers(a, axes)
-    values = data.ravel().astype(np.float32 if is_half(data.dtype) else data.dtype)
+    values = data.ravel().astype(at_least_single(data.dtype))
     live = None if live is None else live.ravel()
     tops = jnp.full_like(values, -np.inf, shape=count)
     if not count or not values.size:

@@ -201,7 +201,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
     @property
     def data(self) -> jax.Array:
         """The stored values, of shape `(*batch, nse, *dense)`."""
-        if self._pattern is None or self._pattern.filled is None:
+        if self._pattern is None or self._pattern.occupied is None:
             return self._data
         return self._data[..., np.flatnonzero(self._pattern.positions.valid)]
 
@@ -293,7 +293,8 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
 
     def from_tangent(self, tangent: Any, *, cotangent: bool) -> Any:
         if not isinstance(tangent, BCOO | Filled):
-            # The limit stays out of this: XLA often computes only the elements read.
+            # Not checked against the dense limit: XLA often computes only the elements
+            # of a dense tangent that we read.
             tangent = quax.materialise(tangent)
         return wrap(_hooks.from_tangent(unwrap(self), unwrap(tangent), cotangent))
 

@@ -200,10 +200,10 @@ def with_data(array: Storage, data: Any) -> Storage:
     shape = array.data.shape if pattern is None else (*array.batch_shape, pattern.nse)
     if data.shape != shape:
         raise ValueError(f"Expected values of shape {shape}, but got {data.shape}.")
-    if pattern is None or pattern.filled is None:
+    if pattern is None or pattern.occupied is None:
         return array.holding(data)
     places = np.maximum(np.cumsum(pattern.positions.valid, dtype=np.int32) - 1, 0)
-    return array.holding(masked(pattern.filled, data[..., places]))
+    return array.holding(masked(pattern.occupied, data[..., places]))
 
 
 def from_dense(x: Any, nse: int | None, n_batch: int, n_dense: int) -> Storage:
@@ -234,7 +234,7 @@ def from_dense(x: Any, nse: int | None, n_batch: int, n_dense: int) -> Storage:
         return array.holding(
             masked(np.broadcast_to(first, blank.shape), sample(x, array))
         )
-    return array.holding(masked(array.filled(), sample(x, array)))
+    return array.holding(masked(array.occupied(), sample(x, array)))
 
 
 def check_counts(ndim: int, nse: int | None, n_batch: int, n_dense: int) -> None:

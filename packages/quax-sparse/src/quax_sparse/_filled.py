@@ -1,4 +1,8 @@
-"""A step between a sparse array and a sparse result, such as `exp(a)` or `a == 0`."""
+"""The Value for an intermediate such as `exp(a)` or `a == 0`, which is not sparse.
+
+We put off making it dense, since a later step may bring the zeros back, as in
+`exp(a) - 1`. Users never see one: it is materialised if it leaves `quaxify`.
+"""
 
 from typing import Any, Self
 
@@ -53,7 +57,7 @@ class Filled(Wrapper, quax.Deferred):
     def materialise(self) -> jax.Array:
         check_dense(self.shape, self.dtype, "an operation with no sparse result")
         stored, fill = self.overlay()
-        return jnp.where(_is_stored(stored), stored.dense(), fill)
+        return jnp.where(stored.stored_mask().dense(), stored.dense(), fill)
 
     def to_tangent(self, leaves: Self, *, cotangent: bool) -> Self:
         stored = self.overlay().stored.holding(leaves.data)
@@ -72,9 +76,5 @@ class Filled(Wrapper, quax.Deferred):
         elif isinstance(tangent, Storage) or not self.size:
             fill = jnp.zeros((), data.dtype)
         else:  # All implicit elements have the same tangent.
-            fill = jnp.ravel(tangent)[jnp.argmin(_is_stored(stored))]
+            fill = jnp.ravel(tangent)[jnp.argmin(stored.stored_mask().dense())]
         return self.of(Overlay(stored.holding(data), fill))
-
-
-def _is_stored(array: Storage) -> jax.Array:
-    return array.holding(jnp.ones(array.data.shape, bool)).dense()

@@ -55,7 +55,7 @@ def leaf_axes(array: Storage, axis: int) -> tuple[int | None, ...] | None:
 
 
 def join(array: Storage, other: Any) -> tuple[Storage, Storage] | None:
-    """Both in one structure, unless the other is a dense array."""
+    """Two branch results or carries in one structure; `None` if `other` is dense."""
     if is_zero(other):
         return array, _empty_like(array)
     if not isinstance(other, Storage) or other.shape != array.shape:
@@ -69,7 +69,8 @@ def join(array: Storage, other: Any) -> tuple[Storage, Storage] | None:
         a, b = a.flattened(), b.flattened()
     slots = max(a.slots, b.slots)
     if a.slots != b.slots:
-        # Rounding up lets a carry that grows reach the array's size, and so settle.
+        # Core joins a loop's carry again until its structure stops changing. Rounding
+        # up to a power of two lets a growing one reach the array's size in few tries.
         slots = max(
             slots, min(1 << (slots - 1).bit_length(), math.prod(a.sparse_shape))
         )
@@ -158,7 +159,11 @@ def from_tangent(array: Storage, tangent: Any, cotangent: bool) -> Storage:
 
 
 def _warn_if_outside(array: Storage, tangent: Any) -> None:
-    """A true derivative has the result's pattern. A straight-through one does not."""
+    """Warn if a custom rule's tangent may be non-zero where the array has no entry.
+
+    We can keep a tangent only at the entries. A true derivative is zero elsewhere, but
+    a straight-through estimator's is not.
+    """
     entries, size = array.positions(), math.prod(array.shape)
     if isinstance(tangent, Overlay):
         tangent = tangent.simplified()

@@ -1,7 +1,9 @@
 """The order in which a planned matrix stores its values.
 
-The order is all that is chosen here; the kernels recognise it from the pattern. It is
-a stored format, since checkpoints hold a planned array's leaf without its pattern.
+A large matrix is stored by diagonals if it is banded, and otherwise by rows, grouped by
+length. The kernels in `_products` recognise either order from the pattern.
+
+Never change this order: checkpoints hold a planned array's leaf without its pattern.
 """
 
 import numpy as np
@@ -45,9 +47,9 @@ def arrange(positions: Positions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         slots[_by_row_length(rows)] = np.arange(length, dtype=np.int32)
     else:
         slots, length = by_diagonal
-    filled = np.full(length, -1, np.int32)
-    filled[slots] = first
-    return filled, order[repeats], slots[owners]
+    entries = np.full(length, -1, np.int32)
+    entries[slots] = first
+    return entries, order[repeats], slots[owners]
 
 
 def _by_diagonal(

@@ -90,12 +90,12 @@ class Pattern:
         return np.ascontiguousarray(self.coords.T)
 
     @functools.cached_property
-    def filled(self) -> np.ndarray | None:
-        """Which slots are no holes, or `None` if that is all of them."""
+    def occupied(self) -> np.ndarray | None:
+        """Which slots are not holes, or `None` if that is all of them."""
         return None if self.nse == self.slots else self.positions.valid
 
     def derived(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """Plan something once. The latest plans last as long as this pattern."""
+        """`compute()`, kept under `key` in this pattern's own small LRU cache."""
         with _lock:
             if key in self._derived:
                 self._derived.move_to_end(key)

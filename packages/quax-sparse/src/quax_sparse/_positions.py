@@ -15,7 +15,7 @@ from jax import lax
 
 from ._arrays import MAX_INDEX, Index, Shape, namespace, opaque, take
 from ._limit import check_bytes
-from ._sums import most_repeats
+from ._sums import most_repeats, plain_sum_by
 
 
 class Positions(NamedTuple):
@@ -71,6 +71,13 @@ class Positions(NamedTuple):
         for coord, length in zip(self.coords, self.shape):
             offset = offset * length + coord
         return xp.where(self.valid, offset, np.int32(size))
+
+    def mask(self) -> Index:
+        """For each element of the array, in row-major order, whether it is listed."""
+        size = math.prod(self.shape)
+        if self.is_known:
+            return np.bincount(self.flat(), minlength=size)[:size] > 0
+        return plain_sum_by(self.flat(), jnp.ones(self.length, bool), size)
 
     def matrix(self) -> Index:
         """A row of indices per entry. An invalid entry's row is `shape`."""
@@ -247,7 +254,8 @@ def pairs(
         a: Positions, which may repeat.
         b: Positions in an array of the same shape.
         most_per_a: How many entries of `b` can lie at one position.
-        most_per_b: The same for `a`. Traced positions get room for the worst case.
+        most_per_b: The same for `a`. If any positions are traced, the pairs cannot be
+            counted, and these two bounds set the length of the results.
 
     Returns:
         Each pair's place in `a`, its place in `b`, and whether it is valid.

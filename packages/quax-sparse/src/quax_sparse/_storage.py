@@ -1,4 +1,17 @@
-"""What a sparse array holds, as the rules see it: one form for both kinds."""
+"""What a sparse array holds, planned or not, in the one form that the rules work on.
+
+Words used throughout this package:
+
+- An *entry* is a stored value with its position. All other elements are *implicit*.
+- A *slot* is a place in `data`. It is *occupied* if it holds an entry.
+- An array is *planned* if its positions are a static `Pattern`, and *unplanned* if they
+  are a leaf. Positions are *known* if we can read them while tracing.
+- An unoccupied slot is *padding* in an unplanned array, where its indices are out of
+  range, and a *hole* in a planned one.
+- *Duplicates* are entries at one position, which add up. Only unplanned arrays have
+  them. The first is their *leader*, and is *live* once it holds their sum.
+- The *fill* is the value of the implicit elements: zero, except in an `Overlay`.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -93,18 +106,18 @@ class Storage(NamedTuple):
         ]
         return [*grid[: self.n_batch], *sparse, *grid[self.n_batch + 1 :]]
 
-    def filled(self) -> jax.Array | None:
+    def occupied(self) -> jax.Array | None:
         """Which of `data` is neither padding nor a hole; `None` if all is."""
         if self.pattern is not None:
-            if self.pattern.filled is None:
+            if self.pattern.occupied is None:
                 return None
-            return jnp.broadcast_to(opaque(self.pattern.filled), self.data.shape)
+            return jnp.broadcast_to(opaque(self.pattern.occupied), self.data.shape)
         indices = self.slot_indices()
         sizes = np.array(self.sparse_shape, np.int32)
         sizes = sizes.reshape((1,) * (indices.ndim - 1) + sizes.shape)
         inside = ((indices >= 0) & (indices < sizes)).all(axis=-1)
-        filled = inside.reshape(inside.shape + (1,) * len(self.dense_shape))
-        return jnp.broadcast_to(filled, self.data.shape)
+        occupied = inside.reshape(inside.shape + (1,) * len(self.dense_shape))
+        return jnp.broadcast_to(occupied, self.data.shape)
 
     def positions(self) -> Positions:
         """The position of each of `data.ravel()`, on the host if it is known."""
@@ -138,7 +151,7 @@ class Storage(NamedTuple):
         indices = self.pattern.indices
         indices = on_device(np.broadcast_to(indices, self.batch_shape + indices.shape))
         return Storage(
-            masked(self.filled(), self.data), indices, None, self.sparse_shape
+            masked(self.occupied(), self.data), indices, None, self.sparse_shape
         )
 
     def merged(self) -> tuple[jax.Array, Index | None]:
@@ -147,7 +160,7 @@ class Storage(NamedTuple):
         The indices stay as they are, so that a result stays aligned with its operand.
         """
         if self.pattern is not None:
-            return self.data, self.filled()
+            return self.data, self.occupied()
         first = leaders(self.positions())
         live = first == namespace(first).arange(self.data.size, dtype=np.int32)
         if namespace(live) is np and live.all():
@@ -185,9 +198,17 @@ class Storage(NamedTuple):
             data = sum_by(first, data, self.data.size)
         return listed(data, positions._replace(valid=live))
 
+    def unique(self) -> "Storage":
+        """`without_duplicates`, except that a planned array keeps its batch axes."""
+        return self if self.pattern is not None else self.without_duplicates()
+
+    def stored_mask(self) -> "Storage":
+        """A boolean array that is true at every entry, even one that holds zero."""
+        return self.holding(jnp.ones_like(self.data, dtype=bool))
+
     def dense(self) -> jax.Array:
         """The whole array."""
-        data = masked(self.filled(), self.data)
+        data = masked(self.occupied(), self.data)
         zeros = jnp.zeros_like(data, shape=self.shape)
         if not math.prod(self.shape) or not data.size:
             return zeros
@@ -203,6 +224,8 @@ class Storage(NamedTuple):
 
 class Overlay(NamedTuple):
     """Entries, and the one value that every other element has.
+
+    `cos(a)` is one: the cosines of the entries of `a`, and a fill of one.
 
     Attributes:
         fill: A NumPy scalar if it is known, else a JAX one.
@@ -239,7 +262,7 @@ def are_planned(operands: Sequence[Storage]) -> bool:
 def remembered(
     operands: Sequence[Storage], key: Hashable, compute: Callable[[], T]
 ) -> T:
-    """Compute something from the operands' positions: only once if they are planned."""
+    """`compute()`, cached on the operands' patterns if they are all planned."""
     owner = operands[0].pattern
     if owner is None or not are_planned(operands):
         return compute()

@@ -138,10 +138,10 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[None]):
 
         def field(t: jax.Array, y: jax.Array) -> jax.Array:
             change = terms.vf_prod(t, unpack(y), args, control)
-            spread = lambda x, dx: jnp.broadcast_to(dx, jnp.shape(x)).astype(
+            like_state = lambda x, dx: jnp.broadcast_to(dx, jnp.shape(x)).astype(
                 jnp.result_type(x)
             )
-            return _packed(jax.tree.map(spread, y0, change))[0]
+            return _packed(jax.tree.map(like_state, y0, change))[0]
 
         # If the field has a kink at `t0`, the step needs the slope on its own side.
         after = t0 + jnp.finfo(t0.dtype).eps * lax.stop_gradient(abs(t0) + h)

@@ -63,7 +63,7 @@ class Walk:
         self._dtype = float if is_exact else bool
         self._width, start = sum(x.size for x in inputs), 0
         self._matrices: dict[Node, Any] = {}
-        self._vague: dict[Node, Step] = {}
+        self._widened: dict[Node, Step] = {}
         """For each node, the first step before it whose pattern had to be widened."""
         for x in inputs:
             self._matrices[x] = (
@@ -95,9 +95,11 @@ class Walk:
         return scipy.sparse.csr_array((node.size, self._width), dtype=self._dtype)
 
     def _run(self, step: Step) -> None:
-        cause = next((self._vague[x] for x in step.inputs if x in self._vague), None)
+        cause = next(
+            (self._widened[x] for x in step.inputs if x in self._widened), None
+        )
         if cause is not None:
-            self._vague.update(dict.fromkeys(step.outputs, cause))
+            self._widened.update(dict.fromkeys(step.outputs, cause))
         if "loop" in step.params:
             return self._loop(step)
         sizes = [x.size for x in (*step.inputs, *step.outputs) if x.is_linear]
@@ -109,13 +111,13 @@ class Walk:
         def coefficient(i: int) -> Any:
             value = self._coefficient(step.inputs[i])
             if value is None and _decides_pattern(step, i):
-                self._note_vague(step)
+                self._note_widened(step)
             return value
 
         if found := _rule(step):
             terms = found.terms(step, Context(coefficient, check, self._is_exact))
         else:
-            self._note_vague(step)
+            self._note_widened(step)
             terms = _everything(step)
         parts: dict[int, list[Any]] = {}
         for operand, factors, result in terms:
@@ -142,8 +144,8 @@ class Walk:
     def _loop(self, step: Step) -> None:
         """Run the body until the pattern of the carry stops growing."""
         loop = step.params["loop"]
-        self._note_vague(step)
-        self._vague.update(dict.fromkeys(loop.carry, self._vague[step.outputs[0]]))
+        self._note_widened(step)
+        self._widened.update(dict.fromkeys(loop.carry, self._widened[step.outputs[0]]))
         pairs = [(x, y) for x, y in zip(loop.carry, loop.outputs) if x.is_linear]
         for x, start in zip(loop.carry, step.inputs):
             if x.is_linear:
@@ -160,14 +162,14 @@ class Walk:
             if out.is_linear:
                 self._matrices[out] = self._matrix(x)
 
-    def _note_vague(self, step: Step) -> None:
+    def _note_widened(self, step: Step) -> None:
         for x in step.outputs:
-            self._vague.setdefault(x, step)
+            self._widened.setdefault(x, step)
 
     @property
     def was_widened(self) -> bool:
         """Whether the pattern may hold far more entries than the matrix does."""
-        return bool(self._vague)
+        return bool(self._widened)
 
     def _check(self, step: Step, rows: int, entries: int) -> None:
         # An entry takes some 100 bytes by the time that it is coloured and planned. But
@@ -175,7 +177,7 @@ class Walk:
         most = self._limit // 256 + min(256 * max(rows, self._width), self._limit // 8)
         if entries <= (max(most, self._limit // 16) if self._is_exact else most):
             return
-        cause = self._vague.get(step.outputs[0])
+        cause = self._widened.get(step.outputs[0])
         raise TooDenseError(
             f"Cannot find a sparse matrix for this function: at {_described(step)}, it "
             f"has up to {entries:,} entries. {_advice(cause)} To allow that many, call "

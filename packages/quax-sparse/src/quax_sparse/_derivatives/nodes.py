@@ -102,8 +102,10 @@ def detached(x: Any) -> Any:
     return jax.lax.stop_gradient(x) if is_traced(x) and _is_float(x) else x
 
 
-# XLA may round a float differently once it has fused the program, so that `x < 0.5`
-# or `floor(x)` comes out otherwise than it does here. Such a result counts as unknown.
+# We evaluate constants while tracing, but XLA may round a float differently in the
+# fused program. Then `x < 0.5` or `floor(x)` could differ from ours, so such a result
+# counts as unknown. `_EXACT` primitives never round; in `_CONTINUOUS` ones a small
+# error stays small.
 _EXACT = {
     *("broadcast_in_dim", "concatenate", "dynamic_slice", "gather", "iota", "neg"),
     *("pad", "reshape", "rev", "select_n", "slice", "squeeze", "stack", "transpose"),

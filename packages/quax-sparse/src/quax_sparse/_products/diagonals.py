@@ -59,9 +59,7 @@ class Diagonals(NamedTuple):
         terms = []
         for bit, (value, shifted) in enumerate(factors):
             # Masking the term, not the value, keeps an infinity in x out of other rows.
-            keep = present & present.dtype.type(1 << bit) != 0
-            term = value.reshape(column) * shifted
-            terms.append(term if self.complete[bit] else masked(keep, term))
+            terms.append(self._masked(bit, present, value.reshape(column) * shifted))
         return sum(terms[1:], terms[0])
 
     def are_end_to_end(self, length: int) -> bool:
@@ -73,9 +71,14 @@ class Diagonals(NamedTuple):
         """The outer product of two vectors at each slot, if they `are_end_to_end`."""
         present, terms = opaque(self.present), []
         for bit, shifted in enumerate(_windows(x, self.columns, len(y))):
-            keep = present & present.dtype.type(1 << bit) != 0
-            terms.append(masked(None if self.complete[bit] else keep, y * shifted))
+            terms.append(self._masked(bit, present, y * shifted))
         return lax.concatenate(terms, 0)
+
+    def _masked(self, bit: int, present: jax.Array, term: jax.Array) -> jax.Array:
+        """A diagonal's terms, with zero in the rows where it has no entry."""
+        if self.complete[bit]:
+            return term
+        return masked(present & present.dtype.type(1 << bit) != 0, term)
 
 
 def _windows(x: jax.Array, starts: Sequence[int], length: int) -> list[jax.Array]:

@@ -47,7 +47,8 @@ def multiply(
         if not cpu or half < max(2 * n_out, 8 * _layout.SMALL):
             y = matvec(slice(None), 0)
         else:
-            # Two scatters run side by side, if XLA does not take their totals for one.
+            # Two scatters run on two cores. The spare row gives their totals different
+            # shapes, so that XLA does not merge them into one buffer.
             y = matvec(slice(half), 0) + matvec(slice(half, None), 1)
         return (narrow(y, x.dtype) if long else y)[:, None]
 

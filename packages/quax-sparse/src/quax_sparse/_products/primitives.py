@@ -143,8 +143,9 @@ def _watched_multiply(
 ) -> jax.Array:
     """`multiply`, with a warning if the result is as large as a huge A would be.
 
-    An implicit solver maps `a @ x` over an identity matrix, and may do so where no
-    `quaxify` is left to notice. So we open one, which holds an array of A's shape.
+    An implicit solver finds its Jacobian by `vmap` of `a @ x` over an identity matrix.
+    Only `quaxify` warns of large arrays, and it may have returned by then. So we call
+    it again, with an empty array of A's shape to tell it which size to watch for.
     """
     product = lambda _: multiply(values, x, matrix, n_out, transposed)
     if n_out * x.shape[1] * x.dtype.itemsize <= get_dense_limit():

@@ -191,7 +191,7 @@ class Rows(NamedTuple):
             strands, piece = strands // 2, piece // 4
         strands = strands if slots >= strands * n_cols else 1
         share = min(-(-slots // strands), max(piece, slots // 64))
-        # Their lengths differ so that XLA does not take them for one buffer.
+        # Their lengths differ so that XLA does not merge them into one buffer.
         totals = [wide(jnp.zeros_like(y, shape=n_cols + i)) for i in range(strands)]
         loads = [0] * strands
         pieces = itertools.chain(

@@ -1,6 +1,8 @@
 """Products of two sparse arrays."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from .._assembly import Route, rebuild
 from .._positions import Positions, pairs
@@ -15,8 +17,9 @@ def contract(
     x: Storage, y: Storage, x_axes: Axes, y_axes: Axes, result: Origins
 ) -> Storage:
     """Multiply the entries that agree along these axes, and sum over those not kept."""
-    # The room that traced pairs need is bounded only if no position repeats.
-    x, y = (a if a.pattern is not None else a.without_duplicates() for a in (x, y))
+    # With traced indices we allocate for the most pairs that there can be. That bound,
+    # from `free`, holds only if no position repeats.
+    x, y = x.unique(), y.unique()
     factors = [x.data.ravel(), y.data.ravel()]
     return rebuild([x, y], _paired, x_axes, y_axes, result, factors=factors)
 
@@ -31,6 +34,11 @@ def _paired(
     coords = tuple(axis.coords[0] for axis in picked)
     shape = tuple(axis.shape[0] for axis in picked)
     return Route(Positions(coords, valid, shape), tuple(sources))
+
+
+def other_axes(x: Any, axes: Sequence[int]) -> Axes:
+    """The axes of a sparse or dense array that are not among these."""
+    return tuple(axis for axis in range(len(x.shape)) if axis not in axes)
 
 
 def free(entries: Positions, fixed: Axes) -> int:

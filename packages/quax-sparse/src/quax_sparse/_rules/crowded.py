@@ -11,9 +11,8 @@ from jax import lax
 from .._arrays import Index, masked, namespace, opaque
 from .._assembly import Route, assemble
 from .._limit import get_dense_limit
-from .._positions import Positions, everywhere
+from .._positions import everywhere
 from .._storage import Storage, are_planned
-from .._sums import plain_sum_by
 from .contraction import Axes
 
 Sides = tuple[Axes, Axes, Axes]
@@ -38,7 +37,8 @@ def crowded_product(
         return None
 
     a, b = _matrices(x.dense(), x_sides), _matrices(y.dense(), y_sides)
-    in_a, in_b = _matrices(_stored(x), x_sides), _matrices(_stored(y), y_sides)
+    in_a = _matrices(x.positions().mask().reshape(x.shape), x_sides)
+    in_b = _matrices(y.positions().mask().reshape(y.shape), y_sides)
     quickly = lambda: jnp.matmul(a, b, precision=precision or lax.Precision.HIGHEST)
     carefully = lambda: jax.vmap(_of_stored)(a, b, opaque(in_a), opaque(in_b))
     # A dense product would multiply an infinity by the implicit zeros too.
@@ -60,15 +60,6 @@ def _terms(x: Storage, y: Storage, x_sides: Sides, y_sides: Sides) -> int:
         return min(left.length * columns, right.length * rows)
     counts = [np.bincount(p.flat(), minlength=size)[:size] for p in (left, right)]
     return int(counts[0] @ counts[1])
-
-
-def _stored(x: Storage) -> Index:
-    """A dense mask of the positions that have an entry."""
-    entries: Positions = x.positions()
-    size, places = math.prod(x.shape), entries.flat()
-    if entries.is_known:
-        return (np.bincount(places, minlength=size)[:size] > 0).reshape(x.shape)
-    return plain_sum_by(places, jnp.ones(entries.length, bool), size).reshape(x.shape)
 
 
 def _matrices(x: Index, sides: Sides) -> Index:

@@ -50,7 +50,7 @@ def step(primitive: Primitive, values: Sequence[Any], params: dict[str, Any]) ->
 
 
 def _on_mesh(values: Sequence[Any]) -> bool:
-    """Whether types carry shardings here, which a bare scalar could not keep up."""
+    """Whether JAX's types hold shardings here. A scalar fill cannot track those."""
     leaves = [x for x in jax.tree.leaves(values) if isinstance(x, jax.Array)]
     meshes = [jax.typeof(x).sharding.mesh for x in leaves]
     meshes.append(jax.sharding.get_abstract_mesh())
@@ -58,7 +58,7 @@ def _on_mesh(values: Sequence[Any]) -> bool:
 
 
 def _absorbed(primitive: Primitive, operands: list[Any], params: dict[str, Any]) -> Any:
-    """The rules that are sparse against any dense operand are so against a fill."""
+    """Try the rules, such as `a * x`, that are sparse whatever the other operand."""
     if not any(isinstance(x, Storage) for x in operands):
         return NotImplemented
     if primitive.name in ("mul", "and"):
@@ -90,12 +90,16 @@ def _chosen(fills: list[Any]) -> int | None:
 
 
 def _actual(x: Any, fill: Any) -> Any:
-    """A plain scalar itself, since a literal forgets the sign of zero."""
+    """The fill; but a plain scalar itself, as `known_literal` drops a zero's sign."""
     return fill if isinstance(x, Storage | Overlay) or np.ndim(x) else x
 
 
 def _unless_full(stored: Storage, scalars: list[Any]) -> list[Any]:
-    """Where no element is implicit, an infinite slope at the fill must not count."""
+    """The fills, or ones if every element is stored.
+
+    The fill is then unused, but a function such as `log` has an infinite slope at
+    zero, which would still make the gradient NaN.
+    """
     size = math.prod(stored.shape)
     if stored.data.size < size:
         return scalars

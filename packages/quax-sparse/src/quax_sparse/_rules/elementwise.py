@@ -57,10 +57,11 @@ def evaluate(
 
     Unless it is `linear` in the target's values, duplicates are summed first.
     """
-    data, live = (target.data, target.filled()) if linear else target.merged()
+    data, live = (target.data, target.occupied()) if linear else target.merged()
     if only is not None:
         live = only if live is None else only & live
-    # Idle slots compute on ones, so that no NaN arises there, nor in a derivative.
+    # Slots that are not live get ones, so that neither the function nor its
+    # derivative gives a NaN there.
     values = [
         masked(live, data if x is target else sample(x, target), 1) for x in operands
     ]
@@ -117,7 +118,7 @@ def pointwise(primitive: Primitive, *operands: Any, **params: Any) -> Any:
 
 @rule("neg", "real", "imag", "conj", with_primitive=True)
 def linear(primitive: Primitive, x: Storage, **params: Any) -> Storage:
-    """These act on duplicates one by one."""
+    """These commute with a sum, so duplicates need not be added up first."""
     return x.holding(primitive.bind(x.data, **params))
 
 

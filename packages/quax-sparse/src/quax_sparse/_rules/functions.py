@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 import quax
 
-from .._arrays import is_half, masked, suit_numpy
+from .._arrays import at_least_single, masked, suit_numpy
 from .._assembly import Route, check_shape, rebuild
 from .._bcoo import BCOO, wrap
 from .._positions import Positions, pairs
@@ -52,7 +52,7 @@ def _steps(jaxpr: Any) -> Iterator[Any]:
 
 
 def _steps_in_place(call: quax.FunctionCall) -> list[Any] | None:
-    """A call's equations, unless it is a batched form that reorders the axes."""
+    """A call's equations, or `None` if `vmap` has made it reorder the axes."""
     steps = list(_steps(jax.make_jaxpr(call)(*call.in_avals)))
     return None if any(eqn.primitive is jax.lax.transpose_p for eqn in steps) else steps
 
@@ -72,8 +72,8 @@ def _register(function: Callable[..., Any]) -> None:
             return NotImplemented
         if not gives_zero(by_name, values, names=call.names):
             return NotImplemented
-        # The function can be called afresh on the values only if `call` is no batched
-        # form of it that puts the axes in another order.
+        # We call `function` on the stored values, in place of `call`. That would be
+        # wrong if `call` is its `vmap` and moves an axis.
         if _steps_in_place(call) is None:
             return NotImplemented
 
@@ -96,7 +96,7 @@ for _function in FUNCTIONS:
 
 @quax.register_function(jnp.var)
 def variance(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
-    """All the implicit zeros of a row are equally far from its mean."""
+    """`jnp.var` forms `a - mean`, which is dense. We count the zeros instead."""
     if call.names != ("a", "correction") or call.in_avals[1].ndim:
         return NotImplemented
     (a, correction), (out,) = map(unwrap, operands), call.out_avals
@@ -109,7 +109,7 @@ def variance(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
         return NotImplemented
     (axes,) = choices
     length = math.prod(a.shape[axis] for axis in axes)
-    real = np.dtype(np.float32) if is_half(out.dtype) else out.dtype
+    real = at_least_single(out.dtype)
     dtype = np.result_type(real, 1j) if a.data.dtype.kind == "c" else real
     squared = lambda x: (x * x.conj()).real
 
@@ -127,7 +127,7 @@ def variance(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
 
 @quax.register_function(jnp.kron)
 def kron(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
-    """Outside `jit`, each pair of small matrices would otherwise cost a compilation."""
+    """Small concrete matrices, in NumPy. JAX would compile again for each pattern."""
     (out,), (x, y) = call.out_avals, call.in_avals
     # A batched call on two matrices has another shape, or else the same result.
     shape = tuple(m * n for m, n in zip(x.shape, y.shape))
@@ -136,8 +136,8 @@ def kron(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
     if not suit_numpy(*jax.tree.leaves(operands)) or not out.size:
         return NotImplemented
     check_shape(shape)
-    arrays = [cast(as_storage(unwrap(x)), new_dtype=out.dtype) for x in operands]
-    arrays = [x if x.pattern is not None else x.without_duplicates() for x in arrays]
+    arrays = [as_storage(unwrap(x)) for x in operands]
+    arrays = [cast(x, new_dtype=out.dtype).unique() for x in arrays]
     factors = [x.data.reshape(-1) for x in arrays]
     return [wrap(rebuild(arrays, _blocks, factors=factors))]
 

@@ -147,8 +147,8 @@ def index_positions(
     for column, axis in enumerate(indexed):
         start = indices[:, column]
         coords[axis] = _clamped(start, shape[axis], window[axis]) if clip else start
-    room = tuple(size - length + 1 for size, length in zip(shape, window))
-    return Positions(tuple(coords), grid.valid, room).inside()._replace(shape=shape)
+    n_starts = tuple(size - length + 1 for size, length in zip(shape, window))
+    return Positions(tuple(coords), grid.valid, n_starts).inside()._replace(shape=shape)
 
 
 @rule("gather")
@@ -172,14 +172,14 @@ def gather(
         indices, x.shape, window, dims.start_index_map, batching, not fills
     )
     # Each axis of the result is an axis of the window (0) or of the indices (1).
-    spread = (
+    window_axes = (
         a
         for a in range(len(window))
         if a not in (*dims.collapsed_slice_dims, *batching)
     )
     listing = iter(range(np.ndim(indices) - 1))
     origins = [
-        (0, next(spread)) if axis in dims.offset_dims else (1, next(listing))
+        (0, next(window_axes)) if axis in dims.offset_dims else (1, next(listing))
         for axis in range(len(dims.offset_dims) + np.ndim(indices) - 1)
     ]
     shape = tuple((window, np.shape(indices))[side][axis] for side, axis in origins)
@@ -192,7 +192,7 @@ def gather(
             )
         return values.reshape(shape)
 
-    x = x if x.pattern is not None else x.without_duplicates()
+    x = x.unique()
     data, entries = x.data.ravel(), x.positions()
     if fills and fill_value != 0:
         if starts.is_known and not starts.valid.all():

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import Index, is_half, masked, opaque
+from .._arrays import Index, at_least_single, masked, opaque
 from .._assembly import Route, rebuild
 from .._limit import check_bytes
 from .._positions import Positions, everywhere
 from .._products import PlannedMatrix, multiply
 from .._storage import Storage, remembered
 from .._sums import spread
-from .contraction import Axes, contract
+from .contraction import Axes, contract, other_axes
 from .crowded import crowded_product
 from .elementwise import cast
 from .reductions import stays_sparse
@@ -43,7 +43,7 @@ def dot_general(
     if not isinstance(y, Storage):
         product = _with_dense(x, x_batch, x_sum, y, y_batch, y_sum)
     elif isinstance(x, Storage):
-        x_free, y_free = _others(x, x_batch + x_sum), _others(y, y_batch + y_sum)
+        x_free, y_free = other_axes(x, x_batch + x_sum), other_axes(y, y_batch + y_sum)
         result = [(0, axis) for axis in x_batch + x_free]
         result += [(1, axis) for axis in y_free]
         sides = (x_batch, x_free, x_sum), (y_batch, y_sum, y_free)
@@ -67,7 +67,7 @@ def working_dtype(dtype: np.dtype) -> np.dtype:
     """Long sums need more bits than booleans and half-precision floats have."""
     if dtype.kind == "b":
         return np.dtype(np.int32)
-    return np.dtype(np.float32) if is_half(dtype) else dtype
+    return at_least_single(dtype)
 
 
 def _astype(x: Any, dtype: np.dtype) -> Any:
@@ -76,16 +76,12 @@ def _astype(x: Any, dtype: np.dtype) -> Any:
     return jax.lax.convert_element_type(x, dtype)
 
 
-def _others(x: Any, axes: Axes) -> Axes:
-    return tuple(axis for axis in range(len(x.shape)) if axis not in axes)
-
-
 def _with_dense(
     a: Storage, batch: Axes, summed: Axes, x: jax.Array, x_batch: Axes, x_summed: Axes
 ) -> Any:
     """The product with axes (batch, free axes of `a`, free axes of `x`)."""
-    kept, matched = batch + _others(a, batch + summed), batch + summed
-    x_free = _others(x, x_batch + x_summed)
+    kept, matched = batch + other_axes(a, batch + summed), batch + summed
+    x_free = other_axes(x, x_batch + x_summed)
     free_shape = tuple(x.shape[axis] for axis in x_free)
     kept_shape = tuple(a.shape[axis] for axis in kept)
     x = x.transpose(x_batch + x_summed + x_free)
@@ -103,7 +99,11 @@ def _with_dense(
 
 
 def as_matrix(a: Storage, rows: Axes, cols: Axes) -> tuple[Any, bool]:
-    """The positions with these axes as rows and columns, or their transpose."""
+    """`a` as the `Matrix` whose rows and columns are these axes, merged.
+
+    If the flag is set, the matrix is the transpose of that. So `a @ x` and `x @ a`
+    share one `PlannedMatrix`.
+    """
     transposed = rows > cols
     sides = (cols, rows) if transposed else (rows, cols)
     if a.pattern is None and a.data.ndim == 1 and sides == ((0,), (1,)):
@@ -130,9 +130,9 @@ def _row_by_row(a: Storage, matched: Axes, x: jax.Array) -> jax.Array:
     coords, rows = a.coordinates(), jnp.zeros(a.data.shape, np.int32)
     for axis in matched:
         rows = rows * a.shape[axis] + coords[axis]
-    filled = a.filled()
-    values = masked(filled, a.data).reshape(shape)
-    rows = masked(filled, rows, len(x)).reshape(shape)
+    occupied = a.occupied()
+    values = masked(occupied, a.data).reshape(shape)
+    rows = masked(occupied, rows, len(x)).reshape(shape)
 
     def terms(values: jax.Array, rows: jax.Array) -> jax.Array:
         return values[..., None] * masked(rows[..., None] < len(x), spread(x, rows))

@@ -11,21 +11,22 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
-from .._arrays import MAX_INDEX, Index, Shape, is_half, masked, opaque, take
+from .._arrays import MAX_INDEX, Index, Shape, at_least_single, masked, opaque, take
 from .._assembly import Route, rebuild
 from .._filled import Filled
 from .._limit import check_dense
 from .._positions import Positions, find, leaders
 from .._storage import Storage, remembered
 from .._sums import sum_by
-from .contraction import Axes
+from .contraction import Axes, other_axes
 from .register import rule
 
 
 def stays_sparse(array: Storage, kept: Axes) -> bool:
     """Whether to keep a result sparse when only these axes are left of an array.
 
-    A vector of row sums is dense, since it is about to be inverted or added to.
+    A vector, such as of row sums, is dense: the next step usually inverts it or adds
+    to it. So is any result with no more elements than the array has slots.
     """
     first = array.n_batch
     sparse = [
@@ -33,10 +34,6 @@ def stays_sparse(array: Storage, kept: Axes) -> bool:
     ]
     size = math.prod(array.shape[axis] for axis in kept)
     return sum(n > 1 for n in sparse) > 1 and size > array.data.size
-
-
-def _kept(array: Storage, axes: Sequence[int]) -> Axes:
-    return tuple(axis for axis in range(len(array.shape)) if axis not in axes)
 
 
 def _projected(entries: Positions, kept: Axes) -> Route:
@@ -48,8 +45,8 @@ def _offsets(x: Storage, kept: Axes) -> Index:
 
 
 def group_numbers(x: Storage, axes: Sequence[int]) -> tuple[Index, int]:
-    """A number for the values that differ only along these axes, and a bound on it."""
-    kept = _kept(x, axes)
+    """The group of each value in a reduction over these axes, and how many groups."""
+    kept = other_axes(x, axes)
     if not stays_sparse(x, kept):
         return _offsets(x, kept), math.prod(x.shape[axis] for axis in kept)
     first = lambda: leaders(x.positions().along(kept))
@@ -69,8 +66,8 @@ def _by_group(x: Storage, kept: Axes, reduce: Callable[[Index, int], jax.Array])
 
 @rule("reduce_sum")
 def reduce_sum(x: Storage, *, axes: Sequence[int], **_: Any) -> Any:
-    """Sums need neither the zeros nor the duplicates found."""
-    kept = _kept(x, axes)
+    """Implicit zeros add nothing and duplicates just add up, so neither is sought."""
+    kept = other_axes(x, axes)
     if not axes:
         return x
     if stays_sparse(x, kept):
@@ -78,7 +75,7 @@ def reduce_sum(x: Storage, *, axes: Sequence[int], **_: Any) -> Any:
     first, stop = x.n_batch, x.n_batch + len(x.sparse_shape)
     if all(axis < first or axis >= stop for axis in kept):
         along = {a if a < first else max(first, a - stop + first + 1) for a in axes}
-        data = masked(x.filled(), x.data)
+        data = masked(x.occupied(), x.data)
         return data.sum(axis=tuple(along | {first})).astype(data.dtype)
     return _by_group(x, kept, lambda groups, n: sum_by(groups, x.data.ravel(), n))
 
@@ -123,7 +120,7 @@ def densely_grouped(
     x: Storage, axes: Sequence[int], fill: Any = 0
 ) -> tuple[Groups, Shape]:
     """The groups of a reduction whose result is dense, and the shape of that."""
-    kept = _kept(x, axes)
+    kept = other_axes(x, axes)
     shape = tuple(x.shape[axis] for axis in kept)
     check_dense(shape, x.data.dtype, "a reduction with no sparse result")
     return _grouped(x, axes, _offsets(x, kept), math.prod(shape), fill), shape
@@ -132,7 +129,7 @@ def densely_grouped(
 def sum_with_fill(g: Groups, length: int, fill: jax.Array) -> jax.Array:
     """The sums of groups of `length` elements, whose implicit ones are `fill`."""
     dtype = g.values.dtype
-    wide = np.dtype(np.float32) if is_half(dtype) else dtype
+    wide = at_least_single(dtype)
     beyond = np.asarray(max(0, length - MAX_INDEX)).astype(wide)
     fills = masked(g.implicit > 0, fill.astype(wide))
     implicit = fills * (g.implicit.astype(wide) + beyond)
@@ -177,7 +174,7 @@ def _extreme_jvp(largest: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
     if not jnp.issubdtype(out.dtype, jnp.inexact):
         return out, np.zeros(out.shape, jax.dtypes.float0)
     tied, implicit = g.values == take(out, g.groups), masked(out == g.fill, g.implicit)
-    wide = np.dtype(np.float32) if is_half(out.dtype) else out.dtype
+    wide = at_least_single(out.dtype)
     change = g.total(masked(tied, tangent.values).astype(wide))
     change += masked(implicit > 0, tangent.fill.astype(wide)) * implicit.astype(wide)
     ties = jnp.maximum(g.count(tied) + implicit, 1).astype(wide)
@@ -207,7 +204,7 @@ def reduce(primitive: Primitive, x: Storage, *, axes: Sequence[int], **_: Any) -
     if not axes:
         return x
     by_group = lambda groups, n: combine(_grouped(x, axes, groups, n, 0))
-    return _by_group(x, _kept(x, axes), by_group)
+    return _by_group(x, other_axes(x, axes), by_group)
 
 
 def reduce_filled(x: Filled, primitive: Primitive, params: dict[str, Any]) -> Any:

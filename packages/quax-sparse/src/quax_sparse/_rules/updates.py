@@ -44,10 +44,10 @@ def scatter(
         return NotImplemented
     shape, update_shape = shape_of(x), shape_of(updates)
     batching = dict(zip(dims.operand_batching_dims, dims.scatter_indices_batching_dims))
-    spread = [
+    spanned = [
         a for a in range(len(shape)) if a not in (*dims.inserted_window_dims, *batching)
     ]
-    window_axes = dict(zip(spread, dims.update_window_dims))
+    window_axes = dict(zip(spanned, dims.update_window_dims))
     window = tuple(
         update_shape[window_axes[a]] if a in window_axes else 1
         for a in range(len(shape))
@@ -103,8 +103,9 @@ def _update(
     """
     if not isinstance(x, Storage):
         aval = jax.typeof(x)
-        # Zeros written at a traced index are mostly a loop's buffer. As a sparse carry
-        # it would grow on every pass, so it stays plain for as long as it fits.
+        # An array of zeros that is written at a traced index is usually a loop's
+        # buffer. As a sparse carry it would grow on every pass, so it stays plain
+        # unless it is over the dense limit.
         fits = aval.size * aval.dtype.itemsize <= get_dense_limit()
         sparse = is_zero(x) and aval.ndim > 1 and (starts.is_known or not fits)
         if not sparse and keys is not None:
@@ -159,7 +160,7 @@ def _scale(
     shape = np.shape(factors)
     if not math.prod(shape) or not x.data.size:
         return x
-    x = x if x.pattern is not None else x.without_duplicates()
+    x = x.unique()
     entries = x.positions()
     in_starts, places, valid = pairs(
         starts.along(keys), entries.along(keys), free(entries, keys), starts.length

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 import quax
 
-from .._arrays import masked, on_device, opaque, take
+from .._arrays import is_half, masked, on_device, opaque, take
 from .._bcoo import BCOO, wrap
 from .._limit import check_bytes
 from .._positions import host_key, host_sort
@@ -66,9 +66,7 @@ def spsolve(a: BCOO, b: ArrayLike | BCOO) -> jax.Array:
 
 def _solve(a: Any, b: Any) -> jax.Array:
     dtype = jnp.result_type(a, b)
-    if (
-        jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-    ):  # `lu` refuses these.
+    if is_half(dtype):  # `lu` refuses these.
         return _solve(a.astype(np.float32), b.astype(np.float32)).astype(dtype)
     return jnp.linalg.solve(a, b)
 
@@ -156,7 +154,7 @@ def _slogdet_jvp(pattern: Any, shape: Any, primals: Any, tangents: Any) -> Any:
     inverse = solve(a, jnp.eye(shape[0], dtype=a.data.dtype))
     rows, columns = a.coordinates()
     slopes = inverse.at[columns, rows].get(mode="clip")
-    change = (masked(a.filled(), slopes) * masked(a.filled(), tangents[0])).sum()
+    change = (masked(a.occupied(), slopes) * masked(a.occupied(), tangents[0])).sum()
     sign, logarithm = slogdet(a)
     turn = 1j * change.imag * sign if jnp.iscomplexobj(sign) else jnp.zeros_like(sign)
     return (sign, logarithm), (turn, change.real)

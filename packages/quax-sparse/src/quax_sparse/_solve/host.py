@@ -1,7 +1,7 @@
 """The primitive that sends a matrix to the host, for a solve or a determinant.
 
-It is our own, and no `jax.pure_callback`, so that `vmap` over right-hand sides makes
-one call, and so that `quaxify` can pass it a sparse operand.
+We define it, and do not use `jax.pure_callback`, so that `vmap` over right-hand
+sides makes one call, and so that `quaxify` can pass it a sparse operand.
 """
 
 import dataclasses
@@ -80,8 +80,8 @@ class HostMatrix(eqx.Module):
 
 # The operands are the right-hand sides, of shape (*batch, rows, columns), and those of
 # `source`. For each batch axis, `mapped` says which of the latter have it. The result
-# is in 32-bit words: JAX would narrow a float64 if `enable_x64` is on in one thread
-# only.
+# is bitcast to 32-bit words: the callback runs on another thread, where a local
+# `enable_x64` is off, and JAX would narrow a float64 there.
 factorise_p = Primitive("sparse_factorise")
 
 structures, factorisations = Store(), Store()

@@ -1,8 +1,10 @@
 """Handing the host the matrix of any square linear function.
 
-If the pattern is known while tracing, the device computes the values, by colouring. But
-lineax and diffrax turn a function's indices and matrices into tracers. Then the device
-sends the host the coefficients of each step, and the host multiplies the steps out.
+If the pattern is known while tracing, the device computes the values, by colouring.
+But lineax and diffrax turn the indices and matrices that a function closes over into
+tracers, and the pattern that holds for all of those is nearly dense. In that case the
+device sends the host each step's coefficients, such as those indices. The host builds a
+sparse matrix for each step, and multiplies them together.
 """
 
 import dataclasses
@@ -15,6 +17,7 @@ import scipy.sparse
 
 from .._arrays import opaque, take
 from .._derivatives.colouring import long_rows
+from .._derivatives.factors import as_weights
 from .._derivatives.linear import LinearMap
 from .._derivatives.matrices import TooDenseError, Walk, coefficients_of, is_exact
 from .._derivatives.nodes import Node, Step, computed
@@ -77,9 +80,7 @@ class Steps:
         for i, indices in zip(self.sparse, operands[len(values) :]):
             shape = (node := self.coefficients[i]).shape
             own = ((indices >= 0) & (indices < shape)).all(axis=1)
-            data = values[node][own].astype(
-                complex if node.aval.dtype.kind == "c" else float
-            )
+            data = as_weights(values[node][own])
             values[node] = scipy.sparse.coo_array((data, tuple(indices[own].T)), shape)
         walk = Walk(self.inputs, values.__getitem__, self.limit, is_exact=True)
         matrix = walk.matrix(self.steps, self.outputs).tocoo()

@@ -27,7 +27,7 @@ class Structure:
         self.is_symmetric = (
             has_diagonal and 2 * (graph * graph.T).nnz > graph.nnz + size
         )
-        """Whether most entries have a mirror image, so that `order` limits the fill."""
+        """Whether most entries have a mirror image, so that `order` limits fill-in."""
         rank = _minimum_degree(graph) if self.is_symmetric else np.arange(size)
         self.order = np.argsort(rank)
         """The rows, and likewise the columns, in the order of elimination."""
@@ -58,8 +58,8 @@ def _minimum_degree(graph: Any) -> np.ndarray:
     """When to eliminate each unknown, to keep a symmetric factorisation sparse."""
     graph = (graph + graph.T).astype(float)
     degrees, size = np.diff(graph.indptr), graph.shape[0]
-    # An unknown that is linked to a great many makes the search quadratic. It goes
-    # last.
+    # An unknown with very many neighbours would make the search quadratic, so such
+    # unknowns are left out of it and eliminated last.
     light = np.flatnonzero(degrees <= max(100, 10 * size**0.5))
     turn = np.arange(size, 2 * size)
     if len(light):

@@ -40,7 +40,8 @@ class Factors:
             self._lu = _LU.attempt(matrix, **_on_diagonal(0.0))
             self._is_regular = self._lu is not None
             return
-        # Scaled like the rows, so that no row of the trial is negligible.
+        # We judge each attempt by its residual for a random right-hand side. That is
+        # scaled like the rows, so that no row's error is negligible.
         trial = sums[1] * np.random.default_rng(0).uniform(0.5, 1.5, len(ones))
         is_heavy = bool((diagonal >= 0.01 * sums[0]).all())
         for options in _attempts(magnitudes, is_symmetric, is_heavy):
@@ -91,8 +92,8 @@ def _attempts(
     """Ways to factorise a matrix, the fastest first, as the options of `_LU`."""
     if is_symmetric and has_heavy_diagonal:
         yield _on_diagonal(0.001)  # This keeps our ordering, and takes half the time.
-    # Pivoting compares the rows, so they should be of one size. Powers of two are
-    # exact.
+    # Pivoting compares entries of different rows, so we scale the rows to one size.
+    # Scaling by a power of two does not round.
     exponents = np.frexp(magnitudes.max(axis=1).toarray())[1]
     yield {"refines": True, "row_scales": np.ldexp(1.0, -exponents.clip(-1000))}
     yield {"refines": True}  # If it is the columns that differ, that scaling misleads.
