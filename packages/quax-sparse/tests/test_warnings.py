@@ -74,10 +74,10 @@ def test_plain_array_of_a_huge_operands_size(a, name):
     assert all("test_warnings.py" in entry.source for entry in entries)
 
 
-def test_plain_array_for_most_of_the_rows(a):
-    scaled = lambda a, s: a.at[np.arange(2, N)].multiply(s[2:, None])
+def test_backward_pass_of_scaling_most_rows(a):
+    scaled = lambda a, s: a.at[2:].multiply(s[2:, None])
     with pytest.warns(UserWarning, match="6,399,680,000 bytes"):
-        jax.eval_shape(quax.quaxify(scaled), a, jnp.ones(N))
+        jax.eval_shape(gradient(scaled, 1), a, jnp.ones(N))
 
 
 def test_large_block_at_traced_indices():
