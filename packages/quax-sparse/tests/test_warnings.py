@@ -88,6 +88,11 @@ def test_large_block_at_traced_indices():
     assert_array_equal(got, dense[np.ix_(rows, rows)])
 
 
+def test_block_by_traced_indices(a):
+    with pytest.warns(UserWarning, match=f"{4 * (N - 1) ** 2:,} bytes"):
+        jax.eval_shape(lambda a, i: a[jnp.ix_(i, i)], a, np.arange(1, N))
+
+
 def test_masks_and_scaling_are_quiet(a):
     @quax.quaxify
     def fn(a, s):

@@ -77,11 +77,11 @@ def checked_array(x: Any, name: str) -> Any:
 
 
 def _is_over(x: Any, budget: Budget) -> bool:
-    """Whether `x` is a plain array as large as most of the Value, or a batch of it."""
+    """Whether `x` is a plain array of most of the Value's size, or a multiple of it."""
     if isinstance(x, QuaxTracer) or type(size := getattr(x, "size", None)) is not int:
         return False
-    is_alike = not size % budget.size or budget.size / 2 <= size < budget.size
-    return is_alike and size * x.dtype.itemsize > budget.limit
+    alike = budget.size // 2 < size < budget.size or not size % budget.size
+    return alike and size * x.dtype.itemsize > budget.limit
 
 
 def _checked(primitive: _compat.Primitive, items: Sequence[Any], out: Any) -> Any:

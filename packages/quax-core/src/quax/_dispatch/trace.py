@@ -15,7 +15,12 @@ from .._constants.lazy import (
     is_custom,
     stays_lazy,
 )
-from .._constants.recipes import are_constants, note_columns, note_results
+from .._constants.recipes import (
+    are_constants,
+    note_closed_over,
+    note_columns,
+    note_results,
+)
 from .._constants.zeros import FOLLOWED, follow_zeros
 from .._errors import annotate, operation
 from .._jax import _compat, primitives
@@ -81,6 +86,8 @@ class QuaxTrace(BaseTrace):
         trace, lifting = trace_state.trace, LIFTING.swap_local(None)
         trace_state.set_trace(self.parent_trace)
         try:
+            if not custom and _compat.is_staging():
+                note_closed_over(items)
             # A shortcut: if every operand is a Value and the table of facts is empty,
             # only a comparison can give a new fact.
             informed = (
