@@ -34,7 +34,6 @@ def test_names_from_scipy():
         jnp.cumsum,
         jnp.prod,
         jnp.sort,
-        jnp.linalg.inv,
         jnp.linalg.cholesky,
         lambda a: a / a,
         lambda a: jax.scipy.special.owens_t(1.0, a),
@@ -55,6 +54,13 @@ def test_where_sparse_and_dense_differ():
     assert not np.signbit((-twice).toarray()[0, 1])
 
 
+def test_gradient_inside_quaxify():
+    a, s = eye(40_000), jnp.ones(40_000)
+    inside = lambda loss: quax.explain(jax.grad(loss))(s, a)
+    assert inside(lambda s, a: ((a * s) @ s).sum())
+    assert not inside(lambda s, a: (a @ s).sum())
+
+
 def test_patterns_of_branches():
     choose = jax.jit(
         quax.quaxify(lambda c, a, b: jax.lax.cond(c, lambda: a, lambda: b))
@@ -62,6 +68,14 @@ def test_patterns_of_branches():
     assert choose(True, eye(3), A).nnz == MATRIX.nnz
     unplanned = BCOO.from_dense(np.eye(3)), BCOO.from_dense(DENSE)
     assert choose(True, *unplanned).nnz == 3
+
+
+def test_dense_factors_and_inverses_past_the_limit():
+    a = eye(40_000)
+    with pytest.raises(ValueError, match="Refusing"):
+        jax.eval_shape(quax.quaxify(jax.scipy.linalg.lu_factor), a)
+    with pytest.warns(UserWarning, match="6,400,000,000 bytes"):
+        jax.eval_shape(quax.quaxify(jnp.linalg.inv), a)
 
 
 def test_a_solve_cannot_be_exported():

@@ -1,6 +1,7 @@
 """What would silently take gigabytes, or silently lose a number, warns."""
 
 import contextlib
+import tracemalloc
 
 import equinox as eqx
 import jax
@@ -89,8 +90,12 @@ def test_large_block_at_traced_indices():
 
 
 def test_block_by_traced_indices(a):
+    tracemalloc.start()
     with pytest.warns(UserWarning, match=f"{4 * (N - 1) ** 2:,} bytes"):
         jax.eval_shape(lambda a, i: a[jnp.ix_(i, i)], a, np.arange(1, N))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < N**2 / 10  # Tracing builds nothing for each element.
 
 
 def test_masks_and_scaling_are_quiet(a):

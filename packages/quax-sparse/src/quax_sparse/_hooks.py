@@ -212,7 +212,7 @@ def index_in_steps(array: Storage, index: Any) -> list[Any] | None:
     nbytes = math.prod(shape) * array.data.dtype.itemsize
     fits = nbytes <= get_dense_limit()
     if len(steps) < len(index):
-        # Warn now, since merely tracing this gather takes several times those bytes.
+        # Core warns only of an array near this one's size, and not of this remedy.
         if not fits:
             warnings.warn(
                 f"A plain array as large as {nbytes:,} bytes is built for a block of "

@@ -1,6 +1,7 @@
 """Slices and gathers. Single elements come out dense; anything larger stays sparse."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -139,16 +140,20 @@ def index_positions(
         clip: Whether to move a window that does not fit instead.
     """
     indices = known_indices(indices)
-    grid = everywhere(indices.shape[:-1])
-    indices = indices.reshape(grid.length, len(indexed))
-    coords = [np.zeros(grid.length, np.int32)] * len(shape)
-    for axis, index_axis in batching.items():
-        coords[axis] = grid.coords[index_axis]
+    listing, count = indices.shape[:-1], math.prod(indices.shape[:-1])
+    indices = indices.reshape(count, len(indexed))
+    # There may be billions of traced indices, so build no more on the host than needed.
+    valid = (namespace(indices) if indexed else np).ones(count, bool)
+    coords = [np.broadcast_to(np.int32(0), count)] * len(shape)
+    if batching:
+        grid = everywhere(listing)
+        for axis, index_axis in batching.items():
+            coords[axis] = grid.coords[index_axis]
     for column, axis in enumerate(indexed):
         start = indices[:, column]
         coords[axis] = _clamped(start, shape[axis], window[axis]) if clip else start
     n_starts = tuple(size - length + 1 for size, length in zip(shape, window))
-    return Positions(tuple(coords), grid.valid, n_starts).inside()._replace(shape=shape)
+    return Positions(tuple(coords), valid, n_starts).inside()._replace(shape=shape)
 
 
 @rule("gather")
