@@ -1,6 +1,7 @@
 """What would silently take gigabytes, or silently lose a number, warns."""
 
 import contextlib
+import tracemalloc
 
 import equinox as eqx
 import jax
@@ -74,9 +75,27 @@ def test_plain_array_of_a_huge_operands_size(a, name):
     assert all("test_warnings.py" in entry.source for entry in entries)
 
 
+def test_backward_pass_of_scaling_most_rows(a):
+    scaled = lambda a, s: a.at[2:].multiply(s[2:, None])
+    with pytest.warns(UserWarning, match="6,399,680,000 bytes"):
+        jax.eval_shape(gradient(scaled, 1), a, jnp.ones(N))
+
+
+def test_large_block_at_traced_indices():
+    dense, rows = np.diag(np.arange(12, dtype="f4")), np.array([3, 1, 2, 7])
+    block = lambda a, rows: a[jnp.ix_(rows, rows)]
+    with dense_limit(63), pytest.warns(UserWarning, match="64 bytes.*NumPy indices"):
+        got = jax.jit(block)(BCOO.from_dense(dense).plan(), rows)
+    assert_array_equal(got, dense[np.ix_(rows, rows)])
+
+
 def test_block_by_traced_indices(a):
+    tracemalloc.start()
     with pytest.warns(UserWarning, match=f"{4 * (N - 1) ** 2:,} bytes"):
         jax.eval_shape(lambda a, i: a[jnp.ix_(i, i)], a, np.arange(1, N))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < N**2 / 10  # Tracing builds nothing for each element.
 
 
 def test_masks_and_scaling_are_quiet(a):

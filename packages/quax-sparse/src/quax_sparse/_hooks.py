@@ -55,7 +55,7 @@ def leaf_axes(array: Storage, axis: int) -> tuple[int | None, ...] | None:
 
 
 def join(array: Storage, other: Any) -> tuple[Storage, Storage] | None:
-    """Both in one structure, unless the other is a dense array."""
+    """Two branch results or carries in one structure; `None` if `other` is dense."""
     if is_zero(other):
         return array, _empty_like(array)
     if not isinstance(other, Storage) or other.shape != array.shape:
@@ -69,7 +69,8 @@ def join(array: Storage, other: Any) -> tuple[Storage, Storage] | None:
         a, b = a.flattened(), b.flattened()
     slots = max(a.slots, b.slots)
     if a.slots != b.slots:
-        # Rounding up lets a carry that grows reach the array's size, and so settle.
+        # Core joins a loop's carry again until its structure stops changing. Rounding
+        # up to a power of two lets a growing one reach the array's size in few tries.
         slots = max(
             slots, min(1 << (slots - 1).bit_length(), math.prod(a.sparse_shape))
         )
@@ -158,7 +159,11 @@ def from_tangent(array: Storage, tangent: Any, cotangent: bool) -> Storage:
 
 
 def _warn_if_outside(array: Storage, tangent: Any) -> None:
-    """A true derivative has the result's pattern. A straight-through one does not."""
+    """Warn if a custom rule's tangent may be non-zero where the array has no entry.
+
+    We can keep a tangent only at the entries. A true derivative is zero elsewhere, but
+    a straight-through estimator's is not.
+    """
     entries, size = array.positions(), math.prod(array.shape)
     if isinstance(tangent, Overlay):
         tangent = tangent.simplified()
@@ -188,7 +193,7 @@ def _warn_of_dropped_tangent() -> None:
 
 
 def index_in_steps(array: Storage, index: Any) -> list[Any] | None:
-    """A block that is chosen as by `np.ix_`, one axis at a time, to keep it sparse."""
+    """Turn `a[np.ix_(rows, cols)]` into `a[rows][:, cols]`, which stays sparse."""
     if type(index) is not tuple or not 2 <= len(index) <= len(array.shape):
         return None
     steps, shape = [], list(array.shape)
@@ -199,10 +204,22 @@ def index_in_steps(array: Storage, index: Any) -> list[Any] | None:
         trailing = (part.size, *[1] * (len(index) - axis - 1))
         own = [(1,) * lead + trailing for lead in range(axis + 1)]
         known = quax.known_constant(part) if is_traced(part) else np.asarray(part)
-        if part.shape not in own or known is None:
+        if part.shape not in own:
             return None
-        steps.append((*[slice(None)] * axis, known.ravel()))
+        if known is not None:
+            steps.append((*[slice(None)] * axis, known.ravel()))
         shape[axis] = part.size
-    # Elements picked from an unplanned array are dense for as long as they can be.
-    fits = math.prod(shape) * array.data.dtype.itemsize <= get_dense_limit()
+    nbytes = math.prod(shape) * array.data.dtype.itemsize
+    fits = nbytes <= get_dense_limit()
+    if len(steps) < len(index):
+        # Core warns only of an array near this one's size, and not of this remedy.
+        if not fits:
+            warnings.warn(
+                f"A plain array as large as {nbytes:,} bytes is built for a block of "
+                f"shape {tuple(shape)} of a BCOO, because its indices are traced. Use "
+                "NumPy indices, which keep the block sparse, or `take_rows`.",
+                stacklevel=1,
+            )
+        return None
+    # A block of an unplanned array is dense, like any `a[rows, cols]`, if it fits.
     return None if fits and (array.pattern is None or math.prod(shape) == 1) else steps

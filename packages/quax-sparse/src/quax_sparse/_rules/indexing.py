@@ -1,6 +1,7 @@
 """Slices and gathers. Single elements come out dense; anything larger stays sparse."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -139,16 +140,20 @@ def index_positions(
         clip: Whether to move a window that does not fit instead.
     """
     indices = known_indices(indices)
-    grid = everywhere(indices.shape[:-1])
-    indices = indices.reshape(grid.length, len(indexed))
-    coords = [np.zeros(grid.length, np.int32)] * len(shape)
-    for axis, index_axis in batching.items():
-        coords[axis] = grid.coords[index_axis]
+    listing, count = indices.shape[:-1], math.prod(indices.shape[:-1])
+    indices = indices.reshape(count, len(indexed))
+    # There may be billions of traced indices, so build no more on the host than needed.
+    valid = (namespace(indices) if indexed else np).ones(count, bool)
+    coords = [np.broadcast_to(np.int32(0), count)] * len(shape)
+    if batching:
+        grid = everywhere(listing)
+        for axis, index_axis in batching.items():
+            coords[axis] = grid.coords[index_axis]
     for column, axis in enumerate(indexed):
         start = indices[:, column]
         coords[axis] = _clamped(start, shape[axis], window[axis]) if clip else start
-    room = tuple(size - length + 1 for size, length in zip(shape, window))
-    return Positions(tuple(coords), grid.valid, room).inside()._replace(shape=shape)
+    n_starts = tuple(size - length + 1 for size, length in zip(shape, window))
+    return Positions(tuple(coords), valid, n_starts).inside()._replace(shape=shape)
 
 
 @rule("gather")
@@ -172,14 +177,14 @@ def gather(
         indices, x.shape, window, dims.start_index_map, batching, not fills
     )
     # Each axis of the result is an axis of the window (0) or of the indices (1).
-    spread = (
+    window_axes = (
         a
         for a in range(len(window))
         if a not in (*dims.collapsed_slice_dims, *batching)
     )
     listing = iter(range(np.ndim(indices) - 1))
     origins = [
-        (0, next(spread)) if axis in dims.offset_dims else (1, next(listing))
+        (0, next(window_axes)) if axis in dims.offset_dims else (1, next(listing))
         for axis in range(len(dims.offset_dims) + np.ndim(indices) - 1)
     ]
     shape = tuple((window, np.shape(indices))[side][axis] for side, axis in origins)
@@ -192,7 +197,7 @@ def gather(
             )
         return values.reshape(shape)
 
-    x = x if x.pattern is not None else x.without_duplicates()
+    x = x.unique()
     data, entries = x.data.ravel(), x.positions()
     if fills and fill_value != 0:
         if starts.is_known and not starts.valid.all():
