@@ -1,6 +1,7 @@
 """Settings shared by every test in the workspace."""
 
 import re
+import tempfile
 from pathlib import Path
 
 import jax
@@ -11,6 +12,16 @@ jax.config.update("jax_num_cpu_devices", 4)
 # Most programs here run once, so optimising them would take most of the time. The
 # manual's pages, the examples and the benchmarks run in processes that do optimise.
 jax.config.update("jax_disable_most_optimizations", True)
+
+
+def pytest_configure(config):
+    # Many tests compile the same small programs. Each process keeps its own on disk,
+    # since JAX does not write them atomically.
+    folder = tempfile.TemporaryDirectory()
+    config.add_cleanup(folder.cleanup)
+    jax.config.update("jax_compilation_cache_dir", folder.name)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
 
 
 def pytest_addoption(parser):

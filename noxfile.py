@@ -80,7 +80,7 @@ def side_environment(session, name, *requirements):
     return str(python)
 
 
-WORKERS = "--numprocesses=auto", "--maxprocesses=4"
+WORKERS = "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"
 
 
 def run_tests(session, *options, paths=()):
@@ -102,9 +102,17 @@ def demo(session):
 
 @nox.session
 def tests(session):
-    """Run the test suite. Choose an interpreter with `--force-python 3.12`."""
+    """Run all but the long tests. Choose an interpreter with `--force-python 3.12`."""
     sync(session, "test")
-    run_tests(session)
+    # With arguments, such as a file or `-k name`, run whatever those select.
+    run_tests(session, *([] if session.posargs else ["-m", "not sweep"]))
+
+
+@nox.session
+def sweeps(session):
+    """Run the long tests: random programs, tables of functions, the manual's pages."""
+    sync(session, "test")
+    run_tests(session, "-m", "sweep")
 
 
 @nox.session(name="tests-jax-0.11", python="3.12")

@@ -16,6 +16,8 @@ import quax_lora
 from quax_sparse import BCOO
 from quax_units import Quantity
 
+pytestmark = pytest.mark.sweep
+
 BASE = np.array([[2.0, 0, 1], [0, 3, 0], [0, -1, 4]], np.float32)
 
 

@@ -27,6 +27,7 @@ def modules(package):
     return [package, *(m.name for m in pkgutil.walk_packages(path, f"{package}."))]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if blocks(page, "python")],

@@ -22,6 +22,8 @@ from quax._jax._compat import jitted_part
 from quax_sparse import BCOO
 from quax_units import Quantity
 
+pytestmark = pytest.mark.sweep
+
 X = np.array([[4.3, -1.2, 0], [0, 3.4, 0.6], [2.2, 0, 5.7]], np.float32)
 Y = np.array([[1.5, 2.1, 0], [0.7, 3.4, 0], [0, -0.9, 2.4]], np.float32)
 RISING = np.array([0.4, 1.3, 2.9], np.float32)

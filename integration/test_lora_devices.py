@@ -114,6 +114,7 @@ def test_with_shardings_in_types(one_device):
     assert_same(model, one_device)
 
 
+@pytest.mark.sweep
 def test_two_processes(one_device, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -14,6 +14,8 @@ from quax._constants import lazy
 from quax_sparse import BCOO
 from quax_units import Quantity, magnitude
 
+pytestmark = pytest.mark.sweep
+
 C = programs.C
 
 

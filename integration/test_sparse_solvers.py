@@ -14,6 +14,8 @@ from tolerance import assert_near
 import quax
 from quax_sparse import BCOO
 
+pytestmark = pytest.mark.sweep
+
 N = 12
 B = np.cos(np.arange(N, dtype=np.float32))
 

@@ -17,6 +17,8 @@ from tolerance import assert_near
 from quax_units import Quantity as Q
 from quax_units.diffrax import diffeqsolve
 
+pytestmark = pytest.mark.sweep
+
 EXHAUSTIVE = bool(os.environ.get("QUAX_EXHAUSTIVE"))
 
 

@@ -275,6 +275,7 @@ def test_a_steady_state_with_the_implicit_adjoint():
     assert_near([value, slope.magnitude], [6, 2], rtol=1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("adjoint", "derivative"),
     [

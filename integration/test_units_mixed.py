@@ -87,6 +87,7 @@ def test_event_and_saved_function():
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("wrap", [lambda f: f, quax.quaxify], ids=["outside", "inside"])
 def test_batches_and_derivatives_of_a_solve(wrap):
     end = lambda y0: swing(y0).ys[-1]

@@ -121,6 +121,7 @@ def test_a_start_at_zero():
     assert_near(root_find(lambda x, _: (x - 2) * Q(1, "m"), NEWTON, 0.0).value, 2, 1e-4)
 
 
+@pytest.mark.sweep
 def test_drug_model(repository, tmp_path):
     example = runpy.run_path(str(repository / "docs/examples/fit_drug.py"))
     samples, best, covariance = example["main"](tmp_path / "picture.png")

@@ -10,6 +10,8 @@ from tolerance import assert_near
 import quax
 from quax_units import Quantity as Q
 
+pytestmark = pytest.mark.sweep
+
 
 def close(quantity, expected, unit, tolerance=1e-4):
     assert_near(quantity.m_as(unit), expected, rtol=tolerance)

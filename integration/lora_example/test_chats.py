@@ -21,6 +21,7 @@ def write_chats(path, *lines):
     return path
 
 
+@pytest.mark.sweep
 def test_quantised_run_on_chats(example, finetune, write_model, tmp_path):
     held_out = [turns("Hi", "Ahoy"), turns("And who are you?", "Ahoy, é", "Eh?", "No")]
     path = write_chats(tmp_path / "a.jsonl", *[turns("Yo", "Ahoy")] * 18, *held_out)

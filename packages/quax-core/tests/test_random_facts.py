@@ -14,6 +14,8 @@ from jax import lax
 
 import quax
 
+pytestmark = pytest.mark.sweep
+
 DTYPES = [
     jnp.float32, jnp.float32, jnp.float32, jnp.float16, jnp.bfloat16, jnp.complex64,
     jnp.int32, jnp.int8, jnp.uint8, jnp.bool_, jnp.float8_e4m3fn,

@@ -17,6 +17,8 @@ from sample_types import (
 import quax
 from quax._constants import lazy
 
+pytestmark = pytest.mark.sweep
+
 C = programs.C
 STEPS = [*programs.STEPS, lambda x, y: x * (Box(C) if quax.is_lifting(Box(C)) else C)]
 KINDS = [

@@ -124,6 +124,7 @@ def test_stacked_layers_scan_outside_quaxify(weight, normal, dense, close):
     close(out, lax.scan(layer, x, dense(w))[0])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(12))
 def test_random_dot_general(seed, weight, normal, matches_dense):
     rng = np.random.default_rng(seed)

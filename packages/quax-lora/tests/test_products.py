@@ -68,6 +68,7 @@ def small_tiles(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.sweep
 @pytest.mark.usefixtures("small_tiles")
 @pytest.mark.parametrize(
     ("format", "shape"),

@@ -41,6 +41,7 @@ def arrow(dtype):
     return BCOO((np.full(2 * N - 1, 0.1, dtype), indices), shape=(N, N)), lengths
 
 
+@pytest.mark.sweep
 def test_long_rows_and_columns(prepare, dtype):
     a, lengths = arrow(dtype)
 

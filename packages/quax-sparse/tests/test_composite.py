@@ -14,6 +14,8 @@ from tolerance import assert_near
 import quax
 from quax_sparse import BCOO
 
+pytestmark = pytest.mark.sweep
+
 MORE_SEEDS = int(os.environ.get("QUAX_SPARSE_SEEDS", "0"))
 DENSE = np.array([[0, 1.5, 0], [-2, 0, 0.25]], np.float32)
 # Unsorted, with a duplicate and padding.

@@ -172,6 +172,7 @@ def square(function):
     return folded
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(12))
 def test_random_programs(seed, tools):
     names = sorted(set(CASES) - {"while", "long_scan", "set_times"})

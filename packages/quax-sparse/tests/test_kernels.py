@@ -11,6 +11,8 @@ from tolerance import assert_near
 import quax
 from quax_sparse import BCOO, _products
 
+pytestmark = pytest.mark.sweep
+
 
 def banded(rng, shape=(40, 40), offsets=(-7, -1, 0, 2)):
     full = scipy.sparse.diags_array(

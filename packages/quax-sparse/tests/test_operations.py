@@ -157,6 +157,7 @@ if MORE_SEEDS:
     RUNS = itertools.product(CASES, ["planned", "traced", "known"])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(1 + MORE_SEEDS))
 @pytest.mark.parametrize(("name", "kind"), list(RUNS))
 def test_matches_dense(name, kind, seed, tools, request):

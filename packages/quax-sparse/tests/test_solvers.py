@@ -50,6 +50,7 @@ def operators(s):
     }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "name", ["matrix", "complex", "composed", "function", "jacobian"]
 )
@@ -143,6 +144,7 @@ def test_implicit_runge_kutta(name):
     near(got.ys[0], scipy.linalg.expm(BAND) @ START, 1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_rodas_and_its_gradient(name):
     product, data, wrap = PRODUCTS[name]()

@@ -18,6 +18,8 @@ from tolerance import assert_near
 import quax
 from quax_units import Quantity, magnitude
 
+pytestmark = pytest.mark.sweep
+
 # Units for each dimension, which is given as the powers of length and time.
 SPELLINGS = {
     (1, 0): ["m", "km", "mm", "ft", "inch"],

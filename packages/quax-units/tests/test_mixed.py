@@ -131,6 +131,7 @@ jax.nn.relu(transition(-t)), eqx.error_if(transition(t), t < 0, ""), jax.checkpo
 """.strip().splitlines()  # noqa: E501
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("text", WORKS)
 def test_is_the_plain_program(text):
     wrap = jax.jit if WORKS.index(text) % 2 else lambda f: f

@@ -23,6 +23,8 @@ from jax import lax
 import quax
 from quax_units import Quantity
 
+pytestmark = pytest.mark.sweep
+
 sweep = types.SimpleNamespace(
     **runpy.run_path(str(Path(__file__).with_name("sweep.py")))
 )

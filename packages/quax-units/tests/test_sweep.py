@@ -19,6 +19,8 @@ from tolerance import assert_near
 import quax
 from quax_units import Quantity
 
+pytestmark = pytest.mark.sweep
+
 sweep = types.SimpleNamespace(
     **runpy.run_path(str(Path(__file__).with_name("sweep.py")))
 )
