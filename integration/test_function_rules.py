@@ -68,6 +68,7 @@ UNITS = [
     case(jsl.expm, X, unit="deg", max_squarings=8),
     case(jnp.linalg.lstsq, X[:, :2], Y, rcond=0.6),
     case(jsl.lu, X, permute_l=True),
+    case(jnp.linalg.solve, X, Y),
 ]
 SPARSE = [
     *(case(f, X) for f in (jax.nn.hard_silu, jax.nn.mish, jax.nn.silu)),
@@ -77,6 +78,9 @@ SPARSE = [
     case(jnp.hypot, X, Y),
     case(jax.nn.leaky_relu, X, negative_slope=0.2),
     case(jnp.clip, X, min=-0.5, max=1.0),
+    case(jnp.kron, X, Y),
+    case(jnp.linalg.slogdet, X),
+    case(jnp.linalg.solve, X, Y),
 ]
 
 

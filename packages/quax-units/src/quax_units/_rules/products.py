@@ -16,6 +16,7 @@ from .. import _angles, _errors
 from .._algebra import product
 from .._conversion import rescaled
 from .._quantity import result
+from .._registry import as_unit
 from .._unit import ONE, Unit, marked, rational
 from .table import Operation, number, rule
 
@@ -56,6 +57,20 @@ def _marks(op: Operation, index: int) -> frozenset[str]:
         factor = 1 / value if op.name == "div" else value
         _angles.check_product(unit, quax.known_factor(op.operands[index]), factor)
     return unit.marks
+
+
+@rule("cospi", "sinpi", "tanpi")
+def _of_half_turns(op: Operation) -> Any:
+    """`sinpi(x / 180)` is the sine of `x` degrees, as JAX's own rotations write it."""
+    unit, factor = op.unit(0), quax.known_factor(op.operands[0])
+    is_degrees = factor and any(
+        math.isclose(abs(factor) * n, 1, rel_tol=1e-6) for n in (180, 360)
+    )
+    if not (is_degrees and _angles.is_angle(unit)):
+        return op.bind({})
+    if _angles.FROM_DEGREES in unit.marks:
+        _angles.check_product(unit, None, math.pi / 180)
+    return op.bind({0: as_unit("degree")})
 
 
 @rule("scatter-mul")
