@@ -87,7 +87,17 @@ def test_call_with_unused_results(wrap):
     assert_near(lower, 2.5)
     assert_near(slope(lambda m: jsl.lu(m, permute_l=True)[1]).m_as("km"), 7.5)
     assert_near(slope(lambda m: jsl.lu(m)[2]).m_as("km"), 7.5)
-    assert_near(slope(lambda m: jnp.linalg.lstsq(m, m[:, 0])[0]), 1, rtol=1e-5)
+
+
+@pytest.mark.xfail(
+    jax.__version_info__ >= (0, 12, 2),
+    reason="`lstsq` now has a custom JVP, so a part of it cannot be recognised",
+    raises=pint.DimensionalityError,
+)
+@EAGER_AND_JIT
+def test_least_squares_with_unused_results(wrap):
+    total = jax.jit(lambda w, m: jnp.sum(w * jnp.linalg.lstsq(m, m[:, 0])[0]))
+    assert_near(wrap(quax.quaxify(jax.grad(total)))(1.0, Q(M, "km")), 1, rtol=1e-5)
 
 
 def test_batched_call_with_unused_results():

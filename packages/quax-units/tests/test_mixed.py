@@ -416,3 +416,13 @@ def test_one_compilation_for_each_list_of_units():
     for units in (["m", "s"], ("meter", pint.Unit("s")), np.array([["m", "s"]] * 2)):
         double(Q(np.ones((2, 2)), units))
     assert len(traces) == 1
+
+
+@EAGER_AND_JIT
+def test_zeros_go_from_one_scan_to_the_next(wrap):
+    def program(y, t):
+        _, matrices = lax.scan(lambda c, _: (c, transition(t)), 0, length=3)
+        pull = lambda row, F: (row @ F, None)
+        return lax.scan(pull, jnp.array([1.0, 0.0]), matrices)[0] @ y
+
+    assert_near(wrap(quax.quaxify(program))(NAMES["y"], NAMES["t"]).m_as("m"), 6.5)

@@ -241,6 +241,11 @@ class QuaxTrace(BaseTrace):
                 out = self._defer(primitive, args, items, params, out_aval)
             if out is not NotImplemented:
                 return out
+            # A function's rules never see a deferred operand, so its steps may.
+            is_inlined = primitive is primitives.JIT and _compat.is_inlined(params)
+            alone = all(is_deferred(x) or not is_custom(x) for x in items)
+            if is_inlined and alone and primitive not in PRIMITIVE_RULES:
+                return self._inline(params["jaxpr"], args)
         args = list(map(self.undeferred, args))
         return self._apply(primitive, args, params, out_aval)
 

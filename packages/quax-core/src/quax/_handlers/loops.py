@@ -1,13 +1,15 @@
 """`scan` and `while_loop`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from .._constants.recipes import recipe_of
-from .._constants.zeros import NO, Zeros, of_results, zeros_of
+from .._constants.zeros import NO, Zeros, note_zeros, of_results, zeros_of
 from .._dispatch.operation import Operation, dense, handles, predicate
 from .._jax import _compat
 from .._subprograms.axes import axes_of, is_batched, reshaped_spec, stacked_spec
@@ -16,7 +18,10 @@ from .._subprograms.retrace import ask_about, retrace
 from .._subprograms.specs import OperandSpec, build, is_custom_spec, specs_of, split
 from .._values.leaves import leaves_of
 from .._values.value import is_value, typeof
-from .carries import find_carries
+from .carries import Found, find_carries
+
+_MOST_FOLLOWED = 2**12
+"""A larger constant is not kept alive just to follow its zeros out of a scan."""
 
 
 def _zeros_after(step: Any, consts: Sequence[Any]) -> Callable[..., list[Zeros]]:
@@ -118,21 +123,25 @@ def scan(op: Operation) -> list[Any]:
     num_consts, num_carry = _compat.scan_counts(op.params)
     consts, initial, xs = split(op.items, num_consts, num_carry)
     start = num_consts + num_carry
+    stacked_xs = xs
     xs = list(map(_slice, xs, op.avals[start:], step.in_avals[start:]))
     slices = [x.spec for x in xs]
 
-    initial, specs, body = find_carries(
-        "scan",
-        initial,
-        step.out_avals,
-        lambda specs: retrace(
-            op.scope,
-            step,
-            [*specs_of(consts), *specs, *slices],
-            consts,
-        ),
-        _zeros_after(step, consts),
-    )
+    def find(slices: list[OperandSpec]) -> Found:
+        inputs = lambda specs: [*specs_of(consts), *specs, *slices]
+        body = lambda specs: retrace(op.scope, step, inputs(specs), consts)
+        zeros_after = _zeros_after(step, consts)
+        return find_carries("scan", initial, step.out_avals, body, zeros_after)
+
+    try:
+        initial, specs, body = find(slices)
+    except TypeError:
+        # `grad` may stack a matrix such as [[1, dt], [0, 1]] for the backward loop.
+        zeros = map(_zeros_of_every_slice, stacked_xs)
+        informed = list(map(OperandSpec.with_zeros, slices, zeros))
+        if all(spec.zeros is None for spec in informed):
+            raise
+        initial, specs, body = find(informed)
     ys, stacks = [], []
     for spec, aval in zip(body.outputs[num_carry:], step.out_avals[num_carry:]):
         stacked = stacked_spec(spec, length) if is_custom_spec(spec) else None
@@ -151,4 +160,21 @@ def scan(op: Operation) -> list[Any]:
     params = _compat.scan_params(op.params, jaxpr, len(shared + fixed), len(carried))
     scanned = [leaf for leaf, flag in pairs if not flag]
     leaves = op.bind(*shared, *fixed, *carried, *scanned, **params)
-    return build([*specs, *stacks], leaves)
+    outs = build([*specs, *stacks], leaves)
+    _note_zeros_of_ys(step, consts, outs[num_carry:])
+    return outs
+
+
+def _note_zeros_of_ys(step: Any, consts: Sequence[Any], ys: Sequence[Any]) -> None:
+    """Record the zeros that a scan's body returns whatever its carry and its `xs`."""
+    given = [zeros_of(x, _MOST_FOLLOWED, reads=False) for x in consts]
+    given += [NO] * (len(step.in_avals) - len(consts))
+    recipes = [None] * len(given)
+    results = functools.cache(lambda: of_results(step, given, recipes))
+    for i, y in enumerate(ys, -len(ys)):
+        note_zeros(y, Zeros(lambda data, *_, i=i: results()[i].evaluate(data), given))
+
+
+def _zeros_of_every_slice(x: Any) -> Zeros:
+    shape = typeof(x).shape
+    return Zeros(lambda _, mask: np.broadcast_to(mask, shape).all(0), [zeros_of(x)])
