@@ -4,10 +4,20 @@
 """
 
 import fnmatch
+import importlib
+import sys
 import tomllib
 from pathlib import Path
 
 import pytest
+
+# Private modules that an old test imports, and where they are now.
+MOVED = {"quax._operation": "quax._dispatch.operation"}
+
+
+def pytest_collection():
+    for old, new in MOVED.items():
+        sys.modules[old] = importlib.import_module(new)
 
 
 def pytest_collection_modifyitems(items):
@@ -15,4 +25,4 @@ def pytest_collection_modifyitems(items):
     for item in items:
         for test, reason in listed.items():
             if fnmatch.fnmatchcase(item.nodeid, "*/" + test.replace("[", "[[]")):
-                item.add_marker(pytest.mark.xfail(reason=reason, strict=False))
+                item.add_marker(pytest.mark.xfail(reason=reason))
