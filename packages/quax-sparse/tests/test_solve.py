@@ -1,6 +1,7 @@
 """Direct solves and determinants, against dense JAX and scipy."""
 
 import concurrent.futures
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -270,6 +271,27 @@ def test_the_host_keeps_few_factorisations(factorisations, monkeypatch):
     monkeypatch.setattr(store, "MOST_BYTES", 10)
     near(solve(np.float64(50)).block_until_ready(), np.full(50, 0.02, np.float32))
     assert len(host.factorisations.entries) == 1
+
+
+@pytest.mark.parametrize("most_bytes", [store.MOST_BYTES, 10])
+def test_a_factorisation_is_freed_on_the_thread_that_made_it(monkeypatch, most_bytes):
+    """On any other, scipy never gives its memory back."""
+    on_own_thread = []
+
+    class Watched(superlu.Factors):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.thread = threading.get_ident()
+
+        def __del__(self):
+            on_own_thread.append(self.thread == threading.get_ident())
+
+    monkeypatch.setattr(host, "factorisations", store.Store())
+    monkeypatch.setattr(host, "Factors", Watched)
+    monkeypatch.setattr(store, "MOST_BYTES", most_bytes)
+    solve = lambda s: spsolve(eye(50) * s, spsolve(eye(50) * s, jnp.ones(50)))
+    jax.lax.map(solve, jnp.arange(1.0, 30)).block_until_ready()
+    assert on_own_thread == [True] * (29 - len(host.factorisations.entries))
 
 
 def test_threads():

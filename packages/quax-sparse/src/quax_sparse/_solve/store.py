@@ -38,11 +38,13 @@ class Store:
         # Comparing bytes stops at the first difference, and is far faster than hashing.
         key = key, tuple((x.dtype, x.shape) for x in arrays)
         content = [x.tobytes() for x in arrays]
-        for i, entry in enumerate(self.entries):
-            if entry[1] == content and entry[0] == key:
-                self.entries.insert(0, self.entries.pop(i))
-                return entry[2]
-        return _on_worker(lambda: self._add((key, content, build()), capacity))
+        # No variable may hold an old entry, or it would be freed on this thread.
+        matches = (held == content and k == key for k, held, _ in self.entries)
+        found = next((i for i, is_same in enumerate(matches) if is_same), None)
+        if found is None:
+            return _on_worker(lambda: self._add((key, content, build()), capacity))
+        self.entries.insert(0, self.entries.pop(found))
+        return self.entries[0][2]
 
     def _add(self, entry: tuple[Hashable, list[bytes], Any], capacity: int) -> Any:
         self.entries.insert(0, entry)
