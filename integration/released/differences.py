@@ -4,20 +4,20 @@
 """
 
 import fnmatch
-import importlib
 import sys
 import tomllib
+import types
 from pathlib import Path
 
 import pytest
 
-# Private modules that an old test imports, and where they are now.
-MOVED = {"quax._operation": "quax._dispatch.operation"}
-
 
 def pytest_collection():
-    for old, new in MOVED.items():
-        sys.modules[old] = importlib.import_module(new)
+    """Stand in for a private module that is gone, so that its importer's tests run."""
+    from quax._dispatch.operation import HANDLERS
+
+    old = types.SimpleNamespace(HANDLERS=HANDLERS, FUNCTION_HANDLERS={})
+    sys.modules["quax._operation"] = old
 
 
 def pytest_collection_modifyitems(items):
