@@ -1,11 +1,13 @@
 """Settings shared by every test in the workspace."""
 
+import gc
 import re
-import tempfile
+import uuid
 from pathlib import Path
 
 import jax
 import pytest
+from jax._src import lru_cache
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
@@ -14,14 +16,24 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)
 
 
+def _put_atomically(cache, key, value):
+    draft = cache.path / f"{key}.{uuid.uuid4()}"
+    draft.write_bytes(value)
+    draft.replace(cache.path / f"{key}{lru_cache._CACHE_SUFFIX}")
+
+
 def pytest_configure(config):
-    # Many tests compile the same small programs. Each process keeps its own on disk,
-    # since JAX does not write them atomically.
-    folder = tempfile.TemporaryDirectory()
-    config.add_cleanup(folder.cleanup)
-    jax.config.update("jax_compilation_cache_dir", folder.name)
+    # Many tests compile the same small programs, so all workers and runs share them on
+    # disk. JAX writes in place, where another worker could read half a file.
+    lru_cache.LRUCache.put = _put_atomically
+    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+
+
+def pytest_collection_finish():
+    # What was imported lives to the end: spare the garbage collector from walking it.
+    gc.freeze()
 
 
 def pytest_addoption(parser):
