@@ -14,6 +14,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 # Most programs here run once, so optimising them would take most of the time. The
 # manual's pages, the examples and the benchmarks run in processes that do optimise.
 jax.config.update("jax_disable_most_optimizations", True)
+# Tracing makes many short-lived objects, and each full collection walks all of JAX.
+gc.set_threshold(50_000)
 
 
 def _put_atomically(cache, key, value):
@@ -29,11 +31,6 @@ def pytest_configure(config):
     jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
-
-
-def pytest_collection_finish():
-    # What was imported lives to the end: spare the garbage collector from walking it.
-    gc.freeze()
 
 
 def pytest_addoption(parser):

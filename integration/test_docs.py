@@ -59,6 +59,7 @@ def test_shell_blocks_name_what_exists():
             assert list(ROOT.glob(f"{path}*")), (page, path)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("package", PACKAGES)
 def test_docstring_examples(package, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

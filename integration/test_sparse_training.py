@@ -122,6 +122,7 @@ def test_graph_attention_takes_memory_in_proportion_to_the_edges():
     assert memory.temp_size_in_bytes < 200 * a.nse
 
 
+@pytest.mark.sweep
 def test_pruned_mlp_under_adamw():
     mlp = eqx.nn.MLP(6, 2, 16, depth=2, key=jax.random.key(0))
     x = np.random.default_rng(0).standard_normal((32, 6), np.float32)

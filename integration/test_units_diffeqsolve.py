@@ -245,6 +245,7 @@ def test_cooling_in_celsius_backwards_in_time():
     close(sol.ys, [20 + 10 * np.e], "°C")
 
 
+@pytest.mark.sweep
 def test_an_event_with_root_finding():
     def landing(gravity):
         fall = dfx.ODETerm(lambda t, y, g: (y[1], -g))

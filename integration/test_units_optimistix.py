@@ -154,6 +154,7 @@ def test_gradient_of_a_norm_with_a_guard():
     )
 
 
+@pytest.mark.sweep
 def test_gradient_through_a_steady_state():
     def steady(supply):
         term = diffrax.ODETerm(lambda t, y, supply: supply - y / Q(2, "s"))
@@ -207,6 +208,7 @@ def test_derivative_at_zeros_inside_quaxify(name):
     assert_near(ours.m_as(unit), fn(jax, jnp.array([1.0, 2.0])), rtol=1e-5)
 
 
+@pytest.mark.sweep
 def test_lbfgs_with_extra_arguments_and_its_saved_gradient():
     def loss(x, target):
         return jnp.sum((x - target) ** 2 * np.array([1, 5]))

@@ -46,6 +46,7 @@ def manually(mesh):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "distribute",
     [lambda mesh: jax.vmap(swing), manually, lambda mesh: quax.quaxify(manually(mesh))],

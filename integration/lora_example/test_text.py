@@ -13,6 +13,7 @@ import quax_lora
 FIXTURES = Path(__file__).parent
 
 
+@pytest.mark.sweep
 def test_resumed_run_matches_an_uninterrupted_one(finetune, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     output, (before, after) = finetune("--steps", 20, "--out", first, "--merged")

@@ -57,6 +57,7 @@ def test_values_that_do_not_fit_are_refused(value):
         assert (BCOO.from_scipy(matrix).plan() @ np.ones(1, matrix.dtype))[0] == value
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("n_batch", "n_dense"), LAYOUTS)
 def test_layouts_match_jax(n_batch, n_dense, rng, tools):
     dense = (rng.integers(1, 5, (2, 3, 4)) * (rng.random((2, 3, 4)) < 0.3)).astype("f4")

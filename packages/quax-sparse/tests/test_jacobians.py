@@ -137,6 +137,7 @@ def points(count=3):
     return [jnp.zeros(N), *jnp.asarray(random, np.float32)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CASES)
 def test_jacobian_matches_jacfwd_at_every_point(name, tools):
     function, entries = CASES[name]
@@ -148,6 +149,7 @@ def test_jacobian_matches_jacfwd_at_every_point(name, tools):
         assert_near(tools.densify(got), expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CASES)
 def test_the_host_builds_the_same_matrix_from_the_steps(name):
     function, x = CASES[name][0], points()[1]
@@ -196,6 +198,7 @@ def test_a_function_with_only_a_custom_vjp(tools):
     assert_near(tools.densify(got), jax.jacrev(reverse_only)(x))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("sparse", "dense"), [(jacobian, jax.jacfwd), (hessian, jax.hessian)]
 )

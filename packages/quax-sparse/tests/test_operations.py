@@ -216,6 +216,7 @@ def _at_entries(dense, a):
     return values
 
 
+@pytest.mark.sweep
 def test_hooks_pass_the_core_checks(prepare):
     a = BCOO(([0.5, -1.0, 2.5, 1.5], [[2, 0], [0, 1], [0, 1], [2, 2]]), shape=(3, 3))
     quax.testing.check_value(prepare(a), None if MORE_SEEDS else [])

@@ -134,6 +134,7 @@ def integrate(field, y0, t1=1.0, args=None, *, t0=0.0, tolerance=1e-9, **options
     return diffrax.diffeqsolve(term, solver, t0, t1, dt0, y0, args, **options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["stencil", "edges", "listed"])
 def test_implicit_runge_kutta(name):
     product, data, _ = PRODUCTS[name]()
@@ -210,6 +211,7 @@ def test_complex_and_real_leaves_backwards_in_time():
     near(got, {"z": (z * np.exp(-1j * abs(z) ** 2))[None], "x": np.sin([-1.0])}, 1e-7)
 
 
+@pytest.mark.sweep
 def test_events_under_vmap():
     event = diffrax.Event(lambda t, y, args, **_: y[0] - 0.5, optx.Newton(1e-10, 1e-10))
     half_life = lambda k: integrate(
@@ -291,6 +293,7 @@ def test_steps_that_start_at_kinks():
     near(got.ys[0], np.trapezoid(START[:21], ts))
 
 
+@pytest.mark.sweep
 def test_gradient_of_a_field_with_a_root_find():
     newton = optx.Newton(1e-12, 1e-12)
     halved = lambda y: optx.root_find(lambda x, y: 2 * x - y, newton, y, y).value

@@ -201,6 +201,7 @@ def root(x):
     )
 
 
+@pytest.mark.sweep
 @EAGER_AND_JIT
 @pytest.mark.parametrize("kind", [Bare, Box, lambda x: Pair(x, x)])
 @pytest.mark.parametrize(
