@@ -261,8 +261,14 @@ def _dtype(magnitude: Any) -> Any:
     return dtype if is_inexact else jnp.result_type(float)
 
 
+def _is_modest(step: float | np.ndarray) -> bool:
+    if isinstance(step, float):  # NumPy would add a third to an eager `m + km`.
+        return abs(math.frexp(step)[1]) <= _MODEST_BITS
+    return bool(np.all(abs(np.frexp(step)[1]) <= _MODEST_BITS))
+
+
 def _multiplied(x: Any, steps: Sequence[Any], multiply: Any) -> Any:
-    if len(steps) == 1 and np.all(abs(np.frexp(steps[0])[1]) <= _MODEST_BITS):
+    if len(steps) == 1 and _is_modest(steps[0]):
         return multiply(x, steps[0])
     for step in steps:
         # Without the barrier, XLA would fold the steps back into one constant. Some
