@@ -74,6 +74,25 @@ def test_many_columns_of_a_long_row():
     assert_near(got[:, 5], lengths * np.float32(0.1), rtol=1e-6, of_largest=0)
 
 
+@pytest.mark.parametrize("name", ["float32", "complex64", "float64"])
+def test_many_columns_of_rows_of_every_length(prepare, rng, name):
+    lengths = np.r_[rng.integers(0, 12, 3000), 128, 129, 1031, 1500, 9001, N, N - 3]
+    lengths = rng.permutation(lengths)
+    rows = np.repeat(np.arange(len(lengths)), lengths)
+    cols = np.concatenate([rng.choice(N, n, replace=False) for n in lengths])
+    data = (0.1 + rows / 1000).astype(name)
+    data[rows == np.argmax(lengths == 1500)] = np.nan
+    x = np.broadcast_to(np.arange(1.0, 65), (N, 64))
+    want = scipy.sparse.csr_array((data, (rows, cols))).astype(complex) @ x
+    order = rng.permutation(len(data))
+    entries = data[order], np.c_[rows, cols][order]
+    with jax.enable_x64(name == "float64"):
+        a = prepare(BCOO(entries, shape=(len(lengths), N)))
+        got = a @ jnp.asarray(x, name)
+    assert got.dtype == name
+    np.testing.assert_allclose(got, want, rtol=1e-11 if name == "float64" else 4e-6)
+
+
 def test_many_duplicates(dtype):
     a = BCOO((np.full(N, 0.1, dtype), np.zeros((N, 2), int)), shape=(2, 2))
     traced = lambda a: [a.todense(), a.sum_duplicates().todense(), abs(a).todense()]

@@ -1,6 +1,7 @@
 """Kernels for a list of entries in any order."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -54,17 +55,25 @@ def multiply(
 
     wide = x.shape[1] >= _WIDE
 
-    def fold(add: Callable[..., jax.Array], total: jax.Array) -> jax.Array:
-        def step(start: Start, length: int, total: jax.Array) -> jax.Array:
+    def fold(add: Callable[..., Any], totals: Any) -> Any:
+        def step(start: Start, length: int, totals: Any) -> Any:
             rows, cols = sides(window(indices, start, length))
             terms = window(values, start, length)[:, None] * take(x, cols)
-            return add(total, rows, terms)
+            return add(totals, rows, terms)
 
-        return over_tiles(step, total, len(values), x.shape[1], cpu=cpu, parallel=wide)
+        return over_tiles(step, totals, len(values), x.shape[1], cpu=cpu, parallel=wide)
+
+    def zeros(n_rows: int) -> jax.Array:
+        return jnp.zeros_like(x, shape=(n_rows, x.shape[1]))
 
     def scatter() -> jax.Array:
-        y = fold(add_at, jnp.zeros_like(x, shape=(n_out, x.shape[1])))
-        return _with_long_rows(y, sides(indices)[0], fold) if long else y
+        plain = lambda: fold(add_at, zeros(n_out))
+        if not long:
+            return plain()
+        rows = sides(indices)[0]
+        is_long = plain_sum_by(rows, jnp.ones_like(rows), n_out) > LONG
+        apart = lambda: _with_long_rows(fold, zeros, is_long, len(values))
+        return lax.cond(is_long.any(), apart, plain)
 
     width = -(-len(values) // n_out)
     repays = len(values) * x.shape[1] >= 1024 * _layout.SMALL
@@ -78,21 +87,29 @@ def multiply(
 
 
 def _with_long_rows(
-    y: jax.Array, rows: jax.Array, fold: Callable[..., jax.Array]
+    fold: Callable[..., Any],
+    zeros: Callable[[int], jax.Array],
+    is_long: jax.Array,
+    entries: int,
 ) -> jax.Array:
-    """The product `y` with its long rows summed again, with more bits.
+    """The product, with its long rows summed apart from the others, with more bits.
 
-    Few rows can be long, so this takes far less memory than widening all of `y`.
+    Few rows can be long, so this takes far less memory than widening every row.
     """
-    is_long = plain_sum_by(rows, jnp.ones_like(rows), len(y)) > LONG
-    most = min(len(y), len(rows) // LONG)
+    n_rows = len(is_long)
+    most = min(n_rows, entries // LONG)
     places = jnp.where(is_long, jnp.cumsum(is_long, dtype=np.int32) - 1, most)
+    long_rows = jnp.full_like(places, n_rows, shape=most)
+    long_rows = long_rows.at[places].set(lax.iota(np.int32, n_rows), mode="drop")
     places = jnp.pad(places, (0, 1), constant_values=most)
-    zeros = jnp.zeros_like(y, shape=(most, y.shape[1]))
-    add = lambda total, rows, terms: add_at(total, take(places, rows), widen(terms))
-    again = lambda: narrow(fold(add, widen(zeros)), y.dtype)
-    sums = lax.cond(is_long.any(), again, lambda: zeros)
-    return jnp.where(is_long[:, None], take(sums, places[:-1]), y)
+
+    def add(totals: Any, rows: jax.Array, terms: jax.Array) -> Any:
+        (y, z), at, terms = totals, take(places, rows), lax.optimization_barrier(terms)
+        y = add_at(y, jnp.where(at < most, n_rows, rows), terms)
+        return y, add_at(z, at, widen(terms))
+
+    y, z = fold(add, (zeros(n_rows), widen(zeros(most))))
+    return add_at(y, long_rows, narrow(z, y.dtype))
 
 
 def _even_rows(

@@ -16,7 +16,7 @@ from jax import lax
 
 from .._arrays import add_at, add_up, masked, opaque, take
 from .._layout import chunk_width, chunks
-from .._sums import LONG, has_long_sum, narrow, wide_sum_by, widen
+from .._sums import LONG, has_long_sum, most_repeats, narrow, wide_sum_by, widen
 from .tiles import Start, over_tiles, window
 
 _STRANDS = 4
@@ -146,6 +146,10 @@ class Rows(NamedTuple):
         # The few rows of many chunks are summed apart from the others, with more bits.
         long = (np.bincount(self.owners) > LONG) & jnp.issubdtype(x.dtype, jnp.inexact)
         long_rows, apart = np.flatnonzero(long).astype(np.int32), long[self.owners]
+        for block in self.blocks:
+            # There are few blocks, so one chunk from each makes a short sum.
+            span = slice(block.first_chunk, block.first_chunk + block.chunks)
+            apart[span] &= most_repeats(self.owners[span][apart[span]]) > 1
         owners = opaque(np.where(apart, -1, self.owners.view(np.int32)))
         places_apart = np.where(apart, np.cumsum(long)[self.owners] - 1, -1)
         places_apart = opaque(places_apart.astype(np.int32))
