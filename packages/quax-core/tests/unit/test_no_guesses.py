@@ -265,3 +265,17 @@ def test_interrupt_at_any_line_of_quax():
 def test_primitive_that_jax_has_renamed():
     with pytest.raises(ImportError, match="no primitive named 'plus'"):
         primitives.named("add", "plus")
+
+
+def test_check_value_raises_a_fault_in_materialise():
+    class Misspelt(Bare):
+        def materialise(self):
+            return self.arary
+
+    @quax.register(lax.neg_p)
+    def _(x: Misspelt, **params):
+        return Misspelt(-x.array)
+
+    functions = [jnp.negative, jnp.sin]
+    with pytest.raises(AttributeError, match="arary"):
+        quax.testing.check_value(Misspelt(X), functions, dense=lambda x: x.array)

@@ -110,14 +110,14 @@ def unless_refused(fn: Callable[[], Any]) -> Any:
     try:
         with setting(WATCHING, None):
             out = fn()
-    except _FAULTS:
+    except FAULTS:
         raise
     except Exception:
         return None
     return out if WATCHING.value is None else fn()
 
 
-_FAULTS = (
+FAULTS = (
     AttributeError,
     BadResultError,
     ImportError,
