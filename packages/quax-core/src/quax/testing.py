@@ -11,8 +11,8 @@ from jax import lax
 
 from ._quaxify import quaxify
 from ._values.array_value import ArrayValue
+from ._values.refusal import attempt
 from ._values.value import Value, is_value, materialise
-from ._values.watch import FAULTS
 
 __all__ = ["check_value"]
 
@@ -209,10 +209,5 @@ def _problem(compare: Callable[[], Any], value: Value, tolerance: float) -> str 
 
 def _is_refusal(error: Exception, value: Value) -> bool:
     """Whether an error is the one that this value's `materialise` raises."""
-    try:
-        materialise(value)
-    except FAULTS:
-        raise
-    except Exception as refusal:
-        return type(error) is type(refusal) and str(error) == str(refusal)
-    return False
+    _, refusal = attempt(lambda: materialise(value))
+    return type(error) is type(refusal) and str(error) == str(refusal)

@@ -279,3 +279,48 @@ def test_check_value_raises_a_fault_in_materialise():
     functions = [jnp.negative, jnp.sin]
     with pytest.raises(AttributeError, match="arary"):
         quax.testing.check_value(Misspelt(X), functions, dense=lambda x: x.array)
+
+
+@pytest.mark.parametrize("error", [ValueError, MemoryError, KeyError, AttributeError])
+def test_a_type_may_refuse_with_an_error_of_any_class(error):
+    class Refusing(Bare):
+        def materialise(self):
+            raise error("too large")
+
+    @quax.register(lax.neg_p)
+    def _(x: Refusing, **params):
+        return Refusing(-x.array)
+
+    x, seen = Refusing(X), []
+    quax.quaxify(lambda x: jax.debug.callback(seen.append, x))(x)
+    jax.effects_barrier()
+    assert_close(seen[0].array, X)
+    assert_close(quax.quaxify(lambda x: lax.map(jnp.negative, x))(x).array, -X)
+    quax.testing.check_value(x, [jnp.negative, jnp.sin], dense=lambda x: x.array)
+    with pytest.raises(error, match="too large"):
+        quax.quaxify(jnp.sin)(x)
+
+
+def test_a_fault_beside_a_raise_is_no_refusal():
+    class InTheMessage(Bare):
+        def materialise(self):
+            raise MemoryError(self.misspelt)
+
+    class PassedOn(Bare):
+        def materialise(self):
+            try:
+                return self.misspelt
+            except AttributeError:
+                raise
+
+    class PassedOnByName(Bare):
+        def materialise(self):
+            try:
+                return {}["misspelt"]
+            except KeyError as error:
+                raise error
+
+    show = quax.quaxify(lambda x: jax.debug.callback(print, x))
+    for faulty in InTheMessage, PassedOn, PassedOnByName:
+        with pytest.raises((AttributeError, KeyError), match="misspelt"):
+            show(faulty(X))

@@ -15,8 +15,8 @@ from .._constants.facts import is_fill, known
 from .._constants.lazy import is_custom
 from .._jax import _compat
 from .._state import WATCHING, setting
+from .._values.refusal import unless_refused
 from .._values.value import is_static, materialise, typeof, wraps_one_array
-from .._values.watch import unless_refused
 
 
 def on_ratios(

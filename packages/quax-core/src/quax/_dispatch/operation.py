@@ -12,6 +12,7 @@ from .._constants.lazy import allocated, is_custom
 from .._jax import _compat, primitives
 from .._jax._compat import Primitive
 from .._state import Lifting
+from .._values.refusal import unless_refused
 from .._values.value import (
     Value,
     is_value,
@@ -20,7 +21,7 @@ from .._values.value import (
     typeof,
     wraps_one_array,
 )
-from .._values.watch import BadResultError, unless_refused
+from .._values.watch import BadResultError
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

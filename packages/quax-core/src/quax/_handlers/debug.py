@@ -12,8 +12,8 @@ from .._jax import _compat, primitives
 from .._state import WATCHING
 from .._subprograms.specs import OperandSpec, build
 from .._values.leaves import leaves_of
+from .._values.refusal import unless_refused
 from .._values.value import is_value
-from .._values.watch import unless_refused
 
 (_PRINT,) = primitives.named("debug_print")
 

@@ -15,7 +15,8 @@ from jax.typing import ArrayLike
 
 from .._jax import _compat, primitives
 from .._state import WATCHING, setting
-from .watch import BadResultError, unless_refused, watched
+from .refusal import unless_refused
+from .watch import BadResultError, watched
 
 
 class Value(eqx.Module):

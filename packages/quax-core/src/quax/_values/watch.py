@@ -5,12 +5,11 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 from jax.interpreters import ad
 
 from .._errors import operation, source_line
 from .._jax import _compat, primitives
-from .._state import WATCHING, changed, setting, state
+from .._state import WATCHING, changed, state
 
 
 class MaterialisationError(RuntimeError):
@@ -98,38 +97,6 @@ def describe(
     if WATCHING.value.strict:
         raise MaterialisationError(f"{entry}, inside `quax.strict()`. {remedy}.")
     return entry
-
-
-def unless_refused(fn: Callable[[], Any]) -> Any:
-    """Call a function that materialises a Value; give `None` if the Value refuses.
-
-    A type may refuse with an error of any class, so we list those that are surely
-    bugs, and let them through. The first call has `strict` off, whose error is no
-    refusal. If `strict` or `explain` is on, a second call lets it see what happens.
-    """
-    try:
-        with setting(WATCHING, None):
-            out = fn()
-    except FAULTS:
-        raise
-    except Exception:
-        return None
-    return out if WATCHING.value is None else fn()
-
-
-FAULTS = (
-    AttributeError,
-    BadResultError,
-    ImportError,
-    LookupError,
-    MemoryError,
-    NameError,
-    RecursionError,
-    ZeroDivisionError,
-    jax.errors.JaxRuntimeError,
-    jax.errors.UnexpectedTracerError,
-)
-"""The errors that mean a fault in `materialise`, and not a refusal."""
 
 
 def watched(value: Any, materialise: Callable[[], Any]) -> Any:
