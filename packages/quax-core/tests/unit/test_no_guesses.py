@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import inspect
 import random
 import sys
 
@@ -282,9 +283,15 @@ def test_check_value_raises_a_fault_in_materialise():
 
 
 @pytest.mark.parametrize("error", [ValueError, MemoryError, KeyError, AttributeError])
-def test_a_type_may_refuse_with_an_error_of_any_class(error):
+@pytest.mark.parametrize("in_helper", [False, True])
+def test_a_type_may_refuse_with_an_error_of_any_class(error, in_helper):
+    def refuse():
+        raise error("too large")
+
     class Refusing(Bare):
         def materialise(self):
+            if in_helper:
+                refuse()
             raise error("too large")
 
     @quax.register(lax.neg_p)
@@ -320,7 +327,19 @@ def test_a_fault_beside_a_raise_is_no_refusal():
             except KeyError as error:
                 raise error
 
+    class Settings:
+        def __getattr__(self, name):
+            raise AttributeError(name)
+
+    class InASpecialMethod(Bare):
+        def materialise(self):
+            return Settings().misspelt
+
+    class InALibrary(Bare):
+        def materialise(self):
+            return inspect.getattr_static(self, "misspelt")
+
     show = quax.quaxify(lambda x: jax.debug.callback(print, x))
-    for faulty in InTheMessage, PassedOn, PassedOnByName:
+    for faulty in InTheMessage, PassedOn, PassedOnByName, InASpecialMethod, InALibrary:
         with pytest.raises((AttributeError, KeyError), match="misspelt"):
             show(faulty(X))

@@ -39,13 +39,26 @@ def attempt(fn: Callable[[], Any]) -> tuple[Any, Exception | None]:
 
 
 def _is_on_purpose(error: Exception) -> bool:
-    """Whether an error began at a `raise` statement in a `materialise` method."""
-    origin: Any = error.__traceback__
-    while origin.tb_next is not None:
+    """Whether an error began at a `raise` in `materialise`, or in a helper of it.
+
+    A helper is a function from the method's own package. Special methods are none:
+    `__getattr__`, for one, raises because its caller misspelt a name.
+    """
+    owner, origin = None, error.__traceback__
+    while origin is not None:
+        code = origin.tb_frame.f_code
+        package = origin.tb_frame.f_globals.get("__name__", "").partition(".")[0]
+        if code.co_qualname.endswith(".materialise"):
+            owner = package
+        if origin.tb_next is None:
+            return (
+                package == owner
+                and dis.opname[code.co_code[origin.tb_lasti]] == "RAISE_VARARGS"
+                and not code.co_name.endswith("__")
+                and not isinstance(error, BadResultError)
+            )
         origin = origin.tb_next
-    code = origin.tb_frame.f_code
-    is_raise = dis.opname[code.co_code[origin.tb_lasti]] == "RAISE_VARARGS"
-    return is_raise and code.co_qualname.endswith(".materialise")
+    return False
 
 
 def unless_refused(fn: Callable[[], Any]) -> Any:
