@@ -4,7 +4,7 @@ Run it with a release installed, to write the files that every later one must op
 
     python integration/released/stored_values.py integration/released/<commit>
 
-It must keep running on the oldest release, so it uses only that one's names.
+Add to `values`, but change nothing there: the tests use it for their templates.
 """
 
 import json
@@ -16,6 +16,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
+from flax import serialization
 
 import quax
 import quax_lora
@@ -29,6 +31,7 @@ ADAPTERS = {
     "patterns": {"rank_pattern": {"fc": 1}, "alpha_pattern": {"conv": 5}},
     "trainable": {"targets": ["fc"], "trainable": ["conv"], "dropout": 0.1},
     "biases": {"bias": "all"},
+    "pissa": {"targets": ["fc"], "init": "pissa"},
 }
 
 
@@ -65,6 +68,8 @@ def values():
         "speed": Quantity(numbers(3), "km/h"),
         "temperature": Quantity(numbers(2), "degC"),
         "fraction": Quantity(numbers(2), "V/Hz**0.5"),
+        "state": Quantity(numbers(2, 3), ["km", "m/s", "kg"]),
+        "covariance": Quantity(numbers(2, 2), [["m^2", "m*s"], ["m*s", "s^2"]]),
         "listed": BCOO.from_dense(scattered),
         "planned": BCOO.from_dense(scattered).plan(),
         "transposed": BCOO.from_dense(scattered).plan().T,
@@ -100,6 +105,10 @@ def write(folder):
     stored = values()
     (folder / "values.pickle").write_bytes(pickle.dumps(stored))
     eqx.tree_serialise_leaves(folder / "leaves.eqx", stored)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder.resolve() / "orbax", stored)
+    models = {name: stored[name] for name in (*ADAPTERS, "int8", "nf4")}
+    (folder / "flax.msgpack").write_bytes(serialization.to_bytes(models))
     for name in ADAPTERS:
         quax_lora.save_adapter(stored[name], folder / "adapters" / name)
     for name, describe in {"leaf_names": leaf_names, "meanings": meaning}.items():

@@ -7,15 +7,20 @@ from pathlib import Path
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import orbax.checkpoint as ocp
 import pytest
-from stored_values import ADAPTERS, base, layout, leaf_names, meaning, values
+from flax import serialization
+from stored_values import base, layout, leaf_names, meaning, values
 from tolerance import assert_near
 
 import quax
 import quax_lora
 
-RELEASES = [path.parent for path in Path(__file__).parent.glob("*/values.pickle")]
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+
+def storing(name):
+    """Run a test for each release whose folder has this file."""
+    releases = sorted(path.parent for path in Path(__file__).parent.glob(f"*/{name}"))
+    return pytest.mark.parametrize("release", releases, ids=lambda path: path.name)
 
 
 @pytest.fixture(scope="module")
@@ -39,23 +44,44 @@ def check(trees, release):
         assert_means(meaning(tree), expected[name])
 
 
+@storing("values.pickle")
 def test_pickles(release, today):
     loaded = pickle.loads((release / "values.pickle").read_bytes())
-    assert loaded.keys() == today.keys()
+    today = {name: today[name] for name in loaded}
     check(loaded, release)
     check(jax.jit(quax.quaxify(lambda x: x))(loaded), release)
     assert jax.tree.structure(loaded) == jax.tree.structure(today)
 
 
+@storing("leaves.eqx")
 def test_names_and_order_of_leaves(release, today):
     names = json.loads((release / "leaf_names.json").read_text())
+    today = {name: today[name] for name in names}
     assert {name: leaf_names(tree) for name, tree in today.items()} == names
     blank = jax.tree.map(jnp.zeros_like, today)
     check(eqx.tree_deserialise_leaves(release / "leaves.eqx", blank), release)
 
 
+@storing("adapters")
 def test_adapter_folders(release):
-    for name in ADAPTERS:
-        folder = release / "adapters" / name
+    for folder in (release / "adapters").iterdir():
         model = quax_lora.load_adapter(base(), folder, layout=layout(base()))
-        check({name: model}, release)
+        check({folder.name: model}, release)
+
+
+@storing("orbax")
+def test_orbax_checkpoints(release, today):
+    names = json.loads((release / "leaf_names.json").read_text())
+    # A partial restore fails on a class with no leaves, which has nothing to restore.
+    blank = {name: today[name] for name, leaves in names.items() if leaves}
+    blank = jax.tree.map(jnp.zeros_like, blank)
+    how = ocp.checkpoint_utils.construct_restore_args(blank)
+    args = ocp.args.PyTreeRestore(blank, how, partial_restore=True)
+    check(ocp.PyTreeCheckpointer().restore(release / "orbax", args), release)
+
+
+@storing("flax.msgpack")
+def test_flax_checkpoints(release, today):
+    state = serialization.msgpack_restore((release / "flax.msgpack").read_bytes())
+    blank = jax.tree.map(jnp.zeros_like, {name: today[name] for name in state})
+    check(serialization.from_state_dict(blank, state), release)
