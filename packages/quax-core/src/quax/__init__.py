@@ -1,7 +1,7 @@
 """Run existing JAX programs on custom array-like values."""
 
 from . import _handlers as _handlers
-from . import numpy
+from . import families, numpy
 from ._constants.facts import (
     Equality,
     known_equality,
@@ -18,6 +18,7 @@ from ._jax._compat import primitive
 from ._lift import lift
 from ._operators import Operators
 from ._quaxify import apply, quaxify
+from ._state import sees_leaves
 from ._subprograms.joining import join
 from ._values.array_value import ArrayValue, is_lifting
 from ._values.deferred import Deferred
@@ -40,6 +41,7 @@ __all__ = [
     "Value",
     "apply",
     "explain",
+    "families",
     "is_lifting",
     "is_value",
     "join",
@@ -57,6 +59,7 @@ __all__ = [
     "register",
     "register_foreign",
     "register_function",
+    "sees_leaves",
     "strict",
     "typeof",
 ]

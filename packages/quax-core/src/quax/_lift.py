@@ -1,24 +1,30 @@
 """Putting a Value on the running trace, from inside any JAX transformation."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
-from ._constants.facts import Factor, LeafGradient, known, remember
 from ._constants.lazy import allocated
-from ._dispatch.base import check_built
 from ._dispatch.operation import Operation, handles, lift_p
-from ._jax import _compat, primitives
-from ._state import LIFTING
+from ._jax import _compat, patches
+from ._state import LIFTING, sees_leaves
 from ._subprograms.axes import stacked_spec
 from ._subprograms.specs import OperandSpec
-from ._values.checks import aval_of
-from ._values.leaves import leaves_of
-from ._values.value import Value, is_static, is_value, materialise, wraps_one_array
+from ._values.checks import aval_of, check_nesting
+from ._values.leaves import leaves_of, struct
+from ._values.pytrees import stays_whole
+from ._values.value import (
+    Value,
+    holds_entries,
+    is_static,
+    is_value,
+    materialise,
+    wraps_one_array,
+)
 
 T = TypeVar("T")
 
@@ -28,18 +34,21 @@ class _Assembly:
     """How `lift_p` makes a Value of its operands.
 
     Attributes:
-        one_array: Whether the Value is one leaf of its own shape.
         batches: For each `vmap` around it, innermost first, the size and which
             operands have that axis.
     """
 
     spec: OperandSpec
     aval: Any
-    one_array: bool
     batches: tuple[tuple[int, tuple[bool, ...]], ...] = ()
 
     def __repr__(self) -> str:
         return str(self.spec)
+
+    @sees_leaves
+    def holds(self, test: Callable[[Value], bool]) -> bool:
+        """Whether a test of structure holds for the Value, without its batch axes."""
+        return test(self.spec.build(list(map(struct, self.spec.avals))))
 
     def dense(self, *leaves: Any) -> Any:
         """The Value's plain array."""
@@ -60,13 +69,11 @@ mlir.register_lowering(lift_p, mlir.lower_fun(lift_p.impl, multiple_results=Fals
 
 def _lift_jvp(leaves: Any, tangents: Any, *, assembly: _Assembly) -> tuple[Any, Any]:
     out = lift_p.bind(*leaves, assembly=assembly)
-    if assembly.one_array:
+    if assembly.holds(holds_entries):
         # The tangent is the same Value around the leaf's tangent. JAX cannot transpose
         # `lift_p`, so we write that as the leaf's tangent times the Value of ones.
-        tangent = tangents[0]
-        if assembly.spec.kind.to_tangent is not Value.to_tangent:  # pyright: ignore
-            tangent = _leaf_tangent_p.bind(tangent, tree=assembly.spec.tree, dual=False)
-        return out, tangent * lift_p.bind(jnp.ones_like(leaves[0]), assembly=assembly)
+        ones = lift_p.bind(jnp.ones_like(leaves[0]), assembly=assembly)
+        return out, tangents[0] * ones
     tangents = tuple(map(ad.instantiate_zeros, tangents))
     return out, jax.jvp(assembly.dense, tuple(leaves), tangents)[1]
 
@@ -95,31 +102,14 @@ def _rebuild(op: Operation) -> Any:
     value = (
         _stacked(assembly, items) if assembly.batches else assembly.spec.build(items)
     )
-    if is_value(value):
-        check_built(value, items)
+    if is_value(value) and nested:
+        check_nesting(value)
     return [value]
-
-
-# An identity on the tangent of a Value's leaf. Transposed, it notes that its result
-# is that leaf's gradient, so that `check_built` knows one that JAX has mislabelled.
-_leaf_tangent_p = primitives.identity("quax_leaf_tangent")
-ad.deflinear2(
-    _leaf_tangent_p,
-    lambda ct, _, *, tree, dual: [_leaf_tangent_p.bind(ct, tree=tree, dual=not dual)],
-)
-
-
-@handles(_leaf_tangent_p, always=True)
-def _note_gradient(op: Operation) -> list[Any]:
-    (x,) = op.items
-    if op.params["dual"] and isinstance(known(x), Factor | None) and not is_value(x):
-        remember(x, LeafGradient(op.params["tree"]))
-    return [x]
 
 
 def _stacked(assembly: _Assembly, items: Sequence[Any]) -> Any:
     """Rebuild a Value whose leaves `vmap` has batched; dense if it cannot stack."""
-    if assembly.one_array and is_value(items[0]):
+    if is_value(items[0]) and assembly.holds(wraps_one_array):
         stale = assembly.spec.build(items)
         return stale.with_shape(assembly.aval.shape)
     spec, leaves = assembly.spec, list(items)
@@ -139,19 +129,17 @@ def _stacked(assembly: _Assembly, items: Sequence[Any]) -> Any:
 def lift(tree: T) -> T:
     """Inside quaxified code, disguise every Value in a pytree as an array.
 
-    Operators and `jax.numpy` do this for a Value that is closed over or built
-    there. Call it for a loop's initial carry, a branch's result, an operand of a
-    `jax.lax` function, or an argument of an inner `grad`. Outside quaxified code,
-    and inside a rule, it changes nothing.
+    Operators, `jax.numpy` and whatever takes pytrees do this for a Value that is closed
+    over or built there. Call it for an operand of a `jax.lax` function such as
+    `lax.mul`. Outside quaxified code, and inside a rule, it changes nothing.
 
     Examples:
         >>> import jax, quax
         >>> from quax.examples.unitful import Unitful, meters
-        >>> def walk(step):
-        ...     start = quax.lift(Unitful(1.0, meters))
-        ...     return jax.lax.fori_loop(0, 3, lambda i, x: x + step, start)
-        >>> float(quax.quaxify(walk)(Unitful(2.0, meters)).array)
-        7.0
+        >>> width = Unitful(3.0, meters)
+        >>> area = lambda length: jax.lax.mul(length, quax.lift(width))
+        >>> quax.quaxify(area)(Unitful(2.0, meters)).units
+        {m: 2}
     """
     if is_static(tree) and jax.tree_util.all_leaves([tree]):
         raise TypeError(
@@ -167,10 +155,35 @@ def lift(tree: T) -> T:
     )
 
 
+@sees_leaves
 def lift_value(value: Value) -> Any:
     """Bind one Value's leaves to the primitive that the trace turns back into it."""
-    assembly = _Assembly(
-        OperandSpec.of(value).knowing(None), aval_of(value), wraps_one_array(value)
-    )
+    assembly = _Assembly(OperandSpec.of(value).knowing(None), aval_of(value))
     with _compat.constant_folding(False):
         return lift_p.bind(*leaves_of([value]), assembly=assembly)
+
+
+# A Value that stays whole is still a node of its pytree, and an array is a leaf. The
+# functions below need two trees of one structure, such as a closed-over weight and its
+# gradient. So they get their Values lifted first.
+
+
+def _whole(x: Any) -> Any:
+    return lift_value(x) if is_value(x) and stays_whole(x) else x
+
+
+@patches.around("tree_map", "tree_map_with_path")
+def _map(original: Any, f: Any, tree: Any, *rest: Any, **options: Any) -> Any:
+    if not rest or LIFTING.value is None or options.get("is_leaf_takes_path"):
+        return original(f, tree, *rest, **options)
+    given = options.get("is_leaf") or (lambda _: False)
+    lifts = lambda x: is_value(x) and not given(x) and stays_whole(x)
+    on_lifted = lambda *xs: f(*(lift_value(x) if lifts(x) else x for x in xs))
+    return original(on_lifted, tree, *rest, is_leaf=lambda x: lifts(x) or given(x))
+
+
+@patches.around("jvp", "linearize")
+def _differentiate(original: Any, fun: Any, *args: Any, **options: Any) -> Any:
+    if LIFTING.value is not None:
+        args = jax.tree.map(_whole, args, is_leaf=is_value)
+    return original(fun, *args, **options)

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._dispatch.oversize import checked_operand
 from ._quaxify import call
 from ._values.array_value import ArrayValue
 from ._values.value import Value, materialise
@@ -21,17 +20,13 @@ def _binary(fn: Callable[..., Any]) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
-        return call(fn, (self, checked_operand(self, other, fn.__name__)), {})
+        return call(fn, (self, other), {})
 
     return method
 
 
 def _reflected(fn: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-    def reflected(self: Any, other: Any) -> Any:
-        return fn(other, self)
-
-    reflected.__name__ = fn.__name__
-    return _binary(reflected)
+    return _binary(lambda self, other: fn(other, self))
 
 
 def _apply(fn: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:

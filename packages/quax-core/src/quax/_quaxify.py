@@ -1,24 +1,28 @@
 """The `quaxify` transformation."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 
-from . import _nnx
+from ._advice import advise, check_no_tracer_inside
+from ._containers import Substitution, leaves_with_specs
 from ._dispatch.operation import Scope
-from ._dispatch.run import running
 from ._dispatch.trace import QuaxTrace
 from ._dispatch.tracer import QuaxTracer
-from ._jax._compat import trace_state
+from ._jax import _compat, patches
+from ._jax._compat import set_current_trace, trace_state
 from ._lift import lift_value
-from ._state import LIFTING, Lifting, enter, setting, state
-from ._values.array_value import is_lifting
-from ._values.foreign import converted_arguments, converted_result
-from ._values.value import Value, family, is_value
+from ._state import LIFTING, Lifting, enter, sees_leaves, setting, state
+from ._values.foreign import converted, is_foreign_array, is_foreign_wrapper
+from ._values.value import is_value
 from ._values.watch import note_quaxify
+
+_KEPT = "_quaxified"
+"""The attribute under which a function keeps its wrapper."""
 
 
 class _Quaxified(eqx.Module):
@@ -30,6 +34,10 @@ class _Quaxified(eqx.Module):
         return self.fn
 
     def __hash__(self) -> int:
+        # JAX hashes a function in order to cache its trace, for as long as it lives.
+        # So from here on we live as long as `fn`, and `quaxify(fn)` returns us again.
+        if _can_keep(self.fn) and self.filter_spec is True:
+            vars(self.fn)[_KEPT] = _kept(self.fn) or self
         return hash(self.fn)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -40,13 +48,24 @@ class _Quaxified(eqx.Module):
         return call(self.fn, args, kwargs, self.filter_spec)
 
 
+def _can_keep(fn: Any) -> bool:
+    is_function = isinstance(fn, types.FunctionType | functools.partial)
+    is_jaxs = type(fn).__module__.startswith(("jax.", "jaxlib."))
+    return (is_function or is_jaxs) and hasattr(fn, "__dict__")
+
+
+def _kept(fn: Any) -> _Quaxified | None:
+    wrapper = vars(fn).get(_KEPT) if _can_keep(fn) else None
+    # `functools.wraps` copies a function's attributes to another.
+    return wrapper if wrapper is not None and wrapper.fn is fn else None
+
+
 def quaxify(fn: Callable[..., Any], filter_spec: Any = True) -> Callable[..., Any]:
     """Make a JAX function accept Values wherever it accepts arrays.
 
     Every Value in `(fn, args, kwargs)` is disguised as an array while `fn` runs, and
-    each primitive is dispatched on its operands' types. As under `jax.jit`, `fn`
-    gets rebuilt copies of its pytree arguments. As under `nnx.jit`, its changes to
-    Flax NNX modules and variables reach the caller's.
+    each primitive is dispatched on its operands' types. Dicts keep their order, and
+    changes that `fn` makes to its arguments, Flax NNX objects too, reach the caller's.
 
     Args:
         fn: Any callable, which may itself be a pytree that holds Values.
@@ -66,8 +85,10 @@ def quaxify(fn: Callable[..., Any], filter_spec: Any = True) -> Callable[..., An
     """
     if not callable(fn):
         raise TypeError(f"`quaxify` takes a function, not {type(fn).__name__}.")
-    wrapper = eqx.module_update_wrapper(_Quaxified(fn, filter_spec))
-    # That made a copy of `fn`, but an NNX module must stay the caller's own.
+    if filter_spec is True and (wrapper := _kept(fn)) is not None:
+        return wrapper
+    # Equinox would flatten and copy `fn`, which must stay the caller's own.
+    wrapper = eqx.module_update_wrapper(_Quaxified(callable, filter_spec), fn)
     object.__setattr__(wrapper, "fn", fn)
     return wrapper
 
@@ -81,126 +102,117 @@ def apply(fn: Callable[..., Any], /, *operands: Any) -> Any:
     if not any(map(is_value, operands)):
         return fn(*operands)
     note_quaxify()
-    return call(fn, operands, {}, in_rule=state.facts is not None)
+    return call(fn, operands, {}, in_rule=state.known is not None)
 
 
 def call(
     fn: Any, args: Any, kwargs: Any, filter_spec: Any = True, in_rule: bool = False
 ) -> Any:
     """`quaxify(fn, filter_spec)(*args, **kwargs)`, without building the wrapper."""
-    inputs, is_leaf = (fn, args, kwargs), _nnx.leaf_test()
-    leaves, tree = jax.tree.flatten(inputs, is_leaf)
-    if is_leaf is not is_value and any(map(_nnx.is_stateful, leaves)):
-        chosen = filter_spec is True or _choices(inputs, filter_spec)
-        return _nnx.call_with_state(call, inputs, chosen)
     # Lifting is in the keys of JAX's caches, so a `jit` of this call may rely on it.
     outermost = LIFTING.value is None and not in_rule
-    return enter(_call, leaves, tree, filter_spec, outermost)
+    return enter(_call, (fn, args, kwargs), filter_spec, outermost)
 
 
-def _call(leaves: list[Any], tree: Any, filter_spec: Any, outermost: bool) -> Any:
-    leaves = converted_arguments(leaves)
-    taken = [is_value(x) for x in leaves]
-    held: frozenset[type] = frozenset()
-    if filter_spec is not True:
-        chosen = _selected(leaves, tree, filter_spec)
-        held = frozenset(
-            type(x) for x, t, c in zip(leaves, taken, chosen) if t and not c
-        )
-        taken = [t and c for t, c in zip(taken, chosen)]
+def _call(inputs: Any, filter_spec: Any, outermost: bool) -> Any:
+    below, outer = trace_state.trace, LIFTING.value
+    scope = _scope(inputs, filter_spec)
+    trace = None if scope is None else QuaxTrace(below, scope)
+    lifting = outer._replace(whole=True) if scope is None else scope.lifting
 
-    outer_held = None
-    if LIFTING.value is not None:
-        outer_held = LIFTING.value.held
-        # Values with our operators go to the running trace, where they can meet its
-        # others as equals instead of taking them for plain arrays.
-        for i, x in enumerate(leaves):
-            if taken[i] and type(x)._joins_nested_calls and is_lifting(x):
-                leaves[i], taken[i] = lift_value(x), False
-        if not any(taken) and held <= outer_held:
-            fn, args, kwargs = tree.unflatten(leaves)
-            return fn(*args, **kwargs)
-        outer_held |= {type(x) for x, flag in zip(leaves, taken) if flag}
+    def disguise(x: Any, spec: Any) -> Any:
+        if is_foreign_array(x):
+            with set_current_trace(below), setting(LIFTING, outer):
+                x = converted(x)
+        if not is_value(x) or not _is_chosen(x, spec):
+            return x
+        return lift_value(x) if trace is None or _joins(x, outer) else trace.wrap(x)
 
-    trace = QuaxTrace(trace_state.trace, Scope(Lifting(held, lift_value), outer_held))
-    leaves = [trace.wrap(x) if flag else x for x, flag in zip(leaves, taken)]
-    with running(trace):
-        fn, args, kwargs = tree.unflatten(leaves)
+    def release(x: Any, _: Any = None) -> Any:
+        if trace is None:
+            return x
+        if is_foreign_wrapper(x):
+            with set_current_trace(trace), setting(LIFTING, lifting):
+                x = converted(x)
+        if isinstance(x, QuaxTracer) or is_value(x):
+            return trace.release(x, outermost=outermost)
+        if type(x) is not _compat.ArrayImpl:
+            check_no_tracer_inside(x, trace)
+        return x
+
+    going_in, coming_out = Substitution(disguise), Substitution(release, _callable)
+    with set_current_trace(trace or below), setting(LIFTING, lifting):
+        fn, args, kwargs = going_in(inputs, filter_spec)
         try:
             out = fn(*args, **kwargs)
-        except (TypeError, ValueError) as error:
-            _suggest_lift(error)
+        except (AttributeError, TypeError, ValueError) as error:
+            advise(error)
             raise
-        except AttributeError as error:
-            _suggest_substitute(error)
-            raise
-        if type(out) is not QuaxTracer:
-            out = jax.tree.map(converted_result, out, is_leaf=is_value)
-    release = functools.partial(trace.release, outermost=outermost)
     with setting(LIFTING, None):
-        if type(out) is QuaxTracer:
-            return release(out)
-        return jax.tree.map(release, out, is_leaf=is_value)
+        coming_out.undo(going_in)
+        return coming_out(out)
 
 
-def _choices(inputs: Any, filter_spec: Any) -> Callable[[Any], bool]:
-    """A test of whether a filter spec selects a Value, wherever that then appears."""
-    leaves, tree = jax.tree.flatten(inputs, is_leaf=is_value)
-    flags = _selected(leaves, tree, filter_spec)
-    held = {id(x) for x, flag in zip(leaves, flags) if not flag}
-    return lambda x: id(x) not in held
+def _scope(inputs: Any, filter_spec: Any) -> Scope | None:
+    """The scope of a call; `None` if it can run on the trace of an enclosing one."""
+    outer = LIFTING.value
+    if filter_spec is not True:
+        _check_filter_spec(inputs, filter_spec)
+    elif outer is None:
+        return Scope(Lifting(frozenset(), lift_value))
+    taken, held = set(), set()
+    for x, spec in leaves_with_specs(inputs, filter_spec, {}):
+        if is_value(x) and not _is_chosen(x, spec):
+            held.add(type(x))
+        elif is_value(x) and not _joins(x, outer):
+            taken.add(type(x))
+    if outer is not None and not taken and held <= outer.held:
+        return None
+    return Scope(Lifting(frozenset(held), lift_value), outer and outer.held | taken)
 
 
-def _selected(leaves: list[Any], tree: Any, filter_spec: Any) -> list[bool]:
-    """Which leaves a filter spec selects."""
+def _is_chosen(value: Any, spec: Any) -> bool:
+    return spec if isinstance(spec, bool) else bool(spec(value))
 
-    def decide(spec: Any, subtree: Any) -> list[bool]:
+
+def _joins(value: Any, outer: Lifting | None) -> bool:
+    """Whether an argument goes to the trace of an enclosing call.
+
+    One with our operators does, to meet that trace's Values as equals instead of
+    taking them for plain arrays.
+    """
+    kind = type(value)
+    return outer is not None and kind._joins_nested_calls and kind not in outer.held
+
+
+@sees_leaves
+def _check_filter_spec(inputs: Any, filter_spec: Any) -> None:
+    specs, prefix = jax.tree.flatten(filter_spec)
+    for spec in specs:
         if not isinstance(spec, bool) and not callable(spec):
             raise TypeError(
                 f"`filter_spec` must hold bools or functions, not {spec!r}."
             )
-        found = [leaves[i] for i in jax.tree.leaves(subtree)]
-        return [spec if isinstance(spec, bool) else bool(spec(x)) for x in found]
-
-    specs, prefix = jax.tree.flatten(filter_spec)
     try:
-        subtrees = prefix.flatten_up_to(jax.tree.unflatten(tree, range(len(leaves))))
+        prefix.flatten_up_to(jax.tree.map(lambda _: 0, inputs, is_leaf=is_value))
     except ValueError as error:
         raise ValueError(
             "`filter_spec` must be a prefix of `(fn, args, kwargs)`, such as "
             "`(False, (True, False), False)` to take the first of two arguments."
         ) from error
-    return [flag for pair in zip(specs, subtrees) for flag in decide(*pair)]
 
 
-def _suggest_substitute(error: AttributeError) -> None:
-    """Say what to write for a Value's method. In a `jit`, any array may be a Value."""
-    notes = getattr(error, "__notes__", ())
-    if not isinstance(error.obj, jax.Array) or any("quaxified" in n for n in notes):
-        return
-    for kind in family(Value):
-        if (advice := vars(kind).get("substitutes", {}).get(error.name)) is not None:
-            error.add_note(f"For a {kind.__name__} in quaxified code, use {advice}.")
+def _callable(result: Any) -> Any:
+    """A result that now holds Values. A pullback takes arrays, so needs `quaxify`."""
+    is_closure = type(result) in (_compat.Pullback, jax.tree_util.Partial)
+    return quaxify(result) if is_closure else result
 
 
-def _suggest_lift(error: Exception) -> None:
-    """Explain JAX's complaint about a Value that never joined the trace.
-
-    JAX raises these as plain errors, so the text is all that there is to go by. At
-    worst a note is missing or beside the point.
-    """
-    if any("quax" in note.lower() for note in getattr(error, "__notes__", ())):
-        return
-    text = str(error)
-    for kind in family(Value):
-        if (
-            "__jax_array__" in text
-            or f"{kind.__name__}(" in text
-            or f".{kind.__name__}'" in text
-        ):
-            error.add_note(
-                "A Value that is closed over or built in quaxified code must go "
-                "through `quax.lift` to be a loop's initial carry, a branch's result, "
-                "an operand of a `jax.lax` function or an argument of `grad`."
-            )
-            return
+@patches.around("set_mesh", "get_mesh")
+def _in_eager_code(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """`jax.set_mesh` refuses to run under any trace, but only ours is harmless."""
+    trace = trace_state.trace
+    while isinstance(trace, QuaxTrace):
+        trace = trace.parent_trace
+    with set_current_trace(trace):
+        return original(*args, **kwargs)

@@ -1,12 +1,14 @@
 """The thread-local state of a running `quaxify`."""
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from ._jax import _compat
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -16,10 +18,12 @@ class Lifting(NamedTuple):
     Attributes:
         held: The types that `filter_spec` holds back, which do not join it.
         lift: Turns a Value into a tracer.
+        whole: Whether JAX's flattening of a Value lifts it, or gives its leaves.
     """
 
     held: frozenset[type]
     lift: Callable[[Any], Any]
+    whole: bool = True
 
 
 @dataclasses.dataclass(eq=False)
@@ -56,31 +60,22 @@ class _State(threading.local):
     """Whether a loop's body is being traced only to propose a type for its carry."""
     probing: bool = False
     """Whether a backward rule is being traced only to see what it reads."""
-    warnings: int = 0
-    """A count of warnings, by which a cache tells that a sub-program gave one."""
-    depth: int = 0
-    """How many sub-programs are being traced, one inside another."""
 
     # These last as long as the outermost call of `enter`.
-    facts: dict[int, Any] | None = None
-    """By the `id` of an array or a Value: a weak reference to it, and its fact."""
-    constants: dict[int, Any]
-    """Keyed like `facts`: how to compute an array from constants."""
-    columns: dict[int, Any]
-    """Keyed like `facts`: how to compute the known columns of an array of indices."""
-    zeros: dict[int, Any]
-    """Keyed like `facts`: how to find which of an array's entries are zero."""
+    known: dict[int, Any] | None = None
+    """By the `id` of an array or a Value, its `Knowledge`."""
+    refusals: dict[Any, Exception]
+    """The error from each sub-program that could not be traced."""
     uses: dict[Any, None]
     """While watching: each operation that has consumed an array or a Value."""
     budgets: dict[Any, None] = {}
     """The size of each Value so far that is over its `dense_budget`."""
     warned: set[str]
     """The lines at which a plain array of such a size has been warned of."""
-    call: object = None
-    """Stands for that outermost call, in the keys of caches."""
 
 
 state = _State()
+_CONTEXTS = LIFTING, WATCHING, _compat.disable_jit
 
 
 def enter(fn: Callable[..., T], *args: Any) -> T:
@@ -90,13 +85,13 @@ def enter(fn: Callable[..., T], *args: Any) -> T:
     Quax may have set. It also turns off JAX's upgrade flags, which change how a loop
     or a custom derivative is written in a jaxpr, but not what it computes.
     """
-    if state.facts is not None:
+    if state.known is not None:
         return fn(*args)
     upgrades = [flag for flag in _compat.UPGRADES if flag.value]
-    contexts = [(c, c.get_local()) for c in (LIFTING, WATCHING, *upgrades)]
+    contexts = [(c, c.get_local()) for c in (*_CONTEXTS, *upgrades)]
     trace, fields = _compat.trace_state.trace, vars(state)
     saved = fields.copy()
-    tables = {"facts": {}, "constants": {}, "columns": {}, "zeros": {}}
+    tables = {"known": {}, "refusals": {}}
 
     def restore() -> None:
         _compat.trace_state.set_trace(trace)
@@ -110,7 +105,7 @@ def enter(fn: Callable[..., T], *args: Any) -> T:
     # Ctrl-C can strike between any two lines, including those of a `finally`. So
     # nothing is set before the `try`, and an interrupted `restore` runs again.
     try:
-        fields.update(tables, uses={}, budgets={}, warned=set(), call=object())
+        fields.update(tables, uses={}, budgets={}, warned=set())
         for flag in upgrades:
             flag.set_local(False)
         out = fn(*args)
@@ -148,3 +143,30 @@ class changed:
 
     def __exit__(self, *_: object) -> None:
         vars(state).update(self.previous)
+
+
+def sees_leaves(fn: Callable[P, T]) -> Callable[P, T]:
+    """Let a function take Values apart as pytrees, even if quaxified code calls it.
+
+    There JAX otherwise sees a Value as one array. Rules, and a type's own methods and
+    properties, see its leaves without this. It cannot reach into an argument of
+    `quaxify`, which is disguised already.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, quax
+        >>> from quax.examples.interval import Interval
+        >>> x = Interval(jnp.zeros(2), jnp.ones(2))
+        >>> count = lambda: len(jax.tree.leaves(x))
+        >>> quax.quaxify(count)(), quax.quaxify(quax.sees_leaves(count))()
+        (1, 2)
+    """
+
+    @functools.wraps(fn)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        lifting = LIFTING.value
+        if lifting is None or not lifting.whole:
+            return fn(*args, **kwargs)
+        with setting(LIFTING, lifting._replace(whole=False)):
+            return fn(*args, **kwargs)
+
+    return call

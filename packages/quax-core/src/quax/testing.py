@@ -136,7 +136,7 @@ def check_value(
             default a few sums, scalings, slices and products. Control flow is
             always checked, and uses only `x + x`.
         dense: Gives a Value's plain array. A type that refuses to materialise
-            needs this; a check that ends in its refusal is then skipped.
+            needs this; a check that ends in its refusal is then skipped, and printed.
         tolerance: The relative and absolute error allowed.
 
     Raises:
@@ -163,7 +163,10 @@ def check_value(
     for programs, transforms in ((named, True), (_control_flow(value), False)):
         for name, fn in programs.items():
             for label, compare in _checks(value, name, fn, dense, transforms):
-                if (problem := _problem(compare, value, tolerance)) is not _REFUSED:
+                problem = _problem(compare, value, tolerance)
+                if isinstance(problem, Exception):
+                    print(f"Skipped {label}: {type(problem).__name__}: {problem}")
+                else:
                     compared.add(name)
                     failures += [f"  {label}: {problem}"] if problem else []
     # Any type can be passed along unchanged, so that shows nothing.
@@ -178,9 +181,8 @@ def check_value(
         raise AssertionError(
             f"{type(value).__name__} differs from its dense form:\n"
             + "\n".join(failures)
-            + "\nIf only custom_jvp and custom_vjp fail, its leaf does not hold the "
-            "value entry by entry: override `to_tangent` and `from_tangent`. If only "
-            "scan fails, see `leaf_axes` and `with_shape`."
+            + "\nIf only custom_jvp and custom_vjp fail, see `to_tangent` and "
+            "`from_tangent`. If only scan fails, see `leaf_axes` and `with_shape`."
         )
 
 
@@ -190,15 +192,17 @@ def _named(functions: Any) -> Mapping[str, Function]:
     return {f"{i}: {getattr(f, '__name__', f)}": f for i, f in enumerate(functions)}
 
 
-_REFUSED = "refused"
-
-
-def _problem(compare: Callable[[], Any], value: Value, tolerance: float) -> str | None:
+def _problem(
+    compare: Callable[[], Any], value: Value, tolerance: float
+) -> str | Exception | None:
+    """What went wrong in one check, or the type's refusal to take part in it."""
     try:
-        ours, theirs = map(jax.tree.leaves, compare())
+        # An accelerator's default would round the two sides differently.
+        with jax.default_matmul_precision("highest"):
+            ours, theirs = map(jax.tree.leaves, compare())
     except Exception as error:  # Listed with the other failures, not lost.
         refused = _is_refusal(error, value)
-        return _REFUSED if refused else f"raised {type(error).__name__}: {error}"
+        return error if refused else f"raised {type(error).__name__}: {error}"
     for got, wanted in zip(ours, theirs, strict=True):
         if np.shape(got) != np.shape(wanted):
             return f"expected shape {np.shape(wanted)}, got {np.shape(got)}"

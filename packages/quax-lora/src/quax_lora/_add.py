@@ -11,6 +11,8 @@ import numpy as np
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
+import quax
+
 from ._array import LoraArray, plain
 from ._loraify import check_rank
 from ._low_rank import factor_matrices, leading
@@ -19,6 +21,7 @@ from ._trainable import TrainableArray
 from ._value import replace, working_dtype
 
 
+@quax.sees_leaves
 def add_adapters(
     adapters: Sequence[Any],
     weights: Sequence[ArrayLike] | jax.Array,

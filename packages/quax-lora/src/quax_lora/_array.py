@@ -134,6 +134,9 @@ class LoraArray(Stored):
     def materialise(self) -> jax.Array:
         return to_dense(self)
 
+    def checkpoint_key(self) -> str:
+        return f"scale={self.scale:.12g},axes={self.trailing_roles}"
+
     def leaf_axes(self, axis: int) -> Any:
         if self.magnitude is not None and roles_of(self)[axis] == "i":
             return NotImplemented  # DoRA's norm needs all of the inputs.

@@ -15,6 +15,7 @@ from ._value import replace
 _Model = TypeVar("_Model")
 
 
+@quax.sees_leaves
 def with_dropout(model: _Model, key: jax.Array) -> _Model:
     """The model for one training step, with dropout on the inputs of its adapter.
 

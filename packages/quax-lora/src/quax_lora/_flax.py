@@ -1,9 +1,8 @@
-"""What Flax needs in order to checkpoint and train our Values.
+"""What Flax needs in order to train our Values.
 
 Flax is optional. Nothing here runs unless the user has imported it.
 """
 
-import dataclasses
 import functools
 import operator
 import sys
@@ -11,55 +10,13 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import equinox as eqx
 import jax
-import numpy as np
+import wrapt
 
 import quax
 
 
-def introduce(kind: type) -> None:
-    """Make a Value type known to the parts of Flax that have been imported."""
-    serialization: Any = sys.modules.get("flax.serialization")
-    if serialization is not None and not serialization.is_serializable(kind):
-        serialization.register_serialization_state(
-            kind, _to_state_dict, _from_state_dict, override=True
-        )
-    if variable := getattr(sys.modules.get("flax.nnx"), "OptVariable", None):
-        _keep_values_in_optimizer_state(variable)
-
-
-def _parts(value: Any) -> dict[str, Any]:
-    names = (f.name for f in dataclasses.fields(value) if not f.metadata.get("static"))
-    return {name: part for name in names if (part := vars(value)[name]) is not None}
-
-
-def _to_state_dict(value: Any) -> dict[str, Any]:
-    return sys.modules["flax.serialization"].to_state_dict(_parts(value))
-
-
-def _from_state_dict(target: Any, state: Any) -> Any:
-    """`target` with the saved arrays. Its scale and layout are its own, as in Flax."""
-    serialization = sys.modules["flax.serialization"]
-    parts = _parts(target)
-    if _shapes(state) != (wanted := _shapes(_to_state_dict(target))):
-        raise ValueError(
-            f"The {type(target).__name__} at {serialization.current_path()} has the "
-            f"arrays {wanted}, but the checkpoint has {_shapes(state)}. Restore into a "
-            "model that was adapted and partitioned as the saved one was."
-        )
-    restored = serialization.from_state_dict(parts, state)
-    return eqx.tree_at(
-        lambda x: [vars(x)[name] for name in parts], target, [*restored.values()]
-    )
-
-
-def _shapes(state: Any) -> Any:
-    return jax.tree.map(np.shape, state)
-
-
-@functools.cache
-def _keep_values_in_optimizer_state(variable: Any) -> None:
+def _keep_values_in_optimizer_state(nnx: Any) -> None:
     """Let `nnx.Optimizer` keep its moments for a parameter that holds a Value.
 
     After each step it turns the new moments into nested mappings, and stores what it
@@ -67,7 +24,7 @@ def _keep_values_in_optimizer_state(variable: Any) -> None:
     would come back as a mapping of its arrays, and the next step would fail. Flax has
     no hook for this, so we wrap the method that stores the moment.
     """
-    store = variable.set_raw_value
+    store = nnx.OptVariable.set_raw_value
 
     @functools.wraps(store)
     def set_raw_value(self: Any, value: Any, **options: Any) -> None:
@@ -75,9 +32,13 @@ def _keep_values_in_optimizer_state(variable: Any) -> None:
             value = _refilled(old, value)
         store(self, value, **options)
 
-    variable.set_raw_value = set_raw_value
+    nnx.OptVariable.set_raw_value = set_raw_value
 
 
+wrapt.register_post_import_hook(_keep_values_in_optimizer_state, "flax.nnx")
+
+
+@quax.sees_leaves
 def _refilled(value: Any, arrays: Mapping[Any, Any]) -> Any:
     if vars(value).get("base") is not None:
         raise ValueError(
@@ -135,7 +96,7 @@ def share_state(new: Any, old: Any, *, copy: bool) -> Any:
             "counts, batch statistics and caches change only in the model that is "
             "returned here. Pass it, or its frozen half, to `nnx.grad` and `nnx.jit` "
             "as an argument.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return result
 

@@ -41,6 +41,7 @@ def freeze(
 
     inner = optax.with_extra_args_support(optimizer)
 
+    @quax.sees_leaves
     def init(params: Any) -> Any:
         _, frozen = partition(params)
         if any(
@@ -53,6 +54,7 @@ def freeze(
             )
         return inner.init(_adapter(params))
 
+    @quax.sees_leaves
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         if params is not None and "value_fn" in extra:
             extra["value_fn"] = _of_adapter(extra["value_fn"], params)

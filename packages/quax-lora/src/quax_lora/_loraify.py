@@ -30,6 +30,7 @@ from ._value import training_dtype
 _Model = TypeVar("_Model")
 
 
+@quax.sees_leaves
 def loraify(
     model: _Model,
     *,

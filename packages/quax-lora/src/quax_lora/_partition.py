@@ -56,6 +56,7 @@ def check_unscaled(x: Any, caller: str) -> None:
         )
 
 
+@quax.sees_leaves
 def partition(model: _Model) -> tuple[Any, _Model]:
     """Split an adapted model into what trains and what does not.
 
@@ -86,6 +87,7 @@ def adapter_of(model: Any) -> Any:
     return _map(lambda x: replace(x, base=None) if is_adapter(x) else None, model)
 
 
+@quax.sees_leaves
 def combine(trainable: Any, frozen: _Model) -> _Model:
     """Put an adapter on its base, copying nothing. The inverse of `partition`.
 
@@ -121,6 +123,7 @@ def combine(trainable: Any, frozen: _Model) -> _Model:
     return share_state(model, frozen, copy=False)
 
 
+@quax.sees_leaves
 def unload(model: _Model) -> _Model:
     """The base model as it was given, without the adapter.
 
@@ -149,6 +152,7 @@ def as_plain_lora(model: _Model) -> _Model:
     return _map(plain, model)
 
 
+@quax.sees_leaves
 def merge(model: _Model) -> _Model:
     """The model with plain weights that include the update, to run without Quax.
 

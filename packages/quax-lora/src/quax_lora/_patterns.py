@@ -79,7 +79,8 @@ def warn(message: str) -> None:
     """Warn at the line that called into this package."""
     stack = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))
     ours = itertools.takewhile(
-        lambda g: str(g.get("__package__")).partition(".")[0] == __package__, stack
+        lambda g: str(g.get("__package__")).partition(".")[0] in ("quax", __package__),
+        stack,
     )
     warnings.warn(message, stacklevel=1 + len(list(ours)))
 

@@ -19,6 +19,7 @@ from ._value import replace
 _Model = TypeVar("_Model")
 
 
+@quax.sees_leaves
 def quantise(
     model: _Model,
     format: Literal["int8", "nf4"],

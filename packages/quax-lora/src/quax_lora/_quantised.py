@@ -72,6 +72,9 @@ class QuantisedArray(Stored):
             aval, _ = primitive.abstract_eval(aval, **dict(params))
         return aval
 
+    def checkpoint_key(self) -> str:
+        return f"{self.format},axis={self.axis},length={self.length}"
+
     def materialise(self) -> jax.Array:
         return decode(self)
 

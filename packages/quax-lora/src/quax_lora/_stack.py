@@ -9,12 +9,15 @@ import numpy as np
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
+import quax
+
 from ._array import LoraArray, plain
 from ._partition import check_partitioned, is_slot
 from ._sites import is_adapter
 from ._value import replace
 
 
+@quax.sees_leaves
 def stack_adapters(adapters: Sequence[Any]) -> Any:
     """Stack adapters of one base along a new leading axis, for `vmap` or `scan`.
 
@@ -41,6 +44,7 @@ def stack_adapters(adapters: Sequence[Any]) -> Any:
     return jax.tree.map_with_path(_stack, *adapters, is_leaf=is_slot)
 
 
+@quax.sees_leaves
 def select_adapter(stack: Any, index: ArrayLike) -> Any:
     """One adapter out of [`stack_adapters`][quax_lora.stack_adapters].
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+import quax
+
 from ._array import LoraArray, PissaArray
 from ._disguised import refuse_disguised
 from ._quantised import QuantisedArray
@@ -33,6 +35,7 @@ class Summary:
         return f"{self._table}{total} ({share:.2%} train)"
 
 
+@quax.sees_leaves
 def summary(model: Any) -> Summary:
     """List a model's adapted tensors, and count its trainable and frozen values.
 

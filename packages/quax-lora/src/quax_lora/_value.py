@@ -11,8 +11,6 @@ from jax.extend.core import Primitive
 
 import quax
 
-from . import _flax
-
 Weight: TypeAlias = Any
 """A JAX array, a NumPy array, or a `quax.ArrayValue` that stands for one."""
 
@@ -21,10 +19,7 @@ _PICKLE_FORMAT = 1
 
 
 class Stored(quax.Operators):
-    """A Value whose pickles carry a format number, and that Flax can checkpoint."""
-
-    def __check_init__(self) -> None:
-        _flax.introduce(type(self))
+    """A Value whose pickles carry a format number."""
 
     def __getstate__(self) -> tuple[int, dict[str, Any]]:
         return _PICKLE_FORMAT, dict(vars(self))
@@ -37,7 +32,6 @@ class Stored(quax.Operators):
                 f"release reads formats up to {_PICKLE_FORMAT}. Upgrade quax-lora."
             )
         vars(self).update(fields)
-        _flax.introduce(type(self))
 
 
 def replace(value: _T, /, **fields: Any) -> _T:
@@ -52,7 +46,6 @@ def recast(value: Any, kind: type[_T], /, **fields: Any) -> _T:
     result, given = object.__new__(kind), vars(value) | fields
     names = (field.name for field in dataclasses.fields(kind))  # pyright: ignore[reportArgumentType]
     vars(result).update({name: given[name] for name in names})
-    _flax.introduce(kind)
     return result
 
 
@@ -61,6 +54,7 @@ def bind(primitive: Primitive, params: dict[str, Any], *operands: Any) -> Any:
     return quax.apply(lambda *xs: primitive.bind(*xs, **params), *operands)
 
 
+@quax.sees_leaves
 def frozen(x: Weight) -> Weight:
     """`x` with no gradient."""
     return jax.tree.map(jax.lax.stop_gradient, x)

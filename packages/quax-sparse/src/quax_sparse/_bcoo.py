@@ -281,6 +281,11 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
     def with_shape(self, shape: tuple[int, ...]) -> Self:
         return self
 
+    def checkpoint_key(self) -> str:
+        if self._pattern is None:
+            return f"sparse_shape={'x'.join(map(str, self._sparse_shape))}"
+        return f"pattern={self._pattern.digest}"
+
     def dense_budget(self) -> tuple[int, str]:
         return dense_budget()
 

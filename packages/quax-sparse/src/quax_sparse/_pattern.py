@@ -54,7 +54,12 @@ class Pattern:
         return self
 
     def __repr__(self) -> str:
-        return f"Pattern({self.shape}, nse={self.nse}, id={self._digest.hex()[:8]})"
+        return f"Pattern({self.shape}, nse={self.nse}, id={self.digest[:8]})"
+
+    @property
+    def digest(self) -> str:
+        """A name for the positions and their order. Checkpoints store it."""
+        return self._digest.hex()[:16]
 
     @staticmethod
     def of(positions: Positions) -> "Pattern":

@@ -18,6 +18,7 @@ Model = TypeVar("Model")
 Targets = str | Sequence[str] | Callable[[str, Any], bool] | None
 
 
+@quax.sees_leaves
 def prune(
     model: Model,
     sparsity: float,

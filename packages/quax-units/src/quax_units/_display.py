@@ -1,6 +1,7 @@
 """A magnitude and its label as text."""
 
 import functools
+import hashlib
 from typing import Any
 
 import jax
@@ -49,3 +50,20 @@ def _by_pint(spec: str, numbers: Any, unit: Unit | None) -> str:
         # Or a float32 would be shown with the digits of a float64.
         numbers = float(str(numbers))
     return format(registry_of(unit).Quantity(numbers, to_pint_unit(unit)), spec)
+
+
+def checkpoint_key(label: Units) -> str:
+    """Text for a label that stays the same, since checkpoints store it."""
+    if type(label) is not Mixed:
+        return f"unit={_definition(label)}"
+    table = np.array([_definition(unit) for unit in label.table])
+    entries = repr((label.codes.shape, table[label.codes].ravel().tolist()))
+    return f"units={hashlib.sha256(entries.encode()).hexdigest()[:16]}"
+
+
+def _definition(unit: Any) -> str:
+    """Each factor's name and size: two registries may give one name two meanings."""
+    if unit is None:
+        return "None"
+    factors = (f"{atom.name}({atom.scale:.6g})^{power}" for atom, power in unit.factors)
+    return "*".join(sorted(factors)).replace("/", ":") or "1"

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from ._foreign import is_foreign_unit, read_unit
@@ -53,7 +54,7 @@ def parse(
             "Convert that entry to another unit."
         )
     try:
-        shape = np.broadcast_shapes(shape, given.shape)
+        shape = jax.lax.broadcast_shapes(shape, given.shape)
     except ValueError:
         raise ValueError(
             f"A list of units of shape {given.shape} does not broadcast against a "

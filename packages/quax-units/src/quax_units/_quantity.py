@@ -26,7 +26,7 @@ from ._conversion import (
     takes_unit,
 )
 from ._crossing import has_working_units, leaving, tangent_units
-from ._display import formatted, is_concrete, represented
+from ._display import checkpoint_key, formatted, is_concrete, represented
 from ._foreign import astropy_adapter, is_foreign, read
 from ._lists import UnitsLike, as_list, is_list, parse
 from ._magnitudes import floating
@@ -286,6 +286,10 @@ class Quantity(quax.Operators, quax.ArrayValue):
             return quax.Value.with_shape(self, shape)
         return labelled(self.magnitude, without_first_axis(unit))
 
+    def checkpoint_key(self) -> str:
+        """The unit, or a digest of the units."""
+        return checkpoint_key(self._unit)
+
     def public_form(self) -> Any:
         """Apply any factor that the trace has put off, and label the zeros."""
         unit = self._unit
@@ -380,6 +384,7 @@ def without_entries(x: Any, like: Units) -> Any:
 
 
 @functools.cache
+@quax.sees_leaves
 def _structure(unit: Unit) -> Any:
     spec: Any = unit
     return jax.tree.structure(Quantity(jax.ShapeDtypeStruct((), np.float32), spec))

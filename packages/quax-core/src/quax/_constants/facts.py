@@ -5,14 +5,12 @@ is zeros: those may be added to metres, and ones may not. So we record a *fact* 
 each array that comes from Python numbers in the program. A *fill* is an array whose
 entries are all 0, ±inf or NaN, the values that are the same in every unit.
 
-Facts live in a table keyed by the array's `id`, so that arrays need no wrapper. The
-table lasts as long as the outermost `quaxify`. No fact comes from an array's contents.
+No fact comes from an array's contents.
 """
 
 import dataclasses
 import functools
 import math
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._state import state
+from .knowledge import HOST, knowledge, record
 
 NAN = math.nan  # Sets find NaN by identity, so every fact uses this one object.
 ZERO = frozenset({0.0})
@@ -70,13 +68,6 @@ class Equality:
 
 
 @dataclasses.dataclass(frozen=True)
-class LeafGradient:
-    """The fact that an array is the gradient for the leaf of a Value like `tree`."""
-
-    tree: Any
-
-
-@dataclasses.dataclass(frozen=True)
 class Factor:
     """The fact that an array was last multiplied by literals with this product."""
 
@@ -90,7 +81,7 @@ class Factor:
 
 # A set holds every value that an entry may have: one literal, or some of FILLS.
 # The tangent of such an array is a fill too, wherever the array is finite.
-Fact = frozenset[Any] | Equality | LeafGradient | Factor | None
+Fact = frozenset[Any] | Equality | Factor | None
 
 
 def possibly(values: Iterable[Any]) -> Fact:
@@ -107,7 +98,7 @@ def _canonical(value: Any) -> Any:
 
 def known(x: Any) -> Fact:
     """The fact about an array, a tracer or a Value."""
-    if state.facts and (fact := lookup(state.facts, x)) is not None:
+    if (fact := knowledge(x).fact) is not None:
         return fact
     # By class, since `isinstance` on an Equinox module runs Python code.
     kind = type(x)
@@ -153,43 +144,17 @@ class Disguise:
     value: Any
 
 
-HOST = (float, int, complex, np.generic, np.ndarray)
-
-
 def remember(x: Any, fact: Fact) -> Any:
     """Record a fact about `x` for as long as `x` lives, and return `x`."""
-    if fact is not None and state.facts is not None and not issubclass(type(x), HOST):
-        record(state.facts, x, fact)
+    if fact is not None:
+        record(x, "fact", fact)
     return x
-
-
-class _Entry(weakref.ref):
-    """A weak reference to an array or a Value, with what a table holds for it."""
-
-    __slots__ = ("content", "key", "table")
-
-    def remove(self) -> None:
-        self.table.pop(self.key, None)
-
-
-def record(table: dict[int, Any], x: Any, content: Any) -> None:
-    """Put something in a table under the `id` of `x`, for as long as `x` lives."""
-    entry = _Entry(x, _Entry.remove)
-    entry.content, entry.key, entry.table = content, id(x), table
-    table[entry.key] = entry
-
-
-def lookup(table: dict[int, Any], x: Any) -> Any:
-    """What `record` put in a table for `x`, or `None`."""
-    entry = table.get(id(x))
-    # Ctrl-C can cut a removal short, and another object may then get the same `id`.
-    return entry.content if entry is not None and entry() is x else None
 
 
 def forget(x: Any) -> None:
     """Drop the fact about `x`."""
-    if state.facts:
-        state.facts.pop(id(x), None)
+    if knowledge(x).fact is not None:
+        record(x, "fact", None)
 
 
 def either(a: Fact, b: Fact) -> Fact:
@@ -200,8 +165,6 @@ def either(a: Fact, b: Fact) -> Fact:
         return b
     if isinstance(a, frozenset) and isinstance(b, frozenset):
         return possibly(a | b)
-    if ZERO in (a, b):  # A gradient that is summed in a loop starts from zeros.
-        return next((x for x in (a, b) if isinstance(x, LeafGradient)), None)
     return None
 
 

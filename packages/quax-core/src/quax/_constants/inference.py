@@ -29,7 +29,6 @@ from .facts import (
     Equality,
     Fact,
     Factor,
-    LeafGradient,
     decided,
     either,
     is_fill,
@@ -186,11 +185,6 @@ def _sum(operands: slice) -> Inference:
     return inference
 
 
-def _sum_of_tangents(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
-    gradients = [fact for fact in facts if isinstance(fact, LeafGradient)]
-    return gradients[0] if gradients else _sum(_ALL)(facts, args, params)
-
-
 def _scaled(fill: Fact, factor: Fact, is_complex: bool) -> Fact:
     """The values that a fill can have once multiplied or divided by any array."""
     if not isinstance(fill, frozenset) or not fill <= FILLS:
@@ -312,7 +306,7 @@ _MERGING: dict[_compat.Primitive, Inference] = {
     **table(_among(_BUFFER_AND_UPDATE), "scatter-max", "scatter-min"),
     **table(_scatter, "scatter"),
     **table(_sum(_BUFFER_AND_UPDATE), "scatter-add", "scatter-sub"),
-    **table(_sum_of_tangents, "add_any"),
+    **table(_sum(_ALL), "add_any"),
     **table(_arithmetic(operator.add, _sum(_ALL)), "add"),
     **table(_arithmetic(operator.sub, _sum(_ALL)), "sub"),
     eqxi.select_if_vmap_p: _among(slice(1, 3)),

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 from .._jax import _compat, primitives
-from .._state import state
 from .._values.array_value import ArrayValue
 from .._values.value import is_value, typeof, wraps_one_array
-from .facts import known, lookup, record, remember
+from .facts import known, remember
 from .inference import INFERENCES
+from .knowledge import knowledge, record
 
 LAZY_SIZE = 2**20
 """Smaller broadcasts are ordinary arrays, which cost little."""
@@ -39,8 +39,8 @@ class LazyBroadcast(ArrayValue):
     def public_form(self) -> jax.Array:
         # Unlike `materialise`, this is nothing for `explain` and `strict` to report.
         array = jax.lax.broadcast(self.scalar, self.dimensions)
-        if state.facts is not None and (entry := lookup(state.constants, self)):
-            record(state.constants, array, entry)
+        if constant := knowledge(self).constant:
+            record(array, "constant", constant)
         return remember(array, known(self))
 
     def leaf_axes(self, axis: int) -> tuple[None]:

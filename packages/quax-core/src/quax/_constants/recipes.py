@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax import _compat, host, primitives
-from .._state import state
 from .._values.value import is_value, typeof
-from .facts import HOST, Disguise, known, known_literal, lookup, portable, record
+from .facts import Disguise, known, known_literal, portable
+from .knowledge import HOST, knowledge, record
 from .lazy import is_custom
 
 
@@ -112,7 +112,7 @@ def _column(x: Any, column: int) -> np.ndarray | None:
 
 def columns_of(x: Any) -> Recipe | None:
     """The recipe of an array of indices, in which unknown columns are masked."""
-    found = None if state.facts is None else lookup(state.columns, x)
+    found = knowledge(x).columns
     if found is not None or (recipe := recipe_of(x)) is None:
         return found
     shape = typeof(x).shape
@@ -139,7 +139,7 @@ def note_columns(x: Any, operands: Sequence[Any], axis: int) -> None:
             ]
             return np.ma.concatenate(arrays, axis)
 
-        record(state.columns, x, Recipe(join, (), False))
+        record(x, "columns", Recipe(join, (), False))
 
 
 _MAX_RANK = 32
@@ -170,7 +170,7 @@ def _entry(x: Any) -> Recipe | bool | None:
 
     A concrete array needs no recipe, so we keep only its `Recipe.is_portable`.
     """
-    return None if state.facts is None else lookup(state.constants, x)
+    return knowledge(x).constant
 
 
 def _is_portable(x: Any) -> bool:
@@ -198,8 +198,8 @@ def _on_host(x: Any) -> np.ndarray | None:
 
 def note_recipe(x: Any, recipe: Recipe | None) -> Any:
     """Record how to compute `x` for as long as `x` lives, and return `x`."""
-    if recipe is not None and state.facts is not None and not isinstance(x, HOST):
-        record(state.constants, x, recipe)
+    if recipe is not None:
+        record(x, "constant", recipe)
     return x
 
 
@@ -212,8 +212,8 @@ def note_closed_over(operands: Sequence[Any]) -> None:
         if isinstance(x, _compat.Tracer) or not isinstance(x, jax.Array):
             continue
         is_index = jnp.issubdtype(x.dtype, jnp.integer) and x.is_fully_addressable
-        if is_index and state.facts is not None and _entry(x) is None:
-            record(state.constants, x, False)
+        if is_index and _entry(x) is None:
+            record(x, "constant", False)
 
 
 def are_constants(operands: Sequence[Any]) -> bool:
@@ -236,16 +236,16 @@ def note_results(
     """
     is_portable, recipes = all(map(_is_portable, operands)), None
     for index, x in enumerate(outs):
-        if state.facts is None or isinstance(x, HOST) or is_custom(x):
+        if isinstance(x, HOST) or is_custom(x):
             continue
         if not isinstance(x, _compat.Tracer) and not is_value(x):
             # It is its own recipe, so a long eager loop builds no chain of them.
             if primitive is None or _is_foldable(primitive, params):
-                record(state.constants, x, is_portable)
+                record(x, "constant", is_portable)
         elif _entry(x) is None:
             recipes = recipes or list(map(recipe_of, operands))
             compute = functools.partial(_compute, primitive, params, index)
-            record(state.constants, x, Recipe(compute, recipes, is_portable))  # pyright: ignore[reportArgumentType]
+            record(x, "constant", Recipe(compute, recipes, is_portable))  # pyright: ignore[reportArgumentType]
 
 
 def derived_recipe(

@@ -15,9 +15,9 @@ import jax
 import numpy as np
 
 from .._jax import _compat, primitives
-from .._state import state
 from .._values.value import typeof
-from .facts import HOST, ZERO_OR_NAN, Disguise, decided, is_fill, known, lookup, record
+from .facts import ZERO_OR_NAN, Disguise, decided, is_fill, known
+from .knowledge import HOST, knowledge, record
 from .lazy import is_custom
 from .masks import MASK_RULES, NONE, SCATTERS, Known
 from .recipes import Recipe, columns_of, derived_recipe, given_recipe, recipe_of
@@ -97,9 +97,9 @@ def zeros_of(x: Any, size: float = math.inf, *, reads: bool = True) -> Zeros:
     """The zeros of an array or a Value. A constant counts if it is at most `size`."""
     if (fact := known(x)) is not None and isinstance(fact, frozenset):
         return ALL if is_fill(fact) and decided(fact) <= ZERO_OR_NAN else NO  # pyright: ignore[reportOptionalOperand, reportOperatorIssue]
-    if state.facts is not None and (zeros := lookup(state.zeros, x)) is not None:
+    if (zeros := knowledge(x).zeros) is not None:
         return zeros
-    if is_custom(x) or getattr(x, "size", 1) > size:
+    if is_custom(x) or not _is_within(getattr(x, "size", 1), size):
         return NO
     if isinstance(x, HOST):
         # Its owner may change it before a rule asks.
@@ -114,6 +114,11 @@ def zeros_of(x: Any, size: float = math.inf, *, reads: bool = True) -> Zeros:
     return NO
 
 
+def _is_within(size: Any, limit: float) -> bool:
+    """Whether a size is known, as one in `jax.export` need not be, and small enough."""
+    return type(size) is int and size <= limit
+
+
 def _of_constant(recipe: Recipe) -> Zeros:
     return Zeros(lambda _: NONE if (array := recipe.evaluate()) is None else array == 0)
 
@@ -125,15 +130,15 @@ def both(a: Zeros, b: Zeros, shape: tuple[int, ...]) -> Zeros:
 
 def note_zeros(x: Any, zeros: Zeros) -> Any:
     """Record how to find the zeros of `x` for as long as `x` lives, and return `x`."""
-    if zeros is not NO and state.facts is not None and not isinstance(x, HOST):
-        record(state.zeros, x, zeros)
+    if zeros is not NO:
+        record(x, "zeros", zeros)
     return x
 
 
 def follow_zeros(
     primitive: _compat.Primitive,
     items: Sequence[Any],
-    args: Sequence[Any],
+    avals: Sequence[Any],
     params: dict[str, Any],
     outs: Sequence[Any],
 ) -> None:
@@ -143,12 +148,11 @@ def follow_zeros(
     zeros = [zeros_of(x, size, reads=staging) for x in items]
     if _has_none(primitive, zeros):
         return
-    avals = list(map(typeof, args))
     recipes = [
-        recipe_of(x) if _may_index(aval) and aval.size <= size else None
+        recipe_of(x) if _may_index(aval) and _is_within(aval.size, size) else None
         for x, aval in zip(items, avals)
     ]
-    if primitive in SCATTERS and avals[1].size <= size:
+    if primitive in SCATTERS and _is_within(avals[1].size, size):
         recipes[1] = columns_of(items[1])
     for index, x in enumerate(outs):
         # A result that is one of the operands has its zeros already.
@@ -217,7 +221,7 @@ def of_results(
         if not hasattr(var, "val"):
             return found.get(var, (NO, None))
         recipe = given_recipe(var.val, False)
-        return _of_constant(recipe), recipe
+        return _of_constant(recipe) if np.any(var.val == 0) else NO, recipe
 
     for eqn in jaxpr.eqns:
         pairs = list(map(read, eqn.invars))

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from .._constants.facts import LeafGradient, known, remember
+from .._constants.facts import known, remember
 from .._constants.recipes import are_constants, note_closed_over, note_results
 from .._errors import operation
 from .._jax import _compat
@@ -24,6 +24,7 @@ from . import hypot
 from .deferral import stays_deferred
 from .operation import HANDLERS, Handler, Operation, Scope, TypedResults, revealed
 from .oversize import checked_array, note_size
+from .registry import TRACED, has_function_rules
 from .tracer import QuaxTracer, StandInTracer
 
 
@@ -43,11 +44,15 @@ class BaseTrace(_compat.Trace):
         """Disguise `x` as an array, if it is a Value."""
         if not is_value(x):
             return x
-        tracer = StandInTracer if type(x)._poses_as_array else QuaxTracer
+        kind = type(x)
         aval = aval_of(x) if aval is None else aval
-        if type(x).dense_budget is not Value.dense_budget:
+        TRACED.add(kind)
+        if kind.dense_budget is not Value.dense_budget:
             note_size(x, aval)
-        return tracer(self, x, aval)
+        if _compat.disable_jit.value and state.known is not None:
+            # Without `jit`, we would never see the calls that function rules are for.
+            _compat.disable_jit.set_local(not has_function_rules(kind))
+        return (StandInTracer if kind._poses_as_array else QuaxTracer)(self, x, aval)
 
     def owns(self, x: Any) -> bool:
         """Whether `x` is a disguise that this scope put on."""
@@ -82,21 +87,15 @@ class BaseTrace(_compat.Trace):
         items = list(map(self.release, leaves))
         if any(item is not leaf for item, leaf in zip(items, leaves)):
             x = tree.unflatten(items)
-        check_built(x, items)
+        if any(map(is_value, items)):
+            check_nesting(x)
         return revealed(x, None) if outermost else x
 
-    def accept(
-        self,
-        rule: Any,
-        primitive: Primitive,
-        args: Sequence[Any],
-        params: dict[str, Any],
-        out: Any,
-        expected: Any,
-    ) -> Any:
+    def accept(self, rule: Any, op: Operation, out: Any) -> Any:
         """Check what a rule returned, and disguise it."""
+        primitive, expected = op.primitive, op.out_aval
         if expected is None:
-            expected = expected_results(primitive, list(map(typeof, args)), params)
+            expected = expected_results(primitive, op.avals, op.params)
         if not primitive.multiple_results:
             return self.wrap(out, checked_result(rule, primitive.name, out, expected))
         if is_value(out) and not out._joins_nested_calls and hasattr(out, "__iter__"):
@@ -104,16 +103,8 @@ class BaseTrace(_compat.Trace):
         avals = checked_results(rule, primitive.name, out, expected)
         return list(map(self.wrap, out, avals))
 
-    def handle(
-        self,
-        handler: Handler,
-        primitive: Primitive,
-        args: Sequence[Any],
-        items: list[Any],
-        params: dict[str, Any],
-    ) -> Any:
+    def handle(self, handler: Handler, op: Operation) -> Any:
         """Run one of core's handlers, and disguise its results."""
-        op = Operation(self.scope, primitive, items, tuple(map(typeof, args)), params)
         if (outs := handler.apply(op)) is NotImplemented:
             return NotImplemented
         if type(outs) is TypedResults:
@@ -121,7 +112,14 @@ class BaseTrace(_compat.Trace):
             return wrapped if outs.container is None else outs.container.update(wrapped)
         if any(map(is_value, outs)):
             outs = list(map(self._wrap_as, outs, op.out_avals()))
-        return outs if primitive.multiple_results else outs[0]
+        return outs if op.primitive.multiple_results else outs[0]
+
+    def operation(
+        self, primitive: Primitive, args: Sequence[Any], params: dict[str, Any]
+    ) -> Operation:
+        """A primitive's application to these operands, as JAX gave them."""
+        items, avals = list(map(self.peek, args)), tuple(map(typeof, args))
+        return Operation(self.scope, primitive, items, avals, params)
 
     def _wrap_as(self, x: Any, aval: Any) -> Any:
         """Disguise a handler's result, whose dtype a rule inside may have widened."""
@@ -189,26 +187,6 @@ class BaseTrace(_compat.Trace):
     def _handle_functions(
         self, primitive: Primitive, args: Sequence[Any], params: Any, *functions: Any
     ) -> Any:
-        items, params = list(map(self.peek, args)), {**params, "functions": functions}
+        op = self.operation(primitive, args, {**params, "functions": functions})
         with _compat.set_current_trace(self.parent_trace), operation(primitive.name):
-            return self.handle(HANDLERS[primitive], primitive, args, items, params)
-
-
-def check_built(value: Value, leaves: Sequence[Any]) -> None:
-    """Refuse a Value that JAX has put together around the wrong leaves.
-
-    `grad` of a Value that was never lifted takes it apart, and puts the gradients of
-    its leaves back under the same metadata, such as its unit.
-    """
-    if any(map(is_value, leaves)):
-        check_nesting(value)
-    elif state.facts and any(isinstance(known(x), LeafGradient) for x in leaves):
-        tree, kind = jax.tree.structure(value), type(value)
-        if LeafGradient(tree) not in map(known, leaves):
-            return
-        if jax.tree.structure(kind.to_tangent(value, value, cotangent=True)) != tree:
-            raise TypeError(
-                f"`grad` in quaxified code was given a {kind.__name__} that is closed "
-                "over or built there, so JAX gave its gradient the same metadata, such "
-                "as its unit. Pass the argument through `quax.lift` first."
-            )
+            return self.handle(HANDLERS[primitive], op)

@@ -13,7 +13,7 @@ import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -100,28 +100,110 @@ def _traces(
     jaxpr: _compat.ClosedJaxpr, jitted: Callable[..., Any], is_own: bool
 ) -> Iterator[_compat.ClosedJaxpr]:
     """Traces of the function that a jaxpr may equal, or may be a part of."""
-    info, body = jaxpr.jaxpr.debug_info, _compat.python_function(jitted)
-
-    def call(*arrays: Any, function: Any = body) -> Any:
-        bound = inspect.signature(jitted).bind_partial()
-        bound.arguments.update(zip(info.arg_names, arrays))
-        return jax.tree.leaves(function(*bound.args, **bound.kwargs))
+    info = jaxpr.jaxpr.debug_info
+    yield from _unbatched_traces(info, jitted, jaxpr.in_avals)
 
     def batched(depth: int) -> _compat.ClosedJaxpr:
-        fn = functools.partial(call, function=jitted)
+        fn = functools.partial(_call_by_name, jitted, jitted, info.arg_names)
         for _ in range(depth):
             fn = jax.vmap(fn)
         eqns = _compat.stage(fn, jaxpr.in_avals)[0].eqns
         return {e.primitive: e for e in eqns}[primitives.JIT].params["jaxpr"]
 
-    originals = _compat.original_traces(info) if is_own else ()
-    makers = [trace for names, trace in originals if names == info.arg_names]
-    if _is_a_call(jitted, info.arg_names):
-        makers.append(lambda: _compat.closed(*_compat.stage(call, jaxpr.in_avals)))
-        makers += [functools.partial(batched, depth) for depth in (1, 2) if is_own]
-    for whole in map(_attempt, makers):
+    for depth in (1, 2) if is_own and _is_a_call(jitted, info.arg_names) else ():
+        whole = _attempt(functools.partial(batched, depth))
         if whole is not None and whole.in_avals == jaxpr.in_avals:
             yield whole
+
+
+def _unbatched_traces(
+    info: Any, jitted: Callable[..., Any], avals: Sequence[Any]
+) -> Iterator[_compat.ClosedJaxpr]:
+    """Each trace that we can find or make of the function, on these operands."""
+    originals = (
+        _compat.original_traces(info) if _compat.comes_from(info, jitted) else ()
+    )
+    makers = [trace for names, trace in originals if names == info.arg_names]
+    if _is_a_call(jitted, info.arg_names):
+        body = _compat.python_function(jitted)
+        call = functools.partial(_call_by_name, jitted, body, info.arg_names)
+        makers.append(lambda: _compat.closed(*_compat.stage(call, avals)))
+    for whole in map(_attempt, makers):
+        if whole is not None and list(whole.in_avals) == list(avals):
+            yield whole
+
+
+def _call_by_name(
+    jitted: Callable[..., Any], function: Any, names: Sequence[str], *arrays: Any
+) -> list[Any]:
+    bound = inspect.signature(jitted).bind_partial()
+    bound.arguments.update(zip(names, arrays))
+    return jax.tree.leaves(function(*bound.args, **bound.kwargs))
+
+
+class Batching(NamedTuple):
+    """How many leading batch axes the results have, and which operands have them."""
+
+    rank: int
+    operands: tuple[bool, ...]
+
+
+_MOST_BATCH_AXES = 3
+
+
+@_compat.cached_by_jaxpr
+def batching(jaxpr: _compat.ClosedJaxpr, jitted: Callable[..., Any]) -> Batching | None:
+    """How `vmap` has batched a function's jaxpr; `None` unless on leading axes.
+
+    A jaxpr does not say, and nor do the shapes of square arrays. So we batch the
+    function in each way that fits the shapes, and compare the programs.
+    """
+    info, avals = jaxpr.jaxpr.debug_info, jaxpr.in_avals
+    if info.result_paths is not None:  # Batching drops the names of the results.
+        return Batching(0, (False,) * len(avals))
+    for rank in range(min(_MOST_BATCH_AXES, *(a.ndim for a in jaxpr.out_avals)) + 1):
+        batch = jaxpr.out_avals[0].shape[:rank]
+        may_lead = [
+            (True, False) if rank and a.shape[:rank] == batch else (False,)
+            for a in avals
+        ]
+        for mapped in itertools.product(*may_lead):
+            if any(mapped) == bool(rank) and _is_batched_so(
+                jaxpr, jitted, rank, mapped
+            ):
+                return Batching(rank, mapped)
+    return None
+
+
+def _is_batched_so(
+    jaxpr: _compat.ClosedJaxpr,
+    jitted: Callable[..., Any],
+    rank: int,
+    mapped: Sequence[bool],
+) -> bool:
+    avals = list(jaxpr.in_avals)
+    for _ in range(rank):
+        avals = [
+            _compat.sliced_aval(a.shape[0], a) if flag else a
+            for a, flag in zip(avals, mapped)
+        ]
+
+    def batched(whole: _compat.ClosedJaxpr) -> _compat.ClosedJaxpr:
+        fn = functools.partial(_compat.evaluate, whole)
+        for _ in range(rank):
+            fn = jax.vmap(fn, tuple(0 if flag else None for flag in mapped))
+        return _compat.closed(*_compat.stage(fn, jaxpr.in_avals))
+
+    def trimmed(program: _compat.ClosedJaxpr) -> _compat.ClosedJaxpr:
+        return _compat.keeping_results(program, [True] * len(program.out_avals))
+
+    wholes = _unbatched_traces(jaxpr.jaxpr.debug_info, jitted, avals)
+    programs = (_attempt(functools.partial(batched, whole)) for whole in wholes)
+    return any(
+        program is not None
+        and same_program(trimmed(program), trimmed(jaxpr), rules=False)
+        for program in programs
+    )
 
 
 def _attempt(trace: Callable[[], _compat.ClosedJaxpr]) -> _compat.ClosedJaxpr | None:

@@ -14,11 +14,12 @@ import jax.numpy as jnp
 from .._constants.facts import is_fill, known
 from .._constants.lazy import is_custom
 from .._jax import _compat
-from .._state import WATCHING, setting
-from .._values.refusal import unless_refused
+from .._state import sees_leaves
+from .._values.refusal import attempt
 from .._values.value import is_static, materialise, typeof, wraps_one_array
 
 
+@sees_leaves
 def on_ratios(
     trace: Any, fun: Any, args: Sequence[Any], call: Callable[..., Any]
 ) -> Any:
@@ -31,9 +32,9 @@ def on_ratios(
     ):
         return NotImplemented
     with _compat.set_current_trace(trace.parent_trace):
-        with setting(WATCHING, None):
-            if unless_refused(lambda: list(map(materialise, values))) is not None:
-                return NotImplemented
+        _, refusal = attempt(lambda: list(map(materialise, values)))
+        if refusal is None:
+            return NotImplemented
         ones = jax.tree.map(
             lambda x: x if is_static(x) else jnp.ones_like(x), values[0]
         )

@@ -14,14 +14,13 @@ from .._jax._compat import Primitive
 from .._state import Lifting
 from .._values.refusal import unless_refused
 from .._values.value import (
-    Value,
+    check_same_type,
     is_value,
     materialise,
     only_leaf,
     typeof,
     wraps_one_array,
 )
-from .._values.watch import BadResultError
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,20 +38,22 @@ class Scope:
     outer_held: frozenset[type] | None = None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class Operation:
-    """One application of a primitive, as a handler sees it.
+    """One application of a primitive, without the disguises.
 
     Attributes:
         items: The operands: plain arrays, Values and lazy broadcasts.
         avals: The type that the program gave each operand.
+        out_aval: The type of the one result, if that is known already.
     """
 
     scope: Scope
     primitive: Primitive
     items: list[Any]
-    avals: tuple[Any, ...]
+    avals: Sequence[Any]
     params: dict[str, Any]
+    out_aval: Any = None
 
     def bind(self, *leaves: Any, **changes: Any) -> list[Any]:
         """Bind the primitive to plain operands, with some parameters changed."""
@@ -98,6 +99,9 @@ class TypedResults(NamedTuple):
 
 HANDLERS: dict[Primitive, Handler] = {}
 
+SHORTCUTS: dict[Primitive, Callable[[Scope, Sequence[Any], dict[str, Any]], Any]] = {}
+"""For eager code: functions that may apply a primitive at once, or NotImplemented."""
+
 lift_p = Primitive("quax_lift")
 """Builds a Value from its leaves. `quax.lift` binds it, and gives it its rules."""
 
@@ -136,7 +140,7 @@ def dense(x: Any, aval: Any) -> Any:
     """`x` as a plain array of the type that the program gave it."""
     if not is_custom(x):
         return allocated(x)
-    return _typed(materialise(x), aval, x, "materialise")
+    return _typed(materialise(x), aval, x)
 
 
 def revealed(x: Any, aval: Any) -> Any:
@@ -148,22 +152,15 @@ def revealed(x: Any, aval: Any) -> Any:
             f"{type(x).__name__}.public_form() returned {type(out).__name__}. It must "
             "return a Value or an array; `self`, to change nothing."
         )
-    return _typed(out, aval or typeof(x), x, "public_form")
+    check_same_type(out, x, "public_form")
+    return _typed(out, aval or typeof(x), x)
 
 
-def _typed(out: Any, aval: Any, x: Value, hook: str) -> Any:
-    """What a hook made of `x`, checked against the type that the program gave `x`."""
-    got = typeof(out)
-    if not isinstance(aval, _compat.ShapedArray):
+def _typed(out: Any, aval: Any, x: Any) -> Any:
+    """What a hook made of `x`, as weak and as varying as the program took `x` to be."""
+    if is_value(out) or not isinstance(aval, _compat.ShapedArray):
         return out
-    if (got.shape, got.dtype) != (aval.shape, aval.dtype):
-        raise BadResultError(
-            f"{type(x).__name__}.{hook}() returned {got.str_short()}, but its "
-            f"aval() is {aval.str_short()}. The two must agree in shape and dtype."
-        )
-    if is_value(out):
-        return out
-    if got.weak_type != aval.weak_type:
+    if typeof(out).weak_type != aval.weak_type:
         out = jax.lax.convert_element_type_p.bind(
             out, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
         )

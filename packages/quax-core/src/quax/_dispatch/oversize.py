@@ -18,8 +18,9 @@ from .._constants.recipes import are_constants
 from .._errors import source_line
 from .._jax import _compat, primitives
 from .._state import WATCHING, state
-from .._values.value import Value, is_value, typeof
+from .._values.value import Value
 from .._values.watch import PlainArray, mark_p
+from .operation import Operation
 from .tracer import QuaxTracer
 
 
@@ -34,40 +35,24 @@ class Budget(NamedTuple):
 
 def note_size(x: Value, aval: Any) -> None:
     """From now on, warn of plain arrays of this Value's size, if it is huge."""
-    if (budget := _budget(x, aval)) is not None and state.facts is not None:
-        state.budgets[budget] = None
-
-
-def _budget(x: Value, aval: Any) -> Budget | None:
-    if (answer := type(x).dense_budget(x)) is None:
-        return None
-    # A boolean adjacency matrix meets arrays of floats.
+    if (answer := type(x).dense_budget(x)) is None or state.known is None:
+        return
     size = math.prod(aval.shape)
-    is_huge = size * max(aval.dtype.itemsize, 4) > answer[0]
-    return Budget(type(x), size, *answer) if is_huge else None
+    # A boolean adjacency matrix meets arrays of floats.
+    if type(size) is int and size * max(aval.dtype.itemsize, 4) > answer[0]:
+        state.budgets[Budget(type(x), size, *answer)] = None
 
 
-def guarding(apply: Callable[..., Any]) -> Callable[..., Any]:
+def guarding(apply: Callable[[Operation], Any]) -> Callable[[Operation], Any]:
     """Wrap the trace's application of one primitive."""
 
-    def guarded(
-        primitive: _compat.Primitive, args: Any, items: Sequence[Any], *rest: Any
-    ) -> Any:
-        out = apply(primitive, args, items, *rest)
-        if not primitive.multiple_results:
-            return _checked(primitive, items, out)
-        return [_checked(primitive, items, x) for x in out]
+    def guarded(op: Operation) -> Any:
+        out = apply(op)
+        if not op.primitive.multiple_results:
+            return _checked(op.primitive, op.items, out)
+        return [_checked(op.primitive, op.items, x) for x in out]
 
     return guarded
-
-
-def checked_operand(value: Value, other: Any, name: str) -> Any:
-    """The other operand of a Value's operator, which no trace of ours saw built."""
-    if type(value).dense_budget is Value.dense_budget or is_value(other):
-        return other
-    if (budget := _budget(value, typeof(value))) is None or not _is_over(other, budget):
-        return other
-    return _report(other, _entry(other, budget, name), budget)
 
 
 def checked_array(x: Any, name: str) -> Any:
@@ -95,7 +80,6 @@ def _checked(primitive: _compat.Primitive, items: Sequence[Any], out: Any) -> An
             return out
         if primitive is jax.lax.broadcast_in_dim_p:
             entry = _entry(out, budget, primitive.name)._replace(gradient=True)
-            state.warnings += 1
             return _costly_backwards_p.bind(out, entry=entry, budget=budget)
         if primitive not in primitives.ELEMENTWISE:
             return out
@@ -118,10 +102,9 @@ def _entry(x: Any, budget: Budget, name: str) -> PlainArray:
 
 def _report(x: Any, entry: PlainArray, budget: Budget) -> Any:
     """Warn, once for each line; or, under `explain`, mark the array for it."""
-    state.warnings += 1
     if (watch := WATCHING.value) is not None and not watch.strict:
         return mark_p.bind(x, entry=entry)
-    warned = set() if state.facts is None else state.warned
+    warned = set() if state.known is None else state.warned
     line = entry.source.partition(", in ")[0]  # The user's, without the library's.
     if not state.probing and line not in warned:
         warned.add(line)

@@ -2,10 +2,12 @@
 
 import abc
 import contextlib
+import functools
+import inspect
 import threading
 import types
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -36,6 +38,13 @@ class Rules:
             self._added.append((rule, precedence))
             self._tables, self._chosen = {}, {}
             _generation += 1
+        if _may_change_a_trace(rule):
+            jax.clear_caches()  # Or an outer `jit` would go on running the old rule.
+
+    def mentions(self, kind: type) -> bool:
+        """Whether some rule names this Value type, or a concrete base of it."""
+        named = (x for rule, _ in self._added for x in _value_types(rule))
+        return any(issubclass(kind, x) and not inspect.isabstract(x) for x in named)
 
     def choose(self, operands: Sequence[Any], plain: bool) -> Callable[..., Any] | None:
         """The most specific rule that matches; `plain` if no operand is a Value."""
@@ -79,8 +88,7 @@ class Rules:
         function, annotations = None, []
         for rule, precedence in self._added:
             signature = _signature(rule, precedence)
-            varargs = [signature.varargs] if signature.has_varargs else []
-            mentioned = list(_alternatives(*signature.types, *varargs))
+            mentioned = _mentioned(signature)
             # `*xs: Mine | ArrayLike` must not capture every plain operation.
             if plain and any(map(_is_value_type, mentioned)):
                 continue
@@ -106,6 +114,28 @@ def _signature(rule: Callable[..., Any], precedence: int) -> plum.Signature:
     return plum.Signature(
         *map(respelled, given.types), **varargs, precedence=precedence
     )
+
+
+def _mentioned(signature: plum.Signature) -> list[Any]:
+    varargs = [signature.varargs] if signature.has_varargs else []
+    return list(_alternatives(*signature.types, *varargs))
+
+
+def _value_types(rule: Callable[..., Any]) -> list[type]:
+    mentioned = filter(_is_value_type, _mentioned(_signature(rule, 0)))
+    return [typing.get_origin(x) or x for x in mentioned]
+
+
+def _may_change_a_trace(rule: Callable[..., Any]) -> bool:
+    """Whether a new rule could apply to a program that has been traced already."""
+    if not TRACED:
+        return False
+    try:
+        typing.get_type_hints(rule)
+    except (AttributeError, NameError, TypeError):
+        return True  # It names a class that is not defined yet.
+    named = tuple(_value_types(rule))
+    return not named or any(issubclass(kind, named) for kind in list(TRACED))
 
 
 def _alternatives(*annotations: Any) -> Iterator[Any]:
@@ -135,7 +165,22 @@ def _is_decided_by_type(annotation: Any) -> bool:
 PRIMITIVE_RULES: dict[_compat.Primitive, Rules] = {}
 FUNCTION_RULES: dict[str, dict[Any, Rules]] = {}
 """By source line, which several functions may share, and then by jitted function."""
+BATCHED_RULES: set[Callable[..., Any]] = set()
+"""The function rules that take calls which `vmap` has batched."""
+TRACED: set[type] = set()
+"""Every Value type that has been on a trace."""
 _generation = 0
+
+
+def has_function_rules(kind: type) -> bool:
+    """Whether any rule for a whole function names this Value type."""
+    return _has_function_rules(kind, _generation)
+
+
+@functools.lru_cache(64)
+def _has_function_rules(kind: type, _: int) -> bool:
+    tables = list(FUNCTION_RULES.values())
+    return any(rules.mentions(kind) for table in tables for rules in table.values())
 
 
 def generation() -> int:
@@ -144,9 +189,9 @@ def generation() -> int:
 
 
 def register(
-    primitive: _compat.Primitive, *, precedence: int = 0
+    *primitives: _compat.Primitive | Iterable[_compat.Primitive], precedence: int = 0
 ) -> Callable[[Rule], Rule]:
-    """Add a rule for a primitive, chosen by its positional arguments' annotations.
+    """Add a rule for primitives, chosen by its positional arguments' annotations.
 
     The rule takes the operands, each a Value or a plain array, and the primitive's
     parameters as keywords. It returns what the primitive would, as Values or
@@ -154,28 +199,51 @@ def register(
     names a Value type applies only when some operand is a Value.
 
     Args:
-        primitive: For example `jax.lax.add_p`.
+        primitives: For example `jax.lax.add_p`, or a group from `quax.families`. A
+            rule that has the keyword-only parameter `primitive` is told which it got.
         precedence: Among matching rules of which none is the most specific, the
             highest wins.
     """
-    if not isinstance(primitive, _compat.Primitive):
+    groups = [x if isinstance(x, Iterable) else [x] for x in primitives]
+    chosen: list[Any] = [primitive for group in groups for primitive in group]
+    if not primitives or not all(isinstance(x, _compat.Primitive) for x in chosen):
         raise TypeError(
-            f"`register` takes a JAX primitive such as `jax.lax.add_p`, not "
-            f"{primitive!r}. For a library function, use `register_function`."
+            f"`register` takes a JAX primitive such as `jax.lax.add_p`, or several, "
+            f"not {', '.join(map(repr, primitives))}. For a library function, use "
+            "`register_function`."
         )
-    return _adder(PRIMITIVE_RULES, primitive, Rules(primitive.name), precedence)
+
+    def add(rule: Rule) -> Rule:
+        for primitive in chosen:
+            rules = PRIMITIVE_RULES.setdefault(primitive, Rules(primitive.name))
+            rules.add(_told(rule, primitive), precedence)
+        return rule
+
+    return add
+
+
+def _told(rule: Callable[..., Any], primitive: _compat.Primitive) -> Callable[..., Any]:
+    """A rule that is given its primitive, if it asks for that."""
+    wanted = inspect.signature(rule).parameters.get("primitive")
+    if wanted is None or wanted.kind is not wanted.KEYWORD_ONLY:
+        return rule
+
+    @functools.wraps(rule)
+    def told(*operands: Any, **params: Any) -> Any:
+        return rule(*operands, primitive=primitive, **params)
+
+    return told
 
 
 def register_function(
-    function: Callable[..., Any], *, precedence: int = 0
+    function: Callable[..., Any], *, precedence: int = 0, batched: bool = False
 ) -> Callable[[Rule], Rule]:
     """Add a rule for a whole jitted function, where its primitives would mislead.
 
     The rule is chosen as in `register`. It takes the function's array operands
     and the keyword `call`, a `quax.FunctionCall`, and returns a list of results or
-    `NotImplemented`. It should convert the operands, run `call` and label what
-    comes back. It must not call the function again, since `call` may be a batched
-    form of it.
+    `NotImplemented`. It may convert the operands, run `call` and label what comes
+    back. It must not call the function again, whose static arguments it cannot see.
 
     The rule applies only to the function's own program, with all its arguments and
     results. A derivative of it does not match, nor does a wrapper such as
@@ -186,6 +254,9 @@ def register_function(
         function: A function under `jax.jit`, such as `jax.numpy.hypot`, or one
             of JAX's that hands its work to one, such as `jax.numpy.interp`.
         precedence: As in `register`.
+        batched: Whether the rule also takes a call that `vmap` has batched. Such a
+            rule either works wherever the batch axes are, or reads
+            `FunctionCall.batch_rank`.
     """
     if (jitted := _compat.jitted_part(function)) is None:
         raise TypeError(
@@ -196,14 +267,12 @@ def register_function(
     table, body = FUNCTION_RULES.setdefault(source, {}), _compat.python_function(jitted)
     # Two jits of one Python function share their rules.
     shared = (rules for f, rules in table.items() if _compat.python_function(f) is body)
-    return _adder(table, jitted, next(shared, Rules(source.split()[0])), precedence)
+    rules = next(shared, Rules(source.split()[0]))
 
-
-def _adder(
-    table: dict[Any, Rules], key: Any, rules: Rules, precedence: int
-) -> Callable[[Rule], Rule]:
     def add(rule: Rule) -> Rule:
-        table.setdefault(key, rules).add(rule, precedence)
+        if batched:
+            BATCHED_RULES.add(rule)
+        table.setdefault(jitted, rules).add(rule, precedence)
         return rule
 
     return add

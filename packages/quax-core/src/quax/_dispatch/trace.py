@@ -1,5 +1,6 @@
 """The order in which a primitive is dispatched."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from .._constants.facts import UNDEFINED, remember
-from .._constants.inference import infer, remember_results
 from .._constants.lazy import (
     LazyBroadcast,
     allocated,
@@ -15,24 +15,28 @@ from .._constants.lazy import (
     is_custom,
     stays_lazy,
 )
-from .._constants.recipes import (
-    are_constants,
-    note_closed_over,
-    note_columns,
-    note_results,
-)
-from .._constants.zeros import FOLLOWED, follow_zeros
+from .._constants.recipes import note_closed_over
+from .._constants.transfer import SOURCES, transfer
 from .._errors import annotate, operation
 from .._jax import _compat, primitives
 from .._jax._compat import Primitive, trace_state
 from .._state import LIFTING, WATCHING, state
 from .._values.checks import check_static, overridden_default
 from .._values.deferred import is_deferred
-from .._values.value import is_value, typeof
+from .._values.value import is_value
 from .base import BaseTrace
 from .deferral import is_spliced, shared_hook, with_origin
 from .inlined import summarise
-from .operation import HANDLERS, Operation, Scope, dense, handler_for, lifts, revealed
+from .operation import (
+    HANDLERS,
+    SHORTCUTS,
+    Operation,
+    Scope,
+    dense,
+    handler_for,
+    lifts,
+    revealed,
+)
 from .oversize import guarding
 from .registry import FUNCTION_RULES, PRIMITIVE_RULES, Rules
 from .tracer import QuaxTracer, StandInTracer
@@ -41,11 +45,7 @@ Params = dict[str, Any]
 
 
 class QuaxTrace(BaseTrace):
-    """Dispatches each primitive, and leaves the work to the trace below.
-
-    Throughout, `args` are the operands as JAX gave them, `items` are the same without
-    their disguises, and `out_aval` is the result's type if that is already known.
-    """
+    """Dispatches each primitive, and leaves the work to the trace below."""
 
     __slots__ = ()
 
@@ -61,6 +61,10 @@ class QuaxTrace(BaseTrace):
                 if only is not None:
                     return [self._apply(only[0], tracers, only[1], only[2])]
                 return self._inline(jaxpr, tracers)
+        elif primitive in SHORTCUTS and self.parent_trace is _compat.eval_trace:
+            out = SHORTCUTS[primitive](self.scope, tracers, params)
+            if out is not NotImplemented:
+                return out
         return self._apply(primitive, tracers, params, None)
 
     def _inline(self, jaxpr: _compat.ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
@@ -71,37 +75,38 @@ class QuaxTrace(BaseTrace):
         self, primitive: Primitive, args: Sequence[Any], params: Params, out_aval: Any
     ) -> Any:
         """Take off the disguises, dispatch, and note what is known of the results."""
-        items, custom, lazy = [], 0, False
+        items, avals, custom = [], [], 0
         for x in args:
             kind = type(x)
             if kind is QuaxTracer and x._trace.scope is self.scope:
-                x = x.value
+                item, aval = x.value, x.aval
                 custom += 1
             elif kind is StandInTracer and x._trace.scope is self.scope:
                 if is_deferred(x.value):
-                    return self._on_deferred(primitive, args, params, out_aval)
-                x, lazy = x.value, True
-            items.append(x)
+                    return self._on_deferred(primitive, args, params)
+                item, aval = x.value, x.aval
+            else:
+                item, aval = x, _compat.array_type(x)
+            items.append(item)
+            avals.append(aval)
+        op = Operation(self.scope, primitive, items, avals, params, out_aval)
 
         trace, lifting = trace_state.trace, LIFTING.swap_local(None)
         trace_state.set_trace(self.parent_trace)
         try:
             if not custom and _compat.is_staging():
                 note_closed_over(items)
-            # A shortcut: if every operand is a Value and the table of facts is empty,
-            # only a comparison can give a new fact.
-            informed = (
-                state.facts
-                or custom < len(items)
-                or primitive in primitives.COMPARISONS
-            )
-            fact = infer(primitive, items, params) if informed else None
             apply = self._on_values if custom else self._on_arrays
             if WATCHING.value is not None:
                 apply = WATCHING.value.observe(apply)
             if state.budgets:
                 apply = guarding(apply)
-            out = apply(primitive, args, items, params, out_aval, lazy)
+            out = apply(op)
+            # Most steps on Values alone have nothing to pass on.
+            if state.known or custom < len(items) or not custom or primitive in SOURCES:
+                outs = map(self.peek, out if primitive.multiple_results else [out])
+                transfer(primitive, items, avals, params, list(outs), plain=not custom)
+            return out
         except Exception as error:
             if custom:
                 check_static(items)
@@ -111,109 +116,67 @@ class QuaxTrace(BaseTrace):
             trace_state.set_trace(trace)
             LIFTING.set_local(lifting)
 
-        constant = not custom and are_constants(items)
-        # A result can have known zeros only if a jit makes them, if an operand is
-        # plain, or if some array has them already.
-        follows = primitive is primitives.JIT or (
-            (state.zeros or custom < len(items)) and primitive in FOLLOWED
-        )
-        if constant or follows or fact is not None:
-            outs = list(map(self.peek, out if primitive.multiple_results else [out]))
-            if fact is not None:
-                remember_results(outs, fact, items)
-            if constant:
-                note_results(primitive, items, params, outs)
-            elif follows and not isinstance(fact, frozenset):
-                follow_zeros(primitive, items, args, params, outs)
-                if primitive is jax.lax.concatenate_p:
-                    note_columns(outs[0], items, params["dimension"])
-        return out
-
-    def _on_values(
-        self,
-        primitive: Primitive,
-        args: Sequence[Any],
-        items: list[Any],
-        params: Params,
-        out_aval: Any,
-        lazy: bool,
-    ) -> Any:
+    def _on_values(self, op: Operation) -> Any:
         """Apply a primitive to operands of which some are Values."""
+        primitive, params = op.primitive, op.params
         if primitive in primitives.CALLBACKS:  # Their operands leave the trace.
-            items = [revealed(x, typeof(arg)) for x, arg in zip(items, args)]
-            args, lazy = list(map(self.wrap, items, map(typeof, args))), False
-            if not any(map(is_value, items)):
-                return self._on_arrays(primitive, args, items, params, out_aval, lazy)
+            op = dataclasses.replace(op, items=list(map(revealed, op.items, op.avals)))
+            if not any(map(is_value, op.items)):
+                return self._on_arrays(op)
+        items = op.items
 
         # 1. The most specific rule for the operands' types.
         if (rules := PRIMITIVE_RULES.get(primitive)) is not None:
-            rule, out = (
-                _ask_lazily(rules, items, params) if lazy else rules.ask(items, params)
-            )
+            rule, out = _ask(rules, items, params)
             if out is not NotImplemented:
-                return self.accept(rule, primitive, args, params, out, out_aval)
+                return self.accept(rule, op, out)
 
         # 2. Core's handler, for control flow and for what changes no value.
         if (handler := handler_for(primitive)) is not None:
-            out = self.handle(handler, primitive, args, items, params)
+            out = self.handle(handler, op)
             if out is not NotImplemented:
                 return out
 
         # 3. The operands' `defer_elementwise`.
-        out = self._defer(primitive, args, items, params, out_aval)
-        if out is not NotImplemented:
+        if (out := self._defer(op)) is not NotImplemented:
             return out
 
         # 4. All this again, with each `is_dense` Value as its array.
         if any(is_value(x) and type(x).is_dense for x in items):
             args = [
-                dense(x, arg.aval) if is_value(x) and type(x).is_dense else arg
-                for x, arg in zip(items, args)
+                dense(x, aval) if is_value(x) and x.is_dense else self.wrap(x, aval)
+                for x, aval in zip(items, op.avals)
             ]
-            return self._apply(primitive, args, params, out_aval)
+            return self._apply(primitive, args, params, op.out_aval)
 
         # 5. The `default` that one of the operands' types overrides.
         if (default := overridden_default(items)) is not None:
-            if lazy:
-                out = hiding_laziness(
-                    lambda *xs: default(primitive, list(xs), params), items
-                )
-            else:
-                out = default(primitive, items, params)
+            out = hiding_laziness(lambda *xs: default(primitive, [*xs], params), items)
             if out is not NotImplemented:
-                return self.accept(default, primitive, args, params, out, out_aval)
+                return self.accept(default, op, out)
 
         # 6. JAX's own primitive, on materialised operands.
-        arrays = [dense(x, typeof(arg)) for x, arg in zip(items, args)]
-        return primitive.bind(*arrays, **params)
+        return primitive.bind(*map(dense, items, op.avals), **params)
 
-    def _on_arrays(
-        self,
-        primitive: Primitive,
-        args: Sequence[Any],
-        items: list[Any],
-        params: Params,
-        out_aval: Any,
-        lazy: bool,
-    ) -> Any:
+    def _on_arrays(self, op: Operation) -> Any:
         """Apply a primitive to plain arrays, some of which may be lazy broadcasts."""
+        primitive, items, params = op.primitive, op.items, op.params
+        lazy = LazyBroadcast in map(type, items)
+
         # 1. A rule that names no Value.
         if (rules := PRIMITIVE_RULES.get(primitive)) is not None:
-            rule = rules.choose(args, True)
+            rule = rules.choose(list(map(self.wrap, items)) if lazy else items, True)
             if rule is not None and not lifts(params):
                 out = rule(*map(allocated, items), **params)
                 if out is not NotImplemented:
-                    return self.accept(rule, primitive, args, params, out, out_aval)
+                    return self.accept(rule, op, out)
 
         # 2. Core's handler, if a sub-program may hold Values; or a lazy result.
         if (handler := HANDLERS.get(primitive)) is not None and handler.always:
-            out = self.handle(handler, primitive, args, items, params)
+            out = self.handle(handler, op)
             if out is not NotImplemented:
                 return out
         elif lazy:
-            op = Operation(
-                self.scope, primitive, items, tuple(map(typeof, args)), params
-            )
             if outs := apply_lazily(primitive, items, params, op.out_avals):
                 outs = list(map(self.wrap, outs))
                 return outs if primitive.multiple_results else outs[0]
@@ -229,59 +192,55 @@ class QuaxTrace(BaseTrace):
         return primitive.bind(*map(allocated, items), **params)
 
     def _on_deferred(
-        self, primitive: Primitive, args: Sequence[Any], params: Params, out_aval: Any
+        self, primitive: Primitive, args: Sequence[Any], params: Params
     ) -> Any:
         """Take one more deferred step, or else go on with plain arrays."""
-        items = list(map(self.peek, args))
-        if any(map(is_deferred, items)):
+        op = self.operation(primitive, args, params)
+        if any(map(is_deferred, op.items)):
             with (
                 _compat.set_current_trace(self.parent_trace),
                 operation(primitive.name),
             ):
-                out = self._defer(primitive, args, items, params, out_aval)
+                out = self._defer(op, args)
             if out is not NotImplemented:
                 return out
             # A function's rules never see a deferred operand, so its steps may.
             is_inlined = primitive is primitives.JIT and _compat.is_inlined(params)
-            alone = all(is_deferred(x) or not is_custom(x) for x in items)
+            alone = all(is_deferred(x) or not is_custom(x) for x in op.items)
             if is_inlined and alone and primitive not in PRIMITIVE_RULES:
                 return self._inline(params["jaxpr"], args)
-        args = list(map(self.undeferred, args))
-        return self._apply(primitive, args, params, out_aval)
+        return self._apply(primitive, list(map(self.undeferred, args)), params, None)
 
-    def _defer(
-        self,
-        primitive: Primitive,
-        args: Sequence[Any],
-        items: list[Any],
-        params: Params,
-        out_aval: Any,
-    ) -> Any:
-        """Offer a step to `defer_elementwise`, or to `Deferred.reduce`."""
+    def _defer(self, op: Operation, args: Sequence[Any] | None = None) -> Any:
+        """Offer a step to `defer_elementwise`, or to `Deferred.reduce`.
+
+        `args` are the operands' tracers, if some hold an array once it is computed.
+        """
+        primitive, items, params = op.primitive, op.items, op.params
         if primitive in primitives.REDUCTIONS and is_deferred(items[0]):
             reduce = type(items[0]).reduce
-            if (out := reduce(items[0], primitive, params)) is NotImplemented:
-                return out
-            return self.accept(reduce, primitive, args, params, out, out_aval)
+            out = reduce(items[0], primitive, params)
+            return out if out is NotImplemented else self.accept(reduce, op, out)
         if primitive is primitives.JIT and is_spliced(items, params):
+            args = args or list(map(self.wrap, items, op.avals))
             return self._inline(params["jaxpr"], args)
-        hook, avals = shared_hook(items), map(typeof, args)
-        if hook is None or not primitives.is_elementwise(
-            primitive, list(avals), params
-        ):
+        hook = shared_hook(items)
+        if hook is None or not primitives.is_elementwise(primitive, op.avals, params):
             return NotImplemented
         out = hiding_laziness(lambda *xs: hook(primitive, list(xs), params), items)
         if out is NotImplemented:
             return out
-        out = with_origin(out, primitive.name, items)
-        return self.accept(hook, primitive, args, params, out, out_aval)
+        return self.accept(hook, op, with_origin(out, primitive.name, items))
 
 
 def _kind(x: Any) -> str:
     return type(x).__name__ if is_custom(x) else "array"
 
 
-def _ask_lazily(rules: Rules, items: list[Any], params: Params) -> tuple[Any, Any]:
+def _ask(rules: Rules, items: list[Any], params: Params) -> tuple[Any, Any]:
+    """The rule for these operands, and what it makes of them."""
+    if LazyBroadcast not in map(type, items):
+        return rules.ask(items, params)
     chosen = []
 
     def ask(*operands: Any) -> Any:
@@ -298,7 +257,7 @@ def hiding_laziness(fn: Callable[..., Any], items: Sequence[Any]) -> Any:
 
     The call runs on a trace of its own, which allocates one only if it is used.
     """
-    if not any(type(x) is LazyBroadcast for x in items):
+    if LazyBroadcast not in map(type, items):
         return fn(*items)
     trace = QuaxTrace(trace_state.trace, Scope(None))
     with _compat.set_current_trace(trace):

@@ -11,6 +11,7 @@ from .._constants.facts import Disguise
 from .._constants.lazy import LazyBroadcast
 from .._errors import as_operation
 from .._jax import _compat
+from .._state import sees_leaves
 from .._values.value import Value
 from .operation import dense, revealed
 
@@ -47,6 +48,17 @@ class QuaxTracer(_compat.Tracer, Disguise):
     def _origin_msg(self) -> str:
         kind = type(self.value).__name__
         return f"\nIt stands for a {kind}, whose entries JAX cannot read in `quaxify`."
+
+    def to_concrete_value(self) -> Any:
+        # JAX often asks only whether there is one, which must not materialise it. So
+        # the tracer answers with itself, and NumPy may then read it as an array.
+        return None if _is_traced(self.value) or _compat.is_staging() else self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if _is_traced(self.value):
+            return super().__reduce_ex__(protocol)
+        value = _below(_compat.eval_trace, "pickle", revealed, self)
+        return operator.getitem, ((value,), 0)
 
     def _concrete(self, name: str) -> Any:
         """The array that this stands for, if no transformation is tracing it."""
@@ -100,6 +112,7 @@ class StandInTracer(QuaxTracer):
         return self if array is None else array
 
 
+@sees_leaves
 def _is_traced(value: Value) -> bool:
     return any(isinstance(x, _compat.Tracer) for x in jax.tree.leaves(value))
 
@@ -129,11 +142,11 @@ def _method(kind: type[QuaxTracer], name: str) -> Any:
 
 
 for _name in (
-    "__array__", "__bool__", "__complex__", "__float__", "__int__", "item", "tobytes",
-    "tolist",
+    "__array__", "__bool__", "__complex__", "__float__", "__index__", "__int__", "item",
+    "tobytes", "tolist",
 ):  # fmt: skip
     setattr(QuaxTracer, _name, _method(QuaxTracer, _name))
-for _name in ("__dlpack__", "__dlpack_device__", "__reduce_ex__"):
+for _name in ("__dlpack__", "__dlpack_device__"):
     setattr(StandInTracer, _name, _method(StandInTracer, _name))
 for _name in (
     "addressable_data", "addressable_shards", "block_until_ready", "committed",

@@ -21,6 +21,7 @@ import jax
 import numpy as np
 
 from .._constants.lazy import is_compact
+from .._dispatch.operation import Operation
 from .._dispatch.tracer import QuaxTracer
 from .._errors import operation, user_frames
 from .._jax import _compat, primitives
@@ -52,15 +53,14 @@ class _Use:
         return any(partner() is x for partner in self.partners for x in operands)
 
 
-def observing(apply: Callable[..., Any]) -> Callable[..., Any]:
+def observing(apply: Callable[[Operation], Any]) -> Callable[[Operation], Any]:
     """Wrap the trace's application of one primitive."""
 
-    def observed(
-        primitive: _compat.Primitive, args: Any, items: Sequence[Any], *rest: Any
-    ) -> Any:
+    def observed(op: Operation) -> Any:
+        primitive, items = op.primitive, op.items
         backward = state.transposing or _compat.is_transposing()
         with changed(transposing=backward), operation(primitive.name):
-            out = apply(primitive, args, items, *rest)
+            out = apply(op)
         compact = list(filter(is_compact, items))
         if not backward and not primitive.multiple_results:
             _note_uses(primitive, compact or items, items)

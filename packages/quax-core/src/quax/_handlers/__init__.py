@@ -11,6 +11,7 @@ from . import (
     linear,
     loops,
     shard_map,
+    warm,
 )
 
 __all__ = [
@@ -24,4 +25,5 @@ __all__ = [
     "linear",
     "loops",
     "shard_map",
+    "warm",
 ]

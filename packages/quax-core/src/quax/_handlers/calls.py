@@ -10,19 +10,31 @@ from .._constants.inference import remember_results
 from .._constants.lazy import is_custom
 from .._constants.recipes import as_arguments
 from .._dispatch.deferral import is_spliced
-from .._dispatch.functions import Match, match
+from .._dispatch.functions import Match, batching, match
 from .._dispatch.operation import Operation, handles
-from .._dispatch.registry import FUNCTION_RULES
+from .._dispatch.registry import BATCHED_RULES, FUNCTION_RULES
 from .._dispatch.trace import hiding_laziness
 from .._errors import operation
 from .._jax import _compat
 from .._subprograms.axes import leaf_shardings
-from .._subprograms.joining import conform
-from .._subprograms.retrace import Program, ask_about, interpret, retrace
-from .._subprograms.specs import OperandSpec, build, is_custom_spec, per_leaf, specs_of
+from .._subprograms.joining import conform, try_convert
+from .._subprograms.retrace import Program, ask_about, interpret, retrace, trace
+from .._subprograms.specs import (
+    OperandSpec,
+    avals_of,
+    build,
+    is_custom_spec,
+    per_leaf,
+    specs_of,
+    split,
+)
 from .._values.checks import checked_results
 from .._values.leaves import leaves_of
 from .._values.value import is_value
+
+
+class _UnknownBatching(Exception):
+    """A rule has asked for batch axes that do not lead."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +52,25 @@ class FunctionCall:
     in_avals: tuple[Any, ...]
     out_avals: tuple[Any, ...]
     _op: Operation = dataclasses.field(repr=False)
+    _function: Callable[..., Any] = dataclasses.field(repr=False)
+
+    @property
+    def batch_rank(self) -> int:
+        """How many batch axes `vmap` has put in front of each result's own.
+
+        Each operand has all of those axes in front too, or none: see `is_batched`.
+        If the call is batched in any other way, then reading this ends the rule, as
+        if it had returned `NotImplemented`.
+        """
+        if (found := batching(self._op.params["jaxpr"], self._function)) is None:
+            raise _UnknownBatching
+        return found.rank
+
+    @property
+    def is_batched(self) -> tuple[bool, ...] | None:
+        """Which operands have the batch axes; `None` if those are not in front."""
+        found = batching(self._op.params["jaxpr"], self._function)
+        return None if found is None else found.operands
 
     def __call__(self, *operands: Any) -> list[Any]:
         """Run the function, as it was traced, on arrays or Values of `in_avals`."""
@@ -67,7 +98,7 @@ def _apply_function_rule(op: Operation) -> Any:
             if (rule := rules.choose(operands, False)) is None:
                 continue
             if (found := match(jaxpr, jitted)) is not None:
-                return _run_function_rule(op, rule, operands, found)
+                return _run_function_rule(op, rule, operands, jitted, found)
         return NotImplemented
 
     with operation(op.params["name"]):
@@ -78,7 +109,11 @@ def _apply_function_rule(op: Operation) -> Any:
 
 
 def _run_function_rule(
-    op: Operation, rule: Callable[..., Any], operands: Sequence[Any], found: Match
+    op: Operation,
+    rule: Callable[..., Any],
+    operands: Sequence[Any],
+    jitted: Callable[..., Any],
+    found: Match,
 ) -> Any:
     """Run a rule on the function's whole program, and keep the results in use."""
     names = op.params["jaxpr"].jaxpr.debug_info.arg_names
@@ -92,8 +127,16 @@ def _run_function_rule(
         }
         op = dataclasses.replace(op, params=op.params | restored)
     jaxpr = op.params["jaxpr"]
-    call = FunctionCall(names, tuple(jaxpr.in_avals), tuple(jaxpr.out_avals), op)
-    if (outs := rule(*operands, call=call)) is NotImplemented:
+    call = FunctionCall(
+        names, tuple(jaxpr.in_avals), tuple(jaxpr.out_avals), op, jitted
+    )
+    try:
+        if rule not in BATCHED_RULES and call.batch_rank:
+            return NotImplemented
+        outs = rule(*operands, call=call)
+    except _UnknownBatching:
+        return NotImplemented
+    if outs is NotImplemented:
         return outs
     checked_results(rule, op.params["name"], outs, jaxpr.out_avals)
     return outs if found.whole is None else list(itertools.compress(outs, found.kept))
@@ -208,10 +251,49 @@ def checkpoint(op: Operation) -> list[Any]:
     return build(program.outputs, leaves)
 
 
-@handles("composite", "eval_jaxpr", "remat_opt", always=True)
+@handles("remat_opt", always=True)
+def forward_rule(op: Operation) -> Any:
+    """The forward rule of a `custom_vjp` with `optimize_remat`.
+
+    If nothing uses its residuals, JAX puts the function itself in its place.
+    """
+    if op.is_plain():
+        return NotImplemented
+    scope, specs, params = op.scope, specs_of(op.items), op.params
+    forward = retrace(scope, params["fwd_jaxpr"], specs)
+    closed_over, inputs = split(specs, params["num_consts"])
+    residuals, outputs = split(forward.outputs, params["num_res"])
+
+    def function(*items: Any) -> list[Any]:
+        outs = interpret(scope, _compat.closed(*params["fun_jaxpr_thunk"]()), items)
+        outs = list(map(try_convert, outs, outputs))
+        if any(x is NotImplemented for x in outs):
+            raise _OtherStructure
+        return outs
+
+    try:
+        program = trace(function, inputs)
+    except _OtherStructure:
+        return interpret(scope, params["fwd_jaxpr"], op.items)
+    leaves = op.bind(
+        *forward.consts,
+        *leaves_of(op.items),
+        fwd_jaxpr=forward.jaxpr,
+        fun_jaxpr_thunk=lambda: (program.open_jaxpr, program.consts),
+        num_consts=len(forward.consts) + len(avals_of(closed_over)),
+        num_res=len(avals_of(residuals)),
+    )
+    return build(forward.outputs, leaves)
+
+
+class _OtherStructure(Exception):
+    """A function's results cannot stand in for those of its forward rule."""
+
+
+@handles("composite", "eval_jaxpr", always=True)
 def call_in_place(op: Operation) -> Any:
     """Run the body without its wrapper, whose label would not describe the leaves."""
-    names = ("call_jaxpr", "fwd_jaxpr", "jaxpr")
+    names = ("call_jaxpr", "jaxpr")
     jaxpr = next(op.params[name] for name in names if name in op.params)
     if op.is_plain():
         return NotImplemented

@@ -5,6 +5,8 @@ so on until nothing changes.
 """
 
 import contextlib
+import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,21 +21,58 @@ from .._constants.facts import (
     is_fill,
     is_undecided,
 )
-from .._constants.zeros import NO, Zeros, both, zeros_of
+from .._constants.recipes import recipe_of
+from .._constants.zeros import NO, both, of_results, zeros_of
+from .._dispatch.operation import Scope
 from .._errors import is_annotated
 from .._state import changed, state
 from .._subprograms.joining import can_fit, common_spec, convert, fitted
-from .._subprograms.retrace import Program, trace, with_zeros
+from .._subprograms.retrace import Program, retrace, trace, with_zeros
 from .._subprograms.specs import OperandSpec, specs_of
 from .._values.value import Value
 from .._values.watch import MaterialisationError
+from .spreading import spread
 
 PASSES = 8
 """How often one carry may change structure before the loop is refused."""
 
+_WHOLE_PASSES = 3
+"""Most loops need no more. After these, `spread` takes over."""
 
-TraceBody = Callable[[list[OperandSpec]], Program]
 Found = tuple[list[Any], list[OperandSpec], Program]
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """A `scan` or a `while_loop`.
+
+    Attributes:
+        step: The body. It takes `consts`, the carries, and `slices` of a scan's `xs`.
+        initial: The carries' first values.
+        allowed: Whether a Value of some spec may be a carry.
+    """
+
+    name: str
+    scope: Scope
+    step: Any
+    consts: Sequence[Any]
+    initial: Sequence[Any]
+    slices: Sequence[OperandSpec] = ()
+    allowed: Callable[[OperandSpec], bool] = lambda _: True
+
+    def body(self, specs: Sequence[OperandSpec], follows_zeros: bool) -> Program:
+        """The body on carries of these specs, perhaps with its results' zeros."""
+        inputs = [*specs_of(self.consts), *specs, *self.slices]
+        body = retrace(self.scope, self.step, inputs, self.consts)
+        if not follows_zeros:
+            return body
+        zeros = [*map(zeros_of, self.consts), *(spec.known_zeros for spec in specs)]
+        zeros += [NO] * len(self.slices)
+        recipes = [
+            *map(recipe_of, self.consts),
+            *[None] * (len(inputs) - len(self.consts)),
+        ]
+        return with_zeros(body, of_results(self.step, zeros, recipes)[: len(specs)])
 
 
 class _Carry:
@@ -117,68 +156,48 @@ def _has_inexact_dtype(aval: Any) -> bool:
     return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
-def find_carries(
-    loop: str,
-    initial: Sequence[Any],
-    avals: Sequence[Any],
-    trace_body: TraceBody,
-    zeros_after: Callable[[list[Zeros]], list[Zeros]],
-    allowed: Callable[[OperandSpec], bool] = lambda _: True,
-) -> Found:
-    """The initial values converted to the carries' specs, those specs, and the body.
-
-    `zeros_after` gives the carries' zeros after one iteration, from those before it.
-    """
-
-    def fresh(capped: bool = False) -> list[_Carry]:
-        specs = enumerate(zip(specs_of(initial), avals))
-        return [_Carry(loop, i, spec, aval, capped) for i, (spec, aval) in specs]
-
-    def following_zeros(specs: list[OperandSpec]) -> Program:
-        zeros = zeros_after([spec.known_zeros for spec in specs])
-        return with_zeros(trace_body(specs), zeros[: len(specs)])
-
+def find_carries(loop: Loop) -> Found:
+    """The initial values converted to the carries' specs, those specs, and the body."""
     try:
-        return _find(fresh, initial, trace_body, allowed)
+        return _find(loop)
     except TypeError:
         # A carry such as `[x, 0]` may get the unit of its zero in a later iteration.
-        carries = fresh()
-        for carry, x in zip(carries, initial):
+        carries = _fresh(loop)
+        for carry, x in zip(carries, loop.initial):
             if _has_inexact_dtype(carry.aval):
                 carry.follows_zeros = True
                 carry.spec = carry.spec.with_zeros(zeros_of(x))
-        if not any(c.follows_zeros and c.spec.known_zeros is not NO for c in carries):
-            raise
-        with contextlib.suppress(TypeError):
-            return _iterate(carries, initial, following_zeros, allowed)
+        if any(c.follows_zeros and c.spec.known_zeros is not NO for c in carries):
+            with contextlib.suppress(TypeError):
+                return _iterate(loop, carries)
         raise
 
 
-def _find(
-    fresh: Callable[..., list[_Carry]],
-    initial: Sequence[Any],
-    trace_body: TraceBody,
-    allowed: Callable[[OperandSpec], bool],
-) -> Found:
+def _fresh(loop: Loop, capped: bool = False) -> list[_Carry]:
+    specs = enumerate(zip(specs_of(loop.initial), loop.step.out_avals))
+    return [_Carry(loop.name, i, spec, aval, capped) for i, (spec, aval) in specs]
+
+
+def _find(loop: Loop) -> Found:
     """Iterate, and try once more after either of two failures that have a remedy.
 
     A carry that kept growing, as a sparse one may, has its size fixed. A carry that
     began as plain zeros and was refused is given the type that the body suggests.
     """
-    carries = fresh()
+    carries = _fresh(loop)
     try:
-        return _iterate(carries, initial, trace_body, allowed)
+        return _iterate(loop, carries)
     except Exception as error:
         # Growing without end shows as too many passes, or as a type's own size limit.
         grown = any(carry.has_grown() for carry in carries)
         grown = grown and isinstance(error, TypeError | ValueError)
-        if not grown and not _may_lack_a_type(error, fresh()):
+        if not grown and not _may_lack_a_type(error, _fresh(loop)):
             raise
     # Either way, what the second attempt returns has passed the same checks.
-    carries = fresh(capped=grown)
+    carries = _fresh(loop, capped=grown)
     if not grown:
-        _propose(carries, initial, trace_body, allowed)
-    return _iterate(carries, initial, trace_body, allowed)
+        _propose(loop, carries)
+    return _iterate(loop, carries)
 
 
 def _may_lack_a_type(error: Exception, carries: Sequence[_Carry]) -> bool:
@@ -189,12 +208,7 @@ def _may_lack_a_type(error: Exception, carries: Sequence[_Carry]) -> bool:
     return any(map(is_fill, facts)) and not any(map(is_undecided, facts))
 
 
-def _propose(
-    carries: Sequence[_Carry],
-    initial: Sequence[Any],
-    trace_body: TraceBody,
-    allowed: Callable[[OperandSpec], bool],
-) -> None:
+def _propose(loop: Loop, carries: Sequence[_Carry]) -> None:
     """Give the carries that begin as fills the structures that the body suggests.
 
     In `solve(a, carry) + x` with `x` in metres, the solution of zeros is a bare
@@ -206,8 +220,9 @@ def _propose(
             carry.spec = carry.spec.knowing(fact | UNDECIDED)  # pyright: ignore
     facts = [carry.spec.fact for carry in carries]
     with changed(proposing=True):
-        while any(is_undecided(carry.spec.fact) for carry in carries):
-            if _one_pass(carries, initial, trace_body, allowed) is not None:
+        for count in itertools.count():
+            is_open = any(is_undecided(carry.spec.fact) for carry in carries)
+            if not is_open or _one_pass(loop, carries, count) is not None:
                 break
     if state.proposing:
         return  # An enclosing loop is proposing too, and will check for both.
@@ -216,35 +231,49 @@ def _propose(
             carry.spec = carry.spec.knowing(decided(fact))
 
 
-def _iterate(
-    carries: Sequence[_Carry],
-    initial: Sequence[Any],
-    trace_body: TraceBody,
-    allowed: Callable[[OperandSpec], bool],
-) -> Found:
-    while (body := _one_pass(carries, initial, trace_body, allowed)) is None:
-        pass
+def _iterate(loop: Loop, carries: Sequence[_Carry]) -> Found:
+    passes = (_one_pass(loop, carries, count) for count in itertools.count())
+    body = next(body for body in passes if body is not None)
     body = fitted(body, [c.spec if c.is_full() else None for c in carries])
-    converted = [carry.start(x) for carry, x in zip(carries, initial)]
+    converted = [carry.start(x) for carry, x in zip(carries, loop.initial)]
     return converted, [carry.spec for carry in carries], body
 
 
-def _one_pass(
-    carries: Sequence[_Carry],
-    initial: Sequence[Any],
-    trace_body: TraceBody,
-    allowed: Callable[[OperandSpec], bool],
-) -> Program | None:
-    """Trace the body once. Give it if it leaves every carry as it was."""
+def _one_pass(loop: Loop, carries: Sequence[_Carry], count: int) -> Program | None:
+    """Trace the body, after `count` passes. Give it if it changes no carry."""
+    follows_zeros = any(carry.follows_zeros for carry in carries)
     for carry in carries:
-        if carry.spec.tree is not None and not allowed(carry.spec):
+        if not _is_allowed(loop, carry):
             carry.spec = OperandSpec.plain(carry.aval)
-    body = trace_body([carry.spec for carry in carries])
+    body = loop.body([carry.spec for carry in carries], follows_zeros)
     changes = [carry.meet(out) for carry, out in zip(carries, body.outputs)]
     if not any(changes):
         return body
-    for carry, x in zip(carries, initial):
+    if count == _WHOLE_PASSES - 1 and not follows_zeros:
+        _spread(loop, carries)
+    for carry, x in zip(carries, loop.initial):
         if carry.drift is not None and carry.spec.tree is None:
             # Fail here, before the body fails less clearly on a plain carry.
             trace(lambda y, carry=carry: [carry.start(y)], specs_of([x]))
     return None
+
+
+def _is_allowed(loop: Loop, carry: _Carry) -> bool:
+    return carry.spec.tree is None or loop.allowed(carry.spec)
+
+
+def _spread(loop: Loop, carries: Sequence[_Carry]) -> None:
+    """Make quick passes, for as long as the carries change in the usual way."""
+
+    def is_usual(carry: _Carry) -> bool:
+        return carry.drift is None and _is_allowed(loop, carry)
+
+    def meet(results: dict[int, OperandSpec]) -> dict[int, OperandSpec]:
+        changed = [carries[i] for i, spec in results.items() if carries[i].meet(spec)]
+        return (
+            {c.position: c.spec for c in changed} if all(map(is_usual, changed)) else {}
+        )
+
+    if all(map(is_usual, carries)):
+        specs = [carry.spec for carry in carries]
+        spread(loop.scope, loop.step, loop.consts, loop.slices, specs, meet)

@@ -28,7 +28,7 @@ from .._subprograms.tangents import (
     to_tangent,
 )
 from .._values.leaves import leaves_of
-from .._values.value import typeof, wraps_one_array
+from .._values.value import holds_entries, typeof
 from .derivatives import Flat, differentiable, on_leaves, with_vjp
 
 
@@ -192,7 +192,7 @@ def python_primitive(op: Operation) -> list[Any]:
     if writes or _compat.trace_state.trace is _compat.eval_trace:
         return _in_place(op, definition)
     op = dataclasses.replace(op, items=differentiable(op.items))
-    boundary = Boundary(op.scope, op.items, op.avals, keeps=wraps_one_array)
+    boundary = Boundary(op.scope, op.items, op.avals, keeps=holds_entries)
     function = _forward_mode(op, boundary, op.primitive.name, definition)
     return boundary.results(function(*leaves_of(op.items)))
 
@@ -209,7 +209,7 @@ def hijax_primitive(op: Operation) -> Any:
     if getattr(prim, "effects", None):
         return NotImplemented
     op = dataclasses.replace(op, items=differentiable(op.items))
-    boundary = Boundary(op.scope, op.items, op.avals, keeps=wraps_one_array)
+    boundary = Boundary(op.scope, op.items, op.avals, keeps=holds_entries)
     arguments = op, boundary, type(prim).__name__, definition
     if has_jvp and has_vjp:
         function = _both_modes(_forward_mode(*arguments), _reverse_mode(*arguments))

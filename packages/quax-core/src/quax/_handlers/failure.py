@@ -17,7 +17,6 @@ import numpy as np
 from .._dispatch.operation import Operation, Scope
 from .._errors import source_line
 from .._jax import _compat, equinox
-from .._state import state
 from .._subprograms.joining import conform
 from .._subprograms.retrace import Program, ask_about, interpret, retrace, trace
 from .._subprograms.specs import OperandSpec, avals_of, build, is_custom_spec, specs_of
@@ -61,7 +60,6 @@ def _warn_of_implicit_entries(outputs: Sequence[OperandSpec]) -> None:
     """A sparse result has the same pattern in both branches, and so hides a failure."""
     for spec in filter(is_custom_spec, outputs):
         if ask_about(spec, has_implicit_entries):
-            state.warnings += 1
             warnings.warn(
                 f"If the `error_if` at {source_line()} fails, only the stored entries "
                 "of its sparse result become NaN, so an empty row still gives zero. "

@@ -1,7 +1,8 @@
 """Linear maps that bring their own transposes: `custom_linear_solve`, `linear_call`.
 
 JAX differentiates these on the leaves. So the linear operands and results keep their
-type only if they wrap one array, and the transposed programs run on cotangents.
+type only if its one leaf holds its entries, and the transposed programs run on
+cotangents.
 """
 
 from collections.abc import Sequence
@@ -19,20 +20,20 @@ from .._subprograms.retrace import Program, ask_about, interpret, retrace, trace
 from .._subprograms.specs import OperandSpec, build, is_custom_spec, specs_of, split
 from .._subprograms.tangents import from_tangent, to_tangent, zero_tangent
 from .._values.leaves import leaves_of
-from .._values.value import wraps_one_array
+from .._values.value import holds_entries
 
 _one_array = LRUCache(256)
 
 
 def _linear_operand(x: Any, aval: Any) -> Any:
-    return x if is_custom(x) and wraps_one_array(x) else dense(x, aval)
+    return x if is_custom(x) and holds_entries(x) else dense(x, aval)
 
 
 def _linear_spec(spec: OperandSpec, aval: Any) -> OperandSpec:
     """The spec in which a linear operand or result crosses. It is never a fill."""
     if not is_custom_spec(spec):
         return OperandSpec.plain(aval)
-    keeps = _one_array.get(spec, lambda: ask_about(spec, wraps_one_array))
+    keeps = _one_array.get(spec, lambda: ask_about(spec, holds_entries))
     return spec.knowing(None) if keeps else OperandSpec.plain(aval)
 
 

@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from .._constants.recipes import recipe_of
 from .._constants.zeros import NO, Zeros, note_zeros, of_results, zeros_of
 from .._dispatch.operation import Operation, dense, handles, predicate
 from .._jax import _compat
@@ -17,20 +16,11 @@ from .._subprograms.joining import conform
 from .._subprograms.retrace import ask_about, retrace
 from .._subprograms.specs import OperandSpec, build, is_custom_spec, specs_of, split
 from .._values.leaves import leaves_of
-from .._values.value import is_value, typeof
-from .carries import Found, find_carries
+from .._values.value import is_value, needing_hook, typeof
+from .carries import Found, Loop, find_carries
 
 _MOST_FOLLOWED = 2**12
 """A larger constant is not kept alive just to follow its zeros out of a scan."""
-
-
-def _zeros_after(step: Any, consts: Sequence[Any]) -> Callable[..., list[Zeros]]:
-    def after(carried: list[Zeros]) -> list[Zeros]:
-        rest = len(step.in_avals) - len(consts)
-        zeros = [*map(zeros_of, consts), *carried, *[NO] * (rest - len(carried))]
-        return of_results(step, zeros, [*map(recipe_of, consts), *[None] * rest])
-
-    return after
 
 
 @handles("while", always=True)
@@ -46,19 +36,8 @@ def while_loop(op: Operation) -> list[Any]:
             spec, lambda x: is_batched(x, verdict.ndim)
         )
 
-    initial, specs, body = find_carries(
-        "while_loop",
-        initial,
-        step.out_avals,
-        lambda specs: retrace(
-            op.scope,
-            step,
-            [*specs_of(step_consts), *specs],
-            step_consts,
-        ),
-        _zeros_after(step, step_consts),
-        allowed,
-    )
+    loop = Loop("while_loop", op.scope, step, step_consts, initial, allowed=allowed)
+    initial, specs, body = find_carries(loop)
     body = conform(body, specs)
     cond = retrace(op.scope, test, [*specs_of(test_consts), *specs], test_consts)
     if cond.outputs[0].tree is not None:
@@ -104,14 +83,8 @@ def _slice(x: Any, aval: Any, slice_aval: Any) -> _Sliced:
         ]
         if spec := reshaped_spec(OperandSpec.of(x), avals, slice_aval.shape):
             return _Sliced(spec, leaves, [axis is None for axis in axes])
-    try:
+    with needing_hook(x, "`leaf_axes` and `with_shape`", "a scan's `xs`"):
         array = dense(x, aval)
-    except Exception as error:
-        error.add_note(
-            f"A scan keeps a {type(x).__name__} among its `xs` only if the type's "
-            "`leaf_axes` says how to slice it."
-        )
-        raise
     return _Sliced(
         OperandSpec.plain(slice_aval, OperandSpec.of(array).fact), [array], [False]
     )
@@ -128,10 +101,7 @@ def scan(op: Operation) -> list[Any]:
     slices = [x.spec for x in xs]
 
     def find(slices: list[OperandSpec]) -> Found:
-        inputs = lambda specs: [*specs_of(consts), *specs, *slices]
-        body = lambda specs: retrace(op.scope, step, inputs(specs), consts)
-        zeros_after = _zeros_after(step, consts)
-        return find_carries("scan", initial, step.out_avals, body, zeros_after)
+        return find_carries(Loop("scan", op.scope, step, consts, initial, slices))
 
     try:
         initial, specs, body = find(slices)

@@ -11,6 +11,7 @@ from .._jax import _compat
 from .._subprograms.axes import axes_of, leaf_partitions, reshaped_spec, shard_count
 from .._subprograms.specs import OperandSpec, build
 from .._values.leaves import leaves_of
+from .._values.value import needing_hook
 
 
 def _resized(
@@ -56,7 +57,8 @@ def _cross(
     leaves, specs, all_partitions = [], [], []
     for x, aval, partition in zip(items, avals, partitions):
         if (crossing := _across(x, partition, mesh, whole)) is None:
-            x = dense(x, aval)
+            with needing_hook(x, "`leaf_axes` and `with_shape`", "`shard_map`"):
+                x = dense(x, aval)
             crossing = OperandSpec.of(x), [partition]
         leaves += leaves_of([x])
         specs.append(crossing[0])

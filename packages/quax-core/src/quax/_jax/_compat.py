@@ -5,20 +5,20 @@
 import functools
 import importlib
 import inspect
-import itertools
 import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.extend.core
 import numpy as np
+from equinox._module import _module
 from equinox.internal import _primitive as equinox_primitive
 from jax._src import (
     ad_util,
     api,
     api_util,
+    array,
     config,
     core,
     debugging,
@@ -26,12 +26,15 @@ from jax._src import (
     shard_map,
     sharding_impls,
     source_info_util,
+    tree_util,
+    util,
 )
 from jax._src import linear_util as lu
+from jax._src.export import _export
 from jax._src.interpreters import partial_eval as pe
-from jax._src.numpy import util as numpy_util
 
 AbstractValue = core.AbstractValue
+ArrayImpl = array.ArrayImpl
 Primitive = core.Primitive
 ShapedArray = core.ShapedArray
 SymbolicZero = ad_util.SymbolicZero
@@ -39,13 +42,18 @@ Trace = core.Trace
 Tracer = core.Tracer
 UNSPECIFIED = sharding_impls.UNSPECIFIED
 Zero = ad_util.Zero
+Pullback = api.VJP
 
 # From 0.11 on a `Jaxpr` is its own `ClosedJaxpr`: `.jaxpr` and `.consts` work on both.
 ClosedJaxpr = Any
 
 cached_abstract_eval = pe._cached_abstract_eval
+cached_by_jaxpr = functools.partial(util.weakref_lru_cache, trace_context_in_key=False)
 constant_folding = config.eager_constant_folding
+disable_jit = config.disable_jit
+equinox_module = _module
 eval_trace = core.eval_trace
+flatten_one_level = tree_util.default_registry.flatten_one_level
 function_source = api_util.fun_sourceinfo
 is_user_file = source_info_util.is_user_filename
 jaxprs_in_params = core.jaxprs_in_params
@@ -76,15 +84,25 @@ _VERSION = jax.__version_info__[:2]
 _INLINE = api.Inline.JAX_EARLY if hasattr(api, "Inline") else True
 
 
+# The parts of `jax._src` with primitives that any program may use. `import jax` loads
+# them all. Others, such as Pallas, reuse these names for primitives of their own.
+_PRIMITIVE_HOMES = frozenset({
+    "ad_checkpoint", "ad_util", "callback", "checkify", "core", "cudnn",
+    "custom_batching", "custom_derivatives", "custom_partitioning", "debugging",
+    "dispatch", "export", "ffi", "hijax", "interpreters", "lax", "pjit", "random",
+    "shard_map", "state",
+})  # fmt: skip
+
+
 @functools.cache
-def _primitives() -> dict[str, Primitive]:
-    modules = [m for n, m in list(sys.modules.items()) if n.startswith("jax._src.")]
-    return {
-        item.name: item
-        for module in modules
-        for item in list(vars(module).values())
-        if issubclass(type(item), Primitive)
-    }
+def _primitives() -> dict[str, set[Primitive]]:
+    found: dict[str, set[Primitive]] = {}
+    for name, module in list(sys.modules.items()):
+        if name.startswith("jax._src.") and name.split(".")[2] in _PRIMITIVE_HOMES:
+            for item in list(vars(module).values()):
+                if issubclass(type(item), Primitive):
+                    found.setdefault(item.name, set()).add(item)
+    return found
 
 
 def primitive(name: str) -> Primitive | None:
@@ -97,7 +115,13 @@ def primitive(name: str) -> Primitive | None:
         >>> quax.primitive("add") is jax.lax.add_p
         True
     """
-    return _primitives().get(name)
+    first, *others = _primitives().get(name) or [None]
+    if others:
+        raise LookupError(
+            f"JAX {jax.__version__} has several primitives named {name!r}. Import the "
+            "one that you mean from the module that defines it."
+        )
+    return first
 
 
 def user_context(default: Any) -> Any:
@@ -117,12 +141,19 @@ def check_arguments_of_type(kind: type, check: Callable[[Any], None]) -> None:
         dtypes.register_canonicalize_value_handler(kind, checked(canonical))
 
 
-def is_being_checked_as_array() -> bool:
-    """Whether `jax.numpy` is asking about an argument that it will otherwise refuse."""
-    callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), 2, 7)
-    return any(
-        frame.f_code is numpy_util.check_arraylike.__code__ for frame, _ in callers
+def allow_in_exports(
+    kind: type, dump: Callable[[Any], bytes], load: Callable[[bytes], Any]
+) -> None:
+    """Tell `jax.export` how to serialise a pytree class's static data.
+
+    JAX's own function for this refuses a class that has been defined again.
+    """
+    name = f"{kind.__module__}.{kind.__qualname__}"
+    unflatten = lambda static, children: tree_util._registry[kind].from_iter(
+        static, children
     )
+    _export.serialization_registry[kind] = name, dump
+    _export.deserialization_registry[name] = kind, load, unflatten  # pyright: ignore[reportArgumentType]
 
 
 def closed(jaxpr: Any, consts: Sequence[Any] = ()) -> ClosedJaxpr:
@@ -140,6 +171,13 @@ def evaluate(jaxpr: ClosedJaxpr, *args: Any, inline: bool = False) -> list[Any]:
     return core.eval_jaxpr(
         jaxpr.jaxpr, jaxpr.consts, *args, propagate_source_info=not inline
     )
+
+
+def apply_equation(eqn: Any, args: Sequence[Any]) -> list[Any]:
+    """Bind one equation's primitive to other operands."""
+    with eqn.ctx.manager:
+        out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return list(out) if eqn.primitive.multiple_results else [out]
 
 
 def stage(

@@ -150,6 +150,26 @@ def is_elementwise_program(jaxpr: Any, *, picking: bool = False) -> bool:
     return True
 
 
+_COPYING = named("convert_element_type", "copy", "name", "sharding_constraint")
+
+
+def only_copies(jaxpr: Any, may_scale: bool = False) -> bool:
+    """Whether a jaxpr returns its one argument; if it may, times a constant number."""
+    (array,) = jaxpr.invars
+    for eqn in jaxpr.eqns:
+        uses = [var is array for var in eqn.invars]
+        if not any(uses):
+            continue
+        scalars = all(var is array or not var.aval.ndim for var in eqn.invars)
+        scales = (eqn.primitive is jax.lax.mul_p and sum(uses) == 1) or (
+            eqn.primitive is jax.lax.div_p and uses == [True, False]
+        )
+        if eqn.primitive not in _COPYING and not (may_scale and scales and scalars):
+            return False
+        (array,) = eqn.outvars
+    return jaxpr.outvars[0] is array
+
+
 def replaces_entries(params: dict[str, Any]) -> bool:
     """Whether a `scatter` writes its updates. `.at[i].apply(f)` is a `scatter` too."""
     combine = params["update_jaxpr"]

@@ -9,10 +9,11 @@ import numpy as np
 from . import _compat
 
 
-def same_program(a: Any, b: Any) -> bool:
+def same_program(a: Any, b: Any, *, rules: bool = True) -> bool:
     """Whether two jaxprs take the same steps, on the same constants.
 
     A parameter that cannot be compared, such as a derivative rule, is taken to differ.
+    Without `rules`, for two forms of one function, derivative rules are passed over.
     """
     if a is b:
         return True
@@ -20,6 +21,13 @@ def same_program(a: Any, b: Any) -> bool:
         return False
     a, b = getattr(a, "jaxpr", a), getattr(b, "jaxpr", b)
     twins: dict[Any, Any] = {}
+
+    def params(eqn: Any) -> list[Any]:
+        return sorted(
+            (name, value)
+            for name, value in eqn.params.items()
+            if rules or not (callable(value) or hasattr(value, "call_wrapped"))
+        )
 
     def define(xs: Sequence[Any], ys: Sequence[Any]) -> bool:
         twins.update(zip(xs, ys))
@@ -39,7 +47,7 @@ def same_program(a: Any, b: Any) -> bool:
         and all(
             x.primitive is y.primitive
             and read(x.invars, y.invars)
-            and _same(sorted(x.params.items()), sorted(y.params.items()))
+            and _same(params(x), params(y), rules)
             and define(x.outvars, y.outvars)
             for x, y in zip(a.eqns, b.eqns)
         )
@@ -47,7 +55,7 @@ def same_program(a: Any, b: Any) -> bool:
     )
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: Any, b: Any, rules: bool = True) -> bool:
     """Whether two parameters, or two constants, are equal."""
     if a is b:
         return True
@@ -55,9 +63,9 @@ def _same(a: Any, b: Any) -> bool:
         return False
     if isinstance(a, list | tuple):
         alike = isinstance(b, list | tuple) and len(a) == len(b)
-        return alike and all(map(_same, a, b))
+        return alike and all(_same(x, y, rules) for x, y in zip(a, b))
     if hasattr(a, "eqns"):
-        return hasattr(b, "eqns") and same_program(a, b)
+        return hasattr(b, "eqns") and same_program(a, b, rules=rules)
     if isinstance(a, float) or hasattr(a, "__array__"):
         a, b = np.asarray(a), np.asarray(b)
         return (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())

@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from .._constants.facts import known, remember
+from .._dispatch.operation import Scope
+from .._dispatch.run import run
 from .._jax import _compat
 from .._values.array_value import ArrayValue
 from .._values.leaves import leaves_of
-from .._values.value import Value, is_static, materialise, typeof
+from .._values.refusal import attempt
+from .._values.value import Value, children, is_static, is_value, materialise, typeof
 from .cache import LRUCache
 from .retrace import trace
 from .specs import OperandSpec
@@ -35,12 +39,43 @@ def axes_of(value: Value, axis: int) -> list[int | None] | None:
     return [a for a, leaf in zip(axes, leaves) if not is_static(leaf)]
 
 
-def with_shape(value: Value, shape: Sequence[int]) -> Value | None:
-    """Update a Value's static fields to suit its new leaves; `None` if it cannot."""
-    mended = type(value).with_shape(value, tuple(shape))
+def with_shape(value: Any, stale: Value, shape: Sequence[int]) -> Value | None:
+    """Update a Value's static fields to suit new leaves; `None` if it cannot.
+
+    `stale` has the new leaves, and the static fields of `value`.
+    """
+    if _may_go_stale(value) and not _rules_keep_fields(value, shape):
+        return None
+    mended = type(stale).with_shape(stale, tuple(shape))
     if not isinstance(mended, ArrayValue) or mended.shape != tuple(shape):
         return None
-    return remember(mended, known(value))
+    return remember(mended, known(stale))
+
+
+def _may_go_stale(value: Value) -> bool:
+    """Whether a Value holds static data, such as axis names, and has no hook for it."""
+    parts = children(value)
+    if any(is_value(part) and _may_go_stale(part) for part in parts):
+        return True
+    fields = dataclasses.fields(value)
+    has_data = any(field.metadata.get("static") for field in fields)
+    has_hook = type(value).with_shape is not Value.with_shape
+    return not has_hook and (has_data or any(map(is_static, parts)))
+
+
+def _rules_keep_fields(value: ArrayValue, shape: Sequence[int]) -> bool:
+    """Whether a type's own rules leave its static data alone in a change like this."""
+
+    def change(x: jax.Array) -> list[jax.Array]:
+        if len(shape) > x.ndim:
+            return [jnp.broadcast_to(x, shape)]
+        return [x[0] if len(shape) < x.ndim else x[(0,) * x.ndim]]
+
+    outs, _ = attempt(lambda: run(Scope(None), change, [value], [None])[0])
+    if outs is None or not is_value(outs[0]):
+        return False
+    before, after = OperandSpec.of(value), OperandSpec.of(outs[0])
+    return (before.tree, before.statics) == (after.tree, after.statics)
 
 
 def reshaped_spec(
@@ -49,29 +84,29 @@ def reshaped_spec(
     """The spec of a Value once its leaves have these types; `None` if it has none."""
     stale = dataclasses.replace(spec, avals=tuple(avals))
 
-    def mend(value: Value) -> list[Value]:
-        mended = with_shape(value, shape)
+    def mend(value: Value, resized: Value) -> list[Value]:
+        mended = with_shape(value, resized, shape)
         return [] if mended is None else [mended]
 
-    key = (stale, tuple(shape))
-    outputs = _reshaped.get(key, lambda: trace(mend, [stale]).outputs)
+    key = (spec, stale, tuple(shape))
+    outputs = _reshaped.get(key, lambda: trace(mend, [spec, stale]).outputs)
     return outputs[0] if outputs and outputs[0].avals == stale.avals else None
 
 
 def stacked_spec(spec: OperandSpec, length: int) -> OperandSpec | None:
     """The spec of `length` Values stacked leaf by leaf; `None` if that is unsound."""
 
-    def attempt(value: Value, stale: Value) -> list[Value]:
+    def stack_one(value: Value, stale: Value) -> list[Value]:
         if not isinstance(value, ArrayValue) or not _may_stack(value):
             return []
-        stacked = with_shape(stale, (length, *value.shape))
+        stacked = with_shape(value, stale, (length, *value.shape))
         if stacked is None or axes_of(stacked, 0) != [0] * len(spec.avals):
             return []
         return [stacked]
 
     def make() -> tuple[OperandSpec, ...]:
         avals = tuple(_compat.stacked_aval(length, aval) for aval in spec.avals)
-        return trace(attempt, [spec, dataclasses.replace(spec, avals=avals)]).outputs
+        return trace(stack_one, [spec, dataclasses.replace(spec, avals=avals)]).outputs
 
     outputs = _reshaped.get((spec, length), make)
     return outputs[0] if outputs else None

@@ -11,6 +11,11 @@ from .._jax import _compat
 T = TypeVar("T")
 
 
+def full_key(key: Hashable) -> Hashable:
+    """A key that also tells apart the rules and JAX's settings."""
+    return key, generation(), _compat.trace_context()
+
+
 class LRUCache:
     """A small cache that forgets what was least recently used."""
 
@@ -21,22 +26,24 @@ class LRUCache:
         )
         self._lock = threading.RLock()
 
-    def get(
-        self,
-        key: Hashable,
-        make: Callable[[], T],
-        keep: Callable[[T], bool] | None = None,
-    ) -> T:
-        """The entry for `key` under the current rules and JAX settings."""
-        key = (key, generation(), _compat.trace_context())
+    def find(self, key: Hashable) -> Any:
+        """The entry for `key`, or `None`."""
+        key = full_key(key)
         with self._lock:
-            if key in self._entries:
+            if (entry := self._entries.get(key)) is not None:
                 self._entries.move_to_end(key)
-                return self._entries[key]
-        entry = make()
-        if keep is None or keep(entry):
-            with self._lock:
-                self._entries[key] = entry
-                if len(self._entries) > self._size:
-                    self._entries.popitem(last=False)
+            return entry
+
+    def put(self, key: Hashable, entry: Any) -> None:
+        """Store an entry, which must not be `None`."""
+        with self._lock:
+            self._entries[full_key(key)] = entry
+            if len(self._entries) > self._size:
+                self._entries.popitem(last=False)
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The entry for `key`, made and stored if there is none."""
+        if (entry := self.find(key)) is None:
+            entry = make()
+            self.put(key, entry)
         return entry

@@ -9,12 +9,16 @@ from .._dispatch.operation import dense
 from .._dispatch.trace import hiding_laziness
 from .._jax import _compat
 from .._values.leaves import leaves_of
-from .._values.value import materialise
+from .._values.value import materialise, needing_hook
 from .cache import LRUCache
 from .retrace import Program, ask_about, trace
 from .specs import OperandSpec, is_custom_spec
 
 _joined = LRUCache(256)
+_JOINING = (
+    "the hook `join`, or `leaf_axes` and `with_shape` if a scan stacks it",
+    "a branch, a loop or a scan's results",
+)
 
 
 def _ask_hooks(a: Any, b: Any) -> Any:
@@ -49,7 +53,8 @@ def join(a: Any, b: Any) -> tuple[Any, Any]:
         return a, b
     if (pair := _ask_hooks(a, b)) is not NotImplemented:
         return pair[0], pair[1]
-    return materialise(a), materialise(b)
+    with needing_hook(a if is_custom(a) else b, *_JOINING):
+        return materialise(a), materialise(b)
 
 
 def common_spec(a: OperandSpec, b: OperandSpec, aval: Any) -> OperandSpec | None:
@@ -83,7 +88,8 @@ def try_convert(x: Any, spec: OperandSpec) -> Any:
     if OperandSpec.of(x).matches(spec):
         return x
     if spec.tree is None:
-        return dense(x, spec.avals[0])
+        with needing_hook(x, *_JOINING):
+            return dense(x, spec.avals[0])
     if known(x) == UNDEFINED:
         return spec.stand_in()
     pair = _ask_hooks(x, spec.stand_in())

@@ -14,7 +14,7 @@ from .._dispatch.run import run
 from .._jax import _compat
 from .._state import state
 from .._values.leaves import leaves_of
-from .cache import LRUCache
+from .cache import LRUCache, full_key
 from .specs import OperandSpec, avals_of, build, specs_of
 
 T = TypeVar("T")
@@ -31,7 +31,6 @@ class Program:
         open_jaxpr: Takes the leaves of `inputs`, and has `consts` as constants.
         uses: Where it consumes its arrays and Values, for spotting dense gradients.
         reads_constants: Whether it is right only for the constants that it was given.
-        warns: Whether tracing it gave cause for a warning.
     """
 
     open_jaxpr: Any
@@ -40,7 +39,6 @@ class Program:
     outputs: tuple[OperandSpec, ...]
     uses: list[Any]
     reads_constants: bool = False
-    warns: bool = False
     variants: LRUCache = dataclasses.field(default_factory=lambda: LRUCache(VARIANTS))
 
     @functools.cached_property
@@ -132,7 +130,7 @@ def retrace(
     if (cache := _programs.get(jaxpr)) is None:
         cache = _programs[jaxpr] = LRUCache(VARIANTS)
     types = (inputs, scope.lifting, scope.outer_held, tuple(given), len(operands))
-    types += tuple(state.budgets)
+    types += (*state.budgets, state.probing, state.proposing)
     asked, asked_zeros = cache.get(types, lambda: (set(), set()))
     zeros: dict[int, Zeros] = {}
 
@@ -162,30 +160,25 @@ def retrace(
             note_zeros(items[i], Zeros(functools.partial(read_zeros, i)))
         return interpret(scope, closed, items)
 
-    def make() -> Program:
-        before = state.warnings
-        program = trace(call, inputs, _debug_info(closed, inputs))
-        jaxpr = program.open_jaxpr
+    # The key grows if a rule reads a constant, so we store under the key as it is then.
+    if (program := cache.find(key())) is None:
+        # Each enclosing loop may try again, and would multiply the work of failing.
+        if (refusal := state.refusals.get((cache, full_key(key())))) is not None:
+            raise refusal
+        try:
+            program = trace(call, inputs, _debug_info(closed, inputs))
+        except Exception as error:
+            state.refusals[cache, full_key(key())] = error
+            raise
+        open_jaxpr = program.open_jaxpr
         if any(spec.tree is not None for spec in program.outputs):
-            jaxpr = jaxpr.replace(debug_info=jaxpr.debug_info.with_unknown_names())
+            unnamed = open_jaxpr.debug_info.with_unknown_names()
+            open_jaxpr = open_jaxpr.replace(debug_info=unnamed)
         program = dataclasses.replace(
-            program,
-            open_jaxpr=jaxpr,
-            reads_constants=bool(asked),
-            warns=state.warnings > before,
+            program, open_jaxpr=open_jaxpr, reads_constants=bool(asked)
         )
-        if key() != first_key and program.is_reusable and not program.warns:
-            cache.get(key(), lambda: program)
-        return program
-
-    # A program that warned is cached only for this call of `quaxify`, or the next call
-    # would miss the warning. And if a rule has read a constant, the key has grown since
-    # `first_key`: `make` then stores the program under the new key instead.
-    first_key = key()
-    keeps = lambda p, warns: p.warns == warns and p.is_reusable and key() == first_key
-    made = lambda: cache.get((first_key, state.call), make, lambda p: keeps(p, True))
-    program = cache.get(first_key, made, lambda p: keeps(p, False))
-    state.warnings += program.warns
+        if program.is_reusable:
+            cache.put(key(), program)
     state.uses.update(dict.fromkeys(program.uses))
     return program
 

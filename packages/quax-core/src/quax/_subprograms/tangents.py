@@ -25,7 +25,15 @@ from .._jax import _compat
 from .._jax._compat import SymbolicZero
 from .._values.deferred import is_deferred
 from .._values.leaves import leaves_of
-from .._values.value import Value, entries, typeof, wraps_one_array
+from .._values.refusal import attempt
+from .._values.value import (
+    Value,
+    entries,
+    holds_entries,
+    lacking_tangent_hooks,
+    materialise,
+    typeof,
+)
 from .cache import LRUCache
 from .joining import try_convert
 from .retrace import ask_about
@@ -78,6 +86,8 @@ def to_tangent(
         ]
         parts = spec.knowing(None).build(leaves)
         tangent = type(primal).to_tangent(primal, parts, cotangent=cotangent)
+        if tangent is NotImplemented:
+            raise lacking_tangent_hooks(primal)
     elif type(primal) is LazyBroadcast:
         tangent = broadcast_lazily(leaves[0], aval.shape)
     else:
@@ -91,7 +101,7 @@ def to_tangent(
 
 def _has_own_zero(value: Value) -> bool:
     """Whether a zero tangent of this Value is a Value too, and costs no dense one."""
-    return type(value).to_tangent is not Value.to_tangent or wraps_one_array(value)
+    return type(value).to_tangent is not Value.to_tangent or holds_entries(value)
 
 
 def from_tangent(primal: Any, tangent: Any, *, cotangent: bool) -> list[Any]:
@@ -131,7 +141,7 @@ def is_zero_item(tangent: Any) -> bool:
 def can_leave_rule(value: Value) -> bool:
     """Whether a Value may be the output of a function with a custom derivative."""
     if type(value).to_tangent is Value.to_tangent:
-        return wraps_one_array(value)
+        return holds_entries(value)
 
     def ask(primal: Value) -> bool:
         zeros = [allocated(zero_tangent(aval, cotangent=True)) for aval in spec.avals]
@@ -140,6 +150,14 @@ def can_leave_rule(value: Value) -> bool:
 
     spec = OperandSpec.of(value).knowing(None)
     return _capable.get(spec, lambda: ask_about(spec, ask))
+
+
+def _refuses(value: Value) -> bool:
+    def ask(x: Value) -> bool:
+        return attempt(lambda: materialise(x))[1] is not None
+
+    spec = OperandSpec.of(value).knowing(None)
+    return _capable.get((spec, "refuses"), lambda: ask_about(spec, ask))
 
 
 class Boundary:
@@ -180,7 +198,8 @@ class Boundary:
         self.avals = tuple(avals)
         self.outputs: tuple[OperandSpec, ...] = ()
         self.out_avals: tuple[Any, ...] | None = None
-        self._keeps = lambda x: is_deferred(x) or keeps(x)
+        # A Value that cannot be an array stays too. Only differentiating it raises.
+        self._keeps = lambda x: is_deferred(x) or keeps(x) or _refuses(x)
         self._run = functools.partial(run, scope, defer=defer)
 
     def call(
@@ -268,7 +287,7 @@ def _cast(x: Any, spec: OperandSpec) -> Any:
     if (converted := try_convert(x, spec)) is not NotImplemented:
         return converted
     like = spec.stand_in()
-    if wraps_one_array(like):
+    if holds_entries(like):
         return type(like).from_tangent(like, allocated(x), cotangent=False)
     raise _Mismatch(
         f"A function with a custom derivative returned {spec}, but its rule computed "

@@ -46,12 +46,7 @@ class ArrayValue(Value):
         # JAX calls this to turn an object into an array, which is our chance to lift
         # a closed-over Value. Outside quaxified code the attribute must be missing,
         # or Equinox would treat the whole Value as one array leaf.
-        if LIFTING.value is None or not is_lifting(self):
-            if LIFTING.value is None and _compat.is_being_checked_as_array():
-                raise TypeError(
-                    f"`jax.numpy` requires arrays, but got a {type(self).__name__}. "
-                    "Call the function from `quax.numpy`, or wrap it in `quaxify`."
-                )
+        if not is_lifting(self):
             raise AttributeError("__jax_array__")
         return functools.partial(LIFTING.value.lift, self)
 

@@ -164,12 +164,4 @@ def check_nesting(value: Value) -> None:
     """Let a Value that has gained another as a leaf refuse it, as when constructed."""
     for kind in type(value).__mro__:
         if (check := vars(kind).get("__check_init__")) is not None:
-            try:
-                check(value)
-            except Exception as error:
-                error.add_note(
-                    f"A {type(value).__name__} in quaxified code took another Value "
-                    "as a leaf. If it is a loop's initial carry, a branch's result or "
-                    "an argument of `grad`, pass it through `quax.lift` first."
-                )
-                raise
+            check(value)

@@ -1,13 +1,13 @@
 """Other libraries' array types, which quaxified code must not read as bare numbers."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import wrapt
 
 from .._jax import _compat
 from .._state import LIFTING
@@ -15,7 +15,6 @@ from .value import family, is_value
 
 Convert = Callable[[Any], Any]
 
-_pending: dict[tuple[str, str], Convert] = {}
 _converters: dict[type, Convert] = {}
 
 
@@ -32,27 +31,23 @@ def register_foreign(module: str, name: str, convert: Convert) -> None:
         name: The class's name there.
         convert: From an instance to a Value or an array.
     """
-    _pending[module, name] = convert
 
+    def adopt(imported: Any) -> None:
+        kind = getattr(imported, name)
+        _converters[kind] = convert
+        _converter.cache_clear()
+        kind.__jax_array__ = property(_as_array)
+        for owner in family(kind) if issubclass(kind, np.ndarray) else ():
+            if original := vars(owner).get("__array_ufunc__"):
+                owner.__array_ufunc__ = _yielding_to_tracers(original)
+        _compat.check_arguments_of_type(kind, _refuse)
 
-def _adopt_imported() -> None:
-    for (module, name), convert in list(_pending.items()):
-        if (kind := getattr(sys.modules.get(module), name, None)) is not None:
-            _converters[kind] = convert
-            kind.__jax_array__ = property(_as_array)
-            for owner in family(kind) if issubclass(kind, np.ndarray) else ():
-                if original := vars(owner).get("__array_ufunc__"):
-                    owner.__array_ufunc__ = _yielding_to_tracers(original)
-            _compat.check_arguments_of_type(kind, _refuse)
-            _pending.pop((module, name), None)
-            _converter.cache_clear()
+    wrapt.register_post_import_hook(adopt, module)
 
 
 def _lifted(x: Any) -> Any:
     """A foreign object as what quaxified code takes for an array; others unchanged."""
-    if (convert := _converter(type(x))) is None:
-        return x
-    x = convert(x)
+    x = converted(x)
     return LIFTING.value.lift(x) if is_value(x) else x
 
 
@@ -88,21 +83,19 @@ def _converter(kind: type) -> Convert | None:
     return next((_converters[k] for k in kind.__mro__ if k in _converters), None)
 
 
-def converted_arguments(leaves: list[Any]) -> list[Any]:
-    """Convert the foreign ones that JAX would take for arrays."""
-    if _pending:
-        _adopt_imported()
-    return [
-        convert(x)
-        if (convert := _converter(type(x))) and isinstance(x, np.ndarray)
-        else x
-        for x in leaves
-    ]
+def is_foreign_array(x: Any) -> bool:
+    """Whether `x` is of a registered class, and JAX would take it for an array."""
+    return _converter(type(x)) is not None and isinstance(x, np.ndarray)
 
 
-def converted_result(x: Any) -> Any:
-    """A result, converted if it is a foreign object that has wrapped a tracer."""
-    if (convert := _converter(type(x))) is None or isinstance(x, np.ndarray):
-        return x
-    holds = any(isinstance(y, _compat.Tracer) for y in jax.tree.leaves(vars(x)))
-    return convert(x) if holds else x
+def is_foreign_wrapper(x: Any) -> bool:
+    """Whether `x` is of another registered class, and has wrapped a tracer."""
+    if _converter(type(x)) is None or isinstance(x, np.ndarray):
+        return False
+    return any(isinstance(y, _compat.Tracer) for y in jax.tree.leaves(vars(x)))
+
+
+def converted(x: Any) -> Any:
+    """A foreign object as a Value or an array; anything else as it is."""
+    convert = _converter(type(x))
+    return x if convert is None else convert(x)

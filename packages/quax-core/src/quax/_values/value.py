@@ -1,10 +1,11 @@
 """`Value`, the base class of custom types: its hooks, and what they do by default."""
 
 import abc
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import MethodType, NotImplementedType
+from types import FunctionType, MethodType, NotImplementedType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import equinox as eqx
@@ -13,9 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._jax import _compat, primitives
-from .._state import WATCHING, setting
-from .refusal import unless_refused
+from .._jax import _compat, patches, primitives
+from .._state import LIFTING, sees_leaves, setting
+from . import pytrees as pytrees
+from .refusal import attempt, unless_refused
+from .serialization import allow_in_flax
 from .watch import BadResultError, watched
 
 
@@ -51,15 +54,22 @@ class Value(eqx.Module):
                 return watched(self, lambda: method(self, *args, **kwargs))
 
             cls.materialise = materialise
+        _let_methods_see_leaves(cls)
+        allow_in_flax(cls)
 
     if not TYPE_CHECKING:
+
+        def __new__(cls, *_: Any, **__: Any) -> Self:
+            self = object.__new__(cls)
+            patches.allow_initialising(self)
+            return self
 
         def __getattribute__(self, name: str, /) -> Any:
             # Equinox has work to do only for methods; fields are on every hot path.
             found = object.__getattribute__(self, name)
-            return (
-                super().__getattribute__(name) if type(found) is MethodType else found
-            )
+            if type(found) is not MethodType:
+                return found
+            return _bound_method(self, name)
 
     @abc.abstractmethod
     def aval(self) -> _compat.AbstractValue:
@@ -171,7 +181,9 @@ class Value(eqx.Module):
 
         `shape` has one axis fewer after slicing off the leading axis, one more
         after stacking (which adds a leading axis to every leaf), and as many after
-        sharding. Until this returns, `self.aval()` may be stale.
+        sharding. Until this returns, `self.aval()` may be stale. A type with static
+        fields that lacks this hook keeps them only if its own rules, for indexing or
+        for broadcasting, leave them as they are.
 
         Returns:
             The same leaves in a value of this shape. `NotImplemented`, or any
@@ -184,6 +196,16 @@ class Value(eqx.Module):
         if any(part is NotImplemented for part in parts):
             return NotImplemented
         return _with_children(self, parts)
+
+    def checkpoint_key(self) -> str:
+        """A short name for the static data that decides what the leaves mean.
+
+        Such data is a unit, say, or a scale. A checkpoint stores only leaves, but
+        orbax and `flax.serialization` store this name too, and refuse a template that
+        has another. So it must be the same in every process and release, and must not
+        read the leaves, which may be placeholders.
+        """
+        return ""
 
     def dense_budget(self) -> tuple[int, str] | None:
         """For a type that leaves most entries unstored: when to warn of plain arrays.
@@ -233,7 +255,7 @@ class Value(eqx.Module):
 
         Quax asks at a custom derivative rule when `grad` or `jvp` is outside
         `quaxify`: for the tangents of its inputs and the cotangents of its outputs.
-        By default a type with one leaf of its own shape is its own tangent. For any
+        By default a type whose one leaf holds its entries is its own tangent. For any
         other, a tangent is the derivative of `materialise`.
 
         Args:
@@ -246,12 +268,13 @@ class Value(eqx.Module):
             `NotImplemented` makes Quax materialise this value wherever such a
             rule returns it.
         """
-        if wraps_one_array(self):
+        if holds_entries(self):
             return leaves
         if cotangent:
             return NotImplemented
         dense, primals = _dense_form(self)
-        return jax.jvp(dense, (primals,), (_inexact_part(leaves),))[1]
+        with needing_hook(self, "`to_tangent` and `from_tangent`", "a derivative"):
+            return jax.jvp(dense, (primals,), (_inexact_part(leaves),))[1]
 
     def from_tangent(self, tangent: "ArrayLike | Value", *, cotangent: bool) -> Self:
         """Turn a tangent, or cotangent, of this value into those of its leaves.
@@ -263,7 +286,7 @@ class Value(eqx.Module):
         Returns:
             A value structured like `self`. Its integer leaves are ignored.
         """
-        if wraps_one_array(self):
+        if holds_entries(self):
             if jax.tree.structure(tangent) == jax.tree.structure(self):
                 leaf = only_leaf(tangent)
             else:
@@ -272,13 +295,27 @@ class Value(eqx.Module):
                 )
             return jax.tree.map(lambda x: x if is_static(x) else leaf, self)
         if not cotangent:
-            raise NotImplementedError(
-                f"{type(self).__name__} overrides `to_tangent` for cotangents, so it "
-                "must override `from_tangent` for tangents too."
-            )
+            raise lacking_tangent_hooks(self)
         dense, primals = _dense_form(self)
-        (leaves,) = jax.vjp(dense, primals)[1](materialise(tangent))
+        with needing_hook(self, "`to_tangent` and `from_tangent`", "a derivative"):
+            (leaves,) = jax.vjp(dense, primals)[1](materialise(tangent))
         return eqx.combine(leaves, self)
+
+
+def _let_methods_see_leaves(kind: type) -> None:
+    """A type's own code takes it apart in the same way, wherever it is called from."""
+    for name, member in list(vars(kind).items()):
+        fn = member.fget if type(member) is property else member
+        if type(fn) is FunctionType and fn.__qualname__.endswith(
+            f"{kind.__name__}.{name}"
+        ):
+            wrapped = sees_leaves(fn)
+            setattr(kind, name, wrapped if fn is member else member.getter(wrapped))
+
+
+_bound_method = sees_leaves(eqx.Module.__getattribute__)
+for _name in ("leaf_axes", "with_shape", "public_form", "to_tangent", "from_tangent"):
+    setattr(Value, _name, sees_leaves(vars(Value)[_name]))
 
 
 def materialise(x: "ArrayLike | Value") -> Any:
@@ -290,7 +327,42 @@ def materialise(x: "ArrayLike | Value") -> Any:
                 f"{type(value).__name__}.materialise() returned {type(x).__name__}. "
                 "It must return an array, or raise to refuse."
             )
+        check_same_type(x, value, "materialise")
     return x
+
+
+def check_same_type(out: Any, value: Value, hook: str) -> None:
+    """Check that what a hook made of a Value has that Value's shape and dtype."""
+    got, aval = typeof(out), typeof(value)
+    if isinstance(aval, _compat.ShapedArray) and not _same_type(got, aval):
+        raise BadResultError(
+            f"{type(value).__name__}.{hook}() returned {got.str_short()}, but its "
+            f"aval() is {aval.str_short()}. The two must agree in shape and dtype, "
+            "even once a `vmap` or a `scan` outside `quaxify` has stacked the leaves."
+        )
+
+
+@contextlib.contextmanager
+def needing_hook(value: Any, hook: str, purpose: str) -> Iterator[None]:
+    """If a Value refuses to materialise in this block, name the hook that it lacks."""
+    try:
+        yield
+    except Exception as error:
+        if is_value(value):
+            error.add_note(
+                f"Quax had to materialise a {type(value).__name__} for {purpose}. To "
+                f"keep its type there, it needs {hook}."
+            )
+        raise
+
+
+def lacking_tangent_hooks(value: Value) -> TypeError:
+    """The error for differentiating a custom rule that returns such a Value."""
+    return TypeError(
+        f"A function with a custom derivative returned a {type(value).__name__}, and "
+        "is differentiated outside `quaxify`. For that the type needs the hooks "
+        "`to_tangent` and `from_tangent`, for tangents and cotangents alike."
+    )
 
 
 def is_value(x: Any) -> bool:
@@ -350,19 +422,32 @@ def _leaves_line_up(value: Value, parts: Sequence[Any]) -> bool:
     """
     if len(parts) == 1 and is_value(parts[0]):
         return True  # The inner Value answers for itself.
-    arrays, rest = eqx.partition(value, lambda leaf: not is_static(leaf))
-    leaves, tree = jax.tree.flatten(arrays)
-    dense = lambda *xs: [materialise(eqx.combine(tree.unflatten(xs), rest))]
-    with setting(WATCHING, None):
-        avals = list(map(typeof, leaves))
-        staged = unless_refused(lambda: _compat.stage(dense, avals))
-    if staged is None:
+    program = _dense_program(value)
+    if program is None:
         # The type refuses, so there is no dense form to compare with. If it has one
         # leaf, as a Quantity does, that leaf can only be its entries.
         return len(parts) == 1
-    jaxpr, consts = staged
+    jaxpr, consts = program
     has_arrays = any(typeof(const).ndim for const in consts)
     return not has_arrays and primitives.is_elementwise_program(jaxpr)
+
+
+def _dense_program(value: Value, *, nested: bool = True) -> tuple[Any, Any] | None:
+    """`materialise` as a jaxpr of the leaves, and its constants; `None` if refused.
+
+    Unless `nested`, a plain array takes the place of each Value among the leaves.
+    """
+    is_leaf = None if nested else lambda x: x is not value and is_value(x)
+    leaves, tree = jax.tree.flatten(value, is_leaf)
+
+    def dense(*arrays: Any) -> list[Any]:
+        rest = iter(arrays)
+        filled = [leaf if is_static(leaf) else next(rest) for leaf in leaves]
+        return [materialise(tree.unflatten(filled))]
+
+    avals = [typeof(leaf) for leaf in leaves if not is_static(leaf)]
+    with setting(LIFTING, None):
+        return attempt(lambda: _compat.stage(dense, avals))[0]
 
 
 def wraps_one_array(value: Value) -> bool:
@@ -371,6 +456,22 @@ def wraps_one_array(value: Value) -> bool:
     if len(parts) != 1 or not _same_type(typeof(parts[0]), typeof(value)):
         return False
     return not is_value(parts[0]) or wraps_one_array(parts[0])
+
+
+def holds_entries(value: Value) -> bool:
+    """Whether a Value's one leaf is its entries, and not their logarithms, say.
+
+    We look at the steps of `materialise`. A type that says what its tangents mean may
+    scale the leaf there, as by a unit. Of one that refuses, we can only assume it.
+    """
+    if not wraps_one_array(value):
+        return False
+    # A Value as the leaf answers for itself, unless `materialise` needs it to be one.
+    program = _dense_program(value, nested=False) or _dense_program(value)
+    may_scale = type(value).to_tangent is not Value.to_tangent
+    if program is not None and not primitives.only_copies(program[0], may_scale):
+        return False
+    return all(map(holds_entries, filter(is_value, children(value))))
 
 
 def _same_type(a: Any, b: Any) -> bool:

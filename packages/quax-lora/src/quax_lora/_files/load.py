@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
+import quax
+
 from .. import _transformers
 from .._attach import attach, make_trainable
 from .._kinds import is_hidden_linear, is_outside_layers
@@ -47,6 +49,7 @@ _ENDINGS = {
 }
 
 
+@quax.sees_leaves
 def load_adapter(
     model: _Model,
     folder: str | os.PathLike[str],

@@ -27,6 +27,7 @@ from .processes import on_host, once
 _TOLERATED_LOSS = 0.1
 
 
+@quax.sees_leaves
 def save_merged(
     model: Any, file: str | os.PathLike[str], *, dtype: DTypeLike | None = None
 ) -> None:

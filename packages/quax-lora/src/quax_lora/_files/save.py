@@ -35,6 +35,7 @@ from .tensors import (
 )
 
 
+@quax.sees_leaves
 def save_adapter(
     model: Any,
     folder: str | os.PathLike[str],

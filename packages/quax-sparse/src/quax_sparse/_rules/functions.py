@@ -51,12 +51,6 @@ def _steps(jaxpr: Any) -> Iterator[Any]:
             yield from _steps(inner)
 
 
-def _steps_in_place(call: quax.FunctionCall) -> list[Any] | None:
-    """A call's equations, or `None` if `vmap` has made it reorder the axes."""
-    steps = list(_steps(jax.make_jaxpr(call)(*call.in_avals)))
-    return None if any(eqn.primitive is jax.lax.transpose_p for eqn in steps) else steps
-
-
 def _register(function: Callable[..., Any]) -> None:
     parameters = inspect.signature(function).parameters
 
@@ -74,7 +68,7 @@ def _register(function: Callable[..., Any]) -> None:
             return NotImplemented
         # We call `function` on the stored values, in place of `call`. That would be
         # wrong if `call` is its `vmap` and moves an axis.
-        if _steps_in_place(call) is None:
+        if call.is_batched is None:
             return NotImplemented
 
         def apply(*sampled: jax.Array) -> jax.Array:
@@ -87,14 +81,14 @@ def _register(function: Callable[..., Any]) -> None:
         on_values = lambda *values: on_union(apply, values)
         return [wrap(with_automatic_sharding(on_values, values, lambda: out))]
 
-    quax.register_function(function)(sparse_rule)
+    quax.register_function(function, batched=True)(sparse_rule)
 
 
 for _function in FUNCTIONS:
     _register(_function)
 
 
-@quax.register_function(jnp.var)
+@quax.register_function(jnp.var, batched=True)
 def variance(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
     """`jnp.var` forms `a - mean`, which is dense. We count the zeros instead."""
     if call.names != ("a", "correction") or call.in_avals[1].ndim:
@@ -103,9 +97,10 @@ def variance(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
     if not isinstance(a, Storage) or not jnp.issubdtype(out.dtype, jnp.floating):
         return NotImplemented
     # `axis` is static, so it shows only in the function's own sums.
-    sums = [e for e in _steps_in_place(call) or () if e.primitive.name == "reduce_sum"]
-    choices = {tuple(eqn.params["axes"]) for eqn in sums}
-    if len(choices) != 1 or not math.prod(a.shape):
+    steps = list(_steps(jax.make_jaxpr(call)(*call.in_avals)))
+    choices = {e.params["axes"] for e in steps if e.primitive is jax.lax.reduce_sum_p}
+    moves_axes = any(e.primitive is jax.lax.transpose_p for e in steps)
+    if moves_axes or len(choices) != 1 or not math.prod(a.shape):
         return NotImplemented
     (axes,) = choices
     length = math.prod(a.shape[axis] for axis in axes)
@@ -129,9 +124,8 @@ def variance(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
 def kron(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
     """Small concrete matrices, in NumPy. JAX would compile again for each pattern."""
     (out,), (x, y) = call.out_avals, call.in_avals
-    # A batched call on two matrices has another shape, or else the same result.
     shape = tuple(m * n for m, n in zip(x.shape, y.shape))
-    if (x.ndim, y.ndim, out.shape) != (2, 2, shape):
+    if (x.ndim, y.ndim) != (2, 2):
         return NotImplemented
     if not suit_numpy(*jax.tree.leaves(operands)) or not out.size:
         return NotImplemented

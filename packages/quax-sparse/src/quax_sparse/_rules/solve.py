@@ -139,9 +139,9 @@ def _product_axes(jaxpr: Any) -> tuple[Any, ...] | None:
     return a_batch, row[1], summed[a], x_batch, summed[x]
 
 
-@quax.register_function(jnp.linalg.slogdet)
+@quax.register_function(jnp.linalg.slogdet, batched=True)
 def slogdet(a: BCOO, *, call: quax.FunctionCall) -> Any:
-    if not a.size or not _has_leading_batch(call):
+    if not a.size or (a.ndim > 2 and call.is_batched is None):
         return NotImplemented
 
     def on_storage(a: Storage) -> list[jax.Array]:
@@ -152,19 +152,6 @@ def slogdet(a: BCOO, *, call: quax.FunctionCall) -> Any:
     return with_automatic_sharding(
         on_storage, [unwrap(a)], lambda: list(call.out_avals)
     )
-
-
-def _has_leading_batch(call: quax.FunctionCall) -> bool:
-    """Whether the matrices lie along the last two axes, which `vmap` may change."""
-    (aval,) = call.in_avals
-    if aval.ndim == 2:
-        return True
-    function, program = jnp.linalg.slogdet, str(jax.make_jaxpr(call)(aval))
-    for _ in range(aval.ndim - 1):
-        if str(jax.make_jaxpr(function)(aval)) == program:
-            return True
-        function = jax.vmap(function)
-    return False
 
 
 @quax.register(factorise_p)

@@ -167,7 +167,7 @@ def _linear_solve(*operands: Quantity | ArrayLike, **params: Any) -> Any:
     return run(thorough=True, data=True) if out is NotImplemented else out
 
 
-@quax.register_function(jnp.linalg.solve)
+@quax.register_function(jnp.linalg.solve, batched=True)
 def _solve(*operands: quax.ArrayValue | ArrayLike, call: quax.FunctionCall) -> Any:
     """Take the units off first, so that a sparse matrix can be solved as it is."""
     operands = tuple(_prepared(x, "solve") for x in operands)
@@ -180,7 +180,7 @@ def _solve(*operands: quax.ArrayValue | ArrayLike, call: quax.FunctionCall) -> A
 def _register(function: Any) -> None:
     ordinary, mixed = FUNCTION_RULES.get(function), MIXED_FUNCTIONS.get(function)
 
-    @quax.register_function(function)
+    @quax.register_function(function, batched=True)
     def _(*operands: Quantity | ArrayLike, call: quax.FunctionCall) -> Any:
         operands = tuple(_prepared(x, function.__name__) for x in operands)
         is_mixed = _is_mixed(operands)

@@ -63,12 +63,17 @@ def backward_on_leaves(
     is_eager = _compat.trace_state.trace is _compat.eval_trace
     if not is_eager or not sizes or any(map(is_huge, sizes)):
         return reported(), logs[0]
+
     # Rewriting traces the rule, and eager code may need concrete arrays, so a small
     # rule runs as it is written. `strict` should still say the same as for a large one,
     # so for its sake we trace the rewritten rule and discard the result.
+    def trace_for_report() -> list[Any]:
+        reported()
+        return []
+
     if WATCHING.value is not None:
         with contextlib.suppress(*_NEEDS_CONCRETE), changed(uses={}):
-            _compat.stage(lambda: reported() and [], [])
+            _compat.stage(trace_for_report, [])
     return flat(backward), logs[0]
 
 

@@ -110,8 +110,10 @@ def _loop(
     while True:
         new, on_inputs = rewrite(body, [*carried, *[WHOLE] * stacked])
         on_consts, on_carries, on_slices = split(on_inputs, consts, len(carried))
-        if carried == (carried := list(map(_both, carried, on_carries))):
+        merged = list(map(_both, carried, on_carries))
+        if merged == carried:
             return new, [*on_consts, *carried, *[WHOLE] * len(on_slices)]
+        carried = merged
 
 
 def _while(eqn: Any, demands: list[Demand]) -> tuple[Any, list[Demand]]:

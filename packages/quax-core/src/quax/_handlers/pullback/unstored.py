@@ -81,7 +81,7 @@ def warn_if_read_everywhere(
         return []
 
     try:
-        with setting(WATCHING, None), changed(probing=True, call=object(), uses={}):
+        with setting(WATCHING, None), changed(probing=True, uses={}):
             _compat.stage(probe, [avals[i] for i in sparse])
     except (IndexError, TypeError, ValueError):
         # The rule needs concrete numbers, or would make a huge operand dense.

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -36,7 +35,7 @@ def _groups(
     The function runs once for each such group of entries, on the whole arrays.
     Mixed operands, and those at the `masked` positions, are zero outside each group.
     """
-    if _moves_axes(jax.make_jaxpr(call)(*call.in_avals)):
+    if not _lines_up(call):
         return NotImplemented
     chosen = {
         i: read(x)
@@ -86,17 +85,15 @@ def _reduced(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return mask.any(tuple(single), keepdims=True)
 
 
-def _moves_axes(jaxpr: Any) -> bool:
-    """Whether `vmap` has lined the operands up otherwise than by their last axes."""
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name == "broadcast_in_dim":
-            axes, ndim = eqn.params["broadcast_dimensions"], len(eqn.params["shape"])
-            if tuple(axes) != tuple(range(ndim - len(axes), ndim)):
-                return True
-        inner = [p for p in eqn.params.values() if hasattr(p, "eqns")]
-        if eqn.primitive.name == "transpose" or any(map(_moves_axes, inner)):
-            return True
-    return False
+def _lines_up(call: quax.FunctionCall) -> bool:
+    """Whether the operands meet by their last axes, which `vmap` may change."""
+    if call.is_batched is None:
+        return False
+    ndim = max(aval.ndim for aval in call.in_avals)
+    return all(
+        aval.ndim == ndim if is_batched else aval.ndim <= ndim - call.batch_rank
+        for aval, is_batched in zip(call.in_avals, call.is_batched)
+    )
 
 
 for _function in _ELEMENTWISE:

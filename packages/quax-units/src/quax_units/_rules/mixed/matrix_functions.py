@@ -17,8 +17,8 @@ from ..._conversion import check_linear
 from ..._mixed import Mixed, Units, label_from, mapped, ranked
 from ..._quantity import labelled, result
 from ..._unit import ONE, Unit, opaque
+from ..functions import FUNCTION_RULES
 from ..products import product_result
-from .layout import own_axes, reached_axes
 from .matrices import Matrix
 from .systems import System
 from .table import Operand, merged, mixed_function, read
@@ -29,14 +29,15 @@ def _matrices(
 ) -> tuple[Operand, Sequence[int]]:
     """The first operand with the same units in each matrix, and the matrices' axes."""
     check_linear(x.label, name)
-    axes = (0, 1) if len(x.shape) == 2 else own_axes(call, 0)
-    axes = axes if len(axes) == 2 else ()
-    return x.merged(set(range(len(x.shape))) - set(axes), name), axes
+    ndim = len(x.shape)
+    if ndim > 2 and call.is_batched is None:
+        return x.merged(range(ndim), name), ()  # They could lie along any two axes.
+    return x.merged(range(ndim - 2), name), (ndim - 2, ndim - 1)
 
 
 def _analysed(x: Operand, axes: Sequence[int], name: str) -> Matrix:
-    codes = x.codes.reshape([x.codes.shape[axis] for axis in axes] or (1, 1))
-    sizes = [x.shape[axis] for axis in axes] or (1, 1)
+    codes = x.codes.reshape([x.codes.shape[axis] for axis in axes])
+    sizes = [x.shape[axis] for axis in axes]
     return Matrix(label_from(x.table, codes), sizes, System([x.label]), name)
 
 
@@ -54,6 +55,8 @@ def _placed(label: Units, axes: Sequence[int], ndim: int) -> Units:
 @mixed_function(jnp.linalg.det)
 def _det(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
     a, axes = _matrices(read(operands[0], data=True), call, "det")
+    if not axes:
+        return FUNCTION_RULES[jnp.linalg.det](a.whole(), call=call)
     matrix = _analysed(a, axes, "det")
     rows, columns = matrix.sides()
     (out,) = call(matrix.system.enter(a).magnitude)
@@ -72,15 +75,14 @@ def _expm(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
     for _ in range(matrix.n.bit_length()):
         reached = reached.astype(np.float32) @ reached > 0
     ndim = len(a.shape)
-    out_axes = axes if ndim == 2 else reached_axes(call, 0)
 
     def balanced(x: jax.Array) -> jax.Array:
-        ratios = _balance(x, axes).astype(x.dtype)
-        (out,) = call(x / _along(ratios, axes, ndim))
-        return out * _along(ratios, out_axes, ndim)
+        ratios = _along(_balance(x, axes).astype(x.dtype), axes, ndim)
+        (out,) = call(x / ratios)
+        return out * ratios
 
     out = quax.apply(balanced, matrix.system.enter(a).magnitude)
-    return [result(out, _placed(matrix.ratios(units, reached), out_axes, ndim))]
+    return [result(out, _placed(matrix.ratios(units, reached), axes, ndim))]
 
 
 def _sizes(x: jax.Array, axes: Sequence[int]) -> jax.Array:
@@ -129,8 +131,7 @@ def _lstsq(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
             "`lstsq` with fewer rows than columns finds the solution of least norm, "
             "which has no meaning across units. Make the columns dimensionless first.",
         )
-    is_single = (len(a.shape), len(b.shape)) == (2, 1)
-    out_axes = (0,) if is_single else reached_axes(call, 1)
+    out_axes = (call.batch_rank,)
     ndim = call.out_avals[0].ndim
 
     def scaled(a: jax.Array, *others: Any) -> list[Any]:
@@ -153,9 +154,10 @@ def _polyval(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
     p, x = map(read, operands)
     if len({unit.dimension for unit in x.table if unit}) == 1:
         x = x.merged(range(len(x.shape)), "polyval")
-    axes = (0,) if len(p.shape) == 1 else own_axes(call, 0)
-    if len(axes) != 1 or not isinstance(x.label, Unit):
+    is_batched = (False,) if len(p.shape) == 1 else call.is_batched
+    if is_batched is None or not isinstance(x.label, Unit):
         return call(p.whole(), x.whole())
+    axes = (call.batch_rank if is_batched[0] else 0,)
     check_linear(x.label, "polyval")
     count = p.shape[axes[0]]
     powers = [x.label ** (count - 1 - k) for k in range(count)]

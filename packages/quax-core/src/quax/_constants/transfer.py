@@ -1,0 +1,36 @@
+"""Passing what is known of a primitive's operands on to its results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from .._jax import _compat, primitives
+from .inference import infer, remember_results
+from .recipes import are_constants, note_columns, note_results
+from .zeros import FOLLOWED, follow_zeros
+
+
+def transfer(
+    primitive: _compat.Primitive,
+    items: Sequence[Any],
+    avals: Sequence[Any],
+    params: dict[str, Any],
+    outs: Sequence[Any],
+    *,
+    plain: bool,
+) -> None:
+    """Record what follows for the results; `plain` if no operand is a Value."""
+    fact = infer(primitive, items, params)
+    if fact is not None:
+        remember_results(outs, fact, items)
+    if plain and are_constants(items):
+        note_results(primitive, items, params, outs)
+    elif primitive in FOLLOWED and not isinstance(fact, frozenset):
+        follow_zeros(primitive, items, avals, params, outs)
+        if primitive is jax.lax.concatenate_p:
+            note_columns(outs[0], items, params["dimension"])
+
+
+SOURCES = primitives.COMPARISONS | {primitives.JIT}
+"""Something may be known of their results, even if nothing is of the operands."""

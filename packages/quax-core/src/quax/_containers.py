@@ -1,0 +1,158 @@
+"""Replacing the Values in a function's arguments and results, and nothing else.
+
+`jax.tree.map` would sort each dict, and copy every container, so that the caller would
+miss the function's changes to them. Here a container is copied only if something in it
+is replaced, and changes to such a copy are repeated on the original.
+"""
+
+import copy
+import dataclasses
+import operator
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+
+from . import _nnx
+from ._jax import _compat
+from ._values.value import is_value
+
+Contents = dict[Any, Any]
+
+_DICTS = frozenset({dict, OrderedDict, defaultdict})
+
+
+def _children(x: Any) -> Contents | None:
+    """A container's children, by key or position; `None` for a leaf or a Value."""
+    kind = type(x)
+    if kind in _DICTS:
+        return dict(x)
+    if _nnx.is_stateful(x):
+        return _nnx.contents(x)
+    if is_value(x) or (node := _compat.flatten_one_level(x)) is None:
+        return None
+    return dict(enumerate(node[0]))
+
+
+def _with_children(x: Any, children: Contents) -> Any:
+    if type(x) in _DICTS:
+        new = copy.copy(x)
+        new.update(children)
+        return new
+    if type(x) in (list, tuple):
+        return type(x)(children.values())
+    return jax.tree.structure(x, lambda y: y is not x).unflatten(children.values())
+
+
+def _specs_for(children: Contents, spec: Any) -> Contents:
+    """The part of a filter spec that applies to each child."""
+    parts = None if spec is True else _children(spec)
+    if parts is None:
+        return dict.fromkeys(children, spec)
+    return {name: parts.get(name, True) for name in children}
+
+
+def leaves_with_specs(x: Any, spec: Any, seen: dict[Any, Any]) -> Iterator[Any]:
+    """Each leaf and Value of a tree, with the part of a filter spec that is for it."""
+    if (children := _children(x)) is None:
+        yield x, spec
+    elif (id(x), id(spec)) not in seen:
+        seen[id(x), id(spec)] = x
+        for name, part in _specs_for(children, spec).items():
+            yield from leaves_with_specs(children[name], part, seen)
+
+
+def _state(x: Any) -> Contents | None:
+    """All that code could change in a container; `None` if it is frozen."""
+    if type(x) is list:
+        return dict(enumerate(x))
+    if type(x) in _DICTS or _nnx.is_stateful(x):
+        return _children(x)
+    if x is None or isinstance(x, tuple) or eqx.Module in type(x).__mro__:
+        return None
+    return attributes(x)
+
+
+def attributes(x: Any) -> Contents:
+    """The attributes that an object holds itself."""
+    if dataclasses.is_dataclass(x) and not hasattr(x, "__dict__"):
+        return {f.name: getattr(x, f.name, None) for f in dataclasses.fields(x)}
+    return dict(getattr(x, "__dict__", ()))
+
+
+def _store(x: Any, state: Contents) -> None:
+    """Give a container this state, writing only if it has another."""
+    old = _state(x) or {}
+    if _is_same(state, old):
+        return
+    changed = {k: v for k, v in state.items() if k not in old or old[k] is not v}
+    if type(x) is list:
+        x[:] = state.values()
+    elif type(x) in _DICTS:
+        x.clear()
+        x.update(state)
+    elif _nnx.is_stateful(x):
+        _nnx.store(x, changed, old.keys() - state.keys())
+    else:
+        for name, content in changed.items():
+            object.__setattr__(x, name, content)
+        for name in old.keys() - state.keys():
+            object.__delattr__(x, name)
+
+
+def _is_same(a: Contents, b: Contents) -> bool:
+    return list(a) == list(b) and all(map(operator.is_, a.values(), b.values()))
+
+
+class _Visit(NamedTuple):
+    """A container, what took its place, and the state in which that began."""
+
+    original: Any
+    result: Any
+    state: Contents | None
+
+
+class Substitution:
+    """Applies a function to the leaves and Values of trees. Sharing is kept."""
+
+    def __init__(
+        self,
+        replace: Callable[[Any, Any], Any],
+        finish: Callable[[Any], Any] = lambda x: x,
+    ) -> None:
+        """Take `replace(leaf, spec)`, and a last step for each container copied."""
+        self._replace, self._finish = replace, finish
+        self._visits: dict[tuple[int, int], _Visit] = {}
+
+    def __call__(self, x: Any, spec: Any = True) -> Any:
+        if (children := _children(x)) is None:
+            return self._replace(x, spec)
+        is_stateful = _nnx.is_stateful(x)
+        key = id(x), id(True if is_stateful else spec)
+        if key in self._visits:
+            return self._visits[key].result
+        out = _nnx.local_copy(x) if is_stateful else x
+        self._visits[key] = _Visit(x, out, None)  # In case it contains itself.
+        specs = _specs_for(children, spec)
+        new = {name: self(child, specs[name]) for name, child in children.items()}
+        if is_stateful:
+            _store(out, new)
+        elif not _is_same(new, children):
+            out = self._finish(_with_children(x, new))
+        self._visits[key] = _Visit(x, out, _state(out))
+        return out
+
+    def undo(self, forward: "Substitution") -> None:
+        """Map another's copies back to their originals, and repeat their changes."""
+        visits = forward._visits.values()
+        for original, result, _ in visits:
+            self._visits[id(result), id(True)] = _Visit(result, original, None)
+        for original, result, before in visits:
+            if before is None or _is_same(now := _state(result) or {}, before):
+                continue
+            # What the function left alone stays as the caller has it.
+            old = _state(original) or {}
+            kept = {k for k in now.keys() & old.keys() if now[k] is before.get(k)}
+            _store(original, {k: old[k] if k in kept else self(now[k]) for k in now})

@@ -1,0 +1,86 @@
+"""Following a type from carry to carry, without tracing the whole body for each.
+
+In a delay line, each iteration hands a Value to the next of n carries. Finding their
+types takes n passes, and each pass over the whole body would take n steps. So these
+passes apply only the equations whose operands have changed.
+"""
+
+import collections
+import heapq
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._constants.facts import known
+from .._dispatch.operation import Scope
+from .._dispatch.run import run
+from .._jax import _compat
+from .._subprograms.retrace import trace
+from .._subprograms.specs import OperandSpec
+from .._values.refusal import attempt
+
+Meet = Callable[[dict[int, OperandSpec]], dict[int, OperandSpec]]
+"""From some carries' results, by position, to the specs of those that then change."""
+
+
+def spread(
+    scope: Scope,
+    body: _compat.ClosedJaxpr,
+    consts: Sequence[Any],
+    slices: Sequence[OperandSpec],
+    carried: Sequence[OperandSpec],
+    meet: Meet,
+) -> None:
+    """Make passes over a loop's body until `meet` changes nothing, or a step fails."""
+    jaxpr = body.jaxpr
+    readers, carriers = collections.defaultdict(list), collections.defaultdict(list)
+    for index, eqn in enumerate(jaxpr.eqns):
+        for var in eqn.invars:
+            readers[id(var)].append(index)
+    for position, var in enumerate(jaxpr.outvars[: len(carried)]):
+        carriers[id(var)].append(position)
+    items: dict[int, Any] = {}
+    steps, waiting, results = [], set(), set()
+
+    def read(var: Any) -> Any:
+        return var.val if hasattr(var, "val") else items[id(var)]
+
+    def write(var: Any, item: Any) -> None:
+        is_new = id(var) not in items or _summary(items[id(var)]) != _summary(item)
+        items[id(var)] = item
+        if is_new:
+            results.update(carriers[id(var)])
+            for index in set(readers[id(var)]) - waiting:
+                waiting.add(index)
+                heapq.heappush(steps, index)
+
+    def one_pass() -> dict[int, OperandSpec]:
+        while steps:
+            waiting.remove(index := heapq.heappop(steps))
+            eqn = jaxpr.eqns[index]
+            operands, avals = list(map(read, eqn.invars)), [v.aval for v in eqn.invars]
+            step = lambda *xs, eqn=eqn: _compat.apply_equation(eqn, xs)
+            outs, _ = run(scope, step, operands, avals, defer=True)
+            for var, item in zip(eqn.outvars, outs):
+                write(var, item)
+        found = {i: read(jaxpr.outvars[i]) for i in results}
+        results.clear()
+        finished, _ = run(scope, lambda *xs: xs, [*found.values()], [None] * len(found))
+        return dict(zip(found, map(OperandSpec.of, finished)))
+
+    def passes(*inputs: Any) -> list[Any]:
+        steps.extend(range(len(jaxpr.eqns)))
+        waiting.update(steps)
+        given = [*body.consts, *consts, *inputs]
+        for var, item in zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True):
+            write(var, item)
+        # If a step fails, the next ordinary pass raises the same error in its place.
+        while found := attempt(one_pass)[0]:
+            for position, spec in meet(found).items():
+                write(jaxpr.invars[len(consts) + position], spec.stand_in())
+        return []
+
+    trace(passes, [*carried, *slices])
+
+
+def _summary(item: Any) -> OperandSpec:
+    return OperandSpec.of(item).knowing(known(item))

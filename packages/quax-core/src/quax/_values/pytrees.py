@@ -1,0 +1,105 @@
+"""How JAX takes a Value apart.
+
+Outside quaxified code, a Value's children are its fields, as for any Equinox module.
+Inside, that would let `tree.map`, `grad` or `scan` work on the leaves of a closed-over
+Value, and on the entries of one that is an argument. So there a Value has one child:
+itself, lifted. Unflattening gives back that child, which looks like an array.
+"""
+
+import dataclasses
+import enum
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from .._jax import _compat, patches
+from .._state import LIFTING, sees_leaves
+
+
+@jax.tree_util.register_static
+class _Mark(enum.Enum):
+    WHOLE = "the static data of a Value whose one child is itself"
+    UNSET = "a field that the constructor left at its class's default"
+
+
+_WHOLE, _UNSET = _Mark.WHOLE, _Mark.UNSET
+_attribute, _set_attribute = object.__getattribute__, object.__setattr__
+
+
+def stays_whole(value: Any) -> bool:
+    """Whether flattening this Value here lifts it."""
+    lifting, kind = LIFTING.value, type(value)
+    if lifting is None or not lifting.whole or kind in lifting.held:
+        return False
+    return not kind._poses_as_array and _stands_for_an_array(value)
+
+
+@sees_leaves
+def _stands_for_an_array(value: Any) -> bool:
+    """False for a template, or for half of a partitioned Value: mere containers."""
+    if any(type(leaf) is jax.ShapeDtypeStruct for leaf in jax.tree.leaves(value)):
+        return False
+    try:
+        type(value).aval(value)
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True
+
+
+@patches.around("register_module")
+def _functions_for(original: Any, kind: Any, fields: Sequence[Any]) -> Any:
+    """Equinox registers the three functions that this gives for each new class."""
+    if not hasattr(kind, "_poses_as_array"):  # It is no Value.
+        return original(kind, fields)
+    _compat.allow_in_exports(kind, pickle.dumps, pickle.loads)
+    return _pytree_functions(kind, fields)
+
+
+def _pytree_functions(
+    kind: Any, fields: Sequence[dataclasses.Field[Any]]
+) -> tuple[Callable[..., Any], ...]:
+    dynamic = [field.name for field in fields if not field.metadata.get("static")]
+    static = [field.name for field in fields if field.metadata.get("static")]
+    keys = list(map(jax.tree_util.GetAttrKey, dynamic))
+    has_key = has_checkpoint_key(kind)
+
+    def flatten(value: Any) -> tuple[list[Any], Any]:
+        if LIFTING.value is not None and stays_whole(value):
+            return [LIFTING.value.lift(value)], _WHOLE
+        # Plain loops, since every call of a jitted function comes this way.
+        stored, children, data = _attribute(value, "__dict__"), [], ()
+        for name in dynamic:
+            children.append(stored.get(name, _UNSET))
+        for name in static:
+            data += (stored.get(name, _UNSET),)
+        if has_key:
+            children.append(())  # It has no leaves: only its key matters.
+        return children, data
+
+    def flatten_with_keys(value: Any) -> tuple[list[Any], Any]:
+        children, data = flatten(value)
+        if data is _WHOLE:
+            return [(jax.tree_util.FlattenedIndexKey(0), children[0])], data
+        last = [jax.tree_util.GetAttrKey(kind.checkpoint_key(value))] if has_key else []
+        return list(zip([*keys, *last], children)), data
+
+    def unflatten(kind: Any, data: Any, children: Any) -> Any:
+        if data is _WHOLE:
+            return children[0]
+        value = object.__new__(kind)
+        for name, child in zip(dynamic, children):
+            if child is not _UNSET:
+                _set_attribute(value, name, child)
+        for name, field in zip(static, data):
+            if field is not _UNSET:
+                _set_attribute(value, name, field)
+        return value
+
+    return flatten, flatten_with_keys, unflatten
+
+
+def has_checkpoint_key(kind: type) -> bool:
+    """Whether a class overrides `Value.checkpoint_key`."""
+    return sum("checkpoint_key" in vars(base) for base in kind.__mro__) > 1

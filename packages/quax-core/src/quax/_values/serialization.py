@@ -1,0 +1,69 @@
+"""`flax.serialization` for any Value. Flax is optional, and may be imported later."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+import wrapt
+
+from .._state import sees_leaves
+from .pytrees import has_checkpoint_key
+
+
+def allow_in_flax(kind: type) -> None:
+    """Register a Value class with Flax, now or as soon as that is imported."""
+
+    def register(flax: Any) -> None:
+        if not flax.is_serializable(kind):
+            functions = (functools.partial(f, flax) for f in (_to_state, _from_state))
+            flax.register_serialization_state(kind, *functions)
+
+    wrapt.register_post_import_hook(register, "flax.serialization")
+
+
+def _parts(value: Any) -> dict[str, Any]:
+    names = (f.name for f in dataclasses.fields(value) if not f.metadata.get("static"))
+    parts = {name: vars(value).get(name) for name in names}
+    return {name: part for name, part in parts.items() if part is not None}
+
+
+def _key(value: Any) -> dict[str, Any]:
+    """The checkpoint key, as the name of an empty entry."""
+    return {value.checkpoint_key(): {}} if has_checkpoint_key(type(value)) else {}
+
+
+def _to_state(flax: Any, value: Any) -> dict[str, Any]:
+    return flax.to_state_dict(_parts(value)) | _key(value)
+
+
+@sees_leaves
+def _from_state(flax: Any, target: Any, state: Any) -> Any:
+    """`target` with the saved arrays, if they mean what its own do."""
+    parts, where = _parts(target), f"{type(target).__name__} at {flax.current_path()}"
+    if isinstance(state, dict):
+        keys = [k for k, x in state.items() if k not in parts and not _shapes(x)]
+        # A checkpoint of format 1 has no key, so its reader must know what it means.
+        if keys and keys != list(_key(target)):
+            raise ValueError(
+                f"The {where} has the key {list(_key(target))}, but the checkpoint "
+                f"has {keys}. Restore into a template that is like the saved value, "
+                "and convert it afterwards."
+            )
+        state = {name: part for name, part in state.items() if name not in keys}
+    wanted = _shapes(flax.to_state_dict(parts))
+    if _shapes(state) != wanted:
+        raise ValueError(
+            f"The {where} has the arrays {wanted}, but the checkpoint has "
+            f"{_shapes(state)}. Restore into a template that is like the saved value."
+        )
+    restored = flax.from_state_dict(parts, state)
+    # Unflattening, unlike copying, lets a type's descriptors see the new fields.
+    named, tree = jax.tree.flatten_with_path(target, lambda x: x is not target)
+    return tree.unflatten(restored.get(key.name, old) for (key,), old in named)
+
+
+def _shapes(state: Any) -> dict[str, tuple[int, ...]]:
+    leaves = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path): np.shape(leaf) for path, leaf in leaves}
