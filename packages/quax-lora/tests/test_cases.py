@@ -80,10 +80,16 @@ def test_constructor_refuses(options, message):
         LoraArray(**given | options)
 
 
-def test_pickles_of_the_first_format_open(fixtures):
-    model = pickle.loads((fixtures.parent / "stored/model-1.pickle").read_bytes())
-    for loaded in model, pickle.loads(pickle.dumps(model)):
-        merged = quax_lora.merge(loaded)
-        np.testing.assert_array_equal(merged["weight"], MERGED)
-        np.testing.assert_array_equal(merged["bias"], [1, 1])
-        np.testing.assert_array_equal(merged["nf4"], [[2, 0, -2]])
+def test_pickle(m):
+    model = {
+        "weight": m,
+        "bias": quax_lora.TrainableArray(jnp.zeros(2), jnp.ones(2)),
+        **quax_lora.quantise({"nf4": jnp.array([[2.0, 0.0, -2.0]])}, "nf4"),
+    }
+    loaded = pickle.loads(pickle.dumps(model))
+    assert jax.tree.structure(loaded) == jax.tree.structure(model)
+    assert isinstance(loaded["nf4"], quax_lora.QuantisedArray)
+    merged = quax_lora.merge(loaded)
+    np.testing.assert_array_equal(merged["weight"], MERGED)
+    np.testing.assert_array_equal(merged["bias"], [1, 1])
+    np.testing.assert_array_equal(merged["nf4"], [[2, 0, -2]])

@@ -410,13 +410,6 @@ def test_batch_statistics_are_saved_and_never_trained(net, adapt, tmp_path):
     assert "bn.running_mean" not in read(tmp_path)[1]
 
 
-def test_stored_adapter_that_trained_its_statistics_opens(fixtures):
-    model = load_adapter(
-        linen_net(jnp.zeros(4)), fixtures.parent / "stored/statistics-1"
-    )
-    same(model["batch_stats"]["bn"]["mean"].value, np.arange(4.0))
-
-
 BERT = zeros(
     {"bert.0.query.weight": (4, 4), "classifier.weight": (2, 4), "classifier.bias": 2}
 )

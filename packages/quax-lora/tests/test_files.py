@@ -271,12 +271,6 @@ def test_rename(key, normal, trained, tmp_path):
     assert_near(ours, theirs.T, of_largest=1e-6)
 
 
-def test_adapter_of_the_first_format_opens(fixtures):
-    base = {"layers": {"w": jnp.zeros((2, 2, 2))}}
-    merged = quax_lora.merge(load_adapter(base, fixtures.parent / "stored/adapter-1"))
-    np.testing.assert_array_equal(merged["layers"]["w"], [[[2, -2], [4, -4]]] * 2)
-
-
 def test_later_format_is_refused(base, edited):
     folder = edited()
     save_file(

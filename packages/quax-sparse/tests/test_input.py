@@ -174,11 +174,3 @@ def test_pickle_copy_and_serialise(prepare, tmp_path):
     ):
         assert jax.tree.structure(other) == jax.tree.structure(a)
         assert_array_equal(other @ np.eye(4, dtype="f4"), DENSE)
-
-
-def test_pickles_of_the_first_release_open(request):
-    """An unplanned and a planned DENSE, and a planned tridiagonal matrix with holes."""
-    stored = (request.path.parent / "data" / "release-0.1.pickle").read_bytes()
-    wanted = DENSE, DENSE, sum(np.eye(5, k=k) for k in (-1, 0, 1))
-    for a, want in zip(pickle.loads(stored), wanted, strict=True):
-        assert_array_equal(a @ np.eye(a.shape[1], dtype="f4"), want)

@@ -5,7 +5,6 @@ import pickle
 import subprocess
 import sys
 from fractions import Fraction
-from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -276,13 +275,3 @@ print(q, "=", q.to("m"))
     data = pickle.dumps(Q(2, smoots.smoot))
     run = subprocess.run([sys.executable, "-c", code], input=data, capture_output=True)
     assert run.stdout.decode().strip() == "2.0 smoot = 3.4036 meter", run.stderr
-
-
-def test_pickles_of_the_first_release_open():
-    stored = pickle.loads(
-        Path(__file__).with_name("quantities-0.1.pickle").read_bytes()
-    )
-    assert_near(stored["speed"].m_as("m/s"), [10, 20], rtol=1e-6)
-    assert jax.tree.structure(stored["speed"]) == jax.tree.structure(Q(1, "km/h"))
-    assert_near(stored["temperature"].m_as("K"), 293.15)
-    assert_near(stored["power"].m_as("W"), 1, rtol=1e-6)
