@@ -193,11 +193,15 @@ def test_tied_dora_warns(adapt, tmp_path):
     assert caught[0].filename == __file__
 
 
-def test_dora_on_a_table_taken_as_linear_is_saved_with_a_warning(adapt, tmp_path):
-    base = zeros({"tok_embeddings.weight": (6, 4)}) | HEAD
-    model = adapt(base, dora=True)
-    with pytest.warns(UserWarning, match="(?s)layout=.*tok_embeddings"):
-        save_adapter(model, tmp_path)
+@pytest.mark.parametrize("table", ["wte", "tok_embeddings", "rel_embeddings"])
+def test_dora_on_a_table_needs_its_layout(table, adapt, tmp_path):
+    base = zeros({f"{table}.weight": (6, 4)}) | HEAD
+    with pytest.raises(ValueError, match=f"layout=.*{table}.*embedding"):
+        save_adapter(adapt(base, dora=True), tmp_path)
+    assert not any(tmp_path.iterdir())
+    model = adapt(base, dora=True, layout={table: "embedding"})
+    save_adapter(model, tmp_path)
+    assert f"{table}.lora_embedding_A" in read(tmp_path)[1]
     assert eqx.tree_equal(load_adapter(base, tmp_path), model)
 
 

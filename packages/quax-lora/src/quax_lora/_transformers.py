@@ -19,25 +19,18 @@ _TOKEN_TABLES = {
     "word_embeddings",
     "wte",
 }
-COMMON_EMBEDDINGS = {
-    "embed_in",
+_EMBEDDINGS = {
+    *_TOKEN_TABLES,
     "embed_positions",
-    "embed_tokens",
+    "embed_tokens_per_layer",
     "position_embedding",
     "position_embeddings",
+    "positions_embed",
+    "rel_embeddings",
     "relative_attention_bias",
     "token_embedding",
     "token_type_embeddings",
-    "word_embeddings",
     "wpe",
-    "wte",
-}
-_EMBEDDINGS = {
-    *_TOKEN_TABLES,
-    *COMMON_EMBEDDINGS,
-    "embed_tokens_per_layer",
-    "positions_embed",
-    "rel_embeddings",
 }
 _HEADS = {"classifier", "embed_out", "lm_head", "score"}
 # The modules that PEFT replaces in full for a task, whatever the config lists.

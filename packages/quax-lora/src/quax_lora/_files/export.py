@@ -13,10 +13,6 @@ from .processes import on_host
 from .tensors import key_ending, swapped, to_file
 
 _EXPERT_LAYOUTS = Layout("bio"), Layout("boi")
-_MAY_BE_EMBEDDING = (
-    "they are saved as linear layers, but named like embeddings. If they are "
-    'embeddings, adapt them with layout={name: "embedding"}'
-)
 
 
 class Export(NamedTuple):
@@ -48,7 +44,7 @@ def export(module: str, site: Site, allow_parameters: bool) -> Export:
     result = Export(site, arrays, layout, layout.kind == "embedding")
     is_matrix = layout in (IN_OUT, OUT_IN)
     if is_matrix and _transformers.is_embedding(module, site):
-        return _as_embedding(module, result)
+        return _as_embedding(result)
     if is_outside_layers(site):
         is_experts = _transformers.is_experts(site) and layout in _EXPERT_LAYOUTS
         is_known = is_experts or (_transformers.is_router(site) and layout == OUT_IN)
@@ -67,16 +63,14 @@ def export(module: str, site: Site, allow_parameters: bool) -> Export:
     return _as_linear(result) if is_matrix and not of_layer(site) else result
 
 
-def _as_embedding(module: str, x: Export) -> Export:
+def _as_embedding(x: Export) -> Export:
     """PEFT would ignore a linear layer's keys on an embedding."""
     if x.layout == OUT_IN and "magnitude" in x.arrays:
-        # Released programs save the other names as linear layers, and must still run.
-        if module.rpartition(".")[2] not in _transformers.COMMON_EMBEDDINGS:
-            return x._replace(doubt=_MAY_BE_EMBEDDING)
         raise ValueError(
             f"{x.site.path!r} is named as an embedding but was adapted as a linear "
             "layer, and DoRA differs between the two. Adapt it with "
-            f'layout={{{x.site.module!r}: "embedding"}}, or `rename` it.'
+            f'layout={{{x.site.module!r}: "embedding"}}, `rename` it, or use '
+            "`save_merged`."
         )
     arrays = swapped(x.arrays) if x.layout == OUT_IN else x.arrays
     return x._replace(arrays=arrays, is_embedding=True)
@@ -102,5 +96,8 @@ def _as_linear(x: Export) -> Export:
             f'are stored, and would be transposed. Adapt them with layout="{name}"'
         )
     if site.name != "kernel" and may_be_embedding(site):
-        return x._replace(doubt=_MAY_BE_EMBEDDING)
+        return x._replace(
+            doubt="they are saved as linear layers, but named like embeddings. If they "
+            'are embeddings, adapt them with layout={name: "embedding"}'
+        )
     return x
