@@ -263,8 +263,9 @@ def test_classifier_that_is_not_trained(bias, tmp_path):
 def test_classifier_with_lora(tmp_path):
     params = params_of("bert", "checkpoint")
     model = trained(quax_lora.loraify(params, rank=2, key=jax.random.key(0)))
-    with pytest.warns(UserWarning, match="without task_type"):
+    with pytest.raises(ValueError, match="Leave out `task_type`"):
         quax_lora.save_adapter(model, tmp_path, task_type="SEQ_CLS")
+    quax_lora.save_adapter(model, tmp_path)
     ours = our_logits(model, "bert", "checkpoint", tmp_path / "merged")
     assert_same(ours, pefts_logits("bert", tmp_path), "bert")
 

@@ -443,10 +443,12 @@ def test_frozen_classifier_is_saved_for_its_task(adapt, tmp_path):
     ("task", "remedy"),
     [("SEQ_CLS", r"trainable=\['classifier'\]"), ("QUESTION_ANS", "qa_outputs")],
 )
-def test_task_with_which_peft_would_fail_is_left_out(task, remedy, adapt, tmp_path):
+def test_task_with_which_peft_would_fail_is_refused(task, remedy, adapt, tmp_path):
     model = adapt(BERT)
-    with pytest.warns(UserWarning, match=f"without task_type.*{remedy}"):
+    with pytest.raises(ValueError, match=f"{task}.*{remedy}"):
         save_adapter(model, tmp_path, task_type=task)
+    assert not any(tmp_path.iterdir())
+    save_adapter(model, tmp_path)
     assert read(tmp_path)[0]["task_type"] is None
     assert eqx.tree_equal(load_adapter(BERT, tmp_path), model)
 

@@ -75,7 +75,7 @@ def save_adapter(
     saver = _Saver(Model(as_plain_lora(model)), rename, task)
     config = saver.config() | {
         "base_model_name_or_path": base_model and os.fspath(base_model),
-        "task_type": saver.saved_task,
+        "task_type": task,
     }
     text = json.dumps(config, indent=2) + "\n"
     tensors = {PREFIX + key: value for key, value in saver.tensors.items()}
@@ -88,7 +88,6 @@ class _Saver:
 
     def __init__(self, tree: Model, rename: Rename | None, task: str | None) -> None:
         self.tree, self.task, self.record = tree, task, Record()
-        self.saved_task = task
         adapted = [site for site in tree.sites if isinstance(site.leaf, LoraArray)]
         if len({site.leaf.magnitude is None for site in adapted}) != 1:
             raise ValueError(
@@ -170,23 +169,18 @@ class _Saver:
             if set(self.rename(site.parent).split(".")) & set(names)
         ]
         if names and not heads:
-            problem = (
-                f"this model has no module named {' or '.join(names)}. Add the head, "
-                "or give its name with `rename`"
+            raise ValueError(
+                f'With task_type="{self.task}", PEFT reads the head from the adapter, '
+                f"and this model has no module named {' or '.join(names)}. Add the "
+                "head, give its name with `rename`, or leave out `task_type`."
             )
-        elif adapted := [site for site in heads if isinstance(site.leaf, LoraArray)]:
-            problem = (
-                f"{adapted[0].path!r} has LoRA. Adapt the model with "
-                f"trainable=[{adapted[0].module!r}]"
+        if adapted := [site for site in heads if isinstance(site.leaf, LoraArray)]:
+            raise ValueError(
+                f'With task_type="{self.task}", PEFT replaces the head in full, and '
+                f"cannot read the factors of {adapted[0].path!r}. Leave out "
+                f"`task_type`, or adapt with trainable=[{adapted[0].module!r}]."
             )
-        else:
-            return heads
-        warn(
-            f'The adapter is saved without task_type="{self.task}", with which PEFT '
-            f"would look for the whole head in the file, and {problem}."
-        )
-        self.saved_task = None
-        return []
+        return heads
 
     def key(self, site: Site) -> str:
         """The key of a whole tensor."""
