@@ -3,12 +3,16 @@
 import pickle
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
+from safetensors.numpy import load_file
 from tolerance import assert_near
 
+import quax
 import quax_lora
 from quax_units import Quantity
 
@@ -60,3 +64,70 @@ def test_adapter_that_trained_its_statistics():
     }
     model = quax_lora.load_adapter(base, SAMPLES / "statistics-1")
     assert_array_equal(model["batch_stats"]["bn"]["mean"].value, np.arange(4.0))
+
+
+# Runs on a GPT-2 layer whose (in, out) matrices that release adapted as (out, in). Each
+# folder has an adapter with `transposed` in its record, the leaves of the trainable
+# half, and the merged model.
+TRANSPOSED = Path(__file__).parent / "eba7bf3/transposed"
+TARGETS = {"both": ["c_attn", "c_proj"], "square": ["c_proj"]}
+SHAPES = {"c_attn.weight": (4, 12), "c_attn.bias": (12,), "c_proj.weight": (4, 4)}
+GPT2 = {
+    f"attn.{name}": np.cos(np.arange(np.prod(shape)) ** 1.5).reshape(shape).astype("f4")
+    for name, shape in SHAPES.items()
+}
+
+
+def halves(run, layout):
+    key = jax.random.key(0)
+    model = quax_lora.loraify(
+        GPT2, rank=2, key=key, targets=TARGETS[run], layout=layout
+    )
+    return quax_lora.partition(model)
+
+
+def assert_is_model_of(run, model):
+    wanted = load_file(TRANSPOSED / run / "merged.safetensors")
+    for name, x in quax_lora.merge(model).items():
+        assert_near(x, wanted[name])
+
+
+@pytest.mark.parametrize("run", TARGETS)
+@pytest.mark.parametrize("layout", [None, "in_out", "out_in"])
+def test_transposed_adapter(run, layout, tmp_path):
+    model = quax_lora.load_adapter(GPT2, TRANSPOSED / run, layout=layout)
+    assert_is_model_of(run, model)
+    quax_lora.save_adapter(model, tmp_path)
+    assert_is_model_of(run, quax_lora.load_adapter(GPT2, tmp_path, layout=layout))
+
+
+@pytest.mark.parametrize("run", TARGETS)
+def test_transposed_leaves_resume_with_their_layout(run, tmp_path):
+    like, frozen = halves(run, "out_in")
+    trainable = eqx.tree_deserialise_leaves(TRANSPOSED / run / "leaves.eqx", like)
+    model = quax_lora.combine(trainable, frozen)
+    assert_is_model_of(run, model)
+    quax_lora.save_adapter(model, tmp_path)
+    assert_is_model_of(run, quax_lora.load_adapter(GPT2, tmp_path))
+
+
+def test_transposed_leaves_are_refused_without_their_layout():
+    with pytest.raises(ValueError, match='layout="out_in" to restore a checkpoint'):
+        halves("square", None)
+
+    path = TRANSPOSED / "both/leaves.eqx"
+    like, frozen = halves("both", None)
+    with pytest.raises(RuntimeError, match="changed shape"):
+        eqx.tree_deserialise_leaves(path, like)
+
+    # Some libraries restore leaves without a look at their shapes.
+    leaves = jax.tree.leaves(
+        eqx.tree_deserialise_leaves(path, halves("both", "out_in")[0])
+    )
+    model = quax_lora.combine(
+        jax.tree.unflatten(jax.tree.structure(like), leaves), frozen
+    )
+    forward = quax.quaxify(lambda m: jnp.ones(4) @ m["attn.c_attn.weight"])
+    for use in quax_lora.merge, forward:
+        with pytest.raises(ValueError, match="as the shape of `a`"):
+            use(model)

@@ -255,19 +255,39 @@ def test_square_matrix_of_gpt2_is_loaded(leaf, order, flag, tmp_path):
 
 
 @pytest.mark.parametrize(("leaf", "order"), PORTS)
-def test_gpt2_adapted_without_a_layout_is_saved(leaf, order, adapt, tmp_path):
+@pytest.mark.parametrize("stated", [None, "in_out", "out_in"])
+def test_gpt2_is_saved_in_any_layout(leaf, order, stated, adapt, tmp_path):
     base = gpt2(leaf, order)
-    model = adapt(base)
+    model = adapt(base, layout=stated)
     save_adapter(model, tmp_path)
-    for path, x in quax_lora.merge(model).items():
+    wanted = jax.device_get(quax_lora.merge(model))
+    for path, x in wanted.items():
         theirs = update(read(tmp_path)[1], path.removesuffix(f".{leaf}"))
         same(x, theirs.T if order == 1 else theirs)
+    for layout in None, "in_out", "out_in":
+        loaded = load_adapter(base, tmp_path, layout=layout)
+        jax.tree.map(same, quax_lora.merge(loaded), wanted)
+        assert jax.tree.structure(loaded) == jax.tree.structure(adapt(base))
+
+
+def test_head_with_a_bias_is_saved_under_gpt2s_layout(adapt, tmp_path):
+    base = gpt2("weight", 1) | zeros({"score.weight": (3, 4), "score.bias": 3})
+    model = adapt(base, layout="in_out")
+    save_adapter(model, tmp_path)
+    same(quax_lora.merge(model)["score.weight"], update(read(tmp_path)[1], "score"))
+
+
+@pytest.mark.parametrize(("leaf", "order"), PORTS)
+def test_dora_is_saved_only_as_the_model_is_stored(leaf, order, adapt, tmp_path):
+    base = gpt2(leaf, order)
+    right, wrong = ("in_out", "out_in")[::order]
+    with pytest.raises(ValueError, match=f"other way round.*{right}.*save_merged"):
+        save_adapter(adapt(base, dora=True, layout=wrong), tmp_path)
+    assert not any(tmp_path.iterdir())
+    model = adapt(base, dora=True)
+    save_adapter(model, tmp_path)
+    assert read(tmp_path)[1]["h.0.attn.c_attn.lora_magnitude_vector"].shape == (12,)
     assert eqx.tree_equal(load_adapter(base, tmp_path), model)
-    # Loading may state the true layout, or the one in which it was adapted.
-    for is_in_out in order == 1, leaf == "kernel":
-        layout = "in_out" if is_in_out else "out_in"
-        merged = quax_lora.merge(load_adapter(base, tmp_path, layout=layout))
-        jax.tree.map(same, merged, jax.device_get(quax_lora.merge(model)))
 
 
 @pytest.mark.parametrize(

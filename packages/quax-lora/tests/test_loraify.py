@@ -152,6 +152,23 @@ def test_layout(name, layout, in_axes, loraify):
     assert model["layer"][name].in_axes == in_axes
 
 
+@pytest.mark.parametrize(
+    ("shapes", "in_axes"),
+    [
+        ({"c_attn.weight": (8, 24), "c_attn.bias": 24}, (0,)),
+        ({"fc.weight": (8, 24), "fc.bias": 24}, (0,)),
+        ({"fc.weight": (8, 24), "fc.bias": 8}, (1,)),
+        ({"fc.kernel": (8, 24), "fc.bias": 8}, (1,)),
+        ({"linear.w": (8, 24), "linear.b": 24}, (0,)),
+        ({"attn.c_proj.weight": (8, 8), "attn.c_attn.weight": (8, 24)}, (0,)),
+        ({"tokens.embedding": (24, 8), "tokens.bias": 24}, (0,)),
+    ],
+)
+def test_layout_follows_the_shapes_beside_a_matrix(shapes, in_axes, loraify):
+    model = loraify({name: np.ones(shape, "f4") for name, shape in shapes.items()})
+    assert model[next(iter(shapes))].in_axes == in_axes
+
+
 @pytest.mark.parametrize("layout", [None, "in_out"])
 def test_three_axes_need_a_layout(layout, loraify):
     with pytest.raises(ValueError, match=r"'q.kernel' has shape \(8, 2, 4\).*layout="):

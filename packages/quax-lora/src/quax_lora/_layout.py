@@ -47,8 +47,9 @@ def check_layout(layout: LayoutOption, model: Model) -> None:
 
 def layout_of(site: Site, layout: LayoutOption) -> Layout:
     """The layout in which to adapt a weight."""
-    found = stated(site, layout) or of_layer(site) or of_name(site)
-    if found is None and len(site.shape) > 2:
+    found = stated(site, layout) or of_layer(site)
+    # The bias beside an embedding may be that of a head which is tied to it.
+    if found is None and of_name(site) != EMBEDDING:
         found = of_siblings(site)
     if found is None and len(site.shape) > 2:
         raise ValueError(
@@ -57,7 +58,41 @@ def layout_of(site: Site, layout: LayoutOption) -> Layout:
             f'layout={{{site.module!r}: {{"in_axes": 0, "batch_axes": ()}}}}, give a '
             f"kind out of {_KINDS}, or leave it out with `targets` or `exclude`."
         )
-    return found or OUT_IN
+    return found or _usual(site)
+
+
+def _usual(site: Site) -> Layout:
+    """The layout of a matrix of which only the name is known."""
+    return of_name(site) or OUT_IN
+
+
+def check_not_only_squares_turn(sites: list[Site], layout: LayoutOption) -> None:
+    """Ask for `layout` if siblings overrule the names of square matrices alone.
+
+    A checkpoint of leaves holds no layouts, and may come from a release that went by
+    names. Any other matrix's factors then fail to fit, but a square one's fit either
+    way round, and would give the transposed update.
+    """
+    turned = [
+        site
+        for site in sites
+        if len(site.shape) == 2 and not (stated(site, layout) or of_layer(site))
+        if layout_of(site, layout) != _usual(site)
+    ]
+    if turned and all(site.shape[0] == site.shape[1] for site in turned):
+        site = turned[0]
+        right, usual = name_of(layout_of(site, layout)), name_of(_usual(site))
+        raise ValueError(
+            f"The weight {site.path!r} is square, and its name and the `c_attn` beside "
+            f'it disagree on which axis is its inputs. Pass layout="{right}", as '
+            f'`c_attn` is stored, or layout="{usual}" to restore a checkpoint that '
+            "was made with no `layout`."
+        )
+
+
+def name_of(layout: Layout) -> str:
+    """What the option `layout` calls this layout of a matrix."""
+    return next(name for name, known in _MATRICES.items() if known == layout)
 
 
 def stated(site: Site, layout: LayoutOption) -> Layout | None:

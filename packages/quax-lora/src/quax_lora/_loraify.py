@@ -15,7 +15,13 @@ from ._array import extent, shape_of
 from ._attach import attach, make_trainable
 from ._init import check_init, initialised
 from ._kinds import is_hidden_linear
-from ._layout import Layout, LayoutOption, check_layout, layout_of
+from ._layout import (
+    Layout,
+    LayoutOption,
+    check_layout,
+    check_not_only_squares_turn,
+    layout_of,
+)
 from ._patterns import (
     Selector,
     lookup,
@@ -117,6 +123,7 @@ def loraify(
                 f"{site.path!r} is already adapted. Call `merge` or `unload` first, or "
                 "leave it out with `targets` or `exclude`."
             )
+    check_not_only_squares_turn(chosen, layout)
     for what, patterns in (
         ("`rank_pattern`", rank_pattern),
         ("`alpha_pattern`", alpha_pattern),

@@ -7,7 +7,7 @@ import numpy as np
 from .. import _transformers
 from .._array import roles_of
 from .._kinds import is_outside_layers, may_be_embedding
-from .._layout import IN_OUT, OUT_IN, Layout, hints, of_layer, of_siblings
+from .._layout import IN_OUT, OUT_IN, Layout, hints, name_of, of_layer, of_siblings
 from .._sites import Site
 from .processes import on_host
 from .tensors import key_ending, swapped, to_file
@@ -22,8 +22,6 @@ class Export(NamedTuple):
     arrays: dict[str, np.ndarray]
     layout: Layout
     is_embedding: bool = False
-    # Whether it was adapted the other way round than `layout`.
-    is_transposed: bool = False
     # Whether PEFT reaches it through `target_parameters`.
     is_parameter: bool = False
     # Why PEFT may not compute what we do, and the remedy.
@@ -77,19 +75,18 @@ def _as_embedding(x: Export) -> Export:
 
 
 def _as_linear(x: Export) -> Export:
-    """A matrix with no layer type may have been adapted the wrong way round."""
+    """PEFT takes a matrix as the model stores it, whatever `layout` was stated."""
     site, other = x.site, IN_OUT if x.layout == OUT_IN else OUT_IN
-    name = "in_out" if other == IN_OUT else "out_in"
+    name = name_of(other)
     if (known := of_siblings(site)) == other:
-        if "magnitude" not in x.arrays:
-            # The update is the same matrix if its factors swap places.
-            return x._replace(
-                arrays=swapped(x.arrays), layout=other, is_transposed=True
+        if "magnitude" in x.arrays:
+            raise ValueError(
+                f"{site.path!r} was adapted the other way round than the shapes beside "
+                "it show, so its DoRA takes other norms than PEFT's. Adapt it with "
+                f'layout={{{site.module!r}: "{name}"}}, or use `save_merged`.'
             )
-        return x._replace(
-            doubt="DoRA took its norms along their other axis. Adapt them with "
-            f'layout="{name}", or use `save_merged`'
-        )
+        # The update is the same matrix if its factors swap places.
+        return x._replace(arrays=swapped(x.arrays), layout=other)
     if known is None and site.shape[0] == site.shape[1] and hints(site) == {other}:
         return x._replace(
             doubt="they were adapted the other way round than the layers beside them "

@@ -12,7 +12,7 @@ import numpy as np
 from .. import _transformers
 from .._attach import attach, make_trainable
 from .._kinds import is_hidden_linear, is_outside_layers
-from .._layout import IN_OUT, OUT_IN, Layout, LayoutOption, check_layout, stated
+from .._layout import OUT_IN, Layout, LayoutOption, check_layout
 from .._patterns import has_suffix
 from .._sites import Model, Site, enclosing, is_adapter, listing
 from .._value import replace
@@ -275,11 +275,11 @@ class _Loader:
             None if is_usual or (like and like.default_names) else self.names.renames
         )
         return {
-            update.site: replace(self.adapted(update, layout, like), renames=renames)
+            update.site: replace(self.adapted(update, layout), renames=renames)
             for update, layout in zip(updates, layouts)
         }
 
-    def adapted(self, update: Update, layout: Layout, like: Record | None) -> Any:
+    def adapted(self, update: Update, layout: Layout) -> Any:
         shape, rank, arrays = update.site.shape, update.rank, dict(update.arrays)
         if "magnitude" in arrays:
             wanted = file_shape("magnitude", shape, layout, rank)
@@ -294,10 +294,6 @@ class _Loader:
             layout = before
             if before == OUT_IN:
                 arrays = swapped(arrays)
-        was_transposed = like is not None and update.module in like.transposed
-        if was_transposed and stated(update.site, self.layout) != layout:
-            # It was trained the other way round, and resumes so.
-            layout, arrays = IN_OUT if layout == OUT_IN else OUT_IN, swapped(arrays)
         arrays = {k: from_file(k, x, shape, layout, rank) for k, x in arrays.items()}
         return attach(
             update.site.leaf,

@@ -71,9 +71,12 @@ def orient(
     found: list[Layout | None] = []
     for u in updates:
         saved = like.layouts[u.module][1] if like else None
-        # The user's `layout` may be the very one that saving had to correct.
-        said = None if like and u.module in like.transposed else layout
-        found.append(_decide(u, said, saved, config, path))
+        # The file follows the model's shapes even if `loraify` was told otherwise, and
+        # the user may state that same `layout` here.
+        is_certain = like is not None and (
+            saved == of_siblings(u.site) or u.module in like.transposed
+        )
+        found.append(_decide(u, None if is_certain else layout, saved, config, path))
     decided = [(u, x) for u, x in zip(updates, found) if x is not None]
     return [
         x or _by_convention(u, decided, config, path) for u, x in zip(updates, found)

@@ -126,7 +126,6 @@ class _Saver:
         wrapped = collections.defaultdict(list)
         for module, x in self.exports.items():
             self.record.layouts[module] = fingerprint(x.site), x.layout
-            self.record.transposed += [module] * x.is_transposed
             if x.is_parameter:
                 wrapped[self.rename(x.site.parent)].append(x)
             else:

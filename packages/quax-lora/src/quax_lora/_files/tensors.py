@@ -117,7 +117,7 @@ class Record:
     in_full: list[str] = dataclasses.field(default_factory=list)
     # The keys of whole tensors that are saved without being trained.
     frozen: list[str] = dataclasses.field(default_factory=list)
-    # The modules that were adapted the other way round than the file has them.
+    # Modules for which the saved layout overrules a stated one. Saving lists none.
     transposed: list[str] = dataclasses.field(default_factory=list)
     # Whether the names are those that saving gives to the model's paths by default.
     default_names: bool = False
