@@ -75,6 +75,20 @@ def test_indexing_needs_no_quaxify(a, jit):
         assert abs(block.to_scipy() - BLOCK).max() == 0
 
 
+@pytest.mark.parametrize("kind", ["planned", "known", "traced"])
+@pytest.mark.parametrize(("n_batch", "n_dense"), [(0, 0), (1, 0), (0, 1)])
+@pytest.mark.parametrize("rows", [[3, 0, 3, -1], [2], []], ids=str)
+def test_small_block_is_sparse(kind, n_batch, n_dense, rows, tools, rng):
+    a, dense = tools.pair(rng, (5, 6), n_batch=n_batch, n_dense=n_dense)
+    block = np.ix_(np.array(rows, int), [4, 1, 1])
+    got = tools.evaluate(lambda a: a[block], kind, a)
+    if len(rows) > 1:
+        assert isinstance(got, BCOO) and got.is_planned == (kind == "planned")
+    else:  # The columns of a single row are elements, which are dense.
+        assert isinstance(got, jax.Array)
+    assert_array_equal(tools.densify(got), dense[block])
+
+
 def test_questions_are_answered_from_the_entries(a):
     def ask(a):
         flags = jnp.allclose(a, a.T), jnp.allclose(a, a), jnp.isfinite(a).all()

@@ -209,11 +209,10 @@ def index_in_steps(array: Storage, index: Any) -> list[Any] | None:
         if known is not None:
             steps.append((*[slice(None)] * axis, known.ravel()))
         shape[axis] = part.size
-    nbytes = math.prod(shape) * array.data.dtype.itemsize
-    fits = nbytes <= get_dense_limit()
     if len(steps) < len(index):
+        nbytes = math.prod(shape) * array.data.dtype.itemsize
         # Core warns only of an array near this one's size, and not of this remedy.
-        if not fits:
+        if nbytes > get_dense_limit():
             warnings.warn(
                 f"A plain array as large as {nbytes:,} bytes is built for a block of "
                 f"shape {tuple(shape)} of a BCOO, because its indices are traced. Use "
@@ -221,5 +220,4 @@ def index_in_steps(array: Storage, index: Any) -> list[Any] | None:
                 stacklevel=1,
             )
         return None
-    # A block of an unplanned array is dense, like any `a[rows, cols]`, if it fits.
-    return None if fits and (array.pattern is None or math.prod(shape) == 1) else steps
+    return steps
