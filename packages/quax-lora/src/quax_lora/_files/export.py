@@ -7,16 +7,12 @@ import numpy as np
 from .. import _transformers
 from .._array import roles_of
 from .._kinds import is_outside_layers, may_be_embedding
-from .._layout import IN_OUT, OUT_IN, Layout, hints, of_layer, of_siblings
+from .._layout import IN_OUT, OUT_IN, Layout, hints, name_of, of_layer, of_siblings
 from .._sites import Site
 from .processes import on_host
 from .tensors import key_ending, swapped, to_file
 
 _EXPERT_LAYOUTS = Layout("bio"), Layout("boi")
-_MAY_BE_EMBEDDING = (
-    "they are saved as linear layers, but named like embeddings. If they are "
-    'embeddings, adapt them with layout={name: "embedding"}'
-)
 
 
 class Export(NamedTuple):
@@ -26,8 +22,6 @@ class Export(NamedTuple):
     arrays: dict[str, np.ndarray]
     layout: Layout
     is_embedding: bool = False
-    # Whether it was adapted the other way round than `layout`.
-    is_transposed: bool = False
     # Whether PEFT reaches it through `target_parameters`.
     is_parameter: bool = False
     # Why PEFT may not compute what we do, and the remedy.
@@ -48,7 +42,7 @@ def export(module: str, site: Site, allow_parameters: bool) -> Export:
     result = Export(site, arrays, layout, layout.kind == "embedding")
     is_matrix = layout in (IN_OUT, OUT_IN)
     if is_matrix and _transformers.is_embedding(module, site):
-        return _as_embedding(module, result)
+        return _as_embedding(result)
     if is_outside_layers(site):
         is_experts = _transformers.is_experts(site) and layout in _EXPERT_LAYOUTS
         is_known = is_experts or (_transformers.is_router(site) and layout == OUT_IN)
@@ -67,40 +61,40 @@ def export(module: str, site: Site, allow_parameters: bool) -> Export:
     return _as_linear(result) if is_matrix and not of_layer(site) else result
 
 
-def _as_embedding(module: str, x: Export) -> Export:
+def _as_embedding(x: Export) -> Export:
     """PEFT would ignore a linear layer's keys on an embedding."""
     if x.layout == OUT_IN and "magnitude" in x.arrays:
-        # Released programs save the other names as linear layers, and must still run.
-        if module.rpartition(".")[2] not in _transformers.COMMON_EMBEDDINGS:
-            return x._replace(doubt=_MAY_BE_EMBEDDING)
         raise ValueError(
             f"{x.site.path!r} is named as an embedding but was adapted as a linear "
             "layer, and DoRA differs between the two. Adapt it with "
-            f'layout={{{x.site.module!r}: "embedding"}}, or `rename` it.'
+            f'layout={{{x.site.module!r}: "embedding"}}, `rename` it, or use '
+            "`save_merged`."
         )
     arrays = swapped(x.arrays) if x.layout == OUT_IN else x.arrays
     return x._replace(arrays=arrays, is_embedding=True)
 
 
 def _as_linear(x: Export) -> Export:
-    """A matrix with no layer type may have been adapted the wrong way round."""
+    """PEFT takes a matrix as the model stores it, whatever `layout` was stated."""
     site, other = x.site, IN_OUT if x.layout == OUT_IN else OUT_IN
-    name = "in_out" if other == IN_OUT else "out_in"
+    name = name_of(other)
     if (known := of_siblings(site)) == other:
-        if "magnitude" not in x.arrays:
-            # The update is the same matrix if its factors swap places.
-            return x._replace(
-                arrays=swapped(x.arrays), layout=other, is_transposed=True
+        if "magnitude" in x.arrays:
+            raise ValueError(
+                f"{site.path!r} was adapted the other way round than the shapes beside "
+                "it show, so its DoRA takes other norms than PEFT's. Adapt it with "
+                f'layout={{{site.module!r}: "{name}"}}, or use `save_merged`.'
             )
-        return x._replace(
-            doubt="DoRA took its norms along their other axis. Adapt them with "
-            f'layout="{name}", or use `save_merged`'
-        )
+        # The update is the same matrix if its factors swap places.
+        return x._replace(arrays=swapped(x.arrays), layout=other)
     if known is None and site.shape[0] == site.shape[1] and hints(site) == {other}:
         return x._replace(
             doubt="they were adapted the other way round than the layers beside them "
             f'are stored, and would be transposed. Adapt them with layout="{name}"'
         )
     if site.name != "kernel" and may_be_embedding(site):
-        return x._replace(doubt=_MAY_BE_EMBEDDING)
+        return x._replace(
+            doubt="they are saved as linear layers, but named like embeddings. If they "
+            'are embeddings, adapt them with layout={name: "embedding"}'
+        )
     return x
