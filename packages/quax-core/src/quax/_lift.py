@@ -16,7 +16,7 @@ from ._subprograms.axes import stacked_spec
 from ._subprograms.specs import OperandSpec
 from ._values.checks import aval_of, check_nesting
 from ._values.leaves import leaves_of, struct
-from ._values.pytrees import stays_whole
+from ._values.pytrees import WHOLE_KEY, stays_whole
 from ._values.value import (
     Value,
     holds_entries,
@@ -165,7 +165,7 @@ def lift_value(value: Value) -> Any:
 
 # A Value that stays whole is still a node of its pytree, and an array is a leaf. The
 # functions below need two trees of one structure, such as a closed-over weight and its
-# gradient. So they get their Values lifted first.
+# gradient, or name each leaf by its path. So they get their Values lifted first.
 
 
 def _whole(x: Any) -> Any:
@@ -180,6 +180,14 @@ def _map(original: Any, f: Any, tree: Any, *rest: Any, **options: Any) -> Any:
     lifts = lambda x: is_value(x) and not given(x) and stays_whole(x)
     on_lifted = lambda *xs: f(*(lift_value(x) if lifts(x) else x for x in xs))
     return original(on_lifted, tree, *rest, is_leaf=lambda x: lifts(x) or given(x))
+
+
+@patches.around("tree_flatten_with_path")
+def _with_paths(original: Any, tree: Any, *args: Any, **options: Any) -> Any:
+    found, structure = original(tree, *args, **options)
+    if LIFTING.value is None or not any(WHOLE_KEY in path[-1:] for path, _ in found):
+        return found, structure
+    return original(structure.unflatten(leaf for _, leaf in found), *args, **options)
 
 
 @patches.around("jvp", "linearize")

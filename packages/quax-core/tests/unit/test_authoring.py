@@ -38,7 +38,7 @@ def _(x: Doubled, y: Doubled, *, call):
     return [Doubled(*call(x.half, y.half))]
 
 
-@quax.register_function(jnp.linalg.det)
+@quax.register_function(jnp.linalg.det, batched=True)
 def _(x: Doubled, *, call):
     size = round((call.in_avals[0].size / call.out_avals[0].size) ** 0.5)
     return [Doubled(call(x.half)[0] * 2 ** (size - 1))]
@@ -185,16 +185,6 @@ def test_check_value_accepts_refusals():
 
 
 @pytest.mark.unchecked_leaks
-def test_check_value_catches_a_type_stored_as_logarithms():
-    class Logarithm(Bare):
-        def materialise(self):
-            return jnp.exp(self.array)
-
-    with pytest.raises(AssertionError, match="custom_jvp, jvp outside: off by"):
-        quax.testing.check_value(Logarithm(X), [])
-
-
-@pytest.mark.unchecked_leaks
 def test_check_value_catches_a_wrong_rule_and_a_wrong_hook():
     class Wrong(Scaled):
         def leaf_axes(self, axis):
@@ -222,3 +212,19 @@ def test_zero(fn, stays):
     assert (
         isinstance(assert_matches_dense(fn, Zero((2, 3), jnp.float32)), Zero) == stays
     )
+
+
+@pytest.mark.unchecked_leaks
+def test_check_value_catches_wrong_tangent_hooks():
+    class Logarithm(Bare):
+        def materialise(self):
+            return jnp.exp(self.array)
+
+        def to_tangent(self, leaves, *, cotangent):
+            return leaves
+
+        def from_tangent(self, tangent, *, cotangent):
+            return Logarithm(quax.materialise(tangent))
+
+    with pytest.raises(AssertionError, match="custom_jvp, jvp outside: off by"):
+        quax.testing.check_value(Logarithm(X), [])

@@ -135,12 +135,14 @@ FORGETFUL = {
 
 
 @pytest.mark.parametrize("place", FORGETFUL)
-def test_places_that_need_lift(place):
-    out = quax.quaxify(lambda t: FORGETFUL[place](quax.lift, t))(T)
-    assert out.units == {seconds: 1}
-    assert_close(out.array, 3 * X)
-    with pytest.raises((TypeError, ValueError), match=r"quax\.lift"):
-        quax.quaxify(lambda t: FORGETFUL[place](lambda x: x, t))(T)
+def test_only_lax_needs_lift(place):
+    run = lambda lift: quax.quaxify(lambda t: FORGETFUL[place](lift, t))(T)
+    for lift in [quax.lift] if place == "lax" else [quax.lift, lambda x: x]:
+        assert run(lift).units == {seconds: 1}
+        assert_close(run(lift).array, 3 * X)
+    if place == "lax":
+        with pytest.raises((TypeError, ValueError), match="quax.lift"):
+            run(lambda x: x)
 
 
 def test_value_built_round_another_type():

@@ -27,6 +27,9 @@ class Signed(Bare):
     def materialise(self):
         raise ValueError("Signed refuses.")
 
+    def with_shape(self, shape):
+        return self
+
     def public_form(self):
         return self if self.sign == 1 else Signed(-self.array)
 

@@ -16,7 +16,7 @@ from .._values.refusal import unless_refused
 from .._values.value import (
     check_same_type,
     is_value,
-    materialise,
+    materialise_as,
     only_leaf,
     typeof,
     wraps_one_array,
@@ -140,7 +140,7 @@ def dense(x: Any, aval: Any) -> Any:
     """`x` as a plain array of the type that the program gave it."""
     if not is_custom(x):
         return allocated(x)
-    return _typed(materialise(x), aval, x)
+    return _typed(materialise_as(x, aval or typeof(x)), aval, x)
 
 
 def revealed(x: Any, aval: Any) -> Any:
@@ -152,8 +152,9 @@ def revealed(x: Any, aval: Any) -> Any:
             f"{type(x).__name__}.public_form() returned {type(out).__name__}. It must "
             "return a Value or an array; `self`, to change nothing."
         )
-    check_same_type(out, x, "public_form")
-    return _typed(out, aval or typeof(x), x)
+    aval = aval or typeof(x)
+    check_same_type(out, aval, x, "public_form")
+    return _typed(out, aval, x)
 
 
 def _typed(out: Any, aval: Any, x: Any) -> Any:

@@ -50,9 +50,12 @@ class QuaxTracer(_compat.Tracer, Disguise):
         return f"\nIt stands for a {kind}, whose entries JAX cannot read in `quaxify`."
 
     def to_concrete_value(self) -> Any:
-        # JAX often asks only whether there is one, which must not materialise it. So
-        # the tracer answers with itself, and NumPy may then read it as an array.
-        return None if _is_traced(self.value) or _compat.is_staging() else self
+        # JAX often asks only whether there is one, so we answer with the tracer, which
+        # NumPy can read. Not for a scalar, which JAX would then read without need.
+        is_concrete = getattr(self.aval, "shape", ()) and not (
+            _compat.is_staging() or _is_traced(self.value)
+        )
+        return self if is_concrete else None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if _is_traced(self.value):
@@ -142,8 +145,8 @@ def _method(kind: type[QuaxTracer], name: str) -> Any:
 
 
 for _name in (
-    "__array__", "__bool__", "__complex__", "__float__", "__index__", "__int__", "item",
-    "tobytes", "tolist",
+    "__array__", "__bool__", "__complex__", "__float__", "__int__", "item", "tobytes",
+    "tolist",
 ):  # fmt: skip
     setattr(QuaxTracer, _name, _method(QuaxTracer, _name))
 for _name in ("__dlpack__", "__dlpack_device__"):

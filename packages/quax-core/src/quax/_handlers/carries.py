@@ -36,8 +36,8 @@ from .spreading import spread
 PASSES = 8
 """How often one carry may change structure before the loop is refused."""
 
-_WHOLE_PASSES = 3
-"""Most loops need no more. After these, `spread` takes over."""
+MANY_CARRIES = 8
+"""With more, a loop that has not settled in three passes goes on by `spread`."""
 
 Found = tuple[list[Any], list[OperandSpec], Program]
 
@@ -249,8 +249,8 @@ def _one_pass(loop: Loop, carries: Sequence[_Carry], count: int) -> Program | No
     changes = [carry.meet(out) for carry, out in zip(carries, body.outputs)]
     if not any(changes):
         return body
-    if count == _WHOLE_PASSES - 1 and not follows_zeros:
-        _spread(loop, carries)
+    if count == 2 and len(carries) > MANY_CARRIES:
+        _spread(loop, carries, follows_zeros)
     for carry, x in zip(carries, loop.initial):
         if carry.drift is not None and carry.spec.tree is None:
             # Fail here, before the body fails less clearly on a plain carry.
@@ -262,7 +262,7 @@ def _is_allowed(loop: Loop, carry: _Carry) -> bool:
     return carry.spec.tree is None or loop.allowed(carry.spec)
 
 
-def _spread(loop: Loop, carries: Sequence[_Carry]) -> None:
+def _spread(loop: Loop, carries: Sequence[_Carry], follows_zeros: bool) -> None:
     """Make quick passes, for as long as the carries change in the usual way."""
 
     def is_usual(carry: _Carry) -> bool:
@@ -276,4 +276,6 @@ def _spread(loop: Loop, carries: Sequence[_Carry]) -> None:
 
     if all(map(is_usual, carries)):
         specs = [carry.spec for carry in carries]
-        spread(loop.scope, loop.step, loop.consts, loop.slices, specs, meet)
+        spread(
+            loop.scope, loop.step, loop.consts, loop.slices, specs, meet, follows_zeros
+        )

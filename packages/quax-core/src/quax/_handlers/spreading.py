@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._constants.facts import known
+from .._constants.zeros import zeros_of
 from .._dispatch.operation import Scope
 from .._dispatch.run import run
 from .._jax import _compat
@@ -29,6 +30,7 @@ def spread(
     slices: Sequence[OperandSpec],
     carried: Sequence[OperandSpec],
     meet: Meet,
+    follows_zeros: bool,
 ) -> None:
     """Make passes over a loop's body until `meet` changes nothing, or a step fails."""
     jaxpr = body.jaxpr
@@ -44,8 +46,17 @@ def spread(
     def read(var: Any) -> Any:
         return var.val if hasattr(var, "val") else items[id(var)]
 
+    def spec_of(item: Any) -> OperandSpec:
+        spec = OperandSpec.of(item)
+        return spec.with_zeros(zeros_of(item)) if follows_zeros else spec
+
+    def is_alike(a: Any, b: Any) -> bool:
+        first, second = spec_of(a), spec_of(b)
+        same_knowledge = known(a) == known(b) and first.zeros == second.zeros
+        return same_knowledge and first.matches(second)
+
     def write(var: Any, item: Any) -> None:
-        is_new = id(var) not in items or _summary(items[id(var)]) != _summary(item)
+        is_new = id(var) not in items or not is_alike(items[id(var)], item)
         items[id(var)] = item
         if is_new:
             results.update(carriers[id(var)])
@@ -65,7 +76,7 @@ def spread(
         found = {i: read(jaxpr.outvars[i]) for i in results}
         results.clear()
         finished, _ = run(scope, lambda *xs: xs, [*found.values()], [None] * len(found))
-        return dict(zip(found, map(OperandSpec.of, finished)))
+        return dict(zip(found, map(spec_of, finished)))
 
     def passes(*inputs: Any) -> list[Any]:
         steps.extend(range(len(jaxpr.eqns)))
@@ -73,14 +84,13 @@ def spread(
         given = [*body.consts, *consts, *inputs]
         for var, item in zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True):
             write(var, item)
-        # If a step fails, the next ordinary pass raises the same error in its place.
-        while found := attempt(one_pass)[0]:
-            for position, spec in meet(found).items():
-                write(jaxpr.invars[len(consts) + position], spec.stand_in())
+        try:
+            # If a step fails, the next ordinary pass raises the same error.
+            while found := attempt(one_pass)[0]:
+                for position, spec in meet(found).items():
+                    write(jaxpr.invars[len(consts) + position], spec.stand_in())
+        finally:
+            items.clear()  # Its tracers must not outlive their trace.
         return []
 
     trace(passes, [*carried, *slices])
-
-
-def _summary(item: Any) -> OperandSpec:
-    return OperandSpec.of(item).knowing(known(item))

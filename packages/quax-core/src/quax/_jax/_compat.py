@@ -49,6 +49,7 @@ ClosedJaxpr = Any
 
 cached_abstract_eval = pe._cached_abstract_eval
 cached_by_jaxpr = functools.partial(util.weakref_lru_cache, trace_context_in_key=False)
+checks_leaks = config.check_tracer_leaks
 constant_folding = config.eager_constant_folding
 disable_jit = config.disable_jit
 equinox_module = _module

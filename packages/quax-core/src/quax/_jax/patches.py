@@ -18,6 +18,10 @@ Function = Callable[..., Any]
 _PLACES: dict[str, tuple[str, list[Any]]] = {
     "tree_map": ("tree_map", [_compat.tree_util, jax.tree_util]),
     "tree_map_with_path": ("tree_map_with_path", [_compat.tree_util, jax.tree_util]),
+    "tree_flatten_with_path": (
+        "tree_flatten_with_path",
+        [_compat.tree_util, jax.tree_util],
+    ),
     "jvp": ("_jvp", [_compat.api]),
     "linearize": ("linearize", [jax]),
     "get_mesh": ("get_mesh", [jax.sharding]),

@@ -168,7 +168,8 @@ def retrace(
         try:
             program = trace(call, inputs, _debug_info(closed, inputs))
         except Exception as error:
-            state.refusals[cache, full_key(key())] = error
+            if not _compat.checks_leaks.value:  # Its traceback holds tracers.
+                state.refusals[cache, full_key(key())] = error
             raise
         open_jaxpr = program.open_jaxpr
         if any(spec.tree is not None for spec in program.outputs):

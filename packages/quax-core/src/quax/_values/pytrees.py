@@ -25,6 +25,7 @@ class _Mark(enum.Enum):
 
 
 _WHOLE, _UNSET = _Mark.WHOLE, _Mark.UNSET
+WHOLE_KEY = jax.tree_util.GetAttrKey("<lifted>")
 _attribute, _set_attribute = object.__getattribute__, object.__setattr__
 
 
@@ -81,7 +82,7 @@ def _pytree_functions(
     def flatten_with_keys(value: Any) -> tuple[list[Any], Any]:
         children, data = flatten(value)
         if data is _WHOLE:
-            return [(jax.tree_util.FlattenedIndexKey(0), children[0])], data
+            return [(WHOLE_KEY, children[0])], data
         last = [jax.tree_util.GetAttrKey(kind.checkpoint_key(value))] if has_key else []
         return list(zip([*keys, *last], children)), data
 

@@ -320,6 +320,11 @@ for _name in ("leaf_axes", "with_shape", "public_form", "to_tangent", "from_tang
 
 def materialise(x: "ArrayLike | Value") -> Any:
     """The plain array that a Value stands for; an array is returned as it is."""
+    return materialise_as(x, typeof(x)) if isinstance(x, Value) else x
+
+
+def materialise_as(x: Any, aval: Any) -> Any:
+    """Materialise a Value whose `aval()` has been read already."""
     while isinstance(value := x, Value):
         x = watched(value, functools.partial(type(value).materialise, value))
         if x is value or not (isinstance(x, Value) or _compat.valid_jaxtype(x)):
@@ -327,13 +332,13 @@ def materialise(x: "ArrayLike | Value") -> Any:
                 f"{type(value).__name__}.materialise() returned {type(x).__name__}. "
                 "It must return an array, or raise to refuse."
             )
-        check_same_type(x, value, "materialise")
+        check_same_type(x, aval, value, "materialise")
     return x
 
 
-def check_same_type(out: Any, value: Value, hook: str) -> None:
+def check_same_type(out: Any, aval: Any, value: Value, hook: str) -> None:
     """Check that what a hook made of a Value has that Value's shape and dtype."""
-    got, aval = typeof(out), typeof(value)
+    got = typeof(out)
     if isinstance(aval, _compat.ShapedArray) and not _same_type(got, aval):
         raise BadResultError(
             f"{type(value).__name__}.{hook}() returned {got.str_short()}, but its "
