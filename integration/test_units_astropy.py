@@ -74,8 +74,9 @@ def test_astropy_does_not_take_radians_for_degrees():
         lambda q: Angle(q, "deg"),
         lambda q: u.Quantity([q], "deg"),
     ):
-        with pytest.raises(TypeError, match="to_astropy"):
-            fn(Q(90, "deg"))
+        for angle in (Q(90, "deg"), Q(1.57, "rad")):
+            with pytest.raises(TypeError, match="to_astropy"):
+                fn(angle)
 
 
 def test_arguments_of_quaxify():

@@ -330,3 +330,13 @@ def test_a_solve_has_no_callbacks_of_ours():
     )
     count = lambda fn, x: str(jax.make_jaxpr(fn)(x)).count("callback[")
     assert count(run, Q(1, "km")) <= count(plain, 1.0)
+
+
+def test_a_tolerance_on_degrees_needs_a_unit():
+    def solve(atol):
+        controller = dfx.PIDController(rtol=1e-6, atol=atol)
+        return decay(y0=Q(60, "deg"), stepsize_controller=controller).ys
+
+    close(solve(Q(1e-4, "deg")), [60 / np.e], "deg")
+    with pytest.raises(pint.DimensionalityError, match="`atol`.*a bare number"):
+        solve(1e-4)

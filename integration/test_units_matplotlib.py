@@ -1,6 +1,7 @@
 """matplotlib draws quantities on labelled axes."""
 
 import numpy as np
+import pint
 import pytest
 from matplotlib.figure import Figure
 from matplotlib.units import ConversionError
@@ -71,5 +72,5 @@ def test_hist(axes):
 
 def test_degrees_are_never_drawn_as_radians():
     quax_units.setup_matplotlib(False)
-    with pytest.raises(TypeError, match="setup_matplotlib"):
+    with pytest.raises(pint.DimensionalityError, match="setup_matplotlib"):
         Figure().subplots().plot(ANGLES)

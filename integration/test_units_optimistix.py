@@ -89,6 +89,17 @@ def test_bounds_and_temperatures(start):
 
 
 @SIDES
+def test_a_bound_on_degrees_needs_a_unit(wrap):
+    def solve(start, upper):
+        gap = lambda x, _: jnp.sin(x) - 0.5
+        return root_find(gap, NEWTON, start, options={"lower": 0, "upper": upper}).value
+
+    assert_near(wrap(solve)(Q(10, "deg"), Q(90, "deg")).m_as("deg"), 30, rtol=1e-4)
+    with pytest.raises(pint.DimensionalityError, match="bound, a bare number"):
+        wrap(solve)(Q(10, "deg"), 90.0)
+
+
+@SIDES
 def test_minimum_and_fixed_point(wrap):
     def pair(r, depth):
         ratio = (Q(3.4, "angstrom") / r["gap"]) ** 6

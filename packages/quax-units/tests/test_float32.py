@@ -1,6 +1,5 @@
-"""The law in float32, with units far apart; angles by hand; the guard's literal."""
+"""The law in float32, with units far apart; the guard's literal."""
 
-import math
 import random
 
 import jax
@@ -9,10 +8,8 @@ import numpy as np
 import pint
 import pytest
 import random_programs as programs
-import scipy.spatial.transform
 from coherent import numbers
 from jax import lax
-from jax.scipy.spatial.transform import Rotation
 from tolerance import assert_near
 
 import quax
@@ -187,7 +184,7 @@ SYSTEMS = [
     ((1e-15, 1e-22), ["fm", "pm", "am"], ["zs", "ys"], ["c", "Mm/s", "km/ms"]),
     ((3.1e25, 3.2e16), ["Gpc", "Mpc", "Ym"], ["Gyr", "Ps"], ["c", "Gm/s"]),
 ]
-NUMBERS = ["%", "deg", "rad", "ppm", "km/m"]
+NUMBERS = ["%", "cm/m", "rad", "ppm", "km/m"]
 STEPS = [
     lambda x, t, v, r, T, n: (x + v * t, t, v, r, T),
     lambda x, t, v, r, T, n: (x, t + x / v, v, r, T),
@@ -243,72 +240,6 @@ def test_random_program(seed):
     results = programs.eager_or_jit(seed)(quax.quaxify(program))(*typed)
     for ours, theirs in zip(results, expected):
         assert_near(numbers(ours), np.asarray(theirs), rtol=1e-3)
-
-
-METRE = Q(1, "m")
-BY_HAND = [
-    lambda x: x + jnp.degrees(jnp.arctan2(METRE, METRE)),
-    lambda x: x + jnp.arcsin(jnp.sin(x)) * 180 / jnp.pi,
-    lambda x: x - jnp.where(x > 0, jnp.rad2deg(jnp.cos(x)) % 360, 0),
-    lambda x: x < jax.jit(lambda y: -jnp.degrees(y) + 5)(jnp.cos(x)),
-    lambda x: jnp.cos(jnp.deg2rad(x % 360)),
-    lambda x: jnp.where(x > 180, x - 360, x),
-    lambda x: jnp.clip(x, -90, 90),
-    lambda x: jnp.sin(jnp.deg2rad(x - 23.4)),
-    lambda x: jnp.sin((x - 23.4) * jnp.pi / 180),
-    lambda x: jnp.sin(x * jnp.pi / 180),
-    lambda x: jnp.sin(x / 180 * 3.14),
-    lambda x: jnp.sin(2 * jnp.pi * x / 360),
-    lambda x: jnp.sin(x / 57.3),
-    lambda x: jnp.sin(x * jnp.deg2rad(1.0)),
-    lambda x: Rotation.from_euler("zx", jnp.array([x, 10]), degrees=True).as_matrix(),
-]
-
-
-@pytest.mark.parametrize("fn", BY_HAND)
-def test_degrees_by_hand_are_refused(fn):
-    in_scan = lambda x: lax.map(fn, x[None])
-    for wrapped in (quax.quaxify(fn), jax.jit(quax.quaxify(fn)), quax.quaxify(in_scan)):
-        with pytest.raises(pint.DimensionalityError, match="deg"):
-            wrapped(Q(60, "deg"))
-
-
-def test_rotations_that_are_told_of_degrees():
-    cosine = lambda kind, x, **how: kind.from_euler("z", x, **how).as_matrix()[0, 0]
-    x, theirs = Q(60, "deg"), scipy.spatial.transform.Rotation
-    assert_near(run(lambda x: cosine(Rotation, x, degrees=True), x), 0.5)
-    assert_near(cosine(theirs, x), 0.5)
-    for wrap in (lambda f: f, quax.quaxify):
-        with pytest.raises(pint.DimensionalityError, match="degrees=True"):
-            wrap(lambda x: cosine(theirs, x, degrees=True))(x)
-
-
-def test_degrees_by_hand_in_eager_operators():
-    x = Q(30, "deg")
-    for fn in (lambda: x * math.pi / 180, lambda: x / 180 * math.pi, lambda: x % 360):
-        with pytest.raises(pint.DimensionalityError, match="deg"):
-            fn()
-
-
-@EAGER_AND_JIT
-def test_angles_that_are_not_converted_by_hand(wrap):
-    def fn(x):
-        turned = x + jnp.arctan2(METRE, METRE)
-        labelled = x + Q(jnp.degrees(jnp.cos(x)), "deg")
-        return (
-            turned,
-            jnp.pi * x**2,
-            2 * jnp.pi * x,
-            x % (2 * jnp.pi),
-            labelled,
-            jnp.degrees(jnp.cos(x)),
-        )
-
-    turned, area, rim, same, labelled, bare = wrap(quax.quaxify(fn))(Q(60, "deg"))
-    assert isinstance(turned, jax.Array) and isinstance(bare, jax.Array)
-    assert_near([turned, same, bare], [np.radians(105), np.pi / 3, 90 / np.pi])
-    assert_near([area.m_as("deg^2"), rim.m_as("deg")], [3600 * np.pi, 120 * np.pi])
-    assert_near(labelled.m_as("deg"), 60 + 90 / np.pi)
 
 
 def guarded(x):

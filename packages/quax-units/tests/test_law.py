@@ -26,7 +26,8 @@ SPELLINGS = {
     (0, 1): ["s", "ms", "min", "h", "1/kHz"],
     (1, -1): ["m/s", "km/h", "knot", "mm/min"],
     (2, 0): ["m^2", "hectare", "L/cm", "ft*m"],
-    (0, 0): ["%", "km/m", "ppm", "rad", "deg", "turn"],
+    # Degrees are refused beside a plain number: test_angles.py has their law.
+    (0, 0): ["%", "km/m", "ppm", "rad"],
 }
 MASK = np.array([True, False, True])
 

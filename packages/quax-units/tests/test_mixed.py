@@ -216,7 +216,7 @@ def test_interface():
     assert Q([1, 1], ["km", "m"]).m_as("m").tolist() == [1000, 1]
     assert Q([1, 1], "m").m_as(["km", "mm"]).tolist() == pytest.approx([0.001, 1000])
     assert Q(1, [["m"], ["s"]]).shape == (2, 1)
-    assert_near(np.asarray(Q([50, 180], ["%", "deg"])), [0.5, np.pi])
+    assert_near(np.asarray(Q([50, 3], ["%", "rad"])), [0.5, 3])
     inside = lambda y: quax_units.magnitude(quax_units.convert(y, ["m", "m/h"]), y_in)
     y_in = ["cm", "m/s"]
     assert jax.jit(quax.quaxify(inside))(y).tolist() == [150000, 0]

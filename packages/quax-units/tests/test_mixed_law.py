@@ -32,7 +32,7 @@ SPELLINGS = {
     "m": ["m", "km", "mm", "ft"],
     "s": ["s", "ms", "min"],
     "m/s": ["m/s", "km/h", "knot"],
-    "1": ["1", "%", "deg", "km/m"],
+    "1": ["1", "%", "rad", "km/m"],
 }
 MASK = np.array([True, False, True])
 EYE = np.eye(3, dtype=np.float32)
@@ -143,7 +143,8 @@ def operand(name, arrangement):
     numbers, unit, si = sweep.OPERANDS[name]
     numbers = pint.Quantity(np.array(numbers), unit).m_as(si)
     if name in ("r", "theta"):
-        return Quantity(numbers, "").to(["deg", "%", "rad", ""])
+        first = "deg" if name == "theta" else "km/m"  # Cases add bare numbers to `r`.
+        return Quantity(numbers, "").to([first, "%", "rad", ""])
     numbers, units = numbers / (60 if name == "t" else 1000), arrangement[name]
     other = np.vectorize(lambda u: u.replace("m", "km").replace("s", "min"))(units)
     mask = np.resize(

@@ -132,8 +132,6 @@ def test_numpy_s_functions():
     assert np.where([True, False], x, 0).m_as("km^2").tolist() == [1, 0]
     assert (np.array([2, 3]) * x).m_as("km^2").tolist() == [2, 12]
     assert_near(np.sin(Q(30, "deg")), 0.5)
-    # NumPy could already take angles, as radians.
-    assert type(np.concatenate([Q([90], "deg")])) is np.ndarray
     plain = np.ones(2)
     with pytest.raises(TypeError, match="a = a"):
         plain *= x

@@ -97,9 +97,9 @@ def test_a_unit_is_never_dropped(lose):
         lose(Q(1, "m"))
 
 
-def test_numbers_and_angles_convert_to_floats():
+def test_numbers_and_radians_convert_to_floats():
     assert float(Q(50, "%")) == 0.5
-    assert_near(np.asarray(Q([180], "deg")), [np.pi])
+    assert_near(np.asarray(Q([3], "rad")), [3])
 
 
 OPERATIONS = [

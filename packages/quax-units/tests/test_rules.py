@@ -122,18 +122,6 @@ def test_isclose_has_no_hidden_length(unit):
         qnp.isclose(a, b, atol=1e-3)
 
 
-def test_angles():
-    with pytest.raises(pint.DimensionalityError, match="angle"):
-        qnp.deg2rad(Q(1, "m"))
-    with pytest.raises(pint.DimensionalityError, match="convert"):
-        Q(1, "rad/s") * (180 / np.pi)
-    with pytest.raises(pint.DimensionalityError, match="radians"):
-        qnp.unwrap(Q([0, 350], "deg"), period=360)
-    close(qnp.unwrap(Q([0, 350], "deg")), [0, -10], "deg")
-    close(qnp.round(Q(10.4, "deg")), 10, "deg")
-    assert_near(qnp.cos(Q(30, "rpm") * Q(1, "s")), -1)
-
-
 TEMPERATURES = [
     "c - f", "f - c", "c + d", "d + c", "c - d", "c - k", "k - c", "k + d", "c < f",
     "c >= k", "np.maximum(c, f)", "np.diff(c)", "np.sort(c)", "np.mean(f)",

@@ -1,123 +1,79 @@
-"""Refusing code that converts angles by hand.
+"""Two rules that keep code written for bare degrees from running on a Quantity.
 
-`sin(x * pi / 180)` is written for a bare number of degrees. On a Quantity in degrees it
-would scale the angle itself, and a bare 360 beside that would count as radians. Both
-are consistent in any units, but neither is what the author meant, so we raise.
+An angle has no dimension, so nothing else would stop `x > 90` from reading the 90 as
+radians, or `sin(x * pi / 180)` from scaling an angle that `sin` converts anyway.
+
+1. An angle in any unit but radians never meets a bare number, nor becomes one.
+2. No angle is multiplied or divided by a literal 180, π/180 or 180/π.
 """
 
-import inspect
-import itertools
 import math
-import traceback
-import weakref
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
-import jax
-import jax.core
 import jax.numpy as jnp
 
-import quax
-
 from . import _errors
-from ._unit import ONE, Unit, marked
-
-FROM_DEGREES = "from degrees"
-"""One of `Working.marks`. An angle in degrees plus a bare number is a plain number of
-radians, and this mark lets us still refuse a later `* pi / 180` on it."""
-
-_ROUNDING = 1e-3  # Enough for 3.14 and 57.3.
+from ._unit import ONE, Unit
 
 
-def is_angle(unit: Unit) -> bool:
-    """Whether a unit has an angle in it, or had until it met a bare number."""
-    return unit.has_angle or FROM_DEGREES in unit.marks
+def is_non_radian(unit: Unit) -> bool:
+    """Whether this is an angle, or a power of one, in a unit other than radians."""
+    return unit.has_angle and not unit.dimension and unit.shown.scale != 1
 
 
-def _is_conversion(factor: float) -> bool:
-    ratios = math.pi / 180, 180 / math.pi
-    return any(math.isclose(abs(factor), x, rel_tol=_ROUNDING) for x in ratios)
+def check_meeting(units: Sequence[Unit], what: str) -> None:
+    """Apply the first rule to values that are about to be converted to one unit."""
+    if not any(unit.is_number for unit in units):
+        return
+    for unit in filter(is_non_radian, units):
+        # An inverse angle is a rate of change or a weight. Linear algebra on a state in
+        # degrees adds 1/deg² to plain terms, and rightly.
+        if (power := power_of_angle(unit)) < 0:
+            continue
+        radians = "rad" if power == 1 else f"rad^({power})"
+        raise _errors.mismatch(
+            ONE,
+            unit,
+            f"in {what}, a bare number meets an angle in {unit}, and could be in "
+            f"{unit} or in {radians}. Write `Quantity(number, {unit!r})` or "
+            f"`Quantity(number, {radians!r})`. Or convert the angle first, with "
+            f"`quax_units.convert(x, {radians!r})`: radians can meet bare numbers.",
+        )
 
 
-def scalar(x: Any) -> float | None:
-    """The value of a real, plain operand that is one number, if that is known."""
-    if quax.is_value(x) or jnp.issubdtype(jnp.result_type(x), jnp.complexfloating):
-        return None
-    value = quax.known_literal(x)
-    if value is None and not jnp.ndim(x):
-        value = quax.known_constant(x) if isinstance(x, jax.core.Tracer) else x
-    return None if value is None else float(value)  # pyright: ignore[reportArgumentType]
+def power_of_angle(unit: Unit) -> Fraction:
+    """For a unit that has an angle: 1 for deg/s, and 2 for deg²."""
+    return dict(unit.roots)["radian"]
 
 
-def check_product(unit: Unit, before: float | None, factor: float) -> None:
-    """Refuse to scale an angle by π/180, at once or after an earlier factor."""
-    if _is_conversion(factor) or _is_conversion(factor * (before or 1)):
+# 180/π, exactly and as people round it: 57.3, 1/0.01745, 180/3.14.
+_DEGREES_PER_RADIAN = (
+    180 / math.pi,
+    *(round(180 / math.pi, digits) for digits in (1, 3)),
+    *(1 / round(math.pi / 180, digits) for digits in (5, 6)),
+    *(180 / pi for pi in (3.14, 3.141, 3.142, 3.1415, 3.1416)),
+)
+
+
+def check_factor(unit: Unit, value: float, dtype: Any) -> None:
+    """Apply the second rule to a non-zero number that multiplies or divides `unit`."""
+    if abs(power_of_angle(unit)) != 1:
+        return  # No such factor converts deg², and a mean of 180 squares is common.
+    # No wider than rounding needs, or a step size that decays would run into it.
+    tolerance = max(1e-6, float(jnp.finfo(dtype).eps) / 2)
+    size = max(abs(value), 1 / abs(value))
+    if any(
+        math.isclose(size, x, rel_tol=tolerance) for x in (180, *_DEGREES_PER_RADIAN)
+    ):
         raise _errors.mismatch(
             unit,
             ONE,
-            f"scaling an angle in {unit if unit.has_angle else 'degrees'} by π/180 or "
-            "180/π, as `deg2rad` and `rad2deg` do, would change the angle and not its "
-            "unit. Use `quax_units.convert(x, 'rad')` or `quax_units.convert(x, 'deg')`"
-            ", or give the code bare degrees with `quax_units.magnitude(x, 'deg')`.",
+            f"multiplying or dividing an angle in {unit} by {value:g} looks like a "
+            "conversion between degrees and radians, but would change the angle and "
+            "not its unit. Use `quax_units.convert(x, 'rad')` or "
+            "`quax_units.convert(x, 'deg')`, or give the code bare degrees with "
+            "`quax_units.magnitude(x, 'deg')`. If you do mean to scale the angle, "
+            f"write the factor as `Quantity({value:g}, '')`.",
         )
-
-
-def check_reader(unit: Unit) -> None:
-    """Refuse to give radians to one of scipy's rotations that expects degrees."""
-    for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 32):
-        is_rotation = frame.f_globals.get("__name__", "").startswith(_ROTATIONS)
-        if is_rotation and frame.f_locals.get("degrees"):
-            raise _errors.mismatch(
-                unit,
-                ONE,
-                "scipy gets an angle as a number of radians, so leave out "
-                "`degrees=True`, or pass `.m_as('deg')`.",
-            )
-
-
-_ROTATIONS = "scipy.spatial.transform"
-_earlier: dict[int, float] = {}
-
-
-def after_operator(x: Any, unit: Unit, other: Any, power: int, out: Any) -> None:
-    """Check `out = x * other**power`, computed outside `quaxify`.
-
-    `x * pi / 180` is two operations, and with no trace nothing connects them. So we
-    remember the factor applied so far, by the result's `id`, while the result lives.
-    """
-    if not (value := scalar(other)):
-        return
-    factor = value**power
-    check_product(unit, before := _earlier.get(id(x), 1.0), factor)
-    _earlier[id(out)] = before * factor
-    weakref.finalize(out, _earlier.pop, id(out), None)
-
-
-def check_bare_numbers(
-    unit: Unit, operands: Sequence[tuple[Unit, Any]], operation: str
-) -> Unit:
-    """Refuse a sum or comparison of an angle and a bare number that looks like degrees.
-
-    `operands` are pairs of a unit and a value, and `unit` is the one that they meet in.
-    It is returned, marked `FROM_DEGREES` if the result is degrees turned into a number.
-    """
-    angles = [u for u, _ in operands if is_angle(u) and not u.dimension]
-    bare = [x for u, x in operands if u is ONE]
-    if not angles or not bare:
-        return unit
-    in_degrees = any(u.scale != 1 or FROM_DEGREES in u.marks for u in angles)
-    for x in bare:
-        factor, value = quax.known_factor(x), scalar(x) if in_degrees else None
-        if factor and math.isclose(abs(factor), 180 / math.pi, rel_tol=_ROUNDING):
-            looks = "has been multiplied by 180/π, so it is in degrees"
-        elif value and math.isfinite(value) and value % 15 == 0:
-            looks = f"is {value:g}, which looks like degrees"
-        else:
-            continue
-        raise _errors.mismatch(
-            ONE,
-            angles[0],
-            f"`{operation}` would read a bare number beside an angle as radians, but "
-            f"this one {looks}. Write it as `Quantity(number, 'deg')`.",
-        )
-    return marked(unit, {FROM_DEGREES}) if in_degrees and unit.is_number else unit

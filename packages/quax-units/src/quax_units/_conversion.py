@@ -14,7 +14,7 @@ from jax import lax
 
 import quax
 
-from . import _errors
+from . import _angles, _errors
 from ._algebra import log2, meeting
 from ._mixed import (
     Entries,
@@ -74,7 +74,13 @@ def common_unit(
     for unit in unknown[1:]:
         if unit.dimension != unknown[0].dimension:
             raise _errors.incompatible(unknown[0], unit, operation)
-    common = unknown[0] if len(set(unknown)) == 1 else meeting(frozenset(unknown), how)
+    common = unknown[0]
+    if len(set(unknown)) > 1:
+        # Only JAX writes `add_any`, to sum the terms of a derivative. A bare number
+        # there, like the sin(x) in the derivative of x·sin(x), is surely in radians.
+        if operation != "add_any":
+            _angles.check_meeting(unknown, _errors.named(operation))
+        common = meeting(frozenset(unknown), how)
     for unit, fill in operands:
         if fill is not None and unit is not common and not takes_unit(fill, common):
             raise _errors.not_multiplicative(operation, common, unit)

@@ -55,7 +55,7 @@ def _diffrax_advice() -> str:
 
 def incompatible(a: Unit, b: Unit, operation: str) -> pint.DimensionalityError:
     """The error for two operands that must have one dimension and do not."""
-    reason = f"{_named(operation)} needs values of one dimension, but got {a} and {b}."
+    reason = f"{named(operation)} needs values of one dimension, but got {a} and {b}."
     return mismatch(a, b, reason + (BARE_NUMBER if ONE in (a, b) else ""))
 
 
@@ -66,7 +66,7 @@ def entries_differ(
     return mismatch(
         first[1],
         second[1],
-        f"{_named(operation)} needs entries of one dimension, but entry {first[0]} is "
+        f"{named(operation)} needs entries of one dimension, but entry {first[0]} is "
         f"in {first[1]} and entry {second[0]} in {second[1]}. Take entries of one "
         "dimension with a constant index, or divide each by a typical size first.",
     )
@@ -99,7 +99,7 @@ def not_multiplicative(operation: str, *units: Unit) -> Exception:
         return mismatch(packed[0], ONE, f"the {packed[0]} have no meaning.")
     if packed:
         return TypeError(
-            f"{_named(operation)} cannot use packed LU factors, whose triangles have "
+            f"{named(operation)} cannot use packed LU factors, whose triangles have "
             "different units. Pass them to `lu_solve`, or use `jax.scipy.linalg.lu`. "
             "For `slogdet`, first divide the matrix by a Quantity of its dimension; "
             "to differentiate `det`, use `quax_units.grad`."
@@ -115,11 +115,12 @@ def not_multiplicative(operation: str, *units: Unit) -> Exception:
             "a difference in 'delta_degC' or 'delta_degF'."
         )
     listed = " and ".join(map(str, units))
-    error.add_note(f"{_named(operation)} has no one meaning for {listed}. {remedy}")
+    error.add_note(f"{named(operation)} has no one meaning for {listed}. {remedy}")
     return error
 
 
-def _named(operation: str) -> str:
+def named(operation: str) -> str:
+    """An operation as an error names it: a function as code, and a phrase as it is."""
     return operation if " " in operation else f"`{operation}`"
 
 

@@ -24,6 +24,7 @@ from jax.interpreters import ad, batching, mlir
 
 import quax
 
+from . import _angles
 from ._algebra import near, product
 from ._conversion import check_linear, is_zero_fill, readable, rescaled_entries
 from ._crossing import in_public_units, with_true_zero
@@ -38,6 +39,8 @@ from ._mixed import (
     exposed,
     label_from,
     mapped,
+    together,
+    units_of,
     with_zeros,
 )
 from ._outside import check_fit
@@ -69,7 +72,7 @@ def magnitude(x: Any, units: UnitsLike) -> Any:
         >>> float(quax.quaxify(lambda x: magnitude(x, "m"))(Quantity(2, "km")))
         2000.0
     """
-    out = strip(*_checked(x, units), "the argument of `magnitude`")
+    out = strip(*_checked(x, units), "the argument of `magnitude`", explicit=True)
     return out if isinstance(out, quax.Value) else jnp.asarray(out)
 
 
@@ -90,7 +93,7 @@ def convert(x: Any, units: UnitsLike) -> Any:
     x, unit = _checked(x, units)
     # In a trace the magnitude stays near its size, until it leaves in `unit`.
     label = _resize_p.bind(quax.lift(x), scalar_for(unit)) if is_quaxified() else unit
-    numbers = strip(x, label, "the argument of `convert`")
+    numbers = strip(x, label, "the argument of `convert`", explicit=True)
     numbers = numbers if isinstance(numbers, quax.Value) else jnp.asarray(numbers)
     if is_quaxified():
         return _attach_p.bind(quax.lift(numbers), label)
@@ -179,16 +182,29 @@ def absolute(label: Label) -> Label:
     return _absolute_p.bind(label)
 
 
-def strip(x: Any, label: Label, what: str) -> Any:
-    """The magnitude of `x` in a unit. `what` names it in errors."""
+def strip(x: Any, label: Label, what: str, *, explicit: bool = False) -> Any:
+    """The magnitude of `x` in a unit. `what` names it in errors.
+
+    A bare number, such as a solver's tolerance, is not converted to degrees unless
+    `explicit`, which says that the user has asked for this very conversion.
+    """
     label = resolved(label)
     if not isinstance(x, quax.Value) and not jnp.issubdtype(
         jnp.result_type(x), jnp.inexact
     ):
         x = float(x) if isinstance(x, int) else jnp.asarray(x, float)
     if isinstance(label, Units) and (isinstance(x, Quantity) or not is_quaxified()):
-        return magnitude_in(x, label, what)
-    return _strip_p.bind(quax.lift(x), scalar_for(label), what=what)
+        return _strip(x, label, what, explicit)
+    return _strip_p.bind(quax.lift(x), scalar_for(label), what=what, explicit=explicit)
+
+
+def _strip(x: Any, unit: Units, what: str, explicit: bool) -> Any:
+    has_degrees = any(map(_angles.is_non_radian, units_of(unit)))
+    if has_degrees and not explicit and quax.known_fill(x) is None:
+        given = with_zeros(unit_in(x), quax.known_zeros(x))
+        for pair in together(given, unit).table:
+            _angles.check_meeting(list(filter(None, pair)), what)
+    return magnitude_in(x, unit, what)
 
 
 def attach(numbers: Any, label: Label) -> Any:
@@ -348,8 +364,8 @@ def _derive_rule(*labels: Any, powers: Any, trailing: int) -> Any:
 
 
 @quax.register(_strip_p)
-def _strip_rule(x: Any, label: Any, *, what: str) -> Any:
-    return magnitude_in(x, from_scalar(label), what)
+def _strip_rule(x: Any, label: Any, *, what: str, explicit: bool) -> Any:
+    return _strip(x, from_scalar(label), what, explicit)
 
 
 @quax.register(_attach_p)
@@ -397,7 +413,7 @@ for _p in (_strip_p, _attach_p, _scale_p):
 
 # The tangent of a length need not be a length: it depends on what we differentiate with
 # respect to. So `strip` divides a tangent by the unit, where it converts a primal.
-ad.defjvp(_strip_p, lambda dx, x, label, what: _scale_p.bind(dx, label, power=-1), None)
+ad.defjvp(_strip_p, lambda dx, x, label, **_: _scale_p.bind(dx, label, power=-1), None)
 ad.defjvp(_attach_p, lambda dx, x, label: _scale_p.bind(dx, label, power=1), None)
 ad.defjvp(_scale_p, lambda dx, x, label, **p: _scale_p.bind(dx, label, **p), None)
 ad.primitive_transposes[_scale_p] = lambda ct, x, label, **p: [

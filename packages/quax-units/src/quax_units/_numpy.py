@@ -17,10 +17,6 @@ _OPERATORS: dict[Any, str] = {
     np.add: "add", np.subtract: "sub", np.multiply: "mul", np.true_divide: "truediv",
     np.matmul: "matmul",
 }  # fmt: skip
-_REMEDIES = {
-    "astropy": "Use `.to_astropy()`.",
-    "matplotlib": "Call `quax_units.setup_matplotlib()` first, or plot `.m_as(unit)`.",
-}
 READERS: dict[str, Callable[[Any], np.ndarray]] = {}
 """By package name, how `np.asarray` converts a Quantity when that package calls it."""
 
@@ -53,13 +49,11 @@ def apply_ufunc(ours: Any, ufunc: Any, method: str, inputs: Any, kwargs: Any) ->
 def apply_function(function: Any, args: Any, kwargs: Any, only_ours: bool) -> Any:
     """`__array_function__`: run the function's namesake in `jax.numpy`.
 
-    If there is none, or all the quantities are numbers or angles, NumPy's own runs. It
-    calls `__array__`, which gives radians and refuses anything dimensional.
+    If there is none that takes these arguments, NumPy's own runs. It calls `__array__`,
+    which refuses to lose a unit.
     """
     found, original = _counterpart(function), getattr(function, "_implementation", None)
-    values = filter(quax.is_value, jax.tree.leaves((args, kwargs), quax.is_value))
-    has_units = not all(getattr(x, "dimensionless", False) for x in values)
-    if found and _takes(found, args, kwargs) and (has_units or not only_ours):
+    if found and _takes(found, args, kwargs):
         return quax.quaxify(found)(*map(_as_operand, args), **kwargs)
     return original(*args, **kwargs) if only_ours and original else NotImplemented
 
@@ -81,16 +75,14 @@ def _as_operand(x: Any) -> Any:
 
 
 def as_array(x: Any, dtype: Any, copy: bool | None) -> np.ndarray:
-    """`__array__`: a number as it is, and an angle in radians.
-
-    astropy and matplotlib are refused radians: they would put their own unit on the
-    bare numbers, so 90° would become 1.57°.
-    """
-    if (package := _caller()) in READERS and dtype in (None, object):
+    """`__array__`: a number, or an angle in radians. Any other unit is refused."""
+    package = _caller()
+    if package in READERS and dtype in (None, object):
         return READERS[package](x)
-    if package in _REMEDIES and not x._unit.is_number:
+    if package == "astropy" and not x._unit.is_number:
+        # It would put its own unit on the bare numbers, so 1.57 rad could become 1.57°.
         raise TypeError(
-            f"{package} would read this Quantity as bare numbers. {_REMEDIES[package]}"
+            "astropy would read this Quantity as bare numbers. Use `.to_astropy()`."
         )
     return np.array(x.materialise(), dtype=dtype, copy=copy)
 

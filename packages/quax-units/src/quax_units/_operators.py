@@ -8,7 +8,7 @@ import numpy as np
 
 import quax
 
-from . import _angles, _eager, _numpy
+from . import _eager, _numpy
 from ._adoption import adopted_if_foreign, adopted_in
 from ._foreign import is_foreign_unit, read_unit
 from ._magnitudes import floating
@@ -22,7 +22,6 @@ _KINDS = {
     "matmul": "product",
     "truediv": "quotient",
 }
-_SCALING = {"mul": 1, "rmul": 1, "truediv": -1}
 
 
 def _operand(x: Any) -> Any:
@@ -54,8 +53,6 @@ def _operator(name: str, shortcut: _eager.Shortcut | None = None) -> Any:
         if theirs is not ONE and theirs is not mine:
             units = (theirs, mine) if is_reflected else (mine, theirs)
             _eager.warn_of_large_factor(kind, *units, out)
-        elif name in _SCALING and getattr(mine, "has_angle", False):
-            _angles.after_operator(self, mine, other, _SCALING[name], out)
         return out
 
     return operator

@@ -252,8 +252,12 @@ class Quantity(quax.Operators, quax.ArrayValue):
         return aval
 
     def materialise(self) -> Any:
-        """Refuse, unless this is a number or an angle, which is given in radians."""
-        lost = [u for u in units_of(self._unit) if u.dimension or not u.multiplicative]
+        """Refuse, unless this is a number, or an angle in radians."""
+        lost = [
+            unit
+            for unit in units_of(self._unit)
+            if unit.dimension or not unit.multiplicative or _angles.is_non_radian(unit)
+        ]
         if lost:
             raise _errors.mismatch(
                 lost[0],
@@ -261,11 +265,8 @@ class Quantity(quax.Operators, quax.ArrayValue):
                 f"a plain array would lose the unit {self._unit}. Take the numbers "
                 "with `.m_as(unit)`, or `quax_units.magnitude(x, unit)` inside "
                 "quaxified code. To call `jax.numpy` on a Quantity, use `quax.numpy` "
-                "or `quax.quaxify`.",
+                "or `quax.quaxify`. To plot one, call `quax_units.setup_matplotlib()`.",
             )
-        for unit in units_of(self._unit):
-            if unit.has_angle:
-                _angles.check_reader(unit)
         return quax.materialise(converted(self.magnitude, self._unit, ONE))
 
     def join(self, other: Any) -> tuple[Any, Any]:

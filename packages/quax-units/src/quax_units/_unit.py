@@ -95,10 +95,14 @@ class Unit:
         """Among compatible units, operands convert to the one where this is least.
 
         That is the finer unit, unless the choice would invent an angle or turn a
-        temperature into a difference.
+        temperature into a difference. But deg/s + 1/s keeps its angle: times a time
+        step, it must still be one that can be added to degrees.
         """
+        roots = dict(self.roots)
+        is_angular_rate = roots.pop("radian", 0) == 1 and set(roots) == {"second"}
         return (
             not self.multiplicative,
+            not is_angular_rate,
             sum(abs(power) for root, power in self.roots if root in _TAGS),
             self.kind == "delta",
             self.scale,
@@ -184,7 +188,7 @@ class Working(Unit):
 
     Attributes:
         marks: Notes on where the numbers came from, by which a later rule refuses a
-            misuse of them: `_angles.FROM_DEGREES` and `_rules.selection.GUARDED`.
+            misuse of them: see `_rules.selection.GUARDED`.
     """
 
     def __init__(

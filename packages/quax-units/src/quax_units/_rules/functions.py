@@ -18,7 +18,7 @@ from jax import lax
 
 import quax
 
-from .. import _angles, _errors
+from .. import _errors
 from .._algebra import own_unit
 from .._conversion import converted
 from .._quantity import bare, labelled, magnitude_in, result, unit_in
@@ -181,6 +181,7 @@ def _isclose(call: _Call) -> Any:
         # `rtol` is a share of the absolute temperature, whatever the scale.
         unit = as_unit("kelvin")
     elif not unit.dimension:
+        call.common("a", "b", "atol")  # Refuses a bare tolerance beside degrees.
         unit = ONE
     operands = call.magnitudes(a=unit, b=unit, atol=unit)
     if unit is not ONE and not call.given("atol"):
@@ -212,8 +213,6 @@ def _angle_conversion(function: Any, target: str) -> None:
     def _(call: _Call) -> Any:
         ((_, x),) = call.operands
         unit, wanted = unit_in(x), as_unit(target)
-        if _angles.FROM_DEGREES in unit.marks:
-            _angles.check_product(unit, None, math.pi / 180)
         if unit.is_number and unit.shown is ONE:
             return call.run()
         if unit.roots != wanted.roots:
@@ -235,27 +234,24 @@ def _unwrap(call: _Call) -> Any:
     unit = call.common("p")
     if unit.dimension:
         return NotImplemented
-    if unit.scale != 1 and any(
-        unit_in(x) is ONE for x in call.given("period", "discont")
-    ):
-        raise _errors.mismatch(
-            ONE,
-            unit,
-            f"a bare `period` or `discont` of `unwrap` would be in radians, while the "
-            f"angles are in {unit}. Give it a unit.",
-        )
+    call.common("p", "period", "discont")  # Refuses a bare period beside degrees.
     return [result(converted(x, ONE, unit), unit) for x in call.run()]
 
 
 def _statistic(functions: Sequence[Any], label: Callable[[Unit], Unit]) -> None:
-    """Statistics that sum temperatures on the way, yet mean the same on any scale."""
+    """Statistics that mean the same in any unit, though a step of theirs is refused.
+
+    They sum temperatures, and divide a sum of 180 angles by 180.
+    """
 
     @_rule(*functions)
     def _(call: _Call) -> Any:
         unit = unit_in(call.operands[0][1])
-        if unit.kind != "offset":
-            return NotImplemented
         names = (call.operands[0][0], "mean", "a_mean")
+        if unit.has_angle and not unit.marks:
+            unit = call.common(*names)
+        elif unit.kind != "offset":
+            return NotImplemented
         first, *rest = call.program(
             *(
                 magnitude_in(x, unit) if name in names else x
@@ -277,7 +273,9 @@ _statistic([jnp.nanvar, jnp.var], lambda unit: unit.difference**2)
 
 @_rule(jnp.linspace)
 def _linspace(call: _Call) -> Any:
-    if all(unit_in(x).kind != "offset" for x in call.given("start", "stop")):
+    # It scales its ends, which °C refuses, and may divide angles by 180 intervals.
+    ends = map(unit_in, call.given("start", "stop"))
+    if not any(unit.kind == "offset" or unit.has_angle for unit in ends):
         return NotImplemented
     unit = call.common("start", "stop", linear=False)
     outs = call.run(start=unit, stop=unit)

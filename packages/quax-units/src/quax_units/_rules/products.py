@@ -16,7 +16,6 @@ from .. import _angles, _errors
 from .._algebra import product
 from .._conversion import rescaled
 from .._quantity import result
-from .._registry import as_unit
 from .._unit import ONE, Unit, marked, rational
 from .table import Operation, number, rule
 
@@ -32,45 +31,31 @@ def _product(op: Operation) -> Any:
     a, b = op.linear_unit(0), op.linear_unit(1)
     unit, factor = product(a, b**-1 if op.name == "div" else b)
     if op.name in ("mul", "div"):
+        for own, other in zip((a, b), reversed(op.operands)):
+            if own.has_angle and (value := _scalar(other)):
+                _angles.check_factor(own, value, jnp.result_type(other, float))
         shared = a.marks & b.marks if op.name == "mul" else frozenset()
         unit = marked(unit, _marks(op, 0) | _marks(op, 1) | shared)
     return op.run({0: a, 1: b}, unit, factor)
 
 
 def _marks(op: Operation, index: int) -> frozenset[str]:
-    """The `marks` that a product inherits from one factor.
-
-    They survive only if the other factor is a known scalar. If that would scale an
-    angle by π/180, we raise.
-    """
-    unit, other = op.unit(index), op.operands[1 - index]
+    """The `marks` that a product inherits from one factor, if it is only scaled."""
+    unit = op.unit(index)
     is_divisor = op.name == "div" and index == 1
-    if (
-        is_divisor
-        or not (unit.marks or unit.has_angle)
-        or op.unit(1 - index) is not ONE
-    ):
+    if is_divisor or not unit.marks or op.unit(1 - index) is not ONE:
         return frozenset()
-    if not (value := _angles.scalar(other)):
-        return frozenset()
-    if _angles.is_angle(unit):
-        factor = 1 / value if op.name == "div" else value
-        _angles.check_product(unit, quax.known_factor(op.operands[index]), factor)
-    return unit.marks
+    return unit.marks if _scalar(op.operands[1 - index]) else frozenset()
 
 
-@rule("cospi", "sinpi", "tanpi")
-def _of_half_turns(op: Operation) -> Any:
-    """`sinpi(x / 180)` is the sine of `x` degrees, as JAX's own rotations write it."""
-    unit, factor = op.unit(0), quax.known_factor(op.operands[0])
-    is_degrees = factor and any(
-        math.isclose(abs(factor) * n, 1, rel_tol=1e-6) for n in (180, 360)
-    )
-    if not (is_degrees and _angles.is_angle(unit)):
-        return op.bind({})
-    if _angles.FROM_DEGREES in unit.marks:
-        _angles.check_product(unit, None, math.pi / 180)
-    return op.bind({0: as_unit("degree")})
+def _scalar(x: Any) -> float | None:
+    """The value of a real, plain operand that is one number, if that is known."""
+    if quax.is_value(x) or jnp.issubdtype(jnp.result_type(x), jnp.complexfloating):
+        return None
+    value = quax.known_literal(x)
+    if value is None and not jnp.ndim(x):
+        value = quax.known_constant(x) if isinstance(x, jax.core.Tracer) else x
+    return None if value is None else float(value)  # pyright: ignore[reportArgumentType]
 
 
 @rule("scatter-mul")

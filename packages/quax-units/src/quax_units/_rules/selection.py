@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 import quax
 
+from .._angles import is_non_radian
 from .._mixed import units_of
 from .._quantity import unit_in
 from .._unit import ONE, Unit, marked
@@ -95,8 +96,10 @@ def _guard(op: Operation) -> tuple[int, Unit] | None:
         return None
     index = 2 if equality.equal else 1
     literal, unit = quax.known_literal(op.operands[index]), op.unit(3 - index)
-    if literal is None or op.unit(index) is not ONE or not unit.dimension:
+    if literal is None or op.unit(index) is not ONE:
         return None
+    if not (unit.dimension or is_non_radian(unit)):
+        return None  # The literal can meet this unit as it is.
     if not unit.multiplicative or op.fill(3 - index) is not None:
         return None
     if literal != 1 and abs(literal) != jnp.finfo(op.operands[3 - index].dtype).tiny:

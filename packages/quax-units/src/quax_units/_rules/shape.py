@@ -8,7 +8,7 @@ from jax.extend.core import jaxpr_as_fun
 
 import quax
 
-from .. import _errors
+from .. import _angles, _errors
 from .._algebra import own_unit
 from .._conversion import converted
 from .._quantity import bare, magnitude_in, result, unit_in
@@ -49,7 +49,7 @@ def _round(op: Operation) -> Any:
     # `jnp.round` has a rule of its own. What is left is library code such as the
     # derivative of `sinc`, which expects to be rounding a plain number.
     unit = op.unit(0)
-    if unit.has_angle and not unit.dimension and unit.scale != 1:
+    if _angles.is_non_radian(unit):
         raise _errors.needs_number(unit, "an angle that is rounded here")
     return _in_own_unit(op)
 

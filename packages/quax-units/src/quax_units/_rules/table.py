@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 
 import quax
 
-from .. import _angles, _errors
+from .. import _errors
 from .._conversion import check_linear, common_unit, converted, is_plain, rescaled
 from .._quantity import bare, magnitude_in, result, unit_in
 from .._unit import ONE, Unit
@@ -51,15 +51,7 @@ class Operation:
         if linear:
             for index in indices:
                 self.linear_unit(index)
-        unit = common_unit([(self.unit(i), self.fill(i)) for i in indices], self.name)
-        unknown = [
-            (self.unit(i), self.operands[i]) for i in indices if not self.fill(i)
-        ]
-        return (
-            _angles.check_bare_numbers(unit, unknown, self.name)
-            if len(unknown) > 1
-            else unit
-        )
+        return common_unit([(self.unit(i), self.fill(i)) for i in indices], self.name)
 
     def bind(self, units: dict[int, Unit]) -> Any:
         """Apply the primitive to operands in these units, and the rest as numbers."""

@@ -17,6 +17,7 @@ import numpy as np
 
 import quax
 
+from ..._angles import is_non_radian, power_of_angle
 from ..._conversion import (
     ZERO_FILL,
     check_linear,
@@ -28,13 +29,14 @@ from ..._mixed import (
     NO_UNIT,
     Entries,
     Entry,
+    Mixed,
     Units,
     each,
     label_from,
     tidied,
     unbroadcast,
 )
-from ..._quantity import result
+from ..._quantity import result, unit_in
 from ..._unit import ONE, Unit
 from ..products import as_exponent, unknown_exponent
 from ..table import RULES, Operation
@@ -89,9 +91,23 @@ class _Question(Operation):
 def plan(op: MixedOperation, *entries: Entry) -> Plan:
     """What the ordinary rule does with one entry of each operand."""
     given, fills = [x.given for x in op.operands], [x.fill for x in op.operands]
+    if op.name in ("add", "sub") and all(type(unit_in(x)) is Mixed for x in given):
+        entries = _as_variances(entries)
     question = _Question(op.primitive, given, op.params, entries, fills)
     found = RULES[op.primitive](question)
     return found._replace(unit=None) if _is_zero(op, entries) else found
+
+
+def _as_variances(entries: tuple[Entry, ...]) -> tuple[Entry, ...]:
+    """In a sum of two mixed arrays, let a plain entry be converted to deg² beside it.
+
+    A covariance of angles can lose its unit in matrix products, since m·deg + m is in
+    m. What is left is in radians, and is no bare number of the user's.
+    """
+    for square in entries:
+        if square and is_non_radian(square) and power_of_angle(square) > 1:
+            return tuple(square if u and u.is_number else u for u in entries)
+    return entries
 
 
 def _is_zero(op: MixedOperation, entries: Sequence[Entry]) -> bool:

@@ -12,6 +12,7 @@ import quax
 
 from ... import _errors
 from ..._algebra import product
+from ..._angles import is_non_radian
 from ..._conversion import check_linear, common_unit, rescaled_entries
 from ..._mixed import Entries, Entry, Units, distinct_rows, each, label_from, ranked
 from ..._quantity import result
@@ -117,6 +118,12 @@ def _sum(terms: list[tuple[Unit, Unit]]) -> tuple[Entry, Fraction | None]:
                 f"in {u} × {v}. Its terms need one dimension. A zero fits any, if it "
                 "is a literal, in a NumPy array, or marked `None` in a list of units.",
             )
+    if any(map(is_non_radian, units)):
+        # A term whose units cancel, like a gain in 1/m times a length, is no bare
+        # number of the user's. It is in radians, and takes the unit of the others.
+        units = [
+            unit for unit, (u, _) in zip(units, terms) if u.is_number or unit.roots
+        ]
     unit = common_unit([(unit, None) for unit in units], "dot_general")
     sizes = {u.scale * v.scale for u, v in terms}
     return unit, sizes.pop() / unit.scale if len(sizes) == 1 else None

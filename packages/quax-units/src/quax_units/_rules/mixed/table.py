@@ -20,11 +20,12 @@ from ..._mixed import (
     label_from,
     position,
     ranked,
+    units_of,
     with_zeros,
 )
 from ..._quantity import bare, labelled, unit_in
 from ..._unit import ONE, Unit
-from ..table import Rule, decorator_for
+from ..table import RULES, Rule, decorator_for
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -187,5 +188,11 @@ def with_one_unit(x: Operand, operation: str) -> Any:
     """An operand as an ordinary Quantity or an array, if it has one dimension."""
     if type(unit_in(x.given)) is not Mixed and (x.fill or x.label != NO_UNIT):
         return x.given
+    primitive = quax.primitive(operation)
+    takes_numbers = primitive is not None and primitive not in RULES
+    units = units_of(x.label)
+    if takes_numbers and units and not any(unit.dimension for unit in units):
+        # `sin` converts each entry by itself, so degrees meet no bare number here.
+        return x.to(ONE).magnitude
     x = x.merged(range(len(x.shape)), operation)
     return x.magnitude if type(x.label) is Mixed else x.whole()
