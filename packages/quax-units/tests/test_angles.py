@@ -9,6 +9,7 @@ import pint
 import pytest
 import scipy.spatial.transform
 from jax import lax
+from jax.experimental import io_callback
 from jax.scipy.spatial.transform import Rotation
 from tolerance import assert_near
 
@@ -86,6 +87,8 @@ def test_a_traced_or_eager_number_is_refused_too(unit):
         complex,
         np.asarray,
         math.radians,
+        quax.quaxify(lambda x: jax.pure_callback(np.radians, jnp.zeros(()), x)),
+        quax.quaxify(lambda x: io_callback(np.radians, jnp.zeros(()), x)),
         lambda x: scipy.spatial.transform.Rotation.from_euler("z", x, degrees=True),
     ],
 )

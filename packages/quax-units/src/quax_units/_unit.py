@@ -98,8 +98,10 @@ class Unit:
         temperature into a difference. But deg/s + 1/s keeps its angle: times a time
         step, it must still be one that can be added to degrees.
         """
-        roots = dict(self.roots)
-        is_angular_rate = roots.pop("radian", 0) == 1 and set(roots) == {"second"}
+        is_angular_rate = dict(self.roots) in (
+            {"radian": 1, "second": -1},
+            {"radian": 1, "second": -2},
+        )
         return (
             not self.multiplicative,
             not is_angular_rate,

@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 
 import quax
 
-from .. import _errors
+from .. import _angles, _errors
 from .._conversion import check_linear, common_unit, converted, is_plain, rescaled
 from .._quantity import bare, magnitude_in, result, unit_in
 from .._unit import ONE, Unit
@@ -120,3 +120,12 @@ rule = decorator_for(RULES)
 def takes_numbers(op: Operation) -> Any:
     """The rule for `exp`, `sin`, and anything that we have never heard of."""
     return op.bind({})
+
+
+@rule("io_callback", "pure_callback")
+def _callback(op: Operation) -> Any:
+    """Unlike `sin`, the user's function may expect degrees, so it gets no radians."""
+    for x in op.operands:
+        if _angles.is_non_radian(unit_in(x)):
+            x.materialise()  # This raises, and says how to take the numbers.
+    return takes_numbers(op)
