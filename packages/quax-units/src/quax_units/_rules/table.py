@@ -51,15 +51,7 @@ class Operation:
         if linear:
             for index in indices:
                 self.linear_unit(index)
-        unit = common_unit([(self.unit(i), self.fill(i)) for i in indices], self.name)
-        unknown = [
-            (self.unit(i), self.operands[i]) for i in indices if not self.fill(i)
-        ]
-        return (
-            _angles.check_bare_numbers(unit, unknown, self.name)
-            if len(unknown) > 1
-            else unit
-        )
+        return common_unit([(self.unit(i), self.fill(i)) for i in indices], self.name)
 
     def bind(self, units: dict[int, Unit]) -> Any:
         """Apply the primitive to operands in these units, and the rest as numbers."""
@@ -128,3 +120,12 @@ rule = decorator_for(RULES)
 def takes_numbers(op: Operation) -> Any:
     """The rule for `exp`, `sin`, and anything that we have never heard of."""
     return op.bind({})
+
+
+@rule("io_callback", "pure_callback")
+def _callback(op: Operation) -> Any:
+    """Unlike `sin`, the user's function may expect degrees, so it gets no radians."""
+    for x in op.operands:
+        if _angles.is_non_radian(unit_in(x)):
+            x.materialise()  # This raises, and says how to take the numbers.
+    return takes_numbers(op)
