@@ -175,11 +175,9 @@ def test_gradient_of_a_closed_over_quantity(use, wrap):
     def slope(s, lift):
         return jax.grad(lambda c: use(c, s))(lift(c))
 
-    right = wrap(quax.quaxify(partial(slope, lift=quax.lift)))(Q(2, "km"))
-    assert_near(right.m_as("1/km"), -np.exp(-0.5) / 2)
-    for finish in (lambda g: g, lambda g: 2 * g):
-        with pytest.raises(TypeError, match=r"quax\.lift"):
-            wrap(quax.quaxify(lambda s, f=finish: f(slope(s, lambda x: x))))(Q(2, "km"))
+    for lift in (quax.lift, lambda x: x):
+        right = wrap(quax.quaxify(partial(slope, lift=lift)))(Q(2, "km"))
+        assert_near(right.m_as("1/km"), -np.exp(-0.5) / 2)
     by_number = lambda s: jax.grad(lambda n: use(Q(n, "km"), s))(1.0)
     assert_near(wrap(quax.quaxify(by_number))(Q(2, "km")), -np.exp(-0.5) / 2)
 

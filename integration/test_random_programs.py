@@ -11,6 +11,7 @@ from sample_types import assert_close, normal
 import quax
 import quax_lora
 from quax._constants import lazy
+from quax._handlers import carries
 from quax_sparse import BCOO
 from quax_units import Quantity, magnitude
 
@@ -21,10 +22,11 @@ C = programs.C
 
 @pytest.fixture
 def seed(request, monkeypatch):
-    """The seed. For every third, each broadcast of a literal is lazy."""
+    """The seed. For every third, the thresholds of size are lowered."""
     if is_lazy := request.param % 3 == 2:
         monkeypatch.setattr(lazy, "LAZY_SIZE", 1)
         monkeypatch.setattr(lazy, "EAGER_LAZY_SIZE", 1)
+        monkeypatch.setattr(carries, "MANY_CARRIES", 0)
     yield request.param
     if is_lazy:
         jax.clear_caches()  # The threshold is no part of their keys.
@@ -36,9 +38,11 @@ def check(seed, arguments, build, **options):
     seed, mode, args, theirs = programs.draw(
         seed, programs.STEPS, arguments, dense, **options
     )
-    fn = quax.quaxify(programs.program(seed, mode, programs.STEPS, **options))
-    ours = programs.eager_or_jit(seed)(lambda xs: quax.materialise(fn(*build(xs))))
-    assert_close(programs.measure(mode, ours, args), theirs, 2e-3)
+    program = programs.program(seed, mode, programs.STEPS, **options)
+    for fn in programs.both_ways(program):
+        ours = lambda xs, fn=fn: quax.materialise(fn(*build(xs)))
+        ours = programs.eager_or_jit(seed)(ours)
+        assert_close(programs.measure(mode, ours, args), theirs, 2e-3)
 
 
 @pytest.mark.parametrize("seed", programs.seeds(6), indirect=True)
@@ -88,14 +92,24 @@ def run_in_units(seed):
     seed, mode, args, theirs = programs.draw(seed, steps_in(1.0), arguments, tuple)
     metre = Quantity(1000.0, "mm")
     program = programs.program(seed, mode, steps_in(metre), unit=metre)
-    fn = quax.quaxify(lambda x, y: magnitude(program(x, y), "m"))
-    in_metres = lambda xs: fn(Quantity(xs[0] / 1000, "km"), Quantity(xs[1] * 100, "cm"))
-    try:
-        ours = programs.measure(mode, programs.eager_or_jit(seed)(in_metres), args)
-    except pint.DimensionalityError:
-        return False  # A custom derivative may give a tangent to zeros with no unit.
-    assert_close(ours, theirs, 2e-3)
-    return True
+
+    def runs(fn):
+        in_metres = lambda xs: fn(
+            Quantity(xs[0] / 1000, "km"), Quantity(xs[1] * 100, "cm")
+        )
+        try:
+            ours = programs.measure(mode, programs.eager_or_jit(seed)(in_metres), args)
+        except pint.DimensionalityError:
+            return (
+                False  # A custom derivative may give a tangent to zeros with no unit.
+            )
+        assert_close(ours, theirs, 2e-3)
+        return True
+
+    ways = programs.both_ways(lambda x, y: magnitude(program(x, y), "m"))
+    as_arguments, closed_over = map(runs, ways)
+    assert as_arguments == closed_over
+    return as_arguments
 
 
 @pytest.mark.parametrize("seed", programs.seeds(3), indirect=True)

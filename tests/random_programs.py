@@ -4,13 +4,17 @@ Set QUAX_PROGRAMS to run more of them, and QUAX_FIRST_PROGRAM to start elsewhere
 """
 
 import contextlib
+import functools
 import os
 import random
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from sample_types import normal
+
+import quax
 
 C = normal(9, 3, 3)
 
@@ -54,11 +58,13 @@ class Generator:
             return self.random.choice(self.steps)
         builders = [self.chain, self.jit, self.cond, self.scan, self.rows]
         builders += [self.checkpoint, self.custom_jvp, self.vmap, self.grad]
+        builders += [self.tree_map, self.ravel, self.jvp]
         builders += [self.custom_vjp] * (not forward) + [self.while_loop] * (
             not reverse
         )
         builder = self.random.choice(builders)
         reverse = reverse or builder == self.grad
+        forward = forward or builder == self.jvp
         inner = lambda: self.program(
             self.random.randrange(depth // 2, depth), forward, reverse
         )
@@ -67,6 +73,23 @@ class Generator:
     def chain(self, inner):
         f, g = inner(), inner()
         return lambda x, y: g(f(x, y), x)
+
+    def tree_map(self, inner):
+        f = inner()
+        return lambda x, y: jax.tree.map(f, {"w": x}, {"w": y})["w"]
+
+    def ravel(self, inner):
+        f = inner()
+
+        def program(x, y):
+            flat, unravel = ravel_pytree(x)
+            return f(unravel(flat[::-1]), y)
+
+        return program
+
+    def jvp(self, inner):
+        f = inner()
+        return lambda x, y: jax.jvp(lambda x: f(x, y), (x,), (y,))[1]
 
     def jit(self, inner):
         return jax.jit(inner())
@@ -174,6 +197,17 @@ def draw(seed, steps, make_args, dense, **options):
 def program(seed, mode, steps, **options):
     generator = Generator(seed, steps, **options)
     return generator.program(3, forward=mode == "jvp", reverse="grad" in mode)
+
+
+def both_ways(fn):
+    """`fn` quaxified twice: given its Values as arguments, and closing over them."""
+
+    def closed_over(*xs):
+        # The steps use operators, so a type with none needs `lift`.
+        ready = lambda x: x if isinstance(x, quax.Operators) else quax.lift(x)
+        return quax.quaxify(functools.partial(lambda xs: fn(*map(ready, xs)), xs))()
+
+    return quax.quaxify(fn), closed_over
 
 
 def eager_or_jit(seed):

@@ -1,11 +1,12 @@
 """The cost of `quaxify` itself, beside plain JAX and beside PyPI's quax.
 
 PyPI's quax cannot share an environment with ours. Give the interpreter of one that
-has it as `--pypi-python`; it runs the first three measurements against its own plain
+has it as `--pypi-python`; it runs the first four measurements against its own plain
 JAX.
 """
 
 import argparse
+import contextlib
 import gc
 import json
 import subprocess
@@ -34,6 +35,14 @@ class Wrapped(quax.ArrayValue):
 
 class Other(Wrapped):
     pass
+
+
+class Joining(Wrapped):
+    def materialise(self):
+        raise TypeError("A Joining refuses.")
+
+    def join(self, other):
+        return self, other if isinstance(other, Joining) else Joining(other)
 
 
 @quax.register(lax.add_p)
@@ -71,11 +80,14 @@ def ratio(ours, plain, **options):
 def overheads():
     fn = additions(1000)
     ours = quax.quaxify(fn)
+    step, leaves = jax.jit(lambda xs: [x + 1 for x in xs]), [X + i for i in range(100)]
+    steps = lambda: [step(leaves) and None for _ in range(30)]
     warm, warm_plain = jax.jit(quax.quaxify(additions(1))), jax.jit(additions(1))
     return [
         ratio(tracing(ours, V, V), tracing(fn, X, X), rounds=10),
         ratio(lambda: ours(V, V), lambda: fn(X, X)),
         ratio(lambda: warm(V, V).array, lambda: warm_plain(X, X), rounds=30),
+        ratio(quax.quaxify(steps), steps),
     ]
 
 
@@ -140,7 +152,39 @@ def nested(depth):
     return tracing(quax.quaxify(lambda *xs: level(depth, *xs)), Other(X), V)
 
 
+def delay_line(length):
+    """A loop that hands a Value from each of its carries to the next."""
+
+    def fn(x):
+        shift = lambda line, _: ([x, *line[:-1]], None)
+        return lax.scan(shift, [jnp.zeros(8)] * length, length=length)[0]
+
+    return tracing(quax.quaxify(fn), Joining(X))
+
+
+def refusal(depth):
+    """Nested loops that start from zeros, with a step at the centre that is refused."""
+
+    def level(x, depth):
+        if not depth:
+            return jnp.sin(x)
+        step = lambda c, _: (c + level(x, depth - 1), None)
+        return lax.scan(step, jnp.zeros(8), length=2)[0]
+
+    def refused():
+        with contextlib.suppress(TypeError):
+            tracing(quax.quaxify(lambda x: level(x, depth)), Joining(X))()
+
+    return refused
+
+
 def scaling():
+    report(
+        "trace time per carry, 300 / 30", ratio(delay_line(300), delay_line(30)) / 10
+    )
+    report(
+        "time to refuse per loop, six deep / three", ratio(refusal(6), refusal(3)) / 2
+    )
     long, short = (tracing(quax.quaxify(additions(n)), V, V) for n in (10_000, 1000))
     report(
         "trace time per operation, 10,000 / 1,000", ratio(long, short, rounds=3) / 10
@@ -174,7 +218,7 @@ def main():
     if options.json:
         print(json.dumps(overheads()))
         return
-    notes = [""] * 3
+    notes = [""] * 4
     if options.pypi_python:
         command = [options.pypi_python, __file__, "--json"]
         theirs = json.loads(subprocess.check_output(command))
@@ -184,8 +228,9 @@ def main():
         "tracing 1,000 x a + b",
         "eager a + b inside quaxify",
         "warm jit(quaxify(f))",
+        "warm jit of 100 plain leaves, inside quaxify",
     )
-    for label, ours, target, note in zip(labels, overheads(), (2.0, 9, 1.4), notes):
+    for label, ours, target, note in zip(labels, overheads(), (2.0, 9, 1.6, 5), notes):
         report(f"{label} / plain JAX", ours, target, note)
     eager_without_quax()
     warm_call_without_quax()

@@ -16,6 +16,7 @@ from sample_types import (
 
 import quax
 from quax._constants import lazy
+from quax._handlers import carries
 
 pytestmark = pytest.mark.sweep
 
@@ -38,9 +39,9 @@ def arguments(seed, choose):
 
 def check(seed):
     seed, mode, args, theirs = programs.draw(seed, STEPS, arguments, dense)
-    fn = quax.quaxify(programs.program(seed, mode, STEPS))
-    ours = programs.eager_or_jit(seed)(lambda xs: dense(fn(*xs)))
-    assert_close(programs.measure(mode, ours, args), theirs, 2e-3)
+    for fn in programs.both_ways(programs.program(seed, mode, STEPS)):
+        ours = programs.eager_or_jit(seed)(lambda xs, fn=fn: dense(fn(*xs)))
+        assert_close(programs.measure(mode, ours, args), theirs, 2e-3)
 
 
 @pytest.mark.unchecked_leaks
@@ -51,9 +52,10 @@ def test_random_program(seed):
 
 @pytest.mark.unchecked_leaks
 @pytest.mark.parametrize("seed", programs.seeds(8))
-def test_random_program_with_every_broadcast_lazy(seed, monkeypatch):
+def test_random_program_with_thresholds_lowered(seed, monkeypatch):
     monkeypatch.setattr(lazy, "LAZY_SIZE", 1)
     monkeypatch.setattr(lazy, "EAGER_LAZY_SIZE", 1)
+    monkeypatch.setattr(carries, "MANY_CARRIES", 0)
     try:
         check(seed + 500_000)
     finally:

@@ -5,7 +5,6 @@ from . import families, numpy
 from ._constants.facts import (
     Equality,
     known_equality,
-    known_factor,
     known_fill,
     known_literal,
 )
@@ -47,7 +46,6 @@ __all__ = [
     "join",
     "known_constant",
     "known_equality",
-    "known_factor",
     "known_fill",
     "known_literal",
     "known_zeros",

@@ -172,20 +172,29 @@ def _whole(x: Any) -> Any:
     return lift_value(x) if is_value(x) and stays_whole(x) else x
 
 
-@patches.around("tree_map", "tree_map_with_path")
-def _map(original: Any, f: Any, tree: Any, *rest: Any, **options: Any) -> Any:
-    if not rest or LIFTING.value is None or options.get("is_leaf_takes_path"):
-        return original(f, tree, *rest, **options)
-    given = options.get("is_leaf") or (lambda _: False)
-    lifts = lambda x: is_value(x) and not given(x) and stays_whole(x)
-    on_lifted = lambda *xs: f(*(lift_value(x) if lifts(x) else x for x in xs))
-    return original(on_lifted, tree, *rest, is_leaf=lambda x: lifts(x) or given(x))
+@patches.around("tree_map")
+def _map(original: Any, f: Any, tree: Any, *rest: Any, is_leaf: Any = None) -> Any:
+    if not rest or LIFTING.value is None or not LIFTING.value.whole:
+        return original(f, tree, *rest, is_leaf=is_leaf)
+    is_kept = is_leaf or (lambda _: False)
+    is_open = lambda x: is_value(x) and not is_kept(x)
+
+    def apply(*xs: Any) -> Any:
+        if is_open(xs[0]) and not all(map(stays_whole, filter(is_open, xs))):
+            # Halves of one Value, say, which `equinox.combine` is putting together.
+            return sees_leaves(original)(f, *xs, is_leaf=is_leaf)
+        return f(*(_whole(x) if is_open(x) else x for x in xs))
+
+    return original(apply, tree, *rest, is_leaf=lambda x: is_value(x) or is_kept(x))
 
 
 @patches.around("tree_flatten_with_path")
 def _with_paths(original: Any, tree: Any, *args: Any, **options: Any) -> Any:
     found, structure = original(tree, *args, **options)
-    if LIFTING.value is None or not any(WHOLE_KEY in path[-1:] for path, _ in found):
+    # Code that opens a Value itself, as Flax does each node, expects a child.
+    if LIFTING.value is None or is_value(tree):
+        return found, structure
+    if not any(WHOLE_KEY in path[-1:] for path, _ in found):
         return found, structure
     return original(structure.unflatten(leaf for _, leaf in found), *args, **options)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from ._arrays import Shape
@@ -34,8 +35,21 @@ def lowering(kernel: Callable[..., jax.Array]) -> Callable[..., Any]:
     """A lowering rule whose kernel may use float64, whether or not the program may."""
     rule = mlir.lower_fun(kernel, multiple_results=False)
 
-    def lower(*args: Any, **params: Any) -> Any:
+    def lower(context: Any, *args: Any, **params: Any) -> Any:
+        if context.dim_var_values and not jax.config.jax_enable_x64:  # pyright: ignore[reportAttributeAccessIssue]
+            context = _with_wide_dimensions(context)
         with jax.enable_x64(True):
-            return rule(*args, **params)
+            return rule(context, *args, **params)
 
     return lower
+
+
+def _with_wide_dimensions(context: Any) -> Any:
+    """With 64 bits on, JAX passes the symbolic sizes of an export around as int64."""
+    wide = mlir.ir.RankedTensorType.get((), mlir.ir.IntegerType.get_signless(64))
+    sizes = [stablehlo.convert(wide, size) for size in context.dim_var_values]
+    # What JAX has lowered so far takes them as int32, so must not be used again.
+    module = context.module_context.replace(
+        lowering_cache={}, cached_primitive_lowerings={}
+    )
+    return context.replace(dim_var_values=sizes, module_context=module)

@@ -91,6 +91,6 @@ def _caller() -> str | None:
     """The package that has asked NumPy for an array."""
     for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 12):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("equinox", "numpy", "quax_units"):
+        if package not in ("equinox", "numpy", "quax", "quax_units"):
             return package
     return None

@@ -95,7 +95,7 @@ def _library_frames() -> Iterator[Any]:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if package in ("equinox", "jax"):
             yield frame
-        elif package and frame.f_globals is not globals():
+        elif package not in ("", "quax") and frame.f_globals is not globals():
             return
 
 

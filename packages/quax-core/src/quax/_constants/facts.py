@@ -67,21 +67,9 @@ class Equality:
         return hash(self._key())
 
 
-@dataclasses.dataclass(frozen=True)
-class Factor:
-    """The fact that an array was last multiplied by literals with this product."""
-
-    value: float
-
-    @property
-    def makes_degrees(self) -> bool:
-        """Whether it is 180/π, as people round that."""
-        return math.isclose(abs(self.value), 180 / math.pi, rel_tol=1e-3)
-
-
 # A set holds every value that an entry may have: one literal, or some of FILLS.
 # The tangent of such an array is a fill too, wherever the array is finite.
-Fact = frozenset[Any] | Equality | Factor | None
+Fact = frozenset[Any] | Equality | None
 
 
 def possibly(values: Iterable[Any]) -> Fact:
@@ -198,8 +186,6 @@ def portable(fact: Fact) -> Fact:
     A sub-program is traced and compiled again for each distinct fact. If every literal
     went in, `f(x, 2.0)` and `f(x, 3.0)` would not share a compilation.
     """
-    if isinstance(fact, Factor):
-        return Factor(180 / math.pi) if fact.makes_degrees else None
     return None if isinstance(fact, frozenset) and not fact <= _NOTABLE else fact
 
 
@@ -239,14 +225,3 @@ def known_equality(x: Any) -> Equality | None:
     """
     fact = known(x)
     return fact if isinstance(fact, Equality) else None
-
-
-def known_factor(x: Any) -> float | None:
-    """In a rule or a hook: the product of the literals that last scaled `x`.
-
-    For `y * 180 / math.pi` that is 57.3. It tells how `x` was written, not what its
-    entries are, so it can only be a reason to refuse. A factor of 180/π, which turns a
-    plain angle into degrees, also stays known through sums, choices and inner jits.
-    """
-    fact = known(x)
-    return fact.value if isinstance(fact, Factor) else None

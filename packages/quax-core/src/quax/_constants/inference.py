@@ -28,7 +28,6 @@ from .facts import (
     ZERO_OR_NAN,
     Equality,
     Fact,
-    Factor,
     decided,
     either,
     is_fill,
@@ -55,28 +54,7 @@ def infer(primitive: _compat.Primitive, args: Sequence[Any], params: Params) -> 
         return None
     if facts.count(None) == len(facts) and primitive not in primitives.COMPARISONS:
         return None
-    fact = inference(facts, args, params)
-    return _factor(primitive, facts) if fact is None else fact
-
-
-def _factor(primitive: _compat.Primitive, facts: Facts) -> Fact:
-    """The literal by which a result was last scaled, for `known_factor`."""
-    factors = [fact for fact in facts if isinstance(fact, Factor)]
-    if primitive is not jax.lax.mul_p and primitive is not jax.lax.div_p:
-        degrees = (fact for fact in factors if fact.makes_degrees)
-        return (
-            next(degrees, None) if factors and primitive in _KEEPING_FACTORS else None
-        )
-    before = factors[0].value if factors else 1.0
-    for position in (1, 0) if primitive is jax.lax.mul_p else (1,):
-        fact = facts[position]
-        if isinstance(fact, frozenset) and len(fact) == 1 and not is_fill(fact):
-            (value,) = fact
-            if type(value) in (int, float):
-                return Factor(
-                    before * value ** (1 if primitive is jax.lax.mul_p else -1)
-                )
-    return None
+    return inference(facts, args, params)
 
 
 def _propose(
@@ -337,8 +315,4 @@ INFERENCES: dict[_compat.Primitive, Inference] = {
     **table(_comparison(False), "ne"),
     **table(_joined_tests(True), "or"),
     **table(_joined_tests(False), "and"),
-    # These give no fill, but are listed so that `infer` follows a factor through them.
-    **table(lambda *_: None, "clamp", "rem"),
 }
-
-_KEEPING_FACTORS = {*_MERGING, *primitives.named("abs", "clamp", "neg", "rem")}

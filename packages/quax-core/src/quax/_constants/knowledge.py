@@ -56,3 +56,8 @@ def record(x: Any, field: str, content: Any) -> None:
         entry.key, entry.table = id(x), state.known
         state.known[entry.key] = entry
     setattr(entry, field, content)
+
+
+def has_fixed_shape(aval: Any) -> bool:
+    """False for a symbolic shape of `jax.export`, which NumPy's arrays cannot have."""
+    return all(type(n) is int for n in getattr(aval, "shape", ()))

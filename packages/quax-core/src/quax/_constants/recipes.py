@@ -17,7 +17,7 @@ import numpy as np
 from .._jax import _compat, host, primitives
 from .._values.value import is_value, typeof
 from .facts import Disguise, known, known_literal, portable
-from .knowledge import HOST, knowledge, record
+from .knowledge import HOST, has_fixed_shape, knowledge, record
 from .lazy import is_custom
 
 
@@ -87,7 +87,7 @@ def known_constant(x: Any, *, column: int | None = None) -> np.ndarray | None:
         return _column(x, column)
     if isinstance(x, Disguise):
         x = x.value
-    if is_custom(x):
+    if is_custom(x) or not has_fixed_shape(x):
         return None
     recipe = recipe_of(x)
     array = None if recipe is None else recipe.evaluate()
@@ -122,7 +122,7 @@ def columns_of(x: Any) -> Recipe | None:
 def note_columns(x: Any, operands: Sequence[Any], axis: int) -> None:
     """If `x` joins index arrays along its last axis, record how to compute it."""
     aval = typeof(x)
-    is_index = jnp.issubdtype(aval.dtype, jnp.integer) and type(aval.shape[-1]) is int
+    is_index = jnp.issubdtype(aval.dtype, jnp.integer) and has_fixed_shape(aval)
     if (
         is_index
         and aval.shape[-1] <= _MAX_RANK
@@ -236,7 +236,7 @@ def note_results(
     """
     is_portable, recipes = all(map(_is_portable, operands)), None
     for index, x in enumerate(outs):
-        if isinstance(x, HOST) or is_custom(x):
+        if isinstance(x, HOST) or is_custom(x) or not has_fixed_shape(x):
             continue
         if not isinstance(x, _compat.Tracer) and not is_value(x):
             # It is its own recipe, so a long eager loop builds no chain of them.

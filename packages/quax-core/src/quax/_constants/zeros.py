@@ -17,7 +17,7 @@ import numpy as np
 from .._jax import _compat, primitives
 from .._values.value import typeof
 from .facts import ZERO_OR_NAN, Disguise, decided, is_fill, known
-from .knowledge import HOST, knowledge, record
+from .knowledge import HOST, has_fixed_shape, knowledge, record
 from .lazy import is_custom
 from .masks import MASK_RULES, NONE, SCATTERS, Known
 from .recipes import Recipe, columns_of, derived_recipe, given_recipe, recipe_of
@@ -95,11 +95,13 @@ def _is_concrete(x: Any) -> bool:
 
 def zeros_of(x: Any, size: float = math.inf, *, reads: bool = True) -> Zeros:
     """The zeros of an array or a Value. A constant counts if it is at most `size`."""
+    if not has_fixed_shape(x):
+        return NO
     if (fact := known(x)) is not None and isinstance(fact, frozenset):
         return ALL if is_fill(fact) and decided(fact) <= ZERO_OR_NAN else NO  # pyright: ignore[reportOptionalOperand, reportOperatorIssue]
     if (zeros := knowledge(x).zeros) is not None:
         return zeros
-    if is_custom(x) or not _is_within(getattr(x, "size", 1), size):
+    if is_custom(x) or getattr(x, "size", 1) > size:
         return NO
     if isinstance(x, HOST):
         # Its owner may change it before a rule asks.
@@ -112,11 +114,6 @@ def zeros_of(x: Any, size: float = math.inf, *, reads: bool = True) -> Zeros:
             lambda data: np.asarray(x) == 0 if data and _is_concrete(x) else NONE
         )
     return NO
-
-
-def _is_within(size: Any, limit: float) -> bool:
-    """Whether a size is known, as one in `jax.export` need not be, and small enough."""
-    return type(size) is int and size <= limit
 
 
 def _of_constant(recipe: Recipe) -> Zeros:
@@ -146,13 +143,13 @@ def follow_zeros(
     staging = _compat.is_staging()
     size = _STAGED_SIZE if staging else _EAGER_SIZE
     zeros = [zeros_of(x, size, reads=staging) for x in items]
-    if _has_none(primitive, zeros):
+    if _has_none(primitive, zeros) or not all(map(has_fixed_shape, [*avals, *outs])):
         return
     recipes = [
-        recipe_of(x) if _may_index(aval) and _is_within(aval.size, size) else None
+        recipe_of(x) if _may_index(aval) and aval.size <= size else None
         for x, aval in zip(items, avals)
     ]
-    if primitive in SCATTERS and _is_within(avals[1].size, size):
+    if primitive in SCATTERS and avals[1].size <= size:
         recipes[1] = columns_of(items[1])
     for index, x in enumerate(outs):
         # A result that is one of the operands has its zeros already.
@@ -227,6 +224,8 @@ def of_results(
         pairs = list(map(read, eqn.invars))
         zeros, recipes = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         avals = [var.aval for var in eqn.invars]
+        if not all(has_fixed_shape(var.aval) for var in (*eqn.invars, *eqn.outvars)):
+            continue
         for index, var in enumerate(eqn.outvars):
             recipe = derived_recipe(eqn.primitive, eqn.params, index, recipes)
             if eqn.primitive in FOLLOWED and not _has_none(eqn.primitive, zeros):

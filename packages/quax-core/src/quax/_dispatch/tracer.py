@@ -57,6 +57,11 @@ class QuaxTracer(_compat.Tracer, Disguise):
         )
         return self if is_concrete else None
 
+    def __index__(self) -> int:
+        if getattr(self.aval, "shape", ()):
+            raise TypeError("Only an integer scalar can be converted to an index.")
+        return super().__index__()
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         if _is_traced(self.value):
             return super().__reduce_ex__(protocol)

@@ -17,7 +17,6 @@ Function = Callable[..., Any]
 # Each function's name, and where callers look it up: at home, and as it is exported.
 _PLACES: dict[str, tuple[str, list[Any]]] = {
     "tree_map": ("tree_map", [_compat.tree_util, jax.tree_util]),
-    "tree_map_with_path": ("tree_map_with_path", [_compat.tree_util, jax.tree_util]),
     "tree_flatten_with_path": (
         "tree_flatten_with_path",
         [_compat.tree_util, jax.tree_util],

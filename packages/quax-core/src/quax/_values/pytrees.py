@@ -25,7 +25,11 @@ class _Mark(enum.Enum):
 
 
 _WHOLE, _UNSET = _Mark.WHOLE, _Mark.UNSET
-WHOLE_KEY = jax.tree_util.GetAttrKey("<lifted>")
+WHOLE_KEY = ""
+"""The key of that one child. It adds nothing to the name of a `jit`'s argument."""
+_KEYED = "_keyed"
+"""The child that `checkpoint_key` names is an empty tuple, so adds no leaf. Orbax maps
+over such children too, and we hold what it puts there under this name."""
 _attribute, _set_attribute = object.__getattribute__, object.__setattr__
 
 
@@ -76,7 +80,7 @@ def _pytree_functions(
         for name in static:
             data += (stored.get(name, _UNSET),)
         if has_key:
-            children.append(())  # It has no leaves: only its key matters.
+            children.append(stored.get(_KEYED, ()))
         return children, data
 
     def flatten_with_keys(value: Any) -> tuple[list[Any], Any]:
@@ -96,6 +100,8 @@ def _pytree_functions(
         for name, field in zip(static, data):
             if field is not _UNSET:
                 _set_attribute(value, name, field)
+        if has_key and type(children[-1]) is not tuple and children[-1] is not None:
+            _set_attribute(value, _KEYED, children[-1])
         return value
 
     return flatten, flatten_with_keys, unflatten

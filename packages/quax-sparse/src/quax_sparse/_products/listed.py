@@ -11,7 +11,7 @@ from jax import lax
 from .. import _layout
 from .._arrays import MAX_INDEX, add_at, add_up, masked, take
 from .._sums import LONG, narrow, plain_sum_by, widen
-from .tiles import Start, over_tiles, window
+from .tiles import Start, over_tiles, typical_columns, window
 
 _WIDE = 32
 """From this many columns on, an entry is enough work to be worth a second core."""
@@ -53,7 +53,8 @@ def multiply(
             y = matvec(slice(half), 0) + matvec(slice(half, None), 1)
         return (narrow(y, x.dtype) if long else y)[:, None]
 
-    wide = x.shape[1] >= _WIDE
+    columns = typical_columns(x)
+    wide = columns >= _WIDE
 
     def fold(add: Callable[..., Any], totals: Any) -> Any:
         def step(start: Start, length: int, totals: Any) -> Any:
@@ -61,7 +62,7 @@ def multiply(
             terms = window(values, start, length)[:, None] * take(x, cols)
             return add(totals, rows, terms)
 
-        return over_tiles(step, totals, len(values), x.shape[1], cpu=cpu, parallel=wide)
+        return over_tiles(step, totals, len(values), columns, cpu=cpu, parallel=wide)
 
     def zeros(n_rows: int) -> jax.Array:
         return jnp.zeros_like(x, shape=(n_rows, x.shape[1]))
@@ -76,7 +77,7 @@ def multiply(
         return lax.cond(is_long.any(), apart, plain)
 
     width = -(-len(values) // n_out)
-    repays = len(values) * x.shape[1] >= 1024 * _layout.SMALL
+    repays = len(values) * columns >= 1024 * _layout.SMALL
     if not (cpu and wide and repays and 1 < width <= 16):
         return scatter()
     rows = indices[:, int(transposed)].astype(np.uint32)
@@ -161,7 +162,7 @@ def sample(y: jax.Array, x: jax.Array, indices: jax.Array, cpu: bool) -> jax.Arr
         )
 
     out = jnp.zeros_like(x, shape=len(indices))
-    if (columns := x.shape[1]) == 1:
+    if (columns := typical_columns(x)) == 1:
         return step(0, len(indices), out)
     wide = columns >= _WIDE
     return over_tiles(step, out, len(indices), columns, cpu=cpu, parallel=wide)

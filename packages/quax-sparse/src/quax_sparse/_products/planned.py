@@ -13,6 +13,7 @@ from .._positions import Positions
 from .._sums import is_long, most_repeats
 from .diagonals import Diagonals
 from .rows import Rows
+from .tiles import typical_columns
 
 
 class PlannedMatrix:
@@ -49,7 +50,7 @@ class PlannedMatrix:
             return y.reshape(len(y), x.shape[1])
         if vector and (rows := self._kernel(_rows, transposed)) is not None:
             return rows.multiply(values, x[:, 0])[:, None]
-        repays = self.slots * x.shape[1] >= 256 * _layout.SMALL
+        repays = self.slots * typical_columns(x) >= 256 * _layout.SMALL
         if repays and (rows := self._kernel(_rows, transposed)) is not None:
             return rows.multiply_columns(values, x, cpu)
         if vector and (columns := self._kernel(_rows, not transposed)) is not None:

@@ -24,6 +24,7 @@ from .._primitives import batch_size, lowering, result_type, varying_alike
 from .._sums import is_long
 from . import listed
 from .planned import PlannedMatrix
+from .tiles import typical_columns
 
 Matrix = jax.Array | PlannedMatrix
 """The positions of a matrix's entries: an array of (row, column) pairs, or a plan."""
@@ -148,7 +149,7 @@ def _watched_multiply(
     it again, with an empty array of A's shape to tell it which size to watch for.
     """
     product = lambda _: multiply(values, x, matrix, n_out, transposed)
-    if n_out * x.shape[1] * x.dtype.itemsize <= get_dense_limit():
+    if n_out * typical_columns(x) * x.dtype.itemsize <= get_dense_limit():
         return product(None)
     entries = np.zeros(0, x.dtype), np.zeros((0, 2), np.int32)
     return quax.quaxify(product)(BCOO(entries, shape=(n_out, len(x))))

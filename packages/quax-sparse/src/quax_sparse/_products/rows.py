@@ -17,7 +17,7 @@ from jax import lax
 from .._arrays import add_at, add_up, masked, opaque, take
 from .._layout import chunk_width, chunks
 from .._sums import LONG, has_long_sum, most_repeats, narrow, wide_sum_by, widen
-from .tiles import Start, over_tiles, window
+from .tiles import Start, over_tiles, typical_columns, window
 
 _STRANDS = 4
 """How many independent scatters share a transposed product, to run side by side."""
@@ -179,7 +179,7 @@ class Rows(NamedTuple):
         for block in self.blocks:
             each = functools.partial(step, block)
             totals = over_tiles(
-                each, totals, block.chunks, x.shape[1], cpu=cpu, parallel=True
+                each, totals, block.chunks, typical_columns(x), cpu=cpu, parallel=True
             )
         y, z = totals
         return add_at(y, opaque(long_rows), narrow(z, y.dtype)) if long.any() else y

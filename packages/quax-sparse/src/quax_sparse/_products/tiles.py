@@ -11,6 +11,11 @@ T = TypeVar("T")
 Start = jax.Array | int
 
 
+def typical_columns(x: jax.Array) -> int:
+    """The number of columns to tune a kernel for. In `jax.export` it may be unknown."""
+    return x.shape[1] if type(x.shape[1]) is int else 16
+
+
 def over_tiles(
     step: Callable[[Start, int, T], T],
     state: T,

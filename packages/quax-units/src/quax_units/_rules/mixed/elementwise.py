@@ -133,7 +133,7 @@ def _is_zero(op: MixedOperation, entries: Sequence[Entry]) -> bool:
 def follow(op: MixedOperation, plans: Entries[Plan]) -> Any:
     """Carry out a plan for each entry."""
     operands = []
-    shape = np.broadcast_shapes(*(x.shape for x in op.operands))
+    shape = jnp.broadcast_shapes(*(x.shape for x in op.operands))
     for i, x in enumerate(op.operands):
         label = label_from([p.inputs[i] for p in plans.table], plans.codes)
         y = x.to(label)

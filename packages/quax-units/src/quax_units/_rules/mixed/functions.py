@@ -65,7 +65,7 @@ def _by_groups(
     rule: Callable[..., Any], operands: Sequence[Any], call: quax.FunctionCall
 ) -> Any:
     """An elementwise function, with each entry taken from its own group's result."""
-    shape = np.broadcast_shapes(*(aval.shape for aval in call.in_avals))
+    shape = jnp.broadcast_shapes(*(aval.shape for aval in call.in_avals))
     fits = shape == call.out_avals[0].shape
     if not fits or (found := _groups(rule, operands, call)) is NotImplemented:
         return NotImplemented
@@ -103,7 +103,7 @@ for _function in _ELEMENTWISE:
 @mixed_function(jnp.allclose)
 def _allclose(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
     """Each combination of units is compared with zeros in place of the others."""
-    shape = np.broadcast_shapes(*(aval.shape for aval in call.in_avals))
+    shape = jnp.broadcast_shapes(*(aval.shape for aval in call.in_avals))
     sides = [i for i in (0, 1) if not is_zero_fill(quax.known_fill(operands[i]))]
     if any(call.in_avals[i].shape != shape for i in sides):
         return NotImplemented

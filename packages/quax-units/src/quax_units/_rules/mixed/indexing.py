@@ -79,7 +79,11 @@ def _gather(op: MixedOperation) -> Any:
         x = x.merged(set(cut) & set(traced), _TRACED)
         if set(cut) - set(traced):
             with jax.core.eval_context():
-                full = np.broadcast_to(x.codes, x.shape)
+                # The units cannot vary along a symbolic axis of `jax.export`.
+                fixed = [type(n) is int for n in x.shape]
+                sizes = [n if flag else 1 for n, flag in zip(sizes, fixed)]
+                shape = [n if flag else 1 for n, flag in zip(x.shape, fixed)]
+                full = np.broadcast_to(x.codes, shape)
                 codes = lax.gather(full, where, numbers, sizes, mode=_MODES.CLIP)
             return result(op.bind(x), label_from(x.table, codes))
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..._conversion import check_linear
-from ..._mixed import Entry, label_from, units_of
+from ..._mixed import Entry, label_from, ranked, units_of
 from ..._quantity import result
 from .table import MixedOperation, mixed_rule
 
@@ -134,11 +134,17 @@ def _join(op: MixedOperation) -> Any:
         sizes.append(1 if stacks else x.shape[axis])
         table += x.table
     shape = list(np.max([piece.shape for piece in pieces], 0))
+    is_symbolic = any(type(size) is not int for size in sizes)
+    if is_symbolic:  # In `jax.export`. Then the units must not vary along this axis.
+        sizes = [piece.shape[axis] for piece in pieces]
     pieces = [
         np.broadcast_to(piece, [*shape[:axis], size, *shape[axis + 1 :]])
         for piece, size in zip(pieces, sizes)
     ]
-    return result(op.bind(), label_from(table, np.concatenate(pieces, axis)))
+    label = label_from(table, np.concatenate(pieces, axis))
+    if is_symbolic and ranked(label, len(shape)).codes.shape[axis] > 1:
+        return NotImplemented
+    return result(op.bind(), label)
 
 
 @mixed_rule("pad")
