@@ -60,12 +60,6 @@ class Rules:
                 self._chosen[key] = rule
             return rule
 
-    def ask(self, operands: Sequence[Any], params: dict[str, Any]) -> tuple[Any, Any]:
-        """The rule for operands that include a Value, and what it makes of them."""
-        if (rule := self.choose(operands, False)) is None:
-            return None, NotImplemented
-        return rule, rule(*operands, **params)
-
     def _resolve(self, function: Any, operands: tuple[Any, ...]) -> Any:
         try:
             return function.resolve_method(operands)[0]

@@ -127,7 +127,11 @@ class QuaxTrace(BaseTrace):
 
         # 1. The most specific rule for the operands' types.
         if (rules := PRIMITIVE_RULES.get(primitive)) is not None:
-            rule, out = _ask(rules, items, params)
+            if LazyBroadcast in map(type, items):
+                rule, out = _ask_lazily(rules, items, params)
+            else:
+                rule = rules.choose(items, False)
+                out = NotImplemented if rule is None else rule(*items, **params)
             if out is not NotImplemented:
                 return self.accept(rule, op, out)
 
@@ -237,16 +241,13 @@ def _kind(x: Any) -> str:
     return type(x).__name__ if is_custom(x) else "array"
 
 
-def _ask(rules: Rules, items: list[Any], params: Params) -> tuple[Any, Any]:
-    """The rule for these operands, and what it makes of them."""
-    if LazyBroadcast not in map(type, items):
-        return rules.ask(items, params)
+def _ask_lazily(rules: Rules, items: list[Any], params: Params) -> tuple[Any, Any]:
+    """The rule for operands that include a lazy broadcast, and its result."""
     chosen = []
 
     def ask(*operands: Any) -> Any:
-        rule, out = rules.ask(operands, params)
-        chosen.append(rule)
-        return out
+        chosen.append(rule := rules.choose(operands, False))
+        return NotImplemented if rule is None else rule(*operands, **params)
 
     out = hiding_laziness(ask, items)
     return chosen[0], out
