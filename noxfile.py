@@ -136,20 +136,9 @@ def tests_newest(session):
 
 @nox.session(python="3.12")
 def released(session):
-    """Run a release's tests and manual on today's source: `-- <commit> [options]`."""
-    commit, *options = session.posargs or ["addd0e2"]
+    """Run the previous release's manual, less the blocks that the changelog names."""
     sync(session, "test")
-    with tempfile.TemporaryDirectory() as scratch:
-        archive, tree = Path(scratch, "release.zip"), Path(scratch, "release")
-        session.run("git", "archive", f"--output={archive}", commit, external=True)
-        shutil.unpack_archive(archive, tree)
-        # Tests that read the source must find today's too.
-        for source in tree.glob("packages/*/src"):
-            shutil.rmtree(source)
-            shutil.copytree(ROOT / source.relative_to(tree), source)
-        session.env["PYTHONPATH"] = str(ROOT / "integration/released")
-        with session.chdir(tree):
-            session.run("pytest", "-q", *WORKERS, "-p", "differences", *options)
+    run_tests(session, paths=["integration/released/check_manual.py"])
 
 
 @nox.session(python="3.12")

@@ -4,22 +4,16 @@ import doctest
 import importlib
 import pkgutil
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from manual import blocks, run_in_order
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted(
     [ROOT / "README.md", *ROOT.glob("packages/*/README.md"), *ROOT.glob("docs/**/*.md")]
 )
 PACKAGES = ["quax", "quax_units", "quax_sparse", "quax_lora"]
-
-
-def blocks(page, language):
-    fence = re.compile(rf"^```{language}\b[^\n]*\n(.*?)^```", re.M | re.S)
-    return fence.findall(page.read_text(encoding="utf-8"))
 
 
 def modules(package):
@@ -30,17 +24,12 @@ def modules(package):
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page, "python")],
+    [page for page in PAGES if blocks(page.read_text("utf-8"))],
     ids=lambda page: page.relative_to(ROOT).as_posix(),
 )
 def test_python_blocks(page, tmp_path):
     """The blocks of a page run in order, as one program."""
-    program = tmp_path / "page.py"
-    program.write_text("\n".join(blocks(page, "python")), encoding="utf-8")
-    done = subprocess.run(
-        [sys.executable, program], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+    run_in_order(blocks(page.read_text("utf-8")), tmp_path)
 
 
 def test_shell_blocks_name_what_exists():
@@ -54,7 +43,7 @@ def test_shell_blocks_name_what_exists():
         assert set(re.findall(r"noxfile\.py -s ([\w.-]*\w)", text)) <= sessions, page
         for path in re.findall(
             r"\b(?:docs|integration|packages)/[\w/-]+(?:\.py)?",
-            "".join(blocks(page, "sh")),
+            "".join(blocks(text, "sh")),
         ):
             assert list(ROOT.glob(f"{path}*")), (page, path)
 

@@ -14,6 +14,7 @@ from jax import lax
 from sample_types import Sealed, assert_close, dense, normal
 
 import quax
+from quax_units import Quantity
 
 X = normal(0, 2, 3)
 EAGER_AND_JIT = pytest.mark.parametrize(
@@ -162,3 +163,24 @@ def test_nnx_state_that_is_written_back_unchanged():
 def test_flax_is_not_imported_by_us():
     code = "import quax, sys; quax.quaxify(abs)(1.0); assert 'flax' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("is_pytree", [True, False])
+def test_graph_with_a_cycle_and_a_shared_variable(is_pytree):
+    class Counter(nnx.Module, pytree=is_pytree):
+        def __init__(self, weight):
+            self.count = nnx.BatchStat(jnp.zeros(()))
+            self.alias, self.me = self.count, nnx.data(self)
+            self.weight = nnx.Param(weight)
+
+        def __call__(self, x):
+            self.count[...] += 1
+            self.me.alias[...] += 1
+            self.last = nnx.Intermediate(self.weight[...] * x)
+            return self
+
+    counter = Counter(Quantity(2, "m"))
+    assert quax.quaxify(counter)(Quantity(3, "s")) is counter
+    assert counter.count[...] == 2 and counter.me is counter
+    assert counter.last.get_value().m_as("m*s") == 6
+    counter.last.set_value(0)  # It belongs to the caller's trace.

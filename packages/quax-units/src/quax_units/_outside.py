@@ -141,6 +141,5 @@ def _sliced(label: Mixed, codes: np.ndarray, axis: int) -> pint.DimensionalityEr
         f"an array in {label} was sliced along an axis on which its units vary: "
         f"entry 0 is in {a}, and entry {index} in {b}. `scan` cannot do that, and "
         "nor can `vmap` or `jax.tree.map` outside `quax.quaxify`. Index it with "
-        "constants, or put the `vmap` inside `quaxify`, with `quax.lift` on a "
-        "closed-over Quantity.",
+        "constants, or put the `vmap` inside `quaxify`.",
     )

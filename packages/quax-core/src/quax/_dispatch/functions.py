@@ -181,7 +181,7 @@ def _is_batched_so(
     rank: int,
     mapped: Sequence[bool],
 ) -> bool:
-    avals = list(jaxpr.in_avals)
+    avals: list[Any] = list(jaxpr.in_avals)
     for _ in range(rank):
         avals = [
             _compat.sliced_aval(a.shape[0], a) if flag else a

@@ -3,6 +3,8 @@
 None of them affects code that is outside `quaxify` and uses no Value.
 """
 
+# pyright: reportPrivateImportUsage=false
+
 import functools
 import weakref
 from collections.abc import Callable

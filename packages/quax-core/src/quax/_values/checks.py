@@ -139,7 +139,11 @@ def checked_result(
             f"{_title(rule, name)} returned {type(result).__name__}. It must return "
             "an array, a Value or NotImplemented."
         )
-    if got is wanted or type(got) is not _compat.ShapedArray or type(wanted) is not _compat.ShapedArray:
+    if (
+        got is wanted
+        or type(got) is not _compat.ShapedArray
+        or type(wanted) is not _compat.ShapedArray
+    ):
         return got
     if got.shape == wanted.shape:
         if got.dtype == wanted.dtype:

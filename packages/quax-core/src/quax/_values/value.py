@@ -75,7 +75,7 @@ class Value(eqx.Module):
     def aval(self) -> _compat.AbstractValue:
         """The abstract value that JAX sees in this one's place.
 
-        It must be pure: Quax reads it once, when it builds the tracer. A stored
+        It must be pure: Quax keeps what it read when it built the tracer. A stored
         shape that it uses must be a static field.
         """
 
@@ -210,10 +210,11 @@ class Value(eqx.Module):
     def dense_budget(self) -> tuple[int, str] | None:
         """For a type that leaves most entries unstored: when to warn of plain arrays.
 
-        If this value would take more than so many bytes as a plain array, then Quax
-        warns wherever the same program builds one of its size, and `quax.explain`
-        lists the place. Quax also warns where the unstored entries would need to
-        change and cannot: at `equinox.error_if` and in a custom backward rule.
+        Defining this is how a type says that it has such entries. If this value would
+        take more than so many bytes as a plain array, then Quax warns wherever the same
+        program builds one of its size, and `quax.explain` lists the place. Quax also
+        warns where the unstored entries would need to change and cannot: at
+        `equinox.error_if` and in a custom backward rule.
 
         Returns:
             The bytes, and a sentence that says what to write instead; or `None`.

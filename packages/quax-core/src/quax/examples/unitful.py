@@ -113,15 +113,10 @@ def _same_units(name: str, first: Operand, *others: Operand) -> Units:
 _PRIMITIVES: list[str] = []
 
 
-def _rules(*names: str) -> Callable[[Callable[..., Any]], None]:
-    """Register a rule, made for each primitive in turn, for several primitives."""
+def _rules(*names: str) -> Callable[[Callable[..., Any]], Any]:
+    """Register a rule for the primitives of these names that this JAX has."""
     _PRIMITIVES.extend(names)
-
-    def register(make: Callable[..., Any]) -> None:
-        for primitive in filter(None, map(quax.primitive, names)):
-            quax.register(primitive)(make(primitive))
-
-    return register
+    return quax.register(filter(None, map(quax.primitive, names)))
 
 
 @_rules(
@@ -129,74 +124,56 @@ def _rules(*names: str) -> Callable[[Callable[..., Any]], None]:
     "gather", "neg", "reduce_max", "reduce_min", "reduce_sum", "reshape", "rev",
     "slice", "split", "squeeze", "tile", "transpose", "unstack",
 )  # fmt: skip
-def _keeping_units(primitive: Any) -> Callable[..., Any]:
-    def rule(x: Unitful, *indices: ArrayLike, **params: Any) -> Any:
-        out = primitive.bind(x.array, *indices, **params)
-        return jax.tree.map(lambda array: Unitful(array, x.units), out)
-
-    return rule
+def _keeping_units(
+    x: Unitful, *indices: ArrayLike, primitive: Any, **params: Any
+) -> Any:
+    out = primitive.bind(x.array, *indices, **params)
+    return jax.tree.map(lambda array: Unitful(array, x.units), out)
 
 
 @_rules("add", "add_any", "concatenate", "max", "min", "stack", "sub")
-def _needing_one_unit(primitive: Any) -> Callable[..., Any]:
-    def rule(*xs: Unitful, **params: Any) -> Unitful:
-        units = _same_units(primitive.name, *xs)
-        return Unitful(primitive.bind(*map(_array, xs), **params), units)
-
-    return rule
+def _needing_one_unit(*xs: Unitful, primitive: Any, **params: Any) -> Unitful:
+    units = _same_units(primitive.name, *xs)
+    return Unitful(primitive.bind(*map(_array, xs), **params), units)
 
 
 @_rules("eq", "ge", "gt", "le", "lt", "ne")
-def _comparing(primitive: Any) -> Callable[..., Any]:
-    def rule(x: Unitful, y: Unitful, **params: Any) -> jax.Array:
-        _same_units(primitive.name, x, y)
-        return primitive.bind(x.array, y.array, **params)
-
-    return rule
+def _comparing(x: Unitful, y: Unitful, *, primitive: Any, **params: Any) -> jax.Array:
+    _same_units(primitive.name, x, y)
+    return primitive.bind(x.array, y.array, **params)
 
 
 @_rules("div", "dot_general", "mul")
-def _multiplying(primitive: Any) -> Callable[..., Any]:
-    def rule(x: Operand, y: Operand, **params: Any) -> Unitful:
-        left, right = _units(x), _power(_units(y), -1 if primitive is lax.div_p else 1)
-        units = {d: left.get(d, 0) + right.get(d, 0) for d in {**left, **right}}
-        return Unitful(primitive.bind(_array(x), _array(y), **params), units)
-
-    return rule
+def _multiplying(x: Operand, y: Operand, *, primitive: Any, **params: Any) -> Unitful:
+    left, right = _units(x), _power(_units(y), -1 if primitive is lax.div_p else 1)
+    units = {d: left.get(d, 0) + right.get(d, 0) for d in {**left, **right}}
+    return Unitful(primitive.bind(_array(x), _array(y), **params), units)
 
 
 @_rules("integer_pow", "rsqrt", "sqrt", "square")
-def _raising(primitive: Any) -> Callable[..., Any]:
-    def rule(x: Unitful, **params: Any) -> Unitful:
-        exponents = {"rsqrt": -0.5, "sqrt": 0.5, "square": 2}
-        units = _power(x.units, exponents.get(primitive.name) or params["y"])
-        return Unitful(primitive.bind(x.array, **params), units)
-
-    return rule
+def _raising(x: Unitful, *, primitive: Any, **params: Any) -> Unitful:
+    exponents = {"rsqrt": -0.5, "sqrt": 0.5, "square": 2}
+    units = _power(x.units, exponents.get(primitive.name) or params["y"])
+    return Unitful(primitive.bind(x.array, **params), units)
 
 
 @_rules("select_n")
-def _selecting(primitive: Any) -> Callable[..., Any]:
-    def rule(which: ArrayLike, *cases: Unitful) -> Unitful:
-        units = _same_units(primitive.name, *cases)
-        return Unitful(primitive.bind(which, *map(_array, cases)), units)
-
-    return rule
+def _selecting(which: ArrayLike, *cases: Unitful, primitive: Any) -> Unitful:
+    units = _same_units(primitive.name, *cases)
+    return Unitful(primitive.bind(which, *map(_array, cases)), units)
 
 
 @_rules("dynamic_update_slice", "pad")
-def _filling_in(primitive: Any) -> Callable[..., Any]:
-    def rule(x: Unitful, y: Unitful, *indices: ArrayLike, **params: Any) -> Unitful:
-        units = _same_units(primitive.name, x, y)
-        return Unitful(primitive.bind(x.array, y.array, *indices, **params), units)
-
-    return rule
+def _filling_in(
+    x: Unitful, y: Unitful, *indices: ArrayLike, primitive: Any, **params: Any
+) -> Unitful:
+    units = _same_units(primitive.name, x, y)
+    return Unitful(primitive.bind(x.array, y.array, *indices, **params), units)
 
 
 @_rules("scatter", "scatter-add")
-def _scattering(primitive: Any) -> Callable[..., Any]:
-    def rule(x: Unitful, indices: ArrayLike, update: Unitful, **params: Any) -> Unitful:
-        units = _same_units(primitive.name, x, update)
-        return Unitful(primitive.bind(x.array, indices, update.array, **params), units)
-
-    return rule
+def _scattering(
+    x: Unitful, indices: ArrayLike, update: Unitful, *, primitive: Any, **params: Any
+) -> Unitful:
+    units = _same_units(primitive.name, x, update)
+    return Unitful(primitive.bind(x.array, indices, update.array, **params), units)

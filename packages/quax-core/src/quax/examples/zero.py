@@ -13,6 +13,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.interpreters import ad
 from jax.typing import ArrayLike, DTypeLike
 
 import quax
@@ -67,37 +68,26 @@ def _zero_result(
     return jax.tree.map(lambda x: Zero(x.shape, x.dtype), out)
 
 
-def _register_zero_preserving(primitive: Any) -> None:
-    @quax.register(primitive)
-    def rule(x: Zero, *indices: ArrayLike, **params: Any) -> Any:
-        return _zero_result(primitive, (x, *indices), params)
+@quax.register(quax.families.REARRANGING, lax.abs_p, lax.neg_p, lax.reduce_sum_p)
+@quax.register(lax.convert_element_type_p)
+def _stays_zero(x: Zero, *indices: ArrayLike, primitive: Any, **params: Any) -> Any:
+    return _zero_result(primitive, (x, *indices), params)
 
 
-def _register_product(primitive: Any) -> None:
-    @quax.register(primitive)
-    def rule(x: Zero | ArrayLike, y: Zero | ArrayLike, **params: Any) -> Zero:
-        return _zero_result(primitive, (x, y), params)
+Operand = Zero | ArrayLike
 
 
-def _register_sum(primitive: Any) -> None:
-    @quax.register(primitive)
-    def rule(x: Zero | ArrayLike, y: Zero | ArrayLike, **params: Any) -> Any:
-        zero = _zero_result(primitive, (x, y), params)
-        if isinstance(x, Zero) and isinstance(y, Zero):
-            return zero
-        other: Any = y if isinstance(x, Zero) else x
-        if primitive is lax.sub_p and other is y:
-            other = lax.neg(other)
-        return jnp.broadcast_to(other, zero.shape)
+@quax.register(lax.dot_general_p, lax.mul_p)
+def _product(x: Operand, y: Operand, *, primitive: Any, **params: Any) -> Zero:
+    return _zero_result(primitive, (x, y), params)
 
 
-for _primitive in (
-    lax.abs_p, lax.broadcast_in_dim_p, lax.convert_element_type_p, lax.dynamic_slice_p,
-    lax.neg_p, lax.reduce_sum_p, lax.reshape_p, lax.rev_p, lax.slice_p, lax.squeeze_p,
-    lax.transpose_p,
-):  # fmt: skip
-    _register_zero_preserving(_primitive)
-for _primitive in (lax.dot_general_p, lax.mul_p):
-    _register_product(_primitive)
-for _primitive in (lax.add_p, lax.sub_p, quax.primitive("add_any")):
-    _register_sum(_primitive)
+@quax.register(lax.add_p, lax.sub_p, ad.add_jaxvals_p)
+def _sum(x: Operand, y: Operand, *, primitive: Any, **params: Any) -> Any:
+    zero = _zero_result(primitive, (x, y), params)
+    if isinstance(x, Zero) and isinstance(y, Zero):
+        return zero
+    other: Any = y if isinstance(x, Zero) else x
+    if primitive is lax.sub_p and other is y:
+        other = lax.neg(other)
+    return jnp.broadcast_to(other, zero.shape)
