@@ -10,7 +10,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pint
 import pytest
-from flax import serialization
+from flax import serialization, traverse_util
 from sample_types import Pair, normal
 from stored_values import meaning
 
@@ -41,6 +41,10 @@ def adapter(alpha):
     return quax_lora.partition(model)[0]
 
 
+def quantised():
+    return quax_lora.quantise({"w": normal(3, 64, 64)}, "nf4")["w"]
+
+
 # What is saved, and a template with leaves of the same shapes that means otherwise.
 PAIRS = {
     "unit": lambda: (Q(M, "cm"), Q(M, "km")),
@@ -55,6 +59,8 @@ PAIRS = {
     "inner pattern": lambda: (Q(planned(1), "N/m"), Q(planned(2), "N/m")),
     "scale": lambda: (LoraArray(M, A, B, scale=2), LoraArray(M, A, B, scale=1)),
     "layout": lambda: (LoraArray(M, A, B), LoraArray(M, A, B, in_axes=1)),
+    "DoRA": lambda: (LoraArray(M, A, B, magnitude=M[0]), LoraArray(M, A, B)),
+    "transposed codes": lambda: (quantised().T, quantised()),
     "half": lambda: (adapter(4), adapter(8)),
 }
 
@@ -95,6 +101,20 @@ def test_abstract_template(restore, tmp_path):
     restored = restore(saved, jax.eval_shape(lambda: saved), tmp_path)
     assert jax.tree.structure(restored) == jax.tree.structure(saved)
     assert meaning(restored) == meaning(saved)
+
+
+def test_key_survives_a_flat_dict():
+    flat = traverse_util.flatten_dict(serialization.to_state_dict({"x": Q(1, "km")}))
+    with pytest.raises(ValueError, match="kilometer"):
+        serialization.from_state_dict(
+            {"x": Q(0, "m")}, traverse_util.unflatten_dict(flat)
+        )
+
+
+def test_tuples_among_the_leaves_can_be_unzipped():
+    pairs = jax.tree.map(lambda a: (a, 2 * a), Q(M, "m"))
+    second = jax.tree.map(lambda t: t[1], pairs, is_leaf=lambda t: type(t) is tuple)
+    assert eqx.tree_equal(second, Q(2 * M, "m"))
 
 
 def test_keys_never_change():

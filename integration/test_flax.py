@@ -184,3 +184,8 @@ def test_graph_with_a_cycle_and_a_shared_variable(is_pytree):
     assert counter.count[...] == 2 and counter.me is counter
     assert counter.last.get_value().m_as("m*s") == 6
     counter.last.set_value(0)  # It belongs to the caller's trace.
+
+
+def test_closed_over_module_in_a_result_stays_tied():
+    layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    assert quax.quaxify(lambda: nnx.Sequential(layer))().layers[0] is layer

@@ -192,6 +192,23 @@ def test_many_carries(units, link, order, steps):
     assert_close([y.m_as(units) for y in quax.quaxify(line)(x)], line(M[0]))
 
 
+@pytest.mark.parametrize("n", [8, 12])
+def test_chain_of_carries_in_a_small_unit(n):
+    def fn(x, dt):
+        step = lambda c, _: ([x, *(b + dt * a for a, b in zip(c, c[1:]))], None)
+        return lax.scan(step, [0.0] * n, length=20)[0][-1]
+
+    out = quax.quaxify(fn)(Q(1.0, "km"), Q(0.5, "ms"))
+    assert_close(out.m_as(f"km*ms^{n - 1}"), fn(1.0, 0.5), 1e-4)
+
+
+def test_one_design_matrix_for_many_fits():
+    a, b = jnp.array([[1.0, 0], [1, 1], [1, 2]]), normal(5, 4, 3)
+    fit = jax.vmap(lambda a, b: jnp.linalg.lstsq(a, b)[0], (None, 0))
+    out = quax.quaxify(fit)(Q(a, ["m", "s"]), Q(b, "m"))
+    assert_close(out.m_as(["", "m/s"]), fit(a, b), 1e-4)
+
+
 def test_refusal_in_nested_loops(steps):
     def nest(x, depth):
         if not depth:

@@ -38,6 +38,14 @@ PROGRAMS = {
     "ravel_pytree": flat_and_back,
     "grad": jax.grad(energy),
     "jacfwd": jax.jacfwd(energy),
+    "jacrev": jax.jacrev(lambda w: w * w[0]),
+    "pullback of it": lambda w: jax.vjp(lambda c: 2 * c, 1 * jax.tree.leaves(w)[0])[1](
+        w
+    )[0],
+    "result of jvp": lambda w: jax.jvp(lambda _: w, (C,), (C,))[0],
+    "result of linearize": lambda w: jax.linearize(lambda _: w, C)[0],
+    "result of vjp": lambda w: jax.vjp(lambda _: w, C)[0],
+    "result of vmap": lambda w: jax.vmap(lambda _: w)(C),
     "jvp": lambda w: jax.jvp(energy, (w,), (C,))[1],
     "jvp along itself": lambda w: jax.jvp(energy, (w,), (w,))[1],
     "linearize": lambda w: jax.linearize(energy, w)[1](C),

@@ -1,6 +1,7 @@
 """Run existing JAX programs on custom array-like values."""
 
 from . import _handlers as _handlers
+from . import _whole as _whole
 from . import families, numpy
 from ._constants.facts import (
     Equality,

@@ -1,6 +1,5 @@
 """Errors that only quaxified code can meet, and what to write instead."""
 
-import functools
 import gc
 import types
 from typing import Any
@@ -54,14 +53,11 @@ def check_no_tracer_inside(result: Any, trace: BaseTrace) -> None:
 
 
 def _held_by(x: Any) -> list[Any]:
-    if isinstance(x, jax.Array | type | types.ModuleType):
+    """What an object refers to, short of whole modules and JAX's caches."""
+    if isinstance(x, jax.Array | type | types.ModuleType | types.FrameType):
         return []
-    if isinstance(x, list | tuple | set | frozenset):
-        return list(x)
-    if isinstance(x, dict):
-        return list(x.values())
     if isinstance(x, types.FunctionType):
-        return [*gc.get_referents(*x.__closure__ or ()), x.__defaults__]
-    if isinstance(x, functools.partial):
-        return [x.func, x.args, x.keywords]
-    return list(attributes(x).values())
+        return [x.__closure__, x.__defaults__]
+    if type(x).__module__.startswith(("jax.", "jaxlib.")):
+        return list(attributes(x).values())
+    return gc.get_referents(x)

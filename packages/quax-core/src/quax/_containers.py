@@ -41,6 +41,9 @@ def _with_children(x: Any, children: Contents) -> Any:
         new = copy.copy(x)
         new.update(children)
         return new
+    if _nnx.is_stateful(x):
+        _store(new := _nnx.local_copy(x), children)
+        return new
     if type(x) in (list, tuple):
         return type(x)(children.values())
     return jax.tree.structure(x, lambda y: y is not x).unflatten(children.values())
@@ -106,12 +109,13 @@ def _is_same(a: Contents, b: Contents) -> bool:
     return list(a) == list(b) and all(map(operator.is_, a.values(), b.values()))
 
 
-class _Visit(NamedTuple):
-    """A container, what took its place, and the state in which that began."""
+class _Copy(NamedTuple):
+    """A container and what took its place, perhaps itself, with their first states."""
 
     original: Any
     result: Any
-    state: Contents | None
+    original_state: Contents
+    result_state: Contents
 
 
 class Substitution:
@@ -124,35 +128,80 @@ class Substitution:
     ) -> None:
         """Take `replace(leaf, spec)`, and a last step for each container copied."""
         self._replace, self._finish = replace, finish
-        self._visits: dict[tuple[int, int], _Visit] = {}
+        # By the `id` of a container and of its spec: that container, and its result.
+        self._seen: dict[tuple[int, int], tuple[Any, Any]] = {}
+        self._met_again: set[int] = set()
+        self._mutable: list[_Copy] = []
 
     def __call__(self, x: Any, spec: Any = True) -> Any:
         if (children := _children(x)) is None:
             return self._replace(x, spec)
         is_stateful = _nnx.is_stateful(x)
         key = id(x), id(True if is_stateful else spec)
-        if key in self._visits:
-            return self._visits[key].result
-        out = _nnx.local_copy(x) if is_stateful else x
-        self._visits[key] = _Visit(x, out, None)  # In case it contains itself.
+        if key in self._seen:
+            self._met_again.add(id(x))
+            return self._seen[key][1]
+        out = _nnx.local_copy(x) if is_stateful and not _nnx.can_change(x) else x
+        self._seen[key] = x, out
+        self._met_again.discard(id(x))
         specs = _specs_for(children, spec)
         new = {name: self(child, specs[name]) for name, child in children.items()}
-        if is_stateful:
+        if out is not x:
             _store(out, new)
         elif not _is_same(new, children):
+            if id(x) in self._met_again:
+                raise TypeError(
+                    f"`quaxify` cannot copy a {type(x).__name__} that holds both a "
+                    "Value and itself. Pass the Value separately."
+                )
             out = self._finish(_with_children(x, new))
-        self._visits[key] = _Visit(x, out, _state(out))
+            self._seen[key] = x, out
+        self._watch(x, out)
         return out
+
+    def _watch(self, original: Any, result: Any) -> None:
+        if (state := _state(result)) is None:
+            return
+        first = state if original is result else _state(original) or {}
+        self._mutable.append(_Copy(original, result, first, state))
+        if type(result) is list or type(result) in _DICTS:
+            return
+        # A class may flatten the entries of a list that it holds, and not that list.
+        for name, part in first.items():
+            is_hidden = (id(part), id(True)) not in self._seen
+            if (
+                is_hidden
+                and type(part) in (dict, list)
+                and type(state.get(name)) is type(part)
+            ):
+                self._watch(part, state[name])
 
     def undo(self, forward: "Substitution") -> None:
         """Map another's copies back to their originals, and repeat their changes."""
-        visits = forward._visits.values()
-        for original, result, _ in visits:
-            self._visits[id(result), id(True)] = _Visit(result, original, None)
-        for original, result, before in visits:
-            if before is None or _is_same(now := _state(result) or {}, before):
-                continue
-            # What the function left alone stays as the caller has it.
-            old = _state(original) or {}
-            kept = {k for k in now.keys() & old.keys() if now[k] is before.get(k)}
-            _store(original, {k: old[k] if k in kept else self(now[k]) for k in now})
+        for original, result in forward._seen.values():
+            self._seen[id(result), id(True)] = result, original
+        for pair in forward._mutable:
+            now = _state(pair.result) or {}
+            if not _is_same(now, pair.result_state):
+                _store(pair.original, self._merged(pair, now))
+
+    def _merged(self, pair: _Copy, now: Contents) -> Contents:
+        """The original's state, with the changes that were made to its copy."""
+        before, own = pair.result_state, _state(pair.original) or {}
+        changed, also = _changed(before, now), _changed(pair.original_state, own)
+        clash = also if type(pair.original) is list else also & changed
+        if clash and pair.original is not pair.result:
+            raise TypeError(
+                f"Quaxified code changed a {type(pair.original).__name__} both as its "
+                "argument, which is a copy as it holds Values, and by another route. "
+                "Change it by one route only."
+            )
+        own |= {name: self(now[name]) for name in now if name in changed}
+        deleted = changed - now.keys()
+        return {k: own[k] for k in [*now, *own] if k in own and k not in deleted}
+
+
+def _changed(before: Contents, now: Contents) -> set[Any]:
+    """The names that have been added, deleted or given other contents."""
+    same = {name for name in before.keys() & now.keys() if before[name] is now[name]}
+    return (before.keys() | now.keys()) - same

@@ -10,13 +10,12 @@ from jax.interpreters import ad, batching, mlir
 
 from ._constants.lazy import allocated
 from ._dispatch.operation import Operation, handles, lift_p
-from ._jax import _compat, patches
+from ._jax import _compat
 from ._state import LIFTING, sees_leaves
 from ._subprograms.axes import stacked_spec
 from ._subprograms.specs import OperandSpec
 from ._values.checks import aval_of, check_nesting
 from ._values.leaves import leaves_of, struct
-from ._values.pytrees import WHOLE_KEY, stays_whole
 from ._values.value import (
     Value,
     holds_entries,
@@ -161,46 +160,3 @@ def lift_value(value: Value) -> Any:
     assembly = _Assembly(OperandSpec.of(value).knowing(None), aval_of(value))
     with _compat.constant_folding(False):
         return lift_p.bind(*leaves_of([value]), assembly=assembly)
-
-
-# A Value that stays whole is still a node of its pytree, and an array is a leaf. The
-# functions below need two trees of one structure, such as a closed-over weight and its
-# gradient, or name each leaf by its path. So they get their Values lifted first.
-
-
-def _whole(x: Any) -> Any:
-    return lift_value(x) if is_value(x) and stays_whole(x) else x
-
-
-@patches.around("tree_map")
-def _map(original: Any, f: Any, tree: Any, *rest: Any, is_leaf: Any = None) -> Any:
-    if not rest or LIFTING.value is None or not LIFTING.value.whole:
-        return original(f, tree, *rest, is_leaf=is_leaf)
-    is_kept = is_leaf or (lambda _: False)
-    is_open = lambda x: is_value(x) and not is_kept(x)
-
-    def apply(*xs: Any) -> Any:
-        if is_open(xs[0]) and not all(map(stays_whole, filter(is_open, xs))):
-            # Halves of one Value, say, which `equinox.combine` is putting together.
-            return sees_leaves(original)(f, *xs, is_leaf=is_leaf)
-        return f(*(_whole(x) if is_open(x) else x for x in xs))
-
-    return original(apply, tree, *rest, is_leaf=lambda x: is_value(x) or is_kept(x))
-
-
-@patches.around("tree_flatten_with_path")
-def _with_paths(original: Any, tree: Any, *args: Any, **options: Any) -> Any:
-    found, structure = original(tree, *args, **options)
-    # Code that opens a Value itself, as Flax does each node, expects a child.
-    if LIFTING.value is None or is_value(tree):
-        return found, structure
-    if not any(WHOLE_KEY in path[-1:] for path, _ in found):
-        return found, structure
-    return original(structure.unflatten(leaf for _, leaf in found), *args, **options)
-
-
-@patches.around("jvp", "linearize")
-def _differentiate(original: Any, fun: Any, *args: Any, **options: Any) -> Any:
-    if LIFTING.value is not None:
-        args = jax.tree.map(_whole, args, is_leaf=is_value)
-    return original(fun, *args, **options)

@@ -40,6 +40,11 @@ def contents(node: Any) -> dict[str, Any]:
     return {name: x for name, x in vars(node).items() if name != _STATE}
 
 
+def can_change(node: Any) -> bool:
+    """Whether a node was made under the current trace."""
+    return (node if _is_variable(node) else vars(node)[_STATE])._trace_state.is_valid()
+
+
 def local_copy(node: Any) -> Any:
     """A shallow copy that may change under the current trace."""
     if _is_variable(node):

@@ -141,15 +141,17 @@ def _call(inputs: Any, filter_spec: Any, outermost: bool) -> Any:
         return x
 
     going_in, coming_out = Substitution(disguise), Substitution(release, _callable)
-    with set_current_trace(trace or below), setting(LIFTING, lifting):
-        fn, args, kwargs = going_in(inputs, filter_spec)
-        try:
+    try:
+        with set_current_trace(trace or below), setting(LIFTING, lifting):
+            fn, args, kwargs = going_in(inputs, filter_spec)
             out = fn(*args, **kwargs)
-        except (AttributeError, TypeError, ValueError) as error:
-            advise(error)
-            raise
+    except Exception as error:
+        advise(error)
+        raise
+    finally:
+        with setting(LIFTING, None):
+            coming_out.undo(going_in)
     with setting(LIFTING, None):
-        coming_out.undo(going_in)
         return coming_out(out)
 
 
@@ -203,9 +205,10 @@ def _check_filter_spec(inputs: Any, filter_spec: Any) -> None:
 
 
 def _callable(result: Any) -> Any:
-    """A result that now holds Values. A pullback takes arrays, so needs `quaxify`."""
-    is_closure = type(result) in (_compat.Pullback, jax.tree_util.Partial)
-    return quaxify(result) if is_closure else result
+    """A result that now holds Values. A closure takes arrays, so needs `quaxify`."""
+    if type(result) is jax.tree_util.Partial:
+        return type(result)(quaxify(result.func), *result.args, **result.keywords)
+    return quaxify(result) if type(result) is _compat.Pullback else result
 
 
 @patches.around("set_mesh", "get_mesh")

@@ -58,6 +58,8 @@ class _State(threading.local):
     """Whether the operation being watched is part of a backward pass."""
     proposing: bool = False
     """Whether a loop's body is being traced only to propose a type for its carry."""
+    flattened_whole: int = 0
+    """A count of the Values that JAX's flattening has lifted."""
     probing: bool = False
     """Whether a backward rule is being traced only to see what it reads."""
 

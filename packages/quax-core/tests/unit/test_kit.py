@@ -64,6 +64,15 @@ def test_materialise_notices_stacked_leaves():
         np.asarray(jax.vmap(Diagonal)(M))
 
 
+def test_materialise_that_reads_a_size_is_not_sliced():
+    class Mean(Bare):
+        def materialise(self):
+            return self.array / self.array.shape[0]
+
+    x = Mean(normal(0, 2, 4))
+    assert_close(quax.quaxify(lambda x: lax.map(jnp.sin, x))(x), jnp.sin(x.array / 2))
+
+
 class Named(Bare):
     names: tuple = eqx.field(static=True)
 
@@ -164,6 +173,12 @@ def test_intervals(wrap):
     total, rows = wrap(quax.quaxify(fn))(Interval(M - 1, M + 1))
     assert_close([total.lo, total.hi], [fn(M + 1)[0], fn(M - 1)[0]])
     assert_close([rows.lo, rows.hi], [jnp.exp(M - 1), jnp.exp(M + 1)])
+
+
+def test_interval_as_an_index_is_refused():
+    either = Interval(jnp.array(False), jnp.array(True))
+    with pytest.raises(ValueError, match="no one value"):
+        quax.quaxify(jnp.where)(either, 1.0, 5.0)
 
 
 @jax.custom_vjp

@@ -71,6 +71,52 @@ def test_changes_reach_the_caller(kind):
     assert_close(dense([weights["w"], *log]), [X - M[0], 2 * (X - M[0])])
 
 
+@jax.tree_util.register_pytree_node_class
+class Stack:
+    def __init__(self, items):
+        self.items = list(items)
+
+    def tree_flatten(self):
+        return tuple(self.items), None
+
+    @classmethod
+    def tree_unflatten(cls, _, items):
+        return cls(items)
+
+
+@EACH_KIND
+def test_only_the_changes_are_written_back_even_after_an_error(kind):
+    def push(stack, counts, x):
+        stack.items.append(2 * x)
+        stack.height = 2
+        counts["given"] += 1
+        totals["closed over"] = 5
+        raise KeyError
+
+    stack, totals = Stack([kind(X)]), {"given": 0, "x": kind(X)}
+    stack.note = "no part of the pytree"
+    with pytest.raises(KeyError):
+        quax.quaxify(push)(stack, totals, Box(X))
+    assert_close(dense(stack.items), [X, 2 * X])
+    assert type(stack.items[1]) is Box
+    assert (stack.height, stack.note) == (2, "no part of the pytree")
+    assert (totals["given"], totals["closed over"]) == (1, 5)
+
+
+def test_what_a_copy_cannot_repeat_is_refused():
+    given = {"x": Box(X), "n": 0}
+    with pytest.raises(TypeError, match="by another route"):
+        quax.quaxify(lambda d: (d.update(n=1), given.update(n=2)))(given)
+    given["itself"] = given
+    with pytest.raises(TypeError, match="both a Value and itself"):
+        quax.quaxify(len)(given)
+
+
+def test_returned_partial_is_still_one():
+    out = quax.quaxify(lambda x: jax.tree_util.Partial(lax.mul, 2 * x))(Sealed(X))
+    assert_close([out.args[0].array, out(X).array], [2 * X, 2 * X * X])
+
+
 def test_filter_spec_may_take_one_use_of_a_value():
     x, seen = Box(X), []
     record = lambda d: seen.extend(map(quax.is_value, d.values()))
@@ -84,7 +130,14 @@ class Result:
 
 
 @pytest.mark.parametrize(
-    "hide", [Result, lambda y: Result({"a": [y]}), lambda y: lambda: y]
+    "hide",
+    [
+        Result,
+        lambda y: Result({"a": [y]}),
+        lambda y: lambda: y,
+        lambda y: collections.deque([y]),
+        lambda y: Result(y).__repr__,
+    ],
 )
 def test_tracer_in_a_result_that_is_no_pytree(hide):
     with pytest.raises(TypeError, match="holds a tracer of a Box.*register_dataclass"):

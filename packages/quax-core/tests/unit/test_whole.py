@@ -80,6 +80,48 @@ def test_a_types_own_code_sees_its_leaves():
     assert_close(dense(quax.quaxify(fn)()), (18, M))
 
 
+def test_methods_of_every_kind_see_leaves():
+    class Mixin:
+        def inherited(self):
+            return len(jax.tree.leaves(self))
+
+    class Counting(Mixin, Pair):
+        static = staticmethod(lambda x: len(jax.tree.leaves(x)))
+        of_class = classmethod(lambda _, x: len(jax.tree.leaves(x)))
+        jitted = jax.jit(lambda self: len(jax.tree.leaves(self)))
+
+    x = Counting(M, M)
+    counts = lambda: [x.inherited(), Counting.static(x), x.of_class(x), x.jitted()]
+    assert quax.quaxify(counts)() == [2] * 4
+
+
+def test_derivative_of_a_built_result():
+    for jacobian in jax.jacfwd, jax.jacrev:
+        out = quax.quaxify(jacobian(WithOwnOperators))(M[0])
+        assert_close(out, jnp.diag(jnp.exp(M[0])))
+
+
+def test_mask_made_outside():
+    tree = {"w": Pair(M, M), "b": M}
+    mask = jax.tree.map(lambda _: True, tree)
+    out = quax.quaxify(lambda: eqx.combine(*eqx.partition(tree, mask))["w"] * 2)()
+    assert_close(dense(out), 4 * M)
+
+
+def test_halves_that_could_pass_for_whole():
+    class Optional(Bare):
+        factor: jax.Array | None
+
+        def materialise(self):
+            return self.array * (1 if self.factor is None else self.factor)
+
+    halves = eqx.partition(Optional(M, jnp.array(3)), eqx.is_inexact_array)
+    assert_close(quax.quaxify(lambda: jnp.sum(eqx.combine(*halves)))(), 3 * M.sum())
+    through_jit = jax.jit(lambda half: jnp.sum(eqx.combine(half, halves[1])))
+    with pytest.raises(TypeError, match="part of a.*Optional"):
+        quax.quaxify(lambda: through_jit(halves[0]))()
+
+
 def test_sees_leaves():
     x = low_rank()
     gradient = lambda: jax.grad(lambda x: jnp.sum(jnp.sin(x)))(x)
@@ -93,7 +135,7 @@ def test_templates_and_halves_stay_containers():
 
     def fn():
         assert len(jax.tree.leaves(template)) == 3
-        return jnp.sin(eqx.combine(*halves))
+        return jax.jit(lambda *halves: jnp.sin(eqx.combine(*halves)))(*halves)
 
     assert_close(quax.quaxify(fn)(), jnp.sin(dense(x)))
 

@@ -135,7 +135,8 @@ class LoraArray(Stored):
         return to_dense(self)
 
     def checkpoint_key(self) -> str:
-        return f"scale={self.scale:.12g},axes={self.trailing_roles}"
+        dora = "" if self.dora_inputs is None else ",dora"
+        return f"scale={self.scale:.12g},axes={self.trailing_roles}{dora}"
 
     def leaf_axes(self, axis: int) -> Any:
         if self.magnitude is not None and roles_of(self)[axis] == "i":

@@ -73,7 +73,11 @@ class QuantisedArray(Stored):
         return aval
 
     def checkpoint_key(self) -> str:
-        return f"{self.format},axis={self.axis},length={self.length}"
+        steps = [
+            f",{primitive.name}{[x for _, x in params if type(x) is tuple]}"
+            for primitive, params in self.pending
+        ]
+        return f"{self.format},axis={self.axis},length={self.length}{''.join(steps)}"
 
     def materialise(self) -> jax.Array:
         return decode(self)

@@ -142,13 +142,13 @@ def _call_by_name(
 
 
 class Batching(NamedTuple):
-    """How many leading batch axes the results have, and which operands have them."""
+    """How many leading batch axes there are, and which operands have them."""
 
     rank: int
     operands: tuple[bool, ...]
 
 
-_MOST_BATCH_AXES = 3
+_MOST_BATCH_AXES = 4
 
 
 @_compat.cached_by_jaxpr
@@ -161,13 +161,12 @@ def batching(jaxpr: _compat.ClosedJaxpr, jitted: Callable[..., Any]) -> Batching
     info, avals = jaxpr.jaxpr.debug_info, jaxpr.in_avals
     if info.result_paths is not None:  # Batching drops the names of the results.
         return Batching(0, (False,) * len(avals))
-    for rank in range(min(_MOST_BATCH_AXES, *(a.ndim for a in jaxpr.out_avals)) + 1):
-        batch = jaxpr.out_avals[0].shape[:rank]
-        may_lead = [
-            (True, False) if rank and a.shape[:rank] == batch else (False,)
-            for a in avals
-        ]
-        for mapped in itertools.product(*may_lead):
+    shape = max((aval.shape for aval in jaxpr.out_avals), key=len)
+    for rank in range(min(_MOST_BATCH_AXES, len(shape)) + 1):
+        fits = [rank and aval.shape[:rank] == shape[:rank] for aval in avals]
+        for mapped in itertools.product(
+            *((True, False) if x else (False,) for x in fits)
+        ):
             if any(mapped) == bool(rank) and _is_batched_so(
                 jaxpr, jitted, rank, mapped
             ):
@@ -190,8 +189,12 @@ def _is_batched_so(
 
     def batched(whole: _compat.ClosedJaxpr) -> _compat.ClosedJaxpr:
         fn = functools.partial(_compat.evaluate, whole)
+        in_axes = tuple(0 if flag else None for flag in mapped)
+        # A result that no batched operand reaches stays as it was.
+        pairs = zip(jaxpr.out_avals, whole.out_avals)
+        out_axes = [0 if a.ndim > b.ndim else None for a, b in pairs]
         for _ in range(rank):
-            fn = jax.vmap(fn, tuple(0 if flag else None for flag in mapped))
+            fn = jax.vmap(fn, in_axes, out_axes)
         return _compat.closed(*_compat.stage(fn, jaxpr.in_avals))
 
     def trimmed(program: _compat.ClosedJaxpr) -> _compat.ClosedJaxpr:

@@ -124,6 +124,8 @@ class QuaxTrace(BaseTrace):
             if not any(map(is_value, op.items)):
                 return self._on_arrays(op)
         items = op.items
+        if primitive is jax.lax.convert_element_type_p and _changes_nothing(op):
+            return self.wrap(items[0], op.avals[0])
 
         # 1. The most specific rule for the operands' types.
         if (rules := PRIMITIVE_RULES.get(primitive)) is not None:
@@ -235,6 +237,13 @@ class QuaxTrace(BaseTrace):
         if out is NotImplemented:
             return out
         return self.accept(hook, op, with_origin(out, primitive.name, items))
+
+
+def _changes_nothing(cast: Operation) -> bool:
+    """JAX leaves out such a cast, except on a tracer whose entries can be read."""
+    (aval,), params = cast.avals, cast.params
+    is_same = (aval.dtype, aval.weak_type) == (params["new_dtype"], params["weak_type"])
+    return is_same and params["sharding"] is None
 
 
 def _kind(x: Any) -> str:

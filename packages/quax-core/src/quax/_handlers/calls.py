@@ -56,9 +56,9 @@ class FunctionCall:
 
     @property
     def batch_rank(self) -> int:
-        """How many batch axes `vmap` has put in front of each result's own.
+        """How many batch axes `vmap` has added.
 
-        Each operand has all of those axes in front too, or none: see `is_batched`.
+        Each operand and each result has all of them, in front of its own, or none.
         If the call is batched in any other way, then reading this ends the rule, as
         if it had returned `NotImplemented`.
         """

@@ -123,6 +123,14 @@ class _Carry:
             before.zeros,
         )
 
+    def can_wait(self, result: OperandSpec) -> bool:
+        """Whether the result is still a fill, whose type a later pass may replace.
+
+        In a chain of carries, `dt * zeros` has another unit at each pass.
+        """
+        is_blank = self.spec.tree is None and is_fill(self.spec.fact)
+        return is_blank and result.tree is not None and is_fill(result.fact)
+
     def has_grown(self) -> bool:
         """Whether `join` has changed its structure, and its type has `fit_into`."""
         kind = self.spec.kind
@@ -246,7 +254,11 @@ def _one_pass(loop: Loop, carries: Sequence[_Carry], count: int) -> Program | No
         if not _is_allowed(loop, carry):
             carry.spec = OperandSpec.plain(carry.aval)
     body = loop.body([carry.spec for carry in carries], follows_zeros)
-    changes = [carry.meet(out) for carry, out in zip(carries, body.outputs)]
+    pairs = list(zip(carries, body.outputs))
+    waits = [carry.can_wait(out) for carry, out in pairs]
+    changes = [c.meet(out) for (c, out), wait in zip(pairs, waits) if not wait]
+    if not any(changes):
+        changes = [c.meet(out) for (c, out), wait in zip(pairs, waits) if wait]
     if not any(changes):
         return body
     if count == 2 and len(carries) > MANY_CARRIES:
@@ -269,7 +281,8 @@ def _spread(loop: Loop, carries: Sequence[_Carry], follows_zeros: bool) -> None:
         return carry.drift is None and _is_allowed(loop, carry)
 
     def meet(results: dict[int, OperandSpec]) -> dict[int, OperandSpec]:
-        changed = [carries[i] for i, spec in results.items() if carries[i].meet(spec)]
+        pairs = [(carries[i], spec) for i, spec in results.items()]
+        changed = [c for c, spec in pairs if not c.can_wait(spec) and c.meet(spec)]
         return (
             {c.position: c.spec for c in changed} if all(map(is_usual, changed)) else {}
         )

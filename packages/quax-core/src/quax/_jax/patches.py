@@ -16,15 +16,13 @@ from . import _compat
 
 Function = Callable[..., Any]
 
+_REGISTRY = type(_compat.tree_util.default_registry)
 # Each function's name, and where callers look it up: at home, and as it is exported.
 _PLACES: dict[str, tuple[str, list[Any]]] = {
     "tree_map": ("tree_map", [_compat.tree_util, jax.tree_util]),
-    "tree_flatten_with_path": (
-        "tree_flatten_with_path",
-        [_compat.tree_util, jax.tree_util],
-    ),
+    "flatten": ("flatten", [_REGISTRY]),
+    "flatten_with_path": ("flatten_with_path", [_REGISTRY]),
     "jvp": ("_jvp", [_compat.api]),
-    "linearize": ("linearize", [jax]),
     "get_mesh": ("get_mesh", [jax.sharding]),
     "set_mesh": ("__init__", [jax.set_mesh]),
     "register_module": ("generate_flatten_functions", [_compat.equinox_module]),

@@ -10,12 +10,13 @@ import dataclasses
 import enum
 import pickle
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any
 
 import jax
 
 from .._jax import _compat, patches
-from .._state import LIFTING, sees_leaves
+from .._state import LIFTING, sees_leaves, state
 
 
 @jax.tree_util.register_static
@@ -25,10 +26,8 @@ class _Mark(enum.Enum):
 
 
 _WHOLE, _UNSET = _Mark.WHOLE, _Mark.UNSET
-WHOLE_KEY = ""
-"""The key of that one child. It adds nothing to the name of a `jit`'s argument."""
 _KEYED = "_keyed"
-"""The child that `checkpoint_key` names is an empty tuple, so adds no leaf. Orbax maps
+"""The child that `checkpoint_key` names is an empty dict, so adds no leaf. Orbax maps
 over such children too, and we hold what it puts there under this name."""
 _attribute, _set_attribute = object.__getattribute__, object.__setattr__
 
@@ -43,9 +42,13 @@ def stays_whole(value: Any) -> bool:
 
 @sees_leaves
 def _stands_for_an_array(value: Any) -> bool:
-    """False for a template, or for half of a partitioned Value: mere containers."""
-    if any(type(leaf) is jax.ShapeDtypeStruct for leaf in jax.tree.leaves(value)):
+    """False for a template, a mask, or half of a partitioned Value: mere containers."""
+    kinds = set(map(type, jax.tree.leaves(value)))
+    if jax.ShapeDtypeStruct in kinds or kinds == {bool}:
         return False
+    for field in dataclasses.fields(value):
+        if field.type is jax.Array and vars(value).get(field.name, _UNSET) is None:
+            return False
     try:
         type(value).aval(value)
     except (AttributeError, TypeError, ValueError):
@@ -72,6 +75,7 @@ def _pytree_functions(
 
     def flatten(value: Any) -> tuple[list[Any], Any]:
         if LIFTING.value is not None and stays_whole(value):
+            state.flattened_whole += 1
             return [LIFTING.value.lift(value)], _WHOLE
         # Plain loops, since every call of a jitted function comes this way.
         stored, children, data = _attribute(value, "__dict__"), [], ()
@@ -80,13 +84,13 @@ def _pytree_functions(
         for name in static:
             data += (stored.get(name, _UNSET),)
         if has_key:
-            children.append(stored.get(_KEYED, ()))
+            children.append(stored.get(_KEYED, {}))
         return children, data
 
     def flatten_with_keys(value: Any) -> tuple[list[Any], Any]:
         children, data = flatten(value)
         if data is _WHOLE:
-            return [(WHOLE_KEY, children[0])], data
+            return [(jax.tree_util.SequenceKey(0), children[0])], data
         last = [jax.tree_util.GetAttrKey(kind.checkpoint_key(value))] if has_key else []
         return list(zip([*keys, *last], children)), data
 
@@ -100,7 +104,7 @@ def _pytree_functions(
         for name, field in zip(static, data):
             if field is not _UNSET:
                 _set_attribute(value, name, field)
-        if has_key and type(children[-1]) is not tuple and children[-1] is not None:
+        if has_key and type(children[-1]) not in (dict, NoneType):
             _set_attribute(value, _KEYED, children[-1])
         return value
 

@@ -30,8 +30,9 @@ def _parts(value: Any) -> dict[str, Any]:
 
 
 def _key(value: Any) -> dict[str, Any]:
-    """The checkpoint key, as the name of an empty entry."""
-    return {value.checkpoint_key(): {}} if has_checkpoint_key(type(value)) else {}
+    """The checkpoint key, as an entry's name. `flatten_dict` drops an empty entry."""
+    has_key = has_checkpoint_key(type(value))
+    return {value.checkpoint_key(): np.array(True)} if has_key else {}
 
 
 def _to_state(flax: Any, value: Any) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def _from_state(flax: Any, target: Any, state: Any) -> Any:
     """`target` with the saved arrays, if they mean what its own do."""
     parts, where = _parts(target), f"{type(target).__name__} at {flax.current_path()}"
     if isinstance(state, dict):
-        keys = [k for k, x in state.items() if k not in parts and not _shapes(x)]
+        keys = list(state.keys() - {field.name for field in dataclasses.fields(target)})
         # A checkpoint of format 1 has no key, so its reader must know what it means.
         if keys and keys != list(_key(target)):
             raise ValueError(
@@ -52,18 +53,18 @@ def _from_state(flax: Any, target: Any, state: Any) -> Any:
                 "and convert it afterwards."
             )
         state = {name: part for name, part in state.items() if name not in keys}
-    wanted = _shapes(flax.to_state_dict(parts))
-    if _shapes(state) != wanted:
+    # A Value among the parts checks its own arrays.
+    arrays = [k for k, part in parts.items() if jax.tree_util.all_leaves([part])]
+    has_parts = isinstance(state, dict) and state.keys() == parts.keys()
+    if not has_parts or any(np.shape(state[k]) != np.shape(parts[k]) for k in arrays):
+        wanted, found = (
+            jax.tree.map(np.shape, x) for x in (flax.to_state_dict(parts), state)
+        )
         raise ValueError(
-            f"The {where} has the arrays {wanted}, but the checkpoint has "
-            f"{_shapes(state)}. Restore into a template that is like the saved value."
+            f"The {where} has the arrays {wanted}, but the checkpoint has {found}. "
+            "Restore into a template that is like the saved value."
         )
     restored = flax.from_state_dict(parts, state)
     # Unflattening, unlike copying, lets a type's descriptors see the new fields.
     named, tree = jax.tree.flatten_with_path(target, lambda x: x is not target)
     return tree.unflatten(restored.get(key.name, old) for (key,), old in named)
-
-
-def _shapes(state: Any) -> dict[str, tuple[int, ...]]:
-    leaves = jax.tree.leaves_with_path(state)
-    return {jax.tree_util.keystr(path): np.shape(leaf) for path, leaf in leaves}

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType, MethodType, NotImplementedType
@@ -69,7 +70,10 @@ class Value(eqx.Module):
             found = object.__getattribute__(self, name)
             if type(found) is not MethodType:
                 return found
-            return _bound_method(self, name)
+            if LIFTING.value is None:
+                return super().__getattribute__(name)
+            # The method may come from a mixin, or be jitted.
+            return MethodType(sees_leaves(found.__func__), found.__self__)
 
     @abc.abstractmethod
     def aval(self) -> _compat.AbstractValue:
@@ -305,18 +309,19 @@ class Value(eqx.Module):
 
 def _let_methods_see_leaves(kind: type) -> None:
     """A type's own code takes it apart in the same way, wherever it is called from."""
+    if kind.__module__.startswith("quax._"):
+        return  # Core's own classes never flatten themselves.
+    # Two types may share a static hook, which we tell by its identity.
+    left = {"default", "defer_elementwise", *inspect.get_annotations(kind)}
     for name, member in list(vars(kind).items()):
-        fn = member.fget if type(member) is property else member
-        if type(fn) is FunctionType and fn.__qualname__.endswith(
-            f"{kind.__name__}.{name}"
-        ):
-            wrapped = sees_leaves(fn)
-            setattr(kind, name, wrapped if fn is member else member.getter(wrapped))
-
-
-_bound_method = sees_leaves(eqx.Module.__getattribute__)
-for _name in ("leaf_axes", "with_shape", "public_form", "to_tangent", "from_tangent"):
-    setattr(Value, _name, sees_leaves(vars(Value)[_name]))
+        if name in left:
+            continue
+        if type(member) is FunctionType:
+            setattr(kind, name, sees_leaves(member))
+        elif type(member) in (classmethod, staticmethod):
+            setattr(kind, name, type(member)(sees_leaves(member.__func__)))
+        elif type(member) is property and member.fget is not None:
+            setattr(kind, name, member.getter(sees_leaves(member.fget)))
 
 
 def materialise(x: "ArrayLike | Value") -> Any:
@@ -435,13 +440,30 @@ def _leaves_line_up(value: Value, parts: Sequence[Any]) -> bool:
         return len(parts) == 1
     jaxpr, consts = program
     has_arrays = any(typeof(const).ndim for const in consts)
-    return not has_arrays and primitives.is_elementwise_program(jaxpr)
+    if has_arrays or not primitives.is_elementwise_program(jaxpr):
+        return False
+    # A size that `materialise` reads off a leaf looks like a literal. So try another.
+    shape = typeof(value).shape
+    other = _dense_program(value, shape=(sum(shape) + 2, *(n + 1 for n in shape)))
+    return other is None or _literals(other[0]) == _literals(jaxpr)
 
 
-def _dense_program(value: Value, *, nested: bool = True) -> tuple[Any, Any] | None:
+def _literals(jaxpr: Any) -> list[str]:
+    found = []
+    for eqn in jaxpr.eqns:
+        found += [str(var.val) for var in eqn.invars if hasattr(var, "val")]
+        for inner in _compat.jaxprs_in_params(eqn.params):
+            found += _literals(inner)
+    return found
+
+
+def _dense_program(
+    value: Value, *, nested: bool = True, shape: Any = None
+) -> tuple[Any, Any] | None:
     """`materialise` as a jaxpr of the leaves, and its constants; `None` if refused.
 
     Unless `nested`, a plain array takes the place of each Value among the leaves.
+    Given a `shape`, every leaf has that.
     """
     is_leaf = None if nested else lambda x: x is not value and is_value(x)
     leaves, tree = jax.tree.flatten(value, is_leaf)
@@ -449,9 +471,11 @@ def _dense_program(value: Value, *, nested: bool = True) -> tuple[Any, Any] | No
     def dense(*arrays: Any) -> list[Any]:
         rest = iter(arrays)
         filled = [leaf if is_static(leaf) else next(rest) for leaf in leaves]
-        return [materialise(tree.unflatten(filled))]
+        return [materialise_as(tree.unflatten(filled), None)]
 
     avals = [typeof(leaf) for leaf in leaves if not is_static(leaf)]
+    if shape is not None:
+        avals = [_compat.ShapedArray(shape, aval.dtype) for aval in avals]
     with setting(LIFTING, None):
         return attempt(lambda: _compat.stage(dense, avals))[0]
 

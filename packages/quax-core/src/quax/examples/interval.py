@@ -42,8 +42,10 @@ _JOINING = lax.concatenate_p, lax.dynamic_update_slice_p, lax.scatter_p, lax.sel
 
 @quax.register(quax.families.REARRANGING, _RISING, _JOINING, lax.reduce_sum_p)
 def _each_bound(*xs: Interval | ArrayLike, primitive: Any, **params: Any) -> Any:
-    if getattr(params.get("update_jaxpr"), "eqns", None):
-        return NotImplemented  # `x.at[i].apply(f)`, where `f` may fall.
+    # A result need not rise with an index, nor with `x` in `x.at[i].apply(f)`.
+    is_index = any(isinstance(x, Interval) and x.dtype.kind in "biu" for x in xs)
+    if is_index or getattr(params.get("update_jaxpr"), "eqns", None):
+        return NotImplemented
     lo, hi = (primitive.bind(*side, **params) for side in zip(*map(_bounds, xs)))
     return jax.tree.map(Interval, lo, hi)
 
