@@ -21,9 +21,10 @@ from ._quaxify import apply, quaxify
 from ._state import sees_leaves
 from ._subprograms.joining import join
 from ._values.array_value import ArrayValue, is_lifting
+from ._values.base import is_value, materialise, typeof
 from ._values.deferred import Deferred
 from ._values.foreign import register_foreign
-from ._values.value import Value, is_value, materialise, typeof
+from ._values.value import Value
 from ._values.watch import Materialisation, MaterialisationError
 
 # `quax_core` looks for this name, to tell our package from PyPI's `quax`.

@@ -9,7 +9,8 @@ import jax
 from ._containers import attributes
 from ._dispatch.base import BaseTrace
 from ._dispatch.tracer import QuaxTracer
-from ._values.value import Value, family
+from ._values.base import family
+from ._values.value import Value
 
 _LIFT = (
     "A Value that is closed over or built in quaxified code must go through "

@@ -17,7 +17,7 @@ import jax
 
 from . import _nnx
 from ._jax import _compat
-from ._values.value import is_value
+from ._values.base import is_value
 
 Contents = dict[Any, Any]
 

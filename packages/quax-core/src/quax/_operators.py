@@ -11,7 +11,8 @@ import numpy as np
 
 from ._quaxify import call
 from ._values.array_value import ArrayValue
-from ._values.value import Value, materialise
+from ._values.base import materialise
+from ._values.value import Value
 
 _OPERANDS = (Value, jax.Array, np.ndarray, np.generic, numbers.Number)
 

@@ -17,8 +17,8 @@ from ._jax import _compat, patches
 from ._jax._compat import set_current_trace, trace_state
 from ._lift import lift_value
 from ._state import LIFTING, Lifting, enter, sees_leaves, setting, state
+from ._values.base import is_value
 from ._values.foreign import converted, is_foreign_array, is_foreign_wrapper
-from ._values.value import is_value
 from ._values.watch import note_quaxify
 
 _KEPT = "_quaxified"

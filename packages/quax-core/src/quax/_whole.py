@@ -12,9 +12,9 @@ import jax
 from ._jax import patches
 from ._lift import lift_value
 from ._state import LIFTING, sees_leaves, state
+from ._values.base import is_value
 from ._values.leaves import leaves_of
 from ._values.pytrees import stays_whole
-from ._values.value import is_value
 
 
 def _is_whole(x: Any) -> bool:

@@ -11,8 +11,9 @@ from jax import lax
 
 from ._quaxify import quaxify
 from ._values.array_value import ArrayValue
+from ._values.base import is_value, materialise
 from ._values.refusal import attempt
-from ._values.value import Value, is_value, materialise
+from ._values.value import Value
 
 __all__ = ["check_value"]
 

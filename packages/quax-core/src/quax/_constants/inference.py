@@ -17,8 +17,8 @@ import numpy as np
 from .._jax import _compat, primitives
 from .._jax.primitives import table
 from .._state import state
+from .._values.base import is_value, typeof
 from .._values.leaves import skeleton
-from .._values.value import is_value, typeof
 from .facts import (
     FILLS,
     NOT_FINITE,

@@ -10,7 +10,8 @@ import numpy as np
 
 from .._jax import _compat, primitives
 from .._values.array_value import ArrayValue
-from .._values.value import is_value, typeof, wraps_one_array
+from .._values.base import is_value, typeof
+from .._values.entries import wraps_one_array
 from .facts import known, remember
 from .inference import INFERENCES
 from .knowledge import knowledge, record

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax import _compat, host, primitives
-from .._values.value import is_value, typeof
+from .._values.base import is_value, typeof
 from .facts import Disguise, known, known_literal, portable
 from .knowledge import HOST, has_fixed_shape, knowledge, record
 from .lazy import is_custom

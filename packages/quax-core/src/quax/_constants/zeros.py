@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from .._jax import _compat, primitives
-from .._values.value import typeof
+from .._values.base import typeof
 from .facts import ZERO_OR_NAN, Disguise, decided, is_fill, known
 from .knowledge import HOST, has_fixed_shape, knowledge, record
 from .lazy import is_custom
@@ -80,6 +80,8 @@ def known_zeros(x: Any, *, data: bool = False) -> np.ndarray | None:
     """
     if isinstance(x, Disguise):
         x = x.value
+    if not has_fixed_shape(x):
+        return None
     mask = zeros_of(x).evaluate(data)
     if data and _is_concrete(x):
         mask = mask | (np.asarray(x) == 0)
@@ -95,13 +97,11 @@ def _is_concrete(x: Any) -> bool:
 
 def zeros_of(x: Any, size: float = math.inf, *, reads: bool = True) -> Zeros:
     """The zeros of an array or a Value. A constant counts if it is at most `size`."""
-    if not has_fixed_shape(x):
-        return NO
     if (fact := known(x)) is not None and isinstance(fact, frozenset):
         return ALL if is_fill(fact) and decided(fact) <= ZERO_OR_NAN else NO  # pyright: ignore[reportOptionalOperand, reportOperatorIssue]
     if (zeros := knowledge(x).zeros) is not None:
         return zeros
-    if is_custom(x) or getattr(x, "size", 1) > size:
+    if is_custom(x) or not has_fixed_shape(x) or getattr(x, "size", 1) > size:
         return NO
     if isinstance(x, HOST):
         # Its owner may change it before a rule asks.

@@ -11,6 +11,7 @@ from .._errors import operation
 from .._jax import _compat
 from .._jax._compat import Primitive
 from .._state import state
+from .._values.base import is_value, typeof
 from .._values.checks import (
     aval_of,
     check_nesting,
@@ -19,7 +20,7 @@ from .._values.checks import (
     expected_results,
 )
 from .._values.deferred import is_deferred
-from .._values.value import Value, is_value, typeof
+from .._values.value import Value
 from . import hypot
 from .deferral import stays_deferred
 from .operation import HANDLERS, Handler, Operation, Scope, TypedResults, revealed

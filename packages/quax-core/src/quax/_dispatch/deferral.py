@@ -8,8 +8,9 @@ from .._constants.facts import is_constant, known
 from .._constants.lazy import is_custom
 from .._errors import source_line
 from .._jax import _compat, primitives
+from .._values.base import is_value
 from .._values.deferred import is_deferred
-from .._values.value import Value, is_value
+from .._values.value import Value
 from .._values.watch import Origin
 
 

@@ -15,8 +15,9 @@ from .._constants.facts import is_fill, known
 from .._constants.lazy import is_custom
 from .._jax import _compat
 from .._state import sees_leaves
+from .._values.base import is_static, materialise, typeof
+from .._values.entries import wraps_one_array
 from .._values.refusal import attempt
-from .._values.value import is_static, materialise, typeof, wraps_one_array
 
 
 @sees_leaves

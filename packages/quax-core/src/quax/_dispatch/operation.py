@@ -12,15 +12,9 @@ from .._constants.lazy import allocated, is_custom
 from .._jax import _compat, primitives
 from .._jax._compat import Primitive
 from .._state import Lifting
+from .._values.base import check_same_type, is_value, materialise_as, typeof
+from .._values.entries import only_leaf, wraps_one_array
 from .._values.refusal import unless_refused
-from .._values.value import (
-    check_same_type,
-    is_value,
-    materialise_as,
-    only_leaf,
-    typeof,
-    wraps_one_array,
-)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -21,9 +21,9 @@ from .._errors import annotate, operation
 from .._jax import _compat, primitives
 from .._jax._compat import Primitive, trace_state
 from .._state import LIFTING, WATCHING, state
+from .._values.base import is_value
 from .._values.checks import check_static, overridden_default
 from .._values.deferred import is_deferred
-from .._values.value import is_value
 from .base import BaseTrace
 from .deferral import is_spliced, shared_hook, with_origin
 from .inlined import summarise

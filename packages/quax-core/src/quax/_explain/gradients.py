@@ -26,7 +26,8 @@ from .._dispatch.tracer import QuaxTracer
 from .._errors import operation, user_frames
 from .._jax import _compat, primitives
 from .._state import changed, state
-from .._values.value import Value, typeof
+from .._values.base import typeof
+from .._values.value import Value
 from .._values.watch import describe, mark_p
 
 

@@ -15,8 +15,8 @@ from .._jax import _compat
 from .._subprograms.joining import common_spec, conform, join
 from .._subprograms.retrace import Program, retrace, with_zeros
 from .._subprograms.specs import OperandSpec, avals_of, build, specs_of, split
+from .._values.base import is_value, typeof
 from .._values.leaves import leaves_of
-from .._values.value import is_value, typeof
 from .failure import keeping_types
 
 

@@ -28,9 +28,9 @@ from .._subprograms.specs import (
     specs_of,
     split,
 )
+from .._values.base import is_value
 from .._values.checks import checked_results
 from .._values.leaves import leaves_of
-from .._values.value import is_value
 
 
 class _UnknownBatching(Exception):

@@ -11,9 +11,9 @@ from .._dispatch.operation import Operation, dense, handles
 from .._jax import _compat, primitives
 from .._state import WATCHING
 from .._subprograms.specs import OperandSpec, build
+from .._values.base import is_value
 from .._values.leaves import leaves_of
 from .._values.refusal import unless_refused
-from .._values.value import is_value
 
 (_PRINT,) = primitives.named("debug_print")
 

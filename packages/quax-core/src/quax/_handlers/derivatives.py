@@ -23,8 +23,8 @@ from .._subprograms.specs import (
     split,
 )
 from .._subprograms.tangents import Boundary, to_tangent
+from .._values.base import typeof
 from .._values.leaves import leaves_of
-from .._values.value import typeof
 from .pullback.backward import backward_on_leaves, leaf_cotangents
 from .pullback.unstored import warn_if_read_everywhere
 

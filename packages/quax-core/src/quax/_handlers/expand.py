@@ -27,8 +27,9 @@ from .._subprograms.tangents import (
     is_zero,
     to_tangent,
 )
+from .._values.base import typeof
+from .._values.entries import holds_entries
 from .._values.leaves import leaves_of
-from .._values.value import holds_entries, typeof
 from .derivatives import Flat, differentiable, on_leaves, with_vjp
 
 

@@ -21,8 +21,10 @@ from .._subprograms.joining import conform
 from .._subprograms.retrace import Program, ask_about, interpret, retrace, trace
 from .._subprograms.specs import OperandSpec, avals_of, build, is_custom_spec, specs_of
 from .._subprograms.tangents import is_inexact
+from .._values.base import is_value, typeof
+from .._values.entries import wraps_one_array
 from .._values.leaves import leaves_of, skeleton, struct
-from .._values.value import has_implicit_entries, is_value, typeof, wraps_one_array
+from .._values.value import has_implicit_entries
 
 
 def keeping_types(

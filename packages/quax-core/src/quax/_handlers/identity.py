@@ -7,8 +7,9 @@ from .._dispatch.operation import Operation, dense, handles
 from .._jax import _compat, primitives
 from .._subprograms.axes import leaf_shardings
 from .._subprograms.specs import build, per_leaf, specs_of
+from .._values.base import is_value
+from .._values.entries import wraps_one_array
 from .._values.leaves import leaves_of
-from .._values.value import is_value, wraps_one_array
 
 
 @handles(*primitives.IDENTITIES)

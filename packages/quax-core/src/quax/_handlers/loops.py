@@ -15,8 +15,9 @@ from .._subprograms.axes import axes_of, is_batched, reshaped_spec, stacked_spec
 from .._subprograms.joining import conform
 from .._subprograms.retrace import ask_about, retrace
 from .._subprograms.specs import OperandSpec, build, is_custom_spec, specs_of, split
+from .._values.base import is_value, typeof
 from .._values.leaves import leaves_of
-from .._values.value import is_value, needing_hook, typeof
+from .._values.value import needing_hook
 from .carries import Found, Loop, find_carries
 
 _MOST_FOLLOWED = 2**12

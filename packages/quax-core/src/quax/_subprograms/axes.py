@@ -14,9 +14,10 @@ from .._dispatch.operation import Scope
 from .._dispatch.run import run
 from .._jax import _compat
 from .._values.array_value import ArrayValue
+from .._values.base import children, is_static, is_value, materialise, typeof
 from .._values.leaves import leaves_of
 from .._values.refusal import attempt
-from .._values.value import Value, children, is_static, is_value, materialise, typeof
+from .._values.value import Value
 from .cache import LRUCache
 from .retrace import trace
 from .specs import OperandSpec

@@ -8,8 +8,9 @@ from .._constants.lazy import allocated, is_custom
 from .._dispatch.operation import dense
 from .._dispatch.trace import hiding_laziness
 from .._jax import _compat
+from .._values.base import materialise
 from .._values.leaves import leaves_of
-from .._values.value import materialise, needing_hook
+from .._values.value import needing_hook
 from .cache import LRUCache
 from .retrace import Program, ask_about, trace
 from .specs import OperandSpec, is_custom_spec

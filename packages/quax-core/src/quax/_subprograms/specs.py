@@ -12,8 +12,8 @@ from .._constants.facts import ZERO_OR_NAN, Fact, is_fill, known, portable, reme
 from .._constants.lazy import LazyBroadcast
 from .._constants.zeros import ALL, NO, Mask, Zeros, note_zeros
 from .._jax import _compat
+from .._values.base import is_static, is_value, typeof
 from .._values.leaves import leaves_of, struct
-from .._values.value import is_static, is_value, typeof
 
 T = TypeVar("T")
 

@@ -23,17 +23,12 @@ from .._dispatch.operation import Scope, dense
 from .._dispatch.run import run
 from .._jax import _compat
 from .._jax._compat import SymbolicZero
+from .._values.base import materialise, typeof
 from .._values.deferred import is_deferred
+from .._values.entries import entries, holds_entries
 from .._values.leaves import leaves_of
 from .._values.refusal import attempt
-from .._values.value import (
-    Value,
-    entries,
-    holds_entries,
-    lacking_tangent_hooks,
-    materialise,
-    typeof,
-)
+from .._values.value import Value, lacking_tangent_hooks
 from .cache import LRUCache
 from .joining import try_convert
 from .retrace import ask_about

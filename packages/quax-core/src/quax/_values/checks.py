@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from .._jax import _compat
 from .array_value import ArrayValue
-from .value import Value, is_value, typeof
+from .base import is_value, typeof
+from .value import Value
 
 _shape_is_static: set[type] = set()
 

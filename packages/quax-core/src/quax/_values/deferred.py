@@ -6,7 +6,7 @@ import equinox as eqx
 
 from .._jax._compat import Primitive
 from .array_value import ArrayValue
-from .value import materialise
+from .base import materialise
 from .watch import Origin
 
 

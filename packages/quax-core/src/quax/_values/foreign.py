@@ -11,7 +11,7 @@ import wrapt
 
 from .._jax import _compat
 from .._state import LIFTING
-from .value import family, is_value
+from .base import family, is_value
 
 Convert = Callable[[Any], Any]
 

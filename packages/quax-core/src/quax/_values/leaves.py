@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from .._jax import _compat
-from .value import is_static, is_value, typeof
+from .base import is_static, is_value, typeof
 
 
 def leaves_of(items: Iterable[Any]) -> list[Any]:

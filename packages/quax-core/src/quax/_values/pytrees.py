@@ -71,7 +71,7 @@ def _pytree_functions(
     dynamic = [field.name for field in fields if not field.metadata.get("static")]
     static = [field.name for field in fields if field.metadata.get("static")]
     keys = list(map(jax.tree_util.GetAttrKey, dynamic))
-    has_key = has_checkpoint_key(kind)
+    has_key = overrides(kind, "checkpoint_key")
 
     def flatten(value: Any) -> tuple[list[Any], Any]:
         if LIFTING.value is not None and stays_whole(value):
@@ -111,6 +111,6 @@ def _pytree_functions(
     return flatten, flatten_with_keys, unflatten
 
 
-def has_checkpoint_key(kind: type) -> bool:
-    """Whether a class overrides `Value.checkpoint_key`."""
-    return sum("checkpoint_key" in vars(base) for base in kind.__mro__) > 1
+def overrides(kind: type, hook: str) -> bool:
+    """Whether a class has its own version of one of `Value`'s hooks."""
+    return sum(hook in vars(base) for base in kind.__mro__) > 1

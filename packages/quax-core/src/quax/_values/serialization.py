@@ -9,7 +9,7 @@ import numpy as np
 import wrapt
 
 from .._state import sees_leaves
-from .pytrees import has_checkpoint_key
+from .pytrees import overrides
 
 
 def allow_in_flax(kind: type) -> None:
@@ -31,7 +31,7 @@ def _parts(value: Any) -> dict[str, Any]:
 
 def _key(value: Any) -> dict[str, Any]:
     """The checkpoint key, as an entry's name. `flatten_dict` drops an empty entry."""
-    has_key = has_checkpoint_key(type(value))
+    has_key = overrides(type(value), "checkpoint_key")
     return {value.checkpoint_key(): np.array(True)} if has_key else {}
 
 

@@ -15,7 +15,8 @@ from ..._jax import _compat
 from ..._state import WATCHING, changed, state
 from ..._subprograms.specs import OperandSpec
 from ..._subprograms.tangents import from_tangent, is_inexact, is_zero_item
-from ..._values.value import Value, is_value, typeof
+from ..._values.base import is_value, typeof
+from ..._values.value import Value
 from ..._values.watch import describe, mark_p
 from .demand import WHOLE, rewrite
 from .pulled import CannotPull, Need, Pulled, Target

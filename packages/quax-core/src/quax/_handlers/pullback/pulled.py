@@ -18,8 +18,8 @@ from ..._quaxify import call
 from ..._subprograms.specs import OperandSpec
 from ..._subprograms.tangents import from_tangent, is_inexact, is_zero_item
 from ..._values.array_value import ArrayValue
+from ..._values.base import is_value, typeof
 from ..._values.leaves import leaves_of
-from ..._values.value import is_value, typeof
 
 
 class CannotPull(Exception):

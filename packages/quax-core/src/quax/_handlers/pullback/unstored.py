@@ -22,7 +22,8 @@ from ..._quaxify import apply
 from ..._state import WATCHING, changed, setting
 from ..._subprograms.specs import OperandSpec
 from ..._values.array_value import ArrayValue
-from ..._values.value import has_implicit_entries, is_value, typeof
+from ..._values.base import is_value, typeof
+from ..._values.value import has_implicit_entries
 
 
 class _Unmasked(ArrayValue):
