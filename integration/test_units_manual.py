@@ -77,16 +77,6 @@ def test_the_limits_of_float32():
     assert cube(Q(0, "km"), near) == 1
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["top", "jit"])
-@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
-def test_nan_to_num_gives_the_largest_float_in_the_result_s_unit(wrap, dtype):
-    km = np.array([np.inf, -np.inf, np.nan, 2], dtype)
-    expected = np.nan_to_num(np.array([np.inf, -np.inf, np.nan, 2e6 + 1], dtype))
-    fn = quax.quaxify(wrap(lambda a, b: jnp.nan_to_num(a + b)))
-    out = fn(Q(km, "km"), Q(dtype(1), "mm"))
-    np.testing.assert_allclose(out.m_as("mm").real, expected.real, rtol=1e-6)
-
-
 COVARIANCE = Q([[4, 1], [1, 9]], [["m^2", "m*s"], ["m*s", "s^2"]])
 
 

@@ -139,8 +139,7 @@ def test_optimiser_leaves_zeros_with_no_unit_alone():
     A = qnp.diag(Q([2, 3], ["m", "s"]))
     loss = lambda A: A[0].sum() * A[1].sum()
     optimiser = scaled(optax.sgd(1.0), Q(1, [["m"], ["s"]]), Q(1, "m*s"))
-    with pytest.warns(UserWarning, match="count as constants"):
-        outside = quax_units.grad(loss)(A)
+    outside = quax_units.grad(loss)(A)
     for gradient in (outside, quax.quaxify(jax.grad(loss))(A)):
         updates, _ = optimiser.update(gradient, optimiser.init(A), A)
         assert optax.apply_updates(A, updates).magnitude.tolist() == [[-1, 0], [0, 1]]

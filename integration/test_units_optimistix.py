@@ -38,6 +38,18 @@ def test_least_squares_weighs_a_metre_as_a_metre(unit):
     assert_near(value.m_as("m"), 2, rtol=1e-4)
 
 
+@pytest.mark.parametrize("unit", ["m", "mm"])
+@pytest.mark.parametrize(("offset", "x64"), [(0, False), (1e4, False), (1e9, True)])
+def test_a_constant_does_not_move_the_minimum(offset, x64, unit):
+    with jax.enable_x64(x64):
+        start, gap = Q(1, "m").to(unit), lambda x: x - Q(2, "m")
+        energy = lambda x, _: Q(offset, "J") + Q(1, "J/m^2") * gap(x) ** 2
+        found = minimise(energy, optx.BFGS(1e-5, 1e-5), start).value
+        assert_near(found.m_as("m"), 2, rtol=0.02)
+        found = least_squares(lambda x, _: (gap(x), Q(offset**0.5, "m")), LM, start)
+        assert_near(found.value.m_as("m"), 2, rtol=0.02)
+
+
 def test_residuals_of_several_dimensions_need_weights():
     gaps = lambda x, t: jnp.array([x - Q(1, "m"), x / t - Q(3, "m/s")])
     with pytest.raises(pint.DimensionalityError, match="value_scales"):

@@ -2,6 +2,7 @@
 
 import functools
 import time
+import tracemalloc
 
 import diffrax
 import jax
@@ -240,6 +241,24 @@ def several_units():
     report("tracing a million entries: extra time, over a second", extra, 1)
 
 
+def large_mixed_arrays():
+    print("Large arrays with 12 units")
+    units = ["m", "m/s", "rad", "rad/s", "kg", "K", "Pa", "A", "V", "mol", "N", "J"]
+    vector = lambda n: Quantity(jnp.ones(n), (units * n)[:n])
+    outer = quax.quaxify(jnp.outer)
+    s = vector(1000)
+    F, P = outer(s, 1 / s), outer(s, s)
+    tracemalloc.start()
+    jax.jit(quax.quaxify(jnp.matmul)).trace(F, P)
+    peak = tracemalloc.get_traced_memory()[1] / 1e6
+    tracemalloc.stop()
+    report("tracing F @ P at n = 1,000: peak memory, over 200 MB", peak / 200, 1)
+    small, large = (
+        traced_afresh(quax.quaxify(jnp.prod), vector(n)) for n in (10**5, 10**6)
+    )
+    report("tracing a prod of 10⁶ entries, over one of 10⁵", large / small, 10)
+
+
 def recompilation():
     traces = []
     double = jax.jit(lambda q: traces.append(q) or 2 * q)
@@ -256,3 +275,4 @@ if __name__ == "__main__":
     recompilation()
     compiled_solves()
     several_units()
+    large_mixed_arrays()

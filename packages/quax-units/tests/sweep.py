@@ -54,16 +54,15 @@ UNITLESS = [
 # Where a function may refuse on some supported JAX, and what to do about it.
 _INLINED = {"jit", "scan", "grad"}
 _BARE_CONSTANT_IN_DERIVATIVE = [
-    "angle", "arctan2", "atan2", "frexp", "geomspace", "heaviside", "hypot", "interp",
+    "angle", "arctan2", "atan2", "geomspace", "heaviside", "hypot", "interp",
     "ldexp", "linalg.det", "linalg.eigh", "linalg.eigvals", "linalg.lstsq",
-    "linalg.svd", "modf", "nan_to_num", "sinc",
+    "linalg.svd", "nan_to_num", "sinc",
 ]  # fmt: skip
 REFUSES = {
     **dict.fromkeys(_BARE_CONSTANT_IN_DERIVATIVE, ({"grad"}, "Use `quax_units.grad`.")),
     **dict.fromkeys(
         ["deg2rad", "degrees", "rad2deg", "radians"], (_INLINED, "Use `convert`.")
     ),
-    "spacing": (_INLINED, "Use `nextafter`."),
     "arange": (MODES, "The length would depend on the values: use `linspace`."),
     "histogram_bin_edges": (MODES, "Make the edges with `linspace`."),
     "nanprod": (MODES, "The unit would depend on the values."),
@@ -199,6 +198,16 @@ def page():
         "Two kinds of call differ from the ones shown, and refuse. The histograms need "
         "an array of edges, since with a number of `bins` JAX widens the range by a "
         "bare 0.5. `unique` and the set functions need `size`, as they do under `jit`.",
+        "",
+        "Rounding takes a pure number, or an angle in radians. `nan_to_num` raises "
+        "when it runs if it meets an infinity and has no Quantity for `posinf` or "
+        "`neginf`. `percentile` takes a bare `q`, and `quantile` also one in percent.",
+        "",
+        "Libraries guard a division with `where(d == 0, 1, d)`. There the literal is 1 "
+        "in SI units, whatever the unit of `d`, and ±`finfo.tiny` fits any unit. The "
+        "test must be for equality, on a value of the same dimension. A sum, product, "
+        "minimum or maximum over the result's entries raises, as does a power in whose "
+        "unit the dtype cannot hold that 1. Then write `Quantity(1, unit)`.",
     ]
     for section in dict.fromkeys(case.section for case in CASES):
         lines += ["", f"## {section}", "", "| function | call | result | refuses |"]

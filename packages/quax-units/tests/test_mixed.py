@@ -305,8 +305,10 @@ def test_derivatives_at_literal_zeros(name):
     args = NAMES["y"], NAMES["t"]
     ours = quax.quaxify(lambda *xs: fn(quax_units, *xs))(*args)
     assert_lawful(ours, lambda *xs: fn(jax, *xs), *args)
-    with pytest.warns(UserWarning, match="count as constants"):
-        getattr(quax_units, name)(jnp.square)(qnp.array([*args[0], 0.0]))
+    padded = qnp.array([*args[0], 0.0])
+    step = lambda y, t: y[0] + y[1] * t + y[2] * t**2
+    outside = getattr(quax_units, name)(step)(padded, args[1])
+    assert_lawful(outside, getattr(jax, name)(step), padded, args[1])
 
 
 def test_units_too_far_apart_for_one_system():

@@ -132,11 +132,8 @@ ARRANGEMENTS = {
     "transition": dict.fromkeys("abzt", _STATE) | dict.fromkeys("AB", _RATIOS),
     "covariance": dict.fromkeys("abzt", _STATE) | dict.fromkeys("AB", _PRODUCTS),
 }
-# These work in an operand's own unit, or change only the unit of an angle.
-UNIT_DEPENDENT = {
-    "around", "ceil", "deg2rad", "degrees", "floor", "frexp", "modf", "nextafter",
-    "rad2deg", "radians", "rint", "round", "spacing", "trunc",
-}  # fmt: skip
+# These change only the unit of an angle.
+UNIT_DEPENDENT = {"deg2rad", "degrees", "rad2deg", "radians"}
 
 
 def operand(name, arrangement):

@@ -46,8 +46,8 @@ def test_a_fill_times_a_quantity():
 def test_the_guard():
     d, t = Q([0, 2], "km"), Q([0, 2], "s")
     run = lambda fn: quax.quaxify(fn)(d, t)
-    close(run(lambda d, t: jnp.where(d == 0, 1, d)), [1, 2], "km")
-    close(run(lambda d, t: jnp.where(d != 0, d, 1.0)), [1, 2], "km")
+    close(run(lambda d, t: jnp.where(d == 0, 1, d)), [1, 2000], "m")
+    close(run(lambda d, t: jnp.where(d != 0, d, 1.0)), [1, 2000], "m")
     for not_a_guard in (
         lambda d, t: jnp.where(d == 0, 2, d),
         lambda d, t: jnp.where(d == 0, d, 1),
@@ -127,7 +127,7 @@ TEMPERATURES = [
     "c >= k", "np.maximum(c, f)", "np.diff(c)", "np.sort(c)", "np.mean(f)",
     "np.median(c)", "np.concatenate([c, f])", "c.max()", "(c - f) * k",
     "np.percentile(c, 30)", "np.linspace(c[0], f[1], 3)",
-    "np.interp(0.25, np.arange(2.0), c)", "np.round(f)",
+    "np.interp(0.25, np.arange(2.0), c)", "(f + d / 7).round()",
     "np.average(c, weights=np.arange(1.0, 3))", "np.clip(c, f[0], f[1])",
     "np.searchsorted(c, f)",
 ]  # fmt: skip

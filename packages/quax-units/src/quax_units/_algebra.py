@@ -30,7 +30,8 @@ def near(shown: Unit, size: Unit, marks: frozenset[str] = frozenset()) -> Unit:
 
     That is `shown` itself if the two are close, and otherwise a `Working` unit.
     """
-    shift = round(log2(size.scale / shown.scale))
+    # Cancel first: the scale of km^500000, from a long `prod`, has millions of digits.
+    shift = round(log2((size * shown**-1).scale))
     return working(shown, size, shift if 2 ** abs(shift) > _MODERATE else 0, marks)
 
 
@@ -183,9 +184,3 @@ def _dependence(atoms: list[Atom]) -> list[Fraction] | None:
             return weights
         reduced.append((row, weights))
     return None
-
-
-def own_unit(unit: Unit) -> Unit:
-    """The unit in which to round: the label, unless that is a ratio like km/m."""
-    is_ratio = unit.is_number and [exponent for _, exponent in unit.factors] != [1]
-    return ONE if is_ratio else unit.shown

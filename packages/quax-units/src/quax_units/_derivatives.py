@@ -1,12 +1,12 @@
 """Derivatives in their true units: the output's over the input's."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
+import pint
 
 import quax
 
@@ -40,16 +40,14 @@ def value_and_grad(
 ) -> Callable[..., Any]:
     """`jax.value_and_grad` with the gradient in its true units. See `grad`."""
 
-    @functools.wraps(fun)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        problem = _Problem(fun, argnums, has_aux, args, kwargs)
+    def derive(problem: _Problem) -> Any:
         transform = jax.value_and_grad(problem, has_aux=True)
         (value, (labels, aux)), gradient = transform(problem.inputs)
         gradient = problem.label_block(gradient, labels[0])
         value = to_public(_trees.attach_all(value, labels))
         return ((value, aux) if has_aux else value), gradient
 
-    return wrapped
+    return _transformed(derive, fun, argnums, has_aux)
 
 
 def grad(
@@ -101,9 +99,7 @@ def hessian(
 ) -> Callable[..., Any]:
     """`jax.hessian` with each block, zero or not, in its true units. See `grad`."""
 
-    @functools.wraps(fun)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        problem = _Problem(fun, argnums, has_aux, args, kwargs)
+    def derive(problem: _Problem) -> Any:
         blocks, (labels, aux) = jax.hessian(problem, has_aux=True)(problem.inputs)
 
         def label_rows(rows: Any, above: Label) -> Any:
@@ -117,18 +113,44 @@ def hessian(
         out = problem.map_outputs(blocks, labels, label_rows)
         return (out, aux) if has_aux else out
 
-    return wrapped
+    return _transformed(derive, fun, argnums, has_aux)
 
 
 def _jacobian(
     transform: Any, fun: Callable[..., Any], argnums: Argnums, has_aux: bool
 ) -> Callable[..., Any]:
-    @functools.wraps(fun)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        problem = _Problem(fun, argnums, has_aux, args, kwargs)
+    def derive(problem: _Problem) -> Any:
         blocks, (labels, aux) = transform(problem, has_aux=True)(problem.inputs)
         out = problem.map_outputs(blocks, labels, problem.label_block)
         return (out, aux) if has_aux else out
+
+    return _transformed(derive, fun, argnums, has_aux)
+
+
+def _transformed(
+    derive: Callable[["_Problem"], Any],
+    fun: Callable[..., Any],
+    argnums: Argnums,
+    has_aux: bool,
+) -> Callable[..., Any]:
+    """The function that users call, which gives its arguments' problem to `derive`."""
+
+    @functools.wraps(fun)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        problem = _Problem(fun, argnums, has_aux, args, kwargs)
+        if not problem.has_unitless_entries or is_quaxified():
+            return derive(problem)
+        # A `None` entry has no unit to divide the result's by. Inside `quaxify`, the
+        # derivative gets its unit from the arithmetic that computes it.
+        try:
+            return quax.quaxify(wrapped)(*args, **kwargs)
+        except (AttributeError, pint.DimensionalityError) as error:
+            error.add_note(
+                "An argument has a zero with no unit (`None`), so the whole derivative "
+                "ran inside `quax.quaxify`. To avoid that, give the zero a unit with "
+                "`.to([...])`."
+            )
+            raise
 
     return wrapped
 
@@ -163,14 +185,9 @@ class _Problem:
         chosen = adopted_in(chosen[0] if self._single else chosen)
         chosen, self._rest = _partition(chosen)
         self.inputs, self._labels = _trees.split(chosen, label_of_input)
-        has_zeros = any(type(u) is Mixed and None in u.table for u in self._labels)
-        if has_zeros and not is_quaxified():
-            warnings.warn(
-                "An argument has literal zeros with no unit (`None`). They count as "
-                "constants, so the derivative with respect to them is zero. For an "
-                "entry that only happens to be zero, write `Quantity(0, unit)`.",
-                stacklevel=3,
-            )
+        self.has_unitless_entries = any(
+            type(label) is Mixed and None in label.table for label in self._labels
+        )
         self._output_structure: Any = None
 
     def __call__(self, inputs: Any) -> Any:

@@ -56,9 +56,20 @@ def checkpoint_key(label: Units) -> str:
     """Text for a label that stays the same, since checkpoints store it."""
     if type(label) is not Mixed:
         return f"unit={_definition(label)}"
-    table = np.array([_definition(unit) for unit in label.table])
-    entries = repr((label.codes.shape, table[label.codes].ravel().tolist()))
-    return f"units={hashlib.sha256(entries.encode()).hexdigest()[:16]}"
+    return f"units={_digest(label)}"
+
+
+@functools.lru_cache(8)  # `jit` asks for the key of each argument whenever it traces.
+def _digest(label: Mixed) -> str:
+    """A hash of the shape and each entry's unit, read a part at a time."""
+    table = np.array([repr(_definition(unit)) for unit in label.table], object)
+    codes, step = label.codes.ravel(), 2**14
+    digest = hashlib.sha256(f"({label.codes.shape}, [".encode())
+    for start in range(0, codes.size, step):
+        text = ", ".join(table[codes[start : start + step]])
+        digest.update((", " + text if start else text).encode())
+    digest.update(b"])")
+    return digest.hexdigest()[:16]
 
 
 def _definition(unit: Any) -> str:

@@ -3,8 +3,8 @@
 `vmap` and `scan` take a Quantity apart, slice or stack its leaf, and put it together
 again under the old label. A label broadcasts from the last axis, so adding or removing
 a leading axis needs no change, and if the units varied along that axis they no longer
-fit. But `vmap` can use any axis, and a square array would still fit. So we look at
-each mixed Quantity as it is put together.
+fit. But `vmap` and `tree.map` can use any axis, and a square array would still fit. So
+we look at each mixed Quantity as it is put together.
 """
 
 import inspect
@@ -44,7 +44,7 @@ def _following(label: Mixed, leaf: Any) -> Mixed:
     if old is None or label.codes.ndim > len(old):
         return label.on(new)
     table, codes = ranked(label, len(old))
-    if len(new) == len(old) - 1 and (axis := _mapped_axis(leaf, old)) is not None:
+    if len(new) == len(old) - 1 and (axis := _lost_axis(leaf, old, codes)) is not None:
         if codes.shape[axis] > 1:
             raise _sliced(label, codes, axis)
         codes = codes.squeeze(axis)
@@ -54,16 +54,38 @@ def _following(label: Mixed, leaf: Any) -> Mixed:
     return moved.on(new)
 
 
-def _mapped_axis(leaf: Any, shape: tuple[int, ...]) -> int | None:
-    """The axis of an array of this shape that `vmap` has sliced, to make `leaf`."""
+def _lost_axis(leaf: Any, old: tuple[int, ...], codes: np.ndarray) -> int | None:
+    """The axis that was sliced to make `leaf`; `None` leaves the label as it is."""
     axis = getattr(leaf, "batch_dim", None)
-    return axis if type(axis) is int and leaf.val.shape == shape else None
+    if type(axis) is int and leaf.val.shape == old:
+        return axis
+    if _is_transformation():
+        return None
+    axes = _extra_axes(old, leaf.shape)
+    if len(axes) > 1 and any(codes.shape[axis] > 1 for axis in axes):
+        raise _ambiguous(old, leaf.shape)
+    return axes[0] if axes else None
+
+
+def _extra_axes(longer: tuple[int, ...], shorter: tuple[int, ...]) -> list[int]:
+    """Each axis that one could drop from the first shape to get the second."""
+    return [i for i in range(len(longer)) if longer[:i] + longer[i + 1 :] == shorter]
+
+
+def _ambiguous(old: tuple[int, ...], new: tuple[int, ...]) -> ValueError:
+    return ValueError(
+        f"The magnitude of a Quantity with several units went from shape {old} to "
+        f"{new}, which does not show along which axis the units now lie. Stack or "
+        "index the Quantity itself: use `quax.numpy`, and give `jax.tree.map` the "
+        "argument `is_leaf=quax.is_value`."
+    )
 
 
 def _stacked_axis(old: tuple[int, ...], new: tuple[int, ...], codes: np.ndarray) -> int:
-    """Where a new axis is: in front, unless `vmap` is assembling its results."""
+    """Where a new axis is."""
+    is_known = _is_transformation()
     # A square result does not show `out_axes`, so we read it from `vmap` itself.
-    given = [0]
+    given = [0] if is_known else range(len(new))
     for frame in _library_frames():
         name, names = frame.f_code.co_name, frame.f_locals
         if name == "vmap_f" and "out_axes" in names:
@@ -79,8 +101,10 @@ def _stacked_axis(old: tuple[int, ...], new: tuple[int, ...], codes: np.ndarray)
                 "or `jax.vmap`."
             )
     axes = {axis % len(new) for axis in given if type(axis) is int}
-    axes = [axis for axis in axes if new[:axis] + new[axis + 1 :] == old]
+    axes = [axis for axis in _extra_axes(new, old) if axis in axes]
     if len({np.expand_dims(codes, axis).shape for axis in axes}) > 1:
+        if not is_known:
+            raise _ambiguous(old, new)
         raise ValueError(
             "Cannot tell along which of its `out_axes` `vmap` has stacked a square "
             "Quantity with several units. Give all results the same axis, or put the "
@@ -89,13 +113,26 @@ def _stacked_axis(old: tuple[int, ...], new: tuple[int, ...], codes: np.ndarray)
     return axes[0] if axes else 0
 
 
+def _is_transformation() -> bool:
+    """Whether the magnitude has changed shape by `vmap`, a loop or Quax itself.
+
+    Those use the first axis, or say which they use. A `tree.map` may use any.
+    """
+    return any(
+        frame.f_code.co_name in ("scan", "vmap_f")
+        or "pmap" in frame.f_code.co_qualname
+        or frame.f_globals.get("__name__", "").startswith("quax._handlers")
+        for frame in _library_frames()
+    )
+
+
 def _library_frames() -> Iterator[Any]:
-    """The frames of JAX and Equinox that are putting a Quantity together."""
+    """The frames of JAX, Equinox and Quax that are putting a Quantity together."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package in ("equinox", "jax"):
+        if package in ("equinox", "jax", "quax"):
             yield frame
-        elif package not in ("", "quax") and frame.f_globals is not globals():
+        elif package and frame.f_globals is not globals():
             return
 
 

@@ -30,7 +30,16 @@ from ._display import checkpoint_key, formatted, is_concrete, represented
 from ._foreign import astropy_adapter, is_foreign, read
 from ._lists import UnitsLike, as_list, is_list, parse
 from ._magnitudes import floating
-from ._mixed import Mixed, Units, exposed, mapped, together, units_of, with_zeros
+from ._mixed import (
+    NO_UNIT,
+    Mixed,
+    Units,
+    exposed,
+    mapped,
+    together,
+    units_of,
+    with_zeros,
+)
 from ._outside import FollowsMagnitude, check_fit, without_first_axis
 from ._registry import as_unit, registry_of, to_pint_unit
 from ._unit import ONE, Unit
@@ -208,11 +217,23 @@ class Quantity(quax.Operators, quax.ArrayValue):
         """As `jax.Array.block_until_ready`."""
         return jax.block_until_ready(self)
 
+    def round(self, decimals: int = 0) -> "Quantity":  # pyright: ignore[reportIncompatibleVariableOverride]
+        """Round the magnitude in this unit, as pint does.
+
+        `jnp.round` takes only a pure number, since it cannot show its unit.
+        """
+        rounded = quax.apply(lambda x: jnp.round(x, decimals), self.magnitude)
+        return labelled(rounded, self._unit)
+
     def __round__(self, ndigits: int | None = None) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
-        # An array's would cast to an integer, which a dimensional value refuses.
-        if ndigits is None and self.dimensionless:
-            return quax.Operators.__round__(self)
         return self.round(ndigits or 0)
+
+    def __getitem__(self, index: Any) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+        out = quax.Operators.__getitem__(self, index)
+        if 0 not in out.shape or quax.is_value(out) or quax.is_lifting(self):
+            return out
+        # JAX makes an empty selection from scratch, so no rule has seen it.
+        return result(out, NO_UNIT if type(self._unit) is Mixed else self._unit)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return _numpy.as_array(self, dtype, copy)

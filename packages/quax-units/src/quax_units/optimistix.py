@@ -131,7 +131,10 @@ def _value_scales(
 ) -> _Scales:
     """The size of each result at the start, or of its change as the unknowns move.
 
-    With `shared`, all results get one size, so that their weights in a fit are equal.
+    With `shared`, the results are to be minimised. They all get one size, so that their
+    weights in a fit are equal. It comes from the change alone, since a constant in them
+    does not move the minimum, and dividing by it would flatten the problem.
+
     Unless `tolerance` is `None`, we raise if no result has that much relative change.
     """
     out, _ = fn(start, args)
@@ -157,12 +160,16 @@ def _value_scales(
         jax.tree.leaves(lax.stop_gradient(unscaled.divide(x))) for x in (out, near)
     )
     finite = lambda x: jnp.where(jnp.isfinite(x), jnp.abs(x), 0)
-    sizes = [jnp.maximum(finite(a), 64 * finite(b - a)) for a, b in zip(here, there)]
+    values = list(map(finite, here))
+    changes = [64 * finite(b - a) for a, b in zip(here, there)]
+    # A change below this share of a value may be only rounding.
+    noise = [64 * float(jnp.finfo(a.dtype).eps) for a in values]
+    floors = [share * a for share, a in zip(noise, values)] if shared else values
+    sizes = list(map(jnp.maximum, floors, changes))
     if tolerance is not None:
         # If nothing responds, the solver would report success where it starts.
-        moves = [
-            finite(b - a) * 64 >= tolerance * finite(a) for a, b in zip(here, there)
-        ]
+        least = [min(tolerance, 16 * share) if shared else tolerance for share in noise]
+        moves = [d >= share * a for d, share, a in zip(changes, least, values)]
         responds = jnp.any(jnp.stack([x.any() for x in moves]))
         message = (
             "The results hardly change as the unknowns move by their starting sizes. "
@@ -175,8 +182,9 @@ def _value_scales(
 
 
 def _solve(
-    stock: Any, fn: Any, solver: Any, y0: Any, args: Any, options: Any, scales: Any,
-    value_scales: Any, has_aux: bool = False, tags: frozenset[object] = frozenset(),
+    stock: Any, fn: Any, solver: Any, y0: Any, args: Any = None, options: Any = None, *,
+    scales: Any = None, value_scales: Any = None, has_aux: bool = False,
+    tags: frozenset[object] = frozenset(),
     **settings: Any,
 ) -> optimistix.Solution:  # fmt: skip
     given = fn, y0, args, dict(options or {}), scales, value_scales
@@ -258,84 +266,31 @@ def root_find(
         >>> print(f"{root_find(gap, solver, Quantity(1, 'km'), area).value:.2f~P}")
         0.20 km
     """
-    return _solve(
-        optimistix.root_find,
-        fn,
-        solver,
-        y0,
-        args,
-        options,
-        scales,
-        value_scales,
-        **settings,
-    )
+    settings |= {"scales": scales, "value_scales": value_scales}
+    return _solve(optimistix.root_find, fn, solver, y0, args, options, **settings)
 
 
-def least_squares(
-    fn: Callable[..., Any],
-    solver: Any,
-    y0: Any,
-    args: Any = None,
-    options: dict[str, Any] | None = None,
-    *,
-    scales: Any = None,
-    value_scales: Any = None,
-    **settings: Any,
-) -> optimistix.Solution:
-    """`optimistix.least_squares`, with units. See `root_find`.
+def least_squares(*args: Any, **kwargs: Any) -> optimistix.Solution:
+    """`optimistix.least_squares`, with units. It takes the arguments of `root_find`.
 
-    Residuals of one dimension share one scale by default. Residuals of several need
-    `value_scales`, since those are the weights of the fit.
+    Residuals of one dimension share one scale by default: their largest change as the
+    unknowns move by their scales. Residuals of several need `value_scales`, since those
+    are the weights of the fit.
     """
-    return _solve(
-        optimistix.least_squares,
-        fn,
-        solver,
-        y0,
-        args,
-        options,
-        scales,
-        value_scales,
-        **settings,
-    )
+    return _solve(optimistix.least_squares, *args, **kwargs)
 
 
-def minimise(
-    fn: Callable[..., Any],
-    solver: Any,
-    y0: Any,
-    args: Any = None,
-    options: dict[str, Any] | None = None,
-    *,
-    scales: Any = None,
-    value_scales: Any = None,
-    **settings: Any,
-) -> optimistix.Solution:
-    """`optimistix.minimise`, with units. See `root_find`."""
-    return _solve(
-        optimistix.minimise,
-        fn,
-        solver,
-        y0,
-        args,
-        options,
-        scales,
-        value_scales,
-        **settings,
-    )
+def minimise(*args: Any, **kwargs: Any) -> optimistix.Solution:
+    """`optimistix.minimise`, with units. It takes the arguments of `root_find`.
+
+    By default the objective's scale is its change as the unknowns move by their scales.
+    """
+    return _solve(optimistix.minimise, *args, **kwargs)
 
 
-def fixed_point(
-    fn: Callable[..., Any],
-    solver: Any,
-    y0: Any,
-    args: Any = None,
-    options: dict[str, Any] | None = None,
-    *,
-    scales: Any = None,
-    **settings: Any,
-) -> optimistix.Solution:
-    """`optimistix.fixed_point`, with units and one set of scales. See `root_find`."""
-    return _solve(
-        optimistix.fixed_point, fn, solver, y0, args, options, scales, None, **settings
-    )
+def fixed_point(*args: Any, **kwargs: Any) -> optimistix.Solution:
+    """`optimistix.fixed_point`, with units.
+
+    It takes the arguments of `root_find` but `value_scales`: `scales` serves for both.
+    """
+    return _solve(optimistix.fixed_point, *args, value_scales=None, **kwargs)

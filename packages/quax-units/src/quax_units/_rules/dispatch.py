@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pint
 from jax import lax
 from jax.extend.core import Primitive
@@ -19,7 +20,7 @@ import quax
 from .. import _errors
 from .._foreign import is_foreign
 from .._mixed import Mixed, units_of
-from .._quantity import Quantity, bare, unit_in
+from .._quantity import Quantity, bare, labelled, unit_in
 from .._unit import ONE, Unit, unit_from
 from .functions import FUNCTION_RULES, solve_magnitudes
 from .mixed.table import (
@@ -31,8 +32,8 @@ from .mixed.table import (
     read,
     with_one_unit,
 )
-from .selection import GUARDED
-from .table import RULES, Operation, takes_numbers
+from .selection import GUARDED, check_guard_fits
+from .table import RULES, Operation, meeting_unit, takes_numbers
 
 # These make a mixed array of operands that have one unit each.
 _MIXING = frozenset({lax.concatenate_p, lax.pow_p, quax.primitive("stack")})
@@ -43,10 +44,15 @@ _OVER_ENTRIES = frozenset({
     "reduce_max", "reduce_min", "reduce_prod", "reduce_sum", "reduce_window_sum",
     "scatter-add", "scatter-sub",
 })  # fmt: skip
+_POWERS = frozenset({"integer_pow", "pow", "square"})
 
 
 def _is_mixed(operands: Sequence[Any]) -> bool:
     return any(type(unit_in(x)) is Mixed for x in operands)
+
+
+def _is_guarded(x: Any) -> bool:
+    return any(GUARDED in unit.marks for unit in units_of(unit_in(x)))
 
 
 def _needs_care(x: Any) -> bool:
@@ -65,12 +71,12 @@ def _prepared(x: Any, operation: str) -> Any:
     if type(unit) is Unit and unit.is_negative:
         positive: Any = unit_from(f for f in unit.factors if f[0].scale > 0)
         return x.to(positive)
-    if operation in _OVER_ENTRIES and any(GUARDED in u.marks for u in units_of(unit)):
+    if operation in _OVER_ENTRIES and _is_guarded(x):
         raise _errors.mismatch(
             ONE,
             units_of(unit)[0],
-            f"`{operation}` would take in the bare 1 of a `where(x == 0, 1, x)`, whose "
-            "size depends on the unit of `x`. Use a Quantity in its place. In a "
+            f"`{operation}` would take in the bare 1 of a `where(x == 0, 1, x)`, which "
+            "only stands in for a zero. Use a Quantity in its place. In a "
             "product with `where=`, the unit of the result would depend on the values.",
         )
     return x
@@ -78,10 +84,20 @@ def _prepared(x: Any, operation: str) -> Any:
 
 def apply(primitive: Primitive, values: Sequence[Any], params: dict[str, Any]) -> Any:
     """Apply a primitive to the magnitudes, and work out the results' units."""
-    if any(map(_needs_care, values)):
-        values = [_prepared(x, primitive.name) for x in values]
-        if _is_mixed(values):
-            return _apply_mixed(primitive, values, params)
+    if not any(map(_needs_care, values)):
+        return _apply_unmixed(primitive, values, params)
+    values = [_prepared(x, primitive.name) for x in values]
+    run = _apply_mixed if _is_mixed(values) else _apply_unmixed
+    out = run(primitive, values, params)
+    if (primitive.name in _POWERS and _is_guarded(values[0])) or (
+        primitive is lax.mul_p and all(map(_is_guarded, values))
+    ):
+        for unit in units_of(unit_in(out)):
+            check_guard_fits(unit, out.dtype)
+    return out
+
+
+def _apply_unmixed(primitive: Primitive, values: Sequence[Any], params: Any) -> Any:
     try:
         return _apply_ordinary(primitive, values, params)
     except pint.DimensionalityError:
@@ -121,6 +137,10 @@ def _second_try(primitive: Primitive, values: Sequence[Any], params: Any) -> Any
     notice that the entries that clash are zeros, as in `jnp.eye(2) + dt * A`.
     """
     if primitive in _MIXING:
+        if primitive is not lax.pow_p:
+            out = _unless_refused(lambda: _join_with_padding(primitive, values, params))
+            if out is not NotImplemented:
+                return out
         return MIXED_RULES[primitive](
             MixedOperation(primitive, list(map(read, values)), params)
         )
@@ -142,6 +162,30 @@ def _second_try(primitive: Primitive, values: Sequence[Any], params: Any) -> Any
     if is_constant and not _is_mixed(jax.tree.leaves(out, is_leaf=quax.is_value)):
         return NotImplemented
     return out
+
+
+def _join_with_padding(primitive: Primitive, values: Sequence[Any], params: Any) -> Any:
+    """Join arrays of one dimension with constants such as `np.array([0, np.nan])`.
+
+    A mixed array can hold a zero with no unit, but not a NaN or an infinity. So a
+    constant that has those, and no other numbers but zeros, takes the others' unit.
+    """
+
+    def is_padding(x: Any) -> bool:
+        if (numbers := quax.known_constant(x)) is None:
+            return False
+        is_finite = np.isfinite(numbers)
+        return not is_finite.all() and not numbers[is_finite].any()
+
+    flags = list(map(is_padding, values))
+    if not any(flags):
+        return NotImplemented
+    others = [x for x, flag in zip(values, flags) if not flag]
+    unit = meeting_unit(others, primitive.name)
+    if not unit.multiplicative:
+        return NotImplemented
+    values = [labelled(x, unit) if flag else x for x, flag in zip(values, flags)]
+    return _apply_ordinary(primitive, values, params)
 
 
 def _unless_refused(fn: Callable[[], Any]) -> Any:
@@ -177,12 +221,22 @@ def _solve(*operands: quax.ArrayValue | ArrayLike, call: quax.FunctionCall) -> A
     return NotImplemented
 
 
+def _check_percentile(q: Any) -> None:
+    if unit_in(q) is not ONE:
+        raise TypeError(
+            f"`percentile` takes a bare number from 0 to 100, but got {unit_in(q)}. As "
+            "a number, 25 % is 0.25, so give a Quantity to `quantile` instead."
+        )
+
+
 def _register(function: Any) -> None:
     ordinary, mixed = FUNCTION_RULES.get(function), MIXED_FUNCTIONS.get(function)
 
     @quax.register_function(function, batched=True)
     def _(*operands: Quantity | ArrayLike, call: quax.FunctionCall) -> Any:
         operands = tuple(_prepared(x, function.__name__) for x in operands)
+        if function in (jnp.nanpercentile, jnp.percentile):
+            _check_percentile(operands[call.names.index("q")])
         is_mixed = _is_mixed(operands)
         if mixed and function in ZERO_AWARE and not is_mixed:
             first = operands[0]

@@ -6,7 +6,6 @@ results. The function may have been batched by `vmap`, so its axes can be anywhe
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,12 +18,12 @@ from jax import lax
 import quax
 
 from .. import _errors
-from .._algebra import own_unit
 from .._conversion import converted
 from .._quantity import bare, labelled, magnitude_in, result, unit_in
 from .._registry import as_unit
 from .._unit import ONE, Unit
 from .products import product_result
+from .shape import check_roundable
 from .table import meeting_unit, number
 
 
@@ -82,34 +81,24 @@ def _run(fn: _Rule, name: str, *operands: Any, call: Any) -> Any:
     return fn(_Call(name, operands, call))
 
 
-def _keeps_unit(
-    function: Any, *names: str, linear: bool = True, shown: bool = False
-) -> None:
-    """The named operands share a unit, which every result has too.
-
-    With `shown`, the result depends on that unit, so it must be the one that users see.
-    """
+def _keeps_unit(function: Any, *names: str) -> None:
+    """The named operands share a unit, which every result has too."""
 
     @_rule(function)
     def _(call: _Call) -> Any:
-        unit = call.common(*names, linear=linear)
-        unit = unit.shown if shown else unit
+        unit = call.common(*names)
         return [result(x, unit) for x in call.run(**dict.fromkeys(names, unit))]
 
 
 _keeps_unit(jnp.geomspace, "start", "stop")
 _keeps_unit(jnp.hypot, "x1", "x2")
 _keeps_unit(jnp.ldexp, "x1")
-_keeps_unit(jnp.spacing, "x", linear=False, shown=True)
 
 
-@_rule(jnp.rint, jnp.round)
-def _round(call: _Call) -> Any:
-    ((name, x),) = call.operands
-    if (unit := unit_in(x)).kind == "packed":
-        return NotImplemented
-    unit = own_unit(unit)
-    return [result(out, unit) for out in call.run(**{name: unit})]
+@_rule(jnp.frexp, jnp.spacing)
+def _reads_digits(call: _Call) -> Any:
+    check_roundable(call.common("x", linear=False), call.name)
+    return call.run()
 
 
 @_rule(jnp.i0, jnp.sinc)
@@ -133,37 +122,28 @@ def _searchsorted(call: _Call) -> Any:
     return call.run(a=unit, v=unit)
 
 
-@_rule(jnp.frexp)
-def _frexp(call: _Call) -> Any:
-    unit = call.common("x").shown
-    mantissa, exponent = call.run(x=unit)
-    return [result(mantissa, unit), exponent]
-
-
 @_rule(jnp.nan_to_num)
 def _nan_to_num(call: _Call) -> Any:
     names = ("x", "nan", "posinf", "neginf")
     # The default replacement for NaN is a zero, which means nothing in °C.
     unit = call.common(*names, linear=not call.given("nan"))
-    (out,) = call.run(**dict.fromkeys(names, unit))
-    if unit.shift > 0:
-        out = quax.apply(functools.partial(_staying_finite, math.ceil(unit.shift)), out)
-    return [result(out, unit)]
+    if unit.is_number:
+        return call.run()
+    x, *replacements = call.magnitudes(**dict.fromkeys(names, unit))
+    for name, infinity in (("posinf", jnp.inf), ("neginf", -jnp.inf)):
+        if not call.given(name):
+            x = quax.apply(functools.partial(_refuse_infinity, name, infinity), x)
+    return [result(out, unit) for out in call.program(x, *replacements)]
 
 
-def _staying_finite(shift: int, x: jax.Array) -> jax.Array:
-    """Lower each ±`finfo.max`, so that it is still finite when multiplied by 2^`shift`.
-
-    `nan_to_num` puts that number in place of an infinity. In a `Working` unit it would
-    become an infinity again as it left `quaxify`.
-    """
-    if jnp.iscomplexobj(x):
-        return lax.complex(*(_staying_finite(shift, part) for part in (x.real, x.imag)))
-    largest = float(jnp.finfo(x.dtype).max)
-    if shift > jnp.finfo(x.dtype).maxexp:
-        return x  # A factor this large is not applied: see `_algebra.public`.
-    lowered = math.ldexp(largest, -shift)
-    return jnp.where(x == largest, lowered, jnp.where(x == -largest, -lowered, x))
+def _refuse_infinity(name: str, infinity: float, x: jax.Array) -> jax.Array:
+    """Raise when the program runs, so that replacing only NaNs needs no arguments."""
+    return eqx.error_if(
+        x,
+        jnp.any((x.real == infinity) | (x.imag == infinity)),
+        f"`nan_to_num` would replace {infinity} by the largest float, which is a "
+        f"different value in each unit. Give it a Quantity for `{name}`.",
+    )
 
 
 @_rule(jnp.interp)

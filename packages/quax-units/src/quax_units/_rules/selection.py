@@ -1,21 +1,24 @@
 """Primitives that compare, or choose among, operands of one dimension."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import jax.numpy as jnp
 
 import quax
 
+from .. import _errors
+from .._algebra import log2_in_si
 from .._angles import is_non_radian
 from .._mixed import units_of
 from .._quantity import unit_in
-from .._unit import ONE, Unit, marked
+from .._unit import ONE, Atom, Unit, marked, unit_from
 from .table import Operation, rule
 
 GUARDED = "guarded"
 """One of `Working.marks`, on the result of `where(d == 0, 1, d)`: see `_guard`. Its 1
-is a different length in km than in m, so a sum over its entries is refused."""
+only stands in for a zero, so a sum or a product over its entries is refused."""
 
 
 def _meet(op: Operation, indices: Sequence[int], *, linear: bool = False) -> Any:
@@ -25,6 +28,7 @@ def _meet(op: Operation, indices: Sequence[int], *, linear: bool = False) -> Any
 
 @rule("nextafter")
 def _next_float(op: Operation) -> Any:
+    # In any unit the result is the first operand, to within a rounding error.
     unit = op.common([0, 1]).shown
     return op.run({0: unit, 1: unit}, unit)
 
@@ -79,17 +83,42 @@ def _select(op: Operation) -> Any:
         unit = op.common(cases)
         return op.run(dict.fromkeys(cases, unit), marked(unit, unit.marks - {GUARDED}))
     literal, unit = guard
-    is_one = quax.known_literal(op.operands[literal]) == 1
-    return op.run(
-        {literal: ONE, 3 - literal: unit}, marked(unit, {GUARDED}) if is_one else unit
-    )
+    if quax.known_literal(op.operands[literal]) != 1:
+        return op.run({literal: ONE, 3 - literal: unit}, unit)
+    guarded = marked(unit, {GUARDED})
+    check_guard_fits(guarded, op.operands[3 - literal].dtype)
+    return op.run({literal: _over_si(unit), 3 - literal: unit}, guarded)
+
+
+def _over_si(unit: Unit) -> Unit:
+    """A unit over SI's. A bare 1 converted to this is 1 in SI, written in `unit`."""
+    ratio = Atom("ratio_to_si", "ratio", 2 ** log2_in_si(unit), ())
+    return unit_from([(ratio, Fraction(1))])
+
+
+def check_guard_fits(unit: Unit, dtype: Any) -> None:
+    """Raise if a guard's 1, or the power of it that is in this unit, no longer guards.
+
+    It must stay finite, and must not vanish while it may still become a divisor.
+    """
+    bits, limit = -log2_in_si(unit), -jnp.finfo(dtype).minexp
+    if bits > limit or (bits < -limit and GUARDED in unit.marks):
+        raise _errors.mismatch(
+            ONE,
+            unit,
+            "the bare 1 of a `where(x == 0, 1, x)` is taken in SI units, and "
+            f"{dtype} cannot hold that in {unit}. Write `Quantity(1, unit)` in its "
+            "place, with the unit of `x`.",
+        )
 
 
 def _guard(op: Operation) -> tuple[int, Unit] | None:
-    """In `where(d == 0, 1, d)`, the literal's position and the unit that it takes.
+    """In `where(d == 0, 1, d)`, the literal's position and the unit of `d`.
 
-    Libraries write this to keep a divisor from zero. The literal stands in for a
-    value that is then thrown away, or is too small to matter in any unit.
+    Libraries write this to keep a divisor from zero, and mostly throw the literal away
+    afterwards. We cannot tell whether they do, so a 1 is taken in SI: then even a
+    result that it reaches is the same in any units. ±`finfo.tiny` is how Equinox's
+    `nextafter` steps away from zero, and is a rounding error in any unit.
     """
     equality = quax.known_equality(op.operands[0])
     if equality is None or len(op.operands) != 3:

@@ -8,10 +8,10 @@ from jax.extend.core import jaxpr_as_fun
 
 import quax
 
-from .. import _angles, _errors
-from .._algebra import own_unit
+from .. import _errors
 from .._conversion import converted
 from .._quantity import bare, magnitude_in, result, unit_in
+from .._unit import ONE, Unit
 from .table import Operation, meeting_unit, rule
 
 REARRANGING = (
@@ -24,34 +24,42 @@ EXTREMA = (
     "cummax", "cummin", "pmax", "pmin", "reduce_max", "reduce_min",
     "reduce_window_max", "reduce_window_min",
 )  # fmt: skip
-ROUNDING = ("ceil", "floor", "reduce_precision")
 LINEAR = (
     "abs", "conj", "cumsum", "fft", "imag", "neg", "psum", "psum_invariant", "real",
     "reduce_scatter", "reduce_sum", "reduce_window_sum",
 )  # fmt: skip
 
 
-@rule(*REARRANGING, *EXTREMA)
+@rule(*REARRANGING, *EXTREMA, "reduce_precision")
 def _keep_unit(op: Operation) -> Any:
     # `ppermute` gives zeros to a device that nobody sends to.
     unit = op.linear_unit(0) if op.name == "ppermute" else op.common([0])
     return op.run({0: unit}, unit)
 
 
-@rule(*ROUNDING)
-def _in_own_unit(op: Operation) -> Any:
-    unit = own_unit(op.unit(0))
-    return op.run({0: unit}, unit)
-
-
-@rule("round")
+@rule("ceil", "floor", "round")
 def _round(op: Operation) -> Any:
-    # `jnp.round` has a rule of its own. What is left is library code such as the
-    # derivative of `sinc`, which expects to be rounding a plain number.
-    unit = op.unit(0)
-    if _angles.is_non_radian(unit):
-        raise _errors.needs_number(unit, "an angle that is rounded here")
-    return _in_own_unit(op)
+    if op.fill(0) is None:
+        check_roundable(op.unit(0), op.name)
+    return op.run({})
+
+
+def check_roundable(unit: Unit, operation: str) -> None:
+    """Raise unless rounding a value in this unit can only mean rounding a pure number.
+
+    `exp` takes degrees and converts them. But whoever rounds an angle in degrees wants
+    whole degrees, and would silently get whole radians.
+    """
+    is_scaled = unit.roots and unit.shown.scale != 1  # Degrees, or bytes.
+    if unit.dimension or is_scaled or not unit.multiplicative:
+        raise _errors.mismatch(
+            unit,
+            ONE,
+            f"`{operation}` takes a pure number, since its result would depend on the "
+            f"unit, but got {unit}. Divide by the step that you mean, as in "
+            f"`{operation}(x / Quantity(1, {unit!r}))`. Outside `quax.quaxify`, "
+            "`x.round()` rounds in the unit of `x`.",
+        )
 
 
 @rule(*LINEAR)

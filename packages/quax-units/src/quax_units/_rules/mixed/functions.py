@@ -19,8 +19,7 @@ from .table import mixed_function, read
 
 _ELEMENTWISE = (
     jnp.deg2rad, jnp.frexp, jnp.heaviside, jnp.hypot, jnp.i0, jnp.isclose, jnp.ldexp,
-    jnp.nan_to_num, jnp.rad2deg, jnp.rint, jnp.round, jnp.signbit, jnp.sinc,
-    jnp.spacing,
+    jnp.nan_to_num, jnp.rad2deg, jnp.signbit, jnp.sinc, jnp.spacing,
 )  # fmt: skip
 
 

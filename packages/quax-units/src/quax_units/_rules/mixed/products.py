@@ -14,11 +14,23 @@ from ... import _errors
 from ..._algebra import product
 from ..._angles import is_non_radian
 from ..._conversion import check_linear, common_unit, rescaled_entries
-from ..._mixed import Entries, Entry, Units, distinct_rows, each, label_from, ranked
+from ..._mixed import (
+    Entries,
+    Entry,
+    Units,
+    distinct_rows,
+    each,
+    label_from,
+    ranked,
+    tidied,
+)
 from ..._quantity import result
 from ..._unit import Unit
 from .systems import System
 from .table import MixedOperation, mixed_rule
+
+Terms = tuple[tuple[Unit, Unit], ...]
+"""The distinct pairs of units that are multiplied in one sum."""
 
 
 @mixed_rule("dot_general")
@@ -73,27 +85,57 @@ def dot_labels(
     shared = np.broadcast_shapes(left.shape[1:], right.shape[1:])
     batch = shared[: len(a_batch)]
 
-    def indicator(codes: np.ndarray, size: int) -> np.ndarray:
-        """Axes: the batch, each free position with each unit, and the sum."""
+    def distinct(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct rows, with the batch axis first, and which one each row is."""
         codes = np.broadcast_to(codes, (len(codes), *shared))
-        codes = codes.reshape(len(codes), math.prod(batch), -1).swapaxes(0, 1)
-        flags = codes[:, :, None] == np.arange(size)[:, None]
-        return flags.reshape(len(flags), -1, flags.shape[-1]).astype(np.float32)
+        rows, which = distinct_rows(codes.reshape(len(codes), -1))
+        return np.reshape(rows, (len(rows), math.prod(batch), -1)).swapaxes(0, 1), which
 
-    # Which pairs of units meet in the sum for each entry of the result.
-    pairs = indicator(left, len(a_table)) @ indicator(right, len(b_table)).mT > 0
-    pairs = pairs.reshape(-1, len(left), len(a_table), len(right), len(b_table))
-    pairs = pairs.swapaxes(2, 3).reshape(*batch, *a_free, *b_free, -1)
-
-    def total(row: np.ndarray) -> tuple[Entry, Fraction | None]:
-        found = (divmod(k, len(b_table)) for k in np.flatnonzero(row))
-        terms = [(a_table[i], b_table[j]) for i, j in found]
-        return _sum([(u, v) for u, v in terms if u is not None and v is not None])
-
-    rows, codes = distinct_rows(pairs)
-    totals, codes = each(lambda k: total(rows[k]), Entries(range(len(rows)), codes))
+    (left, rows), (right, columns) = distinct(left), distinct(right)
+    terms, codes = _terms(Entries(a_table, left), Entries(b_table, right))
+    codes = codes[:, rows[:, None], columns].reshape((*batch, *a_free, *b_free))
+    totals, codes = each(_sum, tidied(terms, codes))
     units, factors = zip(*totals)
     return label_from(units, codes), Entries(factors, codes)
+
+
+def _terms(a: Entries[Entry], b: Entries[Entry]) -> Entries[Terms]:
+    """Which pairs of units meet in the sum for each entry of a product.
+
+    Both operands' axes are the batch, the free positions and the sum. We take one pair
+    of units at a time, on only the rows that hold them, so that no array is larger than
+    an operand or the result.
+    """
+    a_units, a_rows, a_places = _occurrences(a)
+    b_units, b_rows, b_places = _occurrences(b)
+    batch = np.arange(len(a.codes))
+    table: list[Terms] = [()]
+    codes = np.zeros((len(batch), a.codes.shape[1], b.codes.shape[1]), np.int32)
+    for i, j in np.argwhere(a_places @ b_places.T):
+        places = np.flatnonzero(a_places[i] & b_places[j])
+        left = a.codes[np.ix_(batch, a_rows[i], places)] == a_units[i]
+        right = b.codes[np.ix_(batch, b_rows[j], places)] == b_units[j]
+        meets = left.astype(np.float32) @ right.astype(np.float32).mT > 0
+        # Each sum in which this pair meets gains a term, and so gets a new code.
+        index = np.ix_(batch, a_rows[i], b_rows[j])
+        block = codes[index]
+        old, new = np.unique(block[meets], return_inverse=True)
+        block[meets] = new + len(table)
+        codes[index] = block
+        term = a.table[a_units[i]], b.table[b_units[j]]
+        table += [(*table[code], term) for code in old]
+    return Entries(table, codes)
+
+
+def _occurrences(x: Entries[Entry]) -> tuple[list[int], list[np.ndarray], np.ndarray]:
+    """Each unit's code, the rows that hold it, and a mask of its places in the sum."""
+    units = [code for code, unit in enumerate(x.table) if unit is not None]
+    rows, places = [], np.zeros((len(units), x.codes.shape[2]), bool)
+    for i, code in enumerate(units):
+        holds = (x.codes == code).any(0)
+        rows.append(np.flatnonzero(holds.any(1)))
+        places[i] = holds.any(0)
+    return units, rows, places
 
 
 def _grouped(
@@ -105,7 +147,7 @@ def _grouped(
     return codes.reshape(-1, *codes.shape[len(free) :]), list(codes.shape[: len(free)])
 
 
-def _sum(terms: list[tuple[Unit, Unit]]) -> tuple[Entry, Fraction | None]:
+def _sum(terms: Terms) -> tuple[Entry, Fraction | None]:
     if not terms:
         return None, Fraction(1)
     units = [product(*term)[0] for term in terms]

@@ -26,8 +26,6 @@ def _along(op: MixedOperation, axes: Sequence[int]) -> Operand:
 @mixed_rule("reduce_max", "reduce_min", "reduce_sum")
 def _reduce(op: MixedOperation) -> Any:
     axes = tuple(op.params["axes"])
-    if any(op.operands[0].shape[axis] == 0 for axis in axes):
-        return NotImplemented
     x = _along(op, axes)
     return result(op.bind(x), label_from(x.table, x.codes.squeeze(axes)))
 
