@@ -69,8 +69,12 @@ REFUSES = {
     "trim_zeros": (MODES, "The length would depend on the values."),
 }
 
-# Where pint's NumPy support drops a unit or, before 0.26, skips a conversion.
-PINT_IS_WRONG = {"floor_divide", "fmod", "full", "mod", "remainder"}
+# Where pint's NumPy support drops a unit, rounds in km/m or, before 0.26, skips a
+# conversion.
+PINT_IS_WRONG = {
+    "around", "ceil", "floor", "floor_divide", "fmod", "frexp", "full", "mod", "modf",
+    "remainder", "rint", "round", "trunc",
+}  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)

@@ -249,7 +249,7 @@ def test_numpy_keeps_the_unit(fn, unit):
 
 
 def test_rounding_and_unwrapping_in_degrees():
-    assert qnp.round(Q(10.4, "deg")).m_as("deg") == 10
+    assert Q(10.4, "deg").round().m_as("deg") == 10
     x = Q([0, 350], "deg")
     for out in (qnp.unwrap(x), np.unwrap(x, period=Q(360, "deg"))):
         assert_near(out.m_as("deg"), [0, -10])

@@ -167,8 +167,10 @@ def test_sweep(case, arrangement, mode):
     try:
         results = leaves(quax.quaxify(fn)(*operands))
     except (TypeError, IndexError, NotImplementedError, ValueError) as error:
+        if case.name == "unwrap":  # It subtracts bare entries from degrees.
+            assert "a bare number meets an angle" in str(error)
         # Entries of one dimension are refused only where one unit would be.
-        if arrangement == "one dimension" or not isinstance(error, TypeError):
+        elif arrangement == "one dimension" or not isinstance(error, TypeError):
             with pytest.raises(type(error)):
                 case.run(mode)
         return

@@ -11,6 +11,7 @@ import quax
 
 from .. import _trees
 from .._labels import Label, attach, derived, label_of, strip
+from .._quantity import unit_in
 from .._unit import ONE
 from ._frame import Frame, Part, is_never_quantity, replace
 from ._terms import is_single_term
@@ -34,13 +35,14 @@ def bare_saveat(saveat: diffrax.SaveAt, frame: Frame, ends: tuple[Any, Any]) -> 
 
 
 class _Saver(eqx.Module):
-    """A `SaveAt.fn`. diffrax stacks the quantities that it returns as any pytree."""
+    """A `SaveAt.fn`. diffrax stacks the magnitudes that it returns, beside the units."""
 
     fn: Any
     frame: Frame
 
     def __call__(self, t: Any, y: Any, args: Any) -> Any:
-        return quax.quaxify(self.fn)(*self.frame.attach(t, y, args))
+        out = quax.quaxify(self.fn)(*self.frame.attach(t, y, args))
+        return _trees.split(out, unit_in)
 
 
 def bare_event(event: Any, frame: Frame, context: dict[str, Any]) -> Any:
@@ -105,7 +107,7 @@ def solution_in_units(sol: diffrax.Solution, saveat: Any, frame: Frame) -> Any:
     """A solution on magnitudes, with its units put back."""
 
     def saved(sub: diffrax.SubSaveAt, ys: Any) -> Any:
-        return frame.state.attach(ys) if sub.fn is _SAVE_STATE else ys
+        return frame.state.attach(ys) if sub.fn is _SAVE_STATE else ys.whole()
 
     def resumable(state: Any, wanted: bool) -> Resumable | None:
         return Resumable(state, frame.time, frame.state) if wanted else None
