@@ -56,7 +56,7 @@ _INLINED = {"jit", "scan", "grad"}
 _BARE_CONSTANT_IN_DERIVATIVE = [
     "angle", "arctan2", "atan2", "geomspace", "heaviside", "hypot", "interp",
     "ldexp", "linalg.det", "linalg.eigh", "linalg.eigvals", "linalg.lstsq",
-    "linalg.svd", "nan_to_num", "sinc",
+    "linalg.svd", "nan_to_num", "sinc", "unwrap",
 ]  # fmt: skip
 REFUSES = {
     **dict.fromkeys(_BARE_CONSTANT_IN_DERIVATIVE, ({"grad"}, "Use `quax_units.grad`.")),

@@ -35,7 +35,7 @@ def bare_saveat(saveat: diffrax.SaveAt, frame: Frame, ends: tuple[Any, Any]) -> 
 
 
 class _Saver(eqx.Module):
-    """A `SaveAt.fn`. diffrax stacks the magnitudes that it returns, beside the units."""
+    """A `SaveAt.fn`. diffrax stacks its results' magnitudes, beside their units."""
 
     fn: Any
     frame: Frame
