@@ -132,11 +132,8 @@ ARRANGEMENTS = {
     "transition": dict.fromkeys("abzt", _STATE) | dict.fromkeys("AB", _RATIOS),
     "covariance": dict.fromkeys("abzt", _STATE) | dict.fromkeys("AB", _PRODUCTS),
 }
-# These work in an operand's own unit, or change only the unit of an angle.
-UNIT_DEPENDENT = {
-    "around", "ceil", "deg2rad", "degrees", "floor", "frexp", "modf", "nextafter",
-    "rad2deg", "radians", "rint", "round", "spacing", "trunc",
-}  # fmt: skip
+# These change only the unit of an angle.
+UNIT_DEPENDENT = {"deg2rad", "degrees", "rad2deg", "radians"}
 
 
 def operand(name, arrangement):
@@ -170,8 +167,10 @@ def test_sweep(case, arrangement, mode):
     try:
         results = leaves(quax.quaxify(fn)(*operands))
     except (TypeError, IndexError, NotImplementedError, ValueError) as error:
+        if case.name == "unwrap":  # It subtracts bare entries from degrees.
+            assert "a bare number meets an angle" in str(error)
         # Entries of one dimension are refused only where one unit would be.
-        if arrangement == "one dimension" or not isinstance(error, TypeError):
+        elif arrangement == "one dimension" or not isinstance(error, TypeError):
             with pytest.raises(type(error)):
                 case.run(mode)
         return
