@@ -1,5 +1,6 @@
 """The law in float32, with units far apart; the guard's literal."""
 
+import operator
 import random
 
 import jax
@@ -51,11 +52,7 @@ GALAXY = (
 @EAGER_AND_JIT
 def test_galactic_orbit(wrap):
     (x, v), path = wrap(quax.quaxify(leapfrog))(*GALAXY)
-    assert (x.units, v.units, path.units) == (
-        Q(1, "km").u,
-        Q(1, "km/s").u,
-        Q(1, "km").u,
-    )
+    assert (x.units, v.units, path.units) == (GALAXY[0].u, GALAXY[1].u, GALAXY[0].u)
     assert_near(x.m_as("kpc"), [-8, 0], of_largest=1e-3)
 
 
@@ -77,7 +74,7 @@ def test_galactic_orbit_in_one_vector_and_its_derivative():
 def test_sizes_that_no_label_can_hold():
     speeds = Q([6740, 7300, 6980], "km/s")
     spread = run(lambda v, d: jnp.std(v / d), speeds, Q(100, "Mpc"))
-    assert spread.units == pint.Unit("1/s")
+    assert spread.units == pint.Unit("km/s/Mpc")
     assert_near(spread.m_as("km/s/Mpc"), 2.294, rtol=1e-3)
     mass = lambda n, side, m: n * side**3 * m
     cloud = Q(1, "cm^-3"), Q(1, "pc"), Q(1, "m_p")
@@ -149,27 +146,128 @@ def test_what_sees_a_unit_sees_the_label(capsys):
     assert_near(qnp.round(Q(12.6, "%")), 0.13)
 
 
+@EAGER_AND_JIT
+@pytest.mark.parametrize("how", [lambda f: f, quax.quaxify], ids=["outside", "inside"])
 @pytest.mark.parametrize(
-    "operate",
+    "fn, a, b, number, unit",
     [
-        lambda: Q(1, "kpc") + Q(1, "km"),
-        lambda: Q(1, "km/s") * Q(1, "Myr"),
-        lambda: Q([1], "km/s") @ Q([1], "Myr"),
-        lambda: Q(1, "km/s") / Q(1, "Mpc"),
-        lambda: Q([1, 1], ["kpc", "s"]) - Q([1, 1], ["km", "s"]),
+        (operator.add, Q(2, "kpc"), Q(3.0857e16, "km"), 3, "kpc"),
+        (operator.add, Q(2, "fm"), Q(3, "Gpc"), 3, "Gpc"),
+        (operator.add, Q(1.602e-19, "J"), Q(1, "eV"), 2, "eV"),
+        (operator.add, Q(1, "km"), Q(1, "mm"), 1000001, "mm"),
+        (operator.mul, Q(2, "km/s"), Q(3, "Myr"), 6, "km*Myr/s"),
+        (operator.matmul, Q([2], "km/s"), Q([3], "Myr"), 6, "km*Myr/s"),
+        (operator.truediv, Q(140, "km/s"), Q(2, "Mpc"), 70, "km/s/Mpc"),
+        (qnp.minimum, Q(1, "kpc"), Q(3, "km"), 3, "km"),
+        (lambda a, b: 2 * convert(a + b, "m"), Q(1, "pc"), Q(1, "km"), 6.171e16, "m"),
+        (operator.add, Q(np.float16(90), "km"), Q(np.float16(500), "m"), 90.5, "km"),
+        (operator.mul, Q(np.float16(900), "m/s"), Q(np.float16(2), "h"), 1800, "m*h/s"),
     ],
 )
-def test_an_eager_operator_warns_of_a_large_factor(operate):
-    with pytest.warns(RuntimeWarning, match="quaxify.*jax_enable_x64") as caught:
-        operate()
-    assert caught[0].filename == __file__
+def test_a_result_stays_as_typed_if_the_factor_is_too_large(
+    wrap, how, fn, a, b, number, unit
+):
+    out = wrap(how(fn))(a, b)
+    assert out.units == pint.Unit(unit)
+    assert_near(out.magnitude, number, rtol=1e-3)
+
+
+def test_float64_affords_the_finer_unit():
     with jax.enable_x64():
-        operate()
+        assert (Q(1, "kpc") + Q(1, "km")).units == pint.Unit("km")
 
 
-def test_an_eager_operator_is_silent_otherwise():
-    assert (Q(1, "km") + Q(1, "mm")).magnitude == 1000001
-    assert Q(1, "kpc") > Q(1, "km")
+def test_each_entry_of_a_mixed_array_stays_as_typed():
+    out = Q([2, 3], ["kpc", "s"]) - Q([1, 1], ["km", "s"])
+    assert out.units == Q([0, 0], ["kpc", "s"]).units
+    assert_near(out.magnitude, [2, 2])
+
+
+@pytest.mark.parametrize("fn", [jnp.divide, lambda a, b: a[None] @ (1 / b[None])])
+def test_a_ratio_that_float16_can_hold(fn):
+    out = run(fn, Q(np.float16(1000), "m"), Q(np.float16(0.01), "km"))
+    assert out.dtype == np.float16
+    assert_near(out, 100, rtol=1e-2)
+
+
+BAD_GUESSES = [(Q([0], "kpc"), Q([1], "km"), "km"), (Q([1], "m"), Q([1], "fm"), "m")]
+
+
+@pytest.mark.parametrize("a, b, unit", BAD_GUESSES)
+def test_eager_code_corrects_a_bad_guess(a, b, unit):
+    assert_near(((a + b) ** 3).m_as(f"{unit}^3"), [1], rtol=1e-5)
+
+
+@pytest.mark.parametrize("a, b, unit", BAD_GUESSES)
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda a, b: (a + b) ** 3,
+        quax.quaxify(jnp.add),
+        quax.quaxify(lambda a, b: (a + b) ** 6 / b**6),
+        quax.quaxify(lambda a, b: (a + b) * (a + b)),
+    ],
+)
+def test_compiled_code_raises_at_a_bad_guess(fn, a, b, unit):
+    with pytest.raises(Exception, match="jax_enable_x64"):
+        jax.block_until_ready(jax.jit(fn)(a, b))
+    told = jax.jit(quax.quaxify(lambda a, b: convert(a + b, unit)))(a, b)
+    assert_near(told.magnitude, [1], rtol=1e-5)
+
+
+def test_a_checked_guess_has_derivatives_and_batches():
+    cube = quax.quaxify(lambda a, b: magnitude((a + b) ** 3, "kpc^3"))
+    slope = jax.jit(jax.vmap(quax_units.grad(cube), (0, None)))
+    assert_near(slope(Q([1, 2], "kpc"), Q(1, "km")).m_as("1/kpc"), [3, 12], rtol=1e-5)
+
+
+def test_only_a_guess_is_checked_at_run_time():
+    def text(fn, *args):
+        return str(jax.make_jaxpr(quax.quaxify(fn))(*args))
+
+    cube = lambda a, b: (a + b) ** 3
+    assert "callback" in text(cube, Q(1, "kpc"), Q(1, "km"))
+    assert "callback" not in text(cube, Q(1, "km"), Q(1, "mm")) + text(
+        leapfrog, *GALAXY
+    )
+
+
+HBAR = Q(1.0546e-34, "J*s")
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda: HBAR**2,
+        lambda: HBAR * HBAR,
+        lambda: HBAR[None] @ HBAR[None],
+        lambda: HBAR / Q(2e30, "kg"),
+        lambda: Q(2e30, "kg") * Q(6e24, "kg"),
+        lambda: Q(1e36, "km") + Q(1, "m"),
+        lambda: run(lambda h, m: h * h / m, HBAR, Q(9.1e-31, "kg")),
+        lambda: jax.jit(lambda m: HBAR * HBAR / m)(Q(9.1e-31, "kg")),
+        lambda: jax.jit(quax.quaxify(lambda m: HBAR**2 / m))(Q(9.1e-31, "kg")),
+        lambda: Q(1, "Mpc^3").to("m^3"),
+        lambda: Q([0, 1], "fm^3").m_as("m^3"),
+        lambda: Q([1, 1], ["Mpc^3", "s"]).to(["m^3", "s"]),
+        lambda: magnitude(Q(1, "Mpc^3"), "m^3"),
+        lambda: run(lambda x: convert(x, "m^3"), Q(1, "Mpc^3")),
+        lambda: jax.jit(lambda: Q(1, "Mpc^3").to("m^3"))(),
+    ],
+)
+def test_known_numbers_that_leave_the_range_raise(compute):
+    with pytest.raises(FloatingPointError, match="jax_enable_x64"):
+        compute()
+
+
+def test_true_zeros_and_infinities_and_decay_are_fine():
+    x, rate, dt = Q(1e-30, "m"), Q(0.25, "1/s"), Q(3, "s")
+    for _ in range(30):
+        x = x - rate * x * dt
+    assert x.m_as("km") < 1e-36 and (x * 1e-30).magnitude == 0
+    assert (Q(0, "m") * dt).magnitude == 0 and (dt / Q(0, "m")).magnitude == np.inf
+    assert (Q([1, -1], "m") @ Q([1, 1], "m")).magnitude == 0
+    assert Q([np.inf, 1, 1e-37], "m").m_as("km")[0] == np.inf
 
 
 # Units near the sizes of three systems, for length, time and speed. In each system the

@@ -3,7 +3,8 @@
 Users see the result in a unit that follows fixed rules: a sum is in the finer of its
 operands' units, and a product loses the parts that cancel. Those rules can call for a
 huge factor (kpc + km is in km), which would overflow float32 a few operations later.
-So inside a trace we put a large factor off, by using a `Working` unit.
+So inside a trace we put a large factor off, by using a `Working` unit. If the dtype
+cannot afford the factor when the value leaves, it stays in the units typed.
 """
 
 import functools
@@ -12,30 +13,38 @@ import math
 from fractions import Fraction
 from typing import Any, Literal
 
-from ._unit import ONE, Atom, Unit, collect, unit_from, working
+from ._limits import APART, FAR, MODERATE, WIDEST
+from ._registry import as_unit
+from ._unit import (
+    ONE,
+    Atom,
+    Exit,
+    Marks,
+    Unit,
+    collect,
+    guess_marks,
+    marked,
+    unit_from,
+    working,
+)
 
-_MODERATE = 2**12
-"""A factor up to this is applied at once. Its sixth power is well within float32."""
-_APART = 2**18
-"""If two operands' units differ by more than this, we stop assuming that both
-magnitudes are near 1. Its sixth power still fits float32."""
-_WIDEST = 2**80
-"""A sum divides its finer operand by at most this, so that it does not underflow."""
+Meeting = Literal["sum", "least", "choice", "loop"]
+
 _SEARCH = 1000
 """We give up looking for factors that cancel if there are more combinations."""
 
 
-def near(shown: Unit, size: Unit, marks: frozenset[str] = frozenset()) -> Unit:
+def near(shown: Unit, size: Unit, marks: Marks = frozenset()) -> Unit:
     """The unit in which to hold a value of about 1 `size`, that users see in `shown`.
 
     That is `shown` itself if the two are close, and otherwise a `Working` unit.
     """
-    shift = round(log2(size.scale / shown.scale))
-    return working(shown, size, shift if 2 ** abs(shift) > _MODERATE else 0, marks)
+    shift = round(bits_between(size, shown))
+    return working(shown, size, shift if abs(shift) > MODERATE else 0, marks)
 
 
 @functools.cache
-def meeting(units: frozenset[Unit], how: Literal["sum", "choice", "loop"]) -> Unit:
+def meeting(units: frozenset[Unit], how: Meeting) -> Unit:
     """The unit to which operands of one dimension are all converted.
 
     We want the converted magnitudes to stay near 1, but cannot see them when tracing.
@@ -43,31 +52,74 @@ def meeting(units: frozenset[Unit], how: Literal["sum", "choice", "loop"]) -> Un
     units are very far apart, that assumption must be wrong or one operand negligible,
     as in Å + m/s × 1e-15 s. Then we stay close to the unit that users will see.
 
+    Either way that is a guess. If a bad one could cost float32 its range, the unit is
+    marked, and `_overflow` checks the powers and products of the result.
+
     Args:
         units: The operands' units.
-        how: `"sum"` if the result is about as large as the largest operand, `"choice"`
-            if it may be any of them, and `"loop"` for a carry or a branch's result.
+        how: `"sum"` if the result is about as large as the largest operand, `"least"`
+            if it is the smallest, `"choice"` if it may be any of them, and `"loop"` for
+            a carry or a branch's result.
     """
     shown = min((unit.shown for unit in units), key=lambda unit: unit.preference)
     if not all(unit.multiplicative for unit in units):
         return shown
     sizes = sorted((unit.size for unit in units), key=_by_size)
+    marks = frozenset().union(*(unit.marks for unit in units))
     if how == "loop":
-        hints = sorted(map(_as_typed, sizes), key=_by_size)
-        if hints[-1].scale > hints[0].scale * _APART and hints[0].scale >= shown.scale:
-            return shown
-        # A loop is traced until its carry's unit stops changing. Choosing the unit
-        # with the fewest factors makes sure that it does.
-        length = lambda u: (
-            1 if u is shown else max(1, sum(abs(e) for _, e in u.factors))
-        )
-        return near(shown, min(sizes[::-1], key=length))
-    finest, size = sizes[0], sizes[-1]
-    if how == "sum" and _is_deliberate(size, finest):
-        size = _at_most(size, finest, _WIDEST)
-    elif size.scale > finest.scale * _APART:
-        size = max(finest, _at_most(size, shown, _APART), key=_by_size)
-    return near(shown, size, frozenset().union(*(unit.marks for unit in units)))
+        size, marks = _size_of_carry(shown, sizes), exit_marks(marks)
+    else:
+        size = _size_of_result(shown, sizes[0], sizes[-1], how)
+    typed = sorted(map(_as_typed, sizes), key=_by_size)
+    finest, coarsest = typed[0], typed[-1]
+    if bits_between(coarsest, finest) > FAR and not shown.is_number:
+        trusts_coarsest = how != "least" and _is_deliberate(coarsest, finest)
+        order = (coarsest, finest) if trusts_coarsest else (finest, coarsest)
+        marks = (marks - exit_marks(marks)) | {Exit((*order, shown))}
+    return near(shown, size, marks)
+
+
+def exit_marks(marks: Marks) -> Marks:
+    """Those of some marks that are an `Exit`."""
+    return frozenset(mark for mark in marks if type(mark) is Exit)
+
+
+def _size_of_result(shown: Unit, finest: Unit, coarsest: Unit, how: Meeting) -> Unit:
+    if how == "sum" and _is_deliberate(coarsest, finest):
+        excess = max(0, math.ceil(bits_between(coarsest, finest)) - WIDEST)
+        return coarsest * _TWO**-excess
+    if bits_between(coarsest, finest) <= APART:
+        return coarsest
+    return max(finest, min(coarsest, shown * _TWO**APART, key=_by_size), key=_by_size)
+
+
+def _size_of_carry(shown: Unit, sizes: list[Unit]) -> Unit:
+    hints = sorted(map(_as_typed, sizes), key=_by_size)
+    if bits_between(hints[-1], hints[0]) > APART and hints[0].scale >= shown.scale:
+        return shown
+
+    # A loop is traced until its carry's unit stops changing. Choosing the unit with the
+    # fewest factors makes sure that it does.
+    def length(unit: Unit) -> Fraction | int:
+        return 1 if unit is shown else max(1, sum(abs(e) for _, e in unit.factors))
+
+    return min(reversed(sizes), key=length)
+
+
+@functools.cache
+def narrow_sum(a: Unit, b: Unit, limit: int) -> Unit | None:
+    """The coarser unit, if a sum in a narrow dtype cannot afford the finer one."""
+    finest, coarsest = sorted((a, b), key=_by_size)
+    if bits_between(coarsest, finest) <= limit or a.is_number or b.is_number:
+        return None
+    others = (a.marks | b.marks) - exit_marks(a.marks | b.marks)
+    return marked(coarsest, others | {Exit((coarsest.shown, finest.shown))})
+
+
+@functools.cache
+def bits_between(a: Unit, b: Unit) -> float:
+    """The binary logarithm of the factor that converts from `a` to `b`."""
+    return log2(a.scale / b.scale)
 
 
 def _by_size(unit: Unit) -> tuple[Any, ...]:
@@ -85,18 +137,12 @@ def _is_deliberate(unit: Unit, other: Unit) -> bool:
     return is_further and _cancelling_part(unit) is None
 
 
-_TWO = Atom("two", "2", 2.0, ())
-
-
-def _at_most(size: Unit, base: Unit, factor: int) -> Unit:
-    """The smaller of `size` and `factor` times `base`. `factor` is a power of two."""
-    limit = base * unit_from([(_TWO, Fraction(factor.bit_length() - 1))])
-    return min(size, limit, key=_by_size)
+_TWO = unit_from([(Atom("two", "2", 2.0, ()), Fraction(1))])
 
 
 def _as_typed(size: Unit) -> Unit:
-    """A size without the powers of two that `_at_most` has put in."""
-    return unit_from(factor for factor in size.factors if factor[0] != _TWO)
+    """A size without the powers of two that `_size_of_result` has put in."""
+    return unit_from(f for f in size.factors if f[0] != _TWO.factors[0][0])
 
 
 def log2(number: Fraction) -> float:
@@ -109,20 +155,43 @@ def log2_in_si(unit: Unit) -> float:
     return log2(unit.scale) - dict(unit.roots).get("gram", 0) * math.log2(1000)
 
 
-def public(unit: Unit, limit: float) -> Unit:
-    """The unit in which a magnitude leaves the trace.
+@functools.cache
+def public_units(unit: Unit, limit: int) -> tuple[Unit, ...]:
+    """The units in which a magnitude may leave the trace, best first.
 
-    That is `unit.shown`, unless converting to it would multiply by more than 2^`limit`
-    and so turn any ordinary number into infinity or zero. Then we keep the units typed.
+    The best is `unit.shown`, unless converting to it takes a factor beyond 2^`limit`.
+    Then we keep the units typed. There are others only if the best is a guess.
     """
-    return unit.shown if abs(unit.shift) <= limit else _as_typed(unit.size)
+    listed = [m.units for m in unit.marks if type(m) is Exit and unit.shown in m.units]
+    if listed:
+        # What `convert` asked for comes before a guess.
+        options = min(listed, key=lambda units: (len(units), str(units)))
+        is_affordable = all(abs(bits_between(u, unit.shown)) <= limit for u in options)
+        return (unit.shown,) if is_affordable else options
+    if unit.shown.is_number:
+        limit *= 4  # A ratio becomes a plain array if the dtype can hold it at all.
+    typed = _as_typed(unit.size)
+    best = unit.shown if abs(unit.shift) <= limit else typed
+    if unit.is_guess and limit <= FAR:
+        return best, unit.shown, typed, _in_si(unit)
+    return (best,)
+
+
+def _in_si(unit: Unit) -> Unit:
+    """The product of SI's base units that measures the same as a unit."""
+    bases = [
+        as_unit("kilogram" if root == "gram" else root, like=unit) ** power
+        for root, power in unit.roots
+    ]
+    return math.prod(bases, start=ONE)
 
 
 @functools.cache
 def product(a: Unit, b: Unit) -> tuple[Unit, Fraction]:
     """The unit of a product inside a trace, and the factor for its magnitude."""
     label, _ = label_of_product(a.shown, b.shown)
-    unit = near(ONE if label.is_number else label, a.size * b.size)
+    size = a.size * b.size
+    unit = near(ONE, size) if label.is_number else near(label, size, guess_marks(a, b))
     return unit, (a * b * unit**-1).scale
 
 
@@ -140,7 +209,7 @@ def label_of_product(a: Unit, b: Unit) -> tuple[Unit, Fraction]:
     while (number := _cancelling_part(unit)) is not None:
         unit = unit * number**-1
     factor = (whole * unit**-1).scale
-    return (unit, factor) if 2**-80 < factor < 2**80 else (whole, Fraction(1))
+    return (unit, factor) if abs(log2(factor)) < WIDEST else (whole, Fraction(1))
 
 
 def _cancelling_part(unit: Unit) -> Unit | None:

@@ -14,8 +14,8 @@ from jax import lax
 
 import quax
 
-from . import _angles, _errors
-from ._algebra import log2, meeting
+from . import _angles, _errors, _limits
+from ._algebra import Meeting, log2, meeting
 from ._mixed import (
     Entries,
     Entry,
@@ -25,13 +25,15 @@ from ._mixed import (
     entries_of,
     mapped,
     tidied,
+    together,
     units_of,
 )
+from ._overflow import checked_conversion
 from ._unit import ONE, Unit, Working
 
 ZERO_FILL = frozenset({0.0})
-# The result of these is about as large as the larger operand.
-_SUMS = {"add", "add_any", "dot_general", "hypot", "max", "reduce_sum", "sub"}
+_SUMS = ("add", "add_any", "dot_general", "hypot", "max", "reduce_sum", "sub")
+_MEETINGS: dict[str, Meeting] = {**dict.fromkeys(_SUMS, "sum"), "min": "least"}
 
 
 def check_linear(label: Units, operation: str) -> None:
@@ -48,10 +50,6 @@ def takes_unit(fill: frozenset[float] | None, unit: Units) -> bool:
     return unit.multiplicative or (unit.kind in ("offset", "mixed") and 0.0 not in fill)
 
 
-# The sixth power of a factor within this many powers of two of 1 fits in float32.
-_MODEST_BITS = 20
-
-
 def common_unit(
     operands: Iterable[tuple[Unit, frozenset[float] | None]],
     operation: str,
@@ -66,7 +64,7 @@ def common_unit(
     compare a result with an operand, and both must round alike.
     """
     operands = list(operands)
-    how = "loop" if in_loop else "sum" if operation in _SUMS else "choice"
+    how = "loop" if in_loop else _MEETINGS.get(operation, "choice")
     unknown = [unit for unit, fill in operands if fill is None]
     if not unknown:
         of_fills = frozenset(unit for unit, _ in operands if not unit.is_number)
@@ -80,11 +78,53 @@ def common_unit(
         # there, like the sin(x) in the derivative of x·sin(x), is surely in radians.
         if operation != "add_any":
             _angles.check_meeting(unknown, _errors.named(operation))
+            for pair in itertools.combinations(dict.fromkeys(unknown), 2):
+                check_angles_kept(*pair)
         common = meeting(frozenset(unknown), how)
     for unit, fill in operands:
         if fill is not None and unit is not common and not takes_unit(fill, common):
             raise _errors.not_multiplicative(operation, common, unit)
     return ONE if is_plain(common) else common
+
+
+def check_angles_kept(a: Units, b: Units) -> None:
+    """Refuse to trade hertz for an angle per time, or to drop a steradian.
+
+    A radian may come and go, as in v = ωr. But 1 Hz is a turn a second to some and a
+    radian a second to others, and a radiance is no irradiance.
+    """
+    if type(a) is Mixed or type(b) is Mixed:
+        for pair in together(a, b).table:
+            if all(pair):
+                check_angles_kept(*pair)
+        return
+    assert isinstance(a, Unit) and isinstance(b, Unit)
+    if a.roots == b.roots or not a.dimension or a.dimension != b.dimension:
+        return
+    if dict(a.roots).get("radian") == dict(b.roots).get("radian"):
+        return
+    for atom, _ in a.factors + b.factors:
+        if atom.name.endswith("hertz"):
+            reason = (
+                "a hertz could be a turn or a radian per second. Multiply the value in "
+                "hertz by `Quantity(1, 'turn')`, or by `Quantity(1, 'rad')` if it has "
+                "its 2π already; or divide the angular rate by the same."
+            )
+        elif abs(dict(atom.roots).get("radian", 0)) == 2:
+            reason = (
+                "they differ by a solid angle. Multiply or divide one of them by the "
+                "solid angle that you mean, such as `Quantity(4 * pi, 'sr')`."
+            )
+        else:
+            continue
+        raise _errors.mismatch(a, b, f"{a} and {b} do not convert, since {reason}")
+
+
+def converted_for_user(magnitude: Any, source: Units, target: Units) -> Any:
+    """As `converted`, for a result that the user gets, and so with every check."""
+    check_angles_kept(source, target)
+    out = converted(magnitude, source, target)
+    return checked_conversion(magnitude, out, source, target)
 
 
 def is_plain(unit: Units) -> bool:
@@ -95,7 +135,7 @@ def is_plain(unit: Units) -> bool:
     """
     if not unit.is_number or type(unit) is not Working:
         return unit.is_number
-    return not unit.marks and abs(log2(unit.scale)) <= 64
+    return not unit.marks and abs(log2(unit.scale)) <= _limits.PLAIN
 
 
 def common_units(
@@ -269,8 +309,8 @@ def _dtype(magnitude: Any) -> Any:
 
 def _is_modest(step: float | np.ndarray) -> bool:
     if isinstance(step, float):  # NumPy would add a third to an eager `m + km`.
-        return abs(math.frexp(step)[1]) <= _MODEST_BITS
-    return bool(np.all(abs(np.frexp(step)[1]) <= _MODEST_BITS))
+        return abs(math.frexp(step)[1]) <= _limits.FOLDABLE
+    return bool(np.all(abs(np.frexp(step)[1]) <= _limits.FOLDABLE))
 
 
 def _multiplied(x: Any, steps: Sequence[Any], multiply: Any) -> Any:

@@ -4,13 +4,15 @@ from fractions import Fraction
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 import quax
 
-from . import _errors
-from ._algebra import public
+from . import _errors, _limits
+from ._algebra import bits_between, public_units
 from ._conversion import check_linear, converted
-from ._mixed import Mixed, Units, exposed, mapped, units_of
+from ._mixed import Mixed, Units, entries_of, exposed, mapped, units_of
+from ._overflow import checked_conversion, is_known, refused_if
 from ._registry import as_unit
 from ._unit import ONE, Atom, Unit, Working, unit_from
 
@@ -31,10 +33,51 @@ def in_public_units(magnitude: Any, label: Units) -> tuple[Any, Units]:
     """A magnitude and its label, with no `Working` unit."""
     if not has_working_units(label):
         return magnitude, exposed(label)
-    # Half precision is often cast up again, so it does not decide a label.
-    dtype = jnp.promote_types(quax.typeof(magnitude).dtype, jnp.float32)
-    target = mapped(lambda unit: unit and public(unit, jnp.finfo(dtype).maxexp), label)
-    return converted(magnitude, label, target), exposed(target)
+    limit = _limits.affordable(quax.typeof(magnitude).dtype)
+    chosen = {}
+    for unit in units_of(label):
+        options = public_units(unit, limit)
+        chosen[unit] = options[0]
+        if len(options) > 1 and not quax.is_value(magnitude):
+            magnitude, chosen[unit] = _settle_guess(magnitude, label, unit, options)
+    target = mapped(lambda unit: unit and chosen[unit], label)
+    out = converted(magnitude, label, target)
+    return checked_conversion(magnitude, out, label, target), exposed(target)
+
+
+def _settle_guess(
+    magnitude: Any, label: Units, unit: Unit, options: tuple[Unit, ...]
+) -> tuple[Any, Unit]:
+    """Choose the public unit of the entries in `unit`, which is a guess.
+
+    0 kpc + 1 km is 3e-17 kpc, and whoever cubes that later gets zero. So if the numbers
+    show that the first option suits them badly, we take a better one. Compiled code has
+    fixed its unit by then, and raises instead.
+    """
+    first, dtype = options[0], quax.typeof(magnitude).dtype
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return magnitude, first
+    xp = np if is_known(magnitude) else jnp
+    sizes = abs(xp.asarray(magnitude))
+    sizes = sizes.astype(jnp.promote_types(sizes.dtype, jnp.float32))
+    is_ours = np.broadcast_to(entries_of(label).array(lambda u: u is unit), sizes.shape)
+    largest = xp.max(xp.where(is_ours & xp.isfinite(sizes), sizes, 0), initial=0)
+    bits = xp.log2(xp.where(largest > 0, largest, 1))
+    distances = xp.stack([abs(bits + bits_between(unit, u)) for u in options])
+    is_far = (largest > 0) & (distances[0] > _limits.comfortable(dtype))
+    is_bad = is_far & (distances.min() < distances[0])
+    if xp is np:
+        return magnitude, options[distances.argmin()] if is_bad else first
+    if (other := next((u for u in options if u is not first), None)) is None:
+        return magnitude, first
+    message = (
+        "Values in units that are far apart were combined, and compiled code had to "
+        f"choose {first} for the result without seeing it. It is too far from 1 "
+        f"{first} for {dtype} to hold its powers. Give the inputs in a unit near its "
+        f"size, or choose one with `quax_units.convert(result, {other!r})`, or set "
+        "`jax.config.update('jax_enable_x64', True)`."
+    )
+    return refused_if(is_bad, magnitude, lambda: message), first
 
 
 def leaving(magnitude: Any, label: Units) -> tuple[Any, Units]:

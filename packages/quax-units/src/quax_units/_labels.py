@@ -26,7 +26,13 @@ import quax
 
 from . import _angles
 from ._algebra import near, product
-from ._conversion import check_linear, is_zero_fill, readable, rescaled_entries
+from ._conversion import (
+    check_angles_kept,
+    check_linear,
+    is_zero_fill,
+    readable,
+    rescaled_entries,
+)
 from ._crossing import in_public_units, with_true_zero
 from ._foreign import is_foreign
 from ._lists import UnitsLike, is_list, parse
@@ -44,9 +50,18 @@ from ._mixed import (
     with_zeros,
 )
 from ._outside import check_fit
-from ._quantity import Quantity, broadcast, labelled, magnitude_in, result, unit_in
+from ._overflow import checked_conversion
+from ._quantity import (
+    Quantity,
+    bare,
+    broadcast,
+    labelled,
+    magnitude_in,
+    result,
+    unit_in,
+)
 from ._rules.table import number
-from ._unit import ONE, Atom, Unit, opaque, unit_from
+from ._unit import ONE, Atom, Exit, Unit, guess_marks, marked, opaque, unit_from
 
 Label = Units | jax.Array
 
@@ -204,7 +219,10 @@ def _strip(x: Any, unit: Units, what: str, explicit: bool) -> Any:
         given = with_zeros(unit_in(x), quax.known_zeros(x))
         for pair in together(given, unit).table:
             _angles.check_meeting(list(filter(None, pair)), what)
-    return magnitude_in(x, unit, what)
+    if quax.known_fill(x) is not None:
+        return magnitude_in(x, unit, what)
+    check_angles_kept(unit_in(x), unit)
+    return checked_conversion(bare(x), magnitude_in(x, unit, what), unit_in(x), unit)
 
 
 def attach(numbers: Any, label: Label) -> Any:
@@ -349,7 +367,9 @@ def _resize_rule(x: Any, label: Any) -> Any:
     if isinstance(given, Unit) and isinstance(wanted, Unit) and wanted.dimension:
         is_linear = given.multiplicative and wanted.multiplicative
         if is_linear and given.dimension == wanted.dimension and not given.is_negative:
-            wanted = near(wanted, given.size)
+            wanted = near(wanted, given.size, guess_marks(given))
+            if wanted.shift:
+                wanted = marked(wanted, wanted.marks | {Exit((wanted.shown,))})
     return _as_result(wanted)
 
 

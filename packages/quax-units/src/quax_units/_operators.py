@@ -13,15 +13,6 @@ from ._adoption import adopted_if_foreign, adopted_in
 from ._foreign import is_foreign_unit, read_unit
 from ._magnitudes import floating
 from ._quantity import Quantity, bare, labelled, result, unit_in
-from ._unit import ONE
-
-_KINDS = {
-    "add": "sum",
-    "sub": "sum",
-    "mul": "product",
-    "matmul": "product",
-    "truediv": "quotient",
-}
 
 
 def _operand(x: Any) -> Any:
@@ -36,24 +27,15 @@ def _operand(x: Any) -> Any:
 def _operator(name: str, shortcut: _eager.Shortcut | None = None) -> Any:
     """One of Quax's operators, taking other libraries' quantities and units too."""
     general = getattr(quax.Operators, f"__{name}__")
-    is_reflected = name.startswith("r")
-    kind = _KINDS.get(name.removeprefix("r"))
 
     @functools.wraps(general)
     def operator(self: Quantity, other: Any) -> Any:
         if type(other) is not Quantity:
             other = _operand(other)
-        if kind is None or quax.is_lifting(self):
+        if shortcut is None or quax.is_lifting(self):
             return general(self, other)
-        mine, theirs = self._unit, unit_in(other)
-        out = shortcut and shortcut(self.magnitude, mine, bare(other), theirs)
-        out = general(self, other) if out is None else result(*out)
-        if out is NotImplemented:
-            return out
-        if theirs is not ONE and theirs is not mine:
-            units = (theirs, mine) if is_reflected else (mine, theirs)
-            _eager.warn_of_large_factor(kind, *units, out)
-        return out
+        out = shortcut(self.magnitude, self._unit, bare(other), unit_in(other))
+        return general(self, other) if out is None else result(*out)
 
     return operator
 

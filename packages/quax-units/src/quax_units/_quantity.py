@@ -17,9 +17,11 @@ import quax
 
 from . import _angles, _errors, _numpy
 from ._conversion import (
+    check_angles_kept,
     common_units,
     conversion,
     converted,
+    converted_for_user,
     is_plain,
     readable,
     rescaled,
@@ -155,10 +157,10 @@ class Quantity(quax.Operators, quax.ArrayValue):
             return _in_contexts(self, units, contexts, parameters)
         if not is_list(units) and type(self._unit) is not Mixed:
             unit, _ = parse(units, (), self._unit)
-            return labelled(converted(self.magnitude, self._unit, unit), unit)
+            return labelled(converted_for_user(self.magnitude, self._unit, unit), unit)
         unit, shape = parse(units, self.shape, self._unit)
         magnitude = broadcast(self.magnitude, shape)
-        return labelled(converted(magnitude, self._unit, unit), unit)
+        return labelled(converted_for_user(magnitude, self._unit, unit), unit)
 
     def m_as(self, units: UnitsLike) -> Any:
         """The magnitude in the given unit, or list of units."""
@@ -349,6 +351,7 @@ def _read_foreign(x: Any, units: Any) -> Quantity:
     if isinstance(units, str | pint.Unit) and not isinstance(numbers, jax.Array):
         # In float64, since only the converted numbers need fit JAX's dtype.
         target = as_unit(units, like=unit)
+        check_angles_kept(unit, target)
         if unit.multiplicative and target.multiplicative and not quax.is_value(numbers):
             factor, unit = factor * float(conversion(unit, target, "")[0]), target
     return labelled(floating(numbers if factor == 1 else numbers * factor), unit)

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 from collections.abc import Hashable, Iterable
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 
@@ -45,6 +45,19 @@ class Atom:
     system: str | None = None
 
 
+class Exit(NamedTuple):
+    """A mark that lists the units in which a value may leave the trace, best first.
+
+    `convert` lists the one that the user asked for. Any other number of them means that
+    the value's working unit is a guess. A product or a power of it lists none.
+    """
+
+    units: tuple["Unit", ...] = ()
+
+
+Marks = frozenset[str | Exit]
+
+
 @jax.tree_util.register_static
 class Unit:
     """A product of atoms with rational exponents. Equal units are one object.
@@ -59,10 +72,12 @@ class Unit:
             the units that the user typed. It too differs only in a `Working` unit.
         shift: The magnitude is in units of 2^`shift` times `shown`.
         marks: See `Working`.
+        is_guess: Whether `size` is a guess between units that are far apart.
     """
 
     shift: int | Fraction = 0
-    marks: frozenset[str] = frozenset()
+    marks: Marks = frozenset()
+    is_guess: bool = False
 
     def __init__(self, factors: tuple[tuple[Atom, Fraction], ...]) -> None:
         self.factors, self.shown, self.size = factors, self, self
@@ -96,7 +111,8 @@ class Unit:
 
         That is the finer unit, unless the choice would invent an angle or turn a
         temperature into a difference. But deg/s + 1/s keeps its angle: times a time
-        step, it must still be one that can be added to degrees.
+        step, it must still be one that can be added to degrees. And a simple unit
+        beats an unsimplified product, so that Å + kJ·fs²/(g·nm) is in Å.
         """
         is_angular_rate = dict(self.roots) in (
             {"radian": 1, "second": -1},
@@ -107,6 +123,7 @@ class Unit:
             not is_angular_rate,
             sum(abs(power) for root, power in self.roots if root in _TAGS),
             self.kind == "delta",
+            len(self.factors) > max(1, len(self.roots)),
             self.scale,
             len(self.factors),
             str(self),
@@ -190,14 +207,15 @@ class Working(Unit):
 
     Attributes:
         marks: Notes on where the numbers came from, by which a later rule refuses a
-            misuse of them: see `_rules.selection.GUARDED`.
+            misuse of them: see `Exit` and `_rules.selection.GUARDED`.
     """
 
     def __init__(
-        self, shown: Unit, size: Unit, shift: int | Fraction, marks: frozenset[str]
+        self, shown: Unit, size: Unit, shift: int | Fraction, marks: Marks
     ) -> None:
         super().__init__(shown.factors)
         self.shown, self.size, self.shift, self.marks = shown, size, shift, marks
+        self.is_guess = any(type(m) is Exit and len(m.units) != 1 for m in marks)
         whole, part = divmod(shift, 1)
         scale = shown.scale * Fraction(2) ** whole * Fraction(2 ** float(part))
         vars(self).update(scale=scale, preference=shown.preference)
@@ -207,7 +225,7 @@ jax.tree_util.register_static(Working)
 
 
 def working(
-    shown: Unit, size: Unit, shift: int | Fraction, marks: frozenset[str] = frozenset()
+    shown: Unit, size: Unit, shift: int | Fraction, marks: Marks = frozenset()
 ) -> Unit:
     """The one token for a magnitude that is in 2^`shift` times `shown` for now."""
     if not shift and not marks:
@@ -218,9 +236,14 @@ def working(
 _working = functools.cache(Working)
 
 
-def marked(unit: Unit, marks: Iterable[str]) -> Unit:
+def marked(unit: Unit, marks: Iterable[str | Exit]) -> Unit:
     """A unit with exactly these marks."""
     return working(unit.shown, unit.size, unit.shift, frozenset(marks))
+
+
+def guess_marks(*units: Unit) -> Marks:
+    """The mark for a value that is computed from these, if one of them is a guess."""
+    return frozenset([Exit()] if any(unit.is_guess for unit in units) else [])
 
 
 @functools.cache
@@ -231,11 +254,15 @@ def _times(a: Unit, b: Unit) -> Unit:
 
 @functools.cache
 def _power(unit: Unit, power: int | Fraction) -> Unit:
+    if power == 1:
+        return unit
     shown, size = (
         unit_from((atom, exponent * power) for atom, exponent in u.factors)
         for u in (unit.shown, unit.size)
     )
-    marks = unit.marks if power > 0 else frozenset()
+    marks = guess_marks(unit) if power else frozenset()
+    if power > 0:
+        marks |= {mark for mark in unit.marks if type(mark) is not Exit}
     return working(shown, size, unit.shift * power, marks)
 
 

@@ -2,7 +2,11 @@
 
 from typing import Any
 
-from .. import _errors
+import pint
+
+from .. import _errors, _limits
+from .._algebra import narrow_sum
+from .._registry import to_pint_unit
 from .._unit import Unit
 from .table import Operation, rule
 
@@ -12,11 +16,13 @@ def _sum(op: Operation) -> Any:
     scatters = op.name.startswith("scatter")
     left, right = 0, 2 if scatters else 1
     a, b = op.unit(left), op.unit(right)
+    fills = [op.fill(i) is not None for i in (left, right)]
     if a.multiplicative and b.multiplicative:
         unit = op.common([left, right])
+        if a is not b and not any(fills) and _limits.is_narrow(op.dtype):
+            unit = narrow_sum(a, b, _limits.affordable(op.dtype)) or unit
         return op.run({left: unit, right: unit}, unit)
 
-    fills = [op.fill(i) is not None for i in (left, right)]
     if a.dimension != b.dimension and not any(fills):
         raise _errors.incompatible(a, b, op.name)
     subtracts = op.name.endswith("sub")
@@ -26,9 +32,21 @@ def _sum(op: Operation) -> Any:
         if fills[0] or a.is_difference:
             return op.run({left: b.difference, right: b}, b)
     elif op.name == "sub" and not any(fills) and all(map(_is_temperature, (a, b))):
+        if b.kind != "offset":
+            raise _ambiguous_difference(a, b)
         # As in pint: the result is a difference on the first operand's scale.
         return op.run({left: a, right: a}, a.difference)
     raise _errors.not_multiplicative(op.name, a, b)
+
+
+def _ambiguous_difference(a: Unit, b: Unit) -> Exception:
+    error = pint.OffsetUnitCalculusError(to_pint_unit(a), to_pint_unit(b))
+    error.add_note(
+        f"In {a} − {b}, the second value could be a temperature or a step. Convert it "
+        f"first: `quax_units.convert(x, {a!r})` for a temperature, or "
+        f"`quax_units.convert(x, {a.difference.factors[0][0].name!r})` for a step."
+    )
+    return error
 
 
 def _is_temperature(unit: Unit) -> bool:

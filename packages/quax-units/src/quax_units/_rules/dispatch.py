@@ -4,6 +4,7 @@ An operation on arrays of one unit each takes its ordinary rule. The mixed rule 
 an operand is mixed, or if the ordinary rule refuses and the result may be mixed.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ from .mixed.table import (
     read,
     with_one_unit,
 )
+from .products import within_range
 from .selection import GUARDED
 from .table import RULES, Operation, takes_numbers
 
@@ -151,7 +153,7 @@ def _unless_refused(fn: Callable[[], Any]) -> Any:
         return NotImplemented
 
 
-Quantity.default = staticmethod(apply)
+Quantity.default = staticmethod(functools.partial(within_range, apply))
 
 
 @quax.register(lax.linear_solve_p)

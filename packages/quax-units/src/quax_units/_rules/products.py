@@ -1,7 +1,7 @@
 """Products, quotients and powers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -9,14 +9,16 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
 
 import quax
 
-from .. import _angles, _errors
-from .._algebra import product
+from .. import _angles, _errors, _limits
+from .._algebra import bits_between, exit_marks, product
 from .._conversion import rescaled
-from .._quantity import result
-from .._unit import ONE, Unit, marked, rational
+from .._overflow import checked_arithmetic
+from .._quantity import bare, labelled, result, unit_in
+from .._unit import ONE, Marks, Unit, marked, rational
 from .table import Operation, number, rule
 
 
@@ -29,23 +31,42 @@ def product_result(magnitude: Any, a: Unit, b: Unit) -> Any:
 @rule("conv_general_dilated", "dot_general", "mul", "ragged_dot_general", "div")
 def _product(op: Operation) -> Any:
     a, b = op.linear_unit(0), op.linear_unit(1)
-    unit, factor = product(a, b**-1 if op.name == "div" else b)
+    second = b**-1 if op.name == "div" else b
+    unit, factor = product(a, second)
     if op.name in ("mul", "div"):
         for own, other in zip((a, b), reversed(op.operands)):
             if own.has_angle and (value := _scalar(other)):
                 _angles.check_factor(own, value, jnp.result_type(other, float))
         shared = a.marks & b.marks if op.name == "mul" else frozenset()
-        unit = marked(unit, _marks(op, 0) | _marks(op, 1) | shared)
+        unit = marked(unit, unit.marks | _marks(op, 0) | _marks(op, 1) | shared)
+    if (factor != 1 or unit.shift) and _limits.is_narrow(op.dtype):
+        if unit.is_number and type(op) is Operation:
+            return _in_float32(op)
+        if abs(bits_between(a * second, unit.shown)) > _limits.affordable(op.dtype):
+            unit, factor = marked(a * second, unit.marks), Fraction(1)
     return op.run({0: a, 1: b}, unit, factor)
 
 
-def _marks(op: Operation, index: int) -> frozenset[str]:
+def _in_float32(op: Operation) -> Any:
+    """A ratio that float16 can hold, like 1000 m / 0.01 km, need not fit in m/km."""
+    params, dtype = dict(op.params), op.params.get("preferred_element_type") or op.dtype
+    if "preferred_element_type" in params:
+        params["preferred_element_type"] = np.dtype(np.float32)
+
+    def widened(*operands: Any) -> Any:
+        wide = [x.astype(np.float32) for x in operands]
+        return op.primitive.bind(*wide, **params).astype(dtype)
+
+    return quax.apply(widened, *op.operands)
+
+
+def _marks(op: Operation, index: int) -> Marks:
     """The `marks` that a product inherits from one factor, if it is only scaled."""
     unit = op.unit(index)
     is_divisor = op.name == "div" and index == 1
     if is_divisor or not unit.marks or op.unit(1 - index) is not ONE:
         return frozenset()
-    return unit.marks if _scalar(op.operands[1 - index]) else frozenset()
+    return unit.marks if _scalar(op.operands[1 - index]) else exit_marks(unit.marks)
 
 
 def _scalar(x: Any) -> float | None:
@@ -145,3 +166,34 @@ def _polynomial(op: Operation) -> Any:
         return total
 
     return quax.apply(horner, *op.operands)
+
+
+_GROWING = frozenset({"add", "sub", "div", "dot_general", "mul"})
+_POWERS = frozenset({"integer_pow", "pow", "square"})
+
+
+def within_range(
+    apply: Callable[..., Any], primitive: Primitive, values: Sequence[Any], params: Any
+) -> Any:
+    """`apply` a primitive, and refuse a result that its units have put out of range.
+
+    A sum in one unit, and a product with a plain number, are as in plain JAX.
+    """
+    out, name = apply(primitive, values, params), primitive.name
+    if name not in _GROWING and name not in _POWERS:
+        return out
+    labels = list(map(unit_in, values))
+    if name in ("add", "sub") and labels[0] is labels[1]:
+        return out
+    if ONE in (labels[:1] if name in _POWERS else labels):
+        return out
+    magnitude = checked_arithmetic(
+        name,
+        bare(out),
+        list(map(bare, values)),
+        labels,
+        lambda: bare(apply(primitive, values, params)),
+    )
+    if magnitude is bare(out):
+        return out
+    return labelled(magnitude, unit_in(out)) if bare(out) is not out else magnitude

@@ -31,6 +31,11 @@ class Operation:
         """The primitive's name, for errors."""
         return self.primitive.name
 
+    @property
+    def dtype(self) -> Any:
+        """The first operand's dtype."""
+        return quax.typeof(self.operands[0]).dtype
+
     def unit(self, index: int) -> Unit:
         """An operand's unit."""
         return unit_in(self.operands[index])

@@ -14,6 +14,7 @@ from ... import _errors
 from ..._algebra import product
 from ..._angles import is_non_radian
 from ..._conversion import check_linear, common_unit, rescaled_entries
+from ..._limits import COHERENT
 from ..._mixed import Entries, Entry, Units, distinct_rows, each, label_from, ranked
 from ..._quantity import result
 from ..._unit import Unit
@@ -39,7 +40,7 @@ def _dot(op: MixedOperation) -> Any:
         None,
         quax.typeof(a.magnitude).dtype,
     )
-    if is_default and (system.too_far(a, 24) or system.too_far(b, 24)):
+    if is_default and any(system.too_far(x, COHERENT) for x in (a, b)):
         return quax.apply(
             functools.partial(_term_by_term, numbers), a.whole(), b.whole()
         )

@@ -18,13 +18,11 @@ import quax
 
 from ..._algebra import log2, log2_in_si
 from ..._conversion import converted
+from ..._limits import COHERENT, SOLVABLE
 from ..._mixed import Units, mapped, units_of
 from ..._quantity import result
 from ..._unit import ONE, Unit
 from .table import Operand
-
-_WIDEST = 48
-"""A solve multiplies two entries, so a factor of 2⁴⁸ for each fits float32."""
 
 
 class System:
@@ -72,7 +70,7 @@ class System:
 
     def enter(self, x: Operand) -> Operand:
         """An operand in this system."""
-        if far := self.too_far(x, _WIDEST):
+        if far := self.too_far(x, SOLVABLE):
             raise ValueError(
                 f"This matrix has entries in {far[0]}, which is so far from "
                 f"{far[1]} that {quax.typeof(x.magnitude).dtype} cannot hold both. "
@@ -110,7 +108,7 @@ def _chosen(base: tuple[Unit, ...], units: tuple[Unit, ...]) -> tuple[Unit, ...]
 
         return max((abs(log2(unit.scale) - ours(unit)) for unit in units), default=0)
 
-    if worst_factor(first := extended(0)) <= 24:
+    if worst_factor(first := extended(0)) <= COHERENT:
         return first
     return min(map(extended, range(min(len(units), 16))), key=worst_factor)
 
