@@ -206,6 +206,7 @@ def test_eager_code_corrects_a_bad_guess(a, b, unit):
         quax.quaxify(jnp.add),
         quax.quaxify(lambda a, b: (a + b) ** 6 / b**6),
         quax.quaxify(lambda a, b: (a + b) * (a + b)),
+        quax.quaxify(lambda a, b: b / (a + b) ** 2),
     ],
 )
 def test_compiled_code_raises_at_a_bad_guess(fn, a, b, unit):
@@ -213,6 +214,19 @@ def test_compiled_code_raises_at_a_bad_guess(fn, a, b, unit):
         jax.block_until_ready(jax.jit(fn)(a, b))
     told = jax.jit(quax.quaxify(lambda a, b: convert(a + b, unit)))(a, b)
     assert_near(told.magnitude, [1], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda small, large: (large - large) + small,
+        lambda small, large: jnp.where(small > large, small, large),
+        lambda small, large: convert(large, "fm^2"),
+    ],
+)
+def test_compiled_code_raises_where_no_unit_holds_both(fn):
+    with pytest.raises(Exception, match="jax_enable_x64"):
+        jax.jit(quax.quaxify(fn))(Q([1], "fm^2"), Q([1], "Gpc^2")).block_until_ready()
 
 
 def test_a_checked_guess_has_derivatives_and_batches():
@@ -252,7 +266,9 @@ HBAR = Q(1.0546e-34, "J*s")
         lambda: Q([1, 1], ["Mpc^3", "s"]).to(["m^3", "s"]),
         lambda: magnitude(Q(1, "Mpc^3"), "m^3"),
         lambda: run(lambda x: convert(x, "m^3"), Q(1, "Mpc^3")),
-        lambda: jax.jit(lambda: Q(1, "Mpc^3").to("m^3"))(),
+        lambda: jax.jit(lambda: HBAR.to("Mpc^2*kg/s"))(),
+        lambda: jax.jit(quax.quaxify(lambda m: Q(1e-34, "J*s") ** 2 / m))(Q(1, "kg")),
+        lambda: jax.jit(quax.quaxify(lambda m: (2 * HBAR) ** 2 / m))(Q(1, "kg")),
     ],
 )
 def test_known_numbers_that_leave_the_range_raise(compute):

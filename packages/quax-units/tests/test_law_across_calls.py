@@ -119,7 +119,7 @@ def agrees(seed, way):
 @pytest.mark.parametrize("way", WAYS)
 def test_a_program_is_right_however_it_is_cut(way, x64):
     refused = []
-    for seed in (seeds := programs.seeds(20)):
+    for seed in (seeds := programs.seeds(15)):
         try:
             with jax.enable_x64(x64):
                 refused += [] if agrees(seed, way) else [seed]

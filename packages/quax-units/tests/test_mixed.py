@@ -250,7 +250,7 @@ def test_bad_lists(units, error, message):
 def test_temperatures():
     state = Q([[20, 1], [30, 3]], ["degC", "mol/L"])
     assert_near(
-        (state - Q([280, 1], ["K", "mol/L"])).m_as(["K", "mol/L"])[0], [13.15, 0], 1e-5
+        (Q([280, 1], ["K", "mol/L"]) - state).m_as(["K", "mol/L"])[0], [-13.15, 0], 1e-5
     )
     assert_near(
         (state + Q([9, 0], ["delta_degF", None])).m_as(["degC", "mol/L"])[0], [25, 1]

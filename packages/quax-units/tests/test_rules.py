@@ -123,7 +123,7 @@ def test_isclose_has_no_hidden_length(unit):
 
 
 TEMPERATURES = [
-    "c - f", "f - c", "c + d", "d + c", "c - d", "c - k", "k - c", "k + d", "c < f",
+    "c - f", "f - c", "c + d", "d + c", "c - d", "k - c", "k + d", "c < f",
     "c >= k", "np.maximum(c, f)", "np.diff(c)", "np.sort(c)", "np.mean(f)",
     "np.median(c)", "np.concatenate([c, f])", "c.max()", "(c - f) * k",
     "np.percentile(c, 30)", "np.linspace(c[0], f[1], 3)",

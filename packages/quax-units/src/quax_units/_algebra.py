@@ -75,7 +75,8 @@ def meeting(units: frozenset[Unit], how: Meeting) -> Unit:
     if bits_between(coarsest, finest) > FAR and not shown.is_number:
         trusts_coarsest = how != "least" and _is_deliberate(coarsest, finest)
         order = (coarsest, finest) if trusts_coarsest else (finest, coarsest)
-        marks = (marks - exit_marks(marks)) | {Exit((*order, shown))}
+        may_be_larger = not (how == "least" or (trusts_coarsest and how == "sum"))
+        marks = (marks - exit_marks(marks)) | {Exit((*order, shown), may_be_larger)}
     return near(shown, size, marks)
 
 
@@ -86,8 +87,9 @@ def exit_marks(marks: Marks) -> Marks:
 
 def _size_of_result(shown: Unit, finest: Unit, coarsest: Unit, how: Meeting) -> Unit:
     if how == "sum" and _is_deliberate(coarsest, finest):
-        excess = max(0, math.ceil(bits_between(coarsest, finest)) - WIDEST)
-        return coarsest * _TWO**-excess
+        # Leave the finer operand room, in case the coarser is zero.
+        excess = math.ceil(bits_between(coarsest, finest)) - WIDEST
+        return coarsest * _TWO ** -min(max(excess, 0), FAR)
     if bits_between(coarsest, finest) <= APART:
         return coarsest
     return max(finest, min(coarsest, shown * _TWO**APART, key=_by_size), key=_by_size)
@@ -172,9 +174,13 @@ def public_units(unit: Unit, limit: int) -> tuple[Unit, ...]:
         limit *= 4  # A ratio becomes a plain array if the dtype can hold it at all.
     typed = _as_typed(unit.size)
     best = unit.shown if abs(unit.shift) <= limit else typed
-    if unit.is_guess and limit <= FAR:
+    if not unit.is_guess or limit > FAR:
+        return (best,)
+    # After a product, these stand in for the units between which we guessed.
+    if any(type(mark) is Exit and mark.may_be_larger for mark in unit.marks):
         return best, unit.shown, typed, _in_si(unit)
-    return (best,)
+    # The size of a number in km³/kpc² says little about the guess that went into it.
+    return (best,) if _cancelling_part(typed) else (best, unit.shown, typed)
 
 
 def _in_si(unit: Unit) -> Unit:

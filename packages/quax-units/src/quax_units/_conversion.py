@@ -123,8 +123,8 @@ def check_angles_kept(a: Units, b: Units) -> None:
 def converted_for_user(magnitude: Any, source: Units, target: Units) -> Any:
     """As `converted`, for a result that the user gets, and so with every check."""
     check_angles_kept(source, target)
-    out = converted(magnitude, source, target)
-    return checked_conversion(magnitude, out, source, target)
+    convert = functools.partial(converted, magnitude, source, target)
+    return checked_conversion(convert, magnitude, source, target)
 
 
 def is_plain(unit: Units) -> bool:

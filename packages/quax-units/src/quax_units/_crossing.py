@@ -10,9 +10,9 @@ import quax
 
 from . import _errors, _limits
 from ._algebra import bits_between, public_units
-from ._conversion import check_linear, converted
+from ._conversion import check_linear, converted_for_user
 from ._mixed import Mixed, Units, entries_of, exposed, mapped, units_of
-from ._overflow import checked_conversion, is_known, refused_if
+from ._overflow import is_known, refused_if
 from ._registry import as_unit
 from ._unit import ONE, Atom, Unit, Working, unit_from
 
@@ -41,8 +41,7 @@ def in_public_units(magnitude: Any, label: Units) -> tuple[Any, Units]:
         if len(options) > 1 and not quax.is_value(magnitude):
             magnitude, chosen[unit] = _settle_guess(magnitude, label, unit, options)
     target = mapped(lambda unit: unit and chosen[unit], label)
-    out = converted(magnitude, label, target)
-    return checked_conversion(magnitude, out, label, target), exposed(target)
+    return converted_for_user(magnitude, label, target), exposed(target)
 
 
 def _settle_guess(

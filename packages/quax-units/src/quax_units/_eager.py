@@ -10,12 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.core
 
 from ._algebra import bits_between, label_of_product, log2
 from ._conversion import converted, rescaled
 from ._limits import affordable, is_narrow
-from ._overflow import is_known, is_suspect
+from ._overflow import is_suspect, is_traced_constant
 from ._unit import ONE, Unit
 
 Shortcut = Callable[[Any, Unit, Any, Unit], tuple[Any, Unit] | None]
@@ -43,7 +42,10 @@ def _product(
     if b is ONE:
         # An angle times a literal may be a `deg2rad`, which the rule refuses.
         plain = isinstance(y, jax.Array) or type(y) in (int, float)
-        return (op(x, y), a) if plain and not a.has_angle else None
+        if not plain or a.has_angle:
+            return None
+        out = op(x, y)
+        return None if is_traced_constant(out, x, y) else (out, a)
     if not _is_ordinary(y, b) or is_narrow(x.dtype):
         return None
     unit, factor = label_of_product(a, b**power)
@@ -52,8 +54,7 @@ def _product(
     if factor != 1 and abs(log2(factor)) > affordable(x.dtype):
         return None
     out = rescaled(op(x, y), factor)
-    is_constant = isinstance(out, jax.core.Tracer) and is_known(x) and is_known(y)
-    return None if is_constant or is_suspect(out) else (out, unit)
+    return None if is_traced_constant(out, x, y) or is_suspect(out) else (out, unit)
 
 
 def _is_ordinary(magnitude: Any, unit: Unit) -> bool:

@@ -222,7 +222,8 @@ def _strip(x: Any, unit: Units, what: str, explicit: bool) -> Any:
     if quax.known_fill(x) is not None:
         return magnitude_in(x, unit, what)
     check_angles_kept(unit_in(x), unit)
-    return checked_conversion(bare(x), magnitude_in(x, unit, what), unit_in(x), unit)
+    convert = functools.partial(magnitude_in, x, unit, what)
+    return checked_conversion(convert, bare(x), unit_in(x), unit)
 
 
 def attach(numbers: Any, label: Label) -> Any:

@@ -26,7 +26,7 @@ PLAIN = 64
 """A ratio such as km/m becomes a plain array at once if its factor is within this."""
 
 WIDEST = 80
-"""A sum divides its finer operand by at most this, so that it does not underflow. Nor
+"""A sum tries not to divide its finer operand by more than this, lest it underflow. Nor
 does a product cancel units if that takes a larger factor."""
 
 DECAYED = 10

@@ -19,12 +19,17 @@ import numpy as np
 import quax
 
 from . import _limits
+from ._algebra import bits_between
 from ._mixed import Units, units_of
+from ._unit import Exit, Unit
 
 _ON_HOST = 4096
 """NumPy examines an array of up to this size faster than JAX can start to."""
 
-_SUMS = ("add", "sub")
+SUMS = frozenset({"add", "add_any", "sub"})
+PRODUCTS = frozenset({"div", "dot_general", "mul"})
+POWERS = frozenset({"integer_pow", "pow", "square"})
+
 _X64 = "or set `jax.config.update('jax_enable_x64', True)`."
 
 
@@ -37,6 +42,12 @@ def is_known(x: Any) -> bool:
     return isinstance(x, np.ndarray | np.generic | int | float | complex)
 
 
+def is_traced_constant(out: Any, *operands: Any) -> bool:
+    """Whether `jit` has made a scalar tracer of operands that are all known."""
+    is_traced = isinstance(out, jax.core.Tracer) and not out.ndim
+    return is_traced and all(map(is_known, operands))
+
+
 def is_suspect(x: Any) -> bool:
     """A quick test for a known scalar that is zero or not finite."""
     if getattr(x, "shape", ()) or not is_known(x):
@@ -44,10 +55,17 @@ def is_suspect(x: Any) -> bool:
     return not 0 < abs(np.asarray(x).item()) < math.inf
 
 
-def is_checked_at_run_time(label: Units, dtype: Any) -> bool:
+def is_checked_at_run_time(dtype: Any, *labels: Units) -> bool:
     """Whether a unit was a guess, and the dtype is too narrow to forgive a bad one."""
-    is_guess = any(unit.is_guess for unit in units_of(label))
+    is_guess = any(unit.is_guess for label in labels for unit in units_of(label))
     return is_guess and _limits.affordable(dtype) <= _limits.FAR
+
+
+def can_overflow(*magnitudes: Any) -> bool:
+    """Whether these are plain arrays, of which the first is inexact."""
+    if any(map(quax.is_value, magnitudes)):
+        return False
+    return jnp.issubdtype(jnp.result_type(magnitudes[0]), jnp.inexact)
 
 
 def refused_if(is_bad: Any, x: Any, message: Callable[[], str]) -> Any:
@@ -59,14 +77,24 @@ def refused_if(is_bad: Any, x: Any, message: Callable[[], str]) -> Any:
     return x
 
 
-def checked_conversion(before: Any, after: Any, source: Units, target: Units) -> Any:
-    """A converted magnitude, unless an entry has overflowed or all have vanished."""
+def checked_conversion(
+    convert: Callable[[], Any], before: Any, source: Units, target: Units
+) -> Any:
+    """Call `convert`, and raise if an entry has overflowed or all have vanished."""
+    after = convert()
     if after is before or not (source.multiplicative and target.multiplicative):
         return after
-    if quax.is_value(after) or not jnp.issubdtype(jnp.result_type(after), jnp.inexact):
+    if not can_overflow(after):
         return after
     dtype = jnp.result_type(after)
-    if not (is_known(after) or is_checked_at_run_time(source, dtype)):
+    if not is_known(after) and is_known(before) and not jnp.ndim(after):
+        with jax.ensure_compile_time_eval():  # A constant gives a tracer under `jit`.
+            after = convert()
+    if not (
+        is_known(after)
+        or is_checked_at_run_time(dtype, source)
+        or _is_extreme(source, target, dtype)
+    ):
         return after
     xp = np if is_known(after) and np.size(after) <= _ON_HOST else jnp
     old, new = abs(xp.asarray(before)), abs(xp.asarray(after))
@@ -82,71 +110,61 @@ def checked_conversion(before: Any, after: Any, source: Units, target: Units) ->
     )
 
 
-def checked_arithmetic(
-    name: str,
-    out: Any,
-    operands: Sequence[Any],
-    labels: Sequence[Units],
-    compute: Callable[[], Any],
-) -> Any:
-    """The magnitude that a sum, product or power gave, unless it has left the range.
-
-    Args:
-        name: The primitive.
-        out: The result's magnitude.
-        operands: The operands' magnitudes.
-        labels: The operands' labels.
-        compute: Works `out` out again.
-    """
-    if any(map(quax.is_value, (out, *operands))):
-        return out
-    dtype = jnp.result_type(out)
-    if not jnp.issubdtype(dtype, jnp.inexact):
-        return out
-    if not jnp.ndim(out) and all(map(is_known, operands)):
-        if is_known(out) and not is_suspect(out):
-            return out
-        with jax.ensure_compile_time_eval():  # Constants give a tracer under `jit`.
-            number = out if is_known(out) else compute()
-            is_bad = is_known(number) and _is_lost(
-                np, name, np.asarray(number), operands, dtype
-            )
-    elif name in _SUMS:
-        return out
-    elif any(is_checked_at_run_time(label, dtype) for label in labels):
-        is_bad = _is_lost(jnp, name, out, operands, dtype)
-    else:
-        return out
-    listed = " and ".join(map(str, labels))
-    return refused_if(
-        is_bad,
-        out,
-        lambda: (
-            f"`{name}` of values in {listed} overflows or vanishes in {dtype}. Give "
-            "the inputs in units nearer their sizes, a zero in the unit of what is "
-            f"added to it, and a constant as in `Quantity(1, 'hbar')`; {_X64}"
-        ),
+def _is_extreme(source: Units, target: Units, dtype: Any) -> bool:
+    """Whether a conversion's factor alone takes most of the dtype's range."""
+    if not (isinstance(source, Unit) and isinstance(target, Unit)):
+        return False
+    return abs(bits_between(source, target)) > max(
+        _limits.WIDEST, 3 * _limits.affordable(dtype)
     )
 
 
-def _is_lost(xp: Any, name: str, out: Any, operands: Sequence[Any], dtype: Any) -> Any:
-    """Whether operands that are in range have given an infinity or a false zero."""
-    sizes = [abs(xp.asarray(x)) for x in operands]
-    out = abs(out)
+def is_lost(name: str, out: Any, operands: Sequence[Any]) -> Any:
+    """Whether a primitive has made an infinity or a false zero of ordinary numbers."""
+    xp = np if all(map(is_known, (out, *operands))) else jnp
+    out, *sizes = (abs(xp.asarray(x) * 1) for x in (out, *operands))
+    floor = _decayed(out.dtype)
     if name == "dot_general":
         # Terms may cancel, so a zero is false only if the largest term has vanished.
         sizes = [xp.max(size, initial=0) for size in sizes]
         with np.errstate(all="ignore"):
             out = (sizes[0] * sizes[1]).astype(out.dtype)
-    in_range, nonzero, undecayed = True, True, True
-    for size in sizes:
-        in_range &= xp.isfinite(size)
-        nonzero &= size != 0
-        undecayed &= size > _decayed(dtype)
-    if name in _SUMS:
-        return xp.any(xp.isinf(out) & in_range)
-    vanishes = (out == 0) & undecayed
-    return xp.any((xp.isinf(out) | vanishes) & in_range & nonzero)
+    if name in PRODUCTS or name in POWERS:
+        ordinary = undecayed = True
+        for size in sizes:
+            ordinary &= xp.isfinite(size) & (size != 0)
+            undecayed &= size > floor
+        return xp.any(ordinary & (xp.isinf(out) | ((out == 0) & undecayed)))
+    # Any other primitive has only converted its operands to one unit.
+    is_finite = xp.all(xp.stack([xp.all(xp.isfinite(size)) for size in sizes]))
+    is_bad = is_finite & xp.any(xp.isinf(out))
+    if name in SUMS:
+        a, b = sizes
+        is_bad |= xp.any(
+            (out == 0) & ((a == 0) | (b == 0)) & ((a > floor) | (b > floor))
+        )
+    return is_bad
+
+
+def is_far_below_its_unit(x: Any, label: Units) -> Any:
+    """Whether a sum was put in the coarser of two units in error, as 0 kpc + 1 km is.
+
+    A product is the last place to tell, since its result no longer lists those units.
+    """
+    marks = label.marks if isinstance(label, Unit) else ()
+    if not any(type(m) is Exit and m.units[1:] and not m.may_be_larger for m in marks):
+        return False
+    largest = jnp.max(abs(x), initial=0)
+    return (largest > 0) & (largest < 2.0 ** -_limits.comfortable(largest.dtype))
+
+
+def out_of_range(name: str, labels: Sequence[Units], dtype: Any) -> str:
+    """The message for a result that `is_lost`."""
+    return (
+        f"`{name}` of values in {' and '.join(map(str, labels))} overflows or vanishes "
+        f"in {dtype}. Give the inputs in units nearer their sizes, a zero in the unit "
+        f"of what is added to it, and a constant as in `Quantity(1, 'hbar')`; {_X64}"
+    )
 
 
 def _decayed(dtype: Any) -> float:

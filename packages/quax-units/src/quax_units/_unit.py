@@ -50,9 +50,11 @@ class Exit(NamedTuple):
 
     `convert` lists the one that the user asked for. Any other number of them means that
     the value's working unit is a guess. A product or a power of it lists none.
+    `may_be_larger` says that the guess was the finer of two units.
     """
 
     units: tuple["Unit", ...] = ()
+    may_be_larger: bool = False
 
 
 Marks = frozenset[str | Exit]
@@ -243,7 +245,8 @@ def marked(unit: Unit, marks: Iterable[str | Exit]) -> Unit:
 
 def guess_marks(*units: Unit) -> Marks:
     """The mark for a value that is computed from these, if one of them is a guess."""
-    return frozenset([Exit()] if any(unit.is_guess for unit in units) else [])
+    marks = (m for unit in units if unit.is_guess for m in unit.marks)
+    return frozenset(Exit((), m.may_be_larger) for m in marks if type(m) is Exit)
 
 
 @functools.cache

@@ -32,7 +32,7 @@ from .mixed.table import (
     read,
     with_one_unit,
 )
-from .products import within_range
+from .range import within_range
 from .selection import GUARDED
 from .table import RULES, Operation, takes_numbers
 

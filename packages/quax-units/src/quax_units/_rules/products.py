@@ -1,7 +1,7 @@
 """Products, quotients and powers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -9,15 +9,13 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
 
 import quax
 
 from .. import _angles, _errors, _limits
 from .._algebra import bits_between, exit_marks, product
 from .._conversion import rescaled
-from .._overflow import checked_arithmetic
-from .._quantity import bare, labelled, result, unit_in
+from .._quantity import result
 from .._unit import ONE, Marks, Unit, marked, rational
 from .table import Operation, number, rule
 
@@ -166,34 +164,3 @@ def _polynomial(op: Operation) -> Any:
         return total
 
     return quax.apply(horner, *op.operands)
-
-
-_GROWING = frozenset({"add", "sub", "div", "dot_general", "mul"})
-_POWERS = frozenset({"integer_pow", "pow", "square"})
-
-
-def within_range(
-    apply: Callable[..., Any], primitive: Primitive, values: Sequence[Any], params: Any
-) -> Any:
-    """`apply` a primitive, and refuse a result that its units have put out of range.
-
-    A sum in one unit, and a product with a plain number, are as in plain JAX.
-    """
-    out, name = apply(primitive, values, params), primitive.name
-    if name not in _GROWING and name not in _POWERS:
-        return out
-    labels = list(map(unit_in, values))
-    if name in ("add", "sub") and labels[0] is labels[1]:
-        return out
-    if ONE in (labels[:1] if name in _POWERS else labels):
-        return out
-    magnitude = checked_arithmetic(
-        name,
-        bare(out),
-        list(map(bare, values)),
-        labels,
-        lambda: bare(apply(primitive, values, params)),
-    )
-    if magnitude is bare(out):
-        return out
-    return labelled(magnitude, unit_in(out)) if bare(out) is not out else magnitude
