@@ -38,7 +38,7 @@ def test_constants(name, unit, value):
 
 
 def test_bare_numbers_beside_radians_are_radians():
-    np.testing.assert_allclose(Q(1, "Hz").m_as("rad/s"), 1)
+    np.testing.assert_allclose(Q(1, "1/s").m_as("rad/s"), 1)
     np.testing.assert_allclose(Q(180, "deg").to("rad") + 10, math.pi + 10, rtol=1e-6)
 
 
@@ -69,11 +69,12 @@ def test_a_closed_over_quantity_is_lifted_for_lax():
 def test_the_limits_of_float32():
     far, near = Q(1000, "kpc"), Q(1, "km")
     square = lambda a, b: (a + b) ** 2
-    assert jnp.isinf(quax.quaxify(square)(far, near).magnitude)
+    np.testing.assert_allclose(quax.quaxify(square)(far, near).m, 1e6, rtol=1e-5)
     kept = quax.quaxify(lambda a, b: quax_units.convert(square(a, b), "kpc^2"))
     np.testing.assert_allclose(kept(far, near).magnitude, 1e6, rtol=1e-5)
     cube = quax.quaxify(lambda a, b: quax_units.magnitude((a + b) ** 3, "km^3"))
-    assert cube(Q(0, "kpc"), near) == 0
+    with pytest.raises(FloatingPointError, match="jax_enable_x64"):
+        cube(Q(0, "kpc"), near)
     assert cube(Q(0, "km"), near) == 1
 
 

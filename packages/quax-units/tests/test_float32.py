@@ -264,6 +264,7 @@ HBAR = Q(1.0546e-34, "J*s")
         lambda: Q(1, "Mpc^3").to("m^3"),
         lambda: Q([0, 1], "fm^3").m_as("m^3"),
         lambda: Q([1, 1], ["Mpc^3", "s"]).to(["m^3", "s"]),
+        lambda: Q([1, 1], ["fm^3", "s"]).to(["m^3", "s"]),
         lambda: magnitude(Q(1, "Mpc^3"), "m^3"),
         lambda: run(lambda x: convert(x, "m^3"), Q(1, "Mpc^3")),
         lambda: jax.jit(lambda: HBAR.to("Mpc^2*kg/s"))(),
@@ -282,6 +283,7 @@ def test_true_zeros_and_infinities_and_decay_are_fine():
         x = x - rate * x * dt
     assert x.m_as("km") < 1e-36 and (x * 1e-30).magnitude == 0
     assert (Q(0, "m") * dt).magnitude == 0 and (dt / Q(0, "m")).magnitude == np.inf
+    assert abs((Q(0, "degC") - Q(32, "degF")).magnitude) < 1e-5
     assert (Q([1, -1], "m") @ Q([1, 1], "m")).magnitude == 0
     assert Q([np.inf, 1, 1e-37], "m").m_as("km")[0] == np.inf
 

@@ -20,7 +20,7 @@ import quax
 
 from . import _limits
 from ._algebra import bits_between
-from ._mixed import Units, units_of
+from ._mixed import Units, entries_of, units_of
 from ._unit import Exit, Unit
 
 _ON_HOST = 4096
@@ -97,9 +97,15 @@ def checked_conversion(
     ):
         return after
     xp = np if is_known(after) and np.size(after) <= _ON_HOST else jnp
-    old, new = abs(xp.asarray(before)), abs(xp.asarray(after))
+    new = abs(xp.asarray(after))
+    old = xp.broadcast_to(abs(xp.asarray(before)), new.shape)
     overflows = xp.any(xp.isinf(new) & xp.isfinite(old))
-    vanishes = xp.all(new == 0) & xp.any(old > _decayed(dtype))
+    is_false_zero = (new == 0) & (old > _decayed(dtype))
+    if isinstance(source, Unit):  # A small entry beside large ones may round to zero.
+        vanishes = xp.any(is_false_zero) & xp.all(new == 0)
+    else:
+        has_unit = np.broadcast_to(entries_of(source).array(bool), new.shape)
+        vanishes = xp.any(is_false_zero & has_unit)
     return refused_if(
         overflows | vanishes,
         after,

@@ -28,36 +28,33 @@ def within_range(
     out, name = apply(primitive, values, params), primitive.name
     labels = list(map(unit_in, values))
     multiplies = name in _overflow.PRODUCTS or name in _overflow.POWERS
-    if multiplies and _overflow.is_traced_constant(bare(out), *map(bare, values)):
-        # Work it out now, so that the next step of (2ħ)² has known numbers too.
+    if not multiplies and (unit_in(out) is ONE or len(set(labels) - {ONE}) < 2):
+        return out
+    if not all(label.multiplicative for label in labels):
+        return out  # 32 °F − 0 °C is a true zero.
+    if not _overflow.can_overflow(bare(out), *map(bare, values)):
+        return out
+    is_scalar = not quax.typeof(bare(out)).ndim
+    constants = _constants(values) if is_scalar else None
+    if constants and isinstance(bare(out), jax.core.Tracer):
+        # Work it out now, so that each step of (2ħ)² has known numbers under `jit`.
         with jax.ensure_compile_time_eval():
-            out = apply(primitive, values, params)
-    if multiplies:
-        if ONE in (labels[:1] if name in _overflow.POWERS else labels):
-            return out
-        suspects = labels
-    elif unit_in(out) is not ONE and len(set(labels) - {ONE}) > 1:
-        suspects = [unit_in(out)]
-    else:
+            out = apply(primitive, constants, params)
+    if multiplies and ONE in (labels[:1] if name in _overflow.POWERS else labels):
         return out
-    magnitude, operands = bare(out), list(map(bare, values))
-    if not _overflow.can_overflow(magnitude, *operands):
-        return out
+
+    magnitude, operands = bare(out), list(map(bare, constants or values))
     dtype = jnp.result_type(magnitude)
-    if not jnp.ndim(magnitude) and (constants := _constants(values)):
-        if not _overflow.is_known(magnitude):
-            with jax.ensure_compile_time_eval():
-                magnitude = bare(apply(primitive, constants, params))
-        is_bad = _overflow.is_suspect(magnitude) and _overflow.is_lost(
-            name, magnitude, list(map(bare, constants))
-        )
-    elif _overflow.is_checked_at_run_time(dtype, *suspects):
-        is_bad = _overflow.is_lost(name, magnitude, operands)
-        if multiplies and not _overflow.is_known(magnitude):
-            for x, label in zip(operands, labels):
-                is_bad |= _overflow.is_far_below_its_unit(x, label)
-    else:
+    suspects = labels if multiplies else [unit_in(out)]
+    if is_scalar and _overflow.is_known(magnitude):
+        if not _overflow.is_suspect(magnitude):
+            return out
+    elif not _overflow.is_checked_at_run_time(dtype, *suspects):
         return out
+    is_bad = _overflow.is_lost(name, magnitude, operands)
+    if multiplies and not _overflow.is_known(magnitude):
+        for x, label in zip(operands, labels):
+            is_bad |= _overflow.is_far_below_its_unit(x, label)
     return _overflow.refused_if(
         is_bad, out, lambda: _overflow.out_of_range(name, labels, dtype)
     )
@@ -65,12 +62,16 @@ def within_range(
 
 def _constants(values: Sequence[Any]) -> list[Any] | None:
     """The operands with no tracer in them, if all of their numbers are known."""
-    constants = []
-    for x in values:
+    constants = list(values)
+    # Quantities first: asking about a plain literal may cost a second trace.
+    for i, x in sorted(enumerate(values), key=lambda item: unit_in(item[1]) is ONE):
         numbers = bare(x)
-        if isinstance(numbers, jax.core.Tracer) and not numbers.ndim:
-            numbers = quax.known_constant(numbers)
+        if isinstance(numbers, jax.core.Tracer):
+            if numbers.ndim or (known := quax.known_constant(numbers)) is None:
+                return None
+            with jax.ensure_compile_time_eval():
+                numbers = jnp.asarray(known.item() if numbers.weak_type else known)
         if not _overflow.is_known(numbers):
             return None
-        constants.append(numbers if bare(x) is x else labelled(numbers, unit_in(x)))
+        constants[i] = numbers if bare(x) is x else labelled(numbers, unit_in(x))
     return constants
