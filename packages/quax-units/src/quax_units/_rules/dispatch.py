@@ -4,6 +4,7 @@ An operation on arrays of one unit each takes its ordinary rule. The mixed rule 
 an operand is mixed, or if the ordinary rule refuses and the result may be mixed.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ from .mixed.table import (
     read,
     with_one_unit,
 )
+from .range import within_range
 from .selection import GUARDED, check_guard_fits
 from .table import RULES, Operation, meeting_unit, takes_numbers
 
@@ -195,7 +197,7 @@ def _unless_refused(fn: Callable[[], Any]) -> Any:
         return NotImplemented
 
 
-Quantity.default = staticmethod(apply)
+Quantity.default = staticmethod(functools.partial(within_range, apply))
 
 
 @quax.register(lax.linear_solve_p)

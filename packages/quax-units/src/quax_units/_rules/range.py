@@ -1,0 +1,77 @@
+"""Checking that an operation's units have not put its result out of range."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+
+import quax
+
+from .. import _overflow
+from .._quantity import bare, labelled, unit_in
+from .._unit import ONE
+
+Apply = Callable[[Primitive, Sequence[Any], Any], Any]
+
+
+def within_range(
+    apply: Apply, primitive: Primitive, values: Sequence[Any], params: Any
+) -> Any:
+    """`apply` a primitive, and refuse a result that has overflowed or vanished.
+
+    We check scalars whose numbers are known, and anything whose unit is a guess. A sum
+    in one unit, and a product with a plain number, are left as they are in plain JAX.
+    """
+    out, name = apply(primitive, values, params), primitive.name
+    labels = list(map(unit_in, values))
+    multiplies = name in _overflow.PRODUCTS or name in _overflow.POWERS
+    if not multiplies and (unit_in(out) is ONE or len(set(labels) - {ONE}) < 2):
+        return out
+    if not all(label.multiplicative for label in labels):
+        return out  # 32 °F − 0 °C is a true zero.
+    if not _overflow.can_overflow(bare(out), *map(bare, values)):
+        return out
+    is_scalar = not quax.typeof(bare(out)).ndim
+    constants = _constants(values) if is_scalar else None
+    if constants and isinstance(bare(out), jax.core.Tracer):
+        # Work it out now, so that each step of (2ħ)² has known numbers under `jit`.
+        with jax.ensure_compile_time_eval():
+            out = apply(primitive, constants, params)
+    if multiplies and ONE in (labels[:1] if name in _overflow.POWERS else labels):
+        return out
+
+    magnitude, operands = bare(out), list(map(bare, constants or values))
+    dtype = jnp.result_type(magnitude)
+    suspects = labels if multiplies else [unit_in(out)]
+    if is_scalar and _overflow.is_known(magnitude):
+        if not _overflow.is_suspect(magnitude):
+            return out
+    elif not _overflow.is_checked_at_run_time(dtype, *suspects):
+        return out
+    is_bad = _overflow.is_lost(name, magnitude, operands)
+    if multiplies and not _overflow.is_known(magnitude):
+        for x, label in zip(operands, labels):
+            is_bad |= _overflow.is_far_below_its_unit(x, label)
+    return _overflow.refused_if(
+        is_bad, out, lambda: _overflow.out_of_range(name, labels, dtype)
+    )
+
+
+def _constants(values: Sequence[Any]) -> list[Any] | None:
+    """The operands with no tracer in them, if all of their numbers are known."""
+    constants = list(values)
+    # Quantities first: asking about a plain literal may cost a second trace.
+    for i, x in sorted(enumerate(values), key=lambda item: unit_in(item[1]) is ONE):
+        numbers = bare(x)
+        if isinstance(numbers, jax.core.Tracer):
+            if numbers.ndim or (known := quax.known_constant(numbers)) is None:
+                return None
+            with jax.ensure_compile_time_eval():
+                numbers = jnp.asarray(known.item() if numbers.weak_type else known)
+        if not _overflow.is_known(numbers):
+            return None
+        constants[i] = numbers if bare(x) is x else labelled(numbers, unit_in(x))
+    return constants
