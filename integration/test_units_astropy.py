@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from astropy.coordinates import Angle
-from astropy.table import QTable, Table
+from astropy.coordinates import Angle, SkyCoord
+from astropy.table import Column, QTable, Table
+from astropy.utils.masked import Masked
 from tolerance import assert_near
 
 import quax
@@ -73,10 +74,49 @@ def test_astropy_does_not_take_radians_for_degrees():
         lambda q: u.Quantity(q, "deg"),
         lambda q: Angle(q, "deg"),
         lambda q: u.Quantity([q], "deg"),
+        lambda q: SkyCoord(q, q, unit="deg"),
+        lambda q: Column(data=q, unit="deg"),
     ):
-        for angle in (Q(90, "deg"), Q(1.57, "rad")):
+        for angle in (Q(90, "deg"), Q(1.57, "rad"), Q(50, "%")):
             with pytest.raises(TypeError, match="to_astropy"):
                 fn(angle)
+
+
+def test_masks_are_not_dropped():
+    masked = Masked(np.array([1.0, -999]), mask=[False, True])
+    for numbers in (masked, [masked, masked], masked * u.m):
+        with pytest.raises(TypeError, match="filled"):
+            Q(numbers, "m")
+
+
+def test_scaled_units():
+    unit = u.Unit("1e-17 erg / s")
+    power = pickle.loads(pickle.dumps(Q(2, unit)))
+    assert_near(power.m_as("W") * 1e24, 2, rtol=1e-6)
+    assert_near(power.to_astropy().to_value(unit), 2, rtol=1e-6)
+    assert_near(Q(3e-24, "W").m_as(unit), 3, rtol=1e-6)
+    assert power.check("[power]") and power.units == Q(1, unit).units
+    assert_near(Q([1, 2], [u.km, u.Unit(10 * u.s)]).m_as(["m", "s"]), [1000, 20])
+
+
+def test_tenths_of_a_degree_celsius_are_a_temperature():
+    tenths = u.Unit(0.1 * u.deg_C)
+    assert_near(Q(200 * tenths).m_as("K"), 293.15, rtol=1e-6)
+    with pytest.raises(ValueError, match="factor in the magnitude"):
+        Q(200, tenths)
+
+
+def test_columns_with_no_unit():
+    assert Q(Column([1.0, 2]), "km").m_as("m").tolist() == [1000, 2000]
+    assert quax.quaxify(lambda names: str(names[1]))(Column(["a", "b"])) == "b"
+
+
+def test_equivalencies():
+    light = Q(500, "nm")
+    assert_near(light.to(u.THz, u.spectral()).magnitude, 599.585, rtol=1e-6)
+    assert_near(light.to("eV", equivalencies=u.spectral()).magnitude, 2.47968, 1e-5)
+    with pytest.raises(TypeError, match="traced"):
+        jax.jit(lambda x: x.to("THz", u.spectral()))(light)
 
 
 def test_arguments_of_quaxify():

@@ -157,7 +157,7 @@ def test_diffraxs_own_constructors_take_times_with_units():
 
 def test_a_steady_state_needs_tolerances_per_time():
     controller = dfx.PIDController(1e-3, Q(1, "mm"))
-    with pytest.raises(pint.DimensionalityError, match="`rtol` per time"):
+    with pytest.raises(pint.DimensionalityError, match="one dimension"):
         decay(event=dfx.Event(dfx.steady_state_event()), stepsize_controller=controller)
 
 

@@ -92,11 +92,9 @@ def test_grad_outside():
 @pytest.mark.parametrize(
     ("solver", "dt0"), [(dfx.Kvaerno3(), Q(0.1, "s")), (dfx.Bosh3(), None)]
 )
-def test_what_is_not_consistent_points_to_the_adapter(solver, dt0):
+def test_what_is_not_consistent_raises(solver, dt0):
     controller = dfx.PIDController(1e-5, Q(1, "mm"))
-    with pytest.raises(
-        pint.DimensionalityError, match=r"quax_units\.diffrax\.diffeqsolve"
-    ):
+    with pytest.raises(pint.DimensionalityError, match="one dimension"):
         quax.quaxify(solve)(
             decay, Q(1, "km"), Q(1, "1/s"), solver, dt0, stepsize_controller=controller
         )

@@ -6,9 +6,12 @@ import time
 import diffrax
 import jax
 import jax.numpy as jnp
+import numpy as np
+from matplotlib.figure import Figure
 from timing import race, report
 
 import quax
+import quax_units
 from quax_units import Quantity
 from quax_units.diffrax import diffeqsolve
 
@@ -250,9 +253,34 @@ def recompilation():
     report(f"{len(traces)} compilations, per spelling", len(traces) / len(spellings), 1)
 
 
+def plots():
+    print("Plots of 1,000 points on new axes, before rendering")
+    quax_units.setup_matplotlib()
+    x, y = np.arange(1000.0), np.random.default_rng(0).random(1000)
+
+    def seconds(method, args):
+        axes = Figure().add_subplot()
+        began = time.perf_counter()
+        getattr(axes, method)(*args)
+        return time.perf_counter() - began
+
+    for method, plain in [
+        ("plot", (x, y)),
+        ("scatter", (x, y)),
+        ("bar", (x, y)),
+        ("errorbar", (x, y, y / 9)),
+        ("hist", (y,)),
+    ]:
+        ours = [Quantity(numbers, "m") for numbers in plain]
+        turns = [[seconds(method, args) for args in (plain, ours)] for _ in range(15)]
+        theirs, mine = np.min(turns, axis=0)
+        report(method, mine / theirs, 3, f"plain arrays: {theirs * 1e3:.2f} ms")
+
+
 if __name__ == "__main__":
     eager_operators()
     tracing()
     recompilation()
     compiled_solves()
     several_units()
+    plots()

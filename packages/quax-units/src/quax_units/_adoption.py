@@ -1,18 +1,22 @@
 """Converting pint's, astropy's and unxt's quantities to ours when we meet them."""
 
+import functools
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.core
 import jax.numpy as jnp
+import wrapt
 
 import quax
 
 from ._foreign import is_foreign, read
 from ._labels import is_quaxified
 from ._magnitudes import floating
-from ._quantity import Quantity, labelled
+from ._quantity import Quantity, labelled, unit_in
 from ._registry import PintQuantity
+from ._unit import ONE
 
 
 def adopted(x: Any) -> Any:
@@ -35,10 +39,50 @@ def adopted_in(tree: Any) -> Any:
     return jax.tree.map(adopted_if_foreign, tree, is_leaf=quax.is_value)
 
 
+def _adopted_column(column: Any) -> Any:
+    if column.dtype.kind not in "biufc":
+        return column  # Names or dates, which JAX will not take for numbers.
+    return adopted(column) if is_foreign(column) else jnp.asarray(column.data)
+
+
+def _refuse_in_constructor(name: str, module: ModuleType) -> None:
+    """Have one of astropy's classes refuse our quantities, which it would relabel.
+
+    `np.array` takes an angle in radians or a percentage. So without this,
+    `u.Quantity(x, "deg")` would turn 1.57 rad into 1.57°.
+    """
+    kind = getattr(module, name)
+    original = kind.__new__
+
+    @functools.wraps(original)
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if _holds_unit((*args, *kwargs.values())):
+            raise TypeError(
+                "astropy would read this Quantity as bare numbers. Use `.to_astropy()`."
+            )
+        return original(cls, *args, **kwargs)
+
+    kind.__new__ = staticmethod(new)
+
+
+def _holds_unit(x: Any) -> bool:
+    if not isinstance(x, list | tuple):
+        return unit_in(x) is not ONE
+    # Looking at the types first keeps a long list of numbers cheap.
+    return not {Quantity, list, tuple}.isdisjoint(map(type, x)) and any(
+        map(_holds_unit, x)
+    )
+
+
+for _module, _name in [
+    ("astropy.units", "Quantity"),
+    ("astropy.coordinates", "Angle"),
+    ("astropy.table", "Column"),
+]:
+    wrapt.register_post_import_hook(
+        functools.partial(_refuse_in_constructor, _name), _module
+    )
+
 quax.register_foreign("astropy.units", "Quantity", adopted)
-quax.register_foreign(
-    "astropy.table",
-    "Column",
-    lambda x: adopted(x) if is_foreign(x) else jnp.asarray(x.data),
-)
+quax.register_foreign("astropy.table", "Column", _adopted_column)
 quax.register_foreign(PintQuantity.__module__, PintQuantity.__name__, adopted)

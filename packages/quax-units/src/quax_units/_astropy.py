@@ -6,10 +6,12 @@ otherwise by its definition, under the name that it had.
 
 import functools
 import math
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any
 
 import astropy.units as u
+import numpy as np
 import pint
 
 from ._registry import as_unit
@@ -31,13 +33,33 @@ def read_unit(unit: Any) -> tuple[float, Unit]:
             "unit first, as `.physical` does."
         )
     scale: Any = unit.scale
-    if unit in _OFFSET:
-        return 1.0, as_unit(_OFFSET[unit])
+    if unit.powers == [1] and unit.bases[0] in _OFFSET:
+        return float(scale), as_unit(_OFFSET[unit.bases[0]])
     parts = (
         _named(base).difference ** rational(p)
         for base, p in zip(unit.bases, unit.powers)
     )
     return float(scale), math.prod(parts, start=ONE)
+
+
+def scaled(factor: float, unit: Unit) -> Unit:
+    """One of our units times a number, for a unit like astropy's `1e-17 erg / s`."""
+    if not unit.multiplicative:
+        raise ValueError(
+            f"Cannot use {factor:g} {unit} as a unit. Use {unit}, and put the factor "
+            "in the magnitude."
+        )
+    digits = repr(factor).translate(str.maketrans(".-+", "_mp"))
+    atom = Atom(f"astropy_{digits}", f"{factor:g}", factor, ())
+    _SOURCES[atom] = u.CompositeUnit(factor, [], [])
+    return unit_from([(atom, Fraction(1))]) * unit
+
+
+def equivalent(x: Any, unit: Unit, equivalencies: Iterable[list[Any]]) -> Any:
+    """The numbers of an astropy quantity in one of our units, worked out in float64."""
+    pairs = [pair for equivalency in equivalencies for pair in equivalency]
+    wide = x.astype(np.promote_types(x.dtype, np.float64))
+    return wide.to_value(write_unit(unit), pairs)
 
 
 def _named(unit: Any) -> Unit:

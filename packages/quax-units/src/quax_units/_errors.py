@@ -1,13 +1,8 @@
 """pint's exceptions, with the operation and the remedy added."""
 
-import os
-import sys
-from pathlib import Path
-from traceback import walk_stack
 from typing import Any
 
 import pint
-from jax.extend import source_info_util
 
 from ._registry import to_pint_unit
 from ._unit import ONE, Unit
@@ -22,35 +17,7 @@ BARE_NUMBER = (
 def mismatch(given: Unit, wanted: Unit, reason: str) -> pint.DimensionalityError:
     """The error for a value in `given` where one like `wanted` is needed."""
     (a, a_dimension), (b, b_dimension) = _shown(given), _shown(wanted)
-    reason = f": {reason}{_diffrax_advice()}"
-    return pint.DimensionalityError(a, b, a_dimension, b_dimension, reason)
-
-
-def _diffrax_advice() -> str:
-    """What to do if the operation that failed was written inside diffrax."""
-    if (diffrax := sys.modules.get("diffrax")) is None:
-        return ""
-    files = [frame.f_code.co_filename for frame, _ in walk_stack(None)]
-    # A jitted function runs here from its jaxpr, which remembers where it was traced.
-    if traced := source_info_util.current().traceback:
-        files += [frame.file_name for frame in traced.frames]
-
-    def within(*parts: str) -> bool:
-        path = str(Path(*parts))
-        return any(file == path or file.startswith(path + os.sep) for file in files)
-
-    if within(diffrax.__path__[0], "_event.py"):
-        return (
-            " `steady_state_event` needs an `atol` in the state's unit per time, and "
-            "an `rtol` per time."
-        )
-    if not within(diffrax.__path__[0]) or within(str(Path(__file__).parent), "diffrax"):
-        return ""
-    return (
-        " Unmodified diffrax takes units only under `quaxify`, with an explicit solver "
-        "and a `dt0`. `quax_units.diffrax.diffeqsolve` takes them with every solver, "
-        "and importing that module lets `SaveAt` and the controllers take units too."
-    )
+    return pint.DimensionalityError(a, b, a_dimension, b_dimension, f": {reason}")
 
 
 def incompatible(a: Unit, b: Unit, operation: str) -> pint.DimensionalityError:

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from ._foreign import is_foreign_unit, read_unit
+from ._foreign import astropy_adapter, is_foreign_unit, read_unit
 from ._mixed import Mixed, Units, entries_of, label_from, ranked, units_of
 from ._registry import UnitLike, as_unit, to_pint_unit
-from ._unit import ONE
+from ._unit import ONE, Unit
 
 UnitsLike = UnitLike | list[Any] | tuple[Any, ...] | np.ndarray
 
@@ -29,10 +29,8 @@ def parse(
     home = next(iter(units_of(like)), None)
     if isinstance(units, Mixed):
         return units, shape
-    if is_foreign_unit(units) and (found := read_unit(units))[0] == 1:
-        return found[1], shape
     if not is_list(units):
-        return as_unit(units, like=home), shape
+        return _one_unit(units, home), shape
     given, seen = np.array(units, object), {}
     try:
         codes = [seen.setdefault(x, len(seen)) for x in _keys(given)]
@@ -42,7 +40,7 @@ def parse(
             f"of equal length, but got {units!r:.80}."
         ) from None
     firsts = given.ravel()[np.unique(codes, return_index=True)[1]] if codes else []
-    table = [None if x is None else as_unit(x, like=home) for x in firsts]
+    table = [None if x is None else _one_unit(x, home) for x in firsts]
     if logs := [unit for unit in table if unit and unit.kind == "log"]:
         raise ValueError(
             f"A list of units cannot hold the logarithmic unit {logs[0]}. Convert that "
@@ -62,6 +60,13 @@ def parse(
             "axis, or nest the list as the magnitude is nested."
         ) from None
     return label_from(table, np.reshape(codes, given.shape), exposed=True), shape
+
+
+def _one_unit(unit: Any, home: Unit | None) -> Unit:
+    if not is_foreign_unit(unit):
+        return as_unit(unit, like=home)
+    factor, ours = read_unit(unit)
+    return ours if factor == 1 else astropy_adapter().scaled(factor, ours)
 
 
 def _keys(given: np.ndarray) -> list[Any]:

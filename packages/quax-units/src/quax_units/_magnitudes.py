@@ -5,6 +5,7 @@ from fractions import Fraction
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -26,6 +27,7 @@ def floating(magnitude: Any) -> Any:
     if quax.is_value(magnitude) or isinstance(magnitude, jax.Array):
         if jnp.issubdtype(magnitude.dtype, jnp.inexact):
             return magnitude
+        check_integers(magnitude)
         return quax.apply(lambda x: x.astype(float), magnitude)
     if isinstance(magnitude, int | Fraction):
         magnitude = float(magnitude)
@@ -37,6 +39,8 @@ def floating(magnitude: Any) -> Any:
                 "A Quantity's magnitude cannot be a list of quantities. Put them "
                 "together with `quax.numpy.stack`."
             )
+        if masked := [entry for entry in entries if _is_masked(entry)]:
+            raise _has_mask(masked[0])
         if any(isinstance(entry, jax.Array) for entry in entries):
             return floating(jnp.asarray(magnitude))
     host = _on_host(magnitude)
@@ -46,16 +50,31 @@ def floating(magnitude: Any) -> Any:
 
 
 def _has_unit(x: Any) -> bool:
-    return hasattr(x, "unit") or hasattr(x, "units")
+    return any(getattr(x, name, None) is not None for name in ("unit", "units"))
+
+
+def _is_masked(x: Any) -> bool:
+    """Whether this is a masked array, of NumPy's or astropy's."""
+    return isinstance(x, np.ndarray) and hasattr(x, "mask")
+
+
+def _has_mask(x: Any) -> TypeError:
+    return TypeError(
+        f"A Quantity's magnitude must be a number or an array with no mask, but got a "
+        f"{type(x).__name__}. Fill the masked entries first, with `.filled`."
+    )
 
 
 def _on_host(magnitude: Any) -> np.ndarray:
+    if _is_masked(magnitude):
+        raise _has_mask(magnitude)
     host = np.asarray(magnitude)
+    check_integers(host)
     if not host.dtype.isnative:  # As FITS files give.
         host = host.astype(host.dtype.newbyteorder())
     if host.dtype == object and all(isinstance(x, numbers.Real) for x in host.flat):
         host = host.astype(float)
-    if host.dtype.kind in "OSUMm" or isinstance(magnitude, np.ma.MaskedArray):
+    if host.dtype.kind in "OSUMm":
         raise TypeError(
             "A Quantity's magnitude must be a number, an array of numbers or a "
             f"`quax.Value`, but got {type(magnitude).__name__} {magnitude!r:.40}."
@@ -74,4 +93,35 @@ def _check_range(host: np.ndarray) -> None:
         raise ValueError(
             f"The magnitude {largest:g} is outside the range of {dtype}. Give it in a "
             "unit nearer its size, or set `jax.config.update('jax_enable_x64', True)`."
+        )
+
+
+def check_integers(x: Any) -> None:
+    """Refuse integers, like timestamps, whose differences would be lost as floats.
+
+    Anything but a concrete array of integers passes.
+    """
+    if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array | np.ndarray):
+        return
+    if x.size < 2 or not getattr(x, "is_fully_addressable", True):
+        return
+    # NumPy holds integers past 64 bits as objects.
+    is_huge = x.dtype == object and all(type(n) is int for n in np.ravel(x))
+    if not (is_huge or jnp.issubdtype(x.dtype, jnp.integer)):
+        return
+    host, dtype = np.asarray(x).ravel(), jnp.result_type(float)
+    low, high = int(host.min()), int(host.max())
+    if not 2 ** jnp.finfo(dtype).nmant < max(-low, high) <= float(jnp.finfo(dtype).max):
+        return
+    # Unsigned integers wrap round, so these distances from the least entry are exact.
+    exact = host if is_huge else host.astype(np.uint64)
+    distances = (exact - exact[[host.argmin()]]).astype(float)
+    rounded = host.astype(dtype).astype(float)
+    error = np.abs(rounded - rounded.min() - distances).max()
+    if error > (high - low) / 1000:
+        x64 = ", or set `jax.config.update('jax_enable_x64', True)`"
+        raise ValueError(
+            f"A magnitude is stored as {dtype}, which would change the differences "
+            f"between these integers, from {low} to {high}, by up to {error:g}. "
+            f"Subtract an origin first, as in `x - x[0]`{x64 * (dtype != np.float64)}."
         )

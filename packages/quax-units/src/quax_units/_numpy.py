@@ -1,9 +1,12 @@
-"""NumPy's functions on a Quantity, by way of `jax.numpy`'s."""
+"""NumPy's functions on a Quantity, by way of `jax.numpy`'s.
 
+Where the two libraries differ, in a default or in the order of parameters, a call of
+`np.f` means what NumPy means.
+"""
+
+import functools
 import inspect
-import itertools
 import operator
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +16,13 @@ import numpy as np
 
 import quax
 
+from ._display import is_concrete
+from ._quantity import Quantity, bare, labelled
+
 _OPERATORS: dict[Any, str] = {
     np.add: "add", np.subtract: "sub", np.multiply: "mul", np.true_divide: "truediv",
     np.matmul: "matmul",
 }  # fmt: skip
-READERS: dict[str, Callable[[Any], np.ndarray]] = {}
-"""By package name, how `np.asarray` converts a Quantity when that package calls it."""
 
 
 def _counterpart(function: Any) -> Callable[..., Any] | None:
@@ -52,10 +56,41 @@ def apply_function(function: Any, args: Any, kwargs: Any, only_ours: bool) -> An
     If there is none that takes these arguments, NumPy's own runs. It calls `__array__`,
     which refuses to lose a unit.
     """
-    found, original = _counterpart(function), getattr(function, "_implementation", None)
-    if found and _takes(found, args, kwargs):
-        return quax.quaxify(found)(*map(_as_operand, args), **kwargs)
+    if function in _ON_HOST:
+        return _ON_HOST[function](*args, **kwargs)
+    if found := _counterpart(function):
+        positional, named = _translated(function, found, args, kwargs)
+        if _takes(found, positional, named):
+            if function in _CHECKED_BY_NUMPY:
+                _run_on_numbers(function, args, kwargs)
+            found = _AS_IN_NUMPY.get(function, found)
+            return quax.quaxify(found)(*map(_as_operand, positional), **named)
+    original = getattr(function, "_implementation", None)
     return original(*args, **kwargs) if only_ours and original else NotImplemented
+
+
+def _translated(function: Any, found: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Pass arguments by name from the first that JAX has in another place.
+
+    For example, `histogram` has `density` and `weights` the other way round.
+    """
+    theirs, ours = _positional_names(function), _positional_names(found)
+    if function is np.clip:  # The bounds have other names, in the same places.
+        return args, {key.removeprefix("a_"): x for key, x in kwargs.items()}
+    for i in range(1, min(len(args), len(theirs), len(ours))):
+        if theirs[i] != ours[i]:
+            moved = dict(zip(theirs[i:], map(_as_operand, args[i:])))
+            # `out=None` is NumPy's default, and some of JAX's functions have no `out`.
+            if "out" in moved and moved["out"] is None:
+                del moved["out"]
+            return args[:i], moved | kwargs
+    return args, kwargs
+
+
+@functools.cache
+def _positional_names(function: Any) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 def _takes(function: Any, args: Any, kwargs: Any) -> bool:
@@ -74,23 +109,72 @@ def _as_operand(x: Any) -> Any:
     return np.array(x) if is_numbers else x
 
 
-def as_array(x: Any, dtype: Any, copy: bool | None) -> np.ndarray:
-    """`__array__`: a number, or an angle in radians. Any other unit is refused."""
-    package = _caller()
-    if package in READERS and dtype in (None, object):
-        return READERS[package](x)
-    if package == "astropy" and not x._unit.is_number:
-        # It would put its own unit on the bare numbers, so 1.57 rad could become 1.57°.
+def _cholesky(a: Any, *, upper: bool = False) -> Any:
+    # JAX reads the lower triangle, whichever factor it returns.
+    a = jnp.conj(a.mT) if upper else a
+    return jnp.linalg.cholesky(a, upper=upper, symmetrize_input=False)
+
+
+def _nan_to_num(x: Any, copy: bool = True, *args: Any, **kwargs: Any) -> Any:
+    if not copy:
         raise TypeError(
-            "astropy would read this Quantity as bare numbers. Use `.to_astropy()`."
+            "A Quantity cannot be changed in place. Write `x = np.nan_to_num(x)`."
         )
-    return np.array(x.materialise(), dtype=dtype, copy=copy)
+    return jnp.nan_to_num(x, copy, *args, **kwargs)
 
 
-def _caller() -> str | None:
-    """The package that has asked NumPy for an array."""
-    for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 12):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("equinox", "numpy", "quax", "quax_units"):
-            return package
-    return None
+# JAX's functions with NumPy's defaults. NumPy reads one triangle of a symmetric matrix,
+# where JAX averages the two.
+_AS_IN_NUMPY: dict[Any, Callable[..., Any]] = {
+    np.linalg.cholesky: _cholesky,
+    np.linalg.eigh: functools.partial(jnp.linalg.eigh, symmetrize_input=False),
+    np.linalg.eigvalsh: functools.partial(jnp.linalg.eigvalsh, symmetrize_input=False),
+    np.nan_to_num: _nan_to_num,
+    np.polydiv: functools.partial(jnp.polydiv, trim_leading_zeros=True),
+    np.polymul: functools.partial(jnp.polymul, trim_leading_zeros=True),
+}
+
+# These raise in NumPy for some values, such as an index that is out of range or a
+# singular matrix. JAX cannot, and returns a NaN or a nearby entry instead.
+_CHECKED_BY_NUMPY = {
+    np.average, np.delete, np.digitize, np.histogram, np.insert, np.nanargmax,
+    np.nanargmin, np.nanpercentile, np.nanquantile, np.percentile, np.quantile, np.take,
+    np.take_along_axis, np.linalg.cholesky, np.linalg.inv, np.linalg.solve,
+    np.linalg.tensorinv, np.linalg.tensorsolve,
+}  # fmt: skip
+
+
+def _run_on_numbers(function: Any, args: Any, kwargs: Any) -> None:
+    """Let NumPy raise what it would for these magnitudes, unless they are traced."""
+    leaves, structure = jax.tree.flatten((args, kwargs), quax.is_value)
+    numbers = [bare(leaf) for leaf in leaves]
+    if all(is_concrete(x) for x in numbers if isinstance(x, jax.Array | quax.Value)):
+        numbers = [np.asarray(x) if isinstance(x, jax.Array) else x for x in numbers]
+        args, kwargs = structure.unflatten(numbers)
+        function(*args, **kwargs)
+
+
+def _numbers_and_unit(x: Any, what: str) -> tuple[np.ndarray, Any]:
+    """A NumPy array, and the Quantity or 1 that multiplies it to give `x`."""
+    if not isinstance(x, Quantity):
+        return np.asarray(x), 1
+    return np.asarray(x.magnitude), labelled(jnp.asarray(1.0), x._only_unit(what))
+
+
+def _pinv(a: Any, *args: Any, **kwargs: Any) -> Any:
+    numbers, unit = _numbers_and_unit(a, "np.linalg.pinv")
+    return np.linalg.pinv(numbers, *args, **kwargs) / unit
+
+
+def _lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
+    a, a_unit = _numbers_and_unit(a, "np.linalg.lstsq")
+    b, b_unit = _numbers_and_unit(b, "np.linalg.lstsq")
+    x, residuals, rank, singular_values = np.linalg.lstsq(a, b, rcond)
+    return x * (b_unit / a_unit), residuals * b_unit**2, rank, singular_values * a_unit
+
+
+# NumPy works these out in float64, and so keeps singular values that JAX would drop.
+_ON_HOST: dict[Any, Callable[..., Any]] = {
+    np.linalg.lstsq: _lstsq,
+    np.linalg.pinv: _pinv,
+}

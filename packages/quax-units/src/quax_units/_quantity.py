@@ -15,7 +15,7 @@ from pint.compat import upcast_type_map
 
 import quax
 
-from . import _angles, _errors, _numpy
+from . import _angles, _errors
 from ._conversion import (
     common_units,
     conversion,
@@ -29,7 +29,7 @@ from ._crossing import has_working_units, leaving, tangent_units
 from ._display import checkpoint_key, formatted, is_concrete, represented
 from ._foreign import astropy_adapter, is_foreign, read
 from ._lists import UnitsLike, as_list, is_list, parse
-from ._magnitudes import floating
+from ._magnitudes import check_integers, floating
 from ._mixed import Mixed, Units, exposed, mapped, together, units_of, with_zeros
 from ._outside import FollowsMagnitude, check_fit, without_first_axis
 from ._registry import as_unit, registry_of, to_pint_unit
@@ -146,11 +146,14 @@ class Quantity(quax.Operators, quax.ArrayValue):
         """The same physical value in another unit, or in a list of units.
 
         `contexts` and their `parameters` are pint's, such as `"sp"` from a wavelength
-        to a frequency. They are worked out by pint, so not under `jit`.
+        to a frequency; or they are astropy's equivalencies, such as `u.spectral()`.
+        That library works them out, so not under `jit`.
 
         Raises:
             pint.DimensionalityError: If they measure something else.
         """
+        if "equivalencies" in parameters:
+            contexts = (*contexts, parameters.pop("equivalencies"))
         if contexts:
             return _in_contexts(self, units, contexts, parameters)
         if not is_list(units) and type(self._unit) is not Mixed:
@@ -215,7 +218,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
         return self.round(ndigits or 0)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return _numpy.as_array(self, dtype, copy)
+        return np.array(self.materialise(), dtype=dtype, copy=copy)
 
     def __float__(self) -> float:
         return float(self.materialise())
@@ -334,9 +337,13 @@ upcast_type_map[f"{Quantity.__module__}.Quantity"] = Quantity
 def _in_contexts(x: Quantity, units: Any, contexts: Any, parameters: Any) -> Quantity:
     if not is_concrete(x.magnitude):
         raise TypeError(
-            f"pint cannot apply the context {contexts[0]!r} to a traced value. Convert "
+            f"Cannot apply the context {contexts[0]!r:.40} to a traced value. Convert "
             "it before `jit`, or write the formula, as in `Quantity(1, 'c') / x`."
         )
+    if all(isinstance(context, list) for context in contexts):
+        unit: Any = parse(units, (), x._unit)[0]
+        numbers = astropy_adapter().equivalent(x.to_astropy(), unit, contexts)
+        return labelled(floating(numbers).astype(x.dtype), unit)
     theirs: Any = x.to_pint()
     wide = type(theirs)(theirs.magnitude * np.float64(1), theirs.units)
     out = Quantity(wide.to(units, *contexts, **parameters))
@@ -346,6 +353,7 @@ def _in_contexts(x: Quantity, units: Any, contexts: Any, parameters: Any) -> Qua
 def _read_foreign(x: Any, units: Any) -> Quantity:
     """A foreign quantity in its own unit, or in `units` if it is on the host."""
     numbers, factor, unit = read(x)
+    check_integers(numbers)
     if isinstance(units, str | pint.Unit) and not isinstance(numbers, jax.Array):
         # In float64, since only the converted numbers need fit JAX's dtype.
         target = as_unit(units, like=unit)
