@@ -15,7 +15,16 @@ from ..._algebra import product
 from ..._angles import is_non_radian
 from ..._conversion import check_linear, common_unit, rescaled_entries
 from ..._limits import COHERENT
-from ..._mixed import Entries, Entry, Units, distinct_rows, each, label_from, ranked, tidied
+from ..._mixed import (
+    Entries,
+    Entry,
+    Units,
+    distinct_rows,
+    each,
+    label_from,
+    ranked,
+    tidied,
+)
 from ..._quantity import result
 from ..._unit import Unit
 from .systems import System
