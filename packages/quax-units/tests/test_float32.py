@@ -14,6 +14,7 @@ from jax import lax
 from tolerance import assert_near
 
 import quax
+import quax.numpy as qnp
 import quax_units
 from quax_units import Quantity as Q
 from quax_units import convert, magnitude
