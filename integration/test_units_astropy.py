@@ -6,11 +6,12 @@ import pickle
 import astropy.constants as constants
 import astropy.units as u
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from astropy.coordinates import Angle, SkyCoord
+from astropy.coordinates import Angle, Distance, SkyCoord
 from astropy.table import Column, QTable, Table
 from astropy.utils.masked import Masked
 from tolerance import assert_near
@@ -159,13 +160,31 @@ def test_closed_over(index, wrap):
         assert_near(out, [0.5, 1])
 
 
-def test_plain_jax_is_left_alone():
-    quax.quaxify(jnp.sin)(1.0)
-    assert (
-        jnp.multiply(2, ANGLES).tolist()
-        == jnp.asarray(2 * ANGLES).tolist()
-        == [60, 180]
-    )
+class Depth(u.Quantity):
+    """A subclass that is defined after `quax_units` was imported."""
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.vmap, eqx.filter_jit])
+@pytest.mark.parametrize(
+    "kilometres",
+    [[1, 2] * u.km, Distance([1, 2] * u.km), Depth([1, 2], "km"),
+     Column([1, 2], unit="km"), [10, 20] * u.Unit(100 * u.m)],
+    ids=lambda x: type(x).__name__,
+)  # fmt: skip
+def test_transformations_keep_the_unit(transform, kilometres):
+    total = transform(quax.quaxify(jnp.add))(kilometres, [1, 2] * u.m)
+    assert_near(total.m_as("m"), [1001, 2002])
+
+
+def test_as_a_pytree():
+    tree = {"g": constants.g0, "n": Column([1, 2]), "x": (1 + 1e-12) * u.m}
+    assert_near(jax.jit(lambda tree: tree["g"])(tree).m_as("m/s^2"), 9.80665)
+    assert jax.jit(lambda tree: tree["n"])(tree).tolist() == [1, 2]
+    assert jax.tree.leaves(tree)[-1] == 1 + 1e-12
+    with pytest.raises(ValueError, match="range of float32"):
+        jax.jit(lambda x: x)(1e42 * u.kg)
+    with pytest.raises(TypeError):
+        jnp.multiply(2, ANGLES)
 
 
 def test_diffeqsolve():

@@ -18,6 +18,7 @@ import jax
 from . import _nnx
 from ._jax import _compat
 from ._values.base import is_value
+from ._values.foreign import is_foreign_array
 
 Contents = dict[Any, Any]
 
@@ -31,7 +32,9 @@ def _children(x: Any) -> Contents | None:
         return dict(x)
     if _nnx.is_stateful(x):
         return _nnx.contents(x)
-    if is_value(x) or (node := _compat.flatten_one_level(x)) is None:
+    if is_value(x) or is_foreign_array(x):
+        return None
+    if (node := _compat.flatten_one_level(x)) is None:
         return None
     return dict(enumerate(node[0]))
 

@@ -12,9 +12,8 @@ import wrapt
 import quax
 
 from ._foreign import is_foreign, read
-from ._labels import is_quaxified
-from ._magnitudes import floating
-from ._quantity import Quantity, labelled, unit_in
+from ._magnitudes import check_integers, floating, on_host
+from ._quantity import Quantity, is_quaxified, labelled, unit_in
 from ._registry import PintQuantity
 from ._unit import ONE
 
@@ -43,6 +42,41 @@ def _adopted_column(column: Any) -> Any:
     if column.dtype.kind not in "biufc":
         return column  # Names or dates, which JAX will not take for numbers.
     return adopted(column) if is_foreign(column) else jnp.asarray(column.data)
+
+
+def _only_child(x: Any) -> tuple[list[Any], None]:
+    """What an astropy quantity or column holds as a pytree. It stays on the host."""
+    if not is_foreign(x):
+        return [x.data], None
+    numbers, factor, unit = read(x)
+    check_integers(numbers)
+    return [labelled(on_host(numbers if factor == 1 else numbers * factor), unit)], None
+
+
+def _register_pytrees(name: str, module: ModuleType) -> None:
+    """Have `jit` and the like turn an astropy class, and its subclasses, into ours.
+
+    Otherwise they take it for a NumPy array, and drop its unit before Quax can see it.
+    """
+    base, registered = getattr(module, name), set()
+    original = vars(base).get("__init_subclass__")
+
+    def register(kind: type) -> None:
+        if kind not in registered:
+            registered.add(kind)
+            jax.tree_util.register_pytree_node(kind, _only_child, lambda _, xs: xs[0])
+        for subclass in kind.__subclasses__():
+            register(subclass)
+
+    def init_subclass(kind: Any, **options: Any) -> None:
+        if original is None:
+            super(base, kind).__init_subclass__(**options)
+        else:
+            original.__func__(kind, **options)
+        register(kind)
+
+    base.__init_subclass__ = classmethod(init_subclass)
+    register(base)
 
 
 def _refuse_in_constructor(name: str, module: ModuleType) -> None:
@@ -74,14 +108,14 @@ def _holds_unit(x: Any) -> bool:
     )
 
 
-for _module, _name in [
-    ("astropy.units", "Quantity"),
-    ("astropy.coordinates", "Angle"),
-    ("astropy.table", "Column"),
+for _patch, _module, _name in [
+    (_register_pytrees, "astropy.units", "Quantity"),
+    (_register_pytrees, "astropy.table", "Column"),
+    (_refuse_in_constructor, "astropy.units", "Quantity"),
+    (_refuse_in_constructor, "astropy.coordinates", "Angle"),
+    (_refuse_in_constructor, "astropy.table", "Column"),
 ]:
-    wrapt.register_post_import_hook(
-        functools.partial(_refuse_in_constructor, _name), _module
-    )
+    wrapt.register_post_import_hook(functools.partial(_patch, _name), _module)
 
 quax.register_foreign("astropy.units", "Quantity", adopted)
 quax.register_foreign("astropy.table", "Column", _adopted_column)

@@ -16,14 +16,13 @@ from ._labels import (
     Label,
     attach_ratio,
     derived,
-    is_quaxified,
     label_beside,
     label_of_input,
     resolved,
     to_public,
 )
 from ._mixed import Mixed
-from ._quantity import Quantity
+from ._quantity import Quantity, is_quaxified
 from ._unit import Unit
 
 Argnums = int | Sequence[int]

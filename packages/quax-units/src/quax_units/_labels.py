@@ -55,6 +55,7 @@ from ._quantity import (
     Quantity,
     bare,
     broadcast,
+    is_quaxified,
     labelled,
     magnitude_in,
     result,
@@ -66,7 +67,6 @@ from ._unit import ONE, Atom, Exit, Unit, guess_marks, marked, opaque, unit_from
 Label = Units | jax.Array
 
 _BOXED = "boxed label"
-_ANY_QUANTITY = labelled(None, ONE)
 # An integer, so that nothing differentiates or integrates a label.
 _LABEL_DTYPE = np.dtype(np.int8)
 # The label of a literal zero, which fits any unit.
@@ -123,11 +123,6 @@ def _checked(x: Any, units: UnitsLike) -> tuple[Any, Units]:
         return x, parse(units, (), unit_in(x))[0]
     unit, shape = parse(units, quax.typeof(x).shape, unit_in(x))
     return broadcast(x, shape), unit
-
-
-def is_quaxified() -> bool:
-    """Whether we are inside `quaxify`, where a tracer may stand for a Quantity."""
-    return quax.is_lifting(_ANY_QUANTITY)
 
 
 def _may_hide(x: Any) -> bool:

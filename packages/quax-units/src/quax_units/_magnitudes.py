@@ -43,8 +43,7 @@ def floating(magnitude: Any) -> Any:
             raise _has_mask(masked[0])
         if any(isinstance(entry, jax.Array) for entry in entries):
             return floating(jnp.asarray(magnitude))
-    host = _on_host(magnitude)
-    _check_range(host)
+    host = on_host(magnitude)
     # A Python number stays weakly typed.
     return jnp.asarray(magnitude if type(magnitude) in (float, complex) else host)
 
@@ -65,7 +64,8 @@ def _has_mask(x: Any) -> TypeError:
     )
 
 
-def _on_host(magnitude: Any) -> np.ndarray:
+def on_host(magnitude: Any) -> np.ndarray:
+    """A magnitude as an inexact NumPy array, which JAX can hold."""
     if _is_masked(magnitude):
         raise _has_mask(magnitude)
     host = np.asarray(magnitude)
@@ -79,7 +79,9 @@ def _on_host(magnitude: Any) -> np.ndarray:
             "A Quantity's magnitude must be a number, an array of numbers or a "
             f"`quax.Value`, but got {type(magnitude).__name__} {magnitude!r:.40}."
         )
-    return host if jnp.issubdtype(host.dtype, jnp.inexact) else host.astype(float)
+    host = host if jnp.issubdtype(host.dtype, jnp.inexact) else host.astype(float)
+    _check_range(host)
+    return host
 
 
 def _check_range(host: np.ndarray) -> None:

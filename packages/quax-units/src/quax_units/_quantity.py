@@ -432,6 +432,14 @@ def labelled(magnitude: Any, unit: Units) -> Quantity:
     return quantity
 
 
+_ANY_QUANTITY = labelled(None, ONE)
+
+
+def is_quaxified() -> bool:
+    """Whether we are inside `quaxify`, where a tracer may stand for a Quantity."""
+    return quax.is_lifting(_ANY_QUANTITY)
+
+
 def result(magnitude: Any, unit: Any) -> Any:
     """The result of an operation: a Quantity, or an array if it is a mere number."""
     if type(unit) is Mixed and any(u.is_number and u is not ONE for u in unit.units):

@@ -18,12 +18,12 @@ from ._conversion import converted
 from ._labels import (
     Label,
     from_scalar,
-    is_quaxified,
     label_primitive,
     resolved,
     scalar_for,
 )
 from ._mixed import Units, each, mapped, units_of
+from ._quantity import is_quaxified
 from ._unit import ONE
 
 

@@ -12,22 +12,15 @@ from typing import Any
 
 import diffrax
 import jax
-import numpy as np
 
 import quax
 
-from .._foreign import is_foreign
 from .._quantity import Quantity
 
 
 def _has_units(tree: Any) -> bool:
     leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Quantity))
-    ours = (x for x in leaves if isinstance(x, Quantity))
-    return any(not quax.is_lifting(x) for x in ours) or any(map(_is_astropy, leaves))
-
-
-def _is_astropy(x: Any) -> bool:
-    return isinstance(x, np.ndarray) and is_foreign(x)
+    return any(isinstance(x, Quantity) and not quax.is_lifting(x) for x in leaves)
 
 
 def _extend_constructor(cls: Any) -> None:

@@ -12,7 +12,8 @@ import quax
 from .. import _trees
 from .._adoption import adopted_in
 from .._foreign import is_foreign
-from .._labels import is_quaxified, label_of
+from .._labels import label_of
+from .._quantity import is_quaxified
 from .._registry import PintQuantity
 from ._controllers import bare_adjoint, bare_controller, bare_solver
 from ._frame import Frame, Part
