@@ -7,8 +7,8 @@ libraries, and are imported when first used.
 # Words used throughout this package:
 #
 # magnitude  The numbers of a Quantity: an array, or another Value.
-# label      Its static part: one `Unit` (`_unit.py`), or a `Mixed` that has a unit for
-#            each entry (`_mixed.py`).
+# label      Its static part: one `Unit` (`_unit/token.py`), or a `Mixed` that has a
+#            unit for each entry (`_unit/mixed.py`).
 # number     A value with no dimension and no angle. It is returned as a plain array.
 # fill       The `quax.known_fill` of an array that is known, when tracing, to hold only
 #            0, ±inf or NaN. Such an array is the same in any unit.
@@ -22,11 +22,15 @@ from types import ModuleType
 
 import quax_core as _quax_core  # noqa: F401
 
-from . import _operators, _rules, _stored  # noqa: F401
-from ._derivatives import grad, hessian, jacfwd, jacrev, value_and_grad
-from ._labels import convert, magnitude
-from ._matplotlib import setup_matplotlib
-from ._quantity import Quantity
+from . import (
+    _rules,  # noqa: F401
+    _stored,  # noqa: F401
+)
+from ._adapt.derivatives import grad, hessian, jacfwd, jacrev, value_and_grad
+from ._adapt.plots import setup_matplotlib
+from ._adapt.traced_labels import convert, magnitude
+from ._quantity import operators as _operators  # noqa: F401
+from ._quantity.value import Quantity
 
 __all__ = [
     "Quantity",

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._mixed import Mixed, Units, label_from
-from ._quantity import Quantity, labelled, unit_in
-from ._registry import application_registry, known_as
-from ._unit import Atom, Unit, unit_from
+from ._quantity.value import Quantity, labelled, unit_in
+from ._unit.mixed import Mixed, Units, label_from
+from ._unit.registry import application_registry, known_as
+from ._unit.token import Atom, Unit, unit_from
 
 
 def describe(unit: Unit) -> tuple[Any, ...]:

@@ -13,12 +13,11 @@ import pint
 
 import quax
 
-from . import _trees
-from ._conversion import check_linear, converted
-from ._crossing import with_true_zero
-from ._derivatives import call_with_quantities
-from ._mixed import Units, entries_of, exposed, mapped
-from ._quantity import (
+from ._adapt import trees
+from ._adapt.derivatives import call_with_quantities
+from ._convert.boundary import with_true_zero
+from ._convert.conversion import check_linear, converted
+from ._quantity.value import (
     Quantity,
     bare,
     labelled,
@@ -27,7 +26,8 @@ from ._quantity import (
     unit_in,
     without_entries,
 )
-from ._unit import ONE
+from ._unit.mixed import Units, entries_of, exposed, mapped
+from ._unit.token import ONE
 
 __all__ = ["scaled"]
 
@@ -73,7 +73,7 @@ def scaled(
     inner = optax.with_extra_args_support(optimizer)
 
     def init(params: Any) -> Any:
-        units = _own_units(_trees.flatten(params)[0])
+        units = _own_units(trees.flatten(params)[0])
         scaling = _Scaling(params, units, scales, loss_scale)
         state = inner.init(scaling.parameters(params))
         return _State(
@@ -129,8 +129,8 @@ class _Scaling:
     def __init__(
         self, tree: Any, units: tuple[Units | None, ...], scales: Any, loss_scale: Any
     ) -> None:
-        self._structure = _trees.flatten(tree)[1]
-        self._names = _trees.paths(tree, "params")
+        self._structure = trees.flatten(tree)[1]
+        self._names = trees.paths(tree, "params")
         if len(units) != len(self._names):
             raise ValueError(
                 f"The optimiser was initialised with {len(units)} parameters, but got "
@@ -138,7 +138,7 @@ class _Scaling:
             )
         self._units = units
         self._linear = [with_true_zero(ONE if unit is None else unit) for unit in units]
-        sizes = _trees.broadcast_prefix(scales, tree, "scales", "params")
+        sizes = trees.broadcast_prefix(scales, tree, "scales", "params")
         self._sizes = [
             _size(size, unit, f"the scale of {name}")
             for size, unit, name in zip(sizes, self._linear, self._names)

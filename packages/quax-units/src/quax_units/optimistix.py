@@ -20,10 +20,19 @@ from jax.flatten_util import ravel_pytree
 
 import quax
 
-from . import _sizes, _trees
-from ._adoption import adopted_in
-from ._derivatives import call_with_quantities
-from ._labels import Label, absolute, attach, derived, label_of, strip, to_public
+from ._adapt import trees
+from ._adapt.derivatives import call_with_quantities
+from ._adapt.sizes import checked, without_zeros
+from ._adapt.traced_labels import (
+    Label,
+    absolute,
+    attach,
+    derived,
+    label_of,
+    strip,
+    to_public,
+)
+from ._quantity.adoption import adopted_in
 
 __all__ = ["fixed_point", "least_squares", "minimise", "root_find"]
 
@@ -46,7 +55,7 @@ class _Scales(eqx.Module):
 
     def divide(self, tree: Any) -> Any:
         """A tree of quantities as plain numbers."""
-        leaves, structure = _trees.flatten(tree)
+        leaves, structure = trees.flatten(tree)
         parts = zip(leaves, self.labels, self.sizes, self.what, strict=True)
         numbers = [_over(quax.materialise(strip(x, u, w)), s) for x, u, s, w in parts]
         return structure.unflatten(numbers)
@@ -70,14 +79,14 @@ def _over(x: Any, size: Any) -> Any:
 class _Function(eqx.Module):
     """The user's function, from plain numbers to its results and `aux`."""
 
-    fn: _trees.Split
+    fn: trees.Split
     arg_labels: list[Label]
     unknowns: _Scales
     values: _Scales | None
     has_aux: bool = eqx.field(static=True)
 
     def __call__(self, y: Any, args: Any) -> tuple[Any, Any]:
-        inputs = [self.unknowns.multiply(y), _trees.attach_all(args, self.arg_labels)]
+        inputs = [self.unknowns.multiply(y), trees.attach_all(args, self.arg_labels)]
         out = call_with_quantities(self.fn.whole(), inputs, {})
         out, aux = out if self.has_aux else (out, None)
         return out if self.values is None else self.values.divide(out), aux
@@ -86,12 +95,12 @@ class _Function(eqx.Module):
 def _given(scales: Any, tree: Any, labels: Any, name: str, of: str) -> _Scales:
     """The scales that the user gave, in these units or else in their own."""
     given, names = (
-        _trees.broadcast_prefix(scales, tree, name, of),
-        _trees.paths(tree, of),
+        trees.broadcast_prefix(scales, tree, name, of),
+        trees.paths(tree, of),
     )
     labels = labels or list(map(label_of, given))
     sizes = [
-        _sizes.checked(
+        checked(
             jnp.asarray(strip(x, derived((label, 1)), f"the scale of {path}")),
             f"A typical size is positive and finite, but that of {path} is not.",
         )
@@ -101,7 +110,7 @@ def _given(scales: Any, tree: Any, labels: Any, name: str, of: str) -> _Scales:
 
 
 def _unknown_scales(y0: Any, scales: Any, options: dict[str, Any]) -> _Scales:
-    leaves, names = _trees.flatten(y0)[0], _trees.paths(y0, "y0")
+    leaves, names = trees.flatten(y0)[0], trees.paths(y0, "y0")
     labels = [absolute(label_of(x)) for x in leaves]
     if scales is not None:
         return _given(lax.stop_gradient(scales), y0, labels, "scales", "y0")
@@ -114,15 +123,13 @@ def _unknown_scales(y0: Any, scales: Any, options: dict[str, Any]) -> _Scales:
                 jnp.abs(strip(bound, labels[i], "a bound")), posinf=0
             )
             sizes[i] = jnp.where(sizes[i] == 0, reach, sizes[i])
-    return _Scales(
-        labels, list(map(_sizes.without_zeros, sizes, labels, names)), tuple(names)
-    )
+    return _Scales(labels, list(map(without_zeros, sizes, labels, names)), tuple(names))
 
 
 def _bounds(y0: Any, options: dict[str, Any]) -> dict[str, list[Any]]:
     names = [name for name in ("lower", "upper") if options.get(name) is not None]
     return {
-        name: _trees.broadcast_prefix(options[name], y0, name, "y0") for name in names
+        name: trees.broadcast_prefix(options[name], y0, name, "y0") for name in names
     }
 
 
@@ -140,7 +147,7 @@ def _value_scales(
     out, _ = fn(start, args)
     if scales is not None:
         return _given(scales, out, None, "value_scales", "the result")
-    leaves, names = _trees.flatten(out)[0], _trees.paths(out, "the result")
+    leaves, names = trees.flatten(out)[0], trees.paths(out, "the result")
     if shared:
         first = next(
             quax.numpy.ravel(x)[0] for x in leaves if math.prod(quax.typeof(x).shape)
@@ -175,7 +182,7 @@ def _value_scales(
             "The results hardly change as the unknowns move by their starting sizes. "
             "Give their typical sizes in `scales`."
         )
-        sizes[0] = sizes[0] * _sizes.checked(responds.astype(sizes[0].dtype), message)
+        sizes[0] = sizes[0] * checked(responds.astype(sizes[0].dtype), message)
     if shared:
         sizes = [jnp.max(jnp.stack([s.max(initial=0) for s in sizes]))] * len(sizes)
     return _Scales(labels, [jnp.where(s == 0, 1, s) for s in sizes], tuple(names))
@@ -190,15 +197,15 @@ def _solve(
     given = fn, y0, args, dict(options or {}), scales, value_scales
     fn, y0, args, options, scales, value_scales = adopted_in(given)
     unknowns = _unknown_scales(y0, scales, options)
-    args, arg_labels = _trees.split(args)
-    start, structure = unknowns.divide(y0), _trees.flatten(y0)[1]
+    args, arg_labels = trees.split(args)
+    start, structure = unknowns.divide(y0), trees.flatten(y0)[1]
     for name, bounds in _bounds(y0, options).items():
         what = tuple(f"the {name} bound of {path}" for path in unknowns.what)
         options[name] = _Scales(unknowns.labels, unknowns.sizes, what).divide(
             structure.unflatten(bounds)
         )
 
-    parts = _trees.split(fn), arg_labels, unknowns
+    parts = trees.split(fn), arg_labels, unknowns
     if stock is optimistix.fixed_point:
         what = tuple(f"the result for {path}" for path in unknowns.what)
         values = _Scales(unknowns.labels, unknowns.sizes, what)
@@ -223,8 +230,8 @@ def _solve(
         has_aux=True, tags=frozenset(tags), **settings,
     )  # fmt: skip
 
-    found = _trees.flatten(unknowns.multiply(solution.value))[0]
-    labels = list(map(label_of, _trees.flatten(y0)[0]))
+    found = trees.flatten(unknowns.multiply(solution.value))[0]
+    labels = list(map(label_of, trees.flatten(y0)[0]))
     value = [to_public(attach(strip(x, u, "y0"), u)) for x, u in zip(found, labels)]
     return eqx.tree_at(lambda s: s.value, solution, structure.unflatten(value))
 

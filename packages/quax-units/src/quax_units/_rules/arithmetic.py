@@ -4,10 +4,10 @@ from typing import Any
 
 import pint
 
-from .. import _errors, _limits
-from .._algebra import narrow_sum
-from .._registry import to_pint_unit
-from .._unit import Unit
+from .._unit import errors, limits
+from .._unit.algebra import narrow_sum
+from .._unit.registry import to_pint_unit
+from .._unit.token import Unit
 from .table import Operation, rule
 
 
@@ -19,12 +19,12 @@ def _sum(op: Operation) -> Any:
     fills = [op.fill(i) is not None for i in (left, right)]
     if a.multiplicative and b.multiplicative:
         unit = op.common([left, right])
-        if a is not b and not any(fills) and _limits.is_narrow(op.dtype):
-            unit = narrow_sum(a, b, _limits.affordable(op.dtype)) or unit
+        if a is not b and not any(fills) and limits.is_narrow(op.dtype):
+            unit = narrow_sum(a, b, limits.affordable(op.dtype)) or unit
         return op.run({left: unit, right: unit}, unit)
 
     if a.dimension != b.dimension and not any(fills):
-        raise _errors.incompatible(a, b, op.name)
+        raise errors.incompatible(a, b, op.name)
     subtracts = op.name.endswith("sub")
     if a.kind == "offset" and (fills[1] or b.is_difference):
         return op.run({left: a, right: a.difference}, a)
@@ -36,7 +36,7 @@ def _sum(op: Operation) -> Any:
             raise _ambiguous_difference(a, b)
         # As in pint: the result is a difference on the first operand's scale.
         return op.run({left: a, right: a}, a.difference)
-    raise _errors.not_multiplicative(op.name, a, b)
+    raise errors.not_multiplicative(op.name, a, b)
 
 
 def _ambiguous_difference(a: Unit, b: Unit) -> Exception:

@@ -18,11 +18,11 @@ from jax.typing import ArrayLike
 
 import quax
 
-from .. import _errors
-from .._foreign import is_foreign
-from .._mixed import Mixed, units_of
-from .._quantity import Quantity, bare, labelled, unit_in
-from .._unit import ONE, Unit, unit_from
+from .._foreign.read import is_foreign
+from .._quantity.value import Quantity, bare, labelled, unit_in
+from .._unit import errors
+from .._unit.mixed import Mixed, units_of
+from .._unit.token import ONE, Unit, unit_from
 from .functions import FUNCTION_RULES, solve_magnitudes
 from .mixed.table import (
     MIXED_FUNCTIONS,
@@ -74,7 +74,7 @@ def _prepared(x: Any, operation: str) -> Any:
         positive: Any = unit_from(f for f in unit.factors if f[0].scale > 0)
         return x.to(positive)
     if operation in _OVER_ENTRIES and _is_guarded(x):
-        raise _errors.mismatch(
+        raise errors.mismatch(
             ONE,
             units_of(unit)[0],
             f"`{operation}` would take in the bare 1 of a `where(x == 0, 1, x)`, which "

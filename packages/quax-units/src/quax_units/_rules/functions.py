@@ -17,11 +17,11 @@ from jax import lax
 
 import quax
 
-from .. import _errors
-from .._conversion import converted
-from .._quantity import bare, labelled, magnitude_in, result, unit_in
-from .._registry import as_unit
-from .._unit import ONE, Unit
+from .._convert.conversion import converted
+from .._quantity.value import bare, labelled, magnitude_in, result, unit_in
+from .._unit import errors
+from .._unit.registry import as_unit
+from .._unit.token import ONE, Unit
 from .products import product_result
 from .shape import check_roundable
 from .table import meeting_unit, number
@@ -44,7 +44,7 @@ class _Call:
         operands = self.given(*names)
         for unit in map(unit_in, operands):
             if not unit.multiplicative and (linear or unit.kind != "offset"):
-                raise _errors.not_multiplicative(self.name, unit)
+                raise errors.not_multiplicative(self.name, unit)
         return meeting_unit(operands, self.name)
 
     def magnitudes(self, **units: Unit) -> list[Any]:
@@ -196,7 +196,7 @@ def _angle_conversion(function: Any, target: str) -> None:
         if unit.is_number and unit.shown is ONE:
             return call.run()
         if unit.roots != wanted.roots:
-            raise _errors.mismatch(
+            raise errors.mismatch(
                 unit,
                 wanted,
                 f"`{call.name}` takes an angle or a plain number, but got {unit}. To "

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .. import _errors
-from .._quantity import labelled, result
-from .._unit import Unit, opaque
+from .._quantity.value import labelled, result
+from .._unit import errors
+from .._unit.token import Unit, opaque
 from .products import product_result
 from .table import Operation, rule
 
@@ -55,7 +55,7 @@ def _triangular_solve(op: Operation) -> Any:
     a = op.linear_unit(0)
     if op.params["unit_diagonal"]:
         if a.dimension:
-            raise _errors.needs_number(a, "a triangular matrix with a unit diagonal")
+            raise errors.needs_number(a, "a triangular matrix with a unit diagonal")
         return result(op.bind({1: b}), b)
     return product_result(op.bind({0: a, 1: b}), b, a**-1)
 

@@ -12,11 +12,11 @@ import numpy as np
 
 import quax
 
-from .. import _angles, _errors, _limits
-from .._algebra import bits_between, exit_marks, product
-from .._conversion import rescaled
-from .._quantity import result
-from .._unit import ONE, Marks, Unit, marked, rational
+from .._convert.conversion import rescaled
+from .._quantity.value import result
+from .._unit import angles, errors, limits
+from .._unit.algebra import bits_between, exit_marks, product
+from .._unit.token import ONE, Marks, Unit, marked, rational
 from .table import Operation, number, rule
 
 
@@ -34,13 +34,13 @@ def _product(op: Operation) -> Any:
     if op.name in ("mul", "div"):
         for own, other in zip((a, b), reversed(op.operands)):
             if own.has_angle and (value := _scalar(other)):
-                _angles.check_factor(own, value, jnp.result_type(other, float))
+                angles.check_factor(own, value, jnp.result_type(other, float))
         shared = a.marks & b.marks if op.name == "mul" else frozenset()
         unit = marked(unit, unit.marks | _marks(op, 0) | _marks(op, 1) | shared)
-    if (factor != 1 or unit.shift) and _limits.is_narrow(op.dtype):
+    if (factor != 1 or unit.shift) and limits.is_narrow(op.dtype):
         if unit.is_number and type(op) is Operation:
             return _in_float32(op)
-        if abs(bits_between(a * second, unit.shown)) > _limits.affordable(op.dtype):
+        if abs(bits_between(a * second, unit.shown)) > limits.affordable(op.dtype):
             unit, factor = marked(a * second, unit.marks), Fraction(1)
     return op.run({0: a, 1: b}, unit, factor)
 
@@ -116,7 +116,7 @@ def _pow(op: Operation) -> Any:
 
 def unknown_exponent(unit: Unit) -> Exception:
     """The error for a power whose unit cannot be known."""
-    return _errors.mismatch(
+    return errors.mismatch(
         unit,
         ONE,
         f"the unit of a power of {unit} must be known when tracing, so the exponent "

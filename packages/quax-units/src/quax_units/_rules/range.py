@@ -10,9 +10,9 @@ from jax.extend.core import Primitive
 
 import quax
 
-from .. import _overflow
-from .._quantity import bare, labelled, unit_in
-from .._unit import ONE
+from .._convert import overflow
+from .._quantity.value import bare, labelled, unit_in
+from .._unit.token import ONE
 
 Apply = Callable[[Primitive, Sequence[Any], Any], Any]
 
@@ -27,12 +27,12 @@ def within_range(
     """
     out, name = apply(primitive, values, params), primitive.name
     labels = list(map(unit_in, values))
-    multiplies = name in _overflow.PRODUCTS or name in _overflow.POWERS
+    multiplies = name in overflow.PRODUCTS or name in overflow.POWERS
     if not multiplies and (unit_in(out) is ONE or len(set(labels) - {ONE}) < 2):
         return out
     if not all(label.multiplicative for label in labels):
         return out  # 32 °F − 0 °C is a true zero.
-    if not _overflow.can_overflow(bare(out), *map(bare, values)):
+    if not overflow.can_overflow(bare(out), *map(bare, values)):
         return out
     is_scalar = not quax.typeof(bare(out)).ndim
     constants = _constants(values) if is_scalar else None
@@ -40,23 +40,23 @@ def within_range(
         # Work it out now, so that each step of (2ħ)² has known numbers under `jit`.
         with jax.ensure_compile_time_eval():
             out = apply(primitive, constants, params)
-    if multiplies and ONE in (labels[:1] if name in _overflow.POWERS else labels):
+    if multiplies and ONE in (labels[:1] if name in overflow.POWERS else labels):
         return out
 
     magnitude, operands = bare(out), list(map(bare, constants or values))
     dtype = jnp.result_type(magnitude)
     suspects = labels if multiplies else [unit_in(out)]
-    if is_scalar and _overflow.is_known(magnitude):
-        if not _overflow.is_suspect(magnitude):
+    if is_scalar and overflow.is_known(magnitude):
+        if not overflow.is_suspect(magnitude):
             return out
-    elif not _overflow.is_checked_at_run_time(dtype, *suspects):
+    elif not overflow.is_checked_at_run_time(dtype, *suspects):
         return out
-    is_bad = _overflow.is_lost(name, magnitude, operands)
-    if multiplies and not _overflow.is_known(magnitude):
+    is_bad = overflow.is_lost(name, magnitude, operands)
+    if multiplies and not overflow.is_known(magnitude):
         for x, label in zip(operands, labels):
-            is_bad |= _overflow.is_far_below_its_unit(x, label)
-    return _overflow.refused_if(
-        is_bad, out, lambda: _overflow.out_of_range(name, labels, dtype)
+            is_bad |= overflow.is_far_below_its_unit(x, label)
+    return overflow.refused_if(
+        is_bad, out, lambda: overflow.out_of_range(name, labels, dtype)
     )
 
 
@@ -71,7 +71,7 @@ def _constants(values: Sequence[Any]) -> list[Any] | None:
                 return None
             with jax.ensure_compile_time_eval():
                 numbers = jnp.asarray(known.item() if numbers.weak_type else known)
-        if not _overflow.is_known(numbers):
+        if not overflow.is_known(numbers):
             return None
         constants[i] = numbers if bare(x) is x else labelled(numbers, unit_in(x))
     return constants

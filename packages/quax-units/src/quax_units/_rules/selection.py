@@ -8,12 +8,12 @@ import jax.numpy as jnp
 
 import quax
 
-from .. import _errors
-from .._algebra import log2_in_si
-from .._angles import is_non_radian
-from .._mixed import units_of
-from .._quantity import unit_in
-from .._unit import ONE, Atom, Unit, marked, unit_from
+from .._quantity.value import unit_in
+from .._unit import errors
+from .._unit.algebra import log2_in_si
+from .._unit.angles import is_non_radian
+from .._unit.mixed import units_of
+from .._unit.token import ONE, Atom, Unit, marked, unit_from
 from .table import Operation, rule
 
 GUARDED = "guarded"
@@ -103,7 +103,7 @@ def check_guard_fits(unit: Unit, dtype: Any) -> None:
     """
     bits, limit = -log2_in_si(unit), -jnp.finfo(dtype).minexp
     if bits > limit or (bits < -limit and GUARDED in unit.marks):
-        raise _errors.mismatch(
+        raise errors.mismatch(
             ONE,
             unit,
             "the bare 1 of a `where(x == 0, 1, x)` is taken in SI units, and "

@@ -8,10 +8,10 @@ from jax.extend.core import jaxpr_as_fun
 
 import quax
 
-from .. import _errors
-from .._conversion import converted
-from .._quantity import bare, magnitude_in, result, unit_in
-from .._unit import ONE, Unit
+from .._convert.conversion import converted
+from .._quantity.value import bare, magnitude_in, result, unit_in
+from .._unit import errors
+from .._unit.token import ONE, Unit
 from .table import Operation, meeting_unit, rule
 
 REARRANGING = (
@@ -52,7 +52,7 @@ def check_roundable(unit: Unit, operation: str) -> None:
     """
     is_scaled = unit.roots and unit.shown.scale != 1  # Degrees, or bytes.
     if unit.dimension or is_scaled or not unit.multiplicative:
-        raise _errors.mismatch(
+        raise errors.mismatch(
             unit,
             ONE,
             f"`{operation}` takes a pure number, since its result would depend on the "
@@ -86,7 +86,7 @@ def _cast(op: Operation) -> Any:
     if not jnp.issubdtype(dtype, jnp.inexact):
         if unit.is_number or op.fill(0) is not None:
             return op.run({})
-        raise _errors.needs_number(unit, f"a value that is cast to {dtype}")
+        raise errors.needs_number(unit, f"a value that is cast to {dtype}")
     return op.run({0: unit}, unit)
 
 

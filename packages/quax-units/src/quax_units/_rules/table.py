@@ -9,10 +9,16 @@ from jax.extend.core import Primitive
 
 import quax
 
-from .. import _angles, _errors
-from .._conversion import check_linear, common_unit, converted, is_plain, rescaled
-from .._quantity import bare, magnitude_in, result, unit_in
-from .._unit import ONE, Unit
+from .._convert.conversion import (
+    check_linear,
+    common_unit,
+    converted,
+    is_plain,
+    rescaled,
+)
+from .._quantity.value import bare, magnitude_in, result, unit_in
+from .._unit import angles, errors
+from .._unit.token import ONE, Unit
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -92,7 +98,7 @@ def number(x: Any, operation: str) -> Any:
     if unit is ONE or quax.known_fill(x) is not None:
         return bare(x)
     if not unit.multiplicative and (not unit.dimension or unit.kind == "packed"):
-        raise _errors.not_multiplicative(operation, unit)
+        raise errors.not_multiplicative(operation, unit)
     return converted(bare(x), unit, ONE, f"this operand of `{operation}`")
 
 
@@ -131,6 +137,6 @@ def takes_numbers(op: Operation) -> Any:
 def _callback(op: Operation) -> Any:
     """Unlike `sin`, the user's function may expect degrees, so it gets no radians."""
     for x in op.operands:
-        if _angles.is_non_radian(unit_in(x)):
+        if angles.is_non_radian(unit_in(x)):
             x.materialise()  # This raises, and says how to take the numbers.
     return takes_numbers(op)

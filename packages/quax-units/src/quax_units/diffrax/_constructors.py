@@ -15,7 +15,7 @@ import jax
 
 import quax
 
-from .._quantity import Quantity
+from .._quantity.value import Quantity
 
 
 def _has_units(tree: Any) -> bool:

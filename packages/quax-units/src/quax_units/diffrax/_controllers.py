@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from equinox.internal import ω
 
-from .. import _trees
-from .._labels import strip
-from .._unit import ONE
+from .._adapt import trees
+from .._adapt.traced_labels import strip
+from .._unit.token import ONE
 from ._frame import Frame, replace
 
 # The type of diffrax's placeholder for "use the step size controller's tolerance".
@@ -77,7 +77,7 @@ def bare_adjoint(adjoint: Any, frame: Frame, ends: tuple[Any, Any]) -> Any:
 
 def _with_tolerances(owner: Any, frame: Frame, whose: str) -> Any:
     state = frame.state.scaled(1)
-    given = _trees.broadcast_prefix(
+    given = trees.broadcast_prefix(
         owner.atol, state.structure.unflatten(state.names), "atol", "y0"
     )
     atol = state.strip(state.structure.unflatten(given), whose + " `atol` for {}")

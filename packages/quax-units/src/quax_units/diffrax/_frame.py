@@ -11,9 +11,9 @@ from jax import lax
 
 import quax
 
-from .. import _trees
-from .._labels import Label, attach, derived, label_of, strip
-from .._unit import ONE
+from .._adapt import trees
+from .._adapt.traced_labels import Label, attach, derived, label_of, strip
+from .._unit.token import ONE
 
 
 class Part(eqx.Module):
@@ -25,11 +25,11 @@ class Part(eqx.Module):
 
     def attach(self, magnitudes: Any) -> Any:
         """These magnitudes with their units on."""
-        return _trees.attach_all(magnitudes, self.labels)
+        return trees.attach_all(magnitudes, self.labels)
 
     def strip(self, tree: Any, what: str) -> Any:
         """A tree like this part, as dense magnitudes. `what` has {} for a leaf."""
-        leaves, structure = _trees.flatten(tree)
+        leaves, structure = trees.flatten(tree)
         if structure != self.structure:
             raise ValueError(
                 f"Expected a pytree like the state, {self.structure}, but got "
@@ -68,7 +68,7 @@ class Frame(eqx.Module):
 
     def attach(self, t: Any, y: Any, args: Any) -> tuple[Any, Any, Any]:
         """The arguments of a user's function, with their units on."""
-        return self.at(t), self.state.attach(y), _trees.attach_all(args, self.args)
+        return self.at(t), self.state.attach(y), trees.attach_all(args, self.args)
 
     def at(self, t: Any) -> Any:
         """A time with its unit on."""

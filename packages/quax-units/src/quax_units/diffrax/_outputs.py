@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 import quax
 
-from .. import _trees
-from .._labels import Label, attach, derived, label_of, strip
-from .._quantity import unit_in
-from .._unit import ONE
+from .._adapt import trees
+from .._adapt.traced_labels import Label, attach, derived, label_of, strip
+from .._quantity.value import unit_in
+from .._unit.token import ONE
 from ._frame import Frame, Part, is_never_quantity, replace
 from ._terms import is_single_term
 
@@ -42,7 +42,7 @@ class _Saver(eqx.Module):
 
     def __call__(self, t: Any, y: Any, args: Any) -> Any:
         out = quax.quaxify(self.fn)(*self.frame.attach(t, y, args))
-        return _trees.split(out, unit_in)
+        return trees.split(out, unit_in)
 
 
 def bare_event(event: Any, frame: Frame, context: dict[str, Any]) -> Any:
@@ -50,7 +50,7 @@ def bare_event(event: Any, frame: Frame, context: dict[str, Any]) -> Any:
     if event is None:
         return None
     conditions = jax.tree.map(
-        lambda fn: _Condition(_trees.split((fn, context)), frame),
+        lambda fn: _Condition(trees.split((fn, context)), frame),
         event.cond_fn,
         is_leaf=callable,
     )
@@ -65,7 +65,7 @@ def bare_event(event: Any, frame: Frame, context: dict[str, Any]) -> Any:
 
 
 class _Condition(eqx.Module):
-    fn_and_context: _trees.Split
+    fn_and_context: trees.Split
     frame: Frame
 
     def __call__(self, t: Any, y: Any, args: Any, **kwargs: Any) -> Any:

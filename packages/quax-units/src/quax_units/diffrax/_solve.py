@@ -9,12 +9,12 @@ import jax.numpy as jnp
 
 import quax
 
-from .. import _trees
-from .._adoption import adopted_in
-from .._foreign import is_foreign
-from .._labels import label_of
-from .._quantity import is_quaxified
-from .._registry import PintQuantity
+from .._adapt import trees
+from .._adapt.traced_labels import label_of
+from .._foreign.read import is_foreign
+from .._quantity.adoption import adopted_in
+from .._quantity.value import is_quaxified
+from .._unit.registry import PintQuantity
 from ._controllers import bare_adjoint, bare_controller, bare_solver
 from ._frame import Frame, Part
 from ._outputs import Resumable, bare_event, bare_saveat, solution_in_units
@@ -112,7 +112,7 @@ def _solve(
 ) -> diffrax.Solution:
     saveat, controller = options["saveat"], options["stepsize_controller"]
     states = {name: options[name] for name in ("solver_state", "controller_state")}
-    args, arg_labels = _trees.split(args)
+    args, arg_labels = trees.split(args)
     frame = _frame(terms, (t1, t0, dt0), y0, arg_labels, states)
 
     y0 = jax.tree.map(jnp.asarray, frame.state.strip(y0, "{}"))
@@ -149,8 +149,8 @@ def _frame(
     terms: Any, times: Any, y0: Any, arg_labels: list[Any], states: dict[str, Any]
 ) -> Frame:
     """Choose the units in which diffrax works."""
-    leaves, structure = _trees.flatten(y0)
-    state = Part(list(map(label_of, leaves)), tuple(_trees.paths(y0, "y0")), structure)
+    leaves, structure = trees.flatten(y0)
+    state = Part(list(map(label_of, leaves)), tuple(trees.paths(y0, "y0")), structure)
     time = label_of(*(t for t in times if t is not None))
     if is_langevin(terms):
         # Langevin solvers add a velocity times a step to a position themselves.

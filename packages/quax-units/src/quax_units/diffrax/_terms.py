@@ -9,9 +9,9 @@ import jax
 
 import quax
 
-from .. import _trees
-from .._labels import Label, derived, label_or_zero, resolved, strip
-from .._unit import ONE
+from .._adapt import trees
+from .._adapt.traced_labels import Label, derived, label_or_zero, resolved, strip
+from .._unit.token import ONE
 from ._frame import Frame, Part, replace
 
 _BROWNIAN = (diffrax.VirtualBrownianTree, diffrax.UnsafeBrownianPath)
@@ -68,7 +68,7 @@ def _bare_term(
         return term  # diffrax says what it expects.
     if type(term) is diffrax.ODETerm:
         rates = advances.scaled(1, (frame.time, -1))
-        return diffrax.ODETerm(_Field(_trees.split(term.vector_field), frame, rates))
+        return diffrax.ODETerm(_Field(trees.split(term.vector_field), frame, rates))
     if isinstance(term, _LANGEVIN):
         return _bare_langevin(term, frame, ends, y0)
 
@@ -79,7 +79,7 @@ def _bare_term(
             control = _bare_path(control, frame, ends)
             brownian = derived((frame.time, Fraction(1, 2)))
         term = diffrax.ControlTerm(_Lifted(term.vector_field), control)
-    bare = _Term(_trees.split(term), frame, advances.scaled(1), brownian, [], [])
+    bare = _Term(trees.split(term), frame, advances.scaled(1), brownian, [], [])
     # `prod` gets only numbers, so learn here what units its two operands are in.
     _, field = bare.labelled_field(ends[0], y0, args)
     control = [] if brownian is not None else bare.labelled_control(ends[0], ends[0])[1]
@@ -89,7 +89,7 @@ def _bare_term(
 class _Field(eqx.Module):
     """An ODE's vector field, from magnitudes to magnitudes."""
 
-    fn: _trees.Split
+    fn: trees.Split
     frame: Frame
     rates: Part
 
@@ -103,7 +103,7 @@ class _Field(eqx.Module):
 class _PotentialGradient(eqx.Module):
     """A Langevin term's `grad_f`, from magnitudes to magnitudes."""
 
-    fn: _trees.Split
+    fn: trees.Split
     frame: Frame
     slopes: Part
 
@@ -136,19 +136,19 @@ class _Term(diffrax.AbstractTerm):
         control: A label for each leaf of `contr`, if it is not Brownian.
     """
 
-    term: _trees.Split
+    term: trees.Split
     frame: Frame
     steps: Part
     brownian: Label | None
     field: list[Label]
     control: list[Label]
 
-    def labelled_field(self, t: Any, y: Any, args: Any) -> _trees.Split:
+    def labelled_field(self, t: Any, y: Any, args: Any) -> trees.Split:
         """The vector field's magnitudes and labels."""
         inputs = self.frame.attach(t, y, args)
         return _resolve(_call_and_split(self.term.whole(), "vf", inputs, {}))
 
-    def labelled_control(self, t0: Any, t1: Any, **kwargs: Any) -> _trees.Split:
+    def labelled_control(self, t0: Any, t1: Any, **kwargs: Any) -> trees.Split:
         """The control's magnitudes and labels."""
         times = self.frame.at(t0), self.frame.at(t1)
         return _resolve(_call_and_split(self.term.whole(), "contr", times, kwargs))
@@ -163,7 +163,7 @@ class _Term(diffrax.AbstractTerm):
 
     def prod(self, vf: Any, control: Any) -> Any:
         def prod(term: Any) -> Any:
-            field = quax.lift(_trees.attach_all(vf, self.field))
+            field = quax.lift(trees.attach_all(vf, self.field))
             return term.prod(field, self._with_units(control))
 
         return self._step(prod)
@@ -182,7 +182,7 @@ class _Term(diffrax.AbstractTerm):
         labels = self.control
         if self.brownian is not None:
             labels = [self.brownian] * len(jax.tree.leaves(control))
-        return quax.lift(_trees.attach_all(control, labels))
+        return quax.lift(trees.attach_all(control, labels))
 
     def _step(self, fn: Any) -> Any:
         what = "the vector field times the control, which is a change in {},"
@@ -190,18 +190,16 @@ class _Term(diffrax.AbstractTerm):
 
 
 @quax.quaxify
-def _call_and_split(term: Any, method: str, args: Any, kwargs: Any) -> _trees.Split:
-    leaves, structure = _trees.flatten(
-        quax.lift(getattr(term, method)(*args, **kwargs))
-    )
+def _call_and_split(term: Any, method: str, args: Any, kwargs: Any) -> trees.Split:
+    leaves, structure = trees.flatten(quax.lift(getattr(term, method)(*args, **kwargs)))
     numbers = [eqx.is_array_like(x) for x in leaves]
     labels = [label_or_zero(x) if ok else ONE for x, ok in zip(leaves, numbers)]
-    bare = [_trees.split(x).magnitudes for x in leaves]
-    return _trees.Split(structure.unflatten(bare), labels)
+    bare = [trees.split(x).magnitudes for x in leaves]
+    return trees.Split(structure.unflatten(bare), labels)
 
 
-def _resolve(split: _trees.Split) -> _trees.Split:
-    return _trees.Split(split.magnitudes, list(map(resolved, split.labels)))
+def _resolve(split: trees.Split) -> trees.Split:
+    return trees.Split(split.magnitudes, list(map(resolved, split.labels)))
 
 
 def _bare_path(path: Any, frame: Frame, ends: tuple[Any, Any]) -> Any:
@@ -221,7 +219,7 @@ def _bare_langevin(term: Any, frame: Frame, ends: tuple[Any, Any], y0: Any) -> A
     position, _ = frame.state.halves("A Langevin term")
 
     def parameter(name: str, units: Part) -> Any:
-        leaves = _trees.broadcast_prefix(getattr(term, name), y0[0], name, "y0[0]")
+        leaves = trees.broadcast_prefix(getattr(term, name), y0[0], name, "y0[0]")
         return units.strip(units.structure.unflatten(leaves), f"`{name}` for {{}}")
 
     gamma = parameter("gamma", position.scaled(0, (frame.time, -1)))
@@ -229,5 +227,5 @@ def _bare_langevin(term: Any, frame: Frame, ends: tuple[Any, Any], y0: Any) -> A
     if isinstance(term, diffrax.UnderdampedLangevinDiffusionTerm):
         return type(term)(gamma, u, _bare_path(term.control, frame, ends))
     inputs = replace(frame, state=position)
-    grad_f = _PotentialGradient(_trees.split(term.grad_f), inputs, position.scaled(-1))
+    grad_f = _PotentialGradient(trees.split(term.grad_f), inputs, position.scaled(-1))
     return type(term)(gamma, u, grad_f)

@@ -17,15 +17,16 @@ import numpy as np
 
 import quax
 
-from ..._angles import is_non_radian, power_of_angle
-from ..._conversion import (
+from ..._convert.conversion import (
     ZERO_FILL,
     check_linear,
     conversion,
     is_zero_fill,
     rescaled_entries,
 )
-from ..._mixed import (
+from ..._quantity.value import result, unit_in
+from ..._unit.angles import is_non_radian, power_of_angle
+from ..._unit.mixed import (
     NO_UNIT,
     Entries,
     Entry,
@@ -36,8 +37,7 @@ from ..._mixed import (
     tidied,
     unbroadcast,
 )
-from ..._quantity import result, unit_in
-from ..._unit import ONE, Unit
+from ..._unit.token import ONE, Unit
 from ..products import as_exponent, unknown_exponent
 from ..table import RULES, Operation
 from .table import MixedOperation, Operand, mixed_rule

@@ -9,11 +9,11 @@ import numpy as np
 
 import quax
 
-from ..._conversion import is_zero_fill
-from ..._crossing import with_true_zero
-from ..._mixed import Mixed, each, label_from, together
-from ..._quantity import bare, labelled, result, unit_in
-from ..._unit import ONE
+from ..._convert.boundary import with_true_zero
+from ..._convert.conversion import is_zero_fill
+from ..._quantity.value import bare, labelled, result, unit_in
+from ..._unit.mixed import Mixed, each, label_from, together
+from ..._unit.token import ONE
 from ..functions import FUNCTION_RULES, STATISTICS
 from .table import mixed_function, read
 

@@ -16,11 +16,11 @@ from jax import lax
 
 import quax
 
-from ... import _errors
-from ..._conversion import check_linear, common_unit
-from ..._mixed import Entries, Entry, Units, each, label_from, mapped, ranked
-from ..._quantity import result
-from ..._unit import ONE
+from ..._convert.conversion import check_linear, common_unit
+from ..._quantity.value import result
+from ..._unit import errors
+from ..._unit.mixed import Entries, Entry, Units, each, label_from, mapped, ranked
+from ..._unit.token import ONE
 from ..selection import applies_function
 from .elementwise import plan
 from .shape import sliced
@@ -265,7 +265,7 @@ def _meet(
             and update.fill is None
             and old.dimension != new.dimension
         ):
-            raise _errors.incompatible(old, new, "writing into an array")
+            raise errors.incompatible(old, new, "writing into an array")
         found = ask(old, new)
         return *found.inputs, found.unit  # pyright: ignore[reportReturnType]
 

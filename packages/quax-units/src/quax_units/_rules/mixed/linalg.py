@@ -18,9 +18,10 @@ from jax.extend.core import jaxpr_as_fun
 
 import quax
 
-from ... import _errors
-from ..._conversion import check_linear, common_units, rescaled_entries
-from ..._mixed import (
+from ..._convert.conversion import check_linear, common_units, rescaled_entries
+from ..._quantity.value import labelled, result, unit_in
+from ..._unit import errors
+from ..._unit.mixed import (
     Entries,
     Units,
     each,
@@ -29,8 +30,7 @@ from ..._mixed import (
     ranked,
     with_zeros,
 )
-from ..._quantity import labelled, result, unit_in
-from ..._unit import ONE, Unit, opaque
+from ..._unit.token import ONE, Unit, opaque
 from ..linalg import unit_of_upper
 from .matrices import Matrix
 from .products import dot_labels
@@ -214,7 +214,7 @@ def _system_for(operands: Sequence[Operand], results: Sequence[Units]) -> System
             check_linear(x.label, "a solve")
             labels.append(x.label)
     if len(bases) > 1:
-        raise _errors.not_multiplicative("a solve", opaque(_PACKED, ()))
+        raise errors.not_multiplicative("a solve", opaque(_PACKED, ()))
     return System(labels, *bases)
 
 

@@ -10,9 +10,9 @@ from fractions import Fraction
 
 import numpy as np
 
-from ... import _errors
-from ..._mixed import Units, label_from, mapped, ranked
-from ..._unit import Unit
+from ..._unit import errors
+from ..._unit.mixed import Units, label_from, mapped, ranked
+from ..._unit.token import Unit
 from .systems import System
 
 
@@ -78,7 +78,7 @@ class Matrix:
         if wrong.size:
             i, j = self.i[wrong[0]], self.j[wrong[0]]
             given, wanted = self.table[self.codes[i, j]], self.unit(expected[wrong[0]])
-            raise _errors.mismatch(
+            raise errors.mismatch(
                 given,  # pyright: ignore[reportArgumentType]
                 wanted,
                 f"`{self.name}` needs a matrix whose entry [i, j] is in {form}. Entry "

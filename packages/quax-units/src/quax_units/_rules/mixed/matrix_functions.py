@@ -11,12 +11,12 @@ from jax import lax
 
 import quax
 
-from ... import _errors
-from ..._algebra import product
-from ..._conversion import check_linear
-from ..._mixed import Mixed, Units, label_from, mapped, ranked
-from ..._quantity import labelled, result
-from ..._unit import ONE, Unit, opaque
+from ..._convert.conversion import check_linear
+from ..._quantity.value import labelled, result
+from ..._unit import errors
+from ..._unit.algebra import product
+from ..._unit.mixed import Mixed, Units, label_from, mapped, ranked
+from ..._unit.token import ONE, Unit, opaque
 from ..functions import FUNCTION_RULES
 from ..products import product_result
 from .matrices import Matrix
@@ -125,7 +125,7 @@ def _lstsq(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
         x = product_result(x, unit, columns**-1)  # pyright: ignore[reportArgumentType]
         return [x, result(residuals, unit**2), rank, result(singular, columns)]
     if a.shape[axes[0]] < a.shape[axes[1]]:
-        raise _errors.mismatch(
+        raise errors.mismatch(
             columns.units[0],
             columns.units[1],
             "`lstsq` with fewer rows than columns finds the solution of least norm, "

@@ -10,12 +10,13 @@ import numpy as np
 
 import quax
 
-from ... import _errors
-from ..._algebra import product
-from ..._angles import is_non_radian
-from ..._conversion import check_linear, common_unit, rescaled_entries
-from ..._limits import COHERENT
-from ..._mixed import (
+from ..._convert.conversion import check_linear, common_unit, rescaled_entries
+from ..._quantity.value import result
+from ..._unit import errors
+from ..._unit.algebra import product
+from ..._unit.angles import is_non_radian
+from ..._unit.limits import COHERENT
+from ..._unit.mixed import (
     Entries,
     Entry,
     Units,
@@ -25,8 +26,7 @@ from ..._mixed import (
     ranked,
     tidied,
 )
-from ..._quantity import result
-from ..._unit import Unit
+from ..._unit.token import Unit
 from .systems import System
 from .table import MixedOperation, mixed_rule
 
@@ -154,7 +154,7 @@ def _sum(terms: Terms) -> tuple[Entry, Fraction | None]:
     units = [product(*term)[0] for term in terms]
     for unit, (u, v) in zip(units, terms):
         if unit.dimension != units[0].dimension:
-            raise _errors.mismatch(
+            raise errors.mismatch(
                 units[0],
                 unit,
                 f"a matrix product adds a term in {terms[0][0]} × {terms[0][1]} to one "

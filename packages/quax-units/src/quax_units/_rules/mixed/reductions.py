@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..._algebra import product
-from ..._conversion import check_linear, rescaled_entries
-from ..._mixed import Entries, Entry, distinct_rows, label_from
-from ..._quantity import result
-from ..._unit import ONE
+from ..._convert.conversion import check_linear, rescaled_entries
+from ..._quantity.value import result
+from ..._unit.algebra import product
+from ..._unit.mixed import Entries, Entry, distinct_rows, label_from
+from ..._unit.token import ONE
 from .table import MixedOperation, Operand, mixed_rule
 
 _LINEAR = ("cumsum", "fft", "reduce_sum")

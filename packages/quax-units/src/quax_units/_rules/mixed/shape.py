@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._conversion import check_linear
-from ..._mixed import Entry, label_from, ranked, units_of
-from ..._quantity import result
+from ..._convert.conversion import check_linear
+from ..._quantity.value import result
+from ..._unit.mixed import Entry, label_from, ranked, units_of
 from .table import MixedOperation, mixed_rule
 
 # From an operand's codes and shape, and the parameters, to the results' codes.

@@ -16,12 +16,12 @@ import numpy as np
 
 import quax
 
-from ..._algebra import log2, log2_in_si
-from ..._conversion import converted
-from ..._limits import COHERENT, SOLVABLE
-from ..._mixed import Units, mapped, units_of
-from ..._quantity import result
-from ..._unit import ONE, Unit
+from ..._convert.conversion import converted
+from ..._quantity.value import result
+from ..._unit.algebra import log2, log2_in_si
+from ..._unit.limits import COHERENT, SOLVABLE
+from ..._unit.mixed import Units, mapped, units_of
+from ..._unit.token import ONE, Unit
 from .table import Operand
 
 

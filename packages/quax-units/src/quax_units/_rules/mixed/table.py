@@ -10,9 +10,16 @@ from jax.extend.core import Primitive
 
 import quax
 
-from ... import _errors
-from ..._conversion import check_linear, common_unit, converted, is_zero_fill, readable
-from ..._mixed import (
+from ..._convert.conversion import (
+    check_linear,
+    common_unit,
+    converted,
+    is_zero_fill,
+    readable,
+)
+from ..._quantity.value import bare, labelled, unit_in
+from ..._unit import errors
+from ..._unit.mixed import (
     NO_UNIT,
     Mixed,
     Units,
@@ -23,8 +30,7 @@ from ..._mixed import (
     units_of,
     with_zeros,
 )
-from ..._quantity import bare, labelled, unit_in
-from ..._unit import ONE, Unit
+from ..._unit.token import ONE, Unit
 from ..table import RULES, Rule, decorator_for
 
 
@@ -127,7 +133,7 @@ def merged(
             if unit.dimension != members[0][1].dimension:
                 line = np.zeros(out.shape, bool)
                 line.flat[(out == number).argmax()] = True
-                raise _errors.entries_differ(
+                raise errors.entries_differ(
                     operation,
                     (position(line & (codes == members[0][0])), members[0][1]),
                     (position(line & (codes == code)), unit),

@@ -18,9 +18,9 @@ import pint
 
 import quax
 
-from . import _errors
-from ._mixed import Mixed, Units, label_from, ranked
-from ._unit import ONE
+from .._unit import errors
+from .._unit.mixed import Mixed, Units, label_from, ranked
+from .._unit.token import ONE
 
 
 class FollowsMagnitude:
@@ -172,7 +172,7 @@ def _sliced(label: Mixed, codes: np.ndarray, axis: int) -> pint.DimensionalityEr
     at = (codes != first).argmax()
     a, b = label.table[first.flat[at]], label.table[codes.flat[at]]
     index = np.unravel_index(at, codes.shape)[axis]
-    return _errors.mismatch(
+    return errors.mismatch(
         a or ONE,
         b or ONE,
         f"an array in {label} was sliced along an axis on which its units vary: "

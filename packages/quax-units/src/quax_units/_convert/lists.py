@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from ._foreign import astropy_adapter, is_foreign_unit, read_unit
-from ._mixed import Mixed, Units, entries_of, label_from, ranked, units_of
-from ._registry import UnitLike, as_unit, to_pint_unit
-from ._unit import ONE, Unit
+from .._foreign.read import astropy_adapter, is_foreign_unit, read_unit
+from .._unit.mixed import Mixed, Units, entries_of, label_from, ranked, units_of
+from .._unit.registry import UnitLike, as_unit, to_pint_unit
+from .._unit.token import ONE, Unit
 
 UnitsLike = UnitLike | list[Any] | tuple[Any, ...] | np.ndarray
 

@@ -8,8 +8,8 @@ import numpy as np
 
 import quax
 
-from ._registry import PintQuantity, PintUnit, as_unit
-from ._unit import Unit
+from .._unit.registry import PintQuantity, PintUnit, as_unit
+from .._unit.token import Unit
 
 
 def _is_astropy_unit(x: Any) -> bool:
@@ -33,7 +33,7 @@ def is_foreign_unit(x: Any) -> bool:
 
 def astropy_adapter() -> Any:
     """Our module for astropy, which imports it."""
-    return importlib.import_module(f"{__package__}._astropy")
+    return importlib.import_module(f"{__package__}.astropy")
 
 
 def read_unit(unit: Any) -> tuple[float, Unit]:

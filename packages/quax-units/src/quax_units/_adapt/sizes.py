@@ -14,17 +14,17 @@ from jax.interpreters import batching
 
 import quax
 
-from ._conversion import converted
-from ._labels import (
+from .._convert.conversion import converted
+from .._quantity.value import is_quaxified
+from .._unit.mixed import Units, each, mapped, units_of
+from .._unit.token import ONE
+from .traced_labels import (
     Label,
     from_scalar,
     label_primitive,
     resolved,
     scalar_for,
 )
-from ._mixed import Units, each, mapped, units_of
-from ._quantity import is_quaxified
-from ._unit import ONE
 
 
 def without_zeros(sizes: Any, label: Label, name: str) -> Any:

@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 import pint
 
-from . import _angles, _errors
-from ._conversion import conversion
-from ._quantity import Quantity
-from ._registry import as_unit, to_pint_unit
-from ._unit import ONE, Unit
+from .._convert.conversion import conversion
+from .._quantity.value import Quantity
+from .._unit import angles, errors
+from .._unit.registry import as_unit, to_pint_unit
+from .._unit.token import ONE, Unit
 
 # For each method that we wrap, the axis along which each parameter is measured. "x" is
 # a position, and "dx" a difference. A horizontal plot swaps x and y.
@@ -136,7 +136,7 @@ def _unit_of_coordinates(axis: Any, source: Unit) -> Unit:
     if _takes_radians(axis):
         return as_unit("radian")
     unit = ONE if axis.units is None else as_unit(axis.units, like=source)
-    _angles.check_meeting([source, unit], "a plot")
+    angles.check_meeting([source, unit], "a plot")
     # Indexing or adding percentages gives plain fractions, which must fit the axis too.
     return ONE if unit.is_number else unit
 
@@ -164,7 +164,7 @@ def _differences(x: Quantity, axis: Any) -> Any:
     if source.kind == "offset" or (
         "log" in (source.kind, target.kind) and source is not target
     ):
-        raise _errors.not_multiplicative("a width or an error", source)
+        raise errors.not_multiplicative("a width or an error", source)
     factor, _ = conversion(source, target, "a width or an error on this axis")
     return np.asarray(x.magnitude, float) * float(factor)
 
@@ -315,5 +315,5 @@ def _check_errors_have_units(values: dict[str, Any]) -> None:
             continue
         data = _first_quantity([values.get(key) for key in keys])
         unit = ONE if data is None else _unit_of(data)
-        if (unit.dimension or _angles.is_non_radian(unit)) and np.any(values[error]):
-            raise _errors.incompatible(unit, ONE, f"drawing `{error}`")
+        if (unit.dimension or angles.is_non_radian(unit)) and np.any(values[error]):
+            raise errors.incompatible(unit, ONE, f"drawing `{error}`")

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 import pint
 
-from ._unit import ONE, Unit
+from .token import ONE, Unit
 
 T = TypeVar("T")
 
@@ -44,9 +44,9 @@ class Mixed:
     Attributes:
         exposed: Whether the numbers stored at the `None` entries may be nonzero. Those
             entries mean zero, but outside the trace an optimiser, say, can write to the
-            magnitude. `_conversion.readable` zeroes them before any use.
+            magnitude. `conversion.readable` zeroes them before any use.
         shape: The shape of the magnitude that this label was last put on, if any.
-            `_outside.py` uses it to notice a `vmap` outside `quaxify`. Equality and
+            `restacking.py` uses it to notice a `vmap` outside `quaxify`. Equality and
             hashing ignore it.
     """
 

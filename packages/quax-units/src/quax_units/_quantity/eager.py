@@ -11,11 +11,11 @@ from typing import Any
 
 import jax
 
-from ._algebra import bits_between, label_of_product, log2
-from ._conversion import converted, rescaled
-from ._limits import affordable, is_narrow
-from ._overflow import is_suspect, is_traced_constant
-from ._unit import ONE, Unit
+from .._convert.conversion import converted, rescaled
+from .._convert.overflow import is_suspect, is_traced_constant
+from .._unit.algebra import bits_between, label_of_product, log2
+from .._unit.limits import affordable, is_narrow
+from .._unit.token import ONE, Unit
 
 Shortcut = Callable[[Any, Unit, Any, Unit], tuple[Any, Unit] | None]
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import pint
 
-from ._registry import to_pint_unit
-from ._unit import ONE, Unit
+from .registry import to_pint_unit
+from .token import ONE, Unit
 
 BARE_NUMBER = (
     " A bare number other than a literal 0, inf or nan is dimensionless: give it a "

@@ -8,9 +8,9 @@ import jax
 
 import quax
 
-from ._labels import Label, attach, label_of, strip
-from ._quantity import Quantity
-from ._unit import ONE
+from .._quantity.value import Quantity
+from .._unit.token import ONE
+from .traced_labels import Label, attach, label_of, strip
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:

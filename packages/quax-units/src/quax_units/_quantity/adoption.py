@@ -11,11 +11,11 @@ import wrapt
 
 import quax
 
-from ._foreign import is_foreign, read
-from ._magnitudes import check_integers, floating, on_host
-from ._quantity import Quantity, is_quaxified, labelled, unit_in
-from ._registry import PintQuantity
-from ._unit import ONE
+from .._convert.magnitudes import check_integers, floating, on_host
+from .._foreign.read import is_foreign, read
+from .._unit.registry import PintQuantity
+from .._unit.token import ONE
+from .value import Quantity, is_quaxified, labelled, unit_in
 
 
 def adopted(x: Any) -> Any:

@@ -14,9 +14,9 @@ from jax import lax
 
 import quax
 
-from . import _angles, _errors, _limits
-from ._algebra import Meeting, log2, meeting
-from ._mixed import (
+from .._unit import angles, errors, limits
+from .._unit.algebra import Meeting, log2, meeting
+from .._unit.mixed import (
     Entries,
     Entry,
     Mixed,
@@ -28,8 +28,8 @@ from ._mixed import (
     together,
     units_of,
 )
-from ._overflow import checked_conversion
-from ._unit import ONE, Unit, Working
+from .._unit.token import ONE, Unit, Working
+from .overflow import checked_conversion
 
 ZERO_FILL = frozenset({0.0})
 _SUMS = ("add", "add_any", "dot_general", "hypot", "max", "reduce_sum", "sub")
@@ -40,7 +40,7 @@ def check_linear(label: Units, operation: str) -> None:
     """Raise unless every entry can be summed and multiplied, as °C and dB cannot."""
     for unit in units_of(label):
         if not unit.multiplicative:
-            raise _errors.not_multiplicative(operation, unit)
+            raise errors.not_multiplicative(operation, unit)
 
 
 def takes_unit(fill: frozenset[float] | None, unit: Units) -> bool:
@@ -71,19 +71,19 @@ def common_unit(
         return meeting(of_fills, how) if of_fills else ONE
     for unit in unknown[1:]:
         if unit.dimension != unknown[0].dimension:
-            raise _errors.incompatible(unknown[0], unit, operation)
+            raise errors.incompatible(unknown[0], unit, operation)
     common = unknown[0]
     if len(set(unknown)) > 1:
         # Only JAX writes `add_any`, to sum the terms of a derivative. A bare number
         # there, like the sin(x) in the derivative of x·sin(x), is surely in radians.
         if operation != "add_any":
-            _angles.check_meeting(unknown, _errors.named(operation))
+            angles.check_meeting(unknown, errors.named(operation))
             for pair in itertools.combinations(dict.fromkeys(unknown), 2):
                 check_angles_kept(*pair)
         common = meeting(frozenset(unknown), how)
     for unit, fill in operands:
         if fill is not None and unit is not common and not takes_unit(fill, common):
-            raise _errors.not_multiplicative(operation, common, unit)
+            raise errors.not_multiplicative(operation, common, unit)
     return ONE if is_plain(common) else common
 
 
@@ -117,7 +117,7 @@ def check_angles_kept(a: Units, b: Units) -> None:
             )
         else:
             continue
-        raise _errors.mismatch(a, b, f"{a} and {b} do not convert, since {reason}")
+        raise errors.mismatch(a, b, f"{a} and {b} do not convert, since {reason}")
 
 
 def converted_for_user(magnitude: Any, source: Units, target: Units) -> Any:
@@ -135,7 +135,7 @@ def is_plain(unit: Units) -> bool:
     """
     if not unit.is_number or type(unit) is not Working:
         return unit.is_number
-    return not unit.marks and abs(log2(unit.scale)) <= _limits.PLAIN
+    return not unit.marks and abs(log2(unit.scale)) <= limits.PLAIN
 
 
 def common_units(
@@ -203,21 +203,21 @@ def conversion(source: Unit, target: Unit, what: str) -> tuple[Fraction, float |
         return Fraction(1), None
     if source.dimension != target.dimension:
         if target is ONE:
-            raise _errors.needs_number(source, what or "the value")
+            raise errors.needs_number(source, what or "the value")
         reason = f"{what or 'the value'} must be in {target} or another unit of that "
         if source is ONE:
             reason += "dimension, but has no unit. Write it as "
             reason += f"`Quantity(number, {target!r})`."
         else:
             reason += f"dimension, but is in {source}."
-        raise _errors.mismatch(source, target, reason)
+        raise errors.mismatch(source, target, reason)
     if source.multiplicative and target.multiplicative:
         return _ratio(source, target), None
     kinds = {source.kind, target.kind}
     if "packed" in kinds:
-        raise _errors.not_multiplicative("convert", source, target)
+        raise errors.not_multiplicative("convert", source, target)
     if "offset" in kinds and (source.is_difference or target.is_difference):
-        raise _errors.mismatch(
+        raise errors.mismatch(
             source,
             target,
             f"of {source} and {target}, one is a temperature and the other a "
@@ -230,7 +230,7 @@ def conversion(source: Unit, target: Unit, what: str) -> tuple[Fraction, float |
 def _convert_entries(magnitude: Any, source: Units, target: Units, what: str) -> Any:
     def step(a: Entry, b: Entry) -> tuple[Fraction, float | None]:
         if b is None and a is not None:
-            raise _errors.mismatch(
+            raise errors.mismatch(
                 a,
                 ONE,
                 f"{what or 'the value'} is in {a}, where there is a literal zero with "
@@ -239,7 +239,7 @@ def _convert_entries(magnitude: Any, source: Units, target: Units, what: str) ->
             )
         for unit in filter(None, (a, b)):
             if unit.kind == "log" or (a is None and not unit.multiplicative):
-                raise _errors.not_multiplicative("convert", unit)
+                raise errors.not_multiplicative("convert", unit)
         return (Fraction(1), None) if a is None or b is None else conversion(a, b, what)
 
     if source == target:
@@ -275,7 +275,7 @@ def _convert_logarithmic(magnitude: Any, source: Unit, target: Unit) -> Any:
         return math.log(base) / factor
 
     if "offset" in (source.kind, target.kind):
-        raise _errors.not_multiplicative("convert", source, target)
+        raise errors.not_multiplicative("convert", source, target)
     # Working with the logarithm throughout keeps large ratios in range.
     log = magnitude * nepers(source) if source.kind == "log" else jnp.log(magnitude)
     log = log + log2(source.scale / target.scale) * math.log(2)
@@ -309,8 +309,8 @@ def _dtype(magnitude: Any) -> Any:
 
 def _is_modest(step: float | np.ndarray) -> bool:
     if isinstance(step, float):  # NumPy would add a third to an eager `m + km`.
-        return abs(math.frexp(step)[1]) <= _limits.FOLDABLE
-    return bool(np.all(abs(np.frexp(step)[1]) <= _limits.FOLDABLE))
+        return abs(math.frexp(step)[1]) <= limits.FOLDABLE
+    return bool(np.all(abs(np.frexp(step)[1]) <= limits.FOLDABLE))
 
 
 def _multiplied(x: Any, steps: Sequence[Any], multiply: Any) -> Any:

@@ -16,8 +16,8 @@ import numpy as np
 
 import quax
 
-from ._display import is_concrete
-from ._quantity import Quantity, bare, labelled
+from .._convert.display import is_concrete
+from .value import Quantity, bare, labelled
 
 _OPERATORS: dict[Any, str] = {
     np.add: "add", np.subtract: "sub", np.multiply: "mul", np.true_divide: "truediv",

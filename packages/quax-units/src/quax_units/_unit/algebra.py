@@ -13,9 +13,9 @@ import math
 from fractions import Fraction
 from typing import Any, Literal
 
-from ._limits import APART, FAR, MODERATE, WIDEST
-from ._registry import as_unit
-from ._unit import (
+from .limits import APART, FAR, MODERATE, WIDEST
+from .registry import as_unit
+from .token import (
     ONE,
     Atom,
     Exit,
@@ -53,7 +53,7 @@ def meeting(units: frozenset[Unit], how: Meeting) -> Unit:
     as in Å + m/s × 1e-15 s. Then we stay close to the unit that users will see.
 
     Either way that is a guess. If a bad one could cost float32 its range, the unit is
-    marked, and `_overflow` checks the powers and products of the result.
+    marked, and `overflow.py` checks the powers and products of the result.
 
     Args:
         units: The operands' units.

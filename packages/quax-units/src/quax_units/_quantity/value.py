@@ -15,8 +15,8 @@ from pint.compat import upcast_type_map
 
 import quax
 
-from . import _angles, _errors
-from ._conversion import (
+from .._convert.boundary import has_working_units, leaving, tangent_units
+from .._convert.conversion import (
     check_angles_kept,
     common_units,
     conversion,
@@ -27,12 +27,13 @@ from ._conversion import (
     rescaled,
     takes_unit,
 )
-from ._crossing import has_working_units, leaving, tangent_units
-from ._display import checkpoint_key, formatted, is_concrete, represented
-from ._foreign import astropy_adapter, is_foreign, read
-from ._lists import UnitsLike, as_list, is_list, parse
-from ._magnitudes import check_integers, floating
-from ._mixed import (
+from .._convert.display import checkpoint_key, formatted, is_concrete, represented
+from .._convert.lists import UnitsLike, as_list, is_list, parse
+from .._convert.magnitudes import check_integers, floating
+from .._convert.restacking import FollowsMagnitude, check_fit, without_first_axis
+from .._foreign.read import astropy_adapter, is_foreign, read
+from .._unit import angles, errors
+from .._unit.mixed import (
     NO_UNIT,
     Mixed,
     Units,
@@ -42,9 +43,8 @@ from ._mixed import (
     units_of,
     with_zeros,
 )
-from ._outside import FollowsMagnitude, check_fit, without_first_axis
-from ._registry import as_unit, registry_of, to_pint_unit
-from ._unit import ONE, Unit
+from .._unit.registry import as_unit, registry_of, to_pint_unit
+from .._unit.token import ONE, Unit
 
 _NUMBER_AND_UNIT = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(.*)")
 
@@ -130,7 +130,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
     def _only_unit(self, what: str) -> Unit:
         """The unit, for a method that has to refuse a mixed array."""
         if type(self._unit) is Mixed:
-            raise _errors.several_units(what, self._unit)
+            raise errors.several_units(what, self._unit)
         return self._unit
 
     @property
@@ -282,10 +282,10 @@ class Quantity(quax.Operators, quax.ArrayValue):
         lost = [
             unit
             for unit in units_of(self._unit)
-            if unit.dimension or not unit.multiplicative or _angles.is_non_radian(unit)
+            if unit.dimension or not unit.multiplicative or angles.is_non_radian(unit)
         ]
         if lost:
-            raise _errors.mismatch(
+            raise errors.mismatch(
                 lost[0],
                 ONE,
                 f"a plain array would lose the unit {self._unit}. Take the numbers "

@@ -10,9 +10,12 @@ import pint
 
 import quax
 
-from . import _trees
-from ._adoption import adopted_in
-from ._labels import (
+from .._quantity.adoption import adopted_in
+from .._quantity.value import Quantity, is_quaxified
+from .._unit.mixed import Mixed
+from .._unit.token import Unit
+from . import trees
+from .traced_labels import (
     Label,
     attach_ratio,
     derived,
@@ -21,9 +24,6 @@ from ._labels import (
     resolved,
     to_public,
 )
-from ._mixed import Mixed
-from ._quantity import Quantity, is_quaxified
-from ._unit import Unit
 
 Argnums = int | Sequence[int]
 
@@ -43,7 +43,7 @@ def value_and_grad(
         transform = jax.value_and_grad(problem, has_aux=True)
         (value, (labels, aux)), gradient = transform(problem.inputs)
         gradient = problem.label_block(gradient, labels[0])
-        value = to_public(_trees.attach_all(value, labels))
+        value = to_public(trees.attach_all(value, labels))
         return ((value, aux) if has_aux else value), gradient
 
     return _transformed(derive, fun, argnums, has_aux)
@@ -183,14 +183,14 @@ class _Problem:
         chosen = tuple(args[i] for i in self._positions)
         chosen = adopted_in(chosen[0] if self._single else chosen)
         chosen, self._rest = _partition(chosen)
-        self.inputs, self._labels = _trees.split(chosen, label_of_input)
+        self.inputs, self._labels = trees.split(chosen, label_of_input)
         self.has_unitless_entries = any(
             type(label) is Mixed and None in label.table for label in self._labels
         )
         self._output_structure: Any = None
 
     def __call__(self, inputs: Any) -> Any:
-        chosen = _trees.attach_all(inputs, self._labels)
+        chosen = trees.attach_all(inputs, self._labels)
         chosen = eqx.combine(chosen, self._rest, is_leaf=quax.is_value)
         args = list(self._args)
         for i, x in zip(self._positions, [chosen] if self._single else chosen):
@@ -204,21 +204,21 @@ class _Problem:
             # mislabel that row of the Jacobian. Take the units off before it returns.
             inside = lambda fun, *xs, **kw: self._split(quax.lift([fun(*xs, **kw)])[0])
             split, aux = call_with_quantities(inside, [self._fun, *args], self._kwargs)
-        self._output_structure = _trees.flatten(split.magnitudes)[1]
+        self._output_structure = trees.flatten(split.magnitudes)[1]
         return split.magnitudes, (list(map(resolved, split.labels)), aux)
 
-    def _split(self, out: Any) -> tuple[_trees.Split, Any]:
+    def _split(self, out: Any) -> tuple[trees.Split, Any]:
         if self._has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
             raise TypeError(
                 "With `has_aux=True` the function must return `(result, aux)`, but it "
                 f"returned {type(out).__name__}."
             )
         out, aux = out if self._has_aux else (out, None)
-        return _trees.split(out, lambda x: label_beside(x, self._labels)), aux
+        return trees.split(out, lambda x: label_beside(x, self._labels)), aux
 
     def map_inputs(self, tree: Any, fn: Callable[[Any, Label, int], Any]) -> Any:
         """Apply `fn` to each input's part of a tree, and its label and its rank."""
-        leaves, structure = _trees.flatten(self.inputs)
+        leaves, structure = trees.flatten(self.inputs)
         return _map(structure, tree, fn, self._labels, map(_rank, leaves))
 
     def map_outputs(

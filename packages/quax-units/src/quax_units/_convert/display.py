@@ -8,11 +8,11 @@ import jax
 import jax.core
 import numpy as np
 
-from ._lists import format_entries
-from ._mixed import Mixed, Units, entries_of
-from ._outside import check_fit, fits
-from ._registry import registry_of, to_pint_unit
-from ._unit import Unit
+from .._unit.mixed import Mixed, Units, entries_of
+from .._unit.registry import registry_of, to_pint_unit
+from .._unit.token import Unit
+from .lists import format_entries
+from .restacking import check_fit, fits
 
 
 def is_concrete(x: Any) -> bool:

@@ -13,7 +13,7 @@ import pint
 from pint.facets.plain import PlainQuantity, PlainUnit
 from pint.util import string_preprocessor
 
-from ._unit import Atom, Unit, rational, unit_from
+from .token import Atom, Unit, rational, unit_from
 
 MAX_LENGTH = 200
 MAX_EXPONENT = 100

@@ -14,8 +14,8 @@ import astropy.units as u
 import numpy as np
 import pint
 
-from ._registry import as_unit
-from ._unit import ONE, Atom, Unit, collect, rational, unit_from
+from .._unit.registry import as_unit
+from .._unit.token import ONE, Atom, Unit, collect, rational, unit_from
 
 _BASES: dict[Any, str] = {
     u.m: "meter", u.s: "second", u.kg: "kilogram", u.A: "ampere", u.K: "kelvin",

@@ -3,7 +3,7 @@
 ħ² is zero in float32 if it is typed in SI, and 1 if it is typed in ħ. The law of units
 allows only one answer, so the first must raise. Looking costs nothing at run time where
 the numbers are known, as in eager code. Compiled code looks only at values whose unit
-was a guess: see `_algebra.meeting`.
+was a guess: see `algebra.meeting`.
 """
 
 import math
@@ -18,10 +18,10 @@ import numpy as np
 
 import quax
 
-from . import _limits
-from ._algebra import bits_between
-from ._mixed import Units, entries_of, units_of
-from ._unit import Exit, Unit
+from .._unit import limits
+from .._unit.algebra import bits_between
+from .._unit.mixed import Units, entries_of, units_of
+from .._unit.token import Exit, Unit
 
 _ON_HOST = 4096
 """NumPy examines an array of up to this size faster than JAX can start to."""
@@ -58,7 +58,7 @@ def is_suspect(x: Any) -> bool:
 def is_checked_at_run_time(dtype: Any, *labels: Units) -> bool:
     """Whether a unit was a guess, and the dtype is too narrow to forgive a bad one."""
     is_guess = any(unit.is_guess for label in labels for unit in units_of(label))
-    return is_guess and _limits.affordable(dtype) <= _limits.FAR
+    return is_guess and limits.affordable(dtype) <= limits.FAR
 
 
 def can_overflow(*magnitudes: Any) -> bool:
@@ -121,7 +121,7 @@ def _is_extreme(source: Units, target: Units, dtype: Any) -> bool:
     if not (isinstance(source, Unit) and isinstance(target, Unit)):
         return False
     return abs(bits_between(source, target)) > max(
-        _limits.WIDEST, 3 * _limits.affordable(dtype)
+        limits.WIDEST, 3 * limits.affordable(dtype)
     )
 
 
@@ -161,7 +161,7 @@ def is_far_below_its_unit(x: Any, label: Units) -> Any:
     if not any(type(m) is Exit and m.units[1:] and not m.may_be_larger for m in marks):
         return False
     largest = jnp.max(abs(x), initial=0)
-    return (largest > 0) & (largest < 2.0 ** -_limits.comfortable(largest.dtype))
+    return (largest > 0) & (largest < 2.0 ** -limits.comfortable(largest.dtype))
 
 
 def out_of_range(name: str, labels: Sequence[Units], dtype: Any) -> str:
@@ -174,4 +174,4 @@ def out_of_range(name: str, labels: Sequence[Units], dtype: Any) -> str:
 
 
 def _decayed(dtype: Any) -> float:
-    return float(jnp.finfo(dtype).tiny) * 2**_limits.DECAYED
+    return float(jnp.finfo(dtype).tiny) * 2**limits.DECAYED

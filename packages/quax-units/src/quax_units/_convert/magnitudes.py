@@ -11,7 +11,7 @@ import numpy as np
 
 import quax
 
-from ._foreign import is_foreign
+from .._foreign.read import is_foreign
 
 
 def floating(magnitude: Any) -> Any:

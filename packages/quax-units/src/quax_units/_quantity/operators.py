@@ -8,11 +8,11 @@ import numpy as np
 
 import quax
 
-from . import _eager, _numpy
-from ._adoption import adopted_if_foreign, adopted_in
-from ._foreign import is_foreign_unit, read_unit
-from ._magnitudes import floating
-from ._quantity import Quantity, bare, labelled, result, unit_in
+from .._convert.magnitudes import floating
+from .._foreign.read import is_foreign_unit, read_unit
+from . import eager, numpy_functions
+from .adoption import adopted_if_foreign, adopted_in
+from .value import Quantity, bare, labelled, result, unit_in
 
 
 def _operand(x: Any) -> Any:
@@ -24,7 +24,7 @@ def _operand(x: Any) -> Any:
     return adopted_if_foreign(x)
 
 
-def _operator(name: str, shortcut: _eager.Shortcut | None = None) -> Any:
+def _operator(name: str, shortcut: eager.Shortcut | None = None) -> Any:
     """One of Quax's operators, taking other libraries' quantities and units too."""
     general = getattr(quax.Operators, f"__{name}__")
 
@@ -42,19 +42,19 @@ def _operator(name: str, shortcut: _eager.Shortcut | None = None) -> Any:
 
 def _ufunc(self: Quantity, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
     inputs = tuple(map(adopted_if_foreign, inputs))
-    return _numpy.apply_ufunc(self, ufunc, method, inputs, kwargs)
+    return numpy_functions.apply_ufunc(self, ufunc, method, inputs, kwargs)
 
 
 def _function(_: Quantity, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     only_ours = set(types) <= {Quantity, np.ndarray}
-    return _numpy.apply_function(
+    return numpy_functions.apply_function(
         function, adopted_in(args), adopted_in(kwargs), only_ours
     )
 
 
 _SHORTCUTS = {
-    "add": _eager.add, "sub": _eager.subtract, "mul": _eager.multiply,
-    "rmul": _eager.multiply, "truediv": _eager.divide,
+    "add": eager.add, "sub": eager.subtract, "mul": eager.multiply,
+    "rmul": eager.multiply, "truediv": eager.divide,
 }  # fmt: skip
 _OTHERS = (
     "divmod", "rdivmod", "radd", "rsub", "rtruediv", "floordiv", "rfloordiv", "mod",

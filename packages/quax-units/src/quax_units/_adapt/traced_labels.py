@@ -24,19 +24,32 @@ from jax.interpreters import ad, batching, mlir
 
 import quax
 
-from . import _angles
-from ._algebra import near, product
-from ._conversion import (
+from .._convert.boundary import in_public_units, with_true_zero
+from .._convert.conversion import (
     check_angles_kept,
     check_linear,
     is_zero_fill,
     readable,
     rescaled_entries,
 )
-from ._crossing import in_public_units, with_true_zero
-from ._foreign import is_foreign
-from ._lists import UnitsLike, is_list, parse
-from ._mixed import (
+from .._convert.lists import UnitsLike, is_list, parse
+from .._convert.overflow import checked_conversion
+from .._convert.restacking import check_fit
+from .._foreign.read import is_foreign
+from .._quantity.value import (
+    Quantity,
+    bare,
+    broadcast,
+    is_quaxified,
+    labelled,
+    magnitude_in,
+    result,
+    unit_in,
+)
+from .._rules.table import number
+from .._unit import angles
+from .._unit.algebra import near, product
+from .._unit.mixed import (
     Entries,
     Mixed,
     Units,
@@ -49,20 +62,7 @@ from ._mixed import (
     units_of,
     with_zeros,
 )
-from ._outside import check_fit
-from ._overflow import checked_conversion
-from ._quantity import (
-    Quantity,
-    bare,
-    broadcast,
-    is_quaxified,
-    labelled,
-    magnitude_in,
-    result,
-    unit_in,
-)
-from ._rules.table import number
-from ._unit import ONE, Atom, Exit, Unit, guess_marks, marked, opaque, unit_from
+from .._unit.token import ONE, Atom, Exit, Unit, guess_marks, marked, opaque, unit_from
 
 Label = Units | jax.Array
 
@@ -209,11 +209,11 @@ def strip(x: Any, label: Label, what: str, *, explicit: bool = False) -> Any:
 
 
 def _strip(x: Any, unit: Units, what: str, explicit: bool) -> Any:
-    has_degrees = any(map(_angles.is_non_radian, units_of(unit)))
+    has_degrees = any(map(angles.is_non_radian, units_of(unit)))
     if has_degrees and not explicit and quax.known_fill(x) is None:
         given = with_zeros(unit_in(x), quax.known_zeros(x))
         for pair in together(given, unit).table:
-            _angles.check_meeting(list(filter(None, pair)), what)
+            angles.check_meeting(list(filter(None, pair)), what)
     if quax.known_fill(x) is not None:
         return magnitude_in(x, unit, what)
     check_angles_kept(unit_in(x), unit)

@@ -8,13 +8,13 @@ import numpy as np
 
 import quax
 
-from . import _errors, _limits
-from ._algebra import bits_between, public_units
-from ._conversion import check_linear, converted_for_user
-from ._mixed import Mixed, Units, entries_of, exposed, mapped, units_of
-from ._overflow import is_known, refused_if
-from ._registry import as_unit
-from ._unit import ONE, Atom, Unit, Working, unit_from
+from .._unit import errors, limits
+from .._unit.algebra import bits_between, public_units
+from .._unit.mixed import Mixed, Units, entries_of, exposed, mapped, units_of
+from .._unit.registry import as_unit
+from .._unit.token import ONE, Atom, Unit, Working, unit_from
+from .conversion import check_linear, converted_for_user
+from .overflow import is_known, refused_if
 
 # A cotangent is in the inverse of its primal's unit, but a literal zero has no unit to
 # invert. We give it this one, which is compatible with nothing, so that a derivative
@@ -33,7 +33,7 @@ def in_public_units(magnitude: Any, label: Units) -> tuple[Any, Units]:
     """A magnitude and its label, with no `Working` unit."""
     if not has_working_units(label):
         return magnitude, exposed(label)
-    limit = _limits.affordable(quax.typeof(magnitude).dtype)
+    limit = limits.affordable(quax.typeof(magnitude).dtype)
     chosen = {}
     for unit in units_of(label):
         options = public_units(unit, limit)
@@ -63,7 +63,7 @@ def _settle_guess(
     largest = xp.max(xp.where(is_ours & xp.isfinite(sizes), sizes, 0), initial=0)
     bits = xp.log2(xp.where(largest > 0, largest, 1))
     distances = xp.stack([abs(bits + bits_between(unit, u)) for u in options])
-    is_far = (largest > 0) & (distances[0] > _limits.comfortable(dtype))
+    is_far = (largest > 0) & (distances[0] > limits.comfortable(dtype))
     is_bad = is_far & (distances.min() < distances[0])
     if xp is np:
         return magnitude, options[distances.argmin()] if is_bad else first
@@ -109,7 +109,7 @@ def with_true_zero(label: Units) -> Units:
         if unit is not None and unit.kind == "offset":
             return as_unit("kelvin")
         if unit is not None and not unit.multiplicative:
-            raise _errors.not_multiplicative("scaling by a typical size", unit)
+            raise errors.not_multiplicative("scaling by a typical size", unit)
         return unit
 
     return exposed(mapped(absolute, label))

@@ -14,8 +14,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from . import _errors
-from ._unit import ONE, Unit
+from . import errors
+from .token import ONE, Unit
 
 
 def is_non_radian(unit: Unit) -> bool:
@@ -33,7 +33,7 @@ def check_meeting(units: Sequence[Unit], what: str) -> None:
         if (power := power_of_angle(unit)) < 0:
             continue
         radians = "rad" if power == 1 else f"rad^({power})"
-        raise _errors.mismatch(
+        raise errors.mismatch(
             ONE,
             unit,
             f"in {what}, a bare number meets an angle in {unit}, and could be in "
@@ -67,7 +67,7 @@ def check_factor(unit: Unit, value: float, dtype: Any) -> None:
     if any(
         math.isclose(size, x, rel_tol=tolerance) for x in (180, *_DEGREES_PER_RADIAN)
     ):
-        raise _errors.mismatch(
+        raise errors.mismatch(
             unit,
             ONE,
             f"multiplying or dividing an angle in {unit} by {value:g} looks like a "

@@ -1,0 +1,1 @@
+"""Magnitudes with their labels: checking, converting and showing them."""

@@ -1,0 +1,1 @@
+"""The Quantity type, its operators, and NumPy's functions on it."""

@@ -1,0 +1,1 @@
+"""Static labels: units, their algebra, and their translation to and from pint."""
