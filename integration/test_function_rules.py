@@ -49,7 +49,7 @@ UNITS = [
     case(jnp.hypot, X + 1, Y),
     case(jnp.ldexp, X, x2=3),
     case(jnp.spacing, X + 2, unit="rad"),
-    case(jnp.frexp, X, unit="rad"),
+    case(jnp.frexp, X),
     case(jnp.i0, X, unit="deg"),
     case(jnp.sinc, X, unit="deg"),
     case(jnp.unwrap, X, unit="deg", axis=0),

@@ -13,7 +13,7 @@ import quax.numpy as qnp
 import quax_units
 from quax_units import Quantity as Q
 
-ROUNDING = ["ceil", "floor", "frexp", "modf", "rint", "round", "spacing", "trunc"]
+ROUNDING = ["ceil", "floor", "modf", "rint", "round", "spacing", "trunc"]
 INNER = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["top", "jit"])
 
 
@@ -124,3 +124,11 @@ def test_empty_arrays_keep_their_units():
         assert x[index].units == pint.Unit("m") and x[index].sum().m_as("km") == 0
         assert table[index].m_as(["m", "s"]).shape == (0, 2)
     assert Q(np.ones((0, 2)), ["m", "s"]).sum(0).m_as(["m", "s"]).tolist() == [0, 0]
+
+
+def test_frexp_counts_in_si():
+    for length in (Q(1.5, "km"), Q(1500, "m")):
+        mantissa, exponent = qnp.frexp(length)
+        assert (float(mantissa.m_as("m")), int(exponent)) == np.frexp(1500)
+    with pytest.raises(pint.DimensionalityError, match="jax_enable_x64"):
+        qnp.frexp(Q(1, "kpc"))

@@ -70,7 +70,9 @@ def _let_methods_see_leaves(kind: type) -> None:
         if type(member) is FunctionType:
             setattr(kind, name, sees_leaves(member))
         elif type(member) in (classmethod, staticmethod):
-            setattr(kind, name, type(member)(sees_leaves(member.__func__)))
+            # Another callable, such as plum's, has methods that a wrapper would hide.
+            if type(member.__func__) is FunctionType:
+                setattr(kind, name, type(member)(sees_leaves(member.__func__)))
         elif type(member) is property and member.fget is not None:
             setattr(kind, name, member.getter(sees_leaves(member.fget)))
 

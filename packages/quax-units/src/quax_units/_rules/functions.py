@@ -19,7 +19,8 @@ import quax
 
 from .._convert.conversion import converted
 from .._quantity.value import bare, labelled, magnitude_in, result, unit_in
-from .._unit import errors
+from .._unit import errors, limits
+from .._unit.algebra import log2_in_si, si_unit
 from .._unit.registry import as_unit
 from .._unit.token import ONE, Unit
 from .products import product_result
@@ -95,10 +96,29 @@ _keeps_unit(jnp.hypot, "x1", "x2")
 _keeps_unit(jnp.ldexp, "x1")
 
 
-@_rule(jnp.frexp, jnp.spacing)
-def _reads_digits(call: _Call) -> Any:
+@_rule(jnp.spacing)
+def _spacing(call: _Call) -> Any:
     check_roundable(call.common("x", linear=False), call.name)
     return call.run()
+
+
+@_rule(jnp.frexp)
+def _frexp(call: _Call) -> Any:
+    """The mantissa is in SI, so that the exponent is the same in any units.
+
+    JAX's `cg` scales its vectors by that exponent, and their squares must still fit.
+    """
+    unit, dtype = call.common("x"), call.program.in_avals[0].dtype
+    if abs(log2_in_si(unit)) > limits.comfortable(dtype):
+        raise errors.mismatch(
+            unit,
+            si_unit(unit),
+            f"`frexp` gives the exponent in SI, and {unit} is too far from that for "
+            f"{dtype}. Divide by a Quantity of that dimension first, or set "
+            "`jax.config.update('jax_enable_x64', True)`.",
+        )
+    mantissa, exponent = call.run(x=si_unit(unit))
+    return [result(mantissa, si_unit(unit)), exponent]
 
 
 @_rule(jnp.i0, jnp.sinc)

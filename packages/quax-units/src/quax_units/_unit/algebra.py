@@ -178,12 +178,13 @@ def public_units(unit: Unit, limit: int) -> tuple[Unit, ...]:
         return (best,)
     # After a product, these stand in for the units between which we guessed.
     if any(type(mark) is Exit and mark.may_be_larger for mark in unit.marks):
-        return best, unit.shown, typed, _in_si(unit)
+        return best, unit.shown, typed, si_unit(unit)
     # The size of a number in km³/kpc² says little about the guess that went into it.
     return (best,) if _cancelling_part(typed) else (best, unit.shown, typed)
 
 
-def _in_si(unit: Unit) -> Unit:
+@functools.cache
+def si_unit(unit: Unit) -> Unit:
     """The product of SI's base units that measures the same as a unit."""
     bases = [
         as_unit("kilogram" if root == "gram" else root, like=unit) ** power
