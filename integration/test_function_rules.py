@@ -49,6 +49,9 @@ UNITS = [
     case(jnp.hypot, X + 1, Y),
     case(jnp.ldexp, X, x2=3),
     case(jnp.spacing, X + 2, unit="rad"),
+    case(jnp.logaddexp, X, Y, unit="rad"),
+    case(jnp.polyfit, RISING, X[0], deg=1),
+    case(jnp.linalg.slogdet, X, method="qr"),
     case(jnp.frexp, X),
     case(jnp.i0, X, unit="deg"),
     case(jnp.sinc, X, unit="deg"),
@@ -186,7 +189,7 @@ def test_sparse(function, arrays, options, _, seed):
             assert_near(out, dense, rtol=1e-4)
 
 
-SI = {"km": "m", "m": "m", "degC": "K", "deg": "rad"}
+SI = {"rad": "rad", "km": "m", "m": "m", "degC": "K", "deg": "rad"}
 
 
 @pytest.mark.parametrize("seed", programs.seeds(1))

@@ -4,7 +4,6 @@ import math
 import subprocess
 import sys
 
-import astropy.units as u
 import diffrax
 import jax
 import jax.numpy as jnp
@@ -134,12 +133,6 @@ def test_a_controller_of_the_user_s_own_needs_a_dimensionless_problem():
     with pytest.raises(pint.DimensionalityError, match="OwnController"):
         solve(Q(1, "m"))
     np.testing.assert_allclose(quax_units.magnitude(solve(Q(100, "%")).ys, ""), 0.25)
-
-
-def test_an_outer_jit_drops_astropy_s_unit_unless_it_is_wrapped():
-    double = jax.jit(quax.quaxify(lambda x: 2 * x))
-    assert isinstance(double(np.ones(2) * u.km), jax.Array)
-    assert double(Q(1 * u.km)).m_as("m") == 2000
 
 
 UNXT = """

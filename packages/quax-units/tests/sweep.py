@@ -203,9 +203,10 @@ def page():
         "an array of edges, since with a number of `bins` JAX widens the range by a "
         "bare 0.5. `unique` and the set functions need `size`, as they do under `jit`.",
         "",
-        "Rounding takes a pure number, or an angle in radians. `frexp` counts in SI. `nan_to_num` raises "
-        "when it runs if it meets an infinity and has no Quantity for `posinf` or "
-        "`neginf`. `percentile` takes a bare `q`, and `quantile` also one in percent.",
+        "Rounding takes a pure number, or an angle in radians. `frexp` counts in SI. "
+        "`nan_to_num` raises when it runs if it meets an infinity and has no Quantity "
+        "for `posinf` or `neginf`. "
+        "`percentile` takes a bare `q`, and `quantile` also one in percent.",
         "",
         "Libraries guard a division with `where(d == 0, 1, d)`. There the literal is 1 "
         "in SI units, whatever the unit of `d`, and ±`finfo.tiny` fits any unit. The "

@@ -27,21 +27,26 @@ from . import (
     _stored,  # noqa: F401
 )
 from ._adapt.derivatives import grad, hessian, jacfwd, jacrev, value_and_grad
+from ._adapt.numbers import convert, in_si, magnitude
 from ._adapt.plots import setup_matplotlib
-from ._adapt.traced_labels import convert, magnitude
+from ._adapt.scales import Scales
+from ._adapt.wrapping import wraps
 from ._quantity import operators as _operators  # noqa: F401
 from ._quantity.value import Quantity
 
 __all__ = [
     "Quantity",
+    "Scales",
     "convert",
     "grad",
     "hessian",
+    "in_si",
     "jacfwd",
     "jacrev",
     "magnitude",
     "setup_matplotlib",
     "value_and_grad",
+    "wraps",
 ]
 
 

@@ -40,7 +40,7 @@ def unit_v1(description: tuple[Any, ...]) -> Unit:
     for exponent, name, symbol, scale, roots, kind, constants in description:
         roots = tuple((root, Fraction(power)) for root, power in roots)
         atom = Atom(name, symbol, scale, roots, kind, constants)
-        if kind != "packed":
+        if kind not in ("logarithm", "packed"):
             atom = known_as(atom, application_registry()) or atom
         factors.append((atom, Fraction(exponent)))
     return unit_from(factors)

@@ -1,13 +1,13 @@
 """optax optimisers whose steps do not depend on the units of the parameters."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pint
 
@@ -15,14 +15,13 @@ import quax
 
 from ._adapt import trees
 from ._adapt.derivatives import call_with_quantities
+from ._adapt.scales import Scales, typical_size
 from ._convert.boundary import with_true_zero
-from ._convert.conversion import check_linear, converted
+from ._convert.conversion import check_linear
 from ._quantity.value import (
     Quantity,
-    bare,
     labelled,
     magnitude_in,
-    result,
     unit_in,
     without_entries,
 )
@@ -75,15 +74,13 @@ def scaled(
     def init(params: Any) -> Any:
         units = _own_units(trees.flatten(params)[0])
         scaling = _Scaling(params, units, scales, loss_scale)
-        state = inner.init(scaling.parameters(params))
-        return _State(
-            _searches(state, scaling.true_loss, scaling.true_gradients), units
-        )
+        state = inner.init(scaling.parameters.strip(params))
+        return _State(scaling.in_true_units(state), units)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         scaling = _Scaling(updates, state.units, scales, loss_scale)
         if "value" in extra:
-            extra["value"] = scaling.loss(extra["value"])
+            extra["value"] = scaling.loss.strip(extra["value"])
         if "grad" in extra:
             extra["grad"] = scaling.gradients(extra["grad"])
         if (value_fn := extra.get("value_fn")) is not None:
@@ -91,13 +88,15 @@ def scaled(
             @functools.wraps(value_fn, assigned=(), updated=())
             def on_numbers(numbers: Any, **kwargs: Any) -> Any:
                 inputs = [scaling.physical(numbers)]
-                return scaling.loss(call_with_quantities(value_fn, inputs, kwargs))
+                return scaling.loss.strip(
+                    call_with_quantities(value_fn, inputs, kwargs)
+                )
 
             extra["value_fn"] = on_numbers
-        numbers = None if params is None else scaling.parameters(params)
-        old = _searches(state.inner, scaling.loss, scaling.gradients)
+        numbers = None if params is None else scaling.parameters.strip(params)
+        old = _searches(state.inner, scaling.loss.strip, scaling.gradients)
         steps, new = inner.update(scaling.gradients(updates), old, numbers, **extra)
-        new = _searches(new, scaling.true_loss, scaling.true_gradients)
+        new = scaling.in_true_units(new)
         return scaling.updates(steps, params), _State(new, state.units)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -124,116 +123,86 @@ def _searches(state: Any, on_value: Any, on_gradient: Any) -> Any:
 
 
 class _Scaling:
-    """The maps between physical values and the numbers that the optimiser sees."""
+    """The scales of the parameters, of the loss, and so of the gradients."""
 
     def __init__(
         self, tree: Any, units: tuple[Units | None, ...], scales: Any, loss_scale: Any
     ) -> None:
-        self._structure = trees.flatten(tree)[1]
-        self._names = trees.paths(tree, "params")
-        if len(units) != len(self._names):
+        structure, names = trees.flatten(tree)[1], trees.paths(tree, "params")
+        if len(units) != len(names):
             raise ValueError(
                 f"The optimiser was initialised with {len(units)} parameters, but got "
-                f"gradients for {len(self._names)}."
+                f"gradients for {len(names)}."
             )
         self._units = units
-        self._linear = [with_true_zero(ONE if unit is None else unit) for unit in units]
-        sizes = trees.broadcast_prefix(scales, tree, "scales", "params")
-        self._sizes = [
-            _size(size, unit, f"the scale of {name}")
-            for size, unit, name in zip(sizes, self._linear, self._names)
-        ]
-        self._loss_unit = with_true_zero(unit_in(loss_scale))
-        self._loss_size = _size(loss_scale, self._loss_unit, "`loss_scale`")
+        self._labels = [with_true_zero(unit or ONE) for unit in units]
+        given = trees.broadcast_prefix(scales, tree, "scales", "params")
+        sizes = list(map(_size, given, self._labels, names))
+        loss_unit = with_true_zero(unit_in(loss_scale))
+        loss_size = _size(loss_scale, loss_unit, "the loss")
 
-    def _leaves(self, tree: Any) -> Any:
-        leaves = self._structure.flatten_up_to(tree)
-        return zip(leaves, self._linear, self._sizes, self._names)
-
-    def loss(self, value: Any) -> Any:
-        """The loss as a number."""
-        return magnitude_in(value, self._loss_unit, "the loss") / self._loss_size
-
-    def true_loss(self, number: Any) -> Any:
-        """The reverse of `loss`."""
-        return result(_times(number, self._loss_size), self._loss_unit)
-
-    def true_gradients(self, numbers: Any) -> Any:
-        """The reverse of `gradients`."""
-        return self._structure.unflatten(
-            result(
-                _times(x, self._loss_size / size), exposed(self._loss_unit * unit**-1)
-            )
-            for x, unit, size, _ in self._leaves(numbers)
-        )
-
-    def parameters(self, params: Any) -> Any:
-        """The parameters as numbers."""
-        return self._structure.unflatten(
-            _times(magnitude_in(x, unit, name), 1 / size)
-            for x, unit, size, name in self._leaves(params)
-        )
-
-    def physical(self, numbers: Any) -> Any:
-        """The reverse of `parameters`."""
-        return self._structure.unflatten(
-            _times(x, size)
-            if own is None
-            else labelled(converted(_times(x, size), unit, own), own)
-            for (x, unit, size, _), own in zip(self._leaves(numbers), self._units)
+        self.parameters = Scales._of(structure, names, self._labels, sizes)
+        self.loss = Scales._of(_ONE_LEAF, ["the loss"], [loss_unit], [loss_size])
+        self._slopes = Scales._of(
+            structure,
+            names,
+            [exposed(loss_unit * label**-1) for label in self._labels],
+            [loss_size / size for size in sizes],
         )
 
     def gradients(self, gradients: Any) -> Any:
         """Gradients in true units, as those of the scaled loss."""
-        numbers = []
-        for x, unit, size, name in self._leaves(gradients):
-            try:
-                x = magnitude_in(
-                    without_entries(x, unit),
-                    self._loss_unit * unit**-1,
-                    f"the gradient of {name}",
-                )
-            except pint.DimensionalityError as error:
-                error.add_note(
-                    "`scaled` takes gradients in true units: use `quax_units.grad`, "
-                    "not `jax.grad`, and give `loss_scale` the dimension of the loss."
-                )
-                raise
-            numbers.append(_times(x, size / self._loss_size))
-        return self._structure.unflatten(numbers)
+        gradients = self._map(without_entries, gradients, self._labels)
+        try:
+            return self._slopes.strip(gradients, "the gradient of {}")
+        except pint.DimensionalityError as error:
+            error.add_note(
+                "`scaled` takes gradients in true units: use `quax_units.grad`, "
+                "not `jax.grad`, and give `loss_scale` the dimension of the loss."
+            )
+            raise
+
+    def in_true_units(self, state: Any) -> Any:
+        """An optimiser's state, with what its line searches keep in true units."""
+        return _searches(state, self.loss.attach, self._slopes.attach)
+
+    def physical(self, numbers: Any) -> Any:
+        """The parameters for these numbers, in their own units."""
+        own = lambda x, unit: (
+            x if unit is None else labelled(magnitude_in(x, unit), unit)
+        )
+        return self._map(own, self.parameters.attach(numbers), self._units)
 
     def updates(self, steps: Any, params: Any) -> Any:
         """The optimiser's steps, each in the unit of its parameter."""
         units = self._units
         if params is not None:
-            units = _own_units(self._structure.flatten_up_to(params))
-        updates = []
-        for (x, unit, size, name), own in zip(self._leaves(steps), units):
-            x = converted(_times(x, size), unit, (own or ONE).difference, name)
-            updates.append(x if own is None else labelled(x, own))
-        return self._structure.unflatten(updates)
+            units = _own_units(self.parameters.structure.flatten_up_to(params))
+
+        def own(step: Any, unit: Units | None) -> Any:
+            step = magnitude_in(step, (unit or ONE).difference, "an update")
+            return step if unit is None else labelled(step, unit)
+
+        return self._map(own, self.parameters.attach(steps), units)
+
+    def _map(self, fn: Any, tree: Any, labels: Sequence[Any]) -> Any:
+        structure = self.parameters.structure
+        return structure.unflatten(map(fn, structure.flatten_up_to(tree), labels))
+
+
+_ONE_LEAF = jax.tree.structure(0)
 
 
 def _own_units(leaves: list[Any]) -> tuple[Units | None, ...]:
     return tuple(unit_in(x) if isinstance(x, Quantity) else None for x in leaves)
 
 
-def _size(scale: Any, unit: Units, what: str) -> Any:
-    """A typical size in these units. It is 1 for a zero that has none."""
+def _size(scale: Any, label: Units, name: str) -> Any:
+    """A typical size in a parameter's units. It is 1 for a zero that has none."""
     check_linear(unit_in(scale), "scaled")
-    numbers, given, needed = bare(scale), unit_in(scale), entries_of(unit).array(bool)
-    if not isinstance(numbers, jax.core.Tracer):
-        host = np.asarray(numbers) * entries_of(given).array(bool)
-        if not np.all((np.isfinite(host) & (host > 0)) | ~needed):
-            raise ValueError(
-                f"A typical size is positive and finite, but {what} is {scale}."
-            )
-    if needed.all():
-        return converted(numbers, given, unit, what)
-    unit = mapped(lambda ours, theirs: ours or theirs, unit, given)
-    return jnp.where(needed, converted(numbers, given, unit, what), 1)
-
-
-def _times(x: Any, factor: Any) -> Any:
-    """A magnitude times a factor, in the magnitude's own dtype."""
-    return quax.apply(lambda x: (x * factor).astype(jnp.result_type(x)), x)
+    has_unit = entries_of(label).array(bool)
+    if has_unit.all():
+        return typical_size(scale, label, name)
+    label = mapped(lambda ours, theirs: ours or theirs, label, unit_in(scale))
+    size = jnp.where(has_unit, magnitude_in(scale, label, f"the scale of {name}"), 1)
+    return typical_size(size, ONE, name)

@@ -22,16 +22,17 @@ import quax
 
 from ._adapt import trees
 from ._adapt.derivatives import call_with_quantities
-from ._adapt.sizes import checked, without_zeros
+from ._adapt.scales import Scales, checked, typical_size, without_zeros
 from ._adapt.traced_labels import (
     Label,
-    absolute,
     attach,
+    changed,
     derived,
     label_of,
     strip,
     to_public,
 )
+from ._convert.boundary import with_true_zero
 from ._quantity.adoption import adopted_in
 
 __all__ = ["fixed_point", "least_squares", "minimise", "root_find"]
@@ -46,72 +47,40 @@ _PATTERNS = {
 }
 
 
-class _Scales(eqx.Module):
-    """For each leaf of a pytree, a unit and a typical size in it."""
-
-    labels: list[Label]
-    sizes: list[Any]
-    what: tuple[str, ...] = eqx.field(static=True)
-
-    def divide(self, tree: Any) -> Any:
-        """A tree of quantities as plain numbers."""
-        leaves, structure = trees.flatten(tree)
-        parts = zip(leaves, self.labels, self.sizes, self.what, strict=True)
-        numbers = [_over(quax.materialise(strip(x, u, w)), s) for x, u, s, w in parts]
-        return structure.unflatten(numbers)
-
-    def multiply(self, tree: Any) -> Any:
-        """The reverse of `divide`."""
-        leaves, structure = jax.tree.flatten(tree)
-        parts = zip(leaves, self.labels, self.sizes)
-        return structure.unflatten(attach(x * _like(s, x), u) for x, u, s in parts)
-
-
-def _like(size: Any, x: Any) -> Any:
-    shape = np.broadcast_shapes(jnp.shape(size), jnp.shape(x))
-    return jnp.broadcast_to(size, shape).astype(jnp.result_type(x))
-
-
-def _over(x: Any, size: Any) -> Any:
-    return x / _like(size, x)
-
-
 class _Function(eqx.Module):
     """The user's function, from plain numbers to its results and `aux`."""
 
     fn: trees.Split
     arg_labels: list[Label]
-    unknowns: _Scales
-    values: _Scales | None
+    unknowns: Scales
+    values: Scales | None
     has_aux: bool = eqx.field(static=True)
+    what: str = eqx.field(static=True, default="{}")
 
     def __call__(self, y: Any, args: Any) -> tuple[Any, Any]:
-        inputs = [self.unknowns.multiply(y), trees.attach_all(args, self.arg_labels)]
+        inputs = [self.unknowns.attach(y), trees.attach_all(args, self.arg_labels)]
         out = call_with_quantities(self.fn.whole(), inputs, {})
         out, aux = out if self.has_aux else (out, None)
-        return out if self.values is None else self.values.divide(out), aux
+        if self.values is None:
+            return out, aux
+        return trees.dense(self.values.strip(out, self.what)), aux
 
 
-def _given(scales: Any, tree: Any, labels: Any, name: str, of: str) -> _Scales:
+def _given(scales: Any, tree: Any, labels: Any, name: str, of: str) -> Scales:
     """The scales that the user gave, in these units or else in their own."""
     given, names = (
         trees.broadcast_prefix(scales, tree, name, of),
         trees.paths(tree, of),
     )
     labels = labels or list(map(label_of, given))
-    sizes = [
-        checked(
-            jnp.asarray(strip(x, derived((label, 1)), f"the scale of {path}")),
-            f"A typical size is positive and finite, but that of {path} is not.",
-        )
-        for x, label, path in zip(given, labels, names)
-    ]
-    return _Scales(labels, sizes, tuple(names))
+    differences = [derived((label, 1)) for label in labels]
+    sizes = list(map(typical_size, given, differences, names))
+    return Scales._of(trees.flatten(tree)[1], names, labels, sizes)
 
 
-def _unknown_scales(y0: Any, scales: Any, options: dict[str, Any]) -> _Scales:
-    leaves, names = trees.flatten(y0)[0], trees.paths(y0, "y0")
-    labels = [absolute(label_of(x)) for x in leaves]
+def _unknown_scales(y0: Any, scales: Any, options: dict[str, Any]) -> Scales:
+    (leaves, structure), names = trees.flatten(y0), trees.paths(y0, "y0")
+    labels = [changed(label_of(x), with_true_zero) for x in leaves]
     if scales is not None:
         return _given(lax.stop_gradient(scales), y0, labels, "scales", "y0")
     if options.get("y0_simplex"):
@@ -123,7 +92,8 @@ def _unknown_scales(y0: Any, scales: Any, options: dict[str, Any]) -> _Scales:
                 jnp.abs(strip(bound, labels[i], "a bound")), posinf=0
             )
             sizes[i] = jnp.where(sizes[i] == 0, reach, sizes[i])
-    return _Scales(labels, list(map(without_zeros, sizes, labels, names)), tuple(names))
+    sizes = list(map(without_zeros, sizes, labels, names))
+    return Scales._of(structure, names, labels, sizes)
 
 
 def _bounds(y0: Any, options: dict[str, Any]) -> dict[str, list[Any]]:
@@ -135,7 +105,7 @@ def _bounds(y0: Any, options: dict[str, Any]) -> dict[str, list[Any]]:
 
 def _value_scales(
     fn: _Function, start: Any, args: Any, scales: Any, shared: bool, tolerance: Any
-) -> _Scales:
+) -> Scales:
     """The size of each result at the start, or of its change as the unknowns move.
 
     With `shared`, the results are to be minimised. They all get one size, so that their
@@ -147,7 +117,7 @@ def _value_scales(
     out, _ = fn(start, args)
     if scales is not None:
         return _given(scales, out, None, "value_scales", "the result")
-    leaves, names = trees.flatten(out)[0], trees.paths(out, "the result")
+    (leaves, structure), names = trees.flatten(out), trees.paths(out, "the result")
     if shared:
         first = next(
             quax.numpy.ravel(x)[0] for x in leaves if math.prod(quax.typeof(x).shape)
@@ -156,7 +126,7 @@ def _value_scales(
         names = [f"with no `value_scales` to weigh it, {name}" for name in names]
     else:
         labels = [derived((label_of(x), 1)) for x in leaves]
-    unscaled = _Scales(labels, [1.0] * len(leaves), tuple(names))
+    unscaled = Scales._of(structure, names, labels)
 
     # A result may be zero at the start, as it is for an equation that holds already.
     # The steps are uneven, so that they do not cancel in a difference.
@@ -164,7 +134,8 @@ def _value_scales(
     steps = (1 + np.sin(np.arange(flat.size)) / 2) / 64
     near, _ = fn(unravel(flat + steps.astype(flat.dtype)), args)
     here, there = (
-        jax.tree.leaves(lax.stop_gradient(unscaled.divide(x))) for x in (out, near)
+        jax.tree.leaves(lax.stop_gradient(trees.dense(unscaled.strip(x))))
+        for x in (out, near)
     )
     finite = lambda x: jnp.where(jnp.isfinite(x), jnp.abs(x), 0)
     values = list(map(finite, here))
@@ -185,7 +156,8 @@ def _value_scales(
         sizes[0] = sizes[0] * checked(responds.astype(sizes[0].dtype), message)
     if shared:
         sizes = [jnp.max(jnp.stack([s.max(initial=0) for s in sizes]))] * len(sizes)
-    return _Scales(labels, [jnp.where(s == 0, 1, s) for s in sizes], tuple(names))
+    sizes = [jnp.where(size == 0, 1, size) for size in sizes]
+    return Scales._of(structure, names, labels, sizes)
 
 
 def _solve(
@@ -198,23 +170,20 @@ def _solve(
     fn, y0, args, options, scales, value_scales = adopted_in(given)
     unknowns = _unknown_scales(y0, scales, options)
     args, arg_labels = trees.split(args)
-    start, structure = unknowns.divide(y0), trees.flatten(y0)[1]
+    start, structure = trees.dense(unknowns.strip(y0)), unknowns.structure
     for name, bounds in _bounds(y0, options).items():
-        what = tuple(f"the {name} bound of {path}" for path in unknowns.what)
-        options[name] = _Scales(unknowns.labels, unknowns.sizes, what).divide(
-            structure.unflatten(bounds)
-        )
+        what = f"the {name} bound of {{}}"
+        options[name] = trees.dense(unknowns.strip(structure.unflatten(bounds), what))
 
     parts = trees.split(fn), arg_labels, unknowns
     if stock is optimistix.fixed_point:
-        what = tuple(f"the result for {path}" for path in unknowns.what)
-        values = _Scales(unknowns.labels, unknowns.sizes, what)
+        values, what = unknowns, "the result for {}"
     else:
         point = (
             jax.tree.map(lambda x: x[0], start) if options.get("y0_simplex") else start
         )
         tolerance = None if scales is not None else 10 * getattr(solver, "rtol", 0)
-        shared = stock is not optimistix.root_find
+        shared, what = stock is not optimistix.root_find, "{}"
         values = _value_scales(
             _Function(*parts, None, has_aux),
             point,
@@ -226,11 +195,11 @@ def _solve(
     is_symmetric = stock in (optimistix.minimise, optimistix.least_squares)
     tags = tags - {lineax.unit_diagonal_tag} if is_symmetric else tags & _PATTERNS
     solution = stock(
-        _Function(*parts, values, has_aux), solver, start, args, options,
+        _Function(*parts, values, has_aux, what), solver, start, args, options,
         has_aux=True, tags=frozenset(tags), **settings,
     )  # fmt: skip
 
-    found = trees.flatten(unknowns.multiply(solution.value))[0]
+    found = trees.flatten(unknowns.attach(solution.value))[0]
     labels = list(map(label_of, trees.flatten(y0)[0]))
     value = [to_public(attach(strip(x, u, "y0"), u)) for x, u in zip(found, labels)]
     return eqx.tree_at(lambda s: s.value, solution, structure.unflatten(value))

@@ -10,7 +10,7 @@ that primitive does the work later, when Quax runs the jaxpr on real Quantities.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -24,7 +24,7 @@ from jax.interpreters import ad, batching, mlir
 
 import quax
 
-from .._convert.boundary import in_public_units, with_true_zero
+from .._convert.boundary import in_public_units
 from .._convert.conversion import (
     check_angles_kept,
     check_linear,
@@ -32,14 +32,11 @@ from .._convert.conversion import (
     readable,
     rescaled_entries,
 )
-from .._convert.lists import UnitsLike, is_list, parse
 from .._convert.overflow import checked_conversion
 from .._convert.restacking import check_fit
-from .._foreign.read import is_foreign
 from .._quantity.value import (
     Quantity,
     bare,
-    broadcast,
     is_quaxified,
     labelled,
     magnitude_in,
@@ -47,7 +44,7 @@ from .._quantity.value import (
     unit_in,
 )
 from .._rules.table import number
-from .._unit import angles
+from .._unit import angles, errors
 from .._unit.algebra import near, product
 from .._unit.mixed import (
     Entries,
@@ -73,56 +70,9 @@ _LABEL_DTYPE = np.dtype(np.int8)
 _ZERO = unit_from([(Atom("zero", "0", 1.0, (("zero", Fraction(1)),)), Fraction(1))])
 
 
-def magnitude(x: Any, units: UnitsLike) -> Any:
-    """The numbers of `x` in a unit, or a list of units: `.m_as` for quaxified code.
-
-    It also works outside `quax.quaxify`. A plain array counts as dimensionless.
-
-    Raises:
-        pint.DimensionalityError: If the units measure something else.
-
-    Examples:
-        >>> import quax
-        >>> from quax_units import Quantity, magnitude
-        >>> float(quax.quaxify(lambda x: magnitude(x, "m"))(Quantity(2, "km")))
-        2000.0
-    """
-    out = strip(*_checked(x, units), "the argument of `magnitude`", explicit=True)
-    return out if isinstance(out, quax.Value) else jnp.asarray(out)
-
-
-def convert(x: Any, units: UnitsLike) -> Any:
-    """The same physical value in another unit, or a list: `.to` for quaxified code.
-
-    It also works outside `quax.quaxify`. A plain array counts as dimensionless.
-
-    Raises:
-        pint.DimensionalityError: If the units measure something else.
-
-    Examples:
-        >>> import quax
-        >>> from quax_units import Quantity, convert
-        >>> quax.quaxify(lambda x: convert(x, "m"))(Quantity(2, "km"))
-        Quantity(2000., 'm')
-    """
-    x, unit = _checked(x, units)
-    # In a trace the magnitude stays near its size, until it leaves in `unit`.
-    label = _resize_p.bind(quax.lift(x), scalar_for(unit)) if is_quaxified() else unit
-    numbers = strip(x, label, "the argument of `convert`", explicit=True)
-    numbers = numbers if isinstance(numbers, quax.Value) else jnp.asarray(numbers)
-    if is_quaxified():
-        return _attach_p.bind(quax.lift(numbers), label)
-    return labelled(numbers, unit)
-
-
-def _checked(x: Any, units: UnitsLike) -> tuple[Any, Units]:
-    """A value as a user gives it, broadcast against some units, and their label."""
-    is_ours = isinstance(x, quax.Value | jax.Array | float | int) and not is_foreign(x)
-    x = x if is_ours else Quantity(x)
-    if not is_list(units):
-        return x, parse(units, (), unit_in(x))[0]
-    unit, shape = parse(units, quax.typeof(x).shape, unit_in(x))
-    return broadcast(x, shape), unit
+def resized(x: Any, unit: Units) -> Label:
+    """A label in which `x` stays near its size, until it leaves a trace in `unit`."""
+    return _resize_p.bind(quax.lift(x), scalar_for(unit)) if is_quaxified() else unit
 
 
 def _may_hide(x: Any) -> bool:
@@ -185,11 +135,11 @@ def derived(*factors: tuple[Label, int | Fraction], trailing: int = 0) -> Label:
     )
 
 
-def absolute(label: Label) -> Label:
-    """Units with a true zero: kelvin in place of °C."""
+def changed(label: Label, change: Callable[[Units], Units]) -> Label:
+    """A function of a label, which is called once its units are known."""
     if isinstance(label := resolved(label), Units):
-        return with_true_zero(label)
-    return _absolute_p.bind(label)
+        return change(label)
+    return _change_p.bind(label, change=change)
 
 
 def strip(x: Any, label: Label, what: str, *, explicit: bool = False) -> Any:
@@ -221,12 +171,15 @@ def _strip(x: Any, unit: Units, what: str, explicit: bool) -> Any:
     return checked_conversion(convert, bare(x), unit_in(x), unit)
 
 
-def attach(numbers: Any, label: Label) -> Any:
-    """A magnitude with a unit put on it; with no unit, it stays as it is."""
+def attach(numbers: Any, label: Label, what: str = "") -> Any:
+    """A magnitude with a unit put on it; with no unit, it stays as it is.
+
+    Given `what`, which names the numbers in the error, they must have no unit at all.
+    """
     label = resolved(label)
     if isinstance(label, Units) and not _may_hide(numbers):
-        return _attach(numbers, label)
-    return _attach_p.bind(quax.lift(numbers), scalar_for(label))
+        return _attach(numbers, label, what)
+    return _attach_p.bind(quax.lift(numbers), scalar_for(label), what=what)
 
 
 def attach_ratio(numbers: Any, above: Label, below: Label, ndim: int) -> Any:
@@ -274,7 +227,10 @@ def _derived_unit(
     return total
 
 
-def _attach(numbers: Any, unit: Units) -> Any:
+def _attach(numbers: Any, unit: Units, what: str) -> Any:
+    if what and (own := [u for u in units_of(unit_in(numbers)) if u is not ONE]):
+        reason = f"{what} must be bare numbers, to be labelled {unit}, but is in "
+        raise errors.mismatch(own[0], ONE, f"{reason}{unit_in(numbers)}.")
     if unit is _ZERO:
         return quax.quaxify(jnp.zeros_like)(numbers)
     if type(unit_in(numbers)) is Mixed:
@@ -321,7 +277,7 @@ def label_primitive(name: str) -> Primitive:
 
 _read_p = label_primitive("read")
 _resize_p = label_primitive("resize")
-_absolute_p = label_primitive("absolute")
+_change_p = label_primitive("change")
 _derive_p = label_primitive("derive")
 _strip_p = label_primitive("strip")
 _attach_p = label_primitive("attach")
@@ -369,9 +325,9 @@ def _resize_rule(x: Any, label: Any) -> Any:
     return _as_result(wanted)
 
 
-@quax.register(_absolute_p)
-def _absolute_rule(label: Any) -> Any:
-    return _as_result(with_true_zero(from_scalar(label)))
+@quax.register(_change_p)
+def _change_rule(label: Any, *, change: Callable[[Units], Units]) -> Any:
+    return _as_result(change(from_scalar(label)))
 
 
 @quax.register(_derive_p)
@@ -385,8 +341,8 @@ def _strip_rule(x: Any, label: Any, *, what: str, explicit: bool) -> Any:
 
 
 @quax.register(_attach_p)
-def _attach_rule(numbers: Any, label: Any) -> Any:
-    return _attach(numbers, from_scalar(label))
+def _attach_rule(numbers: Any, label: Any, *, what: str) -> Any:
+    return _attach(numbers, from_scalar(label), what)
 
 
 @quax.register(_scale_p)
@@ -419,7 +375,7 @@ def _batch_array(primitive: Primitive, operands: Any, axes: Any, **params: Any) 
     return primitive.bind(x, label, **params), None if axis is None else 0
 
 
-for _p in (_absolute_p, _read_p, _resize_p, _derive_p):
+for _p in (_change_p, _read_p, _resize_p, _derive_p):
     _p.def_abstract_eval(lambda *_, **__: jax.core.ShapedArray((), _LABEL_DTYPE))
     ad.primitive_jvps[_p] = functools.partial(_no_tangent, _p)
     batching.primitive_batchers[_p] = functools.partial(_batch_label, _p)
@@ -430,7 +386,7 @@ for _p in (_strip_p, _attach_p, _scale_p):
 # The tangent of a length need not be a length: it depends on what we differentiate with
 # respect to. So `strip` divides a tangent by the unit, where it converts a primal.
 ad.defjvp(_strip_p, lambda dx, x, label, **_: _scale_p.bind(dx, label, power=-1), None)
-ad.defjvp(_attach_p, lambda dx, x, label: _scale_p.bind(dx, label, power=1), None)
+ad.defjvp(_attach_p, lambda dx, x, label, **_: _scale_p.bind(dx, label, power=1), None)
 ad.defjvp(_scale_p, lambda dx, x, label, **p: _scale_p.bind(dx, label, **p), None)
 ad.primitive_transposes[_scale_p] = lambda ct, x, label, **p: [
     ct if type(ct) is ad.Zero else _scale_p.bind(ct, label, **p),

@@ -18,6 +18,11 @@ def flatten(tree: Any) -> tuple[list[Any], Any]:
     return jax.tree.flatten(tree, is_leaf=quax.is_value)
 
 
+def dense(tree: Any) -> Any:
+    """A tree with its Values, such as sparse magnitudes, as plain arrays."""
+    return jax.tree.map(quax.materialise, tree, is_leaf=quax.is_value)
+
+
 def paths(tree: Any, name: str) -> list[str]:
     """How the user would write each leaf of a tree called `name`."""
     leaves = jax.tree.leaves_with_path(tree, is_leaf=quax.is_value)

@@ -9,7 +9,7 @@ import numpy as np
 import quax
 
 from .._unit import errors, limits
-from .._unit.algebra import bits_between, public_units
+from .._unit.algebra import bits_between, public_units, si_unit
 from .._unit.mixed import Mixed, Units, entries_of, exposed, mapped, units_of
 from .._unit.registry import as_unit
 from .._unit.token import ONE, Atom, Unit, Working, unit_from
@@ -103,13 +103,24 @@ def tangent_units(label: Units, cotangent: bool) -> Units:
 
 
 def with_true_zero(label: Units) -> Units:
-    """Replace °C and °F by kelvin, so that a value can be divided by a typical size."""
+    """Replace °C and °F by kelvin, in which a temperature can be scaled."""
 
     def absolute(unit: Unit | None) -> Unit | None:
         if unit is not None and unit.kind == "offset":
             return as_unit("kelvin")
         if unit is not None and not unit.multiplicative:
-            raise errors.not_multiplicative("scaling by a typical size", unit)
+            raise errors.not_multiplicative("a scale or a product", unit)
         return unit
 
     return exposed(mapped(absolute, label))
+
+
+def in_si_units(label: Units) -> Units:
+    """The products of SI's base units that measure the same. A logarithm is in SI."""
+
+    def in_si(unit: Unit | None) -> Unit | None:
+        if unit is not None and unit.kind == "packed":
+            raise errors.not_multiplicative("in_si", unit)
+        return unit if unit is None or unit.kind == "logarithm" else si_unit(unit.shown)
+
+    return exposed(mapped(in_si, label))

@@ -16,6 +16,7 @@ import quax
 
 from .._unit import angles, errors, limits
 from .._unit.algebra import Meeting, log2, meeting
+from .._unit.logarithm import UNKNOWN
 from .._unit.mixed import (
     Entries,
     Entry,
@@ -34,6 +35,8 @@ from .overflow import checked_conversion
 ZERO_FILL = frozenset({0.0})
 _SUMS = ("add", "add_any", "dot_general", "hypot", "max", "reduce_sum", "sub")
 _MEETINGS: dict[str, Meeting] = {**dict.fromkeys(_SUMS, "sum"), "min": "least"}
+# These take each entry from one operand or another, and compare none.
+_PICKS = ("dynamic_update_slice", "pad", "scatter", "select_n")
 
 
 def check_linear(label: Units, operation: str) -> None:
@@ -47,7 +50,9 @@ def takes_unit(fill: frozenset[float] | None, unit: Units) -> bool:
     """Whether an operand with this `quax.known_fill` is the same in any unit."""
     if fill is None:
         return False
-    return unit.multiplicative or (unit.kind in ("offset", "mixed") and 0.0 not in fill)
+    if unit.multiplicative or unit is UNKNOWN:
+        return True
+    return unit.kind in ("logarithm", "mixed", "offset") and 0.0 not in fill
 
 
 def common_unit(
@@ -64,6 +69,8 @@ def common_unit(
     compare a result with an operand, and both must round alike.
     """
     operands = list(operands)
+    if (in_loop or operation in _PICKS) and _logarithms_differ(operands):
+        return UNKNOWN
     how = "loop" if in_loop else _MEETINGS.get(operation, "choice")
     unknown = [unit for unit, fill in operands if fill is None]
     if not unknown:
@@ -85,6 +92,19 @@ def common_unit(
         if fill is not None and unit is not common and not takes_unit(fill, common):
             raise errors.not_multiplicative(operation, common, unit)
     return ONE if is_plain(common) else common
+
+
+def _logarithms_differ(
+    operands: Sequence[tuple[Unit, frozenset[float] | None]],
+) -> bool:
+    """Whether these are logarithms and numbers that no one known label fits."""
+    logs = [unit for unit, _ in operands if unit.kind == "logarithm"]
+    if not logs:
+        return False
+    others = [unit for unit, fill in operands if not takes_unit(fill, logs[0])]
+    if not all(unit.is_number or unit.kind == "logarithm" for unit in others):
+        return False
+    return len({unit.dimension for unit in (*logs, *others)}) > 1
 
 
 def check_angles_kept(a: Units, b: Units) -> None:
@@ -201,6 +221,8 @@ def conversion(source: Unit, target: Unit, what: str) -> tuple[Fraction, float |
     """The factor, and then the shift, that take a magnitude to another unit."""
     if source is target:
         return Fraction(1), None
+    if target is UNKNOWN and (source.is_number or source.kind == "logarithm"):
+        return source.scale, None
     if source.dimension != target.dimension:
         if target is ONE:
             raise errors.needs_number(source, what or "the value")
@@ -214,6 +236,8 @@ def conversion(source: Unit, target: Unit, what: str) -> tuple[Fraction, float |
     if source.multiplicative and target.multiplicative:
         return _ratio(source, target), None
     kinds = {source.kind, target.kind}
+    if "logarithm" in kinds:
+        return Fraction(1), None
     if "packed" in kinds:
         raise errors.not_multiplicative("convert", source, target)
     if "offset" in kinds and (source.is_difference or target.is_difference):
@@ -238,7 +262,7 @@ def _convert_entries(magnitude: Any, source: Units, target: Units, what: str) ->
                 f"`Quantity(0, {a!r})`.",
             )
         for unit in filter(None, (a, b)):
-            if unit.kind == "log" or (a is None and not unit.multiplicative):
+            if unit.kind == "log" or (a is None and not takes_unit(ZERO_FILL, unit)):
                 raise errors.not_multiplicative("convert", unit)
         return (Fraction(1), None) if a is None or b is None else conversion(a, b, what)
 
@@ -247,10 +271,17 @@ def _convert_entries(magnitude: Any, source: Units, target: Units, what: str) ->
     steps, codes = each(step, source, target)
     factors, shifts = zip(*steps)
     magnitude = rescaled_entries(magnitude, Entries(factors, codes))
-    if not any(shifts):
+    return shifted_entries(magnitude, Entries(shifts, codes))
+
+
+def shifted_entries(magnitude: Any, shifts: Entries[float | None]) -> Any:
+    """A magnitude plus a number for each entry."""
+    if not any(shifts.table):
         return magnitude
-    shifts = Entries(shifts, codes).array(lambda shift: shift or 0.0)
-    return quax.apply(lambda x: _with_constant(jnp.add, x, shifts), magnitude)
+    if len(shifts.table) == 1:  # A Python number leaves a weak type weak.
+        return quax.apply(jnp.add, magnitude, shifts.table[0])
+    numbers = shifts.array(lambda shift: shift or 0.0)
+    return quax.apply(lambda x: _with_constant(jnp.add, x, numbers), magnitude)
 
 
 def _with_constant(op: Any, x: Any, constant: np.ndarray) -> Any:

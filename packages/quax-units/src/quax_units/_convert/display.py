@@ -10,7 +10,7 @@ import numpy as np
 
 from .._unit.mixed import Mixed, Units, entries_of
 from .._unit.registry import registry_of, to_pint_unit
-from .._unit.token import Unit
+from .._unit.token import ONE, Unit
 from .lists import format_entries
 from .restacking import check_fit, fits
 
@@ -49,6 +49,9 @@ def _by_pint(spec: str, numbers: Any, unit: Unit | None) -> str:
     if isinstance(numbers, np.floating):
         # Or a float32 would be shown with the digits of a float64.
         numbers = float(str(numbers))
+    if unit.kind == "logarithm":
+        text = _by_pint(spec, numbers, ONE).removesuffix("dimensionless")
+        return f"{text.strip()} {unit}"
     return format(registry_of(unit).Quantity(numbers, to_pint_unit(unit)), spec)
 
 

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from .._foreign.read import astropy_adapter, is_foreign_unit, read_unit
+from .._unit.logarithm import UNKNOWN, log_of_size, logarithm
 from .._unit.mixed import Mixed, Units, entries_of, label_from, ranked, units_of
-from .._unit.registry import UnitLike, as_unit, to_pint_unit
+from .._unit.registry import UnitLike, as_shown, as_unit
 from .._unit.token import ONE, Unit
 
 UnitsLike = UnitLike | list[Any] | tuple[Any, ...] | np.ndarray
@@ -63,10 +64,26 @@ def parse(
 
 
 def _one_unit(unit: Any, home: Unit | None) -> Unit:
+    if isinstance(unit, str) and unit.startswith("log(") and unit.endswith(")"):
+        return _logarithm_of(unit[4:-1], home)
     if not is_foreign_unit(unit):
         return as_unit(unit, like=home)
     factor, ours = read_unit(unit)
     return ours if factor == 1 else astropy_adapter().scaled(factor, ours)
+
+
+def _logarithm_of(text: str, home: Unit | None) -> Unit:
+    if text == "?":
+        return UNKNOWN
+    if (
+        abs(log_of_size(unit := as_unit(text, like=home))) > 1e-12
+        or unit.kind != "linear"
+    ):
+        raise ValueError(
+            f"A logarithm is taken in SI, so there is no 'log({text})'. Write "
+            f"`log(Quantity(x, {text!r}))`."
+        )
+    return logarithm(unit).shown
 
 
 def _keys(given: np.ndarray) -> list[Any]:
@@ -80,7 +97,7 @@ def _keys(given: np.ndarray) -> list[Any]:
 def as_list(label: Mixed, shape: tuple[int, ...]) -> Any:
     """pint's units in nested lists, without the leading axes along which none vary."""
     table = np.empty(len(label.table), object)
-    table[:] = [unit and to_pint_unit(unit) for unit in label.table]
+    table[:] = [unit and as_shown(unit) for unit in label.table]
     trailing = shape[len(shape) - max(label.codes.ndim, 1) :]
     return np.asarray(table[np.broadcast_to(label.codes, trailing)]).tolist()
 

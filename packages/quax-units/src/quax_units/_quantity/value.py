@@ -43,7 +43,7 @@ from .._unit.mixed import (
     units_of,
     with_zeros,
 )
-from .._unit.registry import as_unit, registry_of, to_pint_unit
+from .._unit.registry import as_shown, as_unit, registry_of, to_pint_unit
 from .._unit.token import ONE, Unit
 
 _NUMBER_AND_UNIT = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(.*)")
@@ -125,10 +125,12 @@ class Quantity(quax.Operators, quax.ArrayValue):
         """
         if type(self._unit) is Mixed:
             return as_list(self._unit, self.shape)
-        return to_pint_unit(self._unit)
+        return as_shown(self._unit)
 
     def _only_unit(self, what: str) -> Unit:
-        """The unit, for a method that has to refuse a mixed array."""
+        """The unit, for a method that has to refuse a mixed array or a logarithm."""
+        if self._unit.kind == "logarithm":
+            raise errors.not_multiplicative(what, self._unit)
         if type(self._unit) is Mixed:
             raise errors.several_units(what, self._unit)
         return self._unit

@@ -1,12 +1,23 @@
 """What each JAX operation does to units. Importing this registers the rules."""
 
-from . import arithmetic, dispatch, functions, linalg, mixed, products, selection, shape
+from . import (
+    arithmetic,
+    dispatch,
+    functions,
+    linalg,
+    logarithms,
+    mixed,
+    products,
+    selection,
+    shape,
+)
 
 __all__ = [
     "arithmetic",
     "dispatch",
     "functions",
     "linalg",
+    "logarithms",
     "mixed",
     "products",
     "selection",

@@ -21,9 +21,11 @@ import quax
 from .._foreign.read import is_foreign
 from .._quantity.value import Quantity, bare, labelled, unit_in
 from .._unit import errors
+from .._unit.logarithm import has_logarithm
 from .._unit.mixed import Mixed, units_of
 from .._unit.token import ONE, Unit, unit_from
 from .functions import FUNCTION_RULES, solve_magnitudes
+from .logarithms import LOGARITHM_RULES
 from .mixed.table import (
     MIXED_FUNCTIONS,
     MIXED_RULES,
@@ -62,7 +64,7 @@ def _needs_care(x: Any) -> bool:
     if type(x) is not Quantity:
         return quax.is_value(x)
     unit = unit_in(x)
-    return type(unit) is not Unit or unit.is_negative
+    return type(unit) is not Unit or unit.is_negative or unit.kind == "logarithm"
 
 
 def _prepared(x: Any, operation: str) -> Any:
@@ -89,6 +91,10 @@ def apply(primitive: Primitive, values: Sequence[Any], params: dict[str, Any]) -
     if not any(map(_needs_care, values)):
         return _apply_unmixed(primitive, values, params)
     values = [_prepared(x, primitive.name) for x in values]
+    if primitive in LOGARITHM_RULES and any(has_logarithm(unit_in(x)) for x in values):
+        out = LOGARITHM_RULES[primitive](Operation(primitive, values, params))
+        if out is not NotImplemented:
+            return out
     run = _apply_mixed if _is_mixed(values) else _apply_unmixed
     out = run(primitive, values, params)
     if (primitive.name in _POWERS and _is_guarded(values[0])) or (

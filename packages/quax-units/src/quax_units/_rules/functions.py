@@ -21,8 +21,10 @@ from .._convert.conversion import converted
 from .._quantity.value import bare, labelled, magnitude_in, result, unit_in
 from .._unit import errors, limits
 from .._unit.algebra import log2_in_si, si_unit
+from .._unit.logarithm import is_known
 from .._unit.registry import as_unit
 from .._unit.token import ONE, Unit
+from .logarithms import log_in_si
 from .products import product_result
 from .shape import check_roundable
 from .table import meeting_unit, number
@@ -44,7 +46,7 @@ class _Call:
         """The unit in which these operands meet."""
         operands = self.given(*names)
         for unit in map(unit_in, operands):
-            if not unit.multiplicative and (linear or unit.kind != "offset"):
+            if not unit.multiplicative and (linear or not _has_origin(unit)):
                 raise errors.not_multiplicative(self.name, unit)
         return meeting_unit(operands, self.name)
 
@@ -60,6 +62,11 @@ class _Call:
     def run(self, **units: Unit) -> list[Any]:
         """The results for `magnitudes`."""
         return list(self.program(*self.magnitudes(**units)))
+
+
+def _has_origin(unit: Unit) -> bool:
+    """Whether a scale can be averaged though its zero is a convention: °C, log(m)."""
+    return unit.kind == "offset" or is_known(unit)
 
 
 _Rule = Callable[[_Call], Any]
@@ -177,6 +184,8 @@ def _interp(call: _Call) -> Any:
 @_rule(jnp.allclose, jnp.isclose)
 def _isclose(call: _Call) -> Any:
     unit = call.common("a", "b", linear=False)
+    if is_known(unit):
+        return call.run(a=unit, b=unit)
     if unit.kind == "offset":
         # `rtol` is a share of the absolute temperature, whatever the scale.
         unit = as_unit("kelvin")
@@ -250,7 +259,7 @@ def _statistic(functions: Sequence[Any], label: Callable[[Unit], Unit]) -> None:
         names = (call.operands[0][0], "mean", "a_mean")
         if unit.has_angle and not unit.marks:
             unit = call.common(*names)
-        elif unit.kind != "offset":
+        elif not _has_origin(unit):
             return NotImplemented
         first, *rest = call.program(
             *(
@@ -258,7 +267,7 @@ def _statistic(functions: Sequence[Any], label: Callable[[Unit], Unit]) -> None:
                 for name, x in call.operands
             )
         )
-        return [labelled(first, label(unit)), *rest]
+        return [result(first, label(unit)), *rest]
 
 
 _AVERAGES = (
@@ -275,22 +284,29 @@ _statistic([jnp.nanvar, jnp.var], lambda unit: unit.difference**2)
 def _linspace(call: _Call) -> Any:
     # It scales its ends, which °C refuses, and may divide angles by 180 intervals.
     ends = map(unit_in, call.given("start", "stop"))
-    if not any(unit.kind == "offset" or unit.has_angle for unit in ends):
+    if not any(_has_origin(unit) or unit.has_angle for unit in ends):
         return NotImplemented
     unit = call.common("start", "stop", linear=False)
     outs = call.run(start=unit, stop=unit)
     return list(map(result, outs, [unit, unit.difference]))
 
 
-@_rule(jnp.linalg.det)
+def determinant(outs: Sequence[Any], unit: Unit) -> list[Any]:
+    """Label the result of `det`, or the two of `slogdet`."""
+    if len(outs) == 1:
+        return [result(outs[0], unit)]
+    return [outs[0], log_in_si(outs[1], unit)]
+
+
+@_rule(jnp.linalg.det, jnp.linalg.slogdet)
 def _det(call: _Call) -> Any:
     unit = call.common("a")
-    (matrices,), (determinants,) = call.program.in_avals, call.program.out_avals
+    matrices, determinants = call.program.in_avals[0], call.program.out_avals[0]
     # Under `vmap`, the matrices need not lie along the last two axes.
     sizes = list(matrices.shape)
     for size in determinants.shape:
         sizes.remove(size)
-    return [result(x, unit ** sizes[0]) for x in call.run(a=unit)]
+    return determinant(call.run(a=unit), unit ** sizes[0])
 
 
 def solve_magnitudes(*operands: Any, call: Any) -> Any:

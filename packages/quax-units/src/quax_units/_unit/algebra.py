@@ -70,7 +70,7 @@ def meeting(units: frozenset[Unit], how: Meeting) -> Unit:
         size, marks = _size_of_carry(shown, sizes), exit_marks(marks)
     else:
         size = _size_of_result(shown, sizes[0], sizes[-1], how)
-    typed = sorted(map(_as_typed, sizes), key=_by_size)
+    typed = sorted(map(as_typed, sizes), key=_by_size)
     finest, coarsest = typed[0], typed[-1]
     if bits_between(coarsest, finest) > FAR and not shown.is_number:
         trusts_coarsest = how != "least" and _is_deliberate(coarsest, finest)
@@ -96,7 +96,7 @@ def _size_of_result(shown: Unit, finest: Unit, coarsest: Unit, how: Meeting) -> 
 
 
 def _size_of_carry(shown: Unit, sizes: list[Unit]) -> Unit:
-    hints = sorted(map(_as_typed, sizes), key=_by_size)
+    hints = sorted(map(as_typed, sizes), key=_by_size)
     if bits_between(hints[-1], hints[0]) > APART and hints[0].scale >= shown.scale:
         return shown
 
@@ -142,7 +142,7 @@ def _is_deliberate(unit: Unit, other: Unit) -> bool:
 _TWO = unit_from([(Atom("two", "2", 2.0, ()), Fraction(1))])
 
 
-def _as_typed(size: Unit) -> Unit:
+def as_typed(size: Unit) -> Unit:
     """A size without the powers of two that `_size_of_result` has put in."""
     return unit_from(f for f in size.factors if f[0] != _TWO.factors[0][0])
 
@@ -164,7 +164,8 @@ def public_units(unit: Unit, limit: int) -> tuple[Unit, ...]:
     The best is `unit.shown`, unless converting to it takes a factor beyond 2^`limit`.
     Then we keep the units typed. There are others only if the best is a guess.
     """
-    listed = [m.units for m in unit.marks if type(m) is Exit and unit.shown in m.units]
+    exits = [mark for mark in unit.marks if isinstance(mark, Exit)]
+    listed = [mark.units for mark in exits if unit.shown in mark.units]
     if listed:
         # What `convert` asked for comes before a guess.
         options = min(listed, key=lambda units: (len(units), str(units)))
@@ -172,12 +173,12 @@ def public_units(unit: Unit, limit: int) -> tuple[Unit, ...]:
         return (unit.shown,) if is_affordable else options
     if unit.shown.is_number:
         limit *= 4  # A ratio becomes a plain array if the dtype can hold it at all.
-    typed = _as_typed(unit.size)
+    typed = as_typed(unit.size)
     best = unit.shown if abs(unit.shift) <= limit else typed
     if not unit.is_guess or limit > FAR:
         return (best,)
     # After a product, these stand in for the units between which we guessed.
-    if any(type(mark) is Exit and mark.may_be_larger for mark in unit.marks):
+    if any(mark.may_be_larger for mark in exits):
         return best, unit.shown, typed, si_unit(unit)
     # The size of a number in km³/kpc² says little about the guess that went into it.
     return (best,) if _cancelling_part(typed) else (best, unit.shown, typed)
@@ -212,11 +213,17 @@ def label_of_product(a: Unit, b: Unit) -> tuple[Unit, Fraction]:
     """
     if a is ONE or b is ONE:
         return a * b, Fraction(1)
-    unit = whole = a * b
-    while (number := _cancelling_part(unit)) is not None:
-        unit = unit * number**-1
+    whole = a * b
+    unit = without_cancelling(whole)
     factor = (whole * unit**-1).scale
     return (unit, factor) if abs(log2(factor)) < WIDEST else (whole, Fraction(1))
+
+
+def without_cancelling(unit: Unit) -> Unit:
+    """A unit less each group of its factors that is a number."""
+    while (number := _cancelling_part(unit)) is not None:
+        unit = unit * number**-1
+    return unit
 
 
 def _cancelling_part(unit: Unit) -> Unit | None:

@@ -12,18 +12,26 @@ BARE_NUMBER = (
     "unit with `Quantity(number, unit)`, or remove the other's with "
     "`quax_units.magnitude(x, unit)`."
 )
+_LOGARITHM = (
+    " The logarithm of a quantity can be added to another or to a number, and scaled. "
+    "Subtract the logarithm of a reference of the same dimension, or take its numbers "
+    "with `quax_units.in_si(x)`."
+)
 
 
 def mismatch(given: Unit, wanted: Unit, reason: str) -> pint.DimensionalityError:
     """The error for a value in `given` where one like `wanted` is needed."""
     (a, a_dimension), (b, b_dimension) = _shown(given), _shown(wanted)
+    if "logarithm" in (given.kind, wanted.kind):
+        reason += _LOGARITHM
     return pint.DimensionalityError(a, b, a_dimension, b_dimension, f": {reason}")
 
 
 def incompatible(a: Unit, b: Unit, operation: str) -> pint.DimensionalityError:
     """The error for two operands that must have one dimension and do not."""
     reason = f"{named(operation)} needs values of one dimension, but got {a} and {b}."
-    return mismatch(a, b, reason + (BARE_NUMBER if ONE in (a, b) else ""))
+    is_bare = ONE in (a, b) and "logarithm" not in (a.kind, b.kind)
+    return mismatch(a, b, reason + (BARE_NUMBER if is_bare else ""))
 
 
 def entries_differ(
@@ -50,17 +58,19 @@ def several_units(what: str, label: Any) -> pint.DimensionalityError:
 
 def needs_number(unit: Unit, what: str) -> pint.DimensionalityError:
     """The error for a dimensional value where only a number makes sense."""
-    return mismatch(
-        unit,
-        ONE,
-        f"{what} must be dimensionless, but is in {unit}. Divide it by a Quantity of "
-        "that dimension, or take `quax_units.magnitude(x, unit)`.",
-    )
+    reason = f"{what} must be dimensionless, but is in {unit}."
+    if unit.kind != "logarithm":
+        reason += " Divide it by a Quantity of that dimension, or take "
+        reason += "`quax_units.magnitude(x, unit)`."
+    return mismatch(unit, ONE, reason)
 
 
 def not_multiplicative(operation: str, *units: Unit) -> Exception:
     """The error for arithmetic that has no meaning on a scale like °C or dBm."""
     kinds = {unit.kind for unit in units}
+    if logs := [unit for unit in units if unit.kind == "logarithm"]:
+        listed = " and ".join(map(str, units))
+        return mismatch(logs[0], ONE, f"{named(operation)} cannot take {listed}.")
     packed = [unit for unit in units if unit.kind == "packed"]
     if packed and not str(packed[0]).startswith("LU("):
         return mismatch(packed[0], ONE, f"the {packed[0]} have no meaning.")
@@ -68,8 +78,7 @@ def not_multiplicative(operation: str, *units: Unit) -> Exception:
         return TypeError(
             f"{named(operation)} cannot use packed LU factors, whose triangles have "
             "different units. Pass them to `lu_solve`, or use `jax.scipy.linalg.lu`. "
-            "For `slogdet`, first divide the matrix by a Quantity of its dimension; "
-            "to differentiate `det`, use `quax_units.grad`."
+            "To differentiate `det`, use `quax_units.grad`."
         )
     shown = [_shown(unit)[0] for unit in dict.fromkeys(units)][:2]
     if "log" in kinds:

@@ -222,7 +222,7 @@ def known_as(atom: Atom, registry: Any) -> Atom | None:
 
 def registry_of(unit: Unit) -> Any:
     """A registry that defines every atom of a unit, the application's if it does."""
-    atoms = [atom for atom, _ in unit.factors]
+    atoms = [atom for atom, _ in unit.factors if atom.kind != "logarithm"]
     first = [_SYSTEMS[system]] if (system := _system_of(unit)) else []
     homes = (_HOMES[atom] for atom in atoms if atom in _HOMES)
     for registry in itertools.chain(first, [application_registry()], homes):
@@ -261,6 +261,10 @@ def to_pint_unit(unit: Unit, registry: Any = None) -> pint.Unit:
     """A token as a `pint.Unit`."""
     if unit.kind == "packed":
         raise TypeError(f"Entries in {unit} have no one unit; pass them to `lu_solve`.")
+    if unit.kind == "logarithm":
+        raise TypeError(
+            f"pint has no {unit}. Take the numbers with `quax_units.in_si`."
+        )
     registry = registry_of(unit) if registry is None else registry
     for atom, _ in unit.factors:
         if not known_as(atom, registry):
@@ -273,3 +277,8 @@ def to_pint_unit(unit: Unit, registry: Any = None) -> pint.Unit:
         for atom, power in unit.factors
     }
     return registry.Unit(registry.UnitsContainer(powers))
+
+
+def as_shown(unit: Unit) -> Any:
+    """What `Quantity.units` gives: a `pint.Unit`, or our token for a logarithm."""
+    return unit if unit.kind == "logarithm" else to_pint_unit(unit)

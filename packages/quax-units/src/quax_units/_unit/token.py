@@ -29,18 +29,20 @@ class Atom:
         scale: Its size in pint's root units.
         roots: The exponents of those root units.
         kind: How a magnitude relates to the root units. A `"delta"` is a difference
-            on an offset scale, and `"packed"` entries do not share one unit.
+            on an offset scale, and `"packed"` entries do not share one unit. `"log"`
+            is a scale such as dB; for `"logarithm"`, see `logarithm.py`.
         system: pint's name for the system of base units in the registry that it came
             from, if that is not the application registry's.
         constants: For `"offset"`, the scale's zero in root units. For `"log"`, the
             logarithm's base and factor. For `"packed"`, whatever describes the entries.
+            For `"logarithm"`, the unit of its argument.
     """
 
     name: str
     symbol: str = dataclasses.field(compare=False)
     scale: float
     roots: Exponents
-    kind: Literal["linear", "delta", "offset", "log", "packed"] = "linear"
+    kind: Literal["linear", "delta", "offset", "log", "logarithm", "packed"] = "linear"
     constants: tuple[Any, ...] = ()
     system: str | None = None
 
@@ -57,7 +59,7 @@ class Exit(NamedTuple):
     may_be_larger: bool = False
 
 
-Marks = frozenset[str | Exit]
+Marks = frozenset[Hashable]
 
 
 @jax.tree_util.register_static
@@ -134,6 +136,8 @@ class Unit:
     @functools.cached_property
     def difference(self) -> "Unit":
         """The unit of a difference between two values: Δ°C for °C."""
+        if self.kind == "logarithm":
+            return ONE
         if self.kind != "offset":
             return self
         atom = self.factors[0][0]
@@ -238,7 +242,7 @@ def working(
 _working = functools.cache(Working)
 
 
-def marked(unit: Unit, marks: Iterable[str | Exit]) -> Unit:
+def marked(unit: Unit, marks: Iterable[Hashable]) -> Unit:
     """A unit with exactly these marks."""
     return working(unit.shown, unit.size, unit.shift, frozenset(marks))
 
@@ -278,6 +282,8 @@ def collect(items: Iterable[tuple[str, Fraction]]) -> Exponents:
 
 
 def _raised(symbol: str, exponent: Fraction) -> str:
+    if exponent.denominator > 1000:
+        return f"{symbol}^({float(exponent)!r})"
     if exponent.denominator != 1:
         return f"{symbol}^({exponent})"
     return symbol + ("" if exponent == 1 else str(exponent).translate(_SUPERSCRIPTS))

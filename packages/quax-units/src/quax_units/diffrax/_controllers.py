@@ -80,7 +80,7 @@ def _with_tolerances(owner: Any, frame: Frame, whose: str) -> Any:
     given = trees.broadcast_prefix(
         owner.atol, state.structure.unflatten(state.names), "atol", "y0"
     )
-    atol = state.strip(state.structure.unflatten(given), whose + " `atol` for {}")
+    atol = state.dense(state.structure.unflatten(given), whose + " `atol` for {}")
     leaves = jax.tree.leaves(atol)
     shared = {(id(x), id(label)) for x, label in zip(given, state.labels)}
     single = len(shared) == 1 and jnp.ndim(leaves[0]) == 0

@@ -12,38 +12,27 @@ from jax import lax
 import quax
 
 from .._adapt import trees
+from .._adapt.scales import Scales
 from .._adapt.traced_labels import Label, attach, derived, label_of, strip
 from .._unit.token import ONE
 
 
-class Part(eqx.Module):
-    """The state, or the part of it that a term reads or advances."""
+class Part(Scales):
+    """The state, or the part of it that a term reads or advances. Its sizes are 1."""
 
-    labels: list[Label]
-    names: tuple[str, ...] = eqx.field(static=True)
-    structure: Any = eqx.field(static=True)
-
-    def attach(self, magnitudes: Any) -> Any:
-        """These magnitudes with their units on."""
-        return trees.attach_all(magnitudes, self.labels)
-
-    def strip(self, tree: Any, what: str) -> Any:
-        """A tree like this part, as dense magnitudes. `what` has {} for a leaf."""
-        leaves, structure = trees.flatten(tree)
-        if structure != self.structure:
+    def dense(self, tree: Any, what: str) -> Any:
+        """`strip` a tree that must be exactly like this part, to plain arrays."""
+        if (structure := trees.flatten(tree)[1]) != self.structure:
             raise ValueError(
                 f"Expected a pytree like the state, {self.structure}, but got "
                 f"{structure} as {what.format('y0')}."
             )
-        return structure.unflatten(
-            quax.materialise(strip(x, label, what.format(name)))
-            for x, label, name in zip(leaves, self.labels, self.names)
-        )
+        return trees.dense(self.strip(tree, what))
 
     def scaled(self, power: int, *others: tuple[Label, Any]) -> "Part":
         """This part in other units: those of its rate are `scaled(1, (time, -1))`."""
         labels = [derived((label, power), *others) for label in self.labels]
-        return Part(labels, self.names, self.structure)
+        return Part._of(self.structure, self.names, labels)
 
     def halves(self, why: str) -> tuple["Part", "Part"]:
         """The two parts of a state that is a pair."""
@@ -54,8 +43,8 @@ class Part(eqx.Module):
             )
         cut = children[0].num_leaves
         return (
-            Part(self.labels[:cut], self.names[:cut], children[0]),
-            Part(self.labels[cut:], self.names[cut:], children[1]),
+            Part._of(children[0], self.names[:cut], self.labels[:cut]),
+            Part._of(children[1], self.names[cut:], self.labels[cut:]),
         )
 
 

@@ -115,7 +115,7 @@ def _solve(
     args, arg_labels = trees.split(args)
     frame = _frame(terms, (t1, t0, dt0), y0, arg_labels, states)
 
-    y0 = jax.tree.map(jnp.asarray, frame.state.strip(y0, "{}"))
+    y0 = jax.tree.map(jnp.asarray, frame.state.dense(y0, "{}"))
     t1 = frame.times(t1, "t1")
     t0 = frame.times(t0, "t0", [t1])
     ends = (t0, t1)
@@ -150,13 +150,13 @@ def _frame(
 ) -> Frame:
     """Choose the units in which diffrax works."""
     leaves, structure = trees.flatten(y0)
-    state = Part(list(map(label_of, leaves)), tuple(trees.paths(y0, "y0")), structure)
+    state = Part._of(structure, trees.paths(y0, "y0"), list(map(label_of, leaves)))
     time = label_of(*(t for t in times if t is not None))
     if is_langevin(terms):
         # Langevin solvers add a velocity times a step to a position themselves.
         position, _ = state.halves("A Langevin term")
         velocity = position.scaled(1, (time, -1))
-        state = Part(position.labels + velocity.labels, state.names, structure)
+        state = Part._of(structure, state.names, position.labels + velocity.labels)
     frame = Frame(time, state, arg_labels)
     for name, saved in states.items():
         if isinstance(saved, Resumable):

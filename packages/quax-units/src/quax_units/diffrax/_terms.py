@@ -115,7 +115,7 @@ class _PotentialGradient(eqx.Module):
 @quax.quaxify
 def _checked(fn: Any, inputs: tuple[Any, ...], part: Part, what: str) -> Any:
     # Converting before `quaxify` returns lets a literal zero take any unit.
-    return part.strip(fn(*inputs), what)
+    return part.dense(fn(*inputs), what)
 
 
 class _Lifted(eqx.Module):
@@ -220,7 +220,7 @@ def _bare_langevin(term: Any, frame: Frame, ends: tuple[Any, Any], y0: Any) -> A
 
     def parameter(name: str, units: Part) -> Any:
         leaves = trees.broadcast_prefix(getattr(term, name), y0[0], name, "y0[0]")
-        return units.strip(units.structure.unflatten(leaves), f"`{name}` for {{}}")
+        return units.dense(units.structure.unflatten(leaves), f"`{name}` for {{}}")
 
     gamma = parameter("gamma", position.scaled(0, (frame.time, -1)))
     u = parameter("u", position.scaled(2, (frame.time, -2)))

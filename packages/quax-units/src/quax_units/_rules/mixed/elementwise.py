@@ -181,7 +181,7 @@ def _select(op: MixedOperation) -> Any:
     return follow(op, each(choose, choices, *labels))
 
 
-@mixed_rule("fma", "fmuladd", "polynomial")
+@mixed_rule("fma", "fmuladd", "log", "log2", "polynomial")
 def _by_parts(op: MixedOperation) -> Any:
     operands = [x.whole() for x in op.operands]
     return RULES[op.primitive](Operation(op.primitive, operands, op.params))

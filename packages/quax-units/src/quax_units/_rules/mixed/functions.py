@@ -12,6 +12,7 @@ import quax
 from ..._convert.boundary import with_true_zero
 from ..._convert.conversion import is_zero_fill
 from ..._quantity.value import bare, labelled, result, unit_in
+from ..._unit.logarithm import has_logarithm
 from ..._unit.mixed import Mixed, each, label_from, together
 from ..._unit.token import ONE
 from ..functions import FUNCTION_RULES, STATISTICS
@@ -117,7 +118,7 @@ def _step_by_step(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
     """These need a rule only for scales such as °C, which we turn into kelvin."""
 
     def absolute(x: Any) -> Any:
-        if unit_in(x).multiplicative:
+        if unit_in(x).multiplicative or has_logarithm(unit_in(x)):
             return x
         x = read(x)
         return x.to(with_true_zero(x.label)).whole()

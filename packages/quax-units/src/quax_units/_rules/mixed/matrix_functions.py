@@ -17,7 +17,7 @@ from ..._unit import errors
 from ..._unit.algebra import product
 from ..._unit.mixed import Mixed, Units, label_from, mapped, ranked
 from ..._unit.token import ONE, Unit, opaque
-from ..functions import FUNCTION_RULES
+from ..functions import FUNCTION_RULES, determinant
 from ..products import product_result
 from .matrices import Matrix
 from .systems import System
@@ -52,15 +52,15 @@ def _placed(label: Units, axes: Sequence[int], ndim: int) -> Units:
     return label_from(table, _along(codes, axes, ndim))
 
 
-@mixed_function(jnp.linalg.det)
+@mixed_function(jnp.linalg.det, jnp.linalg.slogdet)
 def _det(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
     a, axes = _matrices(read(operands[0], data=True), call, "det")
     if not axes:
         return FUNCTION_RULES[jnp.linalg.det](a.whole(), call=call)
     matrix = _analysed(a, axes, "det")
     rows, columns = matrix.sides()
-    (out,) = call(matrix.system.enter(a).magnitude)
-    return [result(out, matrix.unit(rows.sum(0) - columns.sum(0)))]
+    outs = call(matrix.system.enter(a).magnitude)
+    return determinant(outs, matrix.unit(rows.sum(0) - columns.sum(0)))
 
 
 @mixed_function(jax.scipy.linalg.expm, zero_aware=True)

@@ -1,0 +1,209 @@
+"""Typical sizes, by which quantities become plain numbers near 1."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import batching
+
+import quax
+
+from .._convert.boundary import with_true_zero
+from .._convert.conversion import converted
+from .._convert.magnitudes import floating
+from .._convert.overflow import is_known
+from .._quantity.adoption import adopted_in
+from .._quantity.value import is_quaxified
+from .._unit.mixed import Units, each, mapped, units_of
+from .._unit.token import ONE
+from . import trees
+from .traced_labels import (
+    Label,
+    attach,
+    changed,
+    from_scalar,
+    label_of,
+    label_primitive,
+    resolved,
+    scalar_for,
+    strip,
+)
+
+
+class Scales(eqx.Module):
+    """Typical sizes, which turn quantities into plain numbers near 1, and back.
+
+    A sampler or a solver that is given those numbers takes the same steps in any units.
+    It is a pytree, and works inside and outside `quax.quaxify`.
+
+    Args:
+        tree: A pytree of positive sizes. One size may cover a whole subtree of the
+            quantities, and broadcasts against each array there. A temperature is
+            counted from absolute zero, and comes back in kelvin.
+
+    Examples:
+        >>> from quax_units import Quantity, Scales
+        >>> scales = Scales({"dose": Quantity(100, "mg")})
+        >>> numbers = scales.strip({"dose": Quantity(0.25, "g")})
+        >>> float(numbers["dose"])
+        2.5
+        >>> scales.attach(numbers)
+        {'dose': Quantity(250., 'mg')}
+    """
+
+    # For each leaf: a unit, a size in that unit or `None` for 1, and a name for errors.
+    labels: list[Label]
+    sizes: list[Any]
+    names: tuple[str, ...] = eqx.field(static=True)
+    structure: Any = eqx.field(static=True)
+
+    def __init__(self, tree: Any) -> None:
+        tree = adopted_in(tree)
+        leaves, self.structure = trees.flatten(tree)
+        self.names = tuple(trees.paths(tree, "tree"))
+        self.labels = [changed(label_of(x), with_true_zero) for x in leaves]
+        self.sizes = list(map(typical_size, leaves, self.labels, self.names))
+
+    @classmethod
+    def _of(
+        cls,
+        structure: Any,
+        names: Sequence[str],
+        labels: Sequence[Label],
+        sizes: Sequence[Any] | None = None,
+    ) -> Self:
+        """For our adapters, which choose the units and the sizes themselves."""
+        scales = object.__new__(cls)
+        vars(scales).update(
+            structure=structure,
+            names=tuple(names),
+            labels=list(labels),
+            sizes=[None] * len(labels) if sizes is None else list(sizes),
+        )
+        return scales
+
+    def strip(self, quantities: Any, what: str = "{}") -> Any:
+        """Each quantity divided by its size, as a plain array.
+
+        Args:
+            quantities: A pytree like that of the sizes.
+            what: How errors name a leaf, whose path takes the place of `{}`.
+
+        Raises:
+            pint.DimensionalityError: If a quantity and its size differ in dimension.
+        """
+
+        def numbers(x: Any, label: Label, size: Any, name: str) -> Any:
+            return _scaled(jnp.divide, strip(x, label, what.format(name)), size)
+
+        return self._map(numbers, adopted_in(quantities))
+
+    def attach(self, numbers: Any) -> Any:
+        """The inverse of `strip`: each array times its size, and in that unit."""
+
+        def quantity(x: Any, label: Label, size: Any, name: str) -> Any:
+            if size is None:
+                return x if label is ONE else attach(x, label)
+            return attach(_scaled(jnp.multiply, x, size), label, name)
+
+        return self._map(quantity, numbers)
+
+    def _map(self, fn: Callable[[Any, Label, Any, str], Any], tree: Any) -> Any:
+        try:
+            subtrees = self.structure.flatten_up_to(tree)
+        except ValueError as error:
+            raise ValueError(
+                f"Expected a pytree like that of the scales, {self.structure}, but got "
+                f"{trees.flatten(tree)[1]}."
+            ) from error
+        results = []
+        for sub, label, size, name in zip(
+            subtrees, self.labels, self.sizes, self.names
+        ):
+            leaves, structure = trees.flatten(sub)
+            paths = zip(leaves, trees.paths(sub, name))
+            results.append(
+                structure.unflatten([fn(x, label, size, p) for x, p in paths])
+            )
+        return self.structure.unflatten(results)
+
+
+def _scaled(op: Callable[[Any, Any], Any], x: Any, size: Any) -> Any:
+    """A magnitude times or over a size, in the magnitude's own dtype."""
+    if size is None:
+        return x
+
+    def scaled(x: Any) -> Any:
+        with jax.numpy_rank_promotion("allow"):
+            return op(x, jnp.asarray(size).astype(x.dtype))
+
+    return quax.apply(scaled, x if quax.is_value(x) else floating(x))
+
+
+def typical_size(x: Any, label: Label, name: str) -> Any:
+    """The magnitude of a size that the user gave for the leaf of this name."""
+    size = jnp.asarray(quax.materialise(strip(x, label, f"the scale of {name}")))
+    message = f"A typical size is positive and finite, but that of {name} is not."
+    return checked(size, message)
+
+
+def without_zeros(sizes: Any, label: Label, name: str) -> Any:
+    """Replace each zero among some typical sizes, since we will divide by them.
+
+    It takes the largest size of the same dimension in the array. Failing that, a
+    dimensionless entry takes 1, and any other is an error.
+    """
+    sizes, label = lax.stop_gradient(sizes), resolved(label)
+    if is_quaxified():
+        sizes = _replace_zeros_p.bind(sizes, scalar_for(label), ndim=jnp.ndim(sizes))
+    else:
+        sizes = _replace_zeros(sizes, label, jnp.ndim(sizes))  # pyright: ignore[reportArgumentType]
+    message = f"{name} starts at zero, so its size is unknown. Give it in `scales`."
+    return checked(sizes, message)
+
+
+def checked(sizes: Any, message: str) -> Any:
+    """Raise, now or when the program runs, unless sizes are positive and finite."""
+    xp = np if is_known(sizes) else jnp
+    is_bad = ~(xp.isfinite(sizes) & (xp.asarray(sizes) > 0)).all()
+    if isinstance(is_bad, jax.core.Tracer):
+        return eqx.error_if(sizes, is_bad, message)
+    if is_bad:
+        raise ValueError(message)
+    return sizes
+
+
+def _replace_zeros(sizes: Any, label: Units, ndim: int) -> Any:
+    axes = tuple(range(-ndim, 0))
+    first = {unit.dimension: unit for unit in units_of(label)[::-1]} | {(): ONE}
+    common = mapped(lambda unit: unit and first[unit.dimension], label)
+    alike, others = converted(sizes, label, common), jnp.ones_like(sizes)
+    for unit in first.values():
+        mask = each(functools.partial(operator.is_, unit), common).array(bool)
+        mask = np.broadcast_to(mask, sizes.shape)
+        largest = jnp.max(alike, axes, keepdims=True, where=mask, initial=0)
+        largest = jnp.where(largest == 0, 1, largest) if unit is ONE else largest
+        others = jnp.where(mask, largest, others)
+    return jnp.where(sizes == 0, converted(others, common, label), sizes)
+
+
+_replace_zeros_p = label_primitive("replace_zeros")
+_replace_zeros_p.def_abstract_eval(lambda sizes, label, *, ndim: sizes)
+batching.primitive_batchers[_replace_zeros_p] = lambda operands, axes, *, ndim: (
+    _replace_zeros_p.bind(
+        jnp.moveaxis(operands[0], axes[0], 0), operands[1], ndim=ndim
+    ),
+    0,
+)
+
+
+@quax.register(_replace_zeros_p)
+def _replace_zeros_rule(sizes: Any, label: Any, *, ndim: int) -> Any:
+    return _replace_zeros(quax.materialise(sizes), from_scalar(label), ndim)
