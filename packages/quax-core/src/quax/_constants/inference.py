@@ -256,18 +256,27 @@ def _extremum(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
 
 def _comparison(equal: bool) -> Inference:
     def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
-        if not any(map(is_value, args)):
+        if any(map(is_value, args)):
+            left, right = map(skeleton, args)
+            return Equality(equal, (left, right))
+        held = [
+            np.asarray(*fact).astype(typeof(x).dtype)
+            for fact, x in zip(facts, args)
+            if isinstance(fact, frozenset) and len(fact) == 1
+        ]
+        if len(held) < 2:
             return None
-        left, right = map(skeleton, args)
-        return Equality(equal, (left, right))
+        return frozenset({bool(held[0] == held[1]) == equal})
 
     return inference
 
 
 def _joined_tests(equal: bool) -> Inference:
-    """`or` of two `==`, or `and` of two `!=`."""
+    """`or` of two `==`, or `and` of two `!=`; or one operand that settles it."""
 
     def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+        if _is(args[0], np.bool_) and {equal} in facts:
+            return frozenset({equal})
         alike = all(isinstance(x, Equality) and x.equal == equal for x in facts)
         return facts[0] if alike else None
 

@@ -8,6 +8,7 @@ import jax
 from .._jax import _compat, primitives
 from .inference import infer, remember_results
 from .recipes import are_constants, note_columns, note_results
+from .residuals import note_residuals
 from .zeros import FOLLOWED, follow_zeros
 
 
@@ -30,6 +31,8 @@ def transfer(
         follow_zeros(primitive, items, avals, params, outs)
         if primitive is jax.lax.concatenate_p:
             note_columns(outs[0], items, params["dimension"])
+        elif primitive is primitives.JIT and len(outs) > 1:
+            note_residuals(params["jaxpr"], outs)
 
 
 SOURCES = primitives.COMPARISONS | {primitives.JIT}

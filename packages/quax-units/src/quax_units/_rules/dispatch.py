@@ -25,6 +25,7 @@ from .._unit.logarithm import has_logarithm
 from .._unit.mixed import Mixed, units_of
 from .._unit.token import ONE, Unit, unit_from
 from .functions import FUNCTION_RULES, solve_magnitudes
+from .linalg import unit_of_upper, unpacked
 from .logarithms import LOGARITHM_RULES
 from .mixed.table import (
     MIXED_FUNCTIONS,
@@ -49,6 +50,7 @@ _OVER_ENTRIES = frozenset({
     "scatter-add", "scatter-sub",
 })  # fmt: skip
 _POWERS = frozenset({"integer_pow", "pow", "square"})
+_SPECIAL_KINDS = frozenset({"logarithm", "packed"})
 
 
 def _is_mixed(operands: Sequence[Any]) -> bool:
@@ -64,7 +66,7 @@ def _needs_care(x: Any) -> bool:
     if type(x) is not Quantity:
         return quax.is_value(x)
     unit = unit_in(x)
-    return type(unit) is not Unit or unit.is_negative or unit.kind == "logarithm"
+    return type(unit) is not Unit or unit.is_negative or unit.kind in _SPECIAL_KINDS
 
 
 def _prepared(x: Any, operation: str) -> Any:
@@ -75,6 +77,8 @@ def _prepared(x: Any, operation: str) -> Any:
     if type(unit) is Unit and unit.is_negative:
         positive: Any = unit_from(f for f in unit.factors if f[0].scale > 0)
         return x.to(positive)
+    if operation in ("gather", "mul") and type(unit) is Unit and unit_of_upper(unit):
+        return unpacked(x)  # These are how `jnp.diagonal` reads LU factors.
     if operation in _OVER_ENTRIES and _is_guarded(x):
         raise errors.mismatch(
             ONE,

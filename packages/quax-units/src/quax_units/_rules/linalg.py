@@ -2,9 +2,12 @@
 
 from typing import Any
 
-from .._quantity.value import labelled, result
+import numpy as np
+
+from .._quantity.value import bare, labelled, result, unit_in
 from .._unit import errors
-from .._unit.token import Unit, opaque
+from .._unit.mixed import label_from
+from .._unit.token import ONE, Unit, opaque
 from .products import product_result
 from .table import Operation, rule
 
@@ -35,6 +38,13 @@ def _packed(unit: Unit) -> Unit:
 def unit_of_upper(label: Unit) -> Unit | None:
     """The reverse of `_packed`; `None` for any other label."""
     return label.payload if isinstance(label.payload, Unit) else None
+
+
+def unpacked(factors: Any) -> Any:
+    """Packed LU factors as an array with two units, one for each triangle."""
+    is_lower = np.tri(*factors.shape[-2:], k=-1, dtype=np.uint8)
+    label = label_from([unit_of_upper(unit_in(factors)), ONE], is_lower)
+    return labelled(bare(factors), label)
 
 
 @rule("lu")

@@ -273,6 +273,9 @@ def _select(op: Operation) -> Any:
     `logsumexp` does that to a maximum, which it subtracts and adds again. The label
     holds for that alone, so it is marked.
     """
+    which = quax.known_constant(op.operands[0])
+    if which is not None and len(taken := np.unique(which)) == 1:
+        return op.operands[1 + int(taken[0])]  # As in `xlogy(-1, x)`.
     test = quax.known_equality(op.operands[0])
     if test is None or len(op.operands) != 3 or not is_zero_fill(op.fill(1)):
         return NotImplemented

@@ -1,0 +1,58 @@
+"""Results of a `jit` that are constants, though its operands are not.
+
+Differentiating a `jit` makes it return the indices and masks that its derivative needs.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from .._jax import _compat, primitives
+from .recipes import Recipe, derived_recipe, given_recipe, note_recipe, recipe_of
+
+_UNDEFINED = Recipe(lambda: None, (), False)
+"""In a branch, the slot for a residual that only another branch computes."""
+
+_results: weakref.WeakKeyDictionary[Any, list[Recipe | None]]
+_results = weakref.WeakKeyDictionary()
+
+
+def note_residuals(closed: _compat.ClosedJaxpr, outs: Sequence[Any]) -> None:
+    """Record the recipes of those results of a `jit` that no operand can change."""
+    for x, recipe in zip(outs, _of_results(closed.jaxpr)):
+        if recipe not in (None, _UNDEFINED) and recipe_of(x) is None:
+            note_recipe(x, Recipe(lambda array: array, [recipe], True))
+
+
+def _of_results(jaxpr: Any) -> list[Recipe | None]:
+    """The recipes of those results of a jaxpr that depend on none of its inputs."""
+    if jaxpr in _results:
+        return _results[jaxpr]
+    found: dict[Any, Recipe | None] = {}
+
+    def read(var: Any) -> Recipe | None:
+        return given_recipe(var.val, False) if hasattr(var, "val") else found.get(var)
+
+    for eqn in jaxpr.eqns:
+        found.update(zip(eqn.outvars, _of_equation(eqn, list(map(read, eqn.invars)))))
+    return _results.setdefault(jaxpr, list(map(read, jaxpr.outvars)))
+
+
+def _of_equation(eqn: Any, operands: list[Recipe | None]) -> Sequence[Recipe | None]:
+    primitive, params = eqn.primitive, eqn.params
+    if primitive in primitives.UNINITIALISED or (
+        primitive is jax.lax.broadcast_in_dim_p and operands == [_UNDEFINED]
+    ):
+        return [_UNDEFINED]
+    if None not in operands:
+        indices = range(len(eqn.outvars))
+        return [derived_recipe(primitive, params, i, operands) for i in indices]
+    if primitive is primitives.JIT:
+        return _of_results(params["jaxpr"].jaxpr)
+    if primitive is jax.lax.cond_p:
+        results = zip(*(_of_results(branch.jaxpr) for branch in params["branches"]))
+        defined = [[x for x in row if x is not _UNDEFINED] for row in results]
+        return [row[0] if len(row) == 1 else None for row in defined]
+    return []
