@@ -115,7 +115,9 @@ def test_an_adaptive_integral(length, time):
         return integrate(end)
 
     decay, end = Q(3, "s").to(time), Q(0.1, "min")
-    assert_near(braking_distance(decay, end).m_as("m"), 60 * (1 - np.exp(-2)), rtol=1e-4)
+    assert_near(
+        braking_distance(decay, end).m_as("m"), 60 * (1 - np.exp(-2)), rtol=1e-4
+    )
     slope = quax_units.grad(braking_distance)(decay, end)
     assert_near(slope.m_as("m/s"), 20 * (1 - 3 * np.exp(-2)), rtol=1e-4)
 

@@ -8,6 +8,8 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import logsumexp
+from jax.scipy.stats import norm
 from matplotlib.figure import Figure
 from timing import race, report
 
@@ -244,6 +246,32 @@ def several_units():
     report("tracing a million entries: extra time, over a second", extra, 1)
 
 
+def likelihoods():
+    print("The gradient of a compiled log-likelihood")
+
+    def normal(parameters, times, distances):
+        speed, noise = parameters
+        return norm.logpdf(distances, speed * times, noise).sum()
+
+    def mixture(parameters, times, distances):
+        speed, noise = parameters
+        parts = [norm.logpdf(distances, speed * times, k * noise) for k in (1, 5)]
+        return logsumexp(jnp.stack(parts), axis=0).sum()
+
+    def arguments(make):
+        times = jnp.linspace(1, 2, 100_000)
+        parameters = make(50.0, "km/h"), make(300.0, "m")
+        return parameters, make(times, "min"), make(times + jnp.sin(times), "km")
+
+    for fn in (normal, mixture):
+        plain, ours = jax.jit(jax.grad(fn)), jax.jit(quax_units.grad(fn))
+        calls = {
+            "plain": functools.partial(plain, *arguments(no_unit)),
+            "ours": functools.partial(ours, *arguments(Quantity)),
+        }
+        compare(f"{fn.__name__}, 100,000 readings", calls, 1.05, rounds=40)
+
+
 def large_mixed_arrays():
     print("Large arrays with 12 units")
     units = ["m", "m/s", "rad", "rad/s", "kg", "K", "Pa", "A", "V", "mol", "N", "J"]
@@ -302,5 +330,6 @@ if __name__ == "__main__":
     recompilation()
     compiled_solves()
     several_units()
+    likelihoods()
     large_mixed_arrays()
     plots()

@@ -143,7 +143,9 @@ NUMBERS = {"y": [20, 2], "rates": [30, [0.05, 0.1]], "T": 2}
 
 
 def check_numbers(numbers):
-    assert all(isinstance(x, jax.Array) for x in jax.tree.leaves(numbers, quax.is_value))
+    assert all(
+        isinstance(x, jax.Array) for x in jax.tree.leaves(numbers, quax.is_value)
+    )
     flat = lambda tree: np.hstack(jax.tree.leaves(tree))
     assert_near(flat(numbers), flat(NUMBERS), rtol=1e-6)
 

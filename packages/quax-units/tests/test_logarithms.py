@@ -70,7 +70,8 @@ PROGRAMS = [
     (lambda x, y, t: jnp.polyfit(log(t), log(x), 1)[0], ""),
     (lambda x, y, t: jnp.polyfit(log(t), log(x), 1)[1], "log(?)"),
     (lambda x, y, t: jnp.polyfit(t, log(x), 1)[0], "1 / minute"),
-    (lambda x, y, t: jnp.exp(jnp.interp(log(t[1]), log(t[::2]), log(x[:2]))), "kilometer"),
+    (lambda x, y, t: jnp.exp(jnp.interp(log(t[1]), log(t[::2]), log(x[:2]))),
+     "kilometer"),
     (lambda x, y, t: jnp.exp(jnp.linspace(log(x[0]), log(x[1]), 4)), "kilometer"),
     (lambda x, y, t: jnp.log10(x) - jnp.log10(y), ""),
     (lambda x, y, t: 10 ** jnp.log10(x), "kilometer"),
@@ -264,7 +265,9 @@ def covariance_of(sizes):
     return sizes[:, None] * correlations * sizes
 
 
-@pytest.mark.parametrize(("x", "expected"), [(X, "log(1/m³)"), (STATE, "log(1/(kg·m·s))")])
+@pytest.mark.parametrize(
+    ("x", "expected"), [(X, "log(1/m³)"), (STATE, "log(1/(kg·m·s))")]
+)
 def test_multivariate_normal(x, expected):
     def by_determinant(x, mean, covariance):
         distance = (x - mean) @ jnp.linalg.solve(covariance, x - mean)

@@ -170,3 +170,27 @@ def test_outside_a_trace():
     assert quax.known_constant(X) is quax.known_constant(Bare(TABLE)) is None
     with pytest.raises(ValueError, match="read-only"):
         quax.known_constant(TABLE)[0] = 0
+
+
+@EAGER_AND_JIT
+def test_a_jit_s_results_that_no_operand_changes_are_known(wrap):
+    both = jax.jit(lambda x, y: (y + jnp.arange(3.0), 2 * jnp.arange(3.0)))
+    known = ask(lambda x, y: x * both(x, y)[1], wrap, X)
+    np.testing.assert_array_equal(known, [0, 2, 4])
+    assert ask(lambda x, y: x * both(x, y)[0], wrap, X) is None
+
+
+@EAGER_AND_JIT
+@pytest.mark.parametrize(
+    ("test", "expected"),
+    [
+        (lambda c, y: (c != 0) | (y > 0), True),
+        (lambda c, y: (c == np.float32(0.1)) | (y > 0), True),
+        (lambda c, y: ((c == 0) & (y > 0)) == np.False_, True),
+        (lambda c, y: (c == 0) | (y > 0), None),
+        (lambda c, y: (c != 0) & (y > 0), None),
+    ],
+)
+def test_a_test_of_literals_can_settle_a_mask(wrap, test, expected):
+    known = ask(lambda x, y: x * test(jnp.full((), 0.1), y), wrap, X)
+    assert known is None if expected is None else (known == expected).all()

@@ -267,3 +267,15 @@ def test_custom_vmap(value):
 def test_composite():
     fn = lax.composite(lambda x: jnp.sin(x) * x, name="my.wave")
     assert isinstance(assert_matches_dense(fn, Sealed(X), transform=jax.jit), Sealed)
+
+
+@EAGER_AND_JIT
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["direct", "in a jit"])
+def test_closure_convert_hoists_a_value_that_is_differentiated(wrap, inner):
+    def fn(w):
+        converted, consts = jax.closure_convert(lambda x: (w * x).sum(), X)
+        call = jax.custom_jvp(converted)
+        call.defjvp(lambda xs, tangents: jax.jvp(converted, xs, tangents))
+        return inner(call)(X, *consts)
+
+    assert_close(wrap(jax.grad(lambda w: dense(quax.quaxify(fn)(w))))(Box(X)), X)

@@ -10,6 +10,8 @@ from typing import Any
 import jax
 
 from .._jax import _compat, primitives
+from .knowledge import has_fixed_shape
+from .lazy import is_custom
 from .recipes import Recipe, derived_recipe, given_recipe, note_recipe, recipe_of
 
 _UNDEFINED = Recipe(lambda: None, (), False)
@@ -22,7 +24,9 @@ _results = weakref.WeakKeyDictionary()
 def note_residuals(closed: _compat.ClosedJaxpr, outs: Sequence[Any]) -> None:
     """Record the recipes of those results of a `jit` that no operand can change."""
     for x, recipe in zip(outs, _of_results(closed.jaxpr)):
-        if recipe not in (None, _UNDEFINED) and recipe_of(x) is None:
+        if recipe in (None, _UNDEFINED) or is_custom(x) or not has_fixed_shape(x):
+            continue
+        if recipe_of(x) is None:
             note_recipe(x, Recipe(lambda array: array, [recipe], True))
 
 

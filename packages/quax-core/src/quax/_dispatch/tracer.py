@@ -45,6 +45,11 @@ class QuaxTracer(_compat.Tracer, Disguise):
             return super().__getitem__(index)
         return functools.reduce(operator.getitem, steps, self)
 
+    @sees_leaves
+    def _contents(self) -> list[tuple[str, Any]]:
+        # `jax.closure_convert` looks here for anything that is being differentiated.
+        return [("leaf", x) for x in jax.tree.leaves(self.value)]
+
     def _origin_msg(self) -> str:
         kind = type(self.value).__name__
         return f"\nIt stands for a {kind}, whose entries JAX cannot read in `quaxify`."
