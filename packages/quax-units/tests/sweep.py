@@ -206,7 +206,8 @@ def page():
         "Rounding takes a pure number, or an angle in radians. `frexp` counts in SI. "
         "`nan_to_num` raises when it runs if it meets an infinity and has no Quantity "
         "for `posinf` or `neginf`. "
-        "`percentile` takes a bare `q`, and `quantile` also one in percent.",
+        "`percentile` takes a bare `q`, and `quantile` also one in percent. Of a value "
+        "with a dimension, `log` and `slogdet` give a [logarithm](probability.md).",
         "",
         "Libraries guard a division with `where(d == 0, 1, d)`. There the literal is 1 "
         "in SI units, whatever the unit of `d`, and ±`finfo.tiny` fits any unit. The "

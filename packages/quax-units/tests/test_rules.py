@@ -209,7 +209,10 @@ def test_scipy_factorisations():
     factors = quax.quaxify(jsl.lu_factor)(a)
     close(quax.quaxify(jsl.lu_solve)(factors, b), expected, "m")
     with pytest.raises(TypeError, match="packed LU"):
-        factors[0] * 2
+        factors[0].sum()
+    triangles = np.where(np.tri(4, k=-1), "", "N/mm").tolist()
+    packed = jsl.lu_factor(jnp.asarray(MATRIX, float))[0]
+    np.testing.assert_allclose((factors[0] * 2).m_as(triangles), 2 * packed, rtol=1e-5)
     p, lower, upper = quax.quaxify(jsl.lu)(a)
     close(p @ lower @ upper, MATRIX, "N/mm")
     normal = quax.quaxify(lambda a, b: jsl.cho_solve(jsl.cho_factor(a.T @ a), a.T @ b))
