@@ -18,6 +18,7 @@ import quax_lora
 from quax_lora import LoraArray
 from quax_sparse import BCOO
 from quax_units import Quantity as Q
+from quax_units import Scales
 
 M, A, B = normal(0, 3, 3), normal(1, 3, 2), normal(2, 2, 3)
 
@@ -101,6 +102,14 @@ def test_abstract_template(restore, tmp_path):
     restored = restore(saved, jax.eval_shape(lambda: saved), tmp_path)
     assert jax.tree.structure(restored) == jax.tree.structure(saved)
     assert meaning(restored) == meaning(saved)
+
+
+def test_scales_keep_their_units(tmp_path):
+    saved = {"x": Scales(Q(2, "km"))}
+    restored = by_orbax(saved, {"x": Scales(Q(1, "km"))}, tmp_path)
+    assert restored["x"].attach(1.0).m_as("m") == 2000
+    with pytest.raises(ValueError, match="structure"):
+        by_orbax(saved, {"x": Scales(Q(1, "m"))}, tmp_path)
 
 
 def test_key_survives_a_flat_dict():

@@ -17,6 +17,7 @@ import random_programs as programs
 from tolerance import assert_near
 
 import quax
+import quax_units
 from quax._dispatch.registry import FUNCTION_RULES
 from quax._jax._compat import jitted_part
 from quax_sparse import BCOO
@@ -149,7 +150,7 @@ def programs_of(function, options, seed):
     """The function under two wrappers, with its options or with its defaults."""
     if "x2" in options:  # A ufunc takes it by position alone.
         function = functools.partial(lambda f, x, x2: f(x, x2), function)
-    required = {name: options[name] for name in options.keys() & {"x2", "q"}}
+    required = {name: options[name] for name in options.keys() & {"x2", "q", "deg"}}
     source = random.Random(seed)
     return [
         wrapper(function, source.choice([options, options, required]), source.choice)
@@ -211,5 +212,4 @@ def test_units(function, arrays, options, unit, seed):
             assert "packed LU factors" in str(error)
             continue
         for out, si in zip(results(outs), results(in_plain(*in_si)), strict=True):
-            out = out.to_base_units().magnitude if isinstance(out, Quantity) else out
-            assert_near(out, si, rtol=1e-3, of_largest=1e-4)
+            assert_near(quax_units.in_si(out), si, rtol=1e-3, of_largest=1e-4)

@@ -1,5 +1,6 @@
 """matplotlib draws quantities on labelled axes."""
 
+import astropy.units
 import matplotlib.axes
 import numpy as np
 import pint
@@ -218,3 +219,32 @@ def test_undoing_restores_matplotlib():
     for enable in (True, True, False):
         quax_units.setup_matplotlib(enable)
     assert dict(vars(matplotlib.axes.Axes)) == before
+
+
+def test_a_histogram_s_density_has_a_unit(axes):
+    heights, *_ = axes.hist(LENGTHS, bins=2, density=True)
+    (line,) = axes.plot(LENGTHS[:2], Q([2 / 4500, 1 / 4500], "1/m"))
+    assert axes.get_ylabel() == "1/km"
+    assert_near(line.get_xydata()[:, 1], heights, rtol=1e-5)
+
+
+def test_a_density_in_another_unit_than_its_axis_raises(axes):
+    axes.plot(LENGTHS, Q([1, 2, 3], "1/m"))
+    with pytest.raises(ValueError, match="Draw the histogram first"):
+        axes.hist(LENGTHS, density=True)
+
+
+def test_rpm_is_not_drawn_as_hertz(axes):
+    axes.plot(Q([1, 2], "Hz"))
+    with pytest.raises(ConversionError, match="turn"):
+        axes.plot(Q([60, 120], "rpm"))
+
+
+@pytest.mark.parametrize("metre", [astropy.units.m, pint.Quantity(1, "m")], ids=type)
+def test_other_libraries_quantities_are_converted(axes, metre):
+    axes.plot(LENGTHS)
+    heights = np.array([300.0, 500.0]) * metre
+    assert_near(axes.plot(heights)[0].get_xydata()[:, 1], [0.3, 0.5], rtol=1e-6)
+    assert_near(
+        axes.scatter([0, 1], heights).get_offsets()[:, 1], [0.3, 0.5], rtol=1e-6
+    )

@@ -264,3 +264,14 @@ def test_lbfgs_with_extra_arguments_and_its_saved_gradient():
         optimiser, jnp.array([400.0, -300.0]), jnp.array([100.0, 200.0]), lambda f: f
     )
     assert_near(plain / 100, expected, rtol=1e-3)
+
+
+@SIDES
+def test_maximum_likelihood(wrap):
+    def cost(p, data):
+        return -jax.scipy.stats.norm.logpdf(data, *p).sum()
+
+    fit = lambda p, data: minimise(cost, optx.BFGS(1e-5, 1e-5), p, data).value
+    mean, width = wrap(fit)((Q(2, "km"), Q(900, "m")), Q([1, 2, 4], "km"))
+    assert_near(mean.m_as("km"), np.mean([1, 2, 4]), rtol=2e-3)
+    assert_near(width.m_as("km"), np.std([1, 2, 4]), rtol=2e-3)

@@ -193,3 +193,39 @@ def test_scales_refuse():
         scales.attach({"k": Q(1, "deg")})
     with pytest.raises(ValueError, match="pytree like"):
         scales.strip({"j": Q(1, "m")})
+
+
+@each_way
+def test_a_symbol_is_one_unit_for_entries_of_one_dimension(way):
+    lengths = Q([1, 500], ["km", "m"])
+    assert_near(way(wraps("=X", "=X")(jnp.cumsum))(lengths).m_as("m"), [1000, 1500])
+    assert_near(way(wraps("=X", "=X")(jnp.mean))(lengths).m_as("m"), 750)
+
+
+def test_a_result_must_fit_the_several_units_of_its_symbol():
+    with pytest.raises(ValueError, match=r"result of `mean` has shape \(\)"):
+        wraps("=X", "=X")(jnp.mean)(STATE)
+
+
+@each_way
+def test_a_symbol_may_stand_for_a_logarithm(way):
+    middle = lambda x: qnp.exp(wraps("=X", "=X")(jnp.mean)(qnp.log(x)))
+    assert_near(way(middle)(Q([1, 4], "km")).m_as("km"), 2, rtol=1e-5)
+
+
+def test_the_methods_of_scales_can_be_compiled():
+    scales = Scales(STATE)
+    assert_near(jax.jit(scales.strip)(3 * STATE), [3, 3])
+    assert_near(in_si(jax.jit(scales.attach)(jnp.ones(2))), [2000, 10])
+
+
+def test_a_size_need_not_fit_in_float16():
+    number = Scales(Q(1e5, "Pa")).strip(Q(jnp.float16(5e4), "Pa"))
+    assert number.dtype == jnp.float16
+    assert_near(number, 0.5, rtol=1e-3)
+
+
+def test_a_gaussian_unit_has_no_number_in_si():
+    with pytest.raises(ValueError, match="Gaussian"):
+        in_si(Q(1, "gauss"))
+    assert_near(in_si(Q(1, "gauss").to("T", "Gaussian")), 1e-4)

@@ -320,3 +320,36 @@ def test_a_kalman_filter_s_likelihood():
     close(quax.quaxify(likelihood)(*args), likelihood(*plain(args)))
     slope = quax_units.grad(likelihood, 2)(*args)
     assert_near(slope.m_as("1/m"), jax.grad(likelihood, 2)(*plain(args)), rtol=1e-3)
+
+
+def test_a_slope_over_a_narrow_range_far_from_si():
+    r = jnp.linspace(1, 1.2, 5000)
+    fit = quax.quaxify(lambda r, v: jnp.polyfit(log(r), log(v), 1))
+    expected = [-0.5, math.log(1000) + math.log(3.0857e19) / 2]
+    assert_near(in_si(fit(Q(r, "kpc"), Q(r**-0.5, "km/s"))), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("units", ["fm^3", ["m", "fm^3"]])
+def test_an_entry_that_vanishes_only_in_si_raises(units):
+    with pytest.raises(FloatingPointError, match="x64"):
+        qnp.exp(qnp.log(Q([1e9, 1], units)))
+
+
+def test_a_density_s_tail_may_vanish():
+    logs = quax.quaxify(stats.norm.logpdf)(Q([0, 50], "m"), Q(0, "m"), Q(1, "m"))
+    assert_near(qnp.exp(logs).m_as("1/m"), [(2 * np.pi) ** -0.5, 0], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("unit", "other"),
+    [("kHz", "rpm"), ("W/sr", "W"), ("lm", "cd"), ("delta_degF", "degC")],
+)
+def test_a_logarithm_keeps_what_a_conversion_guards(unit, other):
+    logs = qnp.log(Q(3, unit))
+    for same in (logs, Q(logs.m, str(logs.units)), pickle.loads(pickle.dumps(logs))):
+        assert_near(qnp.exp(same).m_as(unit), 3, rtol=1e-5)
+        with pytest.raises(REFUSED):
+            qnp.exp(same).to(other)
+    if other != "degC":
+        with pytest.raises(REFUSED):
+            qnp.maximum(logs, qnp.log(Q(1, other)))

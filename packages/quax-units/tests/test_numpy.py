@@ -101,6 +101,7 @@ STAMPS = [1_700_000_000, 1_700_000_060]
 @pytest.mark.parametrize(
     "stamps",
     [STAMPS, np.array(STAMPS), np.array(STAMPS, "u4"), -np.array(STAMPS),
+     np.array(STAMPS, float),
      jnp.array(STAMPS), [2**70, 2**70 + 2**40], pint.Quantity(np.array(STAMPS), "ms")],
 )  # fmt: skip
 def test_integers_whose_differences_would_be_lost(stamps):

@@ -34,6 +34,7 @@ from ._adapt.traced_labels import (
 )
 from ._convert.boundary import with_true_zero
 from ._quantity.adoption import adopted_in
+from ._unit.logarithm import logarithms_as_numbers
 
 __all__ = ["fixed_point", "least_squares", "minimise", "root_find"]
 
@@ -61,9 +62,16 @@ class _Function(eqx.Module):
         inputs = [self.unknowns.attach(y), trees.attach_all(args, self.arg_labels)]
         out = call_with_quantities(self.fn.whole(), inputs, {})
         out, aux = out if self.has_aux else (out, None)
+        out = jax.tree.map(_without_logarithms, out, is_leaf=quax.is_value)
         if self.values is None:
             return out, aux
         return trees.dense(self.values.strip(out, self.what)), aux
+
+
+def _without_logarithms(x: Any) -> Any:
+    """A log-likelihood as its number in SI, which has the same optimum."""
+    label = label_of(x)
+    return attach(strip(x, label, "a result"), changed(label, logarithms_as_numbers))
 
 
 def _given(scales: Any, tree: Any, labels: Any, name: str, of: str) -> Scales:

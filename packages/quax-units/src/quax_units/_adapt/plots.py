@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 import pint
 
-from .._convert.conversion import conversion
+from .._convert.conversion import check_angles_kept, conversion
+from .._foreign.read import is_foreign
 from .._quantity.value import Quantity
 from .._unit import angles, errors
 from .._unit.registry import as_unit, to_pint_unit
@@ -137,6 +138,7 @@ def _unit_of_coordinates(axis: Any, source: Unit) -> Unit:
         return as_unit("radian")
     unit = ONE if axis.units is None else as_unit(axis.units, like=source)
     angles.check_meeting([source, unit], "a plot")
+    check_angles_kept(source, unit)
     # Indexing or adding percentages gives plain fractions, which must fit the axis too.
     return ONE if unit.is_number else unit
 
@@ -175,9 +177,11 @@ def _is_sequence(x: Any) -> bool:
 
 def _first_quantity(x: Any) -> Quantity | None:
     if not _is_sequence(x):
-        return x if isinstance(x, Quantity) else None
+        return x if isinstance(x, Quantity) else Quantity(x) if is_foreign(x) else None
     entries = x.ravel() if isinstance(x, np.ndarray) else x
-    if {Quantity, list, tuple, np.ndarray}.isdisjoint(map(type, entries)):
+    if all(
+        issubclass(kind, int | float | np.generic) for kind in {*map(type, entries)}
+    ):
         return None  # A long list of numbers takes no call for each.
     return next((q for q in map(_first_quantity, entries) if q is not None), None)
 
@@ -185,7 +189,7 @@ def _first_quantity(x: Any) -> Quantity | None:
 def _each(convert: Callable[[Quantity, Any], Any], x: Any, axis: Any) -> Any:
     """Convert the quantities in `x`. Bare numbers, like limits, are coordinates."""
     if not _is_sequence(x):
-        return convert(x, axis) if isinstance(x, Quantity) else x
+        return x if (ours := _first_quantity(x)) is None else convert(ours, axis)
     if isinstance(x, np.ndarray):
         return np.array(_each(convert, x.tolist(), axis), float)
     return [_each(convert, entry, axis) for entry in x]
@@ -276,10 +280,27 @@ def _wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
                 )
             else:
                 given[key] = numbers
+        if method.__name__ == "hist" and _first_quantity(values["x"]) is not None:
+            _label_density(axes, roles["x"], given)
         positional = list(given.values())[: len(args)]
         return method(axes, *positional, **{key: given[key] for key in kwargs})
 
     return wrapped
+
+
+def _label_density(axes: Any, along: str, given: dict[str, Any]) -> None:
+    """A histogram with `density` has heights in the inverse of its bins' unit."""
+    if not given.get("density") or given.get("cumulative"):
+        return
+    bins, heights = (axes.xaxis, axes.yaxis)[:: 1 if along == "x" else -1]
+    unit = _unit_of_coordinates(bins, as_unit(bins.units)).difference ** -1
+    if unit.is_number or _takes_radians(bins):
+        return
+    if _drawn(Quantity(1, to_pint_unit(unit)), heights) != 1:
+        raise ValueError(
+            f"This histogram's density is in {unit}, but its axis is in "
+            f"{as_unit(heights.units)}. Draw the histogram first."
+        )
 
 
 def _looked_up(argument: Any, data: Any) -> Any:

@@ -37,7 +37,8 @@ from .traced_labels import (
 )
 
 
-class Scales(eqx.Module):
+@jax.tree_util.register_pytree_with_keys_class
+class Scales:
     """Typical sizes, which turn quantities into plain numbers near 1, and back.
 
     A sampler or a solver that is given those numbers takes the same steps in any units.
@@ -58,18 +59,27 @@ class Scales(eqx.Module):
         {'dose': Quantity(250., 'mg')}
     """
 
-    # For each leaf: a unit, a size in that unit or `None` for 1, and a name for errors.
-    labels: list[Label]
-    sizes: list[Any]
-    names: tuple[str, ...] = eqx.field(static=True)
-    structure: Any = eqx.field(static=True)
-
     def __init__(self, tree: Any) -> None:
         tree = adopted_in(tree)
         leaves, self.structure = trees.flatten(tree)
         self.names = tuple(trees.paths(tree, "tree"))
-        self.labels = [changed(label_of(x), with_true_zero) for x in leaves]
-        self.sizes = list(map(typical_size, leaves, self.labels, self.names))
+        labels = [changed(label_of(x), with_true_zero) for x in leaves]
+        # The sizes keep their own units, so that a checkpoint of them has those too.
+        sizes = map(typical_size, leaves, labels, self.names)
+        self.sizes: list[Any] = list(map(attach, sizes, labels))
+        self.labels: list[Any] = [None] * len(leaves)
+
+    def __repr__(self) -> str:
+        return f"Scales({self.structure.unflatten(self.sizes)})"
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        key = jax.tree_util.GetAttrKey
+        children = (key("labels"), self.labels), (key("sizes"), self.sizes)
+        return children, (self.structure, self.names)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> Self:
+        return cls._of(*static, *children)
 
     @classmethod
     def _of(
@@ -79,7 +89,7 @@ class Scales(eqx.Module):
         labels: Sequence[Label],
         sizes: Sequence[Any] | None = None,
     ) -> Self:
-        """For our adapters, which choose the units and the sizes themselves."""
+        """For our adapters, which give units and bare sizes apart. No size means 1."""
         scales = object.__new__(cls)
         vars(scales).update(
             structure=structure,
@@ -127,6 +137,8 @@ class Scales(eqx.Module):
         for sub, label, size, name in zip(
             subtrees, self.labels, self.sizes, self.names
         ):
+            if label is None:
+                size = strip(size, label := label_of(size), name)
             leaves, structure = trees.flatten(sub)
             paths = zip(leaves, trees.paths(sub, name))
             results.append(
@@ -142,7 +154,9 @@ def _scaled(op: Callable[[Any, Any], Any], x: Any, size: Any) -> Any:
 
     def scaled(x: Any) -> Any:
         with jax.numpy_rank_promotion("allow"):
-            return op(x, jnp.asarray(size).astype(x.dtype))
+            # float16 may hold the result, and not the size.
+            wide = jnp.promote_types(x.dtype, jnp.float32)
+            return op(x.astype(wide), jnp.asarray(size).astype(wide)).astype(x.dtype)
 
     return quax.apply(scaled, x if quax.is_value(x) else floating(x))
 

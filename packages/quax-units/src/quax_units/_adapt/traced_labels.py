@@ -231,12 +231,21 @@ def _attach(numbers: Any, unit: Units, what: str) -> Any:
     if what and (own := [u for u in units_of(unit_in(numbers)) if u is not ONE]):
         reason = f"{what} must be bare numbers, to be labelled {unit}, but is in "
         raise errors.mismatch(own[0], ONE, f"{reason}{unit_in(numbers)}.")
+    if what and type(unit) is Mixed:
+        shape = quax.typeof(numbers).shape
+        if not _broadcasts(unit.codes.shape, shape):
+            raise ValueError(f"{what} has shape {shape}, which does not fit {unit}.")
     if unit is _ZERO:
         return quax.quaxify(jnp.zeros_like)(numbers)
     if type(unit_in(numbers)) is Mixed:
         numbers = magnitude_in(numbers, ONE, "this operand of a conversion")
     numbers = number(numbers, "a conversion")
     return numbers if unit is ONE else labelled(numbers, exposed(unit))
+
+
+def _broadcasts(small: Sequence[int], shape: Sequence[int]) -> bool:
+    pairs = zip(small[::-1], shape[::-1])
+    return len(small) <= len(shape) and all(a in (1, b) for a, b in pairs)
 
 
 def _as_scalar(unit: Units) -> Quantity:

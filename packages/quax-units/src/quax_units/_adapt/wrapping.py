@@ -11,11 +11,13 @@ from pint.util import ParserHelper
 
 import quax
 
-from .._convert.boundary import with_true_zero
+from .._convert.boundary import one_for_each_dimension, with_true_zero
 from .._convert.lists import parse
 from .._convert.magnitudes import floating
 from .._quantity.adoption import adopted_in
 from .._quantity.value import broadcast
+from .._unit.logarithm import has_logarithm
+from .._unit.mixed import Units
 from .._unit.token import rational
 from . import trees
 from .numbers import with_label
@@ -68,7 +70,7 @@ def wraps(
             for key, (spec, what) in listed.items():
                 _map(functools.partial(_collect, related), spec, given[key], what)
             labels = {
-                symbol: changed(label_of(*candidates), with_true_zero)
+                symbol: changed(label_of(*candidates), _for_a_symbol)
                 for symbol, candidates in related.items()
             }
             for key, (spec, what) in listed.items():
@@ -190,12 +192,21 @@ def _collect(related: dict[str, list[Any]], spec: Spec, x: Any, _: str) -> None:
         related.setdefault(symbol, []).append(x)
 
 
+def _for_a_symbol(label: Units) -> Units:
+    """The units in which the function can add and compare an argument's entries."""
+    return (
+        label if has_logarithm(label) else one_for_each_dimension(with_true_zero(label))
+    )
+
+
 def _related(labels: dict[str, Label], relation: str, what: str) -> Label:
     if missing := sorted(_powers(relation).keys() - labels.keys()):
         raise TypeError(
             f"The unit of {what} is {relation!r}, but this call gave no array for "
             f"'={missing[0]}'."
         )
+    if (symbol := _symbol(relation)) is not None:
+        return labels[symbol]
     return derived(*((labels[s], power) for s, power in _powers(relation).items()))
 
 

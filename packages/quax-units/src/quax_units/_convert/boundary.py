@@ -121,6 +121,20 @@ def in_si_units(label: Units) -> Units:
     def in_si(unit: Unit | None) -> Unit | None:
         if unit is not None and unit.kind == "packed":
             raise errors.not_multiplicative("in_si", unit)
-        return unit if unit is None or unit.kind == "logarithm" else si_unit(unit.shown)
+        if unit is None or unit.kind == "logarithm":
+            return unit
+        for atom, _ in unit.shown.factors:
+            if any(power.denominator != 1 for _, power in atom.roots):
+                raise ValueError(
+                    f"pint's {atom.name} is a Gaussian unit, with no number in SI. "
+                    "Convert it first, as in `x.to('T', 'Gaussian')`."
+                )
+        return si_unit(unit.shown)
 
     return exposed(mapped(in_si, label))
+
+
+def one_for_each_dimension(label: Units) -> Units:
+    """A label in which the entries of one dimension share the first of their units."""
+    first = {unit.dimension: unit for unit in units_of(label)[::-1]}
+    return mapped(lambda unit: unit and first[unit.dimension], label)

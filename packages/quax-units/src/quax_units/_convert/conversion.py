@@ -16,7 +16,7 @@ import quax
 
 from .._unit import angles, errors, limits
 from .._unit.algebra import Meeting, log2, meeting
-from .._unit.logarithm import UNKNOWN
+from .._unit.logarithm import UNKNOWN, argument, is_known
 from .._unit.mixed import (
     Entries,
     Entry,
@@ -119,6 +119,8 @@ def check_angles_kept(a: Units, b: Units) -> None:
                 check_angles_kept(*pair)
         return
     assert isinstance(a, Unit) and isinstance(b, Unit)
+    if is_known(a) and is_known(b):
+        a, b = argument(a), argument(b)
     if a.roots == b.roots or not a.dimension or a.dimension != b.dimension:
         return
     if dict(a.roots).get("radian") == dict(b.roots).get("radian"):

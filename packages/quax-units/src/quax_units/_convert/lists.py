@@ -75,10 +75,8 @@ def _one_unit(unit: Any, home: Unit | None) -> Unit:
 def _logarithm_of(text: str, home: Unit | None) -> Unit:
     if text == "?":
         return UNKNOWN
-    if (
-        abs(log_of_size(unit := as_unit(text, like=home))) > 1e-12
-        or unit.kind != "linear"
-    ):
+    unit = as_unit(text, like=home)
+    if not unit.multiplicative or abs(log_of_size(unit)) > 1e-12:
         raise ValueError(
             f"A logarithm is taken in SI, so there is no 'log({text})'. Write "
             f"`log(Quantity(x, {text!r}))`."

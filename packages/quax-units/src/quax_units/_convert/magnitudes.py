@@ -101,7 +101,7 @@ def _check_range(host: np.ndarray) -> None:
 def check_integers(x: Any) -> None:
     """Refuse integers, like timestamps, whose differences would be lost as floats.
 
-    Anything but a concrete array of integers passes.
+    Anything but a concrete array of whole numbers passes.
     """
     if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array | np.ndarray):
         return
@@ -109,9 +109,13 @@ def check_integers(x: Any) -> None:
         return
     # NumPy holds integers past 64 bits as objects.
     is_huge = x.dtype == object and all(type(n) is int for n in np.ravel(x))
+    dtype = jnp.result_type(float)
+    is_narrowed = x.dtype == np.float64 != dtype
+    if is_narrowed and 2**23 < abs(x).max() < 2**63 and not (x % 1).any():
+        x = x.astype(np.int64)  # astropy holds whole numbers as floats.
     if not (is_huge or jnp.issubdtype(x.dtype, jnp.integer)):
         return
-    host, dtype = np.asarray(x).ravel(), jnp.result_type(float)
+    host = np.asarray(x).ravel()
     low, high = int(host.min()), int(host.max())
     if not 2 ** jnp.finfo(dtype).nmant < max(-low, high) <= float(jnp.finfo(dtype).max):
         return

@@ -200,7 +200,12 @@ def _exp(op: Operation) -> Any:
     # The logarithm has come from another call, so we know no better unit than SI's.
     logs, out = quax.materialise(logs), quax.materialise(out)
     is_finite = jnp.isfinite(logs)
-    is_lost = (is_finite & jnp.isinf(out)).any() | (is_finite.any() & (out == 0).all())
+    # A tail may vanish beside an entry of an ordinary size, as it would in any unit.
+    ordinary = float(jnp.finfo(out.dtype).tiny) ** (1 / 3)
+    is_tail = isinstance(units, Unit) and (abs(out) > ordinary).any()
+    is_lost = (
+        is_finite & jnp.where(is_tail, jnp.isinf(out), jnp.isinf(out) | (out == 0))
+    ).any()
     message = lambda: (
         f"`exp` of {label} overflows or vanishes in {out.dtype}, in SI. Subtract the "
         "logarithm of a typical value first, or set "
@@ -232,7 +237,8 @@ def _check_known(label: Units, operation: str) -> None:
             UNKNOWN,
             ONE,
             f"`{operation}` needs to know what this is the logarithm of. That was lost "
-            "in a loop, a product with a traced number, or a choice between labels.",
+            "in a loop, a product with a traced number or with many different ones, or "
+            "a choice between labels.",
         )
 
 
@@ -315,6 +321,10 @@ def _line_on_log_axes(*operands: Quantity | ArrayLike, call: quax.FunctionCall) 
             check_linear(unit, "polyfit")
     if is_known(across) and not (is_known(up) or up is ONE):
         return NotImplemented
-    (line,) = call(bare(x), bare(y), *others)
+    # A logarithm in SI may be far from zero, where the fit would lose a singular value.
+    x, y = quax.materialise(bare(x)), quax.materialise(bare(y))
+    x0, y0 = (v.mean() if is_known(u) else 0.0 for v, u in ((x, across), (y, up)))
+    ((slope, height),) = call(x - x0, y - y0, *others)
+    line = jnp.stack([slope, height + y0 - slope * x0])
     units = [across.difference**-1, UNKNOWN if is_known(across) else up]
     return [result(line, label_from(units, np.arange(2)))]

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .algebra import as_typed, log2_in_si, si_unit, without_cancelling
-from .mixed import Entries, Entry, Units, distinct_rows, label_from, units_of
+from .mixed import Entries, Entry, Units, distinct_rows, label_from, mapped, units_of
+from .registry import as_unit
 from .token import ONE, Atom, Unit, marked, rational, unit_from
 
 _MOST_LABELS = 64
@@ -46,7 +47,21 @@ UNKNOWN = _label(None)
 
 def logarithm(unit: Unit) -> Unit:
     """The label of the logarithm of a value in a unit. A number's has no unit."""
-    return _with_hint(si_unit(unit.shown), as_typed(unit.size))
+    return _with_hint(_in_si(unit.shown), as_typed(unit.size))
+
+
+def _in_si(unit: Unit) -> Unit:
+    """`si_unit`, but with the hertz, steradians and Δ°C that a conversion guards."""
+    total = ONE
+    for atom, exponent in unit.factors:
+        si = si_unit(unit_from([(atom, Fraction(1))]))
+        radians = dict(atom.roots).get("radian", Fraction(0))
+        if atom.name.endswith("hertz") or atom.kind == "delta":
+            si = as_unit("delta_degC" if atom.kind == "delta" else "hertz", like=unit)
+        elif abs(radians) == 2:
+            si *= as_unit("steradian / radian**2", like=unit) ** (radians / 2)
+        total *= si**exponent
+    return total
 
 
 def _with_hint(si: Unit, typed: Unit) -> Unit:
@@ -56,6 +71,11 @@ def _with_hint(si: Unit, typed: Unit) -> Unit:
 def has_logarithm(label: Units) -> bool:
     """Whether any entry is a logarithm."""
     return any(unit.kind == "logarithm" for unit in units_of(label))
+
+
+def logarithms_as_numbers(label: Units) -> Units:
+    """The label with no unit in place of each logarithm."""
+    return mapped(lambda u: ONE if u and u.kind == "logarithm" else u, label)
 
 
 def is_known(unit: Unit) -> bool:

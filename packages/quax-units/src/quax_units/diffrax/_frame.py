@@ -17,6 +17,7 @@ from .._adapt.traced_labels import Label, attach, derived, label_of, strip
 from .._unit.token import ONE
 
 
+@jax.tree_util.register_pytree_with_keys_class
 class Part(Scales):
     """The state, or the part of it that a term reads or advances. Its sizes are 1."""
 
