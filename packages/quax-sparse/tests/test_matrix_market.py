@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import os
 import tracemalloc
 
 import numpy as np
@@ -163,7 +164,7 @@ def test_gigabytes_in_a_small_file(tmp_path, size, filler, message):
 
 
 def test_long_file(tmp_path, rng):
-    """It spans many of our blocks, and several of scipy's."""
+    """It spans many blocks."""
     matrix = scipy.sparse.coo_array(
         (rng.normal(size=200_000), rng.integers(999, size=(2, 200_000)))
     )
@@ -221,6 +222,14 @@ def test_failed_write_keeps_the_old_file(tmp_path):
     with pytest.raises(ValueError, match="holds matrices"):
         write_matrix_market(path, BCOO.from_dense(np.ones(3)))
     assert path.read_text() == TEXT
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_not_replaced_by_a_file(tmp_path):
+    os.mkfifo(path := tmp_path / "a.mtx")
+    with pytest.raises(OSError, match="no regular file"):
+        write_matrix_market(path, BCOO.from_dense(np.eye(2)))
+    assert path.is_fifo()
 
 
 @pytest.mark.parametrize("name", SHARED)

@@ -1,4 +1,4 @@
-"""Matrix Market files, which scipy parses and formats."""
+"""Matrix Market files, which NumPy parses and scipy formats."""
 
 from .reading import read_matrix_market
 from .writing import write_matrix_market

@@ -1,22 +1,16 @@
 """Reading a Matrix Market file."""
 
-import itertools
 import os
-import re
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import scipy.io
 from jax.typing import DTypeLike
 
 from .._assembly import check_shape
 from .._bcoo import BCOO, wrap
 from .._conversion import from_columns
-from .text import Header, Reader, Stream, opened, quoted
+from .text import Header, Reader, opened
 
-_NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
 _MIRRORS = {
     "symmetric": np.positive,
     "skew-symmetric": np.negative,
@@ -51,8 +45,9 @@ def read_matrix_market(
             reader = Reader(text)
             header = reader.header()
             _check_header(header, max_entries)
-            columns = _parsed(header, reader.body(header), Path(path))
-        _check_overflow(columns[-1], reader.infinities, Path(path))
+            columns = reader.columns(header)
+        if header.layout == "array":
+            columns = _placed(columns.pop(), header)
         if header.symmetry != "general":
             columns = _mirrored(header, *columns)
         return wrap(from_columns(columns, tuple(header.sizes[:2]), dtype))
@@ -73,54 +68,6 @@ def _check_header(header: Header, max_entries: int) -> None:
             f"{max_entries:,}. If the size line is right and there is memory for them, "
             "at about 30 bytes each, raise `max_entries`."
         )
-
-
-def _parsed(header: Header, body: Iterator[bytes], path: Path) -> list[np.ndarray]:
-    """The rows, columns and values that the file lists."""
-    sparse = header.layout == "coordinate"
-    sizes = header.sizes if sparse else [header.entries, 1]
-    start = f"%%MatrixMarket matrix {header.layout} {header.field} general\n"
-    start += " ".join(map(str, sizes)) + "\n"
-    if not header.entries:
-        for _ in body:  # It must hold none.
-            pass
-        dtype = {"complex": complex, "integer": int}.get(header.field, float)
-        return [np.zeros(0, int), np.zeros(0, int), np.zeros(0, dtype)]
-    stream = Stream(itertools.chain([start.encode()], body))
-    try:
-        matrix: Any = scipy.io.mmread(stream, spmatrix=False)
-    except (ValueError, OverflowError) as error:
-        if (found := re.match(r"Line (\d+): (.*?)\.?$", str(error))) is None:
-            raise
-        number = int(found[1]) - 2 + header.line
-        line = _looked_up(path, lambda i, _: i == number) or f"Line {number}"
-        hint = f" Indices run from 1 to {sizes[0]} and from 1 to {sizes[1]}."
-        raise ValueError(f"{line}: {found[2]}.{hint * ('index' in found[2])}") from None
-    return [*matrix.coords, matrix.data] if sparse else _placed(matrix.ravel(), header)
-
-
-def _check_overflow(values: np.ndarray, infinities: int, path: Path) -> None:
-    """Refuse more infinities than the file spells out."""
-    parts = values.view(np.real(values).dtype)
-    if np.count_nonzero(np.isinf(parts)) <= infinities:
-        return
-
-    def overflows(_: int, line: str) -> bool:
-        text = line.partition("%")[0].lower().replace("d", "e").replace("\u2212", "-")
-        return any(np.isinf(float(x)) for x in re.findall(_NUMBER, text))
-
-    raise ValueError(
-        f"{_looked_up(path, overflows) or 'It has a value'}, which does not fit in "
-        "float64. Scale the matrix down, or write `inf` if that is meant."
-    )
-
-
-def _looked_up(path: Path, is_wrong: Callable[[int, str], bool]) -> str | None:
-    """Find a line again to quote it, unless the file was a pipe."""
-    if not path.is_file():
-        return None
-    with opened(path) as text:
-        return next((quoted(*x) for x in enumerate(text, 1) if is_wrong(*x)), None)
 
 
 def _placed(values: np.ndarray, header: Header) -> list[np.ndarray]:

@@ -1,18 +1,14 @@
-"""Checking the text of a Matrix Market file on its way to scipy.
+"""The header and the numbers of a Matrix Market file.
 
-scipy's parser stops at the first character that it does not expect, so it takes `2,5`
-for 2 and `1.5D+03` for 1.5. Matching every line against a pattern would cost ten times
-the parsing. But with each run of digits written as 0, a block of lines has only a few
-different forms, and those are all that we match.
+`np.loadtxt` parses the numbers. scipy's reader is faster, but stops at the first
+character that it does not expect, and so takes `2,5` for 2 and `1.5D+03` for 1.5.
 """
 
 import bz2
-import codecs
-import collections
 import contextlib
 import gzip
 import io
-import itertools
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -21,23 +17,15 @@ from typing import NamedTuple, TextIO
 
 import numpy as np
 
-_INDEX = rb"\+?+\d++"
-_INTEGER = rb"[+-]?+\d++"
-_REAL = rb"[+-]?+(?:(?:\d++\.?+\d*+|\.\d++)(?:[ed][+-]?+\d++)?+|inf(?:inity)?+|nan)"
 _FIELDS = {
-    "real": ([_REAL], "a number"),
-    "double": ([_REAL], "a number"),
-    "integer": ([_INTEGER], "an integer"),
-    "unsigned-integer": ([_INDEX], "an integer"),
-    "complex": ([_REAL, _REAL], "a real and an imaginary part"),
+    "real": (["f8"], "a number"),
+    "double": (["f8"], "a number"),
+    "integer": (["i8"], "an integer"),
+    "unsigned-integer": (["u8"], "an integer"),
+    "complex": (["f8", "f8"], "a real and an imaginary part"),
     "pattern": ([], "no value"),
 }
 _SYMMETRIES = ["general", "symmetric", "skew-symmetric", "hermitian"]
-_IGNORED = rb"(?:[ \t\n]*\n|[ \t]*+%[^\n]*+\n)*+"
-_BANNER = rb"(?:[ \t]*+(?:%[^\n]*+)?+\n)*?[ \t]*%%?[ \t]*matrixmarket[ \t]+([^\n]*)\n"
-_TYPESET = {"\u00a0": " ", "\u202f": " ", "\u2212": "-"}
-_DIGITS = bytes([*range(48, 58), *range(128 + 48, 128 + 58)])
-_TO_SCIPY = bytes.maketrans(b"dD", b"ee")
 
 _BLOCK = 2**18
 _SPARE_TEXT, _TEXT_PER_ENTRY = 2**25, 256
@@ -45,13 +33,12 @@ _SPARE_TEXT, _TEXT_PER_ENTRY = 2**25, 256
 
 
 class Header(NamedTuple):
-    """What the banner and the size line say, and the number of the latter."""
+    """What the banner and the size line say."""
 
     layout: str
     field: str
     symmetry: str
     sizes: list[int]
-    line: int
 
     @property
     def entries(self) -> int:
@@ -69,8 +56,7 @@ def opened(path: Path) -> Iterator[TextIO]:
         unpack = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open}.get(file.peek(2)[:2])
         try:
             content = unpack(file) if unpack else file
-            wide = content.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            encoding = "utf-16" if wide else "utf-8-sig"
+            encoding = json.detect_encoding(content.peek(4))
             with io.TextIOWrapper(content, encoding, errors="replace") as text:
                 yield text
         except (EOFError, OSError, zlib.error) as error:
@@ -81,139 +67,117 @@ def opened(path: Path) -> Iterator[TextIO]:
             ) from None
 
 
-def quoted(number: int, line: str) -> str:
-    """The start of a complaint about a line."""
-    return f"Line {number} is {line.strip()[:80]!r}"
-
-
 class Reader:
-    """Goes through a file once, in blocks of whole lines."""
+    """Goes through a file once, counting its lines and its characters."""
 
     def __init__(self, text: TextIO) -> None:
-        self._text, self._allowance = text, _SPARE_TEXT
-        self._block, self._line = b"", 1
-        """The lines that are still to be checked, and the first one's number."""
-        self.infinities = 0
-        """How many have been spelled out. scipy also reads `1e400` as one."""
+        self._text, self._allowance, self._lines = text, _SPARE_TEXT, 0
 
     def header(self) -> Header:
         """Read up to the first entry."""
-        self._read()
-        if (found := self._match(_BANNER)) is None:
-            raise ValueError(
-                "It is an archive. Unpack it, and give the .mtx file inside."
-                if self._block.startswith(b"PK\x03\x04")
-                or self._block[257:262] == b"ustar"
-                else "It does not start with a Matrix Market banner, such as "
-                "`%%MatrixMarket matrix coordinate real general`."
-            )
-        layout, field, symmetry = _banner(found[1].decode().lower().split())
-        while self._match(_IGNORED) and not self._block and self._read():
-            pass
+        while not (
+            banner := re.match(r"(?i)\s*%+\s*matrixmarket", line := self._read())
+        ):
+            if not line or line.partition("%")[0].strip():
+                raise ValueError(
+                    "It does not start with a Matrix Market banner, such as "
+                    "`%%MatrixMarket matrix coordinate real general`. If it is an "
+                    "archive, unpack it, and give the .mtx file inside."
+                )
+        layout, field, symmetry = _banner(line[banner.end() :].lower().split())
+        sizes = []
+        while not sizes and (line := self._read()):
+            sizes = [size.removeprefix("+") for size in line.partition("%")[0].split()]
         sparse = layout == "coordinate"
-        if (found := self._match(_line([b"(%b)" % _INDEX] * (2 + sparse)))) is None:
+        if len(sizes) != 2 + sparse or not all(map(str.isdecimal, sizes)):
+            found = _quoted(self._lines, line) if line else "The file ends"
             wanted = "rows, columns and entries" if sparse else "rows and columns"
-            raise ValueError(f"{self._quoted()}, where the numbers of {wanted} belong.")
-        sizes = list(map(int, found.groups()))
-        return Header(layout, field, symmetry, sizes, self._line - 1)
+            raise ValueError(f"{found}, where the numbers of {wanted} belong.")
+        return Header(layout, field, symmetry, list(map(int, sizes)))
 
-    def body(self, header: Header) -> Iterator[bytes]:
-        """The remaining lines, checked and in scipy's spelling. None is left out."""
+    def columns(self, header: Header) -> list[np.ndarray]:
+        """The entries' rows and columns, if they are listed, and then their values."""
         claimed, held = header.entries, 0
         self._allowance += _TEXT_PER_ENTRY * claimed
-        while self._block or self._read():
-            block, lines, entries = self._checked(header)
-            if (held := held + entries) > claimed:
+        parts = [[column] for column in _parsed("", header)]
+        while block := self._read(_BLOCK):
+            try:
+                columns = _parsed(block, header)
+            except ValueError:
+                self._blame_a_line(block, header)
+                raise
+            for part, column in zip(parts, columns):
+                part.append(column)
+            if (held := held + len(columns[0])) > claimed:
                 raise ValueError(
                     f"Its header claims {claimed:,} entries, but it holds {held:,} or "
                     "more. Correct the size line."
                 )
-            self._block, self._line = b"", self._line + lines
-            yield block
         if held < claimed:
             raise ValueError(
                 f"Its header claims {claimed:,} entries, but it holds {held:,}. It may "
                 "be cut short."
             )
+        # Each column's parts are freed before the next column is joined.
+        return [np.concatenate(parts.pop(0)) for _ in range(len(parts))]
 
-    def _checked(self, header: Header) -> tuple[bytes, int, int]:
-        """The block as scipy needs it, and its numbers of lines and of entries."""
-        (values, wanted), sparse = _FIELDS[header.field], header.layout == "coordinate"
-        line = _line([_INDEX, _INDEX] * sparse + values)
-        pattern = b"(?:%b|%b)*+" % (line, _IGNORED)
-        block = self._block
-        if b"%" in block:
-            block = re.sub(rb"%[^\n]*", b"", block)
-        forms = _forms(block) if block.isascii() else {b"?": 1}
-        sample = b"".join(forms).lower()
-        if not re.fullmatch(pattern, sample):
-            self._match(pattern)
-            raise ValueError(
-                f"{self._quoted()}, but an entry of a {header.field} matrix is "
-                f"{'a row, a column and ' * sparse}{wanted}. Put spaces between, and "
-                "write numbers like 1234.5, with a point and no commas."
-            )
-        if b"d" in sample or sample.count(b"+") > sample.count(b"e+"):
-            block = block.translate(_TO_SCIPY, delete=b"+")
-        if b"inf" in sample:
-            self.infinities += block.lower().count(b"inf")
-        entries = sum(count for form, count in forms.items() if form.strip())
-        return block, sum(forms.values()), entries
+    def _blame_a_line(self, block: str, header: Header) -> None:
+        lines = block.split("\n")[:-1]
+        for number, line in enumerate(lines, self._lines - len(lines) + 1):
+            try:
+                _parsed(line, header)
+            except ValueError as error:
+                raise ValueError(f"{_quoted(number, line)}, {error}") from None
 
-    def _read(self) -> bool:
-        """Move on to the next block, if there is one."""
-        text = self._text.read(_BLOCK) + self._text.readline(_SPARE_TEXT)
+    def _read(self, size: int = 0) -> str:
+        """So many characters, and the rest of their line."""
+        text = self._text.read(size) + self._text.readline(_SPARE_TEXT)
         self._allowance -= len(text)
-        if self._allowance < 0 or len(text) > _SPARE_TEXT:
+        if self._allowance < 0 or len(text) >= _SPARE_TEXT:
             raise ValueError(
-                f"By line {self._line:,} it has far more text than its entries need: "
-                f"the limit is {_TEXT_PER_ENTRY} characters for each, and "
+                f"By line {self._lines + 1:,} it has far more text than its entries "
+                f"need: the limit is {_TEXT_PER_ENTRY} characters for each, and "
                 f"{_SPARE_TEXT:,} besides. Remove comments and blank space."
             )
-        for old, new in _TYPESET.items():
-            text = text.replace(old, new)
         if text and not text.endswith("\n"):
             text = text.rstrip("\x1a") + "\n"  # DOS ends a file with Ctrl-Z.
-        self._block = text.encode()
-        return bool(text)
-
-    def _match(self, pattern: bytes) -> re.Match[bytes] | None:
-        """Pass over the lines at the start of the block, if they match."""
-        if found := re.match(pattern, self._block, re.IGNORECASE):
-            self._line += self._block.count(b"\n", 0, found.end())
-            self._block = self._block[found.end() :]
-        return found
-
-    def _quoted(self) -> str:
-        line = self._block.partition(b"\n")[0].decode()
-        return quoted(self._line, line) if self._block else "The file ends"
+        self._lines += text.count("\n")
+        return text
 
 
-def _forms(block: bytes) -> dict[bytes, int]:
-    """How often each line of ASCII occurs, once every run of digits is written as 0."""
-    # Drop the digits, and set the top bit of each character that came after one.
-    codes = np.frombuffer(block, np.uint8)
-    marked = codes.copy()
-    marked[1:] |= (codes[:-1] - 48 < 10) * np.uint8(128)
-    short = marked.tobytes().translate(None, _DIGITS)
-    ends = np.flatnonzero(np.frombuffer(short, np.uint8) & 127 == ord("\n"))
-    lengths = np.diff(ends, prepend=-1)
-    if lengths.max() > 8:
-        counts = collections.Counter(re.findall(rb"[^\n\x8a]*+.", short, re.DOTALL))
-    else:
-        # Each line now fits in an integer, and NumPy counts those far faster.
-        windows = np.ndarray(len(short), "<u8", bytes(7) + short, strides=(1,))
-        words = windows[ends] >> (64 - 8 * lengths).astype(np.uint64)
-        counts = {
-            int(word).to_bytes(8, "little").rstrip(b"\0"): int(count)
-            for word, count in zip(*np.unique(words, return_counts=True))
-        }
-    spelled = lambda code: b"0" * (code >> 7) + bytes([code & 127])
-    return {b"".join(map(spelled, form)): count for form, count in counts.items()}
+def _parsed(text: str, header: Header) -> list[np.ndarray]:
+    """The columns of some lines. An error's message goes on from a quoted line."""
+    (kinds, wanted), sparse = _FIELDS[header.field], header.layout == "coordinate"
+    kinds = ["i8", "i8"] * sparse + kinds
+    # Fortran writes an exponent with D, and a word processor has its own minus.
+    text = re.sub("%.*", "", text).lower().replace("d", "e").replace("\u2212", "-")
+    try:
+        # `loadtxt` warns if it finds no line, so we put a line of zeros first.
+        lines = io.StringIO("0 " * len(kinds) + "\n" + text)
+        table = np.loadtxt(lines, [("", k) for k in kinds], comments=None, ndmin=1)[1:]
+    except ValueError:
+        raise ValueError(
+            f"but an entry of a {header.field} matrix is "
+            f"{'a row, a column and ' * sparse}{wanted}. Put spaces between, and write "
+            "numbers like 1234.5, with a point and no commas."
+        ) from None
+    columns = [table[name] for name in table.dtype.names or ()]
+    indices, parts = columns[: 2 * sparse], columns[2 * sparse :]
+    if any(((x < 1) | (x > size)).any() for x, size in zip(indices, header.sizes)):
+        rows, cols = header.sizes[:2]
+        raise ValueError(f"but indices run from 1 to {rows} and from 1 to {cols}.")
+    if sum(np.count_nonzero(np.isinf(x)) for x in parts) > text.count("inf"):
+        raise ValueError(
+            "which does not fit in float64. Scale the matrix down, or write `inf` if "
+            "that is meant."
+        )
+    values = np.stack(parts, axis=1) if parts else np.ones(len(table))
+    values = values.view(complex) if header.field == "complex" else values
+    return [*((x - 1).astype(np.int32) for x in indices), values.ravel()]
 
 
-def _line(items: list[bytes]) -> bytes:
-    return rb"[ \t]*+" + rb"[ \t]++".join(items) + rb"[ \t]*+(?:%[^\n]*+)?+\n"
+def _quoted(number: int, line: str) -> str:
+    return f"Line {number} is {line.strip()[:80]!r}"
 
 
 def _banner(words: list[str]) -> list[str]:
@@ -229,21 +193,3 @@ def _banner(words: list[str]) -> list[str]:
             "Its banner says `array pattern`, but a pattern needs coordinates."
         )
     return words[1:4]
-
-
-class Stream:
-    """Blocks of bytes as the file that scipy reads."""
-
-    def __init__(self, blocks: Iterator[bytes]) -> None:
-        # scipy allocates what the header claims before it reads an entry. By looking
-        # ahead, we refuse a short file that claims much before that.
-        self._blocks = itertools.chain(list(itertools.islice(blocks, 4)), blocks)
-        self._current = io.BytesIO()
-
-    def read(self, size: int = -1) -> bytes:
-        """Up to `size` bytes, and none only at the end."""
-        while not (part := self._current.read(size)):
-            if (block := next(self._blocks, None)) is None:
-                break
-            self._current = io.BytesIO(block)
-        return part

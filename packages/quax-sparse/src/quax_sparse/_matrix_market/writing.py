@@ -36,13 +36,18 @@ def write_matrix_market(path: str | os.PathLike[str], a: BCOO) -> None:
         raise FileNotFoundError(
             f"Cannot write {path}: there is no folder {target.parent}."
         )
+    if target.exists() and not target.is_file():
+        raise OSError(f"Cannot write {path}: it is no regular file. Give a new name.")
     compress = {".gz": gzip.compress, ".bz2": bz2.compress}.get(
         Path(path).suffix.lower(), bytes
     )
     # Nobody else can look into a temporary folder, whatever the new file's mode.
     with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
         partial = Path(folder, target.name)
-        partial.write_bytes(compress(_text(a)))
+        with partial.open("wb") as file:
+            file.write(compress(_text(a)))
+            file.flush()
+            os.fsync(file.fileno())
         if target.exists():
             shutil.copymode(target, partial)
         partial.replace(target)
