@@ -283,9 +283,8 @@ def test_error_if_keeps_types(on_error, wrap):
     for array in (q.m_as("km"), a.todense(), plain):
         assert_near(array, DENSE)
     if on_error == "nan":
-        q, a, plain = fn((Q(DENSE, "km"), A, DENSE), jnp.array(True))
-        assert np.isnan([*q.m_as("km"), *a.data, *plain]).all()
-        np.testing.assert_array_equal(a.indices, A.indices)
+        q, plain = fn((Q(DENSE, "km"), DENSE), jnp.array(True))
+        assert np.isnan([*q.m_as("km"), *plain]).all()
 
 
 def test_error_if_opens_the_debugger(monkeypatch, capsys):

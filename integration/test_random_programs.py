@@ -10,14 +10,22 @@ from sample_types import assert_close, normal
 
 import quax
 import quax_lora
-from quax._constants import lazy
+from quax._constants import lazy, recipes
 from quax._handlers import carries
-from quax_sparse import BCOO
+from quax_sparse import BCOO, _layout
+from quax_sparse._rules import marks
 from quax_units import Quantity, magnitude
 
 pytestmark = pytest.mark.sweep
 
 C = programs.C
+STEPS = [
+    *programs.STEPS,
+    lambda x, y: x + jnp.eye(3, k=1),
+    lambda x, y: jnp.diag(jnp.sin(y.sum(0))) @ x,
+    lambda x, y: jax.jacfwd(lambda v: x @ jnp.sin(v))(y.sum(1)),
+    lambda x, y: jnp.diag(jnp.diag(x)) - jnp.tril(y),
+]
 
 
 @pytest.fixture
@@ -27,6 +35,9 @@ def seed(request, monkeypatch):
         monkeypatch.setattr(lazy, "LAZY_SIZE", 1)
         monkeypatch.setattr(lazy, "EAGER_LAZY_SIZE", 1)
         monkeypatch.setattr(carries, "MANY_CARRIES", 0)
+        monkeypatch.setattr(recipes, "HUGE", 9)
+        monkeypatch.setattr(marks, "LARGE", 9)
+        monkeypatch.setattr(_layout, "SMALL", 1)
     yield request.param
     if is_lazy:
         jax.clear_caches()  # The threshold is no part of their keys.
@@ -35,17 +46,15 @@ def seed(request, monkeypatch):
 def check(seed, arguments, build, **options):
     """`build` makes the Values from the arrays that are differentiated."""
     dense = lambda xs: [quax.materialise(x) for x in build(xs)]
-    seed, mode, args, theirs = programs.draw(
-        seed, programs.STEPS, arguments, dense, **options
-    )
-    program = programs.program(seed, mode, programs.STEPS, **options)
+    seed, mode, args, theirs = programs.draw(seed, STEPS, arguments, dense, **options)
+    program = programs.program(seed, mode, STEPS, **options)
     for fn in programs.both_ways(program):
         ours = lambda xs, fn=fn: quax.materialise(fn(*build(xs)))
         ours = programs.eager_or_jit(seed)(ours)
         assert_close(programs.measure(mode, ours, args), theirs, 2e-3)
 
 
-@pytest.mark.parametrize("seed", programs.seeds(6), indirect=True)
+@pytest.mark.parametrize("seed", programs.seeds(9), indirect=True)
 def test_sparse(seed):
     rng = np.random.default_rng(seed)
     indices, planned = rng.integers(0, 3, (2, 4, 2)), rng.random(2) < 0.5
@@ -81,6 +90,7 @@ def steps_in(unit):
         lambda x, y: jnp.sin(x / unit) * y,
         lambda x, y: jnp.tanh(x @ y / unit / unit) * unit,
         lambda x, y: C * unit + y,
+        lambda x, y: jnp.eye(3) * unit + jnp.diag(jnp.diag(x)),
         lambda x, y: jnp.linalg.solve(C + 4 * jnp.eye(3), x) + y,
         lambda x, y: jnp.hypot(x, 2 * unit) - y,
     ]

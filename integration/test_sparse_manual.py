@@ -21,11 +21,10 @@ def test_names_from_scipy():
     for got, want in [
         (qnp.block([[A, zero], [zero, A]]), scipy.sparse.block_diag([MATRIX] * 2)),
         (A.at[np.diag_indices(3)].set(np.float32([7, 8, 9])), with_diagonal),
-        (qnp.triu(A).eliminate_zeros(), scipy.sparse.triu(MATRIX)),
+        (qnp.triu(A), scipy.sparse.triu(MATRIX)),
     ]:
         assert got.nnz == want.nnz
         assert_array_equal(got.toarray(), want.toarray())
-    assert qnp.triu(A).nnz == A.nnz
 
 
 @pytest.mark.parametrize(
@@ -74,7 +73,7 @@ def test_dense_factors_and_inverses_past_the_limit():
     a = eye(40_000)
     with pytest.raises(ValueError, match="Refusing"):
         jax.eval_shape(quax.quaxify(jax.scipy.linalg.lu_factor), a)
-    with pytest.warns(UserWarning, match="6,400,000,000 bytes"):
+    with pytest.raises(ValueError, match="6,400,000,000 bytes"):
         jax.eval_shape(quax.quaxify(jnp.linalg.inv), a)
 
 

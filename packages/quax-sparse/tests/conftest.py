@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import quax
+from quax._constants import lazy, recipes
 from quax_sparse import BCOO, _layout
+from quax_sparse._rules import marks
 
 
 def random_pair(rng, shape, *, n_batch=0, n_dense=0, dtype=np.float32, nse=None):
@@ -92,3 +94,26 @@ def prepare(request):
 def large_kernels(monkeypatch):
     """Gives small matrices the layouts and kernels of large ones."""
     monkeypatch.setattr(_layout, "SMALL", 1)
+
+
+@pytest.fixture(scope="class")
+def low_thresholds():
+    """Gives small arrays lazy broadcasts, a sparse `jnp.eye` and large kernels."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lazy, "LAZY_SIZE", 1)
+        patch.setattr(lazy, "EAGER_LAZY_SIZE", 1)
+        patch.setattr(recipes, "HUGE", 64)
+        patch.setattr(marks, "LARGE", 64)
+        patch.setattr(_layout, "SMALL", 1)
+        jax.clear_caches()  # The thresholds are no part of their keys.
+        yield
+    jax.clear_caches()
+
+
+@pytest.fixture(scope="module")
+def optimised():
+    """Turns XLA's optimisations on: the kernels' barriers matter only then."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)

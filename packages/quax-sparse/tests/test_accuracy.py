@@ -135,3 +135,10 @@ def test_scipy_duplicates_do_not_wrap():
     matrix.data = np.full(2, 2**63 - 1)
     with pytest.raises(ValueError, match="does not fit in int64"):
         BCOO.from_scipy(matrix)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex64"])
+def test_a_program_for_a_tpu_has_no_64_bit_floats(prepare, dtype):
+    a = prepare(BCOO.from_dense(np.ones((2, 300)))).astype(dtype)
+    sums = jax.jit(lambda a, x: (a @ x, a.sum(1))).trace(a, jnp.ones(300, dtype))
+    assert "f64" not in sums.lower(lowering_platforms=("tpu",)).as_text()

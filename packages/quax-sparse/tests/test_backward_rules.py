@@ -47,9 +47,9 @@ RULES = {
     "transposed and scaled": lambda g, x: 4 * (x @ g.T).T / 2 - g @ x.T,
     "loop": by_loop,
     "scan": by_scan,
-    "broadcast": lambda g, x: g[:, 1:] @ x[:, 1:].T + jnp.outer(g[:, 0], x[:, 0]),
+    "broadcast": lambda g, x: x[:, 1] * g[:, 1:] + jnp.outer(g[:, 0], x[:, 0]),
+    "sum of slabs": lambda g, x: (g[:, None] * x).sum(-1),
 }
-SPARSE = ["product", "transposed and scaled", "loop", "scan"]
 
 
 def gradient(rule, a, x):
@@ -68,7 +68,7 @@ def test_matches_dense(name, prepare, rng):
     x = rng.standard_normal((4, 2), np.float32)
     want = np.cos(a.todense() @ x) @ x.T
     run = jax.jit(gradient(RULES[name], a, x))
-    assert has_dense_array(run, a) == (name not in SPARSE)
+    assert has_dense_array(run, a) == (name == "sum of slabs")
     got = run(a.data)
     assert_near(got, want[tuple(np.asarray(a.indices).T)], of_largest=1e-5)
 
@@ -90,7 +90,6 @@ def test_second_order(rng):
     ("rule", "jit"), [(RULES["product"], lambda f: f), (jnp.outer, jax.jit)]
 )
 def test_huge_matrix(rule, jit):
-    """`jnp.outer` is no `dot_general`, but XLA fuses it with the reading of entries."""
     n = 10**6
     a = BCOO(([2.0, 3.0], [[0, 1], [n - 1, 2]]), shape=(n, n))
     x = jnp.ones((n, 1)).at[1].set(0.5)

@@ -170,7 +170,8 @@ def test_take_rows(tools, rng, prepare, layout):
     for got in results:
         assert_array_equal(tools.densify(got), dense[rows])
     assert results[1].nse == 40
-    assert not tools.densify(traced(a, rows + 7)).any()
+    with pytest.raises(Exception, match="out of range for 6 rows"):
+        jax.block_until_ready(traced(a, rows + 1))
     assert a.take_rows([]).shape == (0, 4)
 
 

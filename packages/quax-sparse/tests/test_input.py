@@ -87,12 +87,17 @@ def test_jax_padding_negative_indices_and_bcsr(tools, rng):
     assert_array_equal(messy.plan().to_jax().todense(), dense)
 
 
-def test_traced_indices_out_of_range_are_padding():
-    build = jax.jit(lambda i: BCOO((jnp.array([1.0, 2, 4]), i), shape=(3,)).todense())
-    assert_array_equal(build(np.array([[-1], [1], [3]])), [0, 2, 0])
-    assert_array_equal(build(np.array([[2**32 - 1], [1], [0]], np.uint32)), [4, 2, 0])
+def test_no_value_is_dropped_for_its_traced_index():
+    build = jax.jit(lambda v, i: BCOO((v, i), shape=(3,)).todense())
+    v, nan = np.float32([1, 2, 4]), np.nan
+    assert_array_equal(build(v, np.array([[-1], [1], [3]])), [nan, 2, nan])
+    assert_array_equal(build(v, np.uint32([[2**32 - 1], [1], [0]])), [4, 2, nan])
     with jax.enable_x64():
-        assert_array_equal(build(np.array([[2**32], [1], [-(2**32)]])), [0, 2, 0])
+        assert_array_equal(build(v, np.array([[2**32], [1], [0]])), [4, 2, nan])
+    with pytest.raises(Exception, match="out of range"):
+        jax.block_until_ready(build(np.int32(v), np.array([[0], [1], [3]])))
+    # With the value zero, such an entry is padding.
+    assert_array_equal(build(v * [0, 1, 0], np.array([[-1], [1], [3]])), [0, 2, 0])
 
 
 ROWS_AND_COLUMNS = np.array([0, 1]), np.array([1, 1])

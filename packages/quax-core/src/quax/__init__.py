@@ -9,12 +9,13 @@ from ._constants.facts import (
     known_fill,
     known_literal,
 )
+from ._constants.lazy import unbroadcast
 from ._constants.recipes import known_constant
 from ._constants.zeros import known_zeros
 from ._dispatch.registry import register, register_function
 from ._explain.reports import Explanation, explain, strict
 from ._handlers.calls import FunctionCall
-from ._jax._compat import primitive
+from ._jax._compat import held_weakly, primitive
 from ._lift import lift
 from ._operators import Operators
 from ._quaxify import apply, quaxify
@@ -24,6 +25,7 @@ from ._values.array_value import ArrayValue, is_lifting
 from ._values.base import is_value, materialise, typeof
 from ._values.deferred import Deferred
 from ._values.foreign import register_foreign
+from ._values.stand_in import StandIn
 from ._values.value import Value
 from ._values.watch import Materialisation, MaterialisationError
 
@@ -39,10 +41,12 @@ __all__ = [
     "Materialisation",
     "MaterialisationError",
     "Operators",
+    "StandIn",
     "Value",
     "apply",
     "explain",
     "families",
+    "held_weakly",
     "is_lifting",
     "is_value",
     "join",
@@ -62,4 +66,5 @@ __all__ = [
     "sees_leaves",
     "strict",
     "typeof",
+    "unbroadcast",
 ]

@@ -71,9 +71,7 @@ class _State(threading.local):
     uses: dict[Any, None]
     """While watching: each operation that has consumed an array or a Value."""
     budgets: dict[Any, None] = {}
-    """The size of each Value so far that is over its `dense_budget`."""
-    warned: set[str]
-    """The lines at which a plain array of such a size has been warned of."""
+    """The size of each huge Value so far that has a `dense_budget`."""
 
 
 state = _State()
@@ -107,7 +105,7 @@ def enter(fn: Callable[..., T], *args: Any) -> T:
     # Ctrl-C can strike between any two lines, including those of a `finally`. So
     # nothing is set before the `try`, and an interrupted `restore` runs again.
     try:
-        fields.update(tables, uses={}, budgets={}, warned=set())
+        fields.update(tables, uses={}, budgets={})
         for flag in upgrades:
             flag.set_local(False)
         out = fn(*args)

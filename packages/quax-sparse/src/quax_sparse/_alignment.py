@@ -138,7 +138,7 @@ def sample(x: Any, target: Storage) -> jax.Array:
     # Reading `x` would allocate it, even if it is a huge array of one literal.
     if np.ndim(x) and (literal := quax.known_literal(x)) is not None:
         return jnp.full(shape, np.asarray(literal).astype(dtype))
-    x = jnp.asarray(x)
+    x = jnp.asarray(quax.unbroadcast(x))
     if not x.size:
         return jnp.zeros(shape, dtype)
     axes = [axis for axis, size in enumerate(x.shape) if size != 1]
@@ -170,7 +170,7 @@ def _sample_overlay(x: Overlay, target: Storage) -> jax.Array:
     if not stored.is_aligned(target):
         places = lookup(stored, target)
         values = spread(stored.merged()[0].ravel(), places)
-        return jnp.where(places < data.size, values, x.fill)
+        return jnp.where(places < data.size, values, sample(x.fill, target))
     if stored.pattern is not None:
         return data
     first = leaders(stored.positions())

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
@@ -117,6 +118,15 @@ def masked(keep: Index | None, x: jax.Array, otherwise: float = 0) -> jax.Array:
     if keep is None:
         return x
     return jnp.where(keep, x, np.asarray(otherwise, x.dtype))
+
+
+def raise_if(x: Any, condition: Any, message: str) -> Any:
+    """`x`, with a check at run time.
+
+    It raises whatever `EQX_ON_ERROR` says: with "nan", Equinox would overwrite indices,
+    and so drop entries without a trace.
+    """
+    return eqx.error_if(x, condition, message, on_error="raise")
 
 
 def add_up(terms: Sequence[jax.Array]) -> jax.Array:

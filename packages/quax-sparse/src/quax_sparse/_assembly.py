@@ -53,10 +53,7 @@ class Recipe:
 
     def __init__(self, route: Route) -> None:
         first, rest, slots = arrange(route.positions)
-        occupied = first >= 0
-        first = np.maximum(first, 0)
-        coords = tuple(coord[first] for coord in route.positions.coords)
-        self.pattern = Pattern.of(Positions(coords, occupied, route.positions.shape))
+        self.pattern = Pattern.of(route.positions.pick(first))
         self._first, self._rest = (
             [
                 (terms if source is None else source[terms]).astype(np.uint32)
@@ -70,10 +67,7 @@ class Recipe:
         """The result for these values."""
         if suit_numpy(*factors, self._first[0], self._rest[0]):
             return self.apply_on_host(factors)
-        occupied = self.pattern.occupied
-        data = _terms(
-            factors, self._first, None if occupied is None else opaque(occupied)
-        )
+        data = _terms(factors, self._first, None)
         if not self._slots.size:
             return Storage.planned(data, self.pattern)
         rest = _terms(factors, self._rest, None)
@@ -85,7 +79,7 @@ class Recipe:
 
     def apply_on_host(self, factors: Sequence[Any]) -> Storage:
         """The result for known factors, with nothing to compile."""
-        values = _host_terms(factors, self._first, self.pattern.positions.valid)
+        values = _host_terms(factors, self._first, True)
         if self._slots.size:
             starts = np.flatnonzero(np.diff(self._slots, prepend=-1))
             sums = host_sums(_host_terms(factors, self._rest, True), starts)

@@ -21,7 +21,7 @@ from jax.typing import ArrayLike
 
 import quax
 
-from ._arrays import at_least_single, masked, opaque, take
+from ._arrays import at_least_single, masked, opaque, raise_if, take
 from ._bcoo import BCOO, wrap
 from ._primitives import batch_size, result_type
 from ._products import sample
@@ -39,7 +39,8 @@ def sampled_matmul(pattern: BCOO, x: ArrayLike, y: ArrayLike) -> BCOO:
 
     Args:
         pattern: Of shape `(*batch, m, n)`. Only its positions count: the result has an
-            entry at a stored zero, and one for each set of duplicates.
+            entry at a stored zero, and one for each set of duplicates. A zero
+            that a mask may have left raises, as in `softmax`.
         x: A dense array of shape `(*batch, m, k)`.
         y: A dense array of shape `(*batch, k, n)`. The batch axes broadcast.
 
@@ -78,12 +79,14 @@ def softmax(a: BCOO, axis: int | Sequence[int] | None = -1) -> BCOO:
     """A softmax over the stored entries, as if all others were minus infinity.
 
     A stored zero counts, and duplicates are summed first. An empty row stays empty.
-    Masks such as `tril(a)` and `a * mask` may leave stored zeros, so follow them with
-    `eliminate_zeros`.
 
     Args:
         a: The scores.
         axis: The axis or axes along which the result sums to one; `None` for all.
+
+    Raises:
+        RuntimeError: At run time, for a stored zero that may be no score: one in an
+            array that has been through a traced mask, a branch or a dense block.
 
     Examples:
         >>> from quax_sparse import BCOO, softmax
@@ -139,7 +142,22 @@ for _primitive in (stored_p, sampled_p, softmax_p):
 
 @rule(stored_p)
 def _stored(a: Storage) -> Storage:
-    return a.stored_mask()
+    return a.holding(a.merged()[0] != 0) if a.may_have_blanks else a.stored_mask()
+
+
+def _unless_blank(result: jax.Array, a: Storage) -> jax.Array:
+    """The result, with a check that no entry of `a` may be a blank."""
+    if not a.may_have_blanks:
+        return result
+    data, live = a.merged()
+    return raise_if(
+        result,
+        masked(live, data == 0, False).any(),
+        "`softmax` and `sampled_matmul` take each stored entry for an edge. But this "
+        "BCOO stores a zero that a mask, a branch or a dense block may have left. Drop "
+        "its zeros with `eliminate_zeros` outside `quaxify`, or say which are edges "
+        "with `jax.nn.softmax(a, where=mask)` inside.",
+    )
 
 
 @rule(sampled_p)
@@ -155,19 +173,21 @@ def _sampled(mask: Any, x: Any, y: Any) -> Any:
         for v in (x, y.mT)
     ]
     data = sample(left, right, matrix).astype(x.dtype).reshape(mask.data.shape)
-    return mask.holding(masked(mask.merged()[1], data))
+    return mask.holding(masked(mask.merged()[1], _unless_blank(data, mask)))
 
 
 @rule(softmax_p)
 def _softmax_of_entries(a: Storage, *, axes: tuple[int, ...]) -> Storage:
     data, live = a.merged()
+    data = _unless_blank(data, a)
     groups, count = group_numbers(a, axes)
     values = data.ravel().astype(at_least_single(data.dtype))
     live = None if live is None else live.ravel()
-    tops = jnp.full_like(values, -np.inf, shape=count)
+    lowest = float(jnp.finfo(values.dtype).min)  # `jax_debug_infs` would stop at -inf.
+    tops = jnp.full_like(values, lowest, shape=count)
     if not count or not values.size:
         return a
-    counted = lax.stop_gradient(masked(live, values, -np.inf))
+    counted = lax.stop_gradient(masked(live, values, lowest))
     tops = tops.at[opaque(groups)].max(
         counted, mode="drop", wrap_negative_indices=False
     )

@@ -1,5 +1,6 @@
 """The sparse array type."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from types import NotImplementedType
 from typing import Any, ClassVar, Self
@@ -12,13 +13,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 import quax
 
-from . import _assembly, _construction, _conversion, _hooks, _selection
+from . import _assembly, _construction, _conversion, _hooks, _restoring, _selection
 from ._arrays import is_traced, on_device
 from ._filled import Filled
-from ._limit import check_dense, dense_budget
+from ._limit import check_dense, dense_budget, fits_dense
 from ._pattern import Pattern
 from ._sharding import with_automatic_sharding
-from ._storage import Overlay, Storage, Wrapper, unwrap
+from ._storage import Overlay, Storage, Wrapper, derived_from, unwrap
 
 
 class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
@@ -38,8 +39,8 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
 
     Raises:
         ValueError: If the shapes disagree, or an index is out of range or negative.
-            Traced indices cannot be checked: there such an entry is padding, and
-            is ignored.
+            With traced indices, such an entry is padding if its value is zero. Any
+            other gives NaN, or for integers an error at run time.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -62,13 +63,16 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
     _indices: jax.Array | None
     _pattern: Pattern | None = eqx.field(static=True)
     _sparse_shape: tuple[int, ...] = eqx.field(static=True)
+    _may_have_blanks: bool = eqx.field(static=True, default=False)
 
     def __init__(self, args: tuple[Any, Any], *, shape: Sequence[int]) -> None:
-        storage = _construction.from_entries(args, shape)
-        self._data, self._indices, self._pattern, self._sparse_shape = storage
+        vars(self).update(zip(_FIELDS, _construction.from_entries(args, shape)))
 
     def __check_init__(self) -> None:
         _construction.check_plain(self._data)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(_restoring.unpickled(fields))
 
     @classmethod
     def from_dense(
@@ -144,7 +148,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         The values are then the only leaf, so `jax.grad` and optimisers work as they
         are. Products are faster, and results hold exactly the entries they need. Each
         new pattern costs a compilation. Duplicates are summed, padding is dropped,
-        explicit zeros stay, and the entries may change order.
+        explicit zeros stay, and `data` and `indices` are in row-major order.
 
         Raises:
             TypeError: If the indices are traced. The values may be.
@@ -156,7 +160,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
             >>> jax.grad(lambda a: (a @ a).sum())(a).data
             Array([4., 6.], dtype=float32)
         """
-        return wrap(_assembly.plan(unwrap(self)))
+        return self._holding(_assembly.plan(unwrap(self)))
 
     def with_data(self, data: ArrayLike) -> "BCOO":
         """The same pattern with new values, given in the shape and order of `data`."""
@@ -164,7 +168,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
 
     def sum_duplicates(self) -> "BCOO":
         """The same array with one entry per position. Spare entries become padding."""
-        return wrap(unwrap(self).without_duplicates())
+        return self._holding(unwrap(self).without_duplicates())
 
     def eliminate_zeros(self) -> "BCOO":
         """The same array without its stored zeros, after summing duplicates.
@@ -173,7 +177,9 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         result is unplanned and keeps its size, with padding in place of the zeros.
         An entry that is removed gets a zero gradient.
         """
-        return wrap(_selection.eliminate_zeros(unwrap(self)))
+        return wrap(
+            _selection.eliminate_zeros(unwrap(self))._replace(may_have_blanks=False)
+        )
 
     def take_rows(self, rows: ArrayLike, *, nse: int | None = None) -> "BCOO":
         """`self[rows]` as an unplanned array, so that all batches compile alike.
@@ -182,7 +188,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
 
         Args:
             rows: A vector of row numbers, which may be traced, repeat or be negative.
-                One out of range is an error; if it is traced, it gives an empty row.
+                One out of range is an error, raised at run time if it is traced.
             nse: How many entries to store; spare ones are padding. Too few is an
                 error, raised at run time if need be. By default, what the rows have;
                 or if they are traced, as many as if all were the longest row. Needed
@@ -196,29 +202,25 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
             Array([[0, 0, 3],
                    [1, 0, 0]], dtype=int32)
         """
-        return wrap(_selection.take_rows(unwrap(self), rows, nse))
+        return self._holding(_selection.take_rows(unwrap(self), rows, nse))
 
     @property
     def data(self) -> jax.Array:
-        """The stored values, of shape `(*batch, nse, *dense)`."""
-        if self._pattern is None or self._pattern.occupied is None:
-            return self._data
-        return self._data[..., np.flatnonzero(self._pattern.positions.valid)]
+        """The stored values, of shape `(*batch, nse, *dense)`.
+
+        A planned array's are in row-major order. An unplanned one's are as listed.
+        """
+        return _construction.public_data(self._stored())
 
     @property
     def indices(self) -> jax.Array:
         """The int32 position of each of `data`, of shape `(*batch, nse, n_sparse)`."""
-        if (pattern := self._pattern) is None:
-            return self._indices  # pyright: ignore[reportReturnType]
-        indices = pattern.coords.T[pattern.positions.valid]
-        return on_device(
-            np.broadcast_to(indices, self._data.shape[:-1] + indices.shape)
-        )
+        return _construction.public_indices(self._stored())
 
     @property
     def nse(self) -> int:
         """The number of entries in each member of the batch, padding included."""
-        return self._stored().slots if self._pattern is None else self._pattern.nse
+        return self._stored().slots if self._pattern is None else self._pattern.slots
 
     @property
     def nnz(self) -> int:
@@ -272,7 +274,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
 
     def fit_into(self, like: Any) -> "BCOO | NotImplementedType":
         fitted = _hooks.fit_into(unwrap(self), unwrap(like))
-        return NotImplemented if fitted is None else wrap(fitted)
+        return NotImplemented if fitted is None else like._holding(fitted)
 
     def leaf_axes(self, axis: int) -> tuple[int | None, ...] | NotImplementedType:
         axes = _hooks.leaf_axes(self._stored(), axis)
@@ -304,12 +306,29 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         return wrap(_hooks.from_tangent(unwrap(self), unwrap(tangent), cotangent))
 
     def _stored(self) -> Storage:
-        return Storage(self._data, self._indices, self._pattern, self._sparse_shape)
+        return Storage(
+            self._data,
+            self._indices,
+            self._pattern,
+            self._sparse_shape,
+            self._may_have_blanks,
+            type(self).is_dense,
+        )
 
     def _contents(self) -> Storage:
         indices = None if self._indices is None else on_device(self._indices)
-        data = on_device(self._data)
-        return Storage(data, indices, self._pattern, self._sparse_shape)
+        return Storage(
+            on_device(self._data),
+            indices,
+            self._pattern,
+            self._sparse_shape,
+            self._may_have_blanks,
+            type(self).is_dense,
+        )
+
+    def _holding(self, entries: Storage) -> "BCOO":
+        """Another arrangement of this array's entries."""
+        return wrap(derived_from(entries, [self._stored()]))
 
     def __repr__(self) -> str:
         try:
@@ -324,17 +343,54 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         return f"BCOO({text}{', planned' * self.is_planned})"
 
 
+BCOO._pattern = _restoring.FollowsLeaves()  # pyright: ignore[reportAttributeAccessIssue]
+
+
+class Implied(quax.StandIn, BCOO):
+    """A sparse array that comes from a huge `jnp.eye`, and from no `BCOO`.
+
+    Its program was written for plain arrays, and may have run with them. So nothing is
+    refused for its sake, and wherever being sparse could show, it becomes plain if that
+    is within the dense limit.
+    """
+
+    def materialise(self) -> jax.Array:
+        return _dense(self)
+
+    def public_form(self) -> Any:
+        if fits_dense(self.shape, self.dtype):
+            return _dense(self)
+        return wrap(unwrap(self)._replace(is_implied=False))
+
+    def dense_budget(self) -> tuple[int, str]:
+        return sys.maxsize, ""
+
+    def to_tangent(self, leaves: BCOO, *, cotangent: bool) -> Any:
+        if cotangent and fits_dense(self.shape, self.dtype):
+            return NotImplemented
+        return BCOO.to_tangent(self, leaves, cotangent=cotangent)
+
+
+class Eye(Implied):
+    """The result of `jnp.eye` itself, which is returned plain at any size."""
+
+    def public_form(self) -> Any:
+        return _dense(self)
+
+
 def _dense(array: BCOO) -> jax.Array:
     return with_automatic_sharding(Storage.dense, [unwrap(array)], array.aval)
 
 
-def wrap(x: Any) -> Any:
+_FIELDS = "_data", "_indices", "_pattern", "_sparse_shape", "_may_have_blanks"
+
+
+def wrap(x: Any, implied: type[Implied] = Implied) -> Any:
     """The inverse of `unwrap`, with no checks."""
     if isinstance(x, Overlay):
         return Filled.of(x)
     if not isinstance(x, Storage):
         return x
-    array = object.__new__(BCOO)
-    for name, field in zip(Storage._fields, x):
-        object.__setattr__(array, f"_{name}", field)
+    array = object.__new__(implied if x.is_implied else BCOO)
+    vars(array).update(zip(_FIELDS, x))
     return array

@@ -5,7 +5,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +13,17 @@ import scipy.sparse
 import quax
 
 from ._alignment import sample
-from ._arrays import MAX_INDEX, Index, Shape, is_traced, masked, on_device, on_host
+from ._arrays import (
+    MAX_INDEX,
+    Index,
+    Shape,
+    is_traced,
+    masked,
+    on_device,
+    on_host,
+    opaque,
+    raise_if,
+)
 from ._assembly import check_shape
 from ._limit import check_bytes
 from ._storage import Storage
@@ -49,14 +58,36 @@ def from_entries(args: Any, shape: Sequence[int]) -> Storage:
         data = jnp.broadcast_to(data, (*batch, nse, *dense))
     if is_traced(indices):
         indices = jnp.broadcast_to(narrowed(indices), (*batch, nse, n_sparse))
-    else:
-        known = np.broadcast_to(np.asarray(indices), (*batch, nse, n_sparse))
-        _check_range(data, known, sparse_shape)
-        # Keeping the caller's own array keeps its sharding.
-        usable = (indices.dtype, indices.shape) == (np.int32, known.shape)
-        if not usable or not isinstance(indices, jax.Array):
-            indices = on_device(known.astype(np.int32))
+        return _flagging_strays(Storage(data, indices, None, sparse_shape))
+    known = np.broadcast_to(np.asarray(indices), (*batch, nse, n_sparse))
+    _check_range(data, known, sparse_shape)
+    # Keeping the caller's own array keeps its sharding.
+    usable = (indices.dtype, indices.shape) == (np.int32, known.shape)
+    if not usable or not isinstance(indices, jax.Array):
+        indices = on_device(known.astype(np.int32))
     return Storage(data, indices, None, sparse_shape)
+
+
+def _flagging_strays(array: Storage) -> Storage:
+    """Let no value be dropped for its traced index. Padding has the value zero.
+
+    Such a value becomes a NaN at the nearest position. Unlike an error at run time,
+    that needs no callback, so the program can still be exported.
+    """
+    data, indices = array.data, array.slot_indices()
+    stray = ~jnp.asarray(array.occupied()) & (data != 0)
+    if not jnp.issubdtype(data.dtype, jnp.inexact) or 0 in array.sparse_shape:
+        message = (
+            f"An index is out of range for sparse axes of shape {array.sparse_shape}, "
+            "and its value is not zero. Indices count from 0 and cannot be negative."
+        )
+        return array.holding(raise_if(data, stray.any(), message))
+    moved = stray.any(axis=tuple(range(indices.ndim - 1, data.ndim)))[..., None]
+    last = np.array(array.sparse_shape, np.int32, ndmin=indices.ndim) - 1
+    return array._replace(
+        data=jnp.where(stray, np.asarray(np.nan, data.dtype), data),
+        indices=jnp.where(moved, jnp.clip(indices, 0, last), indices),
+    )
 
 
 def checked_shape(shape: Any) -> Shape:
@@ -194,16 +225,38 @@ def check_leaves(array: Storage) -> None:
         )
 
 
+def public_data(array: Storage) -> jax.Array:
+    """The values as users get them: a planned array's are in row-major order."""
+    if array.pattern is None or array.pattern.row_major is None:
+        return array.data
+    return _permuted(array.data, array.pattern.row_major)
+
+
+def public_indices(array: Storage) -> jax.Array:
+    """The position of each of `public_data`."""
+    if array.indices is not None:
+        return array.indices
+    assert array.pattern is not None
+    indices, order = array.pattern.indices, array.pattern.row_major
+    indices = indices if order is None else indices[order]
+    return on_device(np.broadcast_to(indices, array.batch_shape + indices.shape))
+
+
 def with_data(array: Storage, data: Any) -> Storage:
-    """The array with new values, which leave out a planned array's holes."""
-    data, pattern = as_values(data), array.pattern
-    shape = array.data.shape if pattern is None else (*array.batch_shape, pattern.nse)
+    """The array with new values, which are in the order of `public_data`."""
+    data, shape = as_values(data), array.data.shape
     if data.shape != shape:
         raise ValueError(f"Expected values of shape {shape}, but got {data.shape}.")
-    if pattern is None or pattern.occupied is None:
+    if array.pattern is None or (order := array.pattern.row_major) is None:
         return array.holding(data)
-    places = np.maximum(np.cumsum(pattern.positions.valid, dtype=np.int32) - 1, 0)
-    return array.holding(masked(pattern.occupied, data[..., places]))
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    return array.holding(_permuted(data, places))
+
+
+def _permuted(data: jax.Array, order: np.ndarray) -> jax.Array:
+    at = on_device(data).at[..., opaque(order)]
+    return at.get(mode="clip", unique_indices=True, wrap_negative_indices=False)
 
 
 def from_dense(x: Any, nse: int | None, n_batch: int, n_dense: int) -> Storage:
@@ -295,7 +348,7 @@ def _traced_nonzeros(nonzero: jax.Array, nse: int, n_batch: int) -> jax.Array:
         indices = jnp.broadcast_to(np.array(shape, np.int32), (*batch, nse, len(shape)))
     if nse >= math.prod(shape):
         return indices
-    return eqx.error_if(
+    return raise_if(
         indices,
         (members.sum(axis=tuple(range(1, members.ndim))) > nse).any(),
         f"nse={nse} is too small for the array given to `BCOO.from_dense`. Raise it.",

@@ -1,10 +1,8 @@
 """What core asks of a sparse array at branches, carries, slices and custom rules."""
 
 import math
-import warnings
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
@@ -13,10 +11,10 @@ import numpy as np
 import quax
 
 from ._alignment import is_zero, sample, sample_all, union
-from ._arrays import is_traced, masked
-from ._limit import check_bytes, get_dense_limit
+from ._arrays import is_traced, masked, raise_if
+from ._limit import check_bytes, fits_dense
 from ._positions import find, from_matrix, leaders
-from ._storage import Overlay, Storage, are_planned
+from ._storage import Storage, are_planned, derived_from, storages
 from ._sums import sum_by
 
 
@@ -55,7 +53,20 @@ def leaf_axes(array: Storage, axis: int) -> tuple[int | None, ...] | None:
 
 
 def join(array: Storage, other: Any) -> tuple[Storage, Storage] | None:
-    """Two branch results or carries in one structure; `None` if `other` is dense."""
+    """Two branch results or carries in one structure; `None` to make both dense."""
+    is_implied = any(x.is_implied for x in storages([array, other]))
+    if is_implied and fits_dense(array.shape, array.data.dtype):
+        return None
+    if (pair := _on_common_slots(array, other)) is None:
+        return None
+    # A planned array has no padding, so holds zeros where only the other has entries.
+    differ = is_zero(other) or not array.is_aligned(other)
+    blanks = pair[0].pattern is not None and differ
+    a, b = (derived_from(x, [array, other], blanks=blanks) for x in pair)
+    return a, b
+
+
+def _on_common_slots(array: Storage, other: Any) -> tuple[Storage, Storage] | None:
     if is_zero(other):
         return array, _empty_like(array)
     if not isinstance(other, Storage) or other.shape != array.shape:
@@ -89,6 +100,8 @@ def fit_into(array: Storage, like: Storage) -> Storage | None:
     """The distinct entries, in as many slots as `like` has. Too few is an error."""
     if like.pattern is not None or not like.sparse_shape:
         return None
+    if array.may_have_blanks and not like.may_have_blanks:
+        return None
     array = array.unplanned()
     array = array.flattened() if like.data.ndim == 1 else array
     if (array.n_batch, array.sparse_shape) != (like.n_batch, like.sparse_shape):
@@ -108,7 +121,7 @@ def fit_into(array: Storage, like: Storage) -> Storage | None:
     for _ in range(array.n_batch):
         member = jax.vmap(member)
     data, indices, needed = member(array.data, array.slot_indices())
-    data, indices = eqx.error_if(
+    data, indices = raise_if(
         (data, indices),
         (needed > like.slots).any(),
         f"A loop's sparse carry has outgrown its room of {like.slots:,} entries. Start "
@@ -153,43 +166,37 @@ def from_tangent(array: Storage, tangent: Any, cotangent: bool) -> Storage:
     if cotangent:
         return array.holding(sample_all(tangent, array))
     if isinstance(tangent, Storage) and tangent.is_aligned(array):
-        return tangent
-    _warn_if_outside(array, tangent)
-    return array.holding(masked(array.merged()[1], sample(tangent, array)))
+        return array.holding(tangent.data)
+    live = _unless_outside(array.merged()[1], array, tangent)
+    return array.holding(masked(live, sample(tangent, array)))
 
 
-def _warn_if_outside(array: Storage, tangent: Any) -> None:
-    """Warn if a custom rule's tangent may be non-zero where the array has no entry.
+def _unless_outside(live: Any, array: Storage, tangent: Any) -> Any:
+    """`live`, unless a custom rule's tangent may be non-zero where there is no entry.
 
     We can keep a tangent only at the entries. A true derivative is zero elsewhere, but
     a straight-through estimator's is not.
     """
-    entries, size = array.positions(), math.prod(array.shape)
-    if isinstance(tangent, Overlay):
-        tangent = tangent.simplified()
+    entries = array.positions()
+    if entries.is_known and array.distinct() == math.prod(array.shape):
+        return live
     if not isinstance(tangent, Storage):
-        if not entries.is_known or array.distinct() < size:
-            _warn_of_dropped_tangent()
-        return
-    if entries.is_known and (wanted := tangent.positions()).is_known:
-        if (wanted.valid & (find(entries, wanted) == entries.length)).any():
-            _warn_of_dropped_tangent()
-    elif tangent.data.size != array.data.size:
-        # Searching at run time costs a sort, which `relu` and its like must not pay.
-        wanted = tangent.positions()
-        outside = wanted.valid & (find(entries, wanted) == entries.length)
-        tell = lambda lost: _warn_of_dropped_tangent() if lost else None
-        jax.debug.callback(tell, outside.any())
+        raise TypeError(_DROPPED_TANGENT)
+    wanted = tangent.positions()
+    outside = (wanted.valid & (find(entries, wanted) == entries.length)).any()
+    if is_traced(outside):
+        live = jnp.ones(array.data.shape, bool) if live is None else live
+        return raise_if(live, outside, _DROPPED_TANGENT)
+    if outside:
+        raise TypeError(_DROPPED_TANGENT)
+    return live
 
 
-def _warn_of_dropped_tangent() -> None:
-    warnings.warn(
-        "A function with a custom derivative returns a BCOO, but its rule gives a "
-        "tangent that may be non-zero where that stores no entry. That part is "
-        "dropped. Put `grad` or `jvp` inside `quaxify`, or give the function dense "
-        "operands.",
-        stacklevel=1,
-    )
+_DROPPED_TANGENT = (
+    "A function with a custom derivative returns a BCOO, but its rule gives a tangent "
+    "that may be non-zero where that stores no entry. Put `grad` or `jvp` inside "
+    "`quaxify`, or give the function dense operands."
+)
 
 
 def index_in_steps(array: Storage, index: Any) -> list[Any] | None:
@@ -210,14 +217,10 @@ def index_in_steps(array: Storage, index: Any) -> list[Any] | None:
             steps.append((*[slice(None)] * axis, known.ravel()))
         shape[axis] = part.size
     if len(steps) < len(index):
-        nbytes = math.prod(shape) * array.data.dtype.itemsize
-        # Core warns only of an array near this one's size, and not of this remedy.
-        if nbytes > get_dense_limit():
-            warnings.warn(
-                f"A plain array as large as {nbytes:,} bytes is built for a block of "
-                f"shape {tuple(shape)} of a BCOO, because its indices are traced. Use "
-                "NumPy indices, which keep the block sparse, or `take_rows`.",
-                stacklevel=1,
-            )
+        check_bytes(
+            math.prod(shape) * array.data.dtype.itemsize,
+            f"take a dense block of shape {tuple(shape)} of a BCOO, at traced indices",
+            "Use NumPy indices, which keep the block sparse, or `take_rows`",
+        )
         return None
     return steps

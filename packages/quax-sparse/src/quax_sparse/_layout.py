@@ -26,8 +26,8 @@ def arrange(positions: Positions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Give each distinct position a slot.
 
     Returns:
-        The entry that each slot takes, or -1 for a hole; the remaining entries, which
-        are duplicates; and their slots.
+        The entry that each slot takes; the remaining entries, which are duplicates;
+        and their slots.
     """
     key, order = host_sort(host_key(positions))
     count = np.count_nonzero(positions.valid)
@@ -41,30 +41,25 @@ def arrange(positions: Positions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return first, order[repeats], owners
 
     rows = (key[new] // positions.shape[1]).astype(np.int32)
-    by_diagonal = _by_diagonal(rows, positions.coords[1], first, positions.shape[0])
-    if by_diagonal is None:
-        slots, length = np.empty(len(first), np.int32), len(first)
-        slots[_by_row_length(rows)] = np.arange(length, dtype=np.int32)
-    else:
-        slots, length = by_diagonal
-    entries = np.full(length, -1, np.int32)
-    entries[slots] = first
-    return entries, order[repeats], slots[owners]
+    stored = _by_diagonal(positions.coords[1][first] - rows, positions.shape[0])
+    if stored is None:
+        stored = _by_row_length(rows)
+    slots = np.empty(len(first), np.int32)
+    slots[stored] = np.arange(len(first), dtype=np.int32)
+    return first[stored], order[repeats], slots[owners]
 
 
-def _by_diagonal(
-    rows: np.ndarray, cols: np.ndarray, entries: np.ndarray, n_rows: int
-) -> tuple[np.ndarray, int] | None:
-    """A slot for every row on each of a few well-filled diagonals, and their number."""
-    step = max(1, len(rows) // 997)
-    if len(np.unique(cols[entries[::step]] - rows[::step])) > MOST_DIAGONALS:
+def _by_diagonal(offsets: np.ndarray, n_rows: int) -> np.ndarray | None:
+    """An order that runs down each diagonal, if there are a few well-filled ones."""
+    step = max(1, len(offsets) // 997)
+    if len(np.unique(offsets[::step])) > MOST_DIAGONALS:
         return None
-    offsets = cols[entries] - rows
     distinct = np.unique(offsets)
     length = len(distinct) * n_rows
-    if len(distinct) > MOST_DIAGONALS or length > min(2 * len(rows), MAX_INDEX):
+    if len(distinct) > MOST_DIAGONALS or length > min(2 * len(offsets), MAX_INDEX):
         return None
-    return np.searchsorted(distinct, offsets) * n_rows + rows, length
+    numbers = np.searchsorted(distinct, offsets).astype(np.uint8)
+    return np.argsort(numbers, kind="stable")
 
 
 def _by_row_length(rows: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ def set_dense_limit(nbytes: int) -> None:
 
     The same limit applies to a sparse result that is far larger than its operands:
     a broadcast, or the terms of a product of two sparse arrays. Where a `BCOO` is
-    over the limit, a plain array of its size in the same program gives a warning.
+    over the limit, a plain array of its size in the same program is refused too.
     """
     _LIMIT.set_global(_checked(nbytes))
 
@@ -54,14 +54,23 @@ def _checked(nbytes: Any) -> int:
 
 
 def dense_budget() -> tuple[int, str]:
-    """When core warns of a plain array of a sparse one's size, and what it advises."""
+    """When core refuses a plain array of a sparse one's size, and what it advises."""
     return _LIMIT.value, (
         "From `quax_sparse`, use `sampled_matmul(a, x, y)` for the entries of `x @ y` "
-        "that `a` has, `diags` and `eye` for diagonal matrices, and `jacobian`, "
-        "`lineax.SparseLU` or `diffrax.Rodas4` in implicit solvers. Compute anything "
-        "else entry by entry, from `a.indices`, and put it in `a.with_data`. Keep "
-        "`grad` outside `quaxify`. To allow the array, call `set_dense_limit`"
+        "that `a` has, and `jacobian`, `lineax.SparseLU` or `diffrax.Rodas4` in "
+        "implicit solvers. Compute anything else entry by entry, from `a.indices`, and "
+        "put it in `a.with_data`. Keep `grad` outside `quaxify`. To allow the array, "
+        "call `set_dense_limit`"
     )
+
+
+class OverLimitError(ValueError):
+    """An array would take more bytes than the dense limit allows."""
+
+
+def fits_dense(shape: Shape, dtype: Any) -> bool:
+    """Whether a dense array is within the limit. Booleans go on to meet floats."""
+    return math.prod(shape) * max(np.dtype(dtype).itemsize, 4) <= _LIMIT.value
 
 
 def check_dense(shape: Shape, dtype: Any, operation: str) -> None:
@@ -70,15 +79,15 @@ def check_dense(shape: Shape, dtype: Any, operation: str) -> None:
         math.prod(shape) * np.dtype(dtype).itemsize,
         f"make a sparse {np.dtype(dtype).name}{list(shape)} dense for {operation}",
         "Keep to operations that leave zeros zero. To solve a system use "
-        "`quax_sparse.spsolve`, and to add to the diagonal `quax_sparse.eye` or "
-        "`quax_sparse.diags`",
+        "`quax_sparse.spsolve`. To add to the diagonal, call `jnp.eye` inside "
+        "`quaxify`, or use `quax_sparse.eye` or `quax_sparse.diags`",
     )
 
 
 def check_bytes(nbytes: int, action: str, remedy: str) -> None:
     """Refuse an action that would allocate more than the limit."""
     if nbytes > _LIMIT.value:
-        raise ValueError(
+        raise OverLimitError(
             f"Refusing to {action}: that takes {nbytes:,} bytes ({nbytes / 1e9:.3g} "
             f"GB), and the limit is {_LIMIT.value:,}. {remedy}, or raise the limit "
             "with `quax_sparse.set_dense_limit`."

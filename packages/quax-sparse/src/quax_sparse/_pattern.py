@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ._arrays import Shape
-from ._positions import Positions
+from ._positions import Positions, sorted_order
 
 T = TypeVar("T")
 
@@ -23,8 +23,7 @@ _lock = threading.Lock()
 class Pattern:
     """The position of each slot of a planned array, hashed once, by content.
 
-    No two slots share a position. A slot that is a hole has the coordinates `shape`:
-    what it holds is never read. Equal patterns are one object, so they compare by
+    No two slots share a position. Equal patterns are one object, so they compare by
     identity and share what has been planned for them.
     """
 
@@ -54,7 +53,7 @@ class Pattern:
         return self
 
     def __repr__(self) -> str:
-        return f"Pattern({self.shape}, nse={self.nse}, id={self.digest[:8]})"
+        return f"Pattern({self.shape}, nse={self.slots}, id={self.digest[:8]})"
 
     @property
     def digest(self) -> str:
@@ -64,40 +63,29 @@ class Pattern:
     @staticmethod
     def of(positions: Positions) -> "Pattern":
         """The pattern with a slot for each of these distinct positions, in order."""
-        coords = np.empty((len(positions.shape), positions.length), np.int32)
-        holes = np.flatnonzero(~positions.valid)
-        for row, coord, size in zip(coords, positions.coords, positions.shape):
-            row[:] = coord
-            row[holes] = size
-        return Pattern(coords, positions.shape)
+        coords = np.array(positions.coords, np.int32)
+        return Pattern(coords.reshape(len(coords), positions.length), positions.shape)
 
     @property
     def slots(self) -> int:
-        """The number of stored values, holes included."""
+        """The number of stored values."""
         return self.coords.shape[1]
 
     @functools.cached_property
     def positions(self) -> Positions:
-        """Where each slot lies; holes are invalid."""
-        valid = (
-            self.coords[0] < self.shape[0] if self.shape else np.ones(self.slots, bool)
-        )
-        return Positions(tuple(self.coords), valid, self.shape)
-
-    @functools.cached_property
-    def nse(self) -> int:
-        """The number of entries."""
-        return int(np.count_nonzero(self.positions.valid))
+        """Where each slot lies."""
+        return Positions(tuple(self.coords), np.ones(self.slots, bool), self.shape)
 
     @functools.cached_property
     def indices(self) -> np.ndarray:
-        """A row of indices for each slot, with the holes as padding."""
+        """A row of indices for each slot."""
         return np.ascontiguousarray(self.coords.T)
 
     @functools.cached_property
-    def occupied(self) -> np.ndarray | None:
-        """Which slots are not holes, or `None` if that is all of them."""
-        return None if self.nse == self.slots else self.positions.valid
+    def row_major(self) -> np.ndarray | None:
+        """The slots in row-major order, or `None` if they are in it already."""
+        order = sorted_order(self.positions)
+        return None if (order[1:] > order[:-1]).all() else order
 
     def derived(self, key: Hashable, compute: Callable[[], T]) -> T:
         """`compute()`, kept under `key` in this pattern's own small LRU cache."""

@@ -1,5 +1,6 @@
 """What our own JAX primitives have in common."""
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,9 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from ._arrays import Shape
+
+HAS_FLOAT64 = contextvars.ContextVar("HAS_FLOAT64", default=True)
+"""Whether the kernel that is being lowered may add in float64. A TPU cannot."""
 
 
 def varying_alike(operands: Sequence[Any]) -> list[Any]:
@@ -38,8 +42,13 @@ def lowering(kernel: Callable[..., jax.Array]) -> Callable[..., Any]:
     def lower(context: Any, *args: Any, **params: Any) -> Any:
         if context.dim_var_values and not jax.config.jax_enable_x64:  # pyright: ignore[reportAttributeAccessIssue]
             context = _with_wide_dimensions(context)
-        with jax.enable_x64(True):
-            return rule(context, *args, **params)
+        platforms = context.platforms or context.module_context.platforms
+        token = HAS_FLOAT64.set("tpu" not in platforms)
+        try:
+            with jax.enable_x64(True):
+                return rule(context, *args, **params)
+        finally:
+            HAS_FLOAT64.reset(token)
 
     return lower
 

@@ -3,7 +3,6 @@
 import operator
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +17,7 @@ from ._arrays import (
     namespace,
     on_device,
     on_host,
+    raise_if,
     take,
 )
 from ._assembly import Recipe, Route
@@ -86,13 +86,12 @@ def take_rows(array: Storage, rows: Any, nse: int | None) -> Storage:
         padding = on_device(np.tile(np.array(shape, np.int32), (nse, 1)))
         return Storage(jnp.zeros(nse, array.data.dtype), padding, None, shape)
 
-    inside = (rows >= 0) & (rows < array.shape[0])
     firsts = take(index.starts, rows)
-    counts = masked(inside, take(index.starts, rows + 1) - firsts)
+    counts = take(index.starts, rows + 1) - firsts
     stops = jnp.cumsum(counts, dtype=np.int32)
     if most is None or nse < most:
         # A total that overflows turns negative on its way.
-        stops = eqx.error_if(
+        stops = raise_if(
             stops,
             (stops.astype(np.uint32) > min(nse, MAX_INDEX)).any(),
             f"nse={nse} is too small for the rows given to `take_rows`. Raise it.",
@@ -119,6 +118,8 @@ def _checked_rows(array: Storage, rows: Any) -> Index:
         )
     if is_traced(rows):
         rows = narrowed(rows)
+        outside = ((rows < -n_rows) | (rows >= n_rows)).any()
+        rows = raise_if(rows, outside, f"A row is out of range for {n_rows:,} rows.")
     elif (outside := (rows < -n_rows) | (rows >= n_rows)).any():
         raise IndexError(f"Row {rows[outside][0]} is out of range for {n_rows:,} rows.")
     rows = rows.astype(np.int32)

@@ -6,10 +6,12 @@ Words used throughout this package:
 - A *slot* is a place in `data`. It is *occupied* if it holds an entry.
 - An array is *planned* if its positions are a static `Pattern`, and *unplanned* if they
   are a leaf. Positions are *known* if we can read them while tracing.
-- An unoccupied slot is *padding* in an unplanned array, where its indices are out of
-  range, and a *hole* in a planned one.
+- An unoccupied slot is *padding*: its indices are out of range. Only unplanned arrays
+  have it.
 - *Duplicates* are entries at one position, which add up. Only unplanned arrays have
   them. The first is their *leader*, and is *live* once it holds their sum.
+- A *blank* is a stored zero that stands for no entry. A traced mask leaves these, since
+  it cannot change a pattern. Only `softmax` and `sampled_matmul` tell the difference.
 - The *fill* is the value of the implicit elements: zero, except in an `Overlay`.
 """
 
@@ -33,16 +35,21 @@ class Storage(NamedTuple):
     """The fields of a `BCOO`.
 
     Attributes:
-        data: Of shape (*batch, slots, *dense). Padding and holes may hold anything.
+        data: Of shape (*batch, slots, *dense). Padding may hold anything.
         indices: Of shape (*batch, slots, sparse axes); `None` if planned.
         pattern: `None` unless planned. The batch shares it, and no axis is dense.
         sparse_shape: The lengths of the sparse axes.
+        may_have_blanks: Whether a stored zero may be a blank.
+        is_implied: Whether it comes from `jnp.eye` and plain arrays alone, so that the
+            user takes it for a plain array.
     """
 
     data: jax.Array
     indices: jax.Array | None
     pattern: Pattern | None
     sparse_shape: Shape
+    may_have_blanks: bool = False
+    is_implied: bool = False
 
     @staticmethod
     def planned(data: jax.Array, pattern: Pattern) -> "Storage":
@@ -107,11 +114,9 @@ class Storage(NamedTuple):
         return [*grid[: self.n_batch], *sparse, *grid[self.n_batch + 1 :]]
 
     def occupied(self) -> jax.Array | None:
-        """Which of `data` is neither padding nor a hole; `None` if all is."""
+        """Which of `data` is not padding; `None` if all is."""
         if self.pattern is not None:
-            if self.pattern.occupied is None:
-                return None
-            return jnp.broadcast_to(opaque(self.pattern.occupied), self.data.shape)
+            return None
         indices = self.slot_indices()
         sizes = np.array(self.sparse_shape, np.int32)
         sizes = sizes.reshape((1,) * (indices.ndim - 1) + sizes.shape)
@@ -150,9 +155,7 @@ class Storage(NamedTuple):
             return self
         indices = self.pattern.indices
         indices = on_device(np.broadcast_to(indices, self.batch_shape + indices.shape))
-        return Storage(
-            masked(self.occupied(), self.data), indices, None, self.sparse_shape
-        )
+        return self._replace(indices=indices, pattern=None)
 
     def merged(self) -> tuple[jax.Array, Index | None]:
         """`data` with duplicates summed into the first of them, and which those are.
@@ -160,7 +163,7 @@ class Storage(NamedTuple):
         The indices stay as they are, so that a result stays aligned with its operand.
         """
         if self.pattern is not None:
-            return self.data, self.occupied()
+            return self.data, None
         first = leaders(self.positions())
         live = first == namespace(first).arange(self.data.size, dtype=np.int32)
         if namespace(live) is np and live.all():
@@ -171,7 +174,7 @@ class Storage(NamedTuple):
     def distinct(self) -> int:
         """How many positions are stored. The indices must be known."""
         if self.pattern is not None:
-            return math.prod(self.batch_shape) * self.pattern.nse
+            return self.data.size
         first = leaders(self.positions())
         return int(np.count_nonzero(first == np.arange(len(first))))
 
@@ -228,7 +231,8 @@ class Overlay(NamedTuple):
     `cos(a)` is one: the cosines of the entries of `a`, and a fill of one.
 
     Attributes:
-        fill: A NumPy scalar if it is known, else a JAX one.
+        fill: A NumPy scalar if it is known, else a JAX one. After a sum with a row or
+            a column, it is an array that broadcasts as that did.
     """
 
     stored: Storage
@@ -252,6 +256,25 @@ class Overlay(NamedTuple):
 def listed(data: jax.Array, positions: Positions) -> Storage:
     """An unplanned array of these entries."""
     return Storage(data, on_device(positions.matrix()), None, positions.shape)
+
+
+def storages(operands: Sequence[Any]) -> list[Storage]:
+    """The entries of those operands that are not plain."""
+    stored = (x.stored if isinstance(x, Overlay) else x for x in operands)
+    return [x for x in stored if isinstance(x, Storage)]
+
+
+def derived_from(out: Any, operands: Sequence[Any], *, blanks: bool = False) -> Any:
+    """A result, marked as its operands are, and as having `blanks` of its own."""
+    if isinstance(out, Overlay):
+        return out._replace(stored=derived_from(out.stored, operands, blanks=blanks))
+    if not isinstance(out, Storage):
+        return out
+    arrays = storages(operands)
+    return out._replace(
+        may_have_blanks=blanks or any(x.may_have_blanks for x in (out, *arrays)),
+        is_implied=all(x.is_implied for x in arrays),
+    )
 
 
 def are_planned(operands: Sequence[Storage]) -> bool:

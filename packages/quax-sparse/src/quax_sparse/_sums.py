@@ -23,7 +23,7 @@ from jax.typing import ArrayLike
 import quax
 
 from ._arrays import Index, add_at, masked, opaque, take
-from ._primitives import batch_size, lowering, result_type, varying_alike
+from ._primitives import HAS_FLOAT64, batch_size, lowering, result_type, varying_alike
 
 LONG = 128
 """Up to this many terms, adding one after another loses little in 32 bits or more."""
@@ -55,25 +55,30 @@ def most_repeats(index: np.ndarray) -> int:
 def widen(x: jax.Array) -> jax.Array:
     """Terms or totals with more bits. Only the kernel of a primitive may call this.
 
-    Nothing is wider than float64, so that gets a last axis with two parts: its leading
-    24 bits, whose sum has 29 to spare, and the small remainder.
+    The widest float that the device has gets a last axis with two parts: its leading
+    bits, whose sum has many to spare, and the small remainder.
     """
     is_complex = jnp.issubdtype(x.dtype, jnp.complexfloating)
-    if jnp.finfo(x.dtype).bits < 64:
-        return x.astype(np.complex128 if is_complex else np.float64)
+    if (bits := jnp.finfo(x.dtype).bits) < (widest := _widest(x.dtype)):
+        return x.astype(f"complex{2 * widest}" if is_complex else f"float{widest}")
     if is_complex:
         return lax.complex(widen(x.real), widen(x.imag))
-    bits = lax.bitcast_convert_type(x, np.uint64) & ~np.uint64(2**29 - 1)
+    unsigned, spare = (np.uint64, 29) if bits == 64 else (np.uint32, 16)
+    kept = lax.bitcast_convert_type(x, unsigned) & ~unsigned(2**spare - 1)
     finite = jnp.isfinite(x)
-    leading = jnp.where(finite, lax.bitcast_convert_type(bits, x.dtype), x)
+    leading = jnp.where(finite, lax.bitcast_convert_type(kept, x.dtype), x)
     return jnp.stack([leading, masked(finite, x - leading)], axis=-1)
 
 
 def narrow(total: jax.Array, dtype: Any) -> jax.Array:
     """The inverse of `widen`."""
-    if jnp.finfo(dtype).bits < 64:
+    if jnp.finfo(dtype).bits < _widest(dtype):
         return total.astype(dtype)
     return total[..., 0] + total[..., 1]
+
+
+def _widest(dtype: Any) -> int:
+    return max(jnp.finfo(dtype).bits, 64 if HAS_FLOAT64.get() else 32)
 
 
 def host_sums(terms: np.ndarray, starts: np.ndarray) -> np.ndarray:

@@ -1,7 +1,11 @@
-"""Huge broadcasts of a literal, which stay one number until they are needed."""
+"""Huge broadcasts, which stay as small as their source until they are needed.
+
+The source is a literal, the one axis of an `iota`, or, in a program that has a huge
+sparse array, any array.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -9,10 +13,11 @@ import jax
 import numpy as np
 
 from .._jax import _compat, primitives
+from .._state import state
 from .._values.array_value import ArrayValue
 from .._values.base import is_value, typeof
 from .._values.entries import wraps_one_array
-from .facts import known, remember
+from .facts import Disguise, known, remember
 from .inference import INFERENCES
 from .knowledge import knowledge, record
 
@@ -24,36 +29,56 @@ EAGER_LAZY_SIZE = 2**26
 
 
 class LazyBroadcast(ArrayValue):
-    """A scalar, not yet broadcast. Rules and users see it as a plain array."""
+    """An array, not yet broadcast. Rules and users see it as a plain array.
 
-    scalar: Any
+    Attributes:
+        source: A scalar, or an array with as many axes as `dimensions`.
+    """
+
+    source: Any
     dimensions: tuple[int, ...] = eqx.field(static=True)
     _poses_as_array: ClassVar[bool] = True
 
     def aval(self) -> _compat.ShapedArray:
-        scalar = typeof(self.scalar)
-        return _compat.ShapedArray(self.dimensions, scalar.dtype, scalar.weak_type)
+        source = typeof(self.source)
+        return _compat.ShapedArray(self.dimensions, source.dtype, source.weak_type)
 
     def materialise(self) -> jax.Array:
         return LazyBroadcast.public_form(self)
 
     def public_form(self) -> jax.Array:
         # Unlike `materialise`, this is nothing for `explain` and `strict` to report.
-        array = jax.lax.broadcast(self.scalar, self.dimensions)
+        array = jax.lax.broadcast_in_dim(
+            self.source, self.dimensions, range(np.ndim(self.source))
+        )
         if constant := knowledge(self).constant:
             record(array, "constant", constant)
         return remember(array, known(self))
 
-    def leaf_axes(self, axis: int) -> tuple[None]:
-        return (None,)
+    def leaf_axes(self, axis: int) -> Any:
+        return NotImplemented if np.ndim(self.source) else (None,)
 
-    def with_shape(self, shape: tuple[int, ...]) -> "LazyBroadcast":
-        return LazyBroadcast(self.scalar, shape)
+    def with_shape(self, shape: tuple[int, ...]) -> Any:
+        return (
+            NotImplemented
+            if np.ndim(self.source)
+            else LazyBroadcast(self.source, shape)
+        )
 
 
 def allocated(x: Any) -> Any:
     """Allocate `x` if it is a lazy broadcast."""
     return LazyBroadcast.public_form(x) if type(x) is LazyBroadcast else x
+
+
+def unbroadcast(x: Any) -> Any:
+    """In a rule or a hook: an array that broadcasts to `x`, and may be far smaller.
+
+    It is a scalar, or has as many axes as `x`. Reading a few entries from it spares
+    the allocation of a huge broadcast, and of that broadcast's cotangent.
+    """
+    lazy = x.value if isinstance(x, Disguise) else x
+    return lazy.source if type(lazy) is LazyBroadcast else x
 
 
 def is_custom(x: Any) -> bool:
@@ -78,39 +103,58 @@ def is_huge(shape: Sequence[Any], size: int | None = None) -> bool:
     return jax.sharding.get_abstract_mesh().empty
 
 
-def stays_lazy(operand: Any, params: dict[str, Any]) -> bool:
-    """Whether a `broadcast_in_dim` spreads a literal over a huge shape."""
-    return (
-        is_huge(params["shape"])
-        and not np.ndim(operand)
-        and params["sharding"] is None
-        and isinstance(known(operand), frozenset)
-        and (_compat.is_staging() or is_huge(params["shape"], EAGER_LAZY_SIZE))
-    )
+def stays_lazy(
+    primitive: _compat.Primitive, items: Sequence[Any], params: dict[str, Any]
+) -> bool:
+    """Whether to put off a `broadcast_in_dim` or an `iota`."""
+    shape = params["shape"]
+    if params["sharding"] is not None or not is_huge(shape, 1):
+        return False
+    size = math.prod(shape)
+    is_large = is_huge(shape) and (_compat.is_staging() or size >= EAGER_LAZY_SIZE)
+    may_meet_sparse = any(size > budget.size // 2 for budget in state.budgets)
+    if primitive is jax.lax.iota_p:
+        return shape[params["dimension"]] < size and (is_large or may_meet_sparse)
+    aval, axes = typeof(items[0]), list(params["broadcast_dimensions"])
+    if not aval.ndim and isinstance(known(items[0]), frozenset):
+        return is_large or may_meet_sparse
+    is_simple = aval.sharding.mesh.empty and axes == sorted(axes)
+    return may_meet_sparse and is_simple and aval.size < size
 
 
-def apply_lazily(
-    primitive: _compat.Primitive,
-    items: Sequence[Any],
-    params: dict[str, Any],
-    out_avals: Callable[[], Sequence[Any]],
+def sources_for(
+    primitive: _compat.Primitive, items: Sequence[Any], params: dict[str, Any]
 ) -> list[Any] | None:
-    """Apply a primitive to lazy broadcasts, if it can do without their entries."""
+    """The lazy operands' sources, if the primitive commutes with broadcasting them."""
+    sources = list(map(unbroadcast, items))
     if params.get("sharding") is not None:
         return None
-    if primitive in primitives.REARRANGING and type(items[0]) is LazyBroadcast:
-        scalar = items[0].scalar
-    elif primitive in primitives.ELEMENTWISE and primitive in INFERENCES:
-        scalars = [x.scalar if type(x) is LazyBroadcast else x for x in items]
-        if any(
-            not isinstance(known(x), frozenset) or typeof(y).ndim
-            for x, y in zip(items, scalars)
-        ):
-            return None
-        scalar = primitive.bind(*scalars, **params)
-    else:
-        return None
-    return [broadcast_lazily(scalar, aval.shape) for aval in out_avals()]
+    if any(x is not source and np.ndim(source) for x, source in zip(items, sources)):
+        return sources if primitive in _COMMUTING else None
+    are_literals = all(
+        isinstance(known(x), frozenset) and not typeof(source).ndim
+        for x, source in zip(items, sources)
+    )
+    keeps_fact = primitive in primitives.ELEMENTWISE and primitive in INFERENCES
+    return sources if are_literals and keeps_fact else None
+
+
+# JAX's other elementwise primitives take operands with axes of length one.
+_COMMUTING = primitives.ELEMENTWISE - primitives.named("clamp", "select_n") | {
+    jax.lax.transpose_p
+}
+
+
+def is_rearranged_scalar(
+    primitive: _compat.Primitive, items: Sequence[Any], params: dict[str, Any]
+) -> bool:
+    """Whether each result is another broadcast of the first operand's one number."""
+    return (
+        primitive in primitives.REARRANGING
+        and params.get("sharding") is None
+        and type(items[0]) is LazyBroadcast
+        and not np.ndim(items[0].source)
+    )
 
 
 def is_compact(x: Any) -> bool:

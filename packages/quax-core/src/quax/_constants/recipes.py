@@ -20,6 +20,9 @@ from .facts import Disguise, known, known_literal, portable
 from .knowledge import HOST, has_fixed_shape, knowledge, record
 from .lazy import is_custom
 
+HUGE = 2**24
+"""A rule that wants a few entries of a constant never makes us compute this many."""
+
 
 class Recipe:
     """How to compute one array.
@@ -29,9 +32,18 @@ class Recipe:
             turns out to be no constant.
         is_portable: Whether only `iota` and literals such as 0 and 1 went into it, so
             that it cannot be an argument that changes from call to call.
+        is_huge: Whether it, or an array that it comes from, has `HUGE` entries.
+        is_elementwise: Whether `compute` works entry by entry.
     """
 
-    __slots__ = ("array", "compute", "is_portable", "operands")
+    __slots__ = (
+        "array",
+        "compute",
+        "is_elementwise",
+        "is_huge",
+        "is_portable",
+        "operands",
+    )
 
     def __init__(
         self, compute: Callable[..., Any], operands: Sequence["Recipe"], portable: bool
@@ -39,6 +51,7 @@ class Recipe:
         self.compute: Callable[..., Any] | None = compute
         self.operands, self.is_portable = operands, portable
         self.array: np.ndarray | None = None
+        self.is_huge = self.is_elementwise = False
 
     def evaluate(self) -> np.ndarray | None:
         """The entries, worked out once. A chain of recipes may be very long."""
@@ -55,6 +68,23 @@ class Recipe:
                 recipe.compute, recipe.operands = None, ()
         return self.array
 
+    def entries_at(self, coords: Sequence[np.ndarray]) -> np.ndarray | None:
+        """Some entries. Of a huge array, only those are computed."""
+
+        @functools.cache
+        def entries(recipe: Recipe) -> np.ndarray | None:
+            if recipe.compute is None or not recipe.is_huge:
+                if (array := recipe.evaluate()) is None:
+                    return None
+                index = (c if n > 1 else 0 for c, n in zip(coords, array.shape))
+                return np.broadcast_to(array[tuple(index)], coords[0].shape)
+            if not recipe.is_elementwise:
+                return None
+            parts = list(map(entries, recipe.operands))
+            return None if any(x is None for x in parts) else recipe.compute(*parts)
+
+        return entries(self)
+
     def digest(self) -> Hashable:
         """A short key that is equal for equal entries."""
         if (array := self.evaluate()) is None:
@@ -62,7 +92,9 @@ class Recipe:
         return hashlib.sha256(array.tobytes()).digest()
 
 
-def known_constant(x: Any, *, column: int | None = None) -> np.ndarray | None:
+def known_constant(
+    x: Any, *, column: int | None = None, at: Sequence[np.ndarray] | None = None
+) -> np.ndarray | None:
     """In a rule or a hook: the entries of `x`, if they are known while tracing.
 
     They are known for a NumPy array, a Python number and `iota`, and for whatever is
@@ -79,9 +111,11 @@ def known_constant(x: Any, *, column: int | None = None) -> np.ndarray | None:
         x: An operand.
         column: Ask only for `x[..., column]`. JAX joins the indices of `a[i, 0]` into
             one array, of which the second column is known even if `i` is traced.
+        at: Ask only for `x[at]`, with a vector of coordinates for each axis. Then a
+            huge mask, such as that of `jnp.tril`, is never computed whole.
 
     Returns:
-        A read-only array of the shape and dtype of `x` or of that column, or `None`.
+        A read-only array of the shape and dtype of `x` or of that part, or `None`.
     """
     if column is not None:
         return _column(x, column)
@@ -90,7 +124,7 @@ def known_constant(x: Any, *, column: int | None = None) -> np.ndarray | None:
     if is_custom(x) or not has_fixed_shape(x):
         return None
     recipe = recipe_of(x)
-    array = None if recipe is None else recipe.evaluate()
+    array = recipe and (recipe.evaluate() if at is None else recipe.entries_at(at))
     if array is None:
         # A literal may be known instead, but does not tell 0.0 from -0.0.
         array = known_literal(x)
@@ -99,7 +133,7 @@ def known_constant(x: Any, *, column: int | None = None) -> np.ndarray | None:
         ):
             return None
         array = np.asarray(array).astype(typeof(x).dtype)
-    return np.broadcast_to(array, typeof(x).shape)
+    return np.broadcast_to(array, typeof(x).shape if at is None else at[0].shape)
 
 
 def _column(x: Any, column: int) -> np.ndarray | None:
@@ -245,7 +279,12 @@ def note_results(
         elif _entry(x) is None:
             recipes = recipes or list(map(recipe_of, operands))
             compute = functools.partial(_compute, primitive, params, index)
-            record(x, "constant", Recipe(compute, recipes, is_portable))  # pyright: ignore[reportArgumentType]
+            recipe = Recipe(compute, recipes, is_portable)  # pyright: ignore[reportArgumentType]
+            recipe.is_elementwise = primitive in primitives.ELEMENTWISE
+            recipe.is_huge = getattr(x, "size", 1) >= HUGE or any(
+                operand.is_huge for operand in recipe.operands
+            )
+            record(x, "constant", recipe)
 
 
 def derived_recipe(

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from .._constants.facts import known, remember
+from .._constants.lazy import LazyBroadcast
 from .._constants.recipes import are_constants, note_closed_over, note_results
 from .._errors import operation
 from .._jax import _compat
@@ -24,7 +25,7 @@ from .._values.value import Value
 from . import hypot
 from .deferral import stays_deferred
 from .operation import HANDLERS, Handler, Operation, Scope, TypedResults, revealed
-from .oversize import checked_array, note_size
+from .oversize import check_ahead, checked_array, note_size
 from .registry import TRACED, has_function_rules
 from .tracer import QuaxTracer, StandInTracer
 
@@ -79,6 +80,8 @@ class BaseTrace(_compat.Trace):
         """What the caller of `quaxify` gets for one result."""
         if self.owns(x):
             if type(x) is StandInTracer:
+                if type(x.value) is LazyBroadcast:
+                    check_ahead("broadcast_in_dim", lambda: [x.aval])
                 return checked_array(x.as_array(), "broadcast_in_dim")
             return revealed(x.value, x.aval) if outermost else x.value
         if not is_value(x):

@@ -1,12 +1,11 @@
-"""Warning of a plain array that is as large as a huge sparse operand would be.
+"""Refusing a plain array that is as large as a huge sparse operand would be.
 
 In `A * (H @ H.T)` nothing materialises `A`, so its type is never asked, and yet the
 program takes as much memory as if it had been. So we note the size of each Value that
-is over its `dense_budget`, and look at the plain results that follow.
+has a `dense_budget`, and look at the plain results that follow.
 """
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,10 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from .._constants import lazy
 from .._constants.recipes import are_constants
 from .._errors import source_line
 from .._jax import _compat, primitives
 from .._state import WATCHING, state
+from .._values.base import is_value
 from .._values.value import Value
 from .._values.watch import PlainArray, mark_p
 from .operation import Operation
@@ -25,22 +26,26 @@ from .tracer import QuaxTracer
 
 
 class Budget(NamedTuple):
-    """What a Value of `size` elements, which is over its own limit, has told us."""
+    """What a huge Value of `size` elements has told us."""
 
     kind: type
     size: int
-    limit: int
+    limit: float
     remedy: str
 
 
 def note_size(x: Value, aval: Any) -> None:
-    """From now on, warn of plain arrays of this Value's size, if it is huge."""
+    """From now on, watch for plain arrays of this Value's size, if it is huge."""
     if (answer := type(x).dense_budget(x)) is None or state.known is None:
         return
     size = math.prod(aval.shape)
+    if type(size) is not int:
+        return
     # A boolean adjacency matrix meets arrays of floats.
-    if type(size) is int and size * max(aval.dtype.itemsize, 4) > answer[0]:
+    if size * max(aval.dtype.itemsize, 4) > answer[0]:
         state.budgets[Budget(type(x), size, *answer)] = None
+    elif size >= lazy.LAZY_SIZE:  # Nothing is refused, but broadcasts stay lazy.
+        state.budgets[Budget(type(x), size, math.inf, "")] = None
 
 
 def guarding(apply: Callable[[Operation], Any]) -> Callable[[Operation], Any]:
@@ -55,6 +60,13 @@ def guarding(apply: Callable[[Operation], Any]) -> Callable[[Operation], Any]:
     return guarded
 
 
+def check_ahead(name: str, avals: Callable[[], Sequence[Any]]) -> None:
+    """In eager code, refuse arrays of these types before they are allocated."""
+    if any(b.limit < math.inf for b in state.budgets) and not _compat.is_staging():
+        for aval in avals():
+            checked_array(aval, name)
+
+
 def checked_array(x: Any, name: str) -> Any:
     """An array that was built outside any primitive's dispatch."""
     budget = next((b for b in state.budgets if _is_over(x, b)), None)
@@ -63,7 +75,9 @@ def checked_array(x: Any, name: str) -> Any:
 
 def _is_over(x: Any, budget: Budget) -> bool:
     """Whether `x` is a plain array of most of the Value's size, or a multiple of it."""
-    if isinstance(x, QuaxTracer) or type(size := getattr(x, "size", None)) is not int:
+    if isinstance(x, QuaxTracer) or is_value(x):
+        return False
+    if type(size := getattr(x, "size", None)) is not int:
         return False
     alike = budget.size // 2 < size < budget.size or not size % budget.size
     return alike and size * x.dtype.itemsize > budget.limit
@@ -101,19 +115,15 @@ def _entry(x: Any, budget: Budget, name: str) -> PlainArray:
 
 
 def _report(x: Any, entry: PlainArray, budget: Budget) -> Any:
-    """Warn, once for each line; or, under `explain`, mark the array for it."""
+    """Raise; or, under `explain`, mark the array for it."""
     if (watch := WATCHING.value) is not None and not watch.strict:
         return mark_p.bind(x, entry=entry)
-    warned = set() if state.known is None else state.warned
-    line = entry.source.partition(", in ")[0]  # The user's, without the library's.
-    if not state.probing and line not in warned:
-        warned.add(line)
-        warnings.warn(
-            f"{entry}. That is {entry.bytes / 1e9:.3g} GB, and the limit for a dense "
-            f"{budget.kind.__name__} is {budget.limit:,} bytes. {budget.remedy}.",
-            stacklevel=1,
-        )
-    return x
+    if state.probing:
+        return x
+    raise ValueError(
+        f"{entry}. That is {entry.bytes / 1e9:.3g} GB, and the limit for a dense "
+        f"{budget.kind.__name__} is {budget.limit:,} bytes. {budget.remedy}."
+    )
 
 
 # An identity that reports its cotangent, if `grad` ever asks for one.

@@ -11,8 +11,10 @@ from .._constants.facts import UNDEFINED, remember
 from .._constants.lazy import (
     LazyBroadcast,
     allocated,
-    apply_lazily,
+    broadcast_lazily,
     is_custom,
+    is_rearranged_scalar,
+    sources_for,
     stays_lazy,
 )
 from .._constants.recipes import note_closed_over
@@ -21,7 +23,7 @@ from .._errors import annotate, operation
 from .._jax import _compat, primitives
 from .._jax._compat import Primitive, trace_state
 from .._state import LIFTING, WATCHING, state
-from .._values.base import is_value
+from .._values.base import is_value, typeof
 from .._values.checks import check_static, overridden_default
 from .._values.deferred import is_deferred
 from .base import BaseTrace
@@ -37,7 +39,7 @@ from .operation import (
     lifts,
     revealed,
 )
-from .oversize import guarding
+from .oversize import check_ahead, checked_array, guarding
 from .registry import FUNCTION_RULES, PRIMITIVE_RULES, Rules
 from .tracer import QuaxTracer, StandInTracer
 
@@ -85,6 +87,7 @@ class QuaxTrace(BaseTrace):
                 if is_deferred(x.value):
                     return self._on_deferred(primitive, args, params)
                 item, aval = x.value, x.aval
+                custom += is_custom(item)
             else:
                 item, aval = x, _compat.array_type(x)
             items.append(item)
@@ -150,7 +153,9 @@ class QuaxTrace(BaseTrace):
         # 4. All this again, with each `is_dense` Value as its array.
         if any(is_value(x) and type(x).is_dense for x in items):
             args = [
-                dense(x, aval) if is_value(x) and x.is_dense else self.wrap(x, aval)
+                _as_array(op, x, aval)
+                if is_value(x) and x.is_dense
+                else self.wrap(x, aval)
                 for x, aval in zip(items, op.avals)
             ]
             return self._apply(primitive, args, params, op.out_aval)
@@ -169,6 +174,10 @@ class QuaxTrace(BaseTrace):
         primitive, items, params = op.primitive, op.items, op.params
         lazy = LazyBroadcast in map(type, items)
 
+        if lazy and (sources := sources_for(primitive, items, params)) is not None:
+            out = self._apply(primitive, sources, params, None)
+            return self._spread(out, op.out_avals()[0].shape)
+
         # 1. A rule that names no Value.
         if (rules := PRIMITIVE_RULES.get(primitive)) is not None:
             rule = rules.choose(list(map(self.wrap, items)) if lazy else items, True)
@@ -182,12 +191,16 @@ class QuaxTrace(BaseTrace):
             out = self.handle(handler, op)
             if out is not NotImplemented:
                 return out
-        elif lazy:
-            if outs := apply_lazily(primitive, items, params, op.out_avals):
-                outs = list(map(self.wrap, outs))
-                return outs if primitive.multiple_results else outs[0]
-        elif primitive is jax.lax.broadcast_in_dim_p and stays_lazy(items[0], params):
-            return self.wrap(LazyBroadcast(items[0], tuple(params["shape"])))
+        elif lazy and is_rearranged_scalar(primitive, items, params):
+            outs = [broadcast_lazily(items[0].source, x.shape) for x in op.out_avals()]
+            outs = list(map(self.wrap, outs))
+            return outs if primitive.multiple_results else outs[0]
+        elif (
+            primitive in _SPREADING
+            and not lazy
+            and stays_lazy(primitive, items, params)
+        ):
+            return self._spread(self._source(op), tuple(params["shape"]))
         elif primitive in primitives.UNINITIALISED:
             # Nothing reads these entries, so we may choose zeros, which suit any type.
             aval, _ = primitive.abstract_eval(**params)
@@ -195,7 +208,31 @@ class QuaxTrace(BaseTrace):
                 return remember(_compat.zeros_like_aval(aval), UNDEFINED)
 
         # 3. JAX's own primitive.
+        if state.budgets:
+            lazies = [typeof(x) for x in items if type(x) is LazyBroadcast]
+            check_ahead(primitive.name, lambda: [*lazies, *op.out_avals()])
         return primitive.bind(*map(allocated, items), **params)
+
+    def _source(self, op: Operation) -> Any:
+        """The result of an `iota` or a broadcast, with no axis that only repeats."""
+        if op.primitive is jax.lax.iota_p:
+            axis = op.params["dimension"]
+            lengths = {axis: op.params["shape"][axis]}
+        else:
+            lengths = dict(zip(op.params["broadcast_dimensions"], op.avals[0].shape))
+        if not lengths:
+            return op.items[0]
+        shape = tuple(lengths.get(axis, 1) for axis in range(len(op.params["shape"])))
+        return self._apply(op.primitive, op.items, op.params | {"shape": shape}, None)
+
+    def _spread(self, source: Any, shape: tuple[int, ...]) -> Any:
+        """Broadcast axes of length one, lazily unless a rule has made a Value."""
+        if typeof(source).shape == shape:
+            return source
+        if not self.owns(source):
+            return self.wrap(LazyBroadcast(source, shape))
+        with _compat.set_current_trace(self):
+            return jnp.broadcast_to(source, shape)
 
     def _on_deferred(
         self, primitive: Primitive, args: Sequence[Any], params: Params
@@ -237,6 +274,17 @@ class QuaxTrace(BaseTrace):
         if out is NotImplemented:
             return out
         return self.accept(hook, op, with_origin(out, primitive.name, items))
+
+
+_SPREADING = primitives.named("broadcast_in_dim", "iota")
+
+
+def _as_array(op: Operation, x: Any, aval: Any) -> Any:
+    """The array of an `is_dense` Value, which a `StandIn` has yet to allocate."""
+    if not type(x)._poses_as_array:
+        return dense(x, aval)
+    check_ahead(op.primitive.name, lambda: [aval])
+    return checked_array(dense(x, aval), op.primitive.name)
 
 
 def _changes_nothing(cast: Operation) -> bool:

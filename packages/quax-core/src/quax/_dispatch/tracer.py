@@ -8,10 +8,11 @@ from typing import Any
 import jax
 
 from .._constants.facts import Disguise
-from .._constants.lazy import LazyBroadcast
 from .._errors import as_operation
 from .._jax import _compat
 from .._state import sees_leaves
+from .._values.base import is_value
+from .._values.deferred import is_deferred
 from .._values.value import Value
 from .operation import dense, revealed
 
@@ -81,9 +82,10 @@ class QuaxTracer(_compat.Tracer, Disguise):
 
 
 class StandInTracer(QuaxTracer):
-    """A Value that the user takes for a plain array: a lazy broadcast or a `Deferred`.
+    """A Value that the user takes for a plain array.
 
-    In eager code it acts as that array, even once `quaxify` has returned.
+    It is a lazy broadcast, a `Deferred` or a `StandIn`. In eager code it acts as that
+    array, even once `quaxify` has returned.
 
     Attributes:
         array: The plain array, once anything has needed it.
@@ -110,19 +112,31 @@ class StandInTracer(QuaxTracer):
     def _concrete(self, name: str) -> Any:
         if _is_traced(self.value) or isinstance(self.as_array(), _compat.Tracer):
             return None
+        if is_value(self.array):
+            return _below(_compat.eval_trace, name, dense, self)
         return self.array
 
     def to_concrete_value(self) -> Any:
         # `jnp.asarray` asks only whether there is one, which must not allocate it.
-        is_lazy = type(self.value) is LazyBroadcast and self.array is None
+        is_lazy = not is_deferred(self.value) and self.array is None
         if is_lazy and self.ndim and not _compat.is_staging():
             return None if _is_traced(self.value) else self
         return self._concrete("deferred")
 
     def full_lower(self) -> Any:
+        if not is_deferred(self.value) and _is_running(self._trace):
+            return self
         # So that one which outlives its `quaxify`, in a cache say, still works.
         array = self._concrete("deferred")
         return self if array is None else array
+
+
+def _is_running(trace: Any) -> bool:
+    """Whether an operation would now reach a trace of this one's scope."""
+    current = _compat.trace_state.trace
+    while current is not None and getattr(current, "scope", None) is not trace.scope:
+        current = getattr(current, "parent_trace", None)
+    return current is not None
 
 
 @sees_leaves

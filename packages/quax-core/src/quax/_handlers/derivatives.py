@@ -26,7 +26,7 @@ from .._subprograms.tangents import Boundary, to_tangent
 from .._values.base import typeof
 from .._values.leaves import leaves_of
 from .pullback.backward import backward_on_leaves, leaf_cotangents
-from .pullback.unstored import warn_if_read_everywhere
+from .pullback.unstored import refuse_if_read_everywhere
 
 Flat = Callable[..., Sequence[Any]]
 """A function from positional arrays or Values to a list of them, with no pytrees."""
@@ -149,7 +149,7 @@ def with_vjp(
         items = [*residuals, *meant]
         results, log = backward_on_leaves(scope, backward, items, types, wanted)
         if not boundary.faithful:
-            warn_if_read_everywhere(
+            refuse_if_read_everywhere(
                 scope, name, backward, items, types, wanted, len(residuals)
             )
         cts_in = []

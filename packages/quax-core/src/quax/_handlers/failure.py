@@ -6,7 +6,6 @@ failing branch is rewritten to return what the passing one does.
 """
 
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._dispatch.operation import Operation, Scope
-from .._errors import source_line
 from .._jax import _compat, equinox
 from .._subprograms.joining import conform
 from .._subprograms.retrace import Program, ask_about, interpret, retrace, trace
@@ -44,7 +42,6 @@ def keeping_types(
     outputs = list(passing.outputs)
     if not raises:
         outputs = list(map(_holding_nans, outputs, failing.out_avals))
-        _warn_of_implicit_entries(outputs)
     elif not avals_of(outputs):
         # With no result to depend on it, the error would be compiled away.
         outputs = list(map(OperandSpec.plain, failing.out_avals))
@@ -56,18 +53,6 @@ def keeping_types(
     fail = functools.partial(fail, op.scope, passing, failing)
     rewritten = passing.variants.get(failing, lambda: trace(fail, passing.inputs))
     return outputs, [passing, rewritten]
-
-
-def _warn_of_implicit_entries(outputs: Sequence[OperandSpec]) -> None:
-    """A sparse result has the same pattern in both branches, and so hides a failure."""
-    for spec in filter(is_custom_spec, outputs):
-        if ask_about(spec, has_implicit_entries):
-            warnings.warn(
-                f"If the `error_if` at {source_line()} fails, only the stored entries "
-                "of its sparse result become NaN, so an empty row still gives zero. "
-                'Check a dense result, such as `a @ x`, or use on_error="raise".',
-                stacklevel=1,
-            )
 
 
 def _holding_nans(spec: OperandSpec, aval: Any) -> OperandSpec:
@@ -113,12 +98,22 @@ def _return_nans(
             _spoilt(leaf) if is_whole or is_inexact(typeof(leaf)) else leaf
             for leaf in leaves_of([x])
         ]
+    structs = list(map(skeleton, leaves))
     if (position := equinox.find_debugger(failing.jaxpr)) is not None:
         # The debugger opens only if the results depend on what it returns.
         token = _call_back(scope, failing, position, items)
-        structs = list(map(skeleton, leaves))
         leaves = jax.pure_callback(lambda xs, *_: xs, structs, leaves, *token)
+    if any(map(has_implicit_entries, outs)):
+        leaves = jax.pure_callback(_refuse, structs, leaves, vmap_method="expand_dims")
     return build([spec.knowing(None) for spec in passing.outputs], leaves)
+
+
+def _refuse(_: Any) -> Any:
+    raise RuntimeError(
+        "An `error_if` has failed, and cannot make the implicit zeros of a sparse "
+        "array NaN. Check a dense result, such as `a @ x`, or for its own message use "
+        'on_error="raise".'
+    )
 
 
 def _spoilt(leaf: Any) -> Any:

@@ -7,7 +7,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.extend.core
@@ -32,6 +32,8 @@ from jax._src import (
 from jax._src import linear_util as lu
 from jax._src.export import _export
 from jax._src.interpreters import partial_eval as pe
+
+T = TypeVar("T")
 
 AbstractValue = core.AbstractValue
 ArrayImpl = array.ArrayImpl
@@ -140,6 +142,16 @@ def check_arguments_of_type(kind: type, check: Callable[[Any], None]) -> None:
         core.pytype_aval_mappings[kind] = checked(core.pytype_aval_mappings[np.ndarray])
         canonical = lambda x: dtypes.canonicalize_value(np.asarray(x))
         dtypes.register_canonicalize_value_handler(kind, checked(canonical))
+
+
+def held_weakly(kind: type[T]) -> type[T]:
+    """A class decorator for a large parameter of a primitive.
+
+    JAX caches what it has worked out for a primitive's parameters, and so keeps
+    thousands of them alive. It lets go of an instance of this class.
+    """
+    util.weakref_cache_key_types.add(kind)
+    return kind
 
 
 def allow_in_exports(

@@ -155,6 +155,7 @@ def retrace(
     def call(*items: Any) -> list[Any]:
         for i, recipe in given.items():
             reading = Recipe(functools.partial(read, i), (), recipe.is_portable)
+            reading.is_huge = recipe.is_huge
             note_recipe(items[i], reading)
         for i in range(len(operands)):
             note_zeros(items[i], Zeros(functools.partial(read_zeros, i)))

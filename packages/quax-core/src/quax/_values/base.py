@@ -24,7 +24,7 @@ class BaseValue(eqx.Module):
     # True for `Operators`. When quaxified code passes such a Value to another
     # `quaxify`, it goes on the trace that is already running, not on a new one.
     _joins_nested_calls: ClassVar[bool] = False
-    # True for lazy broadcasts and `Deferred`, which users and rules see as arrays.
+    # True for lazy broadcasts, `Deferred` and `StandIn`, which users see as arrays.
     _poses_as_array: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

@@ -185,13 +185,13 @@ class Value(BaseValue):
         return ""
 
     def dense_budget(self) -> tuple[int, str] | None:
-        """For a type that leaves most entries unstored: when to warn of plain arrays.
+        """For a type that leaves most entries unstored: which plain arrays to refuse.
 
         Defining this is how a type says that it has such entries. If this value would
-        take more than so many bytes as a plain array, then Quax warns wherever the same
-        program builds one of its size, and `quax.explain` lists the place. Quax also
-        warns where the unstored entries would need to change and cannot: at
-        `equinox.error_if` and in a custom backward rule.
+        take more than so many bytes as a plain array, then Quax raises wherever the
+        same program builds one of its size, and `quax.explain` lists the place. Quax
+        also raises where the unstored entries would need to change and cannot: at a
+        failed `equinox.error_if` and in a custom backward rule.
 
         Returns:
             The bytes, and a sentence that says what to write instead; or `None`.
@@ -304,5 +304,8 @@ def lacking_tangent_hooks(value: Value) -> TypeError:
 
 
 def has_implicit_entries(x: Any) -> bool:
-    """Whether `x` leaves entries unstored, which a type shows by `dense_budget`."""
-    return is_value(x) and type(x).dense_budget(x) is not None
+    """Whether `x`, or a Value in it, leaves entries unstored: see `dense_budget`."""
+    if not is_value(x):
+        return False
+    has_own = type(x).dense_budget(x) is not None
+    return has_own or any(map(has_implicit_entries, children(x)))

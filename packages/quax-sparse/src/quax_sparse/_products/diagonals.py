@@ -1,94 +1,103 @@
-"""The kernel for values stored diagonal by diagonal: slices, and no indices at all."""
+"""The kernel for values stored diagonal by diagonal: slices, and few indices."""
 
-from collections.abc import Sequence
+import itertools
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 
-from .._arrays import masked, opaque
+from .._arrays import Shape, masked, opaque, take
 from .._layout import MOST_DIAGONALS
 
 
-class Diagonals(NamedTuple):
-    """A matrix whose slots run down a few diagonals.
+class _Diagonal(NamedTuple):
+    """Entries in consecutive slots, with ascending rows.
 
     Attributes:
-        slots: On diagonal `d`, row `i` has its value in slot `i + slots[d]`...
-        columns: ...and in column `i + columns[d]`...
-        present: ...if bit `d` of `present[i]` is set.
-        complete: Which diagonals have an entry in every row.
+        start: The first slot.
+        rows: Each entry's row.
+        offset: What to add to that for its column.
     """
 
-    slots: list[int]
-    columns: list[int]
-    present: np.ndarray
-    complete: list[bool]
+    start: int
+    rows: np.ndarray
+    offset: int
+
+    @property
+    def has_gaps(self) -> bool:
+        return int(self.rows[-1] - self.rows[0]) >= len(self.rows)
+
+    def terms(self, values: jax.Array, x: jax.Array, low: int, high: int) -> jax.Array:
+        """Its part of the product, in the rows from `low` up to `high`."""
+        first, stop = np.searchsorted(self.rows, [low, high])
+        present = np.zeros(high - low, bool)
+        present[self.rows[first:stop] - low] = True
+        if self.has_gaps:
+            slots = np.full(high - low, len(values), np.uint32)
+            slots[present] = np.arange(first, stop) + self.start
+            slots = opaque(slots)
+            factors, keep = take(values, slots), slots < len(values)
+        else:
+            factors = _window(values, self.start + low - int(self.rows[0]), high - low)
+            keep = None if present.all() else opaque(present)
+        column = (high - low,) + (1,) * (x.ndim - 1)
+        terms = factors.reshape(column) * _window(x, low + self.offset, high - low)
+        # Masking the term, not the value, keeps an infinity in x out of other rows.
+        return terms if keep is None else masked(keep.reshape(column), terms)
+
+    def outer(self, y: jax.Array, x: jax.Array) -> jax.Array:
+        """The outer product of two vectors at each entry."""
+        if self.has_gaps:
+            rows = opaque(self.rows.astype(np.uint32))
+            return take(y, rows) * take(_window(x, self.offset, len(y)), rows)
+        low, length = int(self.rows[0]), len(self.rows)
+        return _window(y, low, length) * _window(x, low + self.offset, length)
+
+
+class Diagonals(NamedTuple):
+    """A matrix whose slots run down a few diagonals."""
+
+    diagonals: list[_Diagonal]
+    shape: Shape
 
     @staticmethod
     def recognise(
-        slots: np.ndarray, rows: np.ndarray, cols: np.ndarray, n_rows: int
+        rows: np.ndarray, cols: np.ndarray, shape: Shape
     ) -> "Diagonals | None":
-        """This kernel, if it suits the entries in these slots."""
-        to_slot, to_column = slots - rows, cols - rows
-        changes = (to_slot[1:] != to_slot[:-1]) | (to_column[1:] != to_column[:-1])
+        """This kernel, if it suits the order of these entries."""
+        offsets = cols - rows
+        changes = (offsets[1:] != offsets[:-1]) | (rows[1:] < rows[:-1])
         count = int(np.count_nonzero(changes)) + 1
-        if count > MOST_DIAGONALS or count * n_rows > 4 * len(rows):
+        if count > MOST_DIAGONALS or count * shape[0] > 4 * len(rows):
             return None
         starts = np.flatnonzero(np.r_[True, changes])
-        present = np.zeros(n_rows, np.min_scalar_type(2**count - 1))
-        diagonals = np.split(rows, starts[1:])
-        for bit, members in enumerate(diagonals):
-            present[members] |= present.dtype.type(1 << bit)
-        return Diagonals(
-            to_slot[starts].tolist(),
-            to_column[starts].tolist(),
-            present,
-            [len(members) == n_rows for members in diagonals],
-        )
+        fields = starts.tolist(), np.split(rows, starts[1:]), offsets[starts].tolist()
+        return Diagonals(list(map(_Diagonal, *fields)), shape)
 
     def multiply(self, values: jax.Array, x: jax.Array) -> jax.Array:
         """The product with `x`, a vector or a matrix."""
-        n_rows = len(self.present)
-        column = (n_rows,) + (1,) * (x.ndim - 1)
-        present = opaque(self.present).reshape(column)
-        factors = zip(
-            _windows(values, self.slots, n_rows), _windows(x, self.columns, n_rows)
-        )
-        terms = []
-        for bit, (value, shifted) in enumerate(factors):
-            # Masking the term, not the value, keeps an infinity in x out of other rows.
-            terms.append(self._masked(bit, present, value.reshape(column) * shifted))
-        return sum(terms[1:], terms[0])
-
-    def are_end_to_end(self, length: int) -> bool:
-        """Whether `length` slots are one for each row on each diagonal, in turn."""
-        starts = list(range(0, length + 1, len(self.present)))
-        return starts == [*self.slots, length]
+        # The first and last rows, which some diagonals miss, are computed apart. Then
+        # the others need no padding, which would cost a branch or a copy.
+        top = max(int(diagonal.rows[0]) for diagonal in self.diagonals)
+        bottom = min(int(diagonal.rows[-1]) for diagonal in self.diagonals) + 1
+        parts = []
+        for low, high in itertools.pairwise(sorted({0, top, bottom, self.shape[0]})):
+            terms = [
+                diagonal.terms(values, x, low, high) for diagonal in self.diagonals
+            ]
+            parts.append(sum(terms[1:], terms[0]))
+        return lax.concatenate(parts, 0)
 
     def outer(self, y: jax.Array, x: jax.Array) -> jax.Array:
-        """The outer product of two vectors at each slot, if they `are_end_to_end`."""
-        present, terms = opaque(self.present), []
-        for bit, shifted in enumerate(_windows(x, self.columns, len(y))):
-            terms.append(self._masked(bit, present, y * shifted))
-        return lax.concatenate(terms, 0)
-
-    def _masked(self, bit: int, present: jax.Array, term: jax.Array) -> jax.Array:
-        """A diagonal's terms, with zero in the rows where it has no entry."""
-        if self.complete[bit]:
-            return term
-        return masked(present & present.dtype.type(1 << bit) != 0, term)
+        """The outer product of two vectors at each slot."""
+        return lax.concatenate([diagonal.outer(y, x) for diagonal in self.diagonals], 0)
 
 
-def _windows(x: jax.Array, starts: Sequence[int], length: int) -> list[jax.Array]:
-    """`x[start : start + length]` for each start, with zeros beyond either end."""
-    if x.ndim > 1 and len(starts) > 1:
-        # A copy of a matrix costs more than a branch for each of its rows.
-        return [_windows(x, [start], length)[0] for start in starts]
-    before, after = max(0, -min(starts)), max(0, max(starts) + length - len(x))
+def _window(x: jax.Array, start: int, length: int) -> jax.Array:
+    """`x[start : start + length]`, with zeros beyond either end."""
+    before, after = max(0, -start), max(0, start + length - len(x))
     if before or after:
         widths = [(before, after, 0)] + [(0, 0, 0)] * (x.ndim - 1)
         x = lax.pad(x, np.zeros((), x.dtype), widths)
-        x = lax.optimization_barrier(x) if x.ndim == 1 else x
-    return [lax.slice_in_dim(x, before + at, before + at + length) for at in starts]
+    return lax.slice_in_dim(x, before + start, before + start + length)

@@ -1,14 +1,18 @@
 """The choice of a kernel for a matrix whose pattern is known."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+import quax
+
 from .. import _layout
-from .._arrays import masked, opaque, take
+from .._arrays import opaque, take
+from .._pattern import Pattern
 from .._positions import Positions
 from .._sums import is_long, most_repeats
 from .diagonals import Diagonals
@@ -16,22 +20,21 @@ from .rows import Rows
 from .tiles import typical_columns
 
 
+@quax.held_weakly
 class PlannedMatrix:
     """The row and column of each slot, and the kernels found to suit their order."""
 
-    def __init__(self, positions: Positions) -> None:
-        self._positions = positions
+    def __init__(self, positions: Positions, pattern: Pattern) -> None:
+        self._positions, self.pattern = positions, weakref.ref(pattern)
         self.slots = positions.length
         self._kernels: dict[Any, Any] = {}
-        self.compiled: dict[Any, Callable[..., jax.Array]] = {}
-        """Eager calls keep their programs here, so that they go when this does."""
 
     def __repr__(self) -> str:
         return f"PlannedMatrix{self._positions.shape}"
 
     @functools.cached_property
     def indices(self) -> np.ndarray:
-        """A row and a column for each slot, with the holes as padding."""
+        """A row and a column for each slot."""
         return self._positions.matrix()
 
     def longest_row(self, transposed: bool) -> int:
@@ -59,17 +62,13 @@ class PlannedMatrix:
         return None
 
     def outer(self, y: jax.Array, x: jax.Array) -> jax.Array:
-        """The outer product of two vectors at each slot, and zero in the holes."""
-        if self.slots >= _layout.SMALL:
-            diagonals = self._kernel(_diagonals, False)
-            if diagonals is not None and diagonals.are_end_to_end(self.slots):
-                return diagonals.outer(y, x)
-        (rows, cols), valid, _ = self._positions
-        factors = [
-            take(vector, opaque(np.where(valid, index, 0).astype(np.uint32)))
-            for vector, index in zip(jax.lax.optimization_barrier((y, x)), (rows, cols))
-        ]
-        return masked(None if valid.all() else opaque(valid), factors[0] * factors[1])
+        """The outer product of two vectors at each slot."""
+        is_large = self.slots >= _layout.SMALL
+        if is_large and (diagonals := self._kernel(_diagonals, False)) is not None:
+            return diagonals.outer(y, x)
+        y, x = jax.lax.optimization_barrier((y, x))
+        rows, cols = (opaque(c.astype(np.uint32)) for c in self._positions.coords)
+        return take(y, rows) * take(x, cols)
 
     def _kernel(self, build: Callable[[Positions], Any], transposed: bool) -> Any:
         if (build, transposed) not in self._kernels:
@@ -79,17 +78,17 @@ class PlannedMatrix:
 
 
 def _longest_row(positions: Positions) -> int:
-    return most_repeats(positions.coords[0][positions.valid])
+    return most_repeats(positions.coords[0])
 
 
 def _diagonals(positions: Positions) -> Diagonals | None:
-    slots = np.flatnonzero(positions.valid)
-    rows, cols = positions.pick(slots).coords
-    return Diagonals.recognise(slots, rows, cols, positions.shape[0])
+    return Diagonals.recognise(
+        positions.coords[0], positions.coords[1], positions.shape
+    )
 
 
 def _rows(positions: Positions) -> Rows | None:
     # This kernel keeps an index for every row, which a few entries do not repay.
-    if not positions.valid.all() or positions.shape[0] > 8 * positions.length:
+    if positions.shape[0] > 8 * positions.length:
         return None
     return Rows.recognise(positions.coords[0], positions.coords[1], positions.shape)

@@ -15,16 +15,12 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-import quax
-
 from .._arrays import MAX_INDEX, opaque
-from .._bcoo import BCOO
-from .._limit import get_dense_limit
+from .._limit import check_bytes
 from .._primitives import batch_size, lowering, result_type, varying_alike
 from .._sums import is_long
 from . import listed
 from .planned import PlannedMatrix
-from .tiles import typical_columns
 
 Matrix = jax.Array | PlannedMatrix
 """The positions of a matrix's entries: an array of (row, column) pairs, or a plan."""
@@ -129,7 +125,8 @@ def _batch_multiply(
     if all(axis is None for axis in (axes[0], *axes[2:])):
         x = jnp.moveaxis(x, axes[1], 1)
         columns = x.reshape(len(x), size * x.shape[2])
-        y = _watched_multiply(values, columns, planned or indices[0], n_out, transposed)
+        _check_columns(columns, n_out)
+        y = multiply(values, columns, planned or indices[0], n_out, transposed)
         return y.reshape(n_out, size, x.shape[2]), 1
     x, x_side = _stacked_rows(x, axes[1])
     sides = [x_side, (n_out, n_out)] if transposed else [(n_out, n_out), x_side]
@@ -139,20 +136,17 @@ def _batch_multiply(
     return y.reshape(size, n_out, x.shape[1]), 0
 
 
-def _watched_multiply(
-    values: jax.Array, x: jax.Array, matrix: Matrix, n_out: int, transposed: bool
-) -> jax.Array:
-    """`multiply`, with a warning if the result is as large as a huge A would be.
+def _check_columns(x: jax.Array, n_out: int) -> None:
+    """Refuse a batch of products that is as large as a huge A would be.
 
     An implicit solver finds its Jacobian by `vmap` of `a @ x` over an identity matrix.
-    Only `quaxify` warns of large arrays, and it may have returned by then. So we call
-    it again, with an empty array of A's shape to tell it which size to watch for.
     """
-    product = lambda _: multiply(values, x, matrix, n_out, transposed)
-    if n_out * typical_columns(x) * x.dtype.itemsize <= get_dense_limit():
-        return product(None)
-    entries = np.zeros(0, x.dtype), np.zeros((0, 2), np.int32)
-    return quax.quaxify(product)(BCOO(entries, shape=(n_out, len(x))))
+    if type(x.shape[1]) is int and x.shape[1] >= len(x):
+        check_bytes(
+            n_out * len(x) * x.dtype.itemsize,
+            f"multiply a sparse matrix by {len(x):,} vectors or more, under `vmap`",
+            "For a sparse Jacobian, put `jacfwd` or the solver inside `quax.quaxify`",
+        )
 
 
 def _batch_sample(
@@ -189,6 +183,19 @@ def _block_diagonal(
     return jnp.where(inside, moved, -1).reshape(size * indices.shape[1], 2)
 
 
+def _compiled_for(
+    planned: PlannedMatrix, primitive: Primitive, params: dict[str, Any]
+) -> Callable[..., jax.Array]:
+    """The jitted primitive, kept for as long as the matrix's pattern lives.
+
+    JAX's traces of it refer to `planned`, so that could never let go of it.
+    """
+    make = lambda: jax.jit(functools.partial(primitive.bind, planned=planned, **params))
+    if (pattern := planned.pattern()) is None:
+        return make()
+    return pattern.derived((primitive, planned, *params.items()), make)
+
+
 def _define(
     primitive: Primitive,
     run: Callable[..., jax.Array],
@@ -201,11 +208,11 @@ def _define(
     def unplanned(**params: Any) -> Callable[..., jax.Array]:
         return jax.jit(functools.partial(primitive.bind, **params))
 
-    def eagerly(*operands: Any, **params: Any) -> jax.Array:
-        if (planned := params["planned"]) is None:
-            compiled = unplanned(**params)
-        elif (compiled := planned.compiled.get(key := (run, *params.items()))) is None:
-            compiled = planned.compiled[key] = unplanned.__wrapped__(**params)
+    def eagerly(*operands: Any, planned: Any, **params: Any) -> jax.Array:
+        if planned is None:
+            compiled = unplanned(planned=None, **params)
+        else:
+            compiled = _compiled_for(planned, primitive, params)
         with jax.disable_jit(False):
             return compiled(*operands)
 

@@ -20,8 +20,9 @@ import quax
 from .._arrays import masked
 from .._bcoo import BCOO, wrap
 from .._filled import Filled
-from .._storage import Overlay, Storage, unwrap
+from .._storage import Overlay, Storage, storages, unwrap
 from . import elementwise
+from .marks import as_result
 
 
 def step(primitive: Primitive, values: Sequence[Any], params: dict[str, Any]) -> Any:
@@ -29,24 +30,55 @@ def step(primitive: Primitive, values: Sequence[Any], params: dict[str, Any]) ->
     if _on_mesh(values):
         return NotImplemented
     operands = list(map(unwrap, values))
-    if (out := _absorbed(primitive, operands, params)) is not NotImplemented:
-        return wrap(out)
-    arrays = [x.stored if isinstance(x, Overlay) else x for x in operands]
-    arrays = [x for x in arrays if isinstance(x, Storage)]
-    shape = elementwise.broadcast_shape(operands)
-    fills = list(map(_fill, operands))
-    chosen = _chosen(fills) if primitive.name == "select_n" else None
-    needed = fills if chosen is None else [fills[chosen]]
-    if any(x.shape != shape for x in arrays) or any(x is None for x in needed):
+    out = _absorbed(primitive, operands, params)
+    if out is NotImplemented:
+        out = _with_fill(primitive, operands, params)
+    return wrap(as_result(out, primitive.name, operands))
+
+
+def _with_fill(
+    primitive: Primitive, operands: list[Any], params: dict[str, Any]
+) -> Any:
+    arrays, shape = storages(operands), elementwise.broadcast_shape(operands)
+    if any(x.shape != shape for x in arrays):
         return NotImplemented
     bind = functools.partial(primitive.bind, **params)
-    stored = elementwise.evaluate(bind, operands, elementwise.common(arrays, shape))
+    fills = list(map(_fill, operands))
+    if primitive.name in ("add", "add_any", "sub") and len(arrays) == 1:
+        fill = _shifted_fill(primitive, operands, fills, bind)
+        if fill is not None:
+            return Overlay(elementwise.evaluate(bind, operands, arrays[0]), fill)
+    is_select = primitive.name == "select_n"
+    chosen = _chosen(fills) if is_select else None
+    if any(x is None for x in (fills if chosen is None else [fills[chosen]])):
+        return NotImplemented
+    target = elementwise.common(arrays, shape)
+    if is_select:
+        stored = elementwise.selected(operands, target)
+    else:
+        stored = elementwise.evaluate(bind, operands, target)
     if chosen is not None:
         fill = fills[chosen]
     elif (fill := _fold(primitive, operands, fills, params)) is None:
         scalars = _unless_full(stored, list(map(_actual, operands, fills)))
         fill = jnp.asarray(bind(*scalars), stored.data.dtype)
-    return wrap(Overlay(stored, fill).simplified())
+    return Overlay(stored, fill).simplified()
+
+
+def _shifted_fill(
+    primitive: Primitive, operands: list[Any], fills: list[Any], bind: Any
+) -> Any:
+    """The fill after the two sums in a softmax, each with one number for each row."""
+    x, y = operands
+    # What a mask has set to -inf stays so, even in a row whose maximum is -inf too.
+    is_masked = isinstance(x, Overlay) and x.is_known and x.fill == -np.inf
+    if is_masked and primitive.name == "sub" and quax.known_literal(y) is None:
+        return x.fill
+    side = 0 if storages([x]) else 1
+    array, shift = operands[side], quax.unbroadcast(operands[1 - side])
+    if fills[side] is None or not 1 < np.size(shift) < math.prod(array.shape):
+        return None
+    return bind(fills[0], shift) if side == 0 else bind(shift, fills[1])
 
 
 def _on_mesh(values: Sequence[Any]) -> bool:
@@ -73,11 +105,12 @@ def _absorbed(primitive: Primitive, operands: list[Any], params: dict[str, Any])
 def _fill(x: Any) -> Any:
     """An operand's value at every implicit position: a NumPy scalar if it is known."""
     if isinstance(x, Overlay):
-        return x.fill
+        return None if np.ndim(x.fill) else x.fill
     if isinstance(x, Storage):
         return x.data.dtype.type(0)
     if (literal := quax.known_literal(x)) is not None:
         return np.asarray(literal).astype(jax.typeof(x).dtype)[()]
+    x = quax.unbroadcast(x)
     return jnp.reshape(x, ()) if math.prod(np.shape(x)) == 1 else None
 
 

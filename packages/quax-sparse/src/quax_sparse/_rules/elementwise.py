@@ -1,6 +1,7 @@
 """Elementwise primitives. The result is sparse wherever zeros give zero."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,8 +14,18 @@ from jax.extend.core import Primitive
 import quax
 
 from .._alignment import is_zero, lookup, sample, stretched, total, union
-from .._arrays import Index, Shape, masked, suit_numpy
-from .._storage import Overlay, Storage, are_planned
+from .._arrays import (
+    Index,
+    Shape,
+    masked,
+    namespace,
+    on_device,
+    on_host,
+    opaque,
+    suit_numpy,
+)
+from .._assembly import Route, assemble
+from .._storage import Overlay, Storage, are_planned, storages
 from .contraction import contract
 from .register import rule
 
@@ -210,4 +221,40 @@ def select(which: Any, *cases: Any) -> Any:
     elif isinstance(which, Storage) and is_zero(cases[0]):
         support = support if support and not are_planned([which]) else [which]
     target = common(support, broadcast_shape(cases))
-    return evaluate(jax.lax.select_n, [which, *cases], target)
+    if not any(dense) and len(cases) == 2 and len(_sparse(cases)) == 1:
+        keeps_true = isinstance(cases[1], Storage)
+        if (kept := _without_masked(target, which, keeps_true)) is not None:
+            return kept
+    return selected([which, *cases], target)
+
+
+def selected(operands: Sequence[Any], target: Storage) -> Storage:
+    """`select_n` at the target's positions. A case that lacks one leaves a blank."""
+    cases = storages(operands[1:])
+    is_whole = len(cases) == len(operands) - 1 and all(map(target.is_aligned, cases))
+    out = evaluate(jax.lax.select_n, operands, target)
+    return out._replace(may_have_blanks=not is_whole)
+
+
+def _without_masked(array: Storage, mask: Any, keeps_true: bool) -> Storage | None:
+    """The entries that a dense mask keeps, if the array can drop the others."""
+    if isinstance(mask, Storage | Overlay) or _dtype(mask).kind != "b":
+        return None
+    if array.dense_shape or not array.sparse_shape or not math.prod(array.shape):
+        return None
+    entries, known = array.positions(), None
+    if entries.is_known:
+        at = [np.where(entries.valid, coord, 0) for coord in entries.coords]
+        known = quax.known_constant(quax.unbroadcast(mask), at=at)
+    if array.indices is not None:
+        keep = sample(mask, array) if known is None else known.reshape(array.data.shape)
+        keep, indices = keep == keeps_true, on_host(array.indices)
+        padding = np.array(array.sparse_shape, np.int32, ndmin=indices.ndim)
+        indices = namespace(keep, indices).where(keep[..., None], indices, padding)
+        data = masked(opaque(keep), array.data)
+        return array._replace(data=data, indices=on_device(indices))
+    if known is None or array.n_batch:
+        return None
+    if (keep := known == keeps_true).all():
+        return array
+    return assemble([array.data], Route(entries._replace(valid=keep)), planned=True)

@@ -15,14 +15,17 @@ from jax.typing import ArrayLike
 
 import quax
 
-from .._arrays import at_least_single, masked, suit_numpy
+from .._arrays import at_least_single, masked, on_device, suit_numpy
 from .._assembly import Route, check_shape, rebuild
 from .._bcoo import BCOO, wrap
+from .._pattern import Pattern
 from .._positions import Positions, pairs
 from .._sharding import with_automatic_sharding
-from .._storage import Storage, unwrap
+from .._storage import Storage, storages, unwrap
 from .._sums import spread
+from . import marks
 from .elementwise import cast, gives_zero, on_union
+from .marks import as_result
 from .reductions import densely_grouped, sum_with_fill
 from .shape import as_storage
 
@@ -79,7 +82,8 @@ def _register(function: Callable[..., Any]) -> None:
             return by_name(*arguments, names=call.names).astype(out.dtype)
 
         on_values = lambda *values: on_union(apply, values)
-        return [wrap(with_automatic_sharding(on_values, values, lambda: out))]
+        result = with_automatic_sharding(on_values, values, lambda: out)
+        return [wrap(as_result(result, function.__name__, values))]
 
     quax.register_function(function, batched=True)(sparse_rule)
 
@@ -122,18 +126,33 @@ def variance(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
 
 @quax.register_function(jnp.kron)
 def kron(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
-    """Small concrete matrices, in NumPy. JAX would compile again for each pattern."""
+    """Two cases that JAX's broadcast and product would make costly.
+
+    It would compile again for each small concrete matrix. And it would store the zeros
+    of a constant factor, such as a `jnp.eye` that is too small to be sparse.
+    """
     (out,), (x, y) = call.out_avals, call.in_avals
-    shape = tuple(m * n for m, n in zip(x.shape, y.shape))
-    if (x.ndim, y.ndim) != (2, 2):
+    if (x.ndim, y.ndim) != (2, 2) or not out.size or not out.sharding.mesh.empty:
         return NotImplemented
-    if not suit_numpy(*jax.tree.leaves(operands)) or not out.size:
+    given = list(map(unwrap, operands))
+    if out.size >= marks.LARGE:
+        given = list(map(_sparse_if_constant, given))
+    is_sparse = out.size >= marks.LARGE and len(storages(given)) == 2
+    if not is_sparse and not suit_numpy(*jax.tree.leaves(operands)):
         return NotImplemented
-    check_shape(shape)
-    arrays = [as_storage(unwrap(x)) for x in operands]
-    arrays = [cast(x, new_dtype=out.dtype).unique() for x in arrays]
+    check_shape(out.shape)
+    arrays = [cast(as_storage(x), new_dtype=out.dtype).unique() for x in given]
     factors = [x.data.reshape(-1) for x in arrays]
-    return [wrap(rebuild(arrays, _blocks, factors=factors))]
+    return [wrap(as_result(rebuild(arrays, _blocks, factors=factors), "mul", given))]
+
+
+def _sparse_if_constant(x: Any) -> Any:
+    if isinstance(x, Storage) or (known := quax.known_constant(x)) is None:
+        return x
+    coords = tuple(coord.astype(np.int32) for coord in np.nonzero(known))
+    entries = Positions(coords, np.ones(len(coords[0]), bool), known.shape)
+    array = Storage.planned(on_device(known[coords]), Pattern.of(entries))
+    return array._replace(is_implied=True)
 
 
 def _blocks(x: Positions, y: Positions) -> Route:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +12,7 @@ from jax import lax
 
 import quax
 
-from .._arrays import Index, Shape, is_traced, namespace, opaque
+from .._arrays import Index, Shape, is_traced, namespace, opaque, raise_if
 from .._assembly import Route, assemble, rebuild
 from .._construction import narrowed
 from .._positions import Positions, everywhere, find, pairs
@@ -203,7 +202,7 @@ def gather(
         if starts.is_known and not starts.valid.all():
             return NotImplemented
         if not starts.is_known:
-            data = eqx.error_if(data, ~starts.valid.all(), _OUT_OF_RANGE)
+            data = raise_if(data, ~starts.valid.all(), _OUT_OF_RANGE)
     keys = tuple(a for a in (*dims.start_index_map, *batching) if window[a] == 1)
     in_starts, source, valid = pairs(
         starts.along(keys), entries.along(keys), free(entries, keys), starts.length

@@ -117,11 +117,10 @@ def as_matrix(a: Storage, rows: Axes, cols: Axes) -> tuple[Any, bool]:
             return positions
         return Positions(tuple(part.flat() for part in parts), positions.valid, shape)
 
-    if a.pattern is None:
+    if (pattern := a.pattern) is None:
         return opaque(matrix().matrix()), transposed
-    return remembered(
-        [a], ("matrix", sides), lambda: PlannedMatrix(matrix())
-    ), transposed
+    planned = lambda: PlannedMatrix(matrix(), pattern)
+    return remembered([a], ("matrix", sides), planned), transposed
 
 
 def _row_by_row(a: Storage, matched: Axes, x: jax.Array) -> jax.Array:

@@ -210,6 +210,8 @@ def reduce(primitive: Primitive, x: Storage, *, axes: Sequence[int], **_: Any) -
 def reduce_filled(x: Filled, primitive: Primitive, params: dict[str, Any]) -> Any:
     """A reduction of a step such as `isfinite(a)` or `exp(a)`."""
     (stored, fill), axes = x.overlay(), params["axes"]
+    if np.ndim(fill):
+        return NotImplemented
     if primitive.name != "reduce_sum":
         combine, kinds = _COMBINE[primitive.name]
         if not _is_one_of(stored, kinds):

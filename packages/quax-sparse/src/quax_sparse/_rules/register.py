@@ -10,8 +10,10 @@ from jax.typing import ArrayLike
 import quax
 
 from .._bcoo import BCOO, wrap
+from .._limit import OverLimitError
 from .._sharding import with_automatic_sharding
-from .._storage import unwrap
+from .._storage import storages, unwrap
+from .marks import as_result, is_better_dense
 
 Rule = Callable[..., Any]
 
@@ -43,8 +45,19 @@ def _on_storage(primitive: Primitive, function: Rule) -> Rule:
             avals = map(quax.typeof, operands)
             return primitive.abstract_eval(*avals, **params)[0]
 
+        stored = list(map(unwrap, operands))
+        is_implied = all(x.is_implied for x in storages(stored))
+        if is_implied and is_better_dense(primitive.name, stored):
+            return NotImplemented
         call = functools.partial(function, **params)
-        out = with_automatic_sharding(call, list(map(unwrap, operands)), types)
-        return list(map(wrap, out)) if isinstance(out, list) else wrap(out)
+        try:
+            out = with_automatic_sharding(call, stored, types)
+        except OverLimitError:
+            if is_implied:
+                return NotImplemented
+            raise
+        if isinstance(out, list):
+            return [wrap(as_result(x, primitive.name, stored)) for x in out]
+        return wrap(as_result(out, primitive.name, stored))
 
     return sparse_rule

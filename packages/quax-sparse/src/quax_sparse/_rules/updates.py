@@ -177,7 +177,9 @@ def _scale(
     if (literal := quax.known_literal(factors)) is not None:
         chosen = np.asarray(literal).astype(x.data.dtype)
     else:
-        at = jnp.asarray(factors).at[tuple(opaque(coords[a]) for a in sorted(coords))]
+        # Clipping also sends every coordinate along a broadcast axis to its one place.
+        source = jnp.array(quax.unbroadcast(factors), copy=False, ndmin=len(shape))
+        at = source.at[tuple(opaque(coords[axis]) for axis in sorted(coords))]
         chosen = at.get(mode="clip")
     places = opaque(namespace(valid).where(valid, places, entries.length))
     at = x.data.ravel().at[places]

@@ -18,6 +18,13 @@ Demand = Need | str | None
 
 _SAME = {*primitives.IDENTITIES, *SUMS, lax.convert_element_type_p}
 _CALLS = primitives.named("closed_call", "eval_jaxpr", "jit", "remat2")
+_OUTER_PRODUCT = (
+    ("dimension_numbers", (((1,), (0,)), ((), ()))),
+    ("precision", (lax.Precision.HIGHEST,) * 2),
+    ("preferred_element_type", None),
+    ("out_sharding", None),
+)
+"""The parameters of the `dot_general` that multiplies a column by a row."""
 
 
 def rewrite(jaxpr: Any, demands: Sequence[Demand]) -> tuple[Any, list[Demand]]:
@@ -72,6 +79,13 @@ def _visit(eqn: Any, demands: list[Demand]) -> tuple[Any, Sequence[Demand]]:
     if primitive is lax.dot_general_p:
         new = {"need": need, "aval": aval, "params": tuple(params.items())}
         return eqn.replace(primitive=product_p, params=new), whole
+    if primitive is lax.mul_p and aval.ndim == 2:
+        column, row = sorted(eqn.invars, key=lambda var: var.aval.shape[1:] != (1,))
+        n, m = aval.shape
+        if (column.aval.shape, row.aval.shape) == ((n, 1), (1, m)):
+            new = {"need": need, "aval": aval, "params": _OUTER_PRODUCT}
+            product = eqn.replace(primitive=product_p, invars=[column, row], params=new)
+            return product, whole
     if primitive is lax.transpose_p:
         return eqn, [need.before_transpose(params["permutation"])]
     full = [operand.shape == aval.shape for operand in avals]

@@ -1,4 +1,4 @@
-"""Warning of a backward rule that reads a sparse result's cotangent everywhere.
+"""Refusing a backward rule that reads a sparse result's cotangent everywhere.
 
 With `grad` outside `quaxify`, a sparse result has a cotangent only at its entries. That
 is all that a true derivative needs. But a straight-through rule hands the cotangent to
@@ -7,7 +7,6 @@ once more on a dense cotangent, and follow that until a sparse operand masks it.
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,7 +51,7 @@ class _Unmasked(ArrayValue):
         return list(map(follow, out)) if primitive.multiple_results else follow(out)
 
 
-def warn_if_read_everywhere(
+def refuse_if_read_everywhere(
     scope: Scope,
     name: str,
     backward: Callable[..., tuple[Sequence[Any], Any]],
@@ -89,10 +88,9 @@ def warn_if_read_everywhere(
         reads.append(True)
     if any(reads):
         kind = type(next(iter(sparse.values()))).__name__
-        warnings.warn(
+        raise TypeError(
             f"`{name}` returns a {kind}, whose cotangent is known only at its stored "
-            "entries, but its backward rule may read the others, and gets zeros there "
-            f"(at {source_line()}). Put `grad` inside `quaxify`, or give the function "
-            "dense operands.",
-            stacklevel=1,
+            "entries, but its backward rule may read the others (at "
+            f"{source_line()}). Put `grad` inside `quaxify`, or give the function "
+            "dense operands."
         )

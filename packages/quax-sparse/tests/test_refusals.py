@@ -1,4 +1,4 @@
-"""What would silently take gigabytes, or silently lose a number, warns."""
+"""What would silently take gigabytes, or silently lose a number, raises."""
 
 import contextlib
 import tracemalloc
@@ -17,7 +17,7 @@ from quax_sparse import BCOO, dense_limit
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 N = 40_000
-MESSAGE = r"6,400,000,000 bytes\) at .*test_warnings.py:\d+.*sampled_matmul"
+MESSAGE = r"6,400,000,000 bytes\) at .*test_refusals.py:\d+.*sampled_matmul"
 
 
 @pytest.fixture(scope="module")
@@ -47,17 +47,13 @@ def by_row(a, s):
 
 HUGE = {
     "product": quax.quaxify(lambda a, s: a * (s[:, None] @ s[None])),
-    "diag": quax.quaxify(lambda a, s: jnp.diag(s) @ a @ jnp.diag(s)),
-    "eye": quax.quaxify(lambda a, s: jnp.eye(N) @ a),
+    "a dense function of eye": quax.quaxify(lambda a, s: jnp.cumsum(jnp.eye(N), 1) @ s),
     "zeros returned": lambda a, s: quax.quaxify(jnp.zeros_like)(a),
     "attention": gradient(lambda a, s: a * jnp.exp(s[:, None] + s), 1),
-    "jacobian": quax.quaxify(lambda a, s: jax.jacfwd(lambda s: a @ jnp.sin(s))(s)),
-    "jacobian, no quaxify": lambda a, s: jax.jacfwd(lambda s: a @ jnp.sin(s))(s),
     "loop": quax.quaxify(
         lambda a, s: jax.lax.fori_loop(0, 2, lambda _, x: jnp.outer(x, x) @ x, a @ s)
     ),
     "backward rule": gradient(product, 0),
-    "backward pass of a broadcast": gradient(by_row, 1),
     "grad inside": quax.quaxify(jax.grad(lambda a, s: s @ (a @ s))),
 }
 
@@ -65,39 +61,38 @@ HUGE = {
 @pytest.mark.parametrize("name", HUGE)
 def test_plain_array_of_a_huge_operands_size(a, name):
     s = jax.ShapeDtypeStruct((N,), np.float32)
-    jax.clear_caches()  # A step warns as it is traced.
-    with pytest.warns(UserWarning, match=MESSAGE) as caught:
+    with pytest.raises(ValueError, match=MESSAGE):
         jax.eval_shape(lambda a, s: HUGE[name](a, s), a, s)
-    assert len(caught) <= 2
     entries = quax.explain(HUGE[name])(a, s)
     assert {(e.type, e.bytes) for e in entries} == {(BCOO, 4 * N * N)}
-    assert all("test_warnings.py" in entry.source for entry in entries)
+    assert all("test_refusals.py" in entry.source for entry in entries)
 
 
-def test_backward_pass_of_scaling_most_rows(a):
-    scaled = lambda a, s: a.at[2:].multiply(s[2:, None])
-    with pytest.warns(UserWarning, match="6,399,680,000 bytes"):
-        jax.eval_shape(gradient(scaled, 1), a, jnp.ones(N))
+def test_jacobian_outside_quaxify(a):
+    with pytest.raises(ValueError, match="40,000 vectors.*inside `quax.quaxify`"):
+        jax.eval_shape(jax.jacfwd(lambda s: a @ jnp.sin(s)), jnp.ones(N))
 
 
 def test_large_block_at_traced_indices():
     dense, rows = np.diag(np.arange(12, dtype="f4")), np.array([3, 1, 2, 7])
     block = lambda a, rows: a[jnp.ix_(rows, rows)]
-    with dense_limit(63), pytest.warns(UserWarning, match="64 bytes.*NumPy indices"):
-        got = jax.jit(block)(BCOO.from_dense(dense).plan(), rows)
-    assert_array_equal(got, dense[np.ix_(rows, rows)])
+    a = BCOO.from_dense(dense).plan()
+    with dense_limit(63), pytest.raises(ValueError, match="64 bytes.*NumPy indices"):
+        jax.jit(block)(a, rows)
+    with dense_limit(64):
+        assert_array_equal(jax.jit(block)(a, rows), dense[np.ix_(rows, rows)])
 
 
 def test_block_by_traced_indices(a):
     tracemalloc.start()
-    with pytest.warns(UserWarning, match=f"{4 * (N - 1) ** 2:,} bytes"):
+    with pytest.raises(ValueError, match=f"{4 * (N - 1) ** 2:,} bytes"):
         jax.eval_shape(lambda a, i: a[jnp.ix_(i, i)], a, np.arange(1, N))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < N**2 / 10  # Tracing builds nothing for each element.
 
 
-def test_masks_and_scaling_are_quiet(a):
+def test_masks_and_scaling_pass(a):
     @quax.quaxify
     def fn(a, s):
         masked = jnp.triu(a), jnp.where(s[:, None] > s, a, 0), a * jnp.eye(N)
@@ -106,22 +101,23 @@ def test_masks_and_scaling_are_quiet(a):
     s = jax.ShapeDtypeStruct((N,), np.float32)
     jax.eval_shape(fn, a, s)
     jax.eval_shape(gradient(lambda a, s: s[:, None] * a * s, (0, 1)), a, s)
+    jax.eval_shape(gradient(by_row, 1), a, s)
     assert not quax.explain(fn)(a, s)
 
 
 @pytest.mark.parametrize("block", [contextlib.nullcontext, quax.strict])
-def test_warned_program_still_runs(block):
+def test_either_side_of_the_limit(block):
     a, s = BCOO.from_dense(np.eye(8)), jnp.arange(8.0)
     fn = quax.quaxify(lambda a, s: (a * jnp.outer(s, s)).sum())
-    with dense_limit(255), block(), pytest.warns(UserWarning, match="256 bytes"):
-        assert fn(a, s) == 140
+    with dense_limit(255), block(), pytest.raises(ValueError, match="256 bytes"):
+        fn(a, s)
     with dense_limit(256):
         assert fn(a, s) == 140
 
 
 def test_limit_names_the_functions_to_use(a):
     with pytest.raises(ValueError, match="spsolve.*eye.*diags"):
-        jax.eval_shape(quax.quaxify(lambda a: a + jnp.eye(N)), a)
+        jax.eval_shape(quax.quaxify(lambda a: a + 1), a)
 
 
 def masking(kind, straight_through):
@@ -140,13 +136,16 @@ def masking(kind, straight_through):
 def test_derivative_outside_the_pattern(prepare, kind, jit):
     w, m = jnp.ones(3), prepare(BCOO.from_dense(np.float32([1, 0, 1])))
     assert_array_equal(jax.grad(jit(masking(kind, False)))(w, m), [1, 0, 1])
-    with pytest.warns(UserWarning, match="inside `quaxify`"):
+    with pytest.raises(Exception, match="inside `quaxify`"):
         jax.grad(jit(masking(kind, True)))(w, m)
     assert_array_equal(quax.quaxify(jax.grad(masking(kind, True)))(w, m), [1, 1, 1])
 
 
-def test_error_if_with_nans():
-    a = BCOO.from_dense(np.float32([[1, 0], [0, 0]]))
-    check = quax.quaxify(lambda a, bad: eqx.error_if(a, bad, "bad", on_error="nan"))
-    with pytest.warns(UserWarning, match="only the stored entries"):
-        assert np.isnan(jax.jit(check)(a, True).data).all()
+def test_error_if_with_nans(prepare):
+    dense = np.float32([[1, 0], [0, 0]])
+    a = prepare(BCOO.from_dense(dense))
+    check = lambda a, bad: eqx.error_if(a, bad, "bad", on_error="nan") @ jnp.ones(2)
+    for fn in (jax.jit(check), jax.jit(quax.quaxify(check))):
+        with pytest.raises(Exception, match="Check a dense result"):
+            jax.block_until_ready(fn(a, True))
+    assert_array_equal(jax.jit(quax.quaxify(check))(a, False), [1, 0])
