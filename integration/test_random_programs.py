@@ -12,7 +12,8 @@ import quax
 import quax_lora
 from quax._constants import lazy, recipes
 from quax._handlers import carries
-from quax_sparse import BCOO, _layout
+from quax_sparse import BCOO
+from quax_sparse._index import ordering
 from quax_sparse._rules import marks
 from quax_units import Quantity, magnitude
 
@@ -37,7 +38,7 @@ def seed(request, monkeypatch):
         monkeypatch.setattr(carries, "MANY_CARRIES", 0)
         monkeypatch.setattr(recipes, "HUGE", 9)
         monkeypatch.setattr(marks, "LARGE", 9)
-        monkeypatch.setattr(_layout, "SMALL", 1)
+        monkeypatch.setattr(ordering, "SMALL", 1)
     yield request.param
     if is_lazy:
         jax.clear_caches()  # The threshold is no part of their keys.

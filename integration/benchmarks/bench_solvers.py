@@ -15,7 +15,7 @@ import scipy.sparse.linalg
 from timing import race, report
 
 from quax_sparse import BCOO, jacobian, spsolve
-from quax_sparse._derivatives.colouring import colour, count
+from quax_sparse._jacobians.colouring import colour, count
 from quax_sparse._pattern import Pattern
 from quax_sparse.diffrax import Rodas4
 

@@ -9,7 +9,8 @@ import pytest
 
 import quax
 from quax._constants import lazy, recipes
-from quax_sparse import BCOO, _layout
+from quax_sparse import BCOO
+from quax_sparse._index import ordering
 from quax_sparse._rules import marks
 
 
@@ -93,7 +94,7 @@ def prepare(request):
 @pytest.fixture
 def large_kernels(monkeypatch):
     """Gives small matrices the layouts and kernels of large ones."""
-    monkeypatch.setattr(_layout, "SMALL", 1)
+    monkeypatch.setattr(ordering, "SMALL", 1)
 
 
 @pytest.fixture(scope="class")
@@ -104,7 +105,7 @@ def low_thresholds():
         patch.setattr(lazy, "EAGER_LAZY_SIZE", 1)
         patch.setattr(recipes, "HUGE", 64)
         patch.setattr(marks, "LARGE", 64)
-        patch.setattr(_layout, "SMALL", 1)
+        patch.setattr(ordering, "SMALL", 1)
         jax.clear_caches()  # The thresholds are no part of their keys.
         yield
     jax.clear_caches()

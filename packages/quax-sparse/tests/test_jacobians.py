@@ -11,7 +11,7 @@ from tolerance import assert_near
 
 import quax
 from quax_sparse import BCOO, dense_limit, hessian, jacobian, spsolve
-from quax_sparse._derivatives.linear import LinearMap
+from quax_sparse._jacobians.linear import LinearMap
 from quax_sparse._solve.operators import from_steps
 
 N = 12

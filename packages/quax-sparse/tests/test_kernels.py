@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from tolerance import assert_near
 
 import quax
-from quax_sparse import BCOO, _products
+from quax_sparse import BCOO, _kernels
 
 pytestmark = [pytest.mark.sweep, pytest.mark.usefixtures("optimised")]
 
@@ -65,8 +65,8 @@ def test_products_and_gradients(dense, rng, tools):
 
 
 def test_transpose_with_totals_too_large_for_the_cache(rng, large_kernels, monkeypatch):
-    monkeypatch.setattr(_products.rows, "_CACHE", 0)
-    monkeypatch.setattr(_products.rows, "_PIECE", 256)
+    monkeypatch.setattr(_kernels.rows, "_CACHE", 0)
+    monkeypatch.setattr(_kernels.rows, "_PIECE", 256)
     dense, y = np.float32(skewed(rng)), np.arange(40, dtype=np.float32)
     assert_array_equal(y @ BCOO.from_dense(dense).plan(), y @ dense)
 

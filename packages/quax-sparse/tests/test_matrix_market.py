@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 from tolerance import assert_near
 
 from quax_sparse import BCOO, read_matrix_market, write_matrix_market
-from quax_sparse._matrix_market import text
+from quax_sparse._functions.matrix_market import text
 
 BANNER = "%%MatrixMarket matrix coordinate real general\n"
 TEXT = BANNER + "% A comment\n2 3 3\n1 1 1.5\n2 3 -250\n1 2 0\n"

@@ -3,13 +3,13 @@
 import quax_core as _quax_core  # noqa: F401
 
 from . import _rules as _rules
-from ._attention import sampled_matmul, softmax
 from ._bcoo import BCOO
-from ._derivatives.jacobian import hessian, jacobian
-from ._diagonals import diags, eye
-from ._limit import dense_limit, get_dense_limit, set_dense_limit
-from ._matrix_market import read_matrix_market, write_matrix_market
-from ._prune import prune
+from ._functions.attention import sampled_matmul, softmax
+from ._functions.diagonals import diags, eye
+from ._functions.matrix_market import read_matrix_market, write_matrix_market
+from ._functions.prune import prune
+from ._index.limit import dense_limit, get_dense_limit, set_dense_limit
+from ._jacobians.jacobian import hessian, jacobian
 from ._solve.direct import spsolve
 
 __all__ = [

@@ -13,13 +13,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 import quax
 
-from . import _assembly, _construction, _conversion, _hooks, _restoring, _selection
-from ._arrays import is_traced, on_device
-from ._filled import Filled
-from ._limit import check_dense, dense_budget, fits_dense
+from ._index.arrays import is_traced, on_device
+from ._index.limit import check_dense, dense_budget, fits_dense
 from ._pattern import Pattern
-from ._sharding import with_automatic_sharding
-from ._storage import Overlay, Storage, Wrapper, derived_from, unwrap
+from ._storage import assembly, construction, conversion, hooks, restoring, selection
+from ._storage.filled import Filled
+from ._storage.sharding import with_automatic_sharding
+from ._storage.storage import Overlay, Storage, Wrapper, derived_from, unwrap
 
 
 class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
@@ -66,13 +66,13 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
     _may_have_blanks: bool = eqx.field(static=True, default=False)
 
     def __init__(self, args: tuple[Any, Any], *, shape: Sequence[int]) -> None:
-        vars(self).update(zip(_FIELDS, _construction.from_entries(args, shape)))
+        vars(self).update(zip(_FIELDS, construction.from_entries(args, shape)))
 
     def __check_init__(self) -> None:
-        _construction.check_plain(self._data)
+        construction.check_plain(self._data)
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        vars(self).update(_restoring.unpickled(fields))
+        vars(self).update(restoring.unpickled(fields))
 
     @classmethod
     def from_dense(
@@ -95,7 +95,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         """
         if isinstance(array, BCOO):
             array = array.todense()
-        return wrap(_construction.from_dense(array, nse, n_batch, n_dense))
+        return wrap(construction.from_dense(array, nse, n_batch, n_dense))
 
     @classmethod
     def from_scipy(
@@ -118,12 +118,12 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
             n_batch: As in `from_dense`. With 1, a matrix is stored row by row, and
                 can be sharded by rows.
         """
-        return wrap(_conversion.from_scipy(matrix, dtype, nse, n_batch))
+        return wrap(conversion.from_scipy(matrix, dtype, nse, n_batch))
 
     @classmethod
     def from_jax(cls, array: Any) -> "BCOO":
         """Convert a `BCOO` or `BCSR` of `jax.experimental.sparse`, traced or not."""
-        return wrap(_conversion.from_jax(array))
+        return wrap(conversion.from_jax(array))
 
     def todense(self) -> jax.Array:
         """The dense array, unless it is over the limit of `set_dense_limit`."""
@@ -136,11 +136,11 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
 
     def to_scipy(self) -> Any:
         """A `scipy.sparse.csr_array`, or a `coo_array` if this is not a matrix."""
-        return _conversion.to_scipy(unwrap(self))
+        return conversion.to_scipy(unwrap(self))
 
     def to_jax(self) -> Any:
         """A `jax.experimental.sparse.BCOO` of the same entries."""
-        return _conversion.to_jax(self.data, self.indices, self.shape)
+        return conversion.to_jax(self.data, self.indices, self.shape)
 
     def plan(self) -> "BCOO":
         """The same array with its pattern as static metadata.
@@ -160,11 +160,11 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
             >>> jax.grad(lambda a: (a @ a).sum())(a).data
             Array([4., 6.], dtype=float32)
         """
-        return self._holding(_assembly.plan(unwrap(self)))
+        return self._holding(assembly.plan(unwrap(self)))
 
     def with_data(self, data: ArrayLike) -> "BCOO":
         """The same pattern with new values, given in the shape and order of `data`."""
-        return wrap(_construction.with_data(unwrap(self), data))
+        return wrap(construction.with_data(unwrap(self), data))
 
     def sum_duplicates(self) -> "BCOO":
         """The same array with one entry per position. Spare entries become padding."""
@@ -178,7 +178,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         An entry that is removed gets a zero gradient.
         """
         return wrap(
-            _selection.eliminate_zeros(unwrap(self))._replace(may_have_blanks=False)
+            selection.eliminate_zeros(unwrap(self))._replace(may_have_blanks=False)
         )
 
     def take_rows(self, rows: ArrayLike, *, nse: int | None = None) -> "BCOO":
@@ -202,7 +202,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
             Array([[0, 0, 3],
                    [1, 0, 0]], dtype=int32)
         """
-        return self._holding(_selection.take_rows(unwrap(self), rows, nse))
+        return self._holding(selection.take_rows(unwrap(self), rows, nse))
 
     @property
     def data(self) -> jax.Array:
@@ -210,12 +210,12 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
 
         A planned array's are in row-major order. An unplanned one's are as listed.
         """
-        return _construction.public_data(self._stored())
+        return construction.public_data(self._stored())
 
     @property
     def indices(self) -> jax.Array:
         """The int32 position of each of `data`, of shape `(*batch, nse, n_sparse)`."""
-        return _construction.public_indices(self._stored())
+        return construction.public_indices(self._stored())
 
     @property
     def nse(self) -> int:
@@ -260,24 +260,24 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
 
     def aval(self) -> jax.core.ShapedArray:
         storage = Storage(self._data, self._indices, self._pattern, self._sparse_shape)
-        _construction.check_leaves(storage)
-        return _hooks.aval(storage)
+        construction.check_leaves(storage)
+        return hooks.aval(storage)
 
     def materialise(self) -> jax.Array:
-        _conversion.check_not_scipy_operand()
+        conversion.check_not_scipy_operand()
         check_dense(self.shape, self.dtype, "an operation with no sparse result")
         return _dense(self)
 
     def join(self, other: Any) -> tuple[Any, Any] | NotImplementedType:
-        joined = _hooks.join(unwrap(self), unwrap(other))
+        joined = hooks.join(unwrap(self), unwrap(other))
         return NotImplemented if joined is None else (wrap(joined[0]), wrap(joined[1]))
 
     def fit_into(self, like: Any) -> "BCOO | NotImplementedType":
-        fitted = _hooks.fit_into(unwrap(self), unwrap(like))
+        fitted = hooks.fit_into(unwrap(self), unwrap(like))
         return NotImplemented if fitted is None else like._holding(fitted)
 
     def leaf_axes(self, axis: int) -> tuple[int | None, ...] | NotImplementedType:
-        axes = _hooks.leaf_axes(self._stored(), axis)
+        axes = hooks.leaf_axes(self._stored(), axis)
         return NotImplemented if axes is None else axes
 
     def with_shape(self, shape: tuple[int, ...]) -> Self:
@@ -292,18 +292,18 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         return dense_budget()
 
     def index_in_steps(self, index: Any) -> Sequence[Any] | NotImplementedType:
-        steps = _hooks.index_in_steps(self._stored(), index)
+        steps = hooks.index_in_steps(self._stored(), index)
         return NotImplemented if steps is None else steps
 
     def to_tangent(self, leaves: Self, *, cotangent: bool) -> "BCOO":
-        return wrap(_hooks.to_tangent(unwrap(self), leaves._data, cotangent))
+        return wrap(hooks.to_tangent(unwrap(self), leaves._data, cotangent))
 
     def from_tangent(self, tangent: Any, *, cotangent: bool) -> Any:
         if not isinstance(tangent, BCOO | Filled):
             # Not checked against the dense limit: XLA often computes only the elements
             # of a dense tangent that we read.
             tangent = quax.materialise(tangent)
-        return wrap(_hooks.from_tangent(unwrap(self), unwrap(tangent), cotangent))
+        return wrap(hooks.from_tangent(unwrap(self), unwrap(tangent), cotangent))
 
     def _stored(self) -> Storage:
         return Storage(
@@ -343,7 +343,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         return f"BCOO({text}{', planned' * self.is_planned})"
 
 
-BCOO._pattern = _restoring.FollowsLeaves()  # pyright: ignore[reportAttributeAccessIssue]
+BCOO._pattern = restoring.FollowsLeaves()  # pyright: ignore[reportAttributeAccessIssue]
 
 
 class Implied(quax.StandIn, BCOO):

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ._arrays import Shape
-from ._positions import Positions, sorted_order
+from ._index.arrays import Shape
+from ._index.positions import Positions, sorted_order
 
 T = TypeVar("T")
 

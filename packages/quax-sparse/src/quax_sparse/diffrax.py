@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ._derivatives.linear import LinearMap, end_to_end, in_pieces, pushforward
+from ._jacobians.linear import LinearMap, end_to_end, in_pieces, pushforward
 from ._solve.operators import host_matrix
 
 __all__ = ["Rodas4"]

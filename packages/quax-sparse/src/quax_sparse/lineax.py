@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 
-from ._derivatives.linear import LinearMap, end_to_end, in_pieces
+from ._jacobians.linear import LinearMap, end_to_end, in_pieces
 from ._solve.host import HostMatrix
 from ._solve.operators import host_matrix
 

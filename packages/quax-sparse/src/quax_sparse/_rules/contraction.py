@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from .._assembly import Route, rebuild
-from .._positions import Positions, pairs
-from .._storage import Storage
+from .._index.positions import Positions, pairs
+from .._storage.assembly import Route, rebuild
+from .._storage.storage import Storage
 
 Axes = tuple[int, ...]
 Origins = tuple[tuple[int, int], ...]

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._arrays import Index, masked, namespace, opaque
-from .._assembly import Route, assemble
-from .._limit import get_dense_limit
-from .._positions import everywhere
-from .._storage import Storage, are_planned
+from .._index.arrays import Index, masked, namespace, opaque
+from .._index.limit import get_dense_limit
+from .._index.positions import everywhere
+from .._storage.assembly import Route, assemble
+from .._storage.storage import Storage, are_planned
 from .contraction import Axes
 
 Sides = tuple[Axes, Axes, Axes]

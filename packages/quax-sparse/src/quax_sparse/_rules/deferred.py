@@ -17,10 +17,10 @@ from jax.extend.core import Primitive
 
 import quax
 
-from .._arrays import masked
 from .._bcoo import BCOO, wrap
-from .._filled import Filled
-from .._storage import Overlay, Storage, storages, unwrap
+from .._index.arrays import masked
+from .._storage.filled import Filled
+from .._storage.storage import Overlay, Storage, storages, unwrap
 from . import elementwise
 from .marks import as_result
 

@@ -13,8 +13,7 @@ from jax.extend.core import Primitive
 
 import quax
 
-from .._alignment import is_zero, lookup, sample, stretched, total, union
-from .._arrays import (
+from .._index.arrays import (
     Index,
     Shape,
     masked,
@@ -24,8 +23,9 @@ from .._arrays import (
     opaque,
     suit_numpy,
 )
-from .._assembly import Route, assemble
-from .._storage import Overlay, Storage, are_planned, storages
+from .._storage.alignment import is_zero, lookup, sample, stretched, total, union
+from .._storage.assembly import Route, assemble
+from .._storage.storage import Overlay, Storage, are_planned, storages
 from .contraction import contract
 from .register import rule
 

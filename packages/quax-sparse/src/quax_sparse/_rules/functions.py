@@ -15,14 +15,14 @@ from jax.typing import ArrayLike
 
 import quax
 
-from .._arrays import at_least_single, masked, on_device, suit_numpy
-from .._assembly import Route, check_shape, rebuild
 from .._bcoo import BCOO, wrap
+from .._index.arrays import at_least_single, masked, on_device, suit_numpy
+from .._index.positions import Positions, pairs
+from .._index.sums import spread
 from .._pattern import Pattern
-from .._positions import Positions, pairs
-from .._sharding import with_automatic_sharding
-from .._storage import Storage, storages, unwrap
-from .._sums import spread
+from .._storage.assembly import Route, check_shape, rebuild
+from .._storage.sharding import with_automatic_sharding
+from .._storage.storage import Storage, storages, unwrap
 from . import marks
 from .elementwise import cast, gives_zero, on_union
 from .marks import as_result

@@ -14,11 +14,11 @@ from jax.typing import ArrayLike
 
 import quax
 
-from .._arrays import is_traced
 from .._bcoo import Eye, wrap
-from .._limit import fits_dense
+from .._index.arrays import is_traced
+from .._index.limit import fits_dense
 from .._pattern import Pattern
-from .._storage import Storage, unwrap
+from .._storage.storage import Storage, unwrap
 from . import marks
 from .elementwise import cast
 

@@ -12,12 +12,12 @@ from jax import lax
 
 import quax
 
-from .._arrays import Index, Shape, is_traced, namespace, opaque, raise_if
-from .._assembly import Route, assemble, rebuild
-from .._construction import narrowed
-from .._positions import Positions, everywhere, find, pairs
-from .._storage import Storage
-from .._sums import take_or_zero
+from .._index.arrays import Index, Shape, is_traced, namespace, opaque, raise_if
+from .._index.positions import Positions, everywhere, find, pairs
+from .._index.sums import take_or_zero
+from .._storage.assembly import Route, assemble, rebuild
+from .._storage.construction import narrowed
+from .._storage.storage import Storage
 from .contraction import Axes, free
 from .register import rule
 from .shape import squeeze

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import Index, at_least_single, masked, opaque
-from .._assembly import Route, rebuild
-from .._limit import check_bytes
-from .._positions import Positions, everywhere
-from .._products import PlannedMatrix, multiply
-from .._storage import Storage, remembered
-from .._sums import spread
+from .._index.arrays import Index, at_least_single, masked, opaque
+from .._index.limit import check_bytes
+from .._index.positions import Positions, everywhere
+from .._index.sums import spread
+from .._kernels import PlannedMatrix, multiply
+from .._storage.assembly import Route, rebuild
+from .._storage.storage import Storage, remembered
 from .contraction import Axes, contract, other_axes
 from .crowded import crowded_product
 from .elementwise import cast

@@ -9,10 +9,10 @@ import numpy as np
 
 import quax
 
-from .._alignment import is_zero
-from .._arrays import is_traced
-from .._limit import fits_dense
-from .._storage import Overlay, Storage, derived_from, storages
+from .._index.arrays import is_traced
+from .._index.limit import fits_dense
+from .._storage.alignment import is_zero
+from .._storage.storage import Overlay, Storage, derived_from, storages
 
 _STORING = {
     "concatenate": slice(None),

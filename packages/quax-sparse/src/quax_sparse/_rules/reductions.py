@@ -11,13 +11,21 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
-from .._arrays import MAX_INDEX, Index, Shape, at_least_single, masked, opaque, take
-from .._assembly import Route, rebuild
-from .._filled import Filled
-from .._limit import check_dense
-from .._positions import Positions, find, leaders
-from .._storage import Storage, remembered
-from .._sums import sum_by
+from .._index.arrays import (
+    MAX_INDEX,
+    Index,
+    Shape,
+    at_least_single,
+    masked,
+    opaque,
+    take,
+)
+from .._index.limit import check_dense
+from .._index.positions import Positions, find, leaders
+from .._index.sums import sum_by
+from .._storage.assembly import Route, rebuild
+from .._storage.filled import Filled
+from .._storage.storage import Storage, remembered
 from .contraction import Axes, other_axes
 from .register import rule
 

@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 import quax
 
 from .._bcoo import BCOO, wrap
-from .._limit import OverLimitError
-from .._sharding import with_automatic_sharding
-from .._storage import storages, unwrap
+from .._index.limit import OverLimitError
+from .._storage.sharding import with_automatic_sharding
+from .._storage.storage import storages, unwrap
 from .marks import as_result, is_better_dense
 
 Rule = Callable[..., Any]

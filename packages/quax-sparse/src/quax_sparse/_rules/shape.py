@@ -8,13 +8,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._alignment import broadcast, is_zero
-from .._arrays import MAX_INDEX, Shape, namespace, on_device, on_host
-from .._assembly import Route, check_shape, rebuild
-from .._limit import check_bytes
+from .._index.arrays import MAX_INDEX, Shape, namespace, on_device, on_host
+from .._index.limit import check_bytes
+from .._index.positions import Positions, chain, everywhere, host_key
 from .._pattern import Pattern
-from .._positions import Positions, chain, everywhere, host_key
-from .._storage import Storage
+from .._storage.alignment import broadcast, is_zero
+from .._storage.assembly import Route, check_shape, rebuild
+from .._storage.storage import Storage
 from .contraction import Axes
 from .register import rule
 

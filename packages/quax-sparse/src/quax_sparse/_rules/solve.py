@@ -21,11 +21,11 @@ from jax.typing import ArrayLike
 import quax
 
 from .._bcoo import BCOO
-from .._sharding import with_automatic_sharding
 from .._solve import direct
 from .._solve.host import factorise_p
 from .._solve.operators import Steps
-from .._storage import Storage, unwrap
+from .._storage.sharding import with_automatic_sharding
+from .._storage.storage import Storage, unwrap
 
 
 class PendingLU(quax.ArrayValue):

@@ -11,13 +11,13 @@ from jax.extend.core import Primitive
 
 import quax
 
-from .._alignment import is_zero
-from .._arrays import Index, Shape, namespace, opaque
-from .._assembly import Route, assemble, check_shape
-from .._limit import get_dense_limit
+from .._index.arrays import Index, Shape, namespace, opaque
+from .._index.limit import get_dense_limit
+from .._index.positions import Positions, chain, everywhere, find, leaders, pairs
 from .._pattern import Pattern
-from .._positions import Positions, chain, everywhere, find, leaders, pairs
-from .._storage import Storage, are_planned
+from .._storage.alignment import is_zero
+from .._storage.assembly import Route, assemble, check_shape
+from .._storage.storage import Storage, are_planned
 from .contraction import Axes, free
 from .indexing import index_positions, known_indices
 from .register import rule

@@ -14,11 +14,11 @@ from jax.typing import ArrayLike
 
 import quax
 
-from .._arrays import is_half, masked, on_device, opaque, take
 from .._bcoo import BCOO, wrap
-from .._limit import check_bytes
-from .._positions import host_key, host_sort
-from .._storage import Storage
+from .._index.arrays import is_half, masked, on_device, opaque, take
+from .._index.limit import check_bytes
+from .._index.positions import host_key, host_sort
+from .._storage.storage import Storage
 from .host import HostMatrix, Listed
 
 

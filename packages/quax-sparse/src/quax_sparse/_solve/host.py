@@ -18,8 +18,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from .._index.primitives import batch_size, result_type, varying_alike
 from .._pattern import Pattern
-from .._primitives import batch_size, result_type, varying_alike
 from .ordering import Structure
 from .store import Store, lock
 from .superlu import Factors

@@ -15,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from .._arrays import opaque, take
-from .._derivatives.colouring import long_rows
-from .._derivatives.factors import as_weights
-from .._derivatives.linear import LinearMap
-from .._derivatives.matrices import TooDenseError, Walk, coefficients_of, is_exact
-from .._derivatives.nodes import Node, Step, computed
-from .._limit import get_dense_limit
+from .._index.arrays import opaque, take
+from .._index.limit import get_dense_limit
+from .._jacobians.colouring import long_rows
+from .._jacobians.factors import as_weights
+from .._jacobians.linear import LinearMap
+from .._jacobians.matrices import TooDenseError, Walk, coefficients_of, is_exact
+from .._jacobians.nodes import Node, Step, computed
 from .host import HostMatrix, Listed
 
 _MOST_PRODUCTS = 64

@@ -1,0 +1,1 @@
+"""Public functions: attention, diagonal matrices, pruning and files."""

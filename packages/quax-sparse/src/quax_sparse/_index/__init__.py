@@ -1,0 +1,1 @@
+"""Lists of indices, known or traced: sorting and searching them, and sums by index."""

@@ -1,0 +1,1 @@
+"""What a `BCOO` holds, and the work behind its methods and hooks."""
