@@ -357,10 +357,14 @@ class Implied(quax.StandIn, BCOO):
     def materialise(self) -> jax.Array:
         return _dense(self)
 
-    def public_form(self) -> Any:
+    def for_other_types(self) -> Any:
         if fits_dense(self.shape, self.dtype):
-            return _dense(self)
+            return NotImplemented
         return wrap(unwrap(self)._replace(is_implied=False))
+
+    def public_form(self) -> Any:
+        sparse = self.for_other_types()
+        return _dense(self) if sparse is NotImplemented else sparse
 
     def dense_budget(self) -> tuple[int, str]:
         return sys.maxsize, ""

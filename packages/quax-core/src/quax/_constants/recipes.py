@@ -16,6 +16,7 @@ import numpy as np
 
 from .._jax import _compat, host, primitives
 from .._values.base import is_value, typeof
+from .._values.stand_in import StandIn
 from .facts import Disguise, known, known_literal, portable
 from .knowledge import HOST, has_fixed_shape, knowledge, record
 from .lazy import is_custom
@@ -250,6 +251,11 @@ def note_closed_over(operands: Sequence[Any]) -> None:
             record(x, "constant", False)
 
 
+def may_be_constant(x: Any) -> bool:
+    """Whether `x` is plain, or stands in for an array that we can afford."""
+    return not is_custom(x) or (isinstance(x, StandIn) and x.size < HUGE)
+
+
 def are_constants(operands: Sequence[Any]) -> bool:
     """Whether all of these have recipes."""
     for x in operands:
@@ -270,7 +276,7 @@ def note_results(
     """
     is_portable, recipes = all(map(_is_portable, operands)), None
     for index, x in enumerate(outs):
-        if isinstance(x, HOST) or is_custom(x) or not has_fixed_shape(x):
+        if isinstance(x, HOST) or not may_be_constant(x) or not has_fixed_shape(x):
             continue
         if not isinstance(x, _compat.Tracer) and not is_value(x):
             # It is its own recipe, so a long eager loop builds no chain of them.

@@ -18,9 +18,15 @@ from .._jax import _compat, primitives
 from .._values.base import typeof
 from .facts import ZERO_OR_NAN, Disguise, decided, is_fill, known
 from .knowledge import HOST, has_fixed_shape, knowledge, record
-from .lazy import is_custom
 from .masks import MASK_RULES, NONE, SCATTERS, Known
-from .recipes import Recipe, columns_of, derived_recipe, given_recipe, recipe_of
+from .recipes import (
+    Recipe,
+    columns_of,
+    derived_recipe,
+    given_recipe,
+    may_be_constant,
+    recipe_of,
+)
 
 # An array keeps alive the constants that its zeros come from. In eager code nothing
 # else would, so we follow only small ones there, and only so far back.
@@ -101,7 +107,7 @@ def zeros_of(x: Any, size: float = math.inf, *, reads: bool = True) -> Zeros:
         return ALL if is_fill(fact) and decided(fact) <= ZERO_OR_NAN else NO  # pyright: ignore[reportOptionalOperand, reportOperatorIssue]
     if (zeros := knowledge(x).zeros) is not None:
         return zeros
-    if is_custom(x) or not has_fixed_shape(x) or getattr(x, "size", 1) > size:
+    if not may_be_constant(x) or not has_fixed_shape(x) or getattr(x, "size", 1) > size:
         return NO
     if isinstance(x, HOST):
         # Its owner may change it before a rule asks.

@@ -17,8 +17,9 @@ from .._constants.lazy import (
     sources_for,
     stays_lazy,
 )
-from .._constants.recipes import note_closed_over
+from .._constants.recipes import note_closed_over, note_recipe, recipe_of
 from .._constants.transfer import SOURCES, transfer
+from .._constants.zeros import note_zeros, zeros_of
 from .._errors import annotate, operation
 from .._jax import _compat, primitives
 from .._jax._compat import Primitive, trace_state
@@ -26,6 +27,7 @@ from .._state import LIFTING, WATCHING, state
 from .._values.base import is_value, typeof
 from .._values.checks import check_static, overridden_default
 from .._values.deferred import is_deferred
+from .._values.stand_in import StandIn
 from .base import BaseTrace
 from .deferral import is_spliced, shared_hook, with_origin
 from .inlined import summarise
@@ -77,7 +79,7 @@ class QuaxTrace(BaseTrace):
         self, primitive: Primitive, args: Sequence[Any], params: Params, out_aval: Any
     ) -> Any:
         """Take off the disguises, dispatch, and note what is known of the results."""
-        items, avals, custom = [], [], 0
+        items, avals, custom, stand_ins = [], [], 0, 0
         for x in args:
             kind = type(x)
             if kind is QuaxTracer and x._trace.scope is self.scope:
@@ -87,7 +89,7 @@ class QuaxTrace(BaseTrace):
                 if is_deferred(x.value):
                     return self._on_deferred(primitive, args, params)
                 item, aval = x.value, x.aval
-                custom += is_custom(item)
+                stand_ins += is_custom(item)
             else:
                 item, aval = x, _compat.array_type(x)
             items.append(item)
@@ -99,7 +101,7 @@ class QuaxTrace(BaseTrace):
         try:
             if not custom and _compat.is_staging():
                 note_closed_over(items)
-            apply = self._on_values if custom else self._on_arrays
+            apply = self._on_values if custom or stand_ins else self._on_arrays
             if WATCHING.value is not None:
                 apply = WATCHING.value.observe(apply)
             if state.budgets:
@@ -111,7 +113,7 @@ class QuaxTrace(BaseTrace):
                 transfer(primitive, items, avals, params, list(outs), plain=not custom)
             return out
         except Exception as error:
-            if custom:
+            if custom or stand_ins:
                 check_static(items)
                 annotate(error, primitive.name, list(map(_kind, items)))
             raise
@@ -153,7 +155,7 @@ class QuaxTrace(BaseTrace):
         # 4. All this again, with each `is_dense` Value as its array.
         if any(is_value(x) and type(x).is_dense for x in items):
             args = [
-                _as_array(op, x, aval)
+                self.wrap(_as_array(op, x, aval), aval)
                 if is_value(x) and x.is_dense
                 else self.wrap(x, aval)
                 for x, aval in zip(items, op.avals)
@@ -281,10 +283,15 @@ _SPREADING = primitives.named("broadcast_in_dim", "iota")
 
 def _as_array(op: Operation, x: Any, aval: Any) -> Any:
     """The array of an `is_dense` Value, which a `StandIn` has yet to allocate."""
-    if not type(x)._poses_as_array:
+    if not isinstance(x, StandIn):
         return dense(x, aval)
+    # Another type's `default` may get by without that array.
+    has_default = overridden_default(op.items) is not None
+    if has_default and (out := type(x).for_other_types(x)) is not NotImplemented:
+        return out
     check_ahead(op.primitive.name, lambda: [aval])
-    return checked_array(dense(x, aval), op.primitive.name)
+    array = checked_array(dense(x, aval), op.primitive.name)
+    return note_zeros(note_recipe(array, recipe_of(x)), zeros_of(x, reads=False))
 
 
 def _changes_nothing(cast: Operation) -> bool:

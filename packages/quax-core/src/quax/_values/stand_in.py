@@ -20,3 +20,11 @@ class StandIn(ArrayValue):
 
     def public_form(self) -> Any:
         return materialise(self)
+
+    def for_other_types(self) -> Any:
+        """What another type's `default` gets in place of this: by default, the array.
+
+        Returns:
+            An ordinary Value, where the array would be too large; or `NotImplemented`.
+        """
+        return NotImplemented

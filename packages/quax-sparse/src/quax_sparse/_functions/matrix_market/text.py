@@ -99,15 +99,17 @@ class Reader:
         """The entries' rows and columns, if they are listed, and then their values."""
         claimed, held = header.entries, 0
         self._allowance += _TEXT_PER_ENTRY * claimed
-        parts = [[column] for column in _parsed("", header)]
+        dtypes = [column.dtype for column in _parsed("", header)]
+        # These grow in place. Joining a list of blocks would take twice the memory.
+        buffers = [bytearray() for _ in dtypes]
         while block := self._read(_BLOCK):
             try:
                 columns = _parsed(block, header)
             except ValueError:
                 self._blame_a_line(block, header)
                 raise
-            for part, column in zip(parts, columns):
-                part.append(column)
+            for buffer, column in zip(buffers, columns):
+                buffer += column.tobytes()
             if (held := held + len(columns[0])) > claimed:
                 raise ValueError(
                     f"Its header claims {claimed:,} entries, but it holds {held:,} or "
@@ -118,8 +120,7 @@ class Reader:
                 f"Its header claims {claimed:,} entries, but it holds {held:,}. It may "
                 "be cut short."
             )
-        # Each column's parts are freed before the next column is joined.
-        return [np.concatenate(parts.pop(0)) for _ in range(len(parts))]
+        return [np.frombuffer(*pair) for pair in zip(buffers, dtypes)]
 
     def _blame_a_line(self, block: str, header: Header) -> None:
         lines = block.split("\n")[:-1]
