@@ -22,12 +22,26 @@ def test_a_constant_mask_drops_entries(prepare, mask, jit):
     assert_near(jit(quax.quaxify(lambda a: softmax(mask(a))))(a).todense(), CAUSAL)
 
 
+@pytest.mark.parametrize("jit", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_sparse_mask_drops_entries(prepare, jit):
+    a, mask = BCOO.from_dense(FULL), BCOO.from_dense(LOWER * 1.0, nse=9)
+    got = jit(lambda a, mask: softmax(a * mask))(prepare(a), prepare(mask))
+    assert_near(got.todense(), CAUSAL)
+
+
+def test_a_false_entry_of_a_sparse_mask_raises():
+    a = BCOO.from_dense(FULL).plan()
+    with pytest.raises(RuntimeError, match="eliminate_zeros"):
+        softmax(a * a.with_data(LOWER.ravel()))
+
+
 MASKS = {
     "where": lambda a, mask: jnp.where(mask, a, 0),
     "product": lambda a, mask: a * mask,
     "later steps": lambda a, mask: jnp.tanh(2 * (a * mask.astype(float)).T).T,
     "branch": lambda a, mask: lax.cond(mask[0, 0], jnp.tril, lambda a: a, a),
     "block": lambda a, mask: jnp.concatenate([mask[:1] * 1.0, a[1:]]),
+    "scaled by zero": lambda a, mask: a.at[0, 1].multiply(0),
     "update": lambda a, mask: a.at[0].set(mask[0] * 1.0),
 }
 

@@ -23,7 +23,7 @@ from .._index.arrays import (
     opaque,
     suit_numpy,
 )
-from .._storage.alignment import is_zero, lookup, sample, stretched, total, union
+from .._storage.alignment import is_zero, places_in, sample, stretched, total, union
 from .._storage.assembly import Route, assemble
 from .._storage.storage import Overlay, Storage, are_planned, storages
 from .contraction import contract
@@ -187,7 +187,18 @@ def multiply(primitive: Primitive, x: Any, y: Any, **params: Any) -> Any:
         return _outer_product(x, y, shape)
     target = min(whole, key=lambda a: a.data.size) if whole else stretched(x, shape)
     other = x if target is y else y
-    return evaluate(bind, arrays, target, only=lookup(other, target) < other.data.size)
+    meet = places_in(other, target) < other.data.size
+    return _keeping(evaluate(bind, arrays, target, only=opaque(meet)), meet)
+
+
+def _keeping(array: Storage, keep: Index) -> Storage:
+    """The array with padding in the slots not kept, or else blanks. Those hold zero."""
+    if array.indices is None or array.dense_shape or not array.sparse_shape:
+        return array._replace(may_have_blanks=True)
+    indices = on_host(array.indices)
+    padding = np.array(array.sparse_shape, np.int32, ndmin=indices.ndim)
+    indices = namespace(keep, indices).where(keep[..., None], indices, padding)
+    return array._replace(indices=on_device(indices))
 
 
 def _outer_product(x: Storage, y: Storage, shape: Shape) -> Storage:
@@ -248,11 +259,8 @@ def _without_masked(array: Storage, mask: Any, keeps_true: bool) -> Storage | No
         known = quax.known_constant(quax.unbroadcast(mask), at=at)
     if array.indices is not None:
         keep = sample(mask, array) if known is None else known.reshape(array.data.shape)
-        keep, indices = keep == keeps_true, on_host(array.indices)
-        padding = np.array(array.sparse_shape, np.int32, ndmin=indices.ndim)
-        indices = namespace(keep, indices).where(keep[..., None], indices, padding)
-        data = masked(opaque(keep), array.data)
-        return array._replace(data=data, indices=on_device(indices))
+        keep = keep == keeps_true
+        return _keeping(array.holding(masked(opaque(keep), array.data)), keep)
     if known is None or array.n_batch:
         return None
     if (keep := known == keeps_true).all():

@@ -52,6 +52,12 @@ def _leaves_blanks(name: str, out: Storage, operands: Sequence[Any]) -> bool:
     is_test = out.data.dtype == bool and name != "sparse_stored"
     if is_test and any(x.data.dtype != bool for x in storages(operands)):
         return True
+    # A boolean mask is cast before it is multiplied.
+    if name == "convert_element_type":
+        (source,) = storages(operands)
+        return source.data.dtype == bool and _may_store_zero(source.data)
+    if name == "scatter-mul" and is_zero(operands[2]):
+        return True
     if name in _STORING:
         return any(map(_may_store_zero, operands[_STORING[name]]))
     for x in operands[_SCALING[name]] if name in _SCALING else ():

@@ -106,7 +106,7 @@ def union(arrays: Sequence[Storage]) -> Storage:
     return Storage.planned(jnp.zeros(pattern.slots, bool), pattern)
 
 
-def lookup(array: Storage, target: Storage) -> Index:
+def places_in(array: Storage, target: Storage) -> Index:
     """For each of the target's values, the place of the array's, or `data.size`."""
 
     def compute() -> Index:
@@ -119,7 +119,7 @@ def lookup(array: Storage, target: Storage) -> Index:
         places = find(array.positions(), Positions(coords, wanted.valid, array.shape))
         return places.astype(np.uint32).reshape(target.data.shape)
 
-    return opaque(remembered([array, target], "lookup", compute))
+    return remembered([array, target], "places", compute)
 
 
 def sample(x: Any, target: Storage) -> jax.Array:
@@ -131,7 +131,7 @@ def sample(x: Any, target: Storage) -> jax.Array:
         data, _ = x.merged()
         if x.is_aligned(target):
             return data
-        return take_or_zero(data.ravel(), lookup(x, target))
+        return take_or_zero(data.ravel(), opaque(places_in(x, target)))
     if isinstance(x, Overlay):
         return _sample_overlay(x, target)
     shape, dtype = target.data.shape, jax.typeof(x).dtype
@@ -168,7 +168,7 @@ def _sample_overlay(x: Overlay, target: Storage) -> jax.Array:
     """Every duplicate slot gets the whole element, as from a dense operand."""
     stored, data = x.stored, x.stored.data
     if not stored.is_aligned(target):
-        places = lookup(stored, target)
+        places = opaque(places_in(stored, target))
         values = spread(stored.merged()[0].ravel(), places)
         return jnp.where(places < data.size, values, sample(x.fill, target))
     if stored.pattern is not None:
@@ -180,7 +180,7 @@ def _sample_overlay(x: Overlay, target: Storage) -> jax.Array:
 def sample_all(x: Any, target: Storage) -> jax.Array:
     """Like `sample`, but right in every slot, and zero in padding."""
     if isinstance(x, Storage) and x.pattern is None:
-        values = take_or_zero(x.merged()[0].ravel(), lookup(x, target))
+        values = take_or_zero(x.merged()[0].ravel(), opaque(places_in(x, target)))
     else:
         values = sample(x, target)
     return masked(target.occupied(), values)
