@@ -163,6 +163,12 @@ def test_gigabytes_in_a_small_file(tmp_path, size, filler, message):
         tracemalloc.stop()
 
 
+def test_endless_blank_lines_before_the_banner(tmp_path):
+    (path := tmp_path / "a.mtx.gz").write_bytes(gzip.compress(b"\n" * 2**20) * 1000)
+    with pytest.raises(ValueError, match="more text"):
+        read_matrix_market(path)
+
+
 def test_long_file(tmp_path, rng):
     """It spans many blocks."""
     matrix = scipy.sparse.coo_array(

@@ -17,7 +17,7 @@ from ._index.arrays import is_traced, on_device
 from ._index.limit import check_dense, dense_budget, fits_dense
 from ._pattern import Pattern
 from ._storage import assembly, construction, conversion, hooks, restoring, selection
-from ._storage.filled import Filled
+from ._storage.filled import Filled, defer_elementwise
 from ._storage.sharding import with_automatic_sharding
 from ._storage.storage import Overlay, Storage, Wrapper, derived_from, unwrap
 
@@ -220,7 +220,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
     @property
     def nse(self) -> int:
         """The number of entries in each member of the batch, padding included."""
-        return self._stored().slots if self._pattern is None else self._pattern.slots
+        return self._stored().slots
 
     @property
     def nnz(self) -> int:
@@ -267,6 +267,8 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         conversion.check_not_scipy_operand()
         check_dense(self.shape, self.dtype, "an operation with no sparse result")
         return _dense(self)
+
+    defer_elementwise = staticmethod(defer_elementwise)
 
     def join(self, other: Any) -> tuple[Any, Any] | NotImplementedType:
         joined = hooks.join(unwrap(self), unwrap(other))
@@ -317,14 +319,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
 
     def _contents(self) -> Storage:
         indices = None if self._indices is None else on_device(self._indices)
-        return Storage(
-            on_device(self._data),
-            indices,
-            self._pattern,
-            self._sparse_shape,
-            self._may_have_blanks,
-            type(self).is_dense,
-        )
+        return self._stored()._replace(data=on_device(self._data), indices=indices)
 
     def _holding(self, entries: Storage) -> "BCOO":
         """Another arrangement of this array's entries."""

@@ -64,10 +64,6 @@ def dense_budget() -> tuple[int, str]:
     )
 
 
-class OverLimitError(ValueError):
-    """An array would take more bytes than the dense limit allows."""
-
-
 def fits_dense(shape: Shape, dtype: Any) -> bool:
     """Whether a dense array is within the limit. Booleans go on to meet floats."""
     return math.prod(shape) * max(np.dtype(dtype).itemsize, 4) <= _LIMIT.value
@@ -87,7 +83,7 @@ def check_dense(shape: Shape, dtype: Any, operation: str) -> None:
 def check_bytes(nbytes: int, action: str, remedy: str) -> None:
     """Refuse an action that would allocate more than the limit."""
     if nbytes > _LIMIT.value:
-        raise OverLimitError(
+        raise ValueError(
             f"Refusing to {action}: that takes {nbytes:,} bytes ({nbytes / 1e9:.3g} "
             f"GB), and the limit is {_LIMIT.value:,}. {remedy}, or raise the limit "
             "with `quax_sparse.set_dense_limit`."

@@ -17,9 +17,9 @@ from jax.extend.core import Primitive
 
 import quax
 
-from .._bcoo import BCOO, wrap
+from .._bcoo import wrap
 from .._index.arrays import masked
-from .._storage.filled import Filled
+from .._storage.filled import RULES
 from .._storage.storage import Overlay, Storage, storages, unwrap
 from . import elementwise
 from .marks import as_result
@@ -165,4 +165,4 @@ def _may_be_negative_zero(x: Any, fill: np.generic) -> bool:
     return plain and fill == 0 and jnp.issubdtype(fill.dtype, jnp.floating)
 
 
-BCOO.defer_elementwise = Filled.defer_elementwise = staticmethod(step)
+RULES["defer_elementwise"] = step

@@ -1,6 +1,7 @@
 """Library functions that stay sparse, though their steps do not.
 
 `leaky_relu`, for one, starts with `x >= 0`, which is true at every implicit zero.
+`deferred.py` follows most such steps too, but not on a mesh.
 """
 
 import inspect

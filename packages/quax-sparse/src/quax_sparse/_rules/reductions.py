@@ -24,7 +24,7 @@ from .._index.limit import check_dense
 from .._index.positions import Positions, find, leaders
 from .._index.sums import sum_by
 from .._storage.assembly import Route, rebuild
-from .._storage.filled import Filled
+from .._storage.filled import RULES, Filled
 from .._storage.storage import Storage, remembered
 from .contraction import Axes, other_axes
 from .register import rule
@@ -231,7 +231,7 @@ def reduce_filled(x: Filled, primitive: Primitive, params: dict[str, Any]) -> An
     return combine(groups).reshape(shape)
 
 
-Filled.reduce = reduce_filled  # pyright: ignore[reportAttributeAccessIssue]
+RULES["reduce"] = reduce_filled
 
 
 @rule("argmax", "argmin", with_primitive=True)

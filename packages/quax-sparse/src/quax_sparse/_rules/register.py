@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 import quax
 
 from .._bcoo import BCOO, wrap
-from .._index.limit import OverLimitError
 from .._storage.sharding import with_automatic_sharding
 from .._storage.storage import storages, unwrap
 from .marks import as_result, is_better_dense
@@ -52,8 +51,8 @@ def _on_storage(primitive: Primitive, function: Rule) -> Rule:
         call = functools.partial(function, **params)
         try:
             out = with_automatic_sharding(call, stored, types)
-        except OverLimitError:
-            if is_implied:
+        except ValueError:
+            if is_implied:  # It has met a limit that the plain array may not.
                 return NotImplemented
             raise
         if isinstance(out, list):

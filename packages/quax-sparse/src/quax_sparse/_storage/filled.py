@@ -4,6 +4,7 @@ We put off making it dense, since a later step may bring the zeros back, as in
 `exp(a) - 1`. Users never see one: it is materialised if it leaves `quaxify`.
 """
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import equinox as eqx
@@ -21,6 +22,14 @@ from . import hooks
 from .alignment import sample
 from .storage import Overlay, Storage, Wrapper, unwrap
 
+RULES: dict[str, Callable[..., Any]] = {}
+"""The work of two hooks. `_rules` fills this in, since we cannot import that here."""
+
+
+def defer_elementwise(primitive: Any, values: Any, params: dict[str, Any]) -> Any:
+    """The hook that `BCOO` and `Filled` share."""
+    return RULES["defer_elementwise"](primitive, values, params)
+
 
 class Filled(Wrapper, quax.Deferred):
     """A sparse array whose implicit elements are all one number other than zero.
@@ -37,6 +46,8 @@ class Filled(Wrapper, quax.Deferred):
     is_implied: bool = eqx.field(static=True)
     known_fill: bytes | None = eqx.field(static=True)
     """As bytes, so that a NaN equals itself."""
+
+    defer_elementwise = staticmethod(defer_elementwise)
 
     @classmethod
     def of(cls, overlay: Overlay) -> Self:
@@ -64,6 +75,9 @@ class Filled(Wrapper, quax.Deferred):
             check_dense(self.shape, self.dtype, "an operation with no sparse result")
         stored, fill = self.overlay()
         return jnp.where(stored.stored_mask().dense(), stored.dense(), fill)
+
+    def reduce(self, primitive: Any, params: dict[str, Any]) -> Any:
+        return RULES["reduce"](self, primitive, params)
 
     def to_tangent(self, leaves: Self, *, cotangent: bool) -> Self:
         stored = self.overlay().stored.holding(leaves.data)

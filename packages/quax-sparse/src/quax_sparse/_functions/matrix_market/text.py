@@ -26,6 +26,7 @@ _FIELDS = {
     "pattern": ([], "no value"),
 }
 _SYMMETRIES = ["general", "symmetric", "skew-symmetric", "hermitian"]
+_BANNER = r"%++[ \t]*+matrixmarket"
 
 _BLOCK = 2**18
 _SPARE_TEXT, _TEXT_PER_ENTRY = 2**25, 256
@@ -72,22 +73,20 @@ class Reader:
 
     def __init__(self, text: TextIO) -> None:
         self._text, self._allowance, self._lines = text, _SPARE_TEXT, 0
+        self._unread = ""
 
     def header(self) -> Header:
         """Read up to the first entry."""
-        while not (
-            banner := re.match(r"(?i)\s*%+\s*matrixmarket", line := self._read())
-        ):
-            if not line or line.partition("%")[0].strip():
-                raise ValueError(
-                    "It does not start with a Matrix Market banner, such as "
-                    "`%%MatrixMarket matrix coordinate real general`. If it is an "
-                    "archive, unpack it, and give the .mtx file inside."
-                )
+        line = self._next_line(rf"{_BANNER}|[^%\s]")
+        if not (banner := re.match(rf"(?i)\s*{_BANNER}", line)):
+            raise ValueError(
+                "It does not start with a Matrix Market banner, such as "
+                "`%%MatrixMarket matrix coordinate real general`. If it is an archive, "
+                "unpack it, and give the .mtx file inside."
+            )
         layout, field, symmetry = _banner(line[banner.end() :].lower().split())
-        sizes = []
-        while not sizes and (line := self._read()):
-            sizes = [size.removeprefix("+") for size in line.partition("%")[0].split()]
+        line = self._next_line(r"[^%\s]")
+        sizes = [size.removeprefix("+") for size in line.partition("%")[0].split()]
         sparse = layout == "coordinate"
         if len(sizes) != 2 + sparse or not all(map(str.isdecimal, sizes)):
             found = _quoted(self._lines, line) if line else "The file ends"
@@ -102,7 +101,7 @@ class Reader:
         dtypes = [column.dtype for column in _parsed("", header)]
         # These grow in place. Joining a list of blocks would take twice the memory.
         buffers = [bytearray() for _ in dtypes]
-        while block := self._read(_BLOCK):
+        while block := self._read():
             try:
                 columns = _parsed(block, header)
             except ValueError:
@@ -130,9 +129,22 @@ class Reader:
             except ValueError as error:
                 raise ValueError(f"{_quoted(number, line)}, {error}") from None
 
-    def _read(self, size: int = 0) -> str:
-        """So many characters, and the rest of their line."""
-        text = self._text.read(size) + self._text.readline(_SPARE_TEXT)
+    def _next_line(self, start: str) -> str:
+        """Skip to the next line that starts with this pattern, if there is one."""
+        while block := self._read():
+            if found := re.search(rf"(?im)^[^\S\n]*+(?:{start}).*\n", block):
+                self._unread = block[found.end() :]
+                self._lines -= self._unread.count("\n")
+                self._allowance += len(self._unread)
+                return found[0]
+        return ""
+
+    def _read(self) -> str:
+        """The next block of whole lines."""
+        text = self._unread or self._text.read(_BLOCK) + self._text.readline(
+            _SPARE_TEXT
+        )
+        self._unread = ""
         self._allowance -= len(text)
         if self._allowance < 0 or len(text) >= _SPARE_TEXT:
             raise ValueError(
