@@ -71,3 +71,19 @@ def test_softmax_makes_no_infinity_on_the_way(prepare):
     with jax.debug_infs(True):
         assert_near(softmax(a).todense(), [[0.5, 0.5], [0, 0]])
         assert_near(softmax(eye(2) * -3e38).todense(), np.eye(2))
+
+
+def test_an_empty_row_stays_empty_in_jaxs_softmax(prepare):
+    a = prepare(BCOO.from_dense(np.float32([[1, 1], [0, 0]])))
+    attend = quax.quaxify(lambda a: jax.nn.softmax(jnp.where(a != 0, a, -jnp.inf)))
+    assert_near(jax.jit(attend)(a).todense(), [[0.5, 0.5], [0, 0]])
+
+
+def test_a_scaled_array_as_a_carry():
+    a, x = BCOO.from_dense(FULL).plan(), jnp.array([1.0, 2.0])
+    outside = lambda a, x: lax.fori_loop(
+        0, 2, lambda _, a: a.with_data((a * x).data), a
+    )
+    inside = quax.quaxify(lambda a, x: lax.fori_loop(0, 2, lambda _, a: a * x, a))
+    for loop in (outside, inside):
+        assert_near(jax.jit(loop)(a, x).todense(), FULL * x**2)

@@ -51,7 +51,7 @@ def long_rows(pattern: Pattern, transposable: bool) -> tuple[np.ndarray, int]:
 
 @functools.lru_cache(4)
 def colour(pattern: Pattern, transposable: bool) -> Colouring:
-    """Colour a matrix whose pattern has no holes."""
+    """Colour a matrix with this pattern."""
     (rows, columns), (height, width) = pattern.coords, pattern.shape
     back = long_rows(pattern, transposable)[0][rows]
     of_column = _greedy(rows[~back], columns[~back], (height, width))
