@@ -9,6 +9,7 @@ Add to `values`, but change nothing there: the tests use it for their templates.
 
 import json
 import pickle
+import re
 import sys
 from pathlib import Path
 
@@ -89,7 +90,9 @@ def meaning(tree):
 
     def dense(x):
         if isinstance(x, Quantity):
-            return [str(x.units), dense(x.magnitude)]
+            # Versions of pint show the units in a list in two ways.
+            units = re.sub(r"<Unit\('(.*?)'\)>", r'Unit("\1")', str(x.units))
+            return [units, dense(x.magnitude)]
         x = quax.materialise(x)
         return [str(x.dtype), list(x.shape), np.asarray(x, float).ravel().tolist()]
 

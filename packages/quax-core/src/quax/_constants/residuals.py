@@ -32,16 +32,20 @@ def note_residuals(closed: _compat.ClosedJaxpr, outs: Sequence[Any]) -> None:
 
 def _of_results(jaxpr: Any) -> list[Recipe | None]:
     """The recipes of those results of a jaxpr that depend on none of its inputs."""
-    if jaxpr in _results:
-        return _results[jaxpr]
-    found: dict[Any, Recipe | None] = {}
+    if jaxpr not in _results:
+        _results[jaxpr] = _follow(jaxpr, [])
+    return _results[jaxpr]
+
+
+def _follow(jaxpr: Any, inputs: list[Recipe | None]) -> list[Recipe | None]:
+    found = dict(zip(jaxpr.invars[::-1], inputs[::-1]))
 
     def read(var: Any) -> Recipe | None:
         return given_recipe(var.val, False) if hasattr(var, "val") else found.get(var)
 
     for eqn in jaxpr.eqns:
         found.update(zip(eqn.outvars, _of_equation(eqn, list(map(read, eqn.invars)))))
-    return _results.setdefault(jaxpr, list(map(read, jaxpr.outvars)))
+    return list(map(read, jaxpr.outvars))
 
 
 def _of_equation(eqn: Any, operands: list[Recipe | None]) -> Sequence[Recipe | None]:
@@ -56,7 +60,7 @@ def _of_equation(eqn: Any, operands: list[Recipe | None]) -> Sequence[Recipe | N
     if primitive is primitives.JIT:
         return _of_results(params["jaxpr"].jaxpr)
     if primitive is jax.lax.cond_p:
-        results = zip(*(_of_results(branch.jaxpr) for branch in params["branches"]))
+        results = zip(*(_follow(b.jaxpr, operands[1:]) for b in params["branches"]))
         defined = [[x for x in row if x is not _UNDEFINED] for row in results]
         return [row[0] if len(row) == 1 else None for row in defined]
     return []
