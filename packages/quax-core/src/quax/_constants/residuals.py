@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from .._jax import _compat, primitives
-from .knowledge import has_fixed_shape
+from .knowledge import has_fixed_shape, record
 from .lazy import is_custom
 from .recipes import Recipe, derived_recipe, given_recipe, note_recipe, recipe_of
 
@@ -28,6 +28,7 @@ def note_residuals(closed: _compat.ClosedJaxpr, outs: Sequence[Any]) -> None:
             continue
         if recipe_of(x) is None:
             note_recipe(x, Recipe(lambda array: array, [recipe], True))
+            record(x, "zeros", None)  # The recipe tells them all.
 
 
 def _of_results(jaxpr: Any) -> list[Recipe | None]:
