@@ -3,20 +3,20 @@
 import quax_core as _quax_core  # noqa: F401
 
 from . import _rules as _rules
-from ._add import add_adapters
+from ._adapt.add import add_adapters
+from ._adapt.dropout import with_dropout
+from ._adapt.freeze import freeze
+from ._adapt.loraify import loraify
+from ._adapt.partition import combine, merge, partition, unload
+from ._adapt.quantise import quantise
+from ._adapt.stack import select_adapter, stack_adapters
+from ._adapt.summary import Summary, summary
 from ._array import LoraArray
-from ._dropout import with_dropout
-from ._files.load import load_adapter
-from ._files.merged import save_merged
-from ._files.save import save_adapter
-from ._files.storage import AdapterError
-from ._freeze import freeze
-from ._loraify import loraify
-from ._partition import combine, merge, partition, unload
-from ._quantise import quantise
+from ._peft.load import load_adapter
+from ._peft.merged import save_merged
+from ._peft.save import save_adapter
+from ._peft.storage import AdapterError
 from ._quantised import QuantisedArray
-from ._stack import select_adapter, stack_adapters
-from ._summary import Summary, summary
 from ._trainable import TrainableArray
 
 __all__ = [

@@ -12,9 +12,9 @@ from jax.core import ShapedArray
 
 import quax
 
-from ._contract import Labelled, Placement, contract, drop
+from ._base.contract import Labelled, Placement, contract, drop
+from ._base.value import Stored, Weight, frozen, recast, replace, working_dtype
 from ._quantised import decoded
-from ._value import Stored, Weight, frozen, recast, replace, working_dtype
 
 # Each axis of a weight has a role: "b"atch, "i"nput or "o"utput. These are the
 # axes of each array beside the base, where "*" is one that the weight lacks.

@@ -11,8 +11,8 @@ from jax.core import ShapedArray
 
 import quax
 
-from ._contract import Labelled, Placement
-from ._value import Stored, Weight, replace, training_dtype
+from ._base.contract import Labelled, Placement
+from ._base.value import Stored, Weight, replace, training_dtype
 
 BLOCK = 64
 

@@ -10,8 +10,8 @@ from jax import lax
 
 import quax
 
+from ._base.value import replace, training_dtype
 from ._quantised import BLOCK, QuantisedArray, block_axis, decode
-from ._value import replace, training_dtype
 
 # Entries in a tile. A weight of no more than two tiles is decoded whole.
 TILE = 2**21

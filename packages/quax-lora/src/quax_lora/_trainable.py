@@ -8,7 +8,7 @@ from jax.core import ShapedArray
 
 import quax
 
-from ._value import Stored, Weight
+from ._base.value import Stored, Weight
 
 
 class TrainableArray(Stored):

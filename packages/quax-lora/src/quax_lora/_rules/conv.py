@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 import quax
 
 from .._array import RANK, LoraArray, compute_dtype, parts_of, resolve
-from .._contract import Labelled, drop
-from .._value import frozen
+from .._base.contract import Labelled, drop
+from .._base.value import frozen
 
 
 @quax.register(lax.conv_general_dilated_p)

@@ -20,8 +20,8 @@ from .._array import (
     placement_of,
     resolve,
 )
-from .._contract import Labelled, Placement, contract, drop
-from .._value import frozen, replace
+from .._base.contract import Labelled, Placement, contract, drop
+from .._base.value import frozen, replace
 
 Labels = tuple[Hashable, ...]
 

@@ -21,8 +21,8 @@ from .._array import (
     shape_of,
     to_dense,
 )
-from .._contract import Labelled
-from .._value import bind, replace
+from .._base.contract import Labelled
+from .._base.value import bind, replace
 
 
 @quax.register(lax.convert_element_type_p)

@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 import quax
 
 from .._array import RANK, LoraArray, compute_dtype, parts_of, resolve, roles_of
-from .._contract import Labelled, Placement, contract
-from .._value import bind, frozen, replace
+from .._base.contract import Labelled, Placement, contract
+from .._base.value import bind, frozen, replace
 from .parts import rebuild, unless_vector
 
 

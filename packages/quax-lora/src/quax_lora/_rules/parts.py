@@ -7,8 +7,8 @@ import jax
 from jax import lax
 
 from .._array import RANK, LoraArray, labels_of, parts_of, to_dense
-from .._contract import Labelled
-from .._value import Weight, replace
+from .._base.contract import Labelled
+from .._base.value import Weight, replace
 
 
 def rebuild(

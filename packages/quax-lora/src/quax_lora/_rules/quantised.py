@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 
 import quax
 
+from .._base.value import replace
 from .._quantised import QuantisedArray, block_axis, decode
 from .._tiles import tiled_dot
-from .._value import replace
 from .ragged import ragged_dot_p
 
 

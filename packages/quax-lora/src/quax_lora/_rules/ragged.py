@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 import quax
 
 from .._array import LoraArray, compute_dtype, parts_of, resolve
-from .._contract import Labelled, Placement, contract, drop
-from .._value import bind, frozen
+from .._base.contract import Labelled, Placement, contract, drop
+from .._base.value import bind, frozen
 from .dot import factor_precision, product_labels
 
 ragged_dot_p: Any = quax.primitive("ragged_dot_general")

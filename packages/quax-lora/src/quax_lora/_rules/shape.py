@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 import quax
 
 from .._array import PARTS, RANK, LoraArray, labels_of, resolve, roles_of, shape_of
-from .._contract import Labelled, Placement
+from .._base.contract import Labelled, Placement
+from .._base.value import bind, replace
 from .._quantised import QuantisedArray
-from .._value import bind, replace
 from .parts import pick, rebuild, unless_vector
 
 

@@ -14,9 +14,9 @@ from jax.typing import ArrayLike
 
 import quax
 
+from .._base.value import bind
 from .._quantised import QuantisedArray
 from .._trainable import TrainableArray
-from .._value import bind
 
 
 class _DerivedArray(TrainableArray):

@@ -1,0 +1,1 @@
+"""Putting adapters on a model, and taking them off."""

@@ -1,0 +1,131 @@
+"""`add_adapters`: one adapter whose update is a weighted sum of several."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jax.typing import ArrayLike
+
+import quax
+
+from .._array import LoraArray, plain
+from .._base.value import replace, working_dtype
+from .._trainable import TrainableArray
+from .loraify import check_rank
+from .low_rank import factor_matrices, leading
+from .partition import check_partitioned, is_slot
+
+
+@quax.sees_leaves
+def add_adapters(
+    adapters: Sequence[Any],
+    weights: Sequence[ArrayLike] | jax.Array,
+    *,
+    rank: int | None = None,
+) -> Any:
+    """The adapter whose update of each weight is the weighted sum of theirs.
+
+    Their ranks, alphas and targets may differ. DoRA adapters cannot be added. A tensor
+    that is trained in full can be, if the weights of the adapters that train it add up
+    to 1.
+
+    Args:
+        adapters: The trainable halves that [`partition`][quax_lora.partition] gives.
+        weights: A number for each adapter. They may be negative, or traced.
+        rank: By default the sum is exact, and its rank is the sum of theirs. With
+            `rank`, a larger one is cut to the best approximation of that rank, in the
+            Frobenius norm. No whole weight is formed. This takes an SVD, whose
+            gradient is NaN where singular values repeat, as for an untrained adapter.
+
+    Returns:
+        A trainable half, for [`combine`][quax_lora.combine].
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, quax_lora
+        >>> base = {"weight": jnp.ones((8, 6))}
+        >>> def adapter(rank):
+        ...     model = quax_lora.loraify(base, rank=rank, key=jax.random.key(rank))
+        ...     return quax_lora.partition(model)[0]
+        >>> mixed = quax_lora.add_adapters([adapter(1), adapter(3)], [0.7, 0.3])
+        >>> mixed["weight"].rank
+        4
+    """
+    if not adapters or len(adapters) != len(weights):
+        raise ValueError(
+            "`add_adapters` needs at least one adapter, and a weight for each. It got "
+            f"{len(adapters)} adapters and {len(weights)} weights."
+        )
+    for weight in weights:
+        if np.ndim(weight) or not (isinstance(weight, Tracer) or np.isfinite(weight)):
+            raise ValueError(f"A weight must be one finite number, got {weight!r}.")
+    if rank is not None:
+        check_rank(rank)
+    for adapter in adapters:
+        check_partitioned(adapter, "add_adapters")
+    add = functools.partial(_add, weights, rank)
+    return jax.tree.map_with_path(add, *adapters, is_leaf=is_slot)
+
+
+def _add(weights: Any, rank: int | None, path: Any, *entries: Any) -> Any:
+    terms = [(c, plain(x)) for c, x in zip(weights, entries) if x is not None]
+    if not terms:
+        return None
+    where = f"The adapters cannot be added at {jax.tree_util.keystr(path)}"
+    if len({_signature(x) for _, x in terms}) > 1:
+        raise ValueError(
+            f"{where}. They must share a base and a layout, and agree on whether this "
+            "tensor is trained in full. Add the results of `merge` instead."
+        )
+    first = terms[0][1]
+    if isinstance(first, TrainableArray):
+        # The sum is `base + Σ c · (value - base)`, and a half has no base.
+        total = sum(c for c, _ in terms)
+        if isinstance(total, Tracer) or not math.isclose(total, 1, abs_tol=1e-6):
+            raise ValueError(
+                f"{where}, which is trained in full. That needs the base, unless the "
+                "weights of the adapters that train it are known and add up to 1; they "
+                f"add up to {total}. Add the results of `merge` instead."
+            )
+        return replace(first, value=sum(_times(c, x.value) for c, x in terms))
+    if any(x.magnitude is not None for _, x in terms):
+        raise ValueError(
+            f"{where}: DoRA's update is not of low rank. Add the results of `merge` "
+            "instead."
+        )
+    stacked = len(first.batch_axes)
+    a = jnp.concatenate([x.a for _, x in terms], -1)
+    b = jnp.concatenate([_times(c, x.b) * x.scale for c, x in terms], stacked)
+    if rank is not None and rank < a.shape[-1]:
+        a, b = _truncated(a, b, stacked, int(rank))
+    return replace(first, a=a, b=b, scale=1.0, rslora=False)
+
+
+def _times(weight: Any, x: jax.Array) -> jax.Array:
+    return jnp.asarray(weight, x.dtype) * x
+
+
+def _signature(x: LoraArray | TrainableArray) -> tuple[Any, ...]:
+    """What the terms of a sum must have in common."""
+    if isinstance(x, TrainableArray):
+        return (x.value.shape,)
+    outputs = x.b.shape[len(x.batch_axes) + 1 :]
+    return x.trailing_roles, x.kind, x.a.shape[:-1], outputs
+
+
+def _truncated(a: jax.Array, b: jax.Array, stacked: int, rank: int) -> tuple[Any, Any]:
+    """With A = QR, the singular values of AB are those of the much smaller RB."""
+    dtype = working_dtype(a.dtype, b.dtype, jnp.float32)
+    left, right = factor_matrices(a.astype(dtype), b.astype(dtype), stacked)
+    q, r = jnp.linalg.qr(left)
+    u, s, vh = leading(jnp.matmul(r, right, precision="highest"), rank)
+    # All of the size goes to `b`, so a direction of size zero can still be trained.
+    left, right = jnp.matmul(q, u, precision="highest"), s[..., None] * vh
+    return (
+        left.reshape(*a.shape[:-1], -1).astype(a.dtype),
+        right.reshape(*right.shape[:-1], *b.shape[stacked + 1 :]).astype(b.dtype),
+    )

@@ -1,0 +1,41 @@
+"""Switching on an adapter's dropout."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+import quax
+
+from .._array import LoraArray
+from .._base.flax import share_state
+from .._base.value import replace
+from .partition import adapters_in
+
+_Model = TypeVar("_Model")
+
+
+@quax.sees_leaves
+def with_dropout(model: _Model, key: jax.Array) -> _Model:
+    """The model for one training step, with dropout on the inputs of its adapter.
+
+    Without this call dropout is off, as evaluation wants. The rates are those given
+    to [`loraify`][quax_lora.loraify], and at a rate of zero nothing changes.
+
+    Args:
+        model: An adapted model.
+        key: A random key, new for each step. Each weight and each stacked layer
+            draws a mask of its own from it.
+    """
+    adapters_in(model, "with_dropout")
+    leaves, treedef = jax.tree.flatten(model, is_leaf=quax.is_value)
+
+    def seeded(index: int, x: Any) -> Any:
+        if not isinstance(x, LoraArray) or x.dropout == 0:
+            return x
+        shape = (*x.a.shape[: len(x.batch_axes)], 2)
+        seed = jax.random.bits(jax.random.fold_in(key, index), shape, jnp.uint32)
+        return replace(x, seed=seed)
+
+    noisy = treedef.unflatten([seeded(i, x) for i, x in enumerate(leaves)])
+    return share_state(noisy, model, copy=False)

@@ -1,0 +1,1 @@
+"""What the Value types are built from."""

@@ -1,0 +1,1 @@
+"""Naming a model's tensors, selecting them, and telling what they are."""

@@ -1,0 +1,55 @@
+"""Telling linear layers from the other weights of a model."""
+
+import re
+from collections.abc import Mapping
+
+from . import families
+from .layout import LayoutOption, of_layer, of_name, of_siblings, stated
+from .sites import WEIGHT_NAMES, Site
+
+
+def is_hidden_linear(site: Site, layout: LayoutOption) -> bool:
+    """Whether `all-linear` selects a weight: a linear layer that is not the head."""
+    if families.is_output(site) or families.is_embedding(site.module, site):
+        return False
+    # One layout for all matrices says which way round they are, not what they are.
+    said = stated(site, layout) if isinstance(layout, Mapping) else None
+    if known := said or of_layer(site) or of_name(site):
+        return known.kind == "linear"
+    if is_outside_layers(site):
+        return False
+    return bool(of_siblings(site)) or not (
+        may_be_embedding(site) or _is_convolution(site)
+    )
+
+
+def may_be_embedding(site: Site) -> bool:
+    """Whether a weight has no bias, and a name such as `pos_embed` or `cls_token`."""
+    name = (site.parent if site.name == "w" else site.module).rpartition(".")[2]
+    table = r"(?i)(?!patch|un)(\w+_)?(emb|embed|embedder|embeddings?)(_table|_\d+)?"
+    return site.bias is None and bool(re.fullmatch(rf"{table}|cls|\w+_token", name))
+
+
+def _is_convolution(site: Site) -> bool:
+    """Whether a weight of three or more axes is known to be no stack of matrices."""
+    shape, bias = site.shape, site.bias
+    if len(shape) < 3 or site.name not in ("weight", "kernel", "w"):
+        return False
+    # torch has no linear layer with several input axes, whereas Linen has.
+    if bias and len(bias.shape) == 1 and (site.name == "weight" or len(shape) > 3):
+        return True
+    window = shape[2:] if site.name == "weight" else shape[:-2]
+    is_square = len(window) > 1 and len(set(window)) == 1 and window[0] < 8
+    return is_square or "conv" in site.parent.rpartition(".")[2].lower()
+
+
+def is_outside_layers(site: Site) -> bool:
+    """Whether a weight of a torch model is used by other code than a layer's call."""
+    if not site.model.has_torch_names or not isinstance(site.layer, Mapping):
+        return False
+    if site.name not in (*WEIGHT_NAMES, "w"):
+        return True
+    # torch's MultiheadAttention reads the weight of `out_proj`, and never calls it.
+    block, _, name = site.parent.rpartition(".")
+    in_attention = name == "out_proj" and site.model.at(block, "in_proj_weight")
+    return bool(in_attention) or families.is_router(site)

@@ -1,0 +1,135 @@
+"""An embedding that is one entry in our model, and several modules in torch's.
+
+A checkpoint with a tied head holds the embedding alone, so JAX code uses that entry
+twice, and an update to it changes both uses. PEFT changes only the modules that the
+file names. The two agree if the file repeats the update for each of the others.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from .._model import families
+from .._model.patterns import warn
+from .._model.sites import Site
+from .config import Config
+from .storage import AdapterError
+from .tensors import EMBEDDING_KEYS, LINEAR_KEYS, MAGNITUDE_KEY
+
+Tensors = dict[str, np.ndarray]
+
+
+def tensors_of(module: str, tensors: Tensors) -> Tensors:
+    """A module's tensors, by the rest of their keys."""
+    start = f"{module}."
+    return {k.removeprefix(start): x for k, x in tensors.items() if k.startswith(start)}
+
+
+def repeated(own: Tensors, use: str) -> Tensors:
+    """An embedding's tensors, as a module that is tied to it would hold them."""
+    if not families.is_lm_head(use):
+        return own
+    # A head takes features to tokens, so the factors swap places.
+    swapped = {EMBEDDING_KEYS[x]: LINEAR_KEYS[y] for x, y in ("ab", "ba")}
+    return {swapped.get(k, k): x.T if k in swapped else x for k, x in own.items()}
+
+
+def remedy(table: Site, uses: list[str]) -> str:
+    entries = " and ".join(f'params["{use}.weight"]' for use in uses)
+    return (
+        f"Give the model an entry for each use, as in {entries} = "
+        f'params["{table.path}"], and use it in the forward pass.'
+    )
+
+
+def to_repeat(
+    table: str, weights: Mapping[str, Site], own: Tensors, task: str | None
+) -> list[str]:
+    """The modules for which a save must repeat the tensors `own` of an embedding."""
+    head = task in (None, *families.LANGUAGE_TASKS)
+    uses = families.missing_uses(table, weights, head)
+    if not any(map(families.is_lm_head, uses)):
+        return uses
+    site = weights[table]
+    if MAGNITUDE_KEY in own:
+        reason = "its DoRA takes other norms in a head than in an embedding"
+    elif "weight" in own and uses != ["lm_head"]:
+        reason = "it cannot tie fully trained copies in this family of models"
+    elif any(
+        other is not site and families.is_token_table(name, other)
+        for name, other in weights.items()
+    ):
+        reason = "the model has other entries that may be the same embedding"
+    else:
+        return uses
+    warn(
+        f"If {site.path!r} also serves as {' and '.join(uses)}, PEFT will give other "
+        f"results with this adapter, since {reason}. Use `save_merged`, or adapt the "
+        f"uses separately. {remedy(site, uses)}"
+    )
+    return []
+
+
+def without_repeats(
+    tensors: Tensors, weights: Mapping[str, Site], config: Config, is_ours: bool
+) -> Tensors:
+    """A file's tensors, less those that only repeat an embedding's for a tied use.
+
+    Raises if the file changes an embedding, and leaves a tied use of it unchanged.
+    """
+    tensors = dict(tensors)
+    for table, site in weights.items():
+        uses = families.missing_uses(table, weights, head=True)
+        if not uses or not (own := _changes(tensors_of(table, tensors))):
+            continue
+        unchanged = []
+        for use in uses:
+            theirs, wanted = tensors_of(use, tensors), repeated(own, use)
+            if not theirs:
+                unchanged.append(use)
+            elif config.alpha(use) == config.alpha(table) and _same(
+                theirs, wanted, use
+            ):
+                for ending in theirs:
+                    del tensors[f"{use}.{ending}"]
+        if not config.may_have_lm_head:
+            unchanged = [use for use in unchanged if not families.is_lm_head(use)]
+        is_trained = "weight" not in own or config.saves(table)
+        if unchanged and is_trained and not is_ours:
+            _report_untied(table, site, unchanged, config)
+    return tensors
+
+
+def _changes(tensors: Tensors) -> Tensors:
+    """Leaves out the copy of the base that PEFT stores beside an update."""
+    return {k: x for k, x in tensors.items() if not k.startswith("base_layer.")}
+
+
+def _same(theirs: Tensors, wanted: Tensors, use: str) -> bool:
+    theirs = _changes(theirs)
+    return (
+        theirs.keys() == wanted.keys()
+        and not (MAGNITUDE_KEY in theirs and families.is_lm_head(use))
+        and all(np.array_equal(x, wanted[k]) for k, x in theirs.items())
+    )
+
+
+def _report_untied(table: str, site: Site, uses: list[str], config: Config) -> None:
+    # PEFT can tie only an embedding of this name, so only then does the config say
+    # which model is meant. For any other, merging is PEFT's way to the tied model.
+    can_tie = table.rpartition(".")[2] == "embed_tokens"
+    if can_tie and config.ensure_weight_tying:
+        return
+    problem = (
+        f"The adapter in {config.path.parent} changes {table} and not "
+        f"{' or '.join(uses)}, but the model has only {site.path!r} for all of them. "
+    )
+    if can_tie or config.saves(table):
+        raise AdapterError(
+            f"{problem}If the head is tied, the update would change it too. "
+            f"{remedy(site, uses)}"
+        )
+    warn(
+        f"{problem}So the result is PEFT's merged model, which differs from the one "
+        f"that was trained. {remedy(site, uses)}"
+    )
