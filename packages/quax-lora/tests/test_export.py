@@ -489,8 +489,8 @@ def test_unknown_task_is_refused(adapt, tmp_path):
     ],
 )
 def test_options_that_leave_the_update_as_it_is(options, tmp_path):
-    base = zeros({f"h.{i}.q.weight": (3, 4) for i in range(2)})
-    tensors = factors("h.1.q", 3, 4)
+    base = zeros({f"net.h.{i}.q.weight": (3, 4) for i in range(2)})
+    tensors = factors("net.h.1.q", 3, 4)
     write(tmp_path, tensors, target_modules=["q"], layers_to_transform=[1], **options)
     merged = quax_lora.merge(load_adapter(base, tmp_path))
-    same(merged["h.1.q.weight"], update(tensors, "h.1.q"))
+    same(merged["net.h.1.q.weight"], update(tensors, "net.h.1.q"))

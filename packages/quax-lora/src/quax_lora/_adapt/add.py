@@ -17,7 +17,7 @@ from .._array import LoraArray, plain
 from .._base.value import replace, working_dtype
 from .._trainable import TrainableArray
 from .loraify import check_rank
-from .low_rank import factor_matrices, leading
+from .low_rank import factor_matrices, leading_basis
 from .partition import check_partitioned, is_slot
 
 
@@ -39,8 +39,7 @@ def add_adapters(
         weights: A number for each adapter. They may be negative, or traced.
         rank: By default the sum is exact, and its rank is the sum of theirs. With
             `rank`, a larger one is cut to the best approximation of that rank, in the
-            Frobenius norm. No whole weight is formed. This takes an SVD, whose
-            gradient is NaN where singular values repeat, as for an untrained adapter.
+            Frobenius norm. No whole weight is formed.
 
     Returns:
         A trainable half, for [`combine`][quax_lora.combine].
@@ -122,9 +121,11 @@ def _truncated(a: jax.Array, b: jax.Array, stacked: int, rank: int) -> tuple[Any
     dtype = working_dtype(a.dtype, b.dtype, jnp.float32)
     left, right = factor_matrices(a.astype(dtype), b.astype(dtype), stacked)
     q, r = jnp.linalg.qr(left)
-    u, s, vh = leading(jnp.matmul(r, right, precision="highest"), rank)
+    small = jnp.matmul(r, right, precision="highest")
+    u = leading_basis(small, rank)
     # All of the size goes to `b`, so a direction of size zero can still be trained.
-    left, right = jnp.matmul(q, u, precision="highest"), s[..., None] * vh
+    left = jnp.matmul(q, u, precision="highest")
+    right = jnp.matmul(u.conj().mT, small, precision="highest")
     return (
         left.reshape(*a.shape[:-1], -1).astype(a.dtype),
         right.reshape(*right.shape[:-1], *b.shape[stacked + 1 :]).astype(b.dtype),

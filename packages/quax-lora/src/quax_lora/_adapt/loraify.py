@@ -13,20 +13,19 @@ import quax
 
 from .._array import extent, shape_of
 from .._base.value import training_dtype
-from .._model.kinds import is_hidden_linear
+from .._model.kinds import is_default_target, is_hidden_linear
 from .._model.layout import (
     Layout,
     LayoutOption,
-    check_layout,
     check_not_only_squares_turn,
+    checked_layout,
     layout_of,
 )
 from .._model.patterns import (
+    Patterns,
     Selector,
-    lookup,
     no_match,
     select,
-    unused_keys,
     warn_unused,
 )
 from .._model.sites import Model, Site, enclosing, is_adapter
@@ -98,11 +97,12 @@ def loraify(
         >>> quax.quaxify(mlp)(jnp.ones(4)).shape
         (2,)
     """
-    rank_pattern, alpha_pattern = rank_pattern or {}, alpha_pattern or {}
+    ranks = Patterns(rank_pattern or {}, "`rank_pattern`")
+    alphas = Patterns(alpha_pattern or {}, "`alpha_pattern`")
     alpha = rank if alpha is None else alpha
-    for value in (rank, *rank_pattern.values()):
+    for value in (rank, *ranks.values()):
         check_rank(value)
-    for value in (alpha, *alpha_pattern.values()):
+    for value in (alpha, *alphas.values()):
         if not is_number(value) or value == 0:
             raise ValueError(f"An alpha must be a non-zero number, got {value!r}.")
     if bias not in ("none", "lora_only", "all"):
@@ -112,7 +112,7 @@ def loraify(
         raise TypeError(f"`key` must be a key such as jax.random.key(0), got {key!r}.")
 
     tree = Model(model)
-    check_layout(layout, tree)
+    layout = checked_layout(layout, tree)
     in_full = _in_full(tree, trainable)
     chosen = _targets(tree, targets, exclude, in_full, layout)
     if bias != "none":
@@ -125,23 +125,20 @@ def loraify(
                 "leave it out with `targets` or `exclude`."
             )
     check_not_only_squares_turn(chosen, layout)
-    for what, patterns in (
-        ("`rank_pattern`", rank_pattern),
-        ("`alpha_pattern`", alpha_pattern),
-    ):
-        warn_unused(what, unused_keys(patterns, chosen, what))
+    warn_unused("`rank_pattern`", ranks.unused(chosen))
+    warn_unused("`alpha_pattern`", alphas.unused(chosen))
 
     changes: dict[Site, Any] = {site: make_trainable(site.leaf) for site in in_full}
     for site in chosen:
         axes = layout_of(site, layout)
-        own_rank = int(lookup(rank_pattern, site.aliases, rank, "`rank_pattern`"))
+        own_rank = int(ranks.lookup(site.aliases, rank))
         # Keyed by path, so that a weight's start does not depend on the other targets.
         own_key = jax.random.fold_in(key, zlib.crc32(site.path.encode()))
         changes[site] = attach(
             site.leaf,
             axes,
             *_initial_factors(site, axes, own_rank, own_key),
-            alpha=lookup(alpha_pattern, site.aliases, alpha, "`alpha_pattern`"),
+            alpha=alphas.lookup(site.aliases, alpha),
             rslora=bool(rslora),
             dropout=dropout,
             dora=dora,
@@ -186,7 +183,7 @@ def _targets(
     layout: LayoutOption,
 ) -> list[Site]:
     if targets is None:
-        chosen = tree.weights
+        chosen = [site for site in tree.weights if is_default_target(site, layout)]
     elif targets == "all-linear":
         chosen = [site for site in tree.weights if is_hidden_linear(site, layout)]
     else:

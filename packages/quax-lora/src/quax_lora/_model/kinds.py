@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 
 from . import families
-from .layout import LayoutOption, of_layer, of_name, of_siblings, stated
-from .sites import WEIGHT_NAMES, Site
+from .layout import LayoutOption, known_layout, of_layer, of_name, stated
+from .sites import WEIGHT_NAMES, Model, Site
 
 
 def is_hidden_linear(site: Site, layout: LayoutOption) -> bool:
@@ -18,9 +18,40 @@ def is_hidden_linear(site: Site, layout: LayoutOption) -> bool:
         return known.kind == "linear"
     if is_outside_layers(site):
         return False
-    return bool(of_siblings(site)) or not (
-        may_be_embedding(site) or _is_convolution(site)
+    return bool(known_layout(site)) or not (
+        may_be_embedding(site) or is_convolution(site)
     )
+
+
+def is_default_target(site: Site, layout: LayoutOption) -> bool:
+    """False for a tensor such as a class token, which only broadcasts over a batch."""
+    is_broadcast = len(site.shape) > 2 and site.shape[0] == 1
+    in_layer = site.name in (*WEIGHT_NAMES, "w")
+    return in_layer or not is_broadcast or known_layout(site, layout) is not None
+
+
+def is_table(site: Site) -> bool:
+    """Whether a weight is an embedding, as far as its layer or its name tells."""
+    by_name = of_layer(site) is None and site.name != "kernel"
+    return families.is_embedding(site.module, site) or (
+        by_name and may_be_embedding(site)
+    )
+
+
+def tables_and_heads(model: Model) -> set[Site]:
+    """The embeddings, and the layers that give a model's logits."""
+    tables = set(filter(is_table, model.weights))
+    shapes = {site.shape for site in tables if site.shape[0] > site.shape[-1]}
+    shapes |= {shape[::-1] for shape in shapes}
+
+    def is_head(site: Site) -> bool:
+        name = site.module.rpartition(".")[2]
+        if families.is_output(site) or re.fullmatch(r"head|logits|unembed\w*", name):
+            return True
+        in_block = re.search(r"(^|[._])\d+\.\D", site.module)
+        return site.shape in shapes and not in_block
+
+    return tables | set(filter(is_head, model.weights))
 
 
 def may_be_embedding(site: Site) -> bool:
@@ -30,7 +61,7 @@ def may_be_embedding(site: Site) -> bool:
     return site.bias is None and bool(re.fullmatch(rf"{table}|cls|\w+_token", name))
 
 
-def _is_convolution(site: Site) -> bool:
+def is_convolution(site: Site) -> bool:
     """Whether a weight of three or more axes is known to be no stack of matrices."""
     shape, bias = site.shape, site.bias
     if len(shape) < 3 or site.name not in ("weight", "kernel", "w"):

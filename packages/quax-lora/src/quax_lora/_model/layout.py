@@ -2,11 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from .._array import roles_from_axes
-from .patterns import lookup, no_match, unused_keys
+from .patterns import Patterns, no_match
 from .sites import Model, Site, enclosing, library_classes
 
 LayoutOption: TypeAlias = str | Mapping[str, Any] | None
@@ -33,24 +33,46 @@ def conv_out_in(ndim: int) -> Layout:
     return Layout("o" + "i" * (ndim - 1), "conv")
 
 
-def check_layout(layout: LayoutOption, model: Model) -> None:
+def checked_layout(layout: LayoutOption, model: Model) -> LayoutOption:
+    """The user's option, in the form that the functions here take."""
     if isinstance(layout, Mapping):
+        layout = Patterns(layout, "`layout`")
         # A misspelt key would silently leave a square weight the wrong way round.
-        if unused := unused_keys(layout, model.weights, "`layout`"):
+        if unused := layout.unused(model.weights):
             raise no_match("`layout`", unused, (site.module for site in model.weights))
     elif layout not in (None, "in_out", "out_in"):
         raise ValueError(
             '`layout` must be "in_out", "out_in", or a dict from path patterns to '
             f"kinds or axes, got {layout!r}."
         )
+    return layout
+
+
+def known_layout(
+    site: Site,
+    layout: LayoutOption = None,
+    saved: Layout | None = None,
+    fits: Callable[[Layout], bool] = lambda _: True,
+) -> Layout | None:
+    """A weight's layout, if more than a convention tells it.
+
+    Adapting, quantising, saving and loading all ask here, so that they agree.
+
+    Args:
+        site: The weight.
+        layout: The user's option, which comes first.
+        saved: The layout that a file of ours notes for it.
+        fits: Rules out layouts, such as those in which a file's factors do not fit.
+    """
+    # The bias beside an embedding may be that of a head which is tied to it.
+    named = [EMBEDDING] if of_name(site) == EMBEDDING else []
+    sources = stated(site, layout), saved, of_layer(site), *named, of_siblings(site)
+    return next((x for x in sources if x is not None and fits(x)), None)
 
 
 def layout_of(site: Site, layout: LayoutOption) -> Layout:
     """The layout in which to adapt a weight."""
-    found = stated(site, layout) or of_layer(site)
-    # The bias beside an embedding may be that of a head which is tied to it.
-    if found is None and of_name(site) != EMBEDDING:
-        found = of_siblings(site)
+    found = known_layout(site, layout)
     if found is None and len(site.shape) > 2:
         raise ValueError(
             f"The weight {site.path!r} has shape {site.shape} and no layer type, so "
@@ -97,8 +119,8 @@ def name_of(layout: Layout) -> str:
 
 def stated(site: Site, layout: LayoutOption) -> Layout | None:
     """What the user's `layout` says of this weight."""
-    if isinstance(layout, Mapping):
-        entry = lookup(layout, site.aliases, None, "`layout`")
+    if isinstance(layout, Patterns):
+        entry = layout.lookup(site.aliases)
         try:
             return None if entry is None else _parse(entry, len(site.shape))
         except (TypeError, ValueError) as error:
@@ -106,7 +128,7 @@ def stated(site: Site, layout: LayoutOption) -> Layout | None:
                 f"`layout` gives {entry!r} for {site.path!r}, of shape {site.shape}. "
                 f"{error}"
             ) from None
-    if layout is None or len(site.shape) != 2:
+    if not isinstance(layout, str) or len(site.shape) != 2:
         return None
     return None if (of_layer(site) or of_name(site)) == EMBEDDING else _MATRICES[layout]
 

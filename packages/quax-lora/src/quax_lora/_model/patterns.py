@@ -1,12 +1,13 @@
 """PEFT's ways of selecting modules by their paths."""
 
+import collections
 import inspect
 import itertools
 import re
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from .sites import Site, listing
@@ -14,6 +15,9 @@ from .sites import Site, listing
 Selector: TypeAlias = str | re.Pattern[str] | Collection[str] | Callable[..., bool]
 
 _T = TypeVar("_T")
+_PATH_KEY = re.compile(
+    r"(?P<start>\^|\(\?!\)\|\^|\.\*)?(?P<path>(?:[\w./-]|\\[.-])+)\$?"
+)
 
 
 def compiled(pattern: Any, what: str) -> re.Pattern[str]:
@@ -30,6 +34,12 @@ def has_suffix(path: str, suffix: str) -> bool:
     return path == suffix or path.endswith("." + suffix)
 
 
+def suffixes(path: str) -> list[str]:
+    """Each ending that `has_suffix` finds in a path."""
+    names = path.split(".")
+    return [".".join(names[start:]) for start in range(len(names))]
+
+
 def matcher(selector: Selector, what: str) -> Callable[[str], bool]:
     """Whether a path fully matches a regex, or has one of a list of suffixes."""
     if isinstance(selector, str | re.Pattern):
@@ -42,7 +52,8 @@ def matcher(selector: Selector, what: str) -> Callable[[str], bool]:
             f"{what} must be a list of path suffixes, a regular expression or a "
             f"predicate, got {selector!r}."
         )
-    return lambda path: any(has_suffix(path, suffix) for suffix in selector)
+    wanted = {suffix.replace("/", ".") for suffix in selector}
+    return lambda path: not wanted.isdisjoint(suffixes(path))
 
 
 def select(
@@ -58,10 +69,8 @@ def select(
     matches = matcher(selector, what)
     chosen = [site for site in sites if any(map(matches, paths(site)))]
     if chosen and not isinstance(selector, str | re.Pattern):
-        seen = [path for site in chosen for path in paths(site)]
-        warn_unused(
-            what, [s for s in selector if not any(has_suffix(p, s) for p in seen)]
-        )
+        seen = {x for site in chosen for path in paths(site) for x in suffixes(path)}
+        warn_unused(what, [x for x in selector if x.replace("/", ".") not in seen])
     return chosen
 
 
@@ -99,22 +108,60 @@ def no_match(what: str, selector: Any, paths: Iterable[str]) -> ValueError:
     )
 
 
-def first_key(patterns: Iterable[str], paths: Sequence[str], what: str) -> str | None:
-    """The first regex that matches the end of a path, from its start or a dot."""
-    for key in patterns:
-        compiled(key, f"Each key of {what}")
-        if any(re.fullmatch(rf"(?:.*\.)?(?:{key})", path) for path in paths):
-            return key
-    return None
+class Patterns(Mapping[str, _T]):
+    """A dict whose keys are regexes for the end of a path, from its start or a dot.
 
+    A config may have a key for each of a thousand modules, so trying each key on each
+    path would be slow. Such keys are paths, in which only a dot is special: it stands
+    for any character. We group those by where their dots are, and look a path up in
+    each group.
+    """
 
-def lookup(
-    patterns: Mapping[str, _T], paths: Sequence[str], default: _T, what: str
-) -> _T:
-    key = first_key(patterns, paths, what)
-    return default if key is None else patterns[key]
+    def __init__(self, entries: Mapping[str, _T], what: str) -> None:
+        self._entries = dict(entries)
+        self._order = {key: index for index, key in enumerate(entries)}
+        self._regexes: dict[str, re.Pattern[str]] = {}
+        # By length and places of wildcards, and then by text: each key, and its start.
+        self._groups: dict[Any, dict[str, list[Any]]] = collections.defaultdict(dict)
+        for key in entries:
+            if not (found := isinstance(key, str) and _PATH_KEY.fullmatch(key)):
+                compiled(key, f"Each key of {what}")
+                self._regexes[key] = re.compile(rf"(?:.*\.)?(?:{key})")
+                continue
+            characters = re.findall(r"\\?.", found["path"])
+            wildcards = tuple(i for i, x in enumerate(characters) if x == ".")
+            text = "".join(x[-1] for x in characters)
+            group = self._groups[len(text), wildcards]
+            group.setdefault(text, []).append((key, found["start"] or ""))
 
+    def __getitem__(self, key: str) -> _T:
+        return self._entries[key]
 
-def unused_keys(patterns: Iterable[str], sites: Sequence[Site], what: str) -> list[str]:
-    paths = [path for site in sites for path in site.aliases]
-    return [key for key in patterns if first_key([key], paths, what) is None]
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def matching(self, path: str) -> Iterator[str]:
+        """The keys that match a path, in no order."""
+        yield from (key for key, x in self._regexes.items() if x.fullmatch(path))
+        for (length, wildcards), group in self._groups.items():
+            if length > len(path):
+                continue
+            before, end = path[:-length], list(path[-length:])
+            for index in wildcards:
+                end[index] = "."
+            for key, start in group.get("".join(end), ()):
+                if not before or start == ".*" or (not start and before.endswith(".")):
+                    yield key
+
+    def lookup(self, paths: Iterable[str], default: Any = None) -> Any:
+        """The value of the first key that matches one of these paths."""
+        keys = [key for path in paths for key in self.matching(path)]
+        return self[min(keys, key=self._order.__getitem__)] if keys else default
+
+    def unused(self, sites: Iterable[Site]) -> list[str]:
+        paths = (path for site in sites for path in site.aliases)
+        used = {key for path in paths for key in self.matching(path)}
+        return [key for key in self if key not in used]

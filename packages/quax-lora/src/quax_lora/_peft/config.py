@@ -1,6 +1,7 @@
 """Reading `adapter_config.json`."""
 
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 
 from .._adapt.loraify import is_number, is_rank
 from .._model import families
-from .._model.patterns import has_suffix, lookup, matcher
+from .._model.patterns import Patterns, matcher
 from .._model.sites import enclosing
 from .storage import AdapterError
 
@@ -115,37 +116,46 @@ class Config:
             and re.search(headless, str(mapping.get("base_model_class")))
         )
 
+    @functools.cached_property
+    def _matchers(self) -> dict[str, Callable[[str], bool]]:
+        names = "target_modules exclude_modules modules_to_save target_parameters"
+        return {name: matcher(getattr(self, name), name) for name in names.split()}
+
+    @functools.cached_property
+    def _ranks(self) -> Patterns[int]:
+        return Patterns(self.rank_pattern, "rank_pattern")
+
+    @functools.cached_property
+    def _alphas(self) -> Patterns[float]:
+        return Patterns(self.alpha_pattern, "alpha_pattern")
+
     def targets_parameter(self, name: str) -> bool:
-        return any(has_suffix(name, suffix) for suffix in self.target_parameters)
+        return self._matchers["target_parameters"](name)
 
     def rank(self, module: str) -> int:
-        return lookup(self.rank_pattern, [module], self.r, "rank_pattern")
+        return self._ranks.lookup([module], self.r)
 
     def alpha(self, module: str) -> float:
-        return lookup(self.alpha_pattern, [module], self.lora_alpha, "alpha_pattern")
+        return self._alphas.lookup([module], self.lora_alpha)
 
     def saves(self, name: str) -> bool:
         """Whether a module or tensor lies within one of `modules_to_save`."""
-        paths = enclosing(name)
-        return any(
-            has_suffix(p, saved) for p in paths for saved in self.modules_to_save
-        )
+        return any(map(self._matchers["modules_to_save"], enclosing(name)))
 
     def targets(self, module: str) -> bool:
         """Whether a module is adapted, given that it is of a kind that can be."""
-        if matcher(self.exclude_modules, "exclude_modules")(module) or self.saves(
-            module
-        ):
+        if self._matchers["exclude_modules"](module) or self.saves(module):
             return False
         if self.target_modules == "all-linear" or module in self.tied_targets:
             return True
-        if not matcher(self.target_modules, "target_modules")(module):
+        if not self._matchers["target_modules"](module):
             return False
         layers = _as_list(self.layers_to_transform)
         if not layers or module in _as_list(self.target_modules):
             return True
-        for name in _as_list(self.layers_pattern or r"[^.]+"):
-            if found := re.match(rf"(?:^|.*?\.){name}\.(?P<index>\d+)\.", module):
+        before = [rf"(?:^|.*?\.){name}" for name in _as_list(self.layers_pattern or [])]
+        for start in before or [r".*?\.[^.]*"]:
+            if found := re.match(rf"{start}\.(?P<index>\d+)\.", module):
                 return found["index"] is not None and int(found["index"]) in layers
         return False
 
@@ -218,6 +228,6 @@ def _number(text: str) -> float:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in pairs:
-        if result.setdefault(key, value) != value:
+        if result.setdefault(key, value) is not value and result[key] != value:
             raise ValueError(f'"{key}" is given twice, with different values')
     return result

@@ -12,9 +12,9 @@ from .._model.layout import (
     OUT_IN,
     Layout,
     hints,
+    known_layout,
     name_of,
     of_layer,
-    of_siblings,
 )
 from .._model.sites import Site
 from .processes import on_host
@@ -86,7 +86,7 @@ def _as_linear(x: Export) -> Export:
     """PEFT takes a matrix as the model stores it, whatever `layout` was stated."""
     site, other = x.site, IN_OUT if x.layout == OUT_IN else OUT_IN
     name = name_of(other)
-    if (known := of_siblings(site)) == other:
+    if (known := known_layout(site)) == other:
         if "magnitude" in x.arrays:
             raise ValueError(
                 f"{site.path!r} was adapted the other way round than the shapes beside "

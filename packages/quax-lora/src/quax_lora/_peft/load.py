@@ -15,7 +15,7 @@ from .._adapt.attach import attach, make_trainable
 from .._base.value import replace
 from .._model import families
 from .._model.kinds import is_hidden_linear, is_outside_layers
-from .._model.layout import OUT_IN, Layout, LayoutOption, check_layout
+from .._model.layout import OUT_IN, Layout, LayoutOption, checked_layout
 from .._model.patterns import has_suffix
 from .._model.sites import Model, Site, enclosing, is_adapter, listing
 from . import parameters, storage, ties
@@ -82,7 +82,7 @@ def load_adapter(
             f"`load_adapter` takes the base model, and {adapted[0].path!r} is already "
             "adapted. Call `unload` or `merge` first."
         )
-    check_layout(layout, tree)
+    layout = checked_layout(layout, tree)
     return tree.with_leaves(_Loader(tree, Path(folder), layout, rename).load())
 
 

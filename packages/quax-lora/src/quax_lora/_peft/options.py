@@ -2,30 +2,35 @@
 
 import collections
 import re
-from collections.abc import Collection
 from typing import Any
 
-from .._model.patterns import has_suffix
-from .._model.sites import Model, Site
+from .._model.patterns import Patterns, matcher, suffixes
+from .._model.sites import Model, Site, enclosing
 from .tensors import Rename
 
 
 def with_exceptions(values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The commonest value, and a pattern for each module that has another."""
     [(usual, _)] = collections.Counter(values.values()).most_common(1)
-    return usual, {_only(k, values): v for k, v in values.items() if v != usual}
+    names = [name for name in values if re.fullmatch(r"[\w.]+", name)]
+    as_keys = Patterns(dict.fromkeys(names), "the modules")
+    ambiguous = {
+        key for name in values for key in as_keys.matching(name) if key != name
+    }
+    plain = set(names) - ambiguous
+    return usual, {
+        name if name in plain else _anchored(name): value
+        for name, value in values.items()
+        if value != usual
+    }
 
 
-def _only(module: str, modules: Collection[str]) -> str:
+def _anchored(module: str) -> str:
     r"""A key of `rank_pattern` that means this one module in every release of PEFT.
 
     PEFT 0.22 matches `(.*\.)?(key)$`. Releases 0.10 and 0.14 match `.*\.key$`, in which
     an anchor can never match, and then look for a key that equals the path.
     """
-    if re.fullmatch(r"[\w.]+", module):
-        regex = re.compile(rf"(.*\.)?{module}")
-        if not any(regex.fullmatch(other) for other in modules if other != module):
-            return module
     # Old releases put no brackets round the key, so their prefix binds only to the
     # first alternative, which matches nothing.
     return f"(?!)|^{re.escape(module)}"
@@ -38,7 +43,7 @@ def target_modules(modules: list[str], everything: set[str]) -> list[str] | str:
     # An index alone could also select a container, which holds no weight of its own.
     forms = [modules] if any(map(str.isdigit, endings)) else [endings, modules]
     for form in forms:
-        if not any(has_suffix(other, suffix) for other in others for suffix in form):
+        if not any(map(matcher(form, "target_modules"), others)):
             return form
     return "|".join(map(re.escape, modules))
 
@@ -48,12 +53,19 @@ def in_full_options(
 ) -> tuple[str, list[str]]:
     """`bias` and `modules_to_save`, as far as they can describe what is trained."""
     parameters = tree.parameters()
-    frozen = [f".{rename(site.parent)}." for site in parameters if site not in trained]
+    # The names that, in `modules_to_save`, would select something that is frozen.
+    frozen = {
+        name
+        for site in parameters
+        if site not in trained
+        for module in enclosing(rename(site.parent))
+        for name in suffixes(module)
+    }
     whole = {
         site.parent: name
         for site in parameters
         if site in trained and site.parent
-        if (name := rename(site.parent)) and not any(f".{name}." in x for x in frozen)
+        if (name := rename(site.parent)) and name not in frozen
     }
     rest = {site for site in trained if site.is_bias and site.parent not in whole}
     bias = "none"

@@ -15,10 +15,10 @@ from .._model.layout import (
     conv_in_out,
     conv_out_in,
     hints,
+    known_layout,
     of_layer,
     of_name,
     of_siblings,
-    stated,
 )
 from .._model.sites import Site
 from .config import Config
@@ -133,14 +133,10 @@ def _decide(
 ) -> Layout | None:
     """An update's layout, or None for a square weight of which nothing is known."""
     site, ndim = update.site, len(update.site.shape)
-    said, typed = stated(site, layout), of_layer(site)
-    known = [x for x in (said, saved, typed, of_siblings(site)) if x is not None]
-    if of_name(site) == EMBEDDING:
-        known.append(EMBEDDING)
+
     if update.is_embedding:
-        known = [x for x in known if x.kind == "embedding"]
         guesses = [EMBEDDING] if ndim == 2 else []
-    elif typed is not None:
+    elif of_layer(site) is not None:
         guesses = []  # Factors that only fit it reversed are for another model.
     elif update.is_parameter and ndim == 2:
         guesses = [of_name(site) or OUT_IN]
@@ -159,7 +155,10 @@ def _decide(
             convs = [convs[site.name == "weight"]]
         guesses += convs
 
-    if (choice := next(filter(update.fits, known), None)) is not None:
+    def fits(x: Layout) -> bool:
+        return update.fits(x) and (x.kind == "embedding" or not update.is_embedding)
+
+    if (choice := known_layout(site, layout, saved, fits)) is not None:
         return choice
     fitting = list(filter(update.fits, guesses))
     if len(fitting) == 1:

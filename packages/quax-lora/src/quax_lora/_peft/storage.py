@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import stat
 import uuid
@@ -128,7 +129,13 @@ def _write(
     # safetensors writes an array's buffer as it lies, whatever its strides.
     contiguous = {name: np.asarray(x, order="C") for name, x in tensors.items()}
     mode = path.stat().st_mode
-    safetensors.numpy.save_file(contiguous, path, {"format": "pt", **metadata})
+    try:
+        safetensors.numpy.save_file(contiguous, path, {"format": "pt", **metadata})
+    except safetensors.SafetensorError as error:
+        if not (found := re.search(r"os error (\d+)", str(error))):
+            raise
+        code = int(found[1])
+        raise OSError(code, os.strerror(code), str(path.parent)) from error
     path.chmod(mode)  # safetensors leaves the file readable by its owner alone.
 
 
