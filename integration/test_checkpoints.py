@@ -60,6 +60,7 @@ PAIRS = {
     "scale": lambda: (LoraArray(M, A, B, scale=2), LoraArray(M, A, B, scale=1)),
     "layout": lambda: (LoraArray(M, A, B), LoraArray(M, A, B, in_axes=1)),
     "DoRA": lambda: (LoraArray(M, A, B, magnitude=M[0]), LoraArray(M, A, B)),
+    "gain": lambda: (2 * LoraArray(M, A, B), LoraArray(M, A, B)),
     "transposed codes": lambda: (quantised().T, quantised()),
     "half": lambda: (adapter(4), adapter(8)),
 }

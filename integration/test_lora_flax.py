@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx, serialization
+from flax import errors, nnx, serialization
 from tolerance import assert_near
 
 import quax
@@ -79,17 +79,60 @@ def test_nnx_optimizer_on_the_trainable_half(format, jit):
     assert not np.any(base.norm.mean[...])
 
 
-def test_state_that_is_closed_over_warns_and_can_be_returned():
-    trainable, frozen = partition(loraify(plain := Net(), rank=2, key=KEY))
+def test_state_that_is_closed_over_cannot_change_unseen():
+    rngs = nnx.Rngs(0)
+    net = nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs))
+    trainable, frozen = partition(loraify(net, rank=2, key=KEY))
+    closed_over = lambda trainable: quax.quaxify(loss)(combine(trainable, frozen))
+    with pytest.raises(errors.TraceContextError):
+        jax.jit(closed_over)(trainable)
+    trainable.eval()
+    frozen.eval()
+    assert_near(jax.jit(closed_over)(trainable), loss(frozen), rtol=1e-5)
 
-    def statistics(trainable):
-        quax.quaxify(loss)(model := combine(trainable, frozen))
-        return model.norm.mean[...]
 
-    with pytest.warns(UserWarning, match="closes over this NNX model"):
-        mean = jax.jit(statistics)(trainable)
-    loss(plain)
-    assert_near(mean, plain.norm.mean[...], of_largest=1e-5)
+def test_statistics_are_saved_and_then_belong_to_the_adapter(tmp_path):
+    rngs = nnx.Rngs(0)
+    base = nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs))
+    run = nnx.jit(lambda t, f: quax.quaxify(loss)(combine(t, f)))
+    trained = partition(loraify(base, rank=2, key=KEY))
+    run(*trained)
+    quax_lora.save_adapter(combine(*trained), tmp_path)
+    loaded = partition(quax_lora.load_adapter(base, tmp_path))
+    with pytest.raises(ValueError, match="loaded with the adapter"):
+        run(*loaded)
+    for half in (*trained, *loaded, base):
+        half.eval()
+    assert_near(run(*loaded), run(*trained), rtol=1e-5)
+    assert abs(run(*loaded) - loss(base)) > 1e-4
+
+
+def test_optimizer_on_a_kernel_with_a_sharding():
+    mesh = jax.make_mesh((4,), ("m",), (jax.sharding.AxisType.Auto,))
+    with jax.set_mesh(mesh):
+        init = nnx.with_partitioning(nnx.initializers.lecun_normal(), (None, "m"))
+        base = nnx.Linear(8, 8, kernel_init=init, rngs=nnx.Rngs(0))
+        trainable, _ = partition(loraify(base, rank=2, key=KEY))
+        optimizer = nnx.Optimizer(trainable, optax.adam(0.5), wrt=nnx.Param)
+        for _ in range(2):
+            optimizer.update(
+                trainable, jax.tree.map(jnp.ones_like, nnx.state(trainable))
+            )
+    assert_near(np.asarray(trainable.kernel.get_value().b), -np.ones((2, 8)), rtol=1e-4)
+
+
+def test_layer_that_is_used_twice_stays_one():
+    layer = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    trainable, frozen = partition(
+        loraify(nnx.Sequential(layer, layer), rank=2, key=KEY)
+    )
+    optimizer = nnx.Optimizer(trainable, optax.adam(0.1), wrt=nnx.Param)
+    total = lambda t, f: quax.quaxify(combine(t, f))(jnp.ones(4)).sum()
+    for _ in range(2):
+        optimizer.update(trainable, nnx.grad(total)(trainable, frozen))
+    first, second = quax_lora.merge(combine(trainable, frozen)).layers
+    assert np.array_equal(first.kernel[...], second.kernel[...])
+    assert not np.allclose(first.kernel[...], layer.kernel[...])
 
 
 def test_adapter_dropout_keeps_the_models_state():

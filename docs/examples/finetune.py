@@ -116,8 +116,9 @@ def main(args):
         print(f"Saved in {args.out}")
         if args.quantise:
             print(
-                f"The adapter was trained on the {args.quantise} base. On the original "
-                "base it gives other logits; --merged writes the model as trained."
+                f"The adapter was trained on the {args.quantise} base. In PEFT, on the "
+                "original base, it gives other logits; --merged writes the model as "
+                "trained."
             )
 
 

@@ -6,8 +6,11 @@ Quantised bases are also measured on a model of two layers that is mostly its he
 
 import argparse
 import functools
+import gc
 import runpy
 import subprocess
+import tempfile
+import tracemalloc
 from pathlib import Path
 from typing import NamedTuple
 
@@ -140,7 +143,7 @@ def bench_quantised(model, args, config=CONFIG):
     base = quax_lora.unload(model)
     steps = {"float32": make_step("partition", model, config=config)}
     for format, target, in_all in ("int8", 0.27, 0.55), ("nf4", 0.15, 0.45):
-        quantised = quax_lora.quantise(model, format)
+        quantised = quax_lora.quantise(model, format, targets=".*")
         steps[format] = step = make_step("partition", quantised, config=config)
         decoded = quax_lora.merge(step.frozen)
         error = optax.tree.norm(optax.tree.sub(decoded, base)) / optax.tree.norm(
@@ -185,12 +188,52 @@ def bench_peft(model, args):
     )
 
 
+def bench_loop(_, args):
+    """Memory over 1,000 steps that call `combine` outside `jit`."""
+    base = {f"{i}.weight": jnp.full((64, 64), 0.01 * i) for i in range(4)}
+    model = quax_lora.loraify(base, rank=8, key=jax.random.key(0))
+    trainable, frozen = quax_lora.partition(model)
+    total = lambda m: sum(jnp.sum(jnp.tanh(w @ jnp.ones(64))) for w in m.values())
+    evaluate = jax.jit(quax.quaxify(total))
+    move = jax.jit(lambda t: jax.tree.map(lambda x: 0.999 * x, t))
+    held = []
+    tracemalloc.start()
+    for steps in 100, 1000:
+        for _ in range(steps):
+            trainable = move(trainable)
+            evaluate(quax_lora.combine(trainable, frozen)).block_until_ready()
+        gc.collect()
+        held.append((nbytes(jax.live_arrays()), tracemalloc.get_traced_memory()[0]))
+    tracemalloc.stop()
+    for label, before, after in zip(("arrays", "Python objects"), *held):
+        compare(f"{label}, 1,000 steps later", after, before, 1.05, (1e3, "kB"))
+
+
+def bench_patterns(_, args):
+    """Loading an adapter whose every module has a key in `alpha_pattern`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        loads = {}
+        for count in 250, 1000:
+            names = [f"model.layers.{i}.q_proj" for i in range(count)]
+            base = {f"{name}.weight": jnp.ones((8, 8)) for name in names}
+            alphas = {name: i + 1 for i, name in enumerate(names)}
+            key, folder = jax.random.key(0), Path(scratch, str(count))
+            model = quax_lora.loraify(base, rank=2, key=key, alpha_pattern=alphas)
+            quax_lora.save_adapter(model, folder)
+            loads[count] = functools.partial(quax_lora.load_adapter, base, folder)
+        times = race(loads, rounds=5)
+    pair = times[1000] / 1000, times[250] / 250
+    compare("load per module, of 1,000 / of 250", *pair, 1.25, (1e-6, "us"))
+
+
 PARTS = {
     "step": bench_step,
     "checkpoint": bench_checkpoint,
     "quantised": bench_quantised,
     "peft": bench_peft,
     "large-head": bench_large_head,
+    "loop": bench_loop,
+    "patterns": bench_patterns,
 }
 
 

@@ -180,10 +180,11 @@ def test_peft_loads_ours(family, form, selection, tmp_path):
     ours = our_logits(model, family, form, tmp_path / "merged")
 
     if remedy := expected_complaint(ON_SAVING, family, form, selection):
-        with pytest.warns(UserWarning, match=remedy):
-            quax_lora.save_adapter(model, tmp_path)
-    else:
+        with pytest.raises(ValueError, match=remedy):
+            quax_lora.save_adapter(model, tmp_path, base_model="base")
         strictly(quax_lora.save_adapter, model, tmp_path)
+    else:
+        strictly(quax_lora.save_adapter, model, tmp_path, base_model="base")
         assert_same(ours, pefts_logits(family, tmp_path), family)
     again = strictly(quax_lora.load_adapter, params, tmp_path)
     assert jax.tree.structure(again) == jax.tree.structure(model)
@@ -203,17 +204,17 @@ def test_we_load_pefts(family, form, selection, tmp_path):
 
     params = params_of(family, form)
     if remedy := expected_complaint(ON_LOADING, family, form, selection):
-        with pytest.raises((quax_lora.AdapterError, UserWarning), match=remedy):
+        with pytest.raises(quax_lora.AdapterError, match=remedy):
             strictly(quax_lora.load_adapter, params, tmp_path)
         return
     model = strictly(quax_lora.load_adapter, params, tmp_path)
     assert_same(our_logits(model, family, form, tmp_path / "merged"), wanted, family)
 
     if remedy := expected_complaint(ON_SAVING_AGAIN, family, form, selection):
-        with pytest.warns(UserWarning, match=remedy):
-            quax_lora.save_adapter(model, tmp_path / "again")
+        with pytest.raises(ValueError, match=remedy):
+            quax_lora.save_adapter(model, tmp_path / "again", base_model="base")
     else:
-        strictly(quax_lora.save_adapter, model, tmp_path / "again")
+        strictly(quax_lora.save_adapter, model, tmp_path / "again", base_model="base")
         assert_same(pefts_logits(family, tmp_path / "again"), wanted, family)
 
 
@@ -310,9 +311,10 @@ def test_experts_as_layers(family, options, problem, tmp_path):
         strictly(quax_lora.save_adapter, model, tmp_path)
         assert_same(ours, pefts_logits(family, tmp_path), family)
         return
-    with pytest.warns(UserWarning, match=f"joins a layer's experts.*{problem}"):
-        quax_lora.save_adapter(model, tmp_path)
-    # The warning is no false alarm.
+    with pytest.raises(ValueError, match=f"joins a layer's experts.*{problem}"):
+        quax_lora.save_adapter(model, tmp_path, base_model="base")
+    quax_lora.save_adapter(model, tmp_path)
+    # The refusal is no false alarm.
     with pytest.raises(
         (AssertionError, KeyError, RuntimeError, UserWarning, ValueError)
     ):

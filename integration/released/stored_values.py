@@ -77,8 +77,8 @@ def values():
         "by_rows": BCOO.from_dense(scattered, n_batch=1),
         "blocks": BCOO.from_dense(scattered, n_dense=1),
         "sparse_units": Quantity(BCOO.from_dense(band).plan(), "N/m"),
-        "int8": adapted(quax_lora.quantise(base(), "int8")),
-        "nf4": adapted(quax_lora.quantise(base(), "nf4")),
+        "int8": adapted(quax_lora.quantise(base(), "int8", targets=".*")),
+        "nf4": adapted(quax_lora.quantise(base(), "nf4", targets=".*")),
         "bfloat16": adapted({"fc": {"kernel": numbers(4, 3, dtype="bfloat16")}}),
         **{name: adapted(base(), **options) for name, options in ADAPTERS.items()},
     }

@@ -146,3 +146,75 @@ def test_dropout_has_one_mask_for_a_gradient_inside_quaxify(
     )
     close(inside(x, with_dropout(w, key)), outside(x, with_dropout(w, key)))
     assert not np.allclose(outside(x, with_dropout(w, key)), outside(x, w))
+
+
+def over_shards(**options):
+    def over(f):
+        mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
+        specs = {"in_specs": jax.P("x"), "out_specs": jax.P("x")}
+        return jax.jit(jax.shard_map(f, mesh=mesh, **specs, **options))
+
+    return over
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["outside", "inside"])
+@pytest.mark.parametrize(
+    "over",
+    [
+        jax.vmap,
+        lambda f: jax.vmap(jax.jit(f)),
+        lambda f: lambda x: jax.lax.map(f, x),
+        lambda f: lambda x: jax.lax.map(jax.jit(f), x),
+        lambda f: lambda x: jax.lax.map(f, x, batch_size=2),
+        over_shards(),
+        over_shards(check_vma=False),
+    ],
+    ids=["vmap", "vmap-jit", "map", "map-jit", "batches", "shards", "unchecked"],
+)
+def test_each_example_has_its_own_mask(over, inside, key):
+    w = with_dropout(identity_adapter(), key)
+    xs = 1 + jnp.arange(200.0).reshape(4, 50)
+    if inside:
+        run = quax.quaxify(lambda w, xs: over(lambda x: x @ w)(xs))
+    else:
+        run = lambda w, xs: over(lambda x: quax.quaxify(jnp.matmul)(x, w))(xs)
+    out = np.asarray(run(w, xs))
+    assert len(np.unique(out == 0, axis=0)) == 4
+    assert_near(np.asarray(jax.grad(lambda xs: run(w, xs).sum())(xs)), out / xs)
+
+
+def test_stacking_keeps_each_adapters_dropout(base, key, trained, normal, close):
+    adapt = lambda rate: quax_lora.loraify(base, rank=2, key=key, dropout=rate)
+    halves = [partition(trained(adapt(rate)))[0] for rate in (0.0, 0.5)]
+    stack = quax_lora.stack_adapters(halves)
+    noisy = lambda half: with_dropout(combine(half, base), key)
+    for index, half in enumerate(halves):
+        close(noisy(quax_lora.select_adapter(stack, index)), noisy(half), 0)
+    with pytest.raises(ValueError, match="differ in their dropout"):
+        noisy(jax.jit(quax_lora.select_adapter)(stack, 1))
+
+
+def test_mixed_batch_that_trains_other_modules_in_full(
+    key, normal, trained, dense, close
+):
+    base = {
+        "in": {"kernel": normal(5, 6), "bias": normal(6)},
+        "out": {"kernel": normal(6, 2)},
+    }
+    options = [{"trainable": ["out"]}, {"trainable": ["in"]}, {"targets": ["in"]}]
+    models = [trained(quax_lora.loraify(base, rank=2, key=key, **x)) for x in options]
+    stack = quax_lora.stack_adapters([partition(model)[0] for model in models])
+    ids, xs = np.array([2, 0, 1]), normal(3, 5)
+
+    def one(stack, index, x):
+        model = combine(quax_lora.select_adapter(stack, index), base)
+        return quax.quaxify(forward)(model, x)
+
+    batch = jax.jit(jax.vmap(one, (None, 0, 0)))
+    wanted = [forward(dense(models[i]), x) for i, x in zip(ids, xs)]
+    close(batch(stack, ids, xs), jnp.stack(wanted))
+    assert np.isnan(batch(stack, ids + 3, xs)).all()
+
+    grads = jax.grad(lambda stack: batch(stack, ids, xs).sum())(stack)
+    by_kernel = jax.grad(lambda p: forward(p, xs[1]).sum())(dense(models[0]))
+    close(grads["out"]["kernel"].options[0].value[0], by_kernel["out"]["kernel"])

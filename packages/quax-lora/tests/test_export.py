@@ -62,6 +62,18 @@ def same(actual, expected):
     assert_near(np.asarray(actual), expected, of_largest=1e-5)
 
 
+def same_leaves(*trees):
+    jax.tree.map(np.testing.assert_array_equal, *map(jax.tree.leaves, trees))
+
+
+def refused_for_peft(model, folder, match):
+    """Saving raises if the file is meant for PEFT, and is otherwise silent."""
+    with pytest.raises(ValueError, match=match):
+        save_adapter(model, folder / "refused", base_model="base")
+    assert not (folder / "refused").exists()
+    save_adapter(model, folder)
+
+
 @pytest.fixture
 def adapt(key, trained):
     return lambda base, **kw: trained(quax_lora.loraify(base, rank=2, key=key, **kw))
@@ -133,9 +145,9 @@ def test_experts_of_one_layer_are_also_named_as_they_are_joined(adapt, tmp_path)
         {"rank_pattern": {"w2": 1}, "alpha_pattern": {"w2": 1}},
     ],
 )
-def test_experts_that_peft_cannot_join_warn(options, adapt, tmp_path):
-    with pytest.warns(UserWarning, match="joins a layer's experts.*state_dict"):
-        save_adapter(adapt(MIXTRAL, **options), tmp_path)
+def test_experts_that_peft_cannot_join(options, adapt, tmp_path):
+    model = adapt(MIXTRAL, **options)
+    refused_for_peft(model, tmp_path, "joins a layer's experts.*state_dict")
 
 
 TABLE = "model.embed_tokens"
@@ -186,11 +198,9 @@ def test_embedding_that_is_no_head_is_not_tied(more, task, adapt, tmp_path):
     assert "ensure_weight_tying" not in config and len(tensors) == 2
 
 
-def test_tied_dora_warns(adapt, tmp_path):
+def test_tied_dora_is_not_for_peft(adapt, tmp_path):
     model = adapt(LLAMA, dora=True, layout={TABLE: "embedding"})
-    with pytest.warns(UserWarning, match="DoRA.*an entry for each use") as caught:
-        save_adapter(model, tmp_path)
-    assert caught[0].filename == __file__
+    refused_for_peft(model, tmp_path, "DoRA.*an entry for each use")
 
 
 @pytest.mark.parametrize("table", ["wte", "tok_embeddings", "rel_embeddings"])
@@ -301,8 +311,8 @@ def test_square_matrix_against_its_neighbours(shapes, adapt, tmp_path):
     with pytest.raises(AdapterError, match="contradicts. Pass layout="):
         write(tmp_path, factors("q", 4, 4), target_modules=["q"])
         load_adapter(zeros(shapes), tmp_path)
-    with pytest.warns(UserWarning, match="transposed. Adapt them with layout="):
-        save_adapter(adapt(zeros(shapes), targets=["q"]), tmp_path)
+    model = adapt(zeros(shapes), targets=["q"])
+    refused_for_peft(model, tmp_path, "transposed. Adapt them with layout=")
 
 
 def test_square_matrix_against_the_files_other_tensors(tmp_path):
@@ -317,9 +327,15 @@ def test_square_matrix_against_the_files_other_tensors(tmp_path):
     ("name", "remedy"),
     [("block.projection", "exclude"), ("row_embed.weight", "layout")],
 )
-def test_weight_that_peft_may_not_reach_warns(name, remedy, adapt, tmp_path):
-    with pytest.warns(UserWarning, match=f"(?s){remedy}.*{name}"):
-        save_adapter(adapt(zeros({name: (4, 4), "fc.weight": (4, 4)})), tmp_path)
+def test_weight_that_peft_may_not_reach(name, remedy, adapt, tmp_path):
+    model = adapt(zeros({name: (4, 4), "fc.weight": (4, 4)}))
+    refused_for_peft(model, tmp_path, f"(?s){remedy}.*{name}")
+
+
+def test_stacked_layers_are_not_for_peft(adapt, tmp_path):
+    layout = {"fc": {"in_axes": 1, "batch_axes": 0}}
+    model = adapt(zeros({"fc.kernel": (2, 4, 3)}), layout=layout)
+    refused_for_peft(model, tmp_path, "no stacked layers")
 
 
 def in_peft(version, config, module):
@@ -348,8 +364,9 @@ def test_patterns_hold_in_old_releases(version, key, tmp_path):
     model = quax_lora.loraify(
         base, rank=2, key=key, rank_pattern=ranks, alpha_pattern=alphas
     )
-    with pytest.warns(UserWarning, match="vLLM"):
-        save_adapter(model, tmp_path)
+    with pytest.warns(UserWarning, match="vLLM") as caught:
+        save_adapter(model, tmp_path, base_model="base")
+    assert caught[0].filename == __file__
     assert {m: in_peft(version, read(tmp_path)[0], m) for m in wanted} == wanted
     assert eqx.tree_equal(load_adapter(base, tmp_path), model)
 
@@ -385,8 +402,7 @@ def test_task_says_whether_a_bare_checkpoint_has_a_prefix(adapt, tmp_path):
         save_adapter(model, tmp_path, task_type=task)
         assert f"{prefix}h.0.dense.lora_A.weight" in read(tmp_path)[1]
         assert eqx.tree_equal(load_adapter(BLOOM, tmp_path), model)
-    with pytest.warns(UserWarning, match="task_type="):
-        save_adapter(model, tmp_path)
+    refused_for_peft(model, tmp_path, "task_type=")
 
 
 def linen_net(mean):
@@ -428,7 +444,8 @@ def test_batch_statistics_are_saved_and_never_trained(net, adapt, tmp_path):
     assert {"bn.running_var", "bn.num_batches_tracked"} < set(tensors)
     same(tensors["bn.running_mean"], np.arange(4.0))
     loaded = load_adapter(net(jnp.zeros(4)), tmp_path)
-    jax.tree.map(np.testing.assert_array_equal, *map(jax.tree.leaves, (loaded, model)))
+    same_leaves(quax_lora.merge(loaded), quax_lora.merge(model))
+    same_leaves(quax_lora.unload(loaded), net(jnp.zeros(4)))
 
     save_adapter(adapt(net(jnp.zeros(4)), bias="all"), tmp_path)
     assert "bn.running_mean" not in read(tmp_path)[1]
@@ -456,7 +473,8 @@ def test_frozen_classifier_is_saved_for_its_task(adapt, tmp_path):
     assert config["task_type"] == "SEQ_CLS"
     assert config["base_model_name_or_path"] == str(tmp_path / "base")
     same(tensors["classifier.weight"], head["classifier.weight"])
-    assert eqx.tree_equal(load_adapter(BERT, tmp_path), model)
+    same_leaves(quax_lora.merge(load_adapter(BERT, tmp_path)), quax_lora.merge(model))
+    assert eqx.tree_equal(load_adapter(BERT | head, tmp_path), model)
 
 
 @pytest.mark.parametrize(
@@ -494,3 +512,17 @@ def test_options_that_leave_the_update_as_it_is(options, tmp_path):
     write(tmp_path, tensors, target_modules=["q"], layers_to_transform=[1], **options)
     merged = quax_lora.merge(load_adapter(base, tmp_path))
     same(merged["net.h.1.q.weight"], update(tensors, "net.h.1.q"))
+
+
+def test_default_layer_index_has_two_names_before_it(tmp_path):
+    names = [f"down.0.attentions.{i}.q" for i in range(2)]
+    tensors = factors(names[1], 3, 4)
+    write(tmp_path, tensors, target_modules=["q"], layers_to_transform=[1])
+    loaded = load_adapter(zeros({f"{x}.weight": (3, 4) for x in names}), tmp_path)
+    same(quax_lora.merge(loaded)[f"{names[1]}.weight"], update(tensors, names[1]))
+
+
+def test_alpha_that_is_not_a_number(tmp_path):
+    write(tmp_path, factors("q", 3, 4), target_modules=["q"], lora_alpha=float("nan"))
+    with pytest.raises(AdapterError, match='"lora_alpha" must be a number'):
+        load_adapter(zeros({"q.weight": (3, 4)}), tmp_path)

@@ -243,7 +243,6 @@ def test_square_weight(leaf, flag, layout, in_axes, normal, close, tmp_path):
         {"targets": ["c_attn"], "trainable": ["0.attn.c_attn.bias", "wte"]},
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*vLLM")
 def test_round_trip(options, base, key, trained, tmp_path):
     model = trained(quax_lora.loraify(base, rank=3, key=key, **options))
     save_adapter(model, tmp_path / "new/folder")
@@ -323,7 +322,7 @@ def test_what_cannot_be_saved(base, key, tmp_path):
         "no LoraArray": base,
         "half of a partitioned": quax_lora.partition(dora)[0],
         "named as an embedding": dora,
-        "cannot mix DoRA": quax_lora.loraify(dora, rank=1, key=key, targets=["wpe"]),
+        "cannot mix DoRA": [dora, quax_lora.loraify(base, rank=1, key=key)],
         "no name": dora["transformer.wte.weight"],
     }
     for message, model in mistakes.items():
@@ -349,7 +348,7 @@ def test_merged_file_in_another_type(dtype, tmp_path):
     # An update of 2⁻¹⁰, which is an eighth of bfloat16's step at 1.
     w = quax_lora.LoraArray(ones, jnp.ones((2, 1)), jnp.ones((1, 2)), scale=2**-10)
     model, path = {"w": w, "x": ones, "step": np.array(3)}, tmp_path / "merged"
-    with pytest.warns(UserWarning, match="loses 100% of the update.*dtype="):
+    with pytest.raises(ValueError, match="loses 100% of the update.*dtype="):
         quax_lora.save_merged(model, path)
     with warnings.catch_warnings(action="error"):
         quax_lora.save_merged(model, path, dtype=dtype)
@@ -420,3 +419,18 @@ def test_load_during_a_save(first, last, key, normal, trained, tmp_path, monkeyp
     restore(states[first])
     monkeypatch.setattr(safetensors, "safe_open", open_later)
     assert eqx.tree_equal(load_adapter(base, folder), old if last < 4 else new)
+
+
+def test_full_disk_is_an_os_error(key, normal, tmp_path):
+    resource = pytest.importorskip("resource")
+    model = quax_lora.loraify({"weight": normal(600, 600)}, rank=4, key=key)
+    save_adapter(model, tmp_path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    # Python ignores the signal, so a write past this size fails as on a full disk.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            save_adapter(model, tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert sorted(os.listdir(tmp_path)) == [CONFIG, TENSORS]

@@ -94,6 +94,21 @@ def test_unload_after_rearranging(change, key, normal, trained, close):
     close(merge(quax.quaxify(changed)(model, i)), changed(merge(model), i))
 
 
+@pytest.mark.parametrize("name", ["kernel", "bias"])
+@pytest.mark.parametrize(
+    "change", [lambda x: 2 * x, lambda x: (1 + x).T, lambda x: x * x, jnp.tanh]
+)
+def test_unload_after_arithmetic_is_refused(change, name, model):
+    with pytest.raises(ValueError, match="`unload` got"):
+        quax.quaxify(lambda m: unload(change(m["fc"][name])))(model)
+
+
+def test_unload_after_a_mask_is_refused(model):
+    masked = lambda m: unload(m["fc"]["kernel"] * np.eye(4, 6, dtype=np.float32))
+    with pytest.raises(ValueError, match="Call `unload` first"):
+        quax.quaxify(masked)(model)
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_merge(wrap, model, key, dense, close):
     model = quax_lora.quantise(model, "int8")

@@ -215,11 +215,30 @@ def test_fully_trained_tensor_on_a_half_precision_base(loraify, params):
     assert (bias.value.dtype, (bias + 1).dtype) == (jnp.float32, jnp.bfloat16)
 
 
-def test_adapting_twice(loraify):
-    model = loraify(loraify(targets=["q"]), targets=["kq"], rank=1)
-    assert adapted(model) == set(WEIGHTS[1:-1])
-    with pytest.raises(ValueError, match="already adapted"):
-        loraify(model)
+def test_class_token_is_no_default_target(key, normal):
+    base = {"q.weight": normal(8, 8), "embeddings.cls_token": normal(1, 1, 8)}
+    model = quax_lora.loraify(base, rank=2, key=key)
+    assert set(quax_lora.summary(model).tensors) == {"q.weight"}
+
+
+def test_pattern_keys_mean_what_their_regexes_do(key):
+    paths = ["h.1.q", "h.11.q", "hx1.q", "a.h.1.q", "ah.1.q", "q", "h.1.q-x"]
+    base = {f"{path}.weight": np.ones((2, 2), np.float32) for path in paths}
+    keys = [
+        "h.1.q",
+        r"h\.1\.q",
+        "^h.1.q",
+        ".*h.1.q$",
+        "1.q",
+        "(?!)|^q",
+        "q-x",
+        "h.1+.q",
+    ]
+    for pattern in keys:
+        model = quax_lora.loraify(base, rank=1, key=key, rank_pattern={pattern: 2})
+        for path in paths:
+            wanted = 2 if re.fullmatch(rf"(.*\.)?({pattern})", path) else 1
+            assert model[f"{path}.weight"].rank == wanted, (pattern, path)
 
 
 def test_under_jit_and_vmap(key):
@@ -240,13 +259,6 @@ def test_summary(loraify):
     assert (found.trainable, found.frozen) == (16 + 4 + 4, 6 * 16 + 4 * 4)
     assert found.tensors == {"h.1.q.weight": 20, "norm.bias": 4}
     assert "DoRA, rank 2" in str(found) and "24 trainable values" in str(found)
-
-
-def test_an_array_at_two_paths_gets_factors_at_each(key):
-    shared = jnp.ones((4, 3))
-    model = quax_lora.loraify({"p": shared, "q": shared}, rank=2, key=key)
-    assert model["p"].base is model["q"].base is shared
-    assert not np.array_equal(model["p"].a, model["q"].a)
 
 
 @pytest.mark.parametrize("statistic", ["running_var", "moving_variance"])

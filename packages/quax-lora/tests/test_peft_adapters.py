@@ -114,7 +114,6 @@ FORMS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*vLLM")
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_adapter(name, fixtures, gpt2_forward, close, tmp_path):
     folder = fixtures / name / "adapter"
@@ -163,16 +162,10 @@ def test_saved_config_says_what_peft_said(name, fixtures, tmp_path):
     assert ours == {key: theirs[key] for key in ours}
 
 
-def test_one_entry_for_embedding_and_head_gives_the_merged_model(
-    fixtures, gpt2_forward, close
-):
-    folder = fixtures / "embedding_tied"
-    with pytest.warns(UserWarning, match="PEFT's merged model.*an entry for each use"):
-        model = quax_lora.load_adapter(load_base(fixtures, "plain"), folder / "adapter")
-    expected = load_file(folder / "expected.safetensors")
-    config = json.loads((fixtures / "base/config.json").read_text())
-    forward = quax.quaxify(lambda m: gpt2_forward(m, expected["input_ids"], config))
-    close(jax.jit(forward)(model), expected["merged_logits"], 1e-5)
+def test_lookup_that_was_adapted_apart_from_its_head_needs_two_entries(fixtures):
+    folder = fixtures / "embedding_tied/adapter"
+    with pytest.raises(quax_lora.AdapterError, match="an entry for each use"):
+        quax_lora.load_adapter(load_base(fixtures, "plain"), folder)
 
 
 def test_loading_onto_a_quantised_base(fixtures, close):

@@ -121,12 +121,8 @@ def test_what_is_quantised(key, normal):
     )
     model = quantise(model, "nf4", exclude=["d"])
     frozen = quax_lora.unload(model)
-    assert [isinstance(frozen[k]["weight"], QuantisedArray) for k in "abcd"] == [
-        1,
-        0,
-        1,
-        0,
-    ]
+    quantised = [k for k in "abcd" if isinstance(frozen[k]["weight"], QuantisedArray)]
+    assert quantised == ["a", "b", "c"]
     assert frozen["a"]["bias"] is layer["bias"]
     assert jax.tree.structure(quax_lora.merge(model)) == jax.tree.structure(
         dict.fromkeys("abcd", layer)
@@ -151,3 +147,40 @@ def test_reloading_in_the_order_of_training(key, normal, trained, close, tmp_pat
     loaded = quax_lora.quantise(quax_lora.load_adapter(base, tmp_path), "int8")
     assert loaded["kernel"].base.scales.shape == (12, 8, 1)
     close(quax_lora.merge(loaded), quax_lora.merge(quax_lora.quantise(model, "int8")))
+
+
+@formats
+def test_embeddings_and_heads_are_spared(format, normal):
+    spared = {"wte.weight": normal(9, 4), "lm_head.weight": normal(9, 4, seed=1)}
+    spared |= {"pos.embedding": normal(7, 4), "output.kernel": normal(4, 9)}
+    base = spared | {"h.0.fc.weight": normal(9, 4, seed=2)}
+    kept = lambda model: {k for k, x in model.items() if x is base[k]}
+    assert kept(quantise(base, format)) == set(spared)
+    assert not kept(quantise(base, format, targets=".*"))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"dora": True}, {"init": "pissa"}, {"trainable": ["fc"]}]
+)
+def test_order_with_loraify_has_no_effect(options, key, normal, trained, close):
+    base = {"stack": {"kernel": normal(64, 8, 8)}, "fc": {"kernel": normal(8, 4)}}
+    layout = {"stack": {"in_axes": 1, "batch_axes": 0}}
+    adapt = lambda m: quax_lora.loraify(m, rank=2, key=key, layout=layout, **options)
+    before, after = adapt(quantise(base, "nf4")), quantise(adapt(base), "nf4")
+    close(after, before)
+    assert after["stack"]["kernel"].base.scales.shape[0] == 64
+
+
+def test_loading_quantises_as_in_training(key, normal, trained, close, tmp_path):
+    base = {name: {"kernel": normal(64, 6, seed=i)} for i, name in enumerate("abc")}
+    mixed = quantise(quantise(base, "nf4", targets=["a"]), "int8", targets=["b"])
+    model = trained(quax_lora.loraify(mixed, rank=2, key=key, targets=["a", "c"]))
+    quax_lora.save_adapter(model, tmp_path)
+    for given in base, mixed:
+        close(quax_lora.load_adapter(given, tmp_path), model, 0)
+    port = {name: {"weight": x["kernel"].T} for name, x in base.items()}
+    merged = quax_lora.merge(quax_lora.load_adapter(port, tmp_path))
+    close(merged["a"]["weight"].T, quax_lora.merge(model)["a"]["kernel"], 1e-6)
+    for other in quantise(base, "int8"), quantise(mixed, "nf4", targets=["c"]):
+        with pytest.raises(quax_lora.AdapterError, match="Pass the original weights"):
+            quax_lora.load_adapter(other, tmp_path)

@@ -46,13 +46,31 @@ def test_pissa_trains_as_in_the_paper(options, base, key, normal, close):
     assert np.abs(wanted - kernel).max() > 1e-3
 
 
-def test_pissa_decays_towards_the_base(base, key, close):
+@pytest.mark.parametrize("whole", [False, True])
+def test_weight_decay_leaves_pissas_start(whole, base, key, close):
     model = loraify(base, rank=2, key=key, init="pissa")
     assert quax_lora.summary(model).trainable == 2 * (8 + 70)
-    half, optimizer = partition(model)[0], optax.adamw(0.5, weight_decay=0.5)
-    zeros = jax.tree.map(jnp.zeros_like, half)
-    updates, _ = optimizer.update(zeros, optimizer.init(half), half)
-    close(merge(combine(optax.apply_updates(half, updates), base)), base, 1e-6)
+    params, optimizer = partition(model)[0], optax.adamw(0.5, weight_decay=1)
+    if whole:
+        params, optimizer = model, quax_lora.freeze(optimizer)
+
+    @jax.jit
+    def step(params):
+        zeros = jax.tree.map(jnp.zeros_like, params)
+        updates, _ = optimizer.update(zeros, optimizer.init(params), params)
+        return optax.apply_updates(params, updates)
+
+    result = step(params) if whole else combine(step(params), base)
+    kernel = base["fc"]["kernel"]
+    close(merge(result)["fc"]["kernel"], kernel - 0.75 * best(kernel, 2))
+
+
+def test_pissas_leaves_from_the_first_release_keep_their_decay(base, key, close):
+    model = loraify(base, rank=2, key=key, init="pissa")
+    w = model["fc"]["kernel"]
+    decayed = [0.5 * x for x in (w.a, w.b, w.start_a, w.start_b)]
+    restored = jax.tree.structure(partition(model)[0]).unflatten(decayed)
+    close(merge(combine(restored, base)), base, 1e-6)
 
 
 @pytest.mark.parametrize("dora", [False, True])
@@ -104,6 +122,25 @@ def test_loftq_corrects_the_rounding(dora, base, key, close):
     wanted = rounded + best(base["fc"]["kernel"] - rounded, 3)
     close(merge(model)["fc"]["kernel"], wanted, 1e-5)
     close(quantise(model, "nf4"), model, 0)
+
+
+def test_loftq_needs_its_quantised_base(base, key, close, tmp_path):
+    model = loraify(base, rank=3, key=key, init="loftq")
+    quax_lora.save_adapter(model, tmp_path)
+    close(quax_lora.load_adapter(base, tmp_path), model, 0)
+    half, frozen = partition(model)
+    for wrap in jax.jit, lambda f: f:
+        with pytest.raises(ValueError, match="corrects a rounding"):
+            wrap(combine)(half, base)
+    inside = quax.quaxify(
+        lambda frozen: jnp.eye(8) @ combine(half, frozen)["fc"]["kernel"]
+    )
+    close(inside(frozen), merge(model)["fc"]["kernel"])
+
+
+def test_pissa_of_an_abstract_model(base, key):
+    make = lambda: partition(loraify(base, rank=2, key=key, init="pissa"))[0]
+    assert jax.tree.structure(jax.eval_shape(make)) == jax.tree.structure(make())
 
 
 def test_starts_that_are_refused(base, key):
@@ -181,3 +218,18 @@ def test_dropout_masks_pissas_whole_update(base, key, normal, trained, close):
     close(run(quax_lora.with_dropout(model, key)), run(base), 1e-5)
     model = trained(model)
     assert np.abs(run(quax_lora.with_dropout(model, key)) - run(model)).max() > 1e-2
+
+
+@pytest.mark.parametrize("weights", [(1.0, 0.0), (0.7, -0.4)])
+def test_gradient_of_a_sum_that_is_cut(weights, base, key, trained, normal, close):
+    models = [trained(loraify(base, rank=2, key=key), seed) for seed in (1, 2)]
+    halves, probe = [partition(model)[0] for model in models], normal(8, 70)
+    updates = [np.float64(w.a @ w.b) for w in (x["fc"]["kernel"] for x in halves)]
+
+    def loss(weights):
+        w = add_adapters(halves, weights, rank=2)["fc"]["kernel"]
+        return jnp.sum(probe * (w.a @ w.b))
+
+    exact = lambda c: np.sum(probe * best(c[0] * updates[0] + c[1] * updates[1], 2))
+    slopes = [(exact(weights + h) - exact(weights - h)) / 0.01 for h in np.eye(2) / 200]
+    close(jax.grad(loss)(jnp.array(weights)), np.float32(slopes), 2e-3)

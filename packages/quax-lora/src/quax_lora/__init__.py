@@ -7,7 +7,8 @@ from ._adapt.add import add_adapters
 from ._adapt.dropout import with_dropout
 from ._adapt.freeze import freeze
 from ._adapt.loraify import loraify
-from ._adapt.partition import combine, merge, partition, unload
+from ._adapt.merge import merge
+from ._adapt.partition import combine, partition, unload
 from ._adapt.quantise import quantise
 from ._adapt.stack import select_adapter, stack_adapters
 from ._adapt.summary import Summary, summary

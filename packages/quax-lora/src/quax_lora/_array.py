@@ -12,8 +12,11 @@ from jax.core import ShapedArray
 
 import quax
 
-from ._base.contract import Labelled, Placement, contract, drop
-from ._base.value import Stored, Weight, frozen, recast, replace, working_dtype
+from ._adapter import DEFAULTS, Adapter, base_aval, depth
+from ._base.contract import Labelled, Placement, contract
+from ._base.masks import drop
+from ._base.value import Weight, frozen, recast, replace, working_dtype
+from ._pin import Pin, unpinned
 from ._quantised import decoded
 
 # Each axis of a weight has a role: "b"atch, "i"nput or "o"utput. These are the
@@ -23,7 +26,7 @@ PARTS |= {"start_a": PARTS["a"], "start_b": PARTS["b"]}
 RANK = "*"
 
 
-class LoraArray(Stored):
+class LoraArray(Adapter):
     """The weight `base + scale · a @ b`, kept in factors.
 
     [`loraify`][quax_lora.loraify] and [`load_adapter`][quax_lora.load_adapter] build
@@ -49,7 +52,6 @@ class LoraArray(Stored):
         [ 7. -4.]
     """
 
-    base: Weight
     a: jax.Array
     b: jax.Array
     magnitude: jax.Array | None
@@ -59,15 +61,20 @@ class LoraArray(Stored):
     # Dropout's key data, one key per stacked weight. None in evaluation.
     seed: jax.Array | None
     scale: float = eqx.field(static=True)
-    dropout: float = eqx.field(static=True)
+    # In a stack of adapters whose rates differ, a tuple with the rate of each.
+    dropout: Any = eqx.field(static=True)
     # The roles of the trailing axes. All before them are batch axes, so that a
     # `vmap` or `scan` outside `quaxify` can add and remove those.
     trailing_roles: str = eqx.field(static=True)
     # DoRA's number of inputs, by which to notice a weight that was cut across them.
     dora_inputs: int | None = eqx.field(static=True)
+    # Whether there is a gain, for checkpoints, which put placeholders in for None.
+    has_gain: bool = eqx.field(static=True, repr=False)
     # "linear", "conv" or "embedding"; "rows" for a slice of an embedding.
     kind: str = eqx.field(static=True)
     rslora: bool = eqx.field(static=True)
+    # Whether the factors correct the rounding of a quantised base, and so need one.
+    loftq: bool = eqx.field(static=True, repr=False)
     # Regex substitutions from the model's paths to those of the file that this was
     # loaded from, so that it is saved under the same. None if it needs none.
     renames: tuple[tuple[str, str], ...] | None = eqx.field(static=True)
@@ -93,7 +100,7 @@ class LoraArray(Stored):
         if not 0 <= dropout < 1:
             raise ValueError(f"`dropout` must be in [0, 1), got {dropout!r}.")
         roles = roles_from_axes(aval.ndim, in_axes, batch_axes)
-        self.base = base
+        vars(self).update(DEFAULTS, base=base, level=depth([base]))
         self.a = jnp.asarray(a)
         self.b = jnp.asarray(b)
         self.magnitude = None if magnitude is None else jnp.asarray(magnitude)
@@ -103,13 +110,15 @@ class LoraArray(Stored):
         self.trailing_roles = roles.lstrip("b")
         self.dora_inputs = None if magnitude is None else extent(aval.shape, roles, "i")
         self.kind = "linear"
-        self.rslora = False
+        self.rslora = self.loftq = self.has_gain = False
         self.renames = None
         check_shapes(self, aval.shape)
 
     def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
         version, fields = state
-        super().__setstate__((version, {"renames": None} | fields))
+        has_gain = fields.get("gain") is not None
+        added = {"renames": None, "loftq": False, "has_gain": has_gain}
+        super().__setstate__((version, added | fields))
 
     @property
     def rank(self) -> int:
@@ -136,7 +145,9 @@ class LoraArray(Stored):
 
     def checkpoint_key(self) -> str:
         dora = "" if self.dora_inputs is None else ",dora"
-        return f"scale={self.scale:.12g},axes={self.trailing_roles}{dora}"
+        gain = ",gain" if self.has_gain else ""
+        level = f",level={self.level}" if self.level else ""
+        return f"scale={self.scale:.12g},axes={self.trailing_roles}{dora}{gain}{level}"
 
     def leaf_axes(self, axis: int) -> Any:
         if self.magnitude is not None and roles_of(self)[axis] == "i":
@@ -165,12 +176,19 @@ class PissaArray(LoraArray):
 
     start_a: jax.Array
     start_b: jax.Array
+    # In a trainable half, the start once more: see `_pin.py`.
+    pin: Pin = eqx.field(static=True, repr=False)
+
+    def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
+        version, fields = state
+        super().__setstate__((version, {"pin": Pin()} | fields))
 
 
 def plain(w: Any) -> Any:
     """A `PissaArray` as the `LoraArray` of twice its rank; anything else as it is."""
     if not isinstance(w, PissaArray):
         return w
+    w = unpinned(w)
     a = jnp.concatenate([w.a, frozen(w.start_a)], -1)
     b = jnp.concatenate([w.b, -frozen(w.start_b)], len(w.batch_axes))
     return recast(w, LoraArray, a=a, b=b)
@@ -238,15 +256,6 @@ def parts_of(w: LoraArray) -> dict[str, Labelled]:
     }
 
 
-def base_aval(w: LoraArray) -> ShapedArray:
-    if w.base is None or w.a is None or w.b is None:
-        raise ValueError(
-            "This LoraArray is one half of a partitioned model. Rejoin the halves "
-            "with `quax_lora.combine(trainable, frozen)`, outside `quaxify`."
-        )
-    return quax.typeof(w.base)
-
-
 def check_shapes(w: LoraArray, shape: tuple[int, ...]) -> None:
     roles = w.trailing_roles.rjust(len(shape), "b")
     rank = w.a.shape[-1] if w.a.ndim else 1
@@ -300,7 +309,7 @@ def norm(w: LoraArray) -> jax.Array:
         own = Labelled(own, tuple(order)).along(labels_of("gain", roles))
         return jnp.maximum(jnp.real(own + update), 0)
 
-    return jnp.sqrt(quax.materialise(quax.apply(squared, decoded(frozen(w.base)))))
+    return jnp.sqrt(quax.materialise(quax.apply(squared, formed(frozen(w.base)))))
 
 
 def resolve(w: LoraArray) -> LoraArray:
@@ -312,7 +321,7 @@ def resolve(w: LoraArray) -> LoraArray:
     # An all-zero output has no direction yet. It trains as plain LoRA until it has.
     ratio = w.magnitude.astype(length.dtype) / jnp.where(length > 0, length, 1)
     gain = jnp.where(length > 0, ratio, 1)
-    return replace(w, magnitude=None, dora_inputs=None, gain=gain)
+    return replace(w, magnitude=None, dora_inputs=None, gain=gain, has_gain=True)
 
 
 def compute_dtype(w: LoraArray, *others: Any) -> Any:
@@ -331,15 +340,20 @@ def to_dense(w: LoraArray) -> jax.Array:
     if w.seed is not None:
         a = drop_rows(a, w)
     update = contract(a, b, axes, placement_of(w), precision="highest").along(axes)
-    base = quax.materialise(decoded(frozen(w.base)))
+    base = quax.materialise(formed(frozen(w.base)))
     total = lax.convert_element_type(base, dtype) + w.scale * update
     if w.gain is not None:
         total = total * parts["gain"].astype(dtype).along(axes)
     return total.astype(aval.dtype)
 
 
+def formed(base: Weight) -> Weight:
+    """A base in one of our own compact forms as an array, for a use that needs that."""
+    return to_dense(base) if isinstance(base, LoraArray) else decoded(base)
+
+
 def drop_rows(a: Labelled, w: LoraArray) -> Labelled:
     assert w.seed is not None
     rows = Labelled(jnp.ones(a.array.shape[:-1], a.array.dtype), a.labels[:-1])
-    mask = drop(rows, w.seed, w.dropout, rows.labels)
+    mask = drop(rows, w.seed, w.dropout, rows.labels, is_input=True)
     return Labelled(a.array * mask.along(a.labels), a.labels)

@@ -101,17 +101,16 @@ def block_axis(q: QuantisedArray) -> int:
     return q.codes.ndim + q.axis
 
 
-def _choose_block_axis(shape: tuple[int, ...], choices: list[int]) -> int:
+def choose_block_axis(shape: tuple[int, ...], choices: list[int]) -> int:
     """The last of these axes that wastes next to nothing on a short final block."""
     overhead = {axis: -(-shape[axis] // BLOCK) / shape[axis] for axis in choices}
     good = max(min(overhead.values()), 1.2 / BLOCK)
     return max(axis for axis in choices if overhead[axis] <= good)
 
 
-def encode(weight: Any, format: str, choices: list[int]) -> QuantisedArray:
-    """Quantise a weight in blocks along one of the axes in `choices`."""
+def encode(weight: Any, format: str, axis: int) -> QuantisedArray:
+    """Quantise a weight in blocks along an axis."""
     aval = quax.typeof(weight)
-    axis = _choose_block_axis(aval.shape, choices)
     codes, scales = _encode(weight, format, axis)
     return QuantisedArray(
         codes, scales, format, axis - aval.ndim, aval.shape[axis], aval.dtype

@@ -13,12 +13,14 @@ from jax.typing import ArrayLike
 
 import quax
 
-from .._array import LoraArray, plain
+from .._adapter import Adapter, has_own_base
+from .._array import LoraArray
 from .._base.value import replace, working_dtype
-from .._trainable import TrainableArray
+from .._trainable import ChoiceArray, FixedArray
 from .loraify import check_rank
 from .low_rank import factor_matrices, leading_basis
-from .partition import check_partitioned, is_slot
+from .partition import adapters_in, map_tensors
+from .stack import form_of, map_adapters
 
 
 @quax.sees_leaves
@@ -32,7 +34,7 @@ def add_adapters(
 
     Their ranks, alphas and targets may differ. DoRA adapters cannot be added. A tensor
     that is trained in full can be, if the weights of the adapters that train it add up
-    to 1.
+    to 1. The sum of an adapter and one that was put on it is an adapter of the base.
 
     Args:
         adapters: The trainable halves that [`partition`][quax_lora.partition] gives.
@@ -64,32 +66,44 @@ def add_adapters(
             raise ValueError(f"A weight must be one finite number, got {weight!r}.")
     if rank is not None:
         check_rank(rank)
-    for adapter in adapters:
-        check_partitioned(adapter, "add_adapters")
-    add = functools.partial(_add, weights, rank)
-    return jax.tree.map_with_path(add, *adapters, is_leaf=is_slot)
+    level = min(x.level for half in adapters for x in adapters_in(half, "add_adapters"))
+    adapters = [map_tensors(functools.partial(_at_level, level), x) for x in adapters]
+    return map_adapters(
+        functools.partial(_add, weights, rank), adapters, "add_adapters"
+    )
+
+
+def _at_level(level: int, x: Any) -> Any:
+    if not isinstance(x, Adapter):
+        return x
+    return replace(x, level=level, base=_at_level(level, x.base))
 
 
 def _add(weights: Any, rank: int | None, path: Any, *entries: Any) -> Any:
-    terms = [(c, plain(x)) for c, x in zip(weights, entries) if x is not None]
+    terms = [(c, x) for c, x in zip(weights, entries) if x is not None]
     if not terms:
         return None
     where = f"The adapters cannot be added at {jax.tree_util.keystr(path)}"
-    if len({_signature(x) for _, x in terms}) > 1:
+    if len({_signature(x) for _, x in terms}) > 1 or isinstance(
+        terms[0][1], ChoiceArray
+    ):
         raise ValueError(
             f"{where}. They must share a base and a layout, and agree on whether this "
             "tensor is trained in full. Add the results of `merge` instead."
         )
     first = terms[0][1]
-    if isinstance(first, TrainableArray):
+    if not isinstance(first, LoraArray) or has_own_base(first):
         # The sum is `base + Σ c · (value - base)`, and a half has no base.
         total = sum(c for c, _ in terms)
         if isinstance(total, Tracer) or not math.isclose(total, 1, abs_tol=1e-6):
             raise ValueError(
-                f"{where}, which is trained in full. That needs the base, unless the "
-                "weights of the adapters that train it are known and add up to 1; they "
-                f"add up to {total}. Add the results of `merge` instead."
+                f"{where}, which is trained in full or replaced. That needs the base, "
+                "unless the weights of the adapters that replace it are known and add "
+                f"up to 1; they add up to {total}. Add the results of `merge` instead."
             )
+    if isinstance(first, FixedArray):
+        return first
+    if not isinstance(first, LoraArray):
         return replace(first, value=sum(_times(c, x.value) for c, x in terms))
     if any(x.magnitude is not None for _, x in terms):
         raise ValueError(
@@ -101,19 +115,20 @@ def _add(weights: Any, rank: int | None, path: Any, *entries: Any) -> Any:
     b = jnp.concatenate([_times(c, x.b) * x.scale for c, x in terms], stacked)
     if rank is not None and rank < a.shape[-1]:
         a, b = _truncated(a, b, stacked, int(rank))
-    return replace(first, a=a, b=b, scale=1.0, rslora=False)
+    loftq = any(x.loftq for _, x in terms)
+    return replace(first, a=a, b=b, scale=1.0, rslora=False, loftq=loftq)
 
 
 def _times(weight: Any, x: jax.Array) -> jax.Array:
     return jnp.asarray(weight, x.dtype) * x
 
 
-def _signature(x: LoraArray | TrainableArray) -> tuple[Any, ...]:
+def _signature(x: Any) -> tuple[Any, ...]:
     """What the terms of a sum must have in common."""
-    if isinstance(x, TrainableArray):
-        return (x.value.shape,)
+    if not isinstance(x, LoraArray):
+        return form_of(x)
     outputs = x.b.shape[len(x.batch_axes) + 1 :]
-    return x.trailing_roles, x.kind, x.a.shape[:-1], outputs
+    return x.trailing_roles, x.kind, x.a.shape[:-1], outputs, form_of(x.base)
 
 
 def _truncated(a: jax.Array, b: jax.Array, stacked: int, rank: int) -> tuple[Any, Any]:

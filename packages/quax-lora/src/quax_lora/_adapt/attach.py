@@ -1,22 +1,25 @@
 """Putting an adapter's arrays on a weight, sharded as the weight is."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 
 import quax
 
-from .._array import LoraArray, axes_with, extent, labels_of, norm, roles_of
+from .._adapter import Adapter, covered, depth, root_of
+from .._array import LoraArray, axes_with, extent, formed, labels_of, norm, roles_of
 from .._base.value import Weight, replace, training_dtype
-from .._model.disguised import refuse_disguised
 from .._model.layout import Layout
-from .._model.sites import ADAPTERS
+from .._model.sites import Model, Site
 from .._quantised import QuantisedArray
-from .._trainable import TrainableArray
+from .._trainable import TokenArray, TrainableArray
+from .notes import noted
 
 
 def scale_of(alpha: float, rank: int, rslora: bool) -> float:
@@ -44,7 +47,6 @@ def attach(
     magnitude: Any = None,
 ) -> LoraArray:
     """Adapt `base`. DoRA's magnitude starts at the weight's norm unless given."""
-    _refuse_adapted(base)
     aval, roles = quax.typeof(base), layout.roles
 
     def placed(name: str, array: Any) -> jax.Array:
@@ -74,20 +76,42 @@ def placed_like(array: jax.Array, w: LoraArray, name: str) -> jax.Array:
 
 def make_trainable(base: Weight, value: Any = None) -> TrainableArray:
     """A trainable copy of `base`, or `value` in its place."""
-    _refuse_adapted(base)
     aval = quax.typeof(base)
-    value = quax.materialise(base) if value is None else value
+    value = quax.materialise(formed(base)) if value is None else value
     # A copy, so that donating the adapter to a training step leaves the base alive.
     value = jnp.array(value, copy=True).astype(training_dtype(aval.dtype))
     return TrainableArray(base, _follow(value, base, range(aval.ndim)))
 
 
-def _refuse_adapted(base: Weight) -> None:
-    refuse_disguised(base, ADAPTERS, "`loraify` or `load_adapter`")
+def train_tokens(
+    base: Weight, tokens: Sequence[int], axis: int, value: Any = None
+) -> TokenArray:
+    """A trainable copy of some rows of `base`, or `value` in their place."""
+    if value is None:
+        table = jnp.moveaxis(quax.materialise(formed(base)), axis, 0)
+        value = table[np.array(tokens)]
+    value = jnp.asarray(value).astype(training_dtype(quax.typeof(base).dtype))
+    value = _follow(value, base, ("tokens", 1 - axis))
+    return TokenArray(base, value, tuple(tokens), axis)
+
+
+def adapted(tree: Model, changes: Mapping[Site, Any]) -> Any:
+    """The model with a new adapter, on top of any that it has."""
+    level = depth(tree.leaves)
+
+    def at_level(x: Any, base: Weight) -> Any:
+        if x is base or not isinstance(x, Adapter):
+            return x
+        return replace(x, level=level, base=at_level(x.base, base))
+
+    leaves = {site: covered(site.leaf) for site in tree.sites}
+    leaves |= {site: at_level(x, site.leaf) for site, x in changes.items()}
+    return noted(tree.with_leaves(leaves), is_new=True)
 
 
 def _follow(array: jax.Array, base: Weight, labels: Any) -> jax.Array:
     """Split each axis of `array` as the axis of `base` that its label names."""
+    base = root_of(base)
     leaf = base.codes if isinstance(base, QuantisedArray) else base
     if not isinstance(leaf, jax.Array):
         return array

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 
 import quax
 
+from .._adapter import is_adapter
 from .._array import LoraArray
 from .._base.flax import share_state
 from .._base.value import replace
+from .._trainable import ChoiceArray
 from .partition import adapters_in
 
 _Model = TypeVar("_Model")
@@ -31,8 +33,17 @@ def with_dropout(model: _Model, key: jax.Array) -> _Model:
     leaves, treedef = jax.tree.flatten(model, is_leaf=quax.is_value)
 
     def seeded(index: int, x: Any) -> Any:
-        if not isinstance(x, LoraArray) or x.dropout == 0:
+        if not is_adapter(x):
             return x
+        parts = x.options if isinstance(x, ChoiceArray) else [x]
+        if not any(isinstance(part, LoraArray) and part.dropout for part in parts):
+            return x
+        if not isinstance(x, LoraArray) or isinstance(x.dropout, tuple):
+            raise ValueError(
+                "`with_dropout` got one of several stacked adapters that differ in "
+                "their dropout, or in what they train in full. Pick it with "
+                "`select_adapter` and an index that is not traced."
+            )
         shape = (*x.a.shape[: len(x.batch_axes)], 2)
         seed = jax.random.bits(jax.random.fold_in(key, index), shape, jnp.uint32)
         return replace(x, seed=seed)

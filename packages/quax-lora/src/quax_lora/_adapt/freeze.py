@@ -9,10 +9,13 @@ import jax.numpy as jnp
 
 import quax
 
+from .._adapter import is_adapter, rebased, root_of, under
+from .._array import PissaArray
 from .._base.value import replace
-from .._model.sites import is_adapter, library_classes
+from .._model.sites import library_classes
 from .._quantised import QuantisedArray
 from .partition import adapter_of, adapters_in, partition
+from .ties import folded, unfolded
 
 if TYPE_CHECKING:
     import optax
@@ -45,7 +48,7 @@ def freeze(
     def init(params: Any) -> Any:
         _, frozen = partition(params)
         if any(
-            isinstance(x, QuantisedArray)
+            isinstance(root_of(x), QuantisedArray)
             for x in jax.tree.leaves(frozen, quax.is_value)
         ):
             raise TypeError(
@@ -59,9 +62,12 @@ def freeze(
         if params is not None and "value_fn" in extra:
             extra["value_fn"] = _of_adapter(extra["value_fn"], params)
         if "grad" in extra:
-            extra["grad"] = _adapter(extra["grad"])
+            extra["grad"] = _adapter(extra["grad"], add=True)
         trainable = None if params is None else _adapter(params)
-        steps, state = inner.update(_adapter(updates), state, trainable, **extra)
+        steps, state = inner.update(
+            _adapter(updates, add=True), state, trainable, **extra
+        )
+        steps = jax.tree.map(_still_start, steps, is_leaf=quax.is_value)
         return _overlay(steps, jax.tree.map(_no_step, updates)), state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -76,7 +82,13 @@ def _no_step(x: Any) -> Any:
     return jnp.full_like(x, -0.0)
 
 
-def _adapter(model: Any) -> Any:
+def _still_start(step: Any) -> Any:
+    if not isinstance(step, PissaArray):
+        return step
+    return replace(step, start_a=_no_step(step.start_a), start_b=_no_step(step.start_b))
+
+
+def _adapter(model: Any, add: bool = False) -> Any:
     """The adapter without NNX's Variables, in which `nnx.Optimizer` wants arrays."""
 
     def is_variable(x: Any) -> bool:
@@ -89,17 +101,19 @@ def _adapter(model: Any) -> Any:
     )
     # Among plain arrays nothing would be found to train, and every step would be zero.
     adapters_in(unboxed, "freeze")
-    return adapter_of(unboxed)
+    return folded(adapter_of(unboxed), add=add)
 
 
 def _overlay(adapter: Any, model: Any) -> Any:
     """`model`, with the arrays of `adapter` for those of its own adapter."""
-    new = iter(jax.tree.leaves(adapter, quax.is_value))
-    return jax.tree.map(
-        lambda x: replace(next(new), base=x.base) if is_adapter(x) else x,
-        model,
-        is_leaf=quax.is_value,
-    )
+    new = iter(jax.tree.leaves(unfolded(adapter), quax.is_value))
+
+    def overlay(x: Any) -> Any:
+        return (
+            replace(rebased(next(new), under(x)), note=x.note) if is_adapter(x) else x
+        )
+
+    return jax.tree.map(overlay, model, is_leaf=quax.is_value)
 
 
 def _of_adapter(value_fn: Any, params: Any) -> Any:

@@ -3,7 +3,7 @@
 import math
 import numbers
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -13,7 +13,8 @@ import quax
 
 from .._array import extent, shape_of
 from .._base.value import training_dtype
-from .._model.kinds import is_default_target, is_hidden_linear
+from .._model.disguised import refuse_disguised
+from .._model.kinds import is_default_target, is_hidden_linear, is_table
 from .._model.layout import (
     Layout,
     LayoutOption,
@@ -28,9 +29,11 @@ from .._model.patterns import (
     select,
     warn_unused,
 )
-from .._model.sites import Model, Site, enclosing, is_adapter
-from .attach import attach, make_trainable
+from .._model.sites import Model, Site, enclosing
+from .attach import adapted, attach, make_trainable, train_tokens
 from .init import check_init, initialised
+from .ties import shared, tied
+from .tokens import token_sites, vocabulary_axis
 
 _Model = TypeVar("_Model")
 
@@ -50,6 +53,7 @@ def loraify(
     dora: bool = False,
     dropout: float = 0.0,
     trainable: Selector | None = None,
+    trainable_token_indices: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
     bias: Literal["none", "lora_only", "all"] = "none",
     layout: LayoutOption = None,
     init: Literal["lora", "pissa", "loftq"] = "lora",
@@ -58,7 +62,8 @@ def loraify(
 
     Args:
         model: Any pytree: an Equinox or Flax NNX module, Linen's variables, or a
-            nested or flat dict. It is not changed, and its arrays are not copied.
+            nested or flat dict. It is not changed, and its arrays are not copied. An
+            adapter that it has already is frozen, as part of the new one's base.
         rank: The rank of each update.
         key: A random key for the factors.
         alpha: The update is scaled by `alpha / rank`. Defaults to `rank`.
@@ -75,6 +80,8 @@ def loraify(
         dropout: The rate that [`with_dropout`][quax_lora.with_dropout] switches on.
         trainable: Modules or tensors to train in full (PEFT's `modules_to_save`).
             Batch statistics are never trained.
+        trainable_token_indices: Tokens whose rows of the embedding to train, such as
+            new ones; or a dict of these by suffixes of paths, which may name a head.
         bias: Also train the biases of the adapted modules (`"lora_only"`), or `"all"`.
         layout: Which axes are inputs, where no layer type says or it is to be
             overridden: `"in_out"` or `"out_in"` for all matrices, or a dict from a
@@ -111,40 +118,78 @@ def loraify(
     if not hasattr(key, "dtype"):
         raise TypeError(f"`key` must be a key such as jax.random.key(0), got {key!r}.")
 
+    refuse_disguised(model, "`loraify`")
     tree = Model(model)
     layout = checked_layout(layout, tree)
     in_full = _in_full(tree, trainable)
-    chosen = _targets(tree, targets, exclude, in_full, layout)
+    tokens = token_sites(tree, trainable_token_indices, in_full, layout)
+    chosen = _targets(tree, targets, exclude, [*in_full, *tokens], layout)
     if bias != "none":
-        biases = tree.biases(chosen if bias == "lora_only" else None)
-        in_full += [site for site in biases if not is_adapter(site.leaf)]
-    for site in (*chosen, *in_full):
-        if is_adapter(site.leaf):
-            raise ValueError(
-                f"{site.path!r} is already adapted. Call `merge` or `unload` first, or "
-                "leave it out with `targets` or `exclude`."
-            )
+        in_full += tree.biases(chosen if bias == "lora_only" else None)
     check_not_only_squares_turn(chosen, layout)
     warn_unused("`rank_pattern`", ranks.unused(chosen))
     warn_unused("`alpha_pattern`", alphas.unused(chosen))
 
-    changes: dict[Site, Any] = {site: make_trainable(site.leaf) for site in in_full}
+    # What to do at each site, in a form in which to compare those of one array.
+    plans: dict[Site, Any] = dict.fromkeys(in_full, "in full")
+    plans |= {site: ("tokens", indices) for site, indices in tokens.items()}
     for site in chosen:
-        axes = layout_of(site, layout)
-        own_rank = int(ranks.lookup(site.aliases, rank))
+        plans[site] = (
+            int(ranks.lookup(site.aliases, rank)),
+            alphas.lookup(site.aliases, alpha),
+        )
+
+    def start(site: Site) -> Any:
+        if site in tokens:
+            return train_tokens(site.leaf, tokens[site], vocabulary_axis(site, layout))
+        if plans[site] == "in full":
+            return make_trainable(site.leaf)
+        (own_rank, own_alpha), axes = plans[site], layout_of(site, layout)
         # Keyed by path, so that a weight's start does not depend on the other targets.
         own_key = jax.random.fold_in(key, zlib.crc32(site.path.encode()))
-        changes[site] = attach(
+        w = attach(
             site.leaf,
             axes,
             *_initial_factors(site, axes, own_rank, own_key),
-            alpha=alphas.lookup(site.aliases, alpha),
+            alpha=own_alpha,
             rslora=bool(rslora),
             dropout=dropout,
             dora=dora,
         )
-        changes[site] = initialised(changes[site], site, init)
-    return tree.with_leaves(changes)
+        return initialised(w, site, init)
+
+    changes = {}
+    for leader, *others in _tied_groups(tree, plans):
+        changes[leader] = start(leader)
+        changes |= {site: tied(changes[leader], site, leader) for site in others}
+    return adapted(tree, changes)
+
+
+def _tied_groups(tree: Model, plans: Mapping[Site, Any]) -> list[list[Site]]:
+    """The sites to adapt, grouped by the array that they hold, an embedding first."""
+    groups = []
+    for group in shared(tree.parameters()):
+        own = [plans.get(site) for site in group]
+        if not any(own):
+            continue
+        if len(set(own)) == 1:
+            groups.append(sorted(group, key=lambda site: not is_table(site)))
+            continue
+        # Options that tell the paths apart ask for separate tensors. But an embedding
+        # that is also a head, or a layer that is used twice, is surely meant as one.
+        layers = {
+            id(x.layer) for x in group if not isinstance(x.layer, Mapping | Sequence)
+        }
+        is_one_layer = len(layers) == 1 and len({x.parent for x in group}) > 1
+        if is_one_layer or any(x.is_weight and is_table(x) for x in group):
+            other = next(site for site, plan in zip(group, own) if plan != own[0])
+            raise ValueError(
+                f"{group[0].path!r} and {other.path!r} are one array, and the options "
+                "treat them differently, which would untie them. Select both alike, "
+                "or give one of them a `.copy()` of the array."
+            )
+        groups += [[site] for site in group if site in plans]
+    return groups
 
 
 def check_rank(value: Any) -> None:

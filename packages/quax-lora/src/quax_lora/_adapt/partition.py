@@ -1,23 +1,37 @@
 """Taking a model apart into its adapter and its base, and putting it together."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+from jax.core import Tracer
 
 import quax
 
-from .._array import LoraArray, plain, to_dense
-from .._base.flax import share_state
+from .._adapter import (
+    Adapter,
+    Note,
+    base_of,
+    covered,
+    depth,
+    is_adapter,
+    rebased,
+    under,
+)
+from .._array import LoraArray
+from .._base.flax import lock_loaded_statistics, share_state
 from .._base.value import replace
 from .._model.disguised import Refusal, on_value, refuse_disguised
-from .._model.sites import ADAPTERS, is_adapter
-from .._quantised import QuantisedArray, decode
+from .._pin import pinned, unpinned
+from .._trainable import ComputedArray
+from .notes import check_base, noted
+from .ties import check_ties, folded, unfolded
 
 _Model = TypeVar("_Model")
 
 
-def _map(fn: Callable[[Any], Any], model: Any) -> Any:
+def map_tensors(fn: Callable[[Any], Any], model: Any) -> Any:
     mapped = jax.tree.map(fn, model, is_leaf=quax.is_value)
     return share_state(mapped, model, copy=True)
 
@@ -29,7 +43,7 @@ def is_slot(x: Any) -> bool:
 
 def adapters_in(model: Any, caller: str) -> list[Any]:
     """The adapted tensors of a model, which must have some."""
-    refuse_disguised(model, ADAPTERS, f"`{caller}`")
+    refuse_disguised(model, f"`{caller}`")
     found = list(filter(is_adapter, jax.tree.leaves(model, is_leaf=quax.is_value)))
     if not found:
         raise ValueError(
@@ -40,7 +54,7 @@ def adapters_in(model: Any, caller: str) -> list[Any]:
 
 
 def check_partitioned(adapter: Any, caller: str) -> None:
-    if any(x.base is not None for x in adapters_in(adapter, caller)):
+    if any(under(x) is not None for x in adapters_in(adapter, caller)):
         raise ValueError(
             f"`{caller}` got a whole model, and would copy its base. Use the "
             "trainable half, `partition(model)[0]`."
@@ -65,6 +79,9 @@ def partition(model: _Model) -> tuple[Any, _Model]:
         adapter's arrays as its only leaves: differentiate it, and give it to the
         optimiser. `frozen` is the base model, as [`unload`][quax_lora.unload] gives it.
 
+    Raises:
+        ValueError: If the base has changed since the model was adapted.
+
     Examples:
         >>> import jax, jax.numpy as jnp, quax_lora
         >>> params = {"weight": jnp.ones((8, 4)), "bias": jnp.ones(8)}
@@ -80,11 +97,18 @@ def partition(model: _Model) -> tuple[Any, _Model]:
                 "`partition` got a model with dropout switched on. Partition it first, "
                 "and call `with_dropout` in the loss, after `combine`."
             )
-    return adapter_of(model), unload(model)
+    check_base(model, "partition")
+    check_ties(model)
+    return map_tensors(pinned, folded(adapter_of(model))), unload(model)
 
 
 def adapter_of(model: Any) -> Any:
-    return _map(lambda x: replace(x, base=None) if is_adapter(x) else None, model)
+    def half(x: Any) -> Any:
+        if not is_adapter(x):
+            return None
+        return replace(rebased(x, None), note=Note(statistics=x.note.statistics))
+
+    return map_tensors(half, model)
 
 
 @quax.sees_leaves
@@ -93,13 +117,22 @@ def combine(trainable: Any, frozen: _Model) -> _Model:
 
     Any adapter of the base will do, whatever its ranks and targets, so this is also
     how to swap adapters. If `frozen` is itself adapted, its own adapter is dropped.
+    An adapter that was put on another needs that one in `frozen`.
 
     A Flax NNX result shares its dropout counts, batch statistics and caches with
     `frozen`, so running it updates those of `frozen`. `nnx.clone` gives it its own.
     The two halves must be in the same mode, so call `eval()` or `train()` on both.
     """
-    adapters_in(trainable, "combine")
-    bases = unload(frozen)
+    level = max(x.level for x in adapters_in(trainable, "combine"))
+    bases = map_tensors(
+        lambda x: on_value(_Unload(level), x, _NO_DENSE_GRADIENT), frozen
+    )
+    if depth(jax.tree.leaves(bases, is_leaf=quax.is_value)) < level:
+        raise ValueError(
+            "`combine` got an adapter that was trained on top of another, and a base "
+            "without that one. Combine the first adapter with the base, and this one "
+            "with the result, outside `quaxify`."
+        )
     try:
         jax.tree.structure(trainable, is_leaf=is_slot).flatten_up_to(bases)
     except ValueError as error:
@@ -111,63 +144,62 @@ def combine(trainable: Any, frozen: _Model) -> _Model:
 
     def attach(path: Any, adapter: Any, base: Any) -> Any:
         if adapter is None:
-            return base
-        if not is_adapter(adapter) or adapter.base is not None or base is None:
+            return covered(base)
+        if not is_adapter(adapter) or under(adapter) is not None or base is None:
             raise ValueError(
                 "`combine` takes the two results of `partition`, the trainable one "
                 f"first. They do not fit at {jax.tree_util.keystr(path)}."
             )
-        return replace(adapter, base=base)
+        # Inside `quaxify` a quantised weight is a tracer like any other.
+        is_float = not quax.is_value(base) and not quax.is_lifting(adapter)
+        if getattr(adapter, "loftq", False) and is_float:
+            raise ValueError(
+                f"LoftQ started the adapter at {jax.tree_util.keystr(path)}, so it "
+                "corrects a rounding that this base lacks. Pass the frozen half from "
+                "`partition`, or `quantise` the base to NF4."
+            )
+        return rebased(adapter, base)
 
+    trainable = unfolded(map_tensors(unpinned, trainable))
     model = jax.tree.map_with_path(attach, trainable, bases, is_leaf=is_slot)
-    return share_state(model, frozen, copy=False)
+    model = share_state(noted(model, is_new=False), frozen, copy=False)
+    if any(isinstance(x, Tracer) for x in jax.tree.leaves(trainable)):
+        lock_loaded_statistics(model)
+    return model
 
 
 @quax.sees_leaves
 def unload(model: _Model) -> _Model:
-    """The base model as it was given, without the adapter.
+    """The model as it was given, without the adapter that was last put on it.
 
     It works inside `quaxify` too, as for the reference model of a DPO loss. Call it
-    there before computing with the weights: a sum such as `w + 1` is a plain array,
-    which has no adapter to remove.
+    there before computing with the weights: it raises for a result such as `w + 1`.
     """
-    return _map(lambda x: on_value(_base, x, _NO_DENSE_GRADIENT), model)
+    return map_tensors(lambda x: on_value(_Unload(), x, _NO_DENSE_GRADIENT), model)
 
 
-def _base(x: Any) -> Any:
-    check_unscaled(x, "unload")
-    return x.base if is_adapter(x) else x
+@dataclasses.dataclass(frozen=True)
+class _Unload:
+    """Takes the last adapter off a tensor, or all but the first `keep`."""
+
+    keep: int | None = None
+
+    def __call__(self, x: Any) -> Any:
+        if isinstance(x, ComputedArray):
+            raise ValueError(
+                "`unload` got the result of arithmetic on an adapted tensor, which is "
+                "no longer a base plus an adapter. Call `unload` first."
+            )
+        if self.keep is not None and depth([x]) <= self.keep:
+            return x
+        if is_adapter(x):
+            check_unscaled(x, "unload")
+        return base_of(x) if self.keep is None else self(base_of(x))
 
 
 _NO_DENSE_GRADIENT = Refusal(
-    ADAPTERS,
+    (Adapter, ComputedArray),
     "`unload` was differentiated inside `quaxify`, where a gradient is that of the "
     "whole weight and cannot tell the base from the adapter. Put `grad` outside "
     "`quaxify`.",
 )
-
-
-def as_plain_lora(model: _Model) -> _Model:
-    """The model with each PiSSA weight as the plain LoRA that equals it."""
-    return _map(plain, model)
-
-
-@quax.sees_leaves
-def merge(model: _Model) -> _Model:
-    """The model with plain weights that include the update, to run without Quax.
-
-    Each weight is summed in float32 at least, and rounded once to its base's dtype.
-    Quantised weights are decoded. It works inside `quaxify` too.
-    """
-    return _map(lambda x: on_value(_merged, x), model)
-
-
-def _merged(x: Any) -> Any:
-    if isinstance(x, QuantisedArray):
-        return decode(x)
-    if not is_adapter(x):
-        return x
-    x.aval()  # Refuses half of a partitioned model.
-    if isinstance(x, LoraArray):
-        return to_dense(replace(x, seed=None))
-    return quax.materialise(x)

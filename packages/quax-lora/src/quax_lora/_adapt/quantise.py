@@ -2,19 +2,18 @@
 
 from typing import Any, Literal, TypeVar
 
-import jax.numpy as jnp
-from jax.core import Tracer
-
 import quax
 
-from .._array import LoraArray, roles_of
+from .._adapter import Adapter, depth
 from .._base.value import replace
-from .._model.disguised import refuse_disguised
-from .._model.layout import of_layer
+from .._model.kinds import tables_and_heads
+from .._model.layout import LayoutOption, checked_layout
 from .._model.patterns import Selector, no_match, select
-from .._model.sites import Model, Site
-from .._quantised import QuantisedArray, encode
-from .._trainable import TrainableArray
+from .._model.sites import Model
+from .encode import block_axis_for, quantised
+from .init import restarted
+from .notes import check_base, noted
+from .ties import shared
 
 _Model = TypeVar("_Model")
 
@@ -26,21 +25,22 @@ def quantise(
     *,
     targets: Selector | None = None,
     exclude: Selector | None = None,
+    layout: LayoutOption = None,
 ) -> _Model:
     """Store a model's frozen weights as [`QuantisedArray`][quax_lora.QuantisedArray]s.
 
-    It may come before or after [`loraify`][quax_lora.loraify]. Biases, norms, factors
-    and fully trained tensors stay as they are, as do weights already in this format.
-    To reload a trained adapter, keep the same order with `load_adapter`: blocks avoid
-    an axis of stacked layers only once a layer's type or `layout` has named it.
+    It gives the same model before [`loraify`][quax_lora.loraify] as after it. Biases,
+    norms and what an adapter has learnt stay as they are, as do weights that are
+    already in this format.
 
     Args:
         model: Any pytree.
         format: `"int8"`, or `"nf4"` for QLoRA's 4-bit NormalFloat.
         targets: The weights to quantise, selected as in `loraify`. By default every
-            matrix, embedding and kernel.
-        exclude: Weights to leave as they are. With NF4, name a language model's head,
-            or the embedding that is tied to it.
+            matrix and kernel but the embeddings and the output head.
+        exclude: Weights to leave as they are.
+        layout: As in `loraify`. Blocks never span the axes of stacked layers, which
+            it need state only if they are not the first and nothing else tells them.
 
     Examples:
         >>> import jax.numpy as jnp, quax_lora
@@ -50,51 +50,39 @@ def quantise(
     """
     if format not in ("int8", "nf4"):
         raise ValueError(f'The format must be "int8" or "nf4", got {format!r}.')
+    check_base(model, "quantise")
     tree = Model(model)
-    sites = [
-        site
-        for site in tree.weights
-        if not isinstance(site.leaf, TrainableArray) and 0 not in site.shape
-    ]
-    chosen = sites if targets is None else select(sites, targets, "`targets`")
+    layout = checked_layout(layout, tree)
+    sites = [site for site in tree.weights if 0 not in site.shape]
+    groups = shared(sites)
+    if targets is not None:
+        chosen = set(select(sites, targets, "`targets`"))
+    else:
+        spared = tables_and_heads(tree)
+        chosen = {x for group in groups if spared.isdisjoint(group) for x in group}
     if not chosen:
-        raise no_match("`targets`", targets, (site.module for site in sites))
+        what = (
+            "`targets`, which by default spares embeddings and heads,"
+            if targets is None
+            else "`targets`"
+        )
+        raise no_match(what, targets, (site.module for site in sites))
     excluded = [] if exclude is None else select(sites, exclude, "`exclude`")
     if exclude and not excluded:
         raise no_match("`exclude`", exclude, (site.module for site in sites))
-    return tree.with_leaves(
-        {site: quantised(site, format) for site in chosen if site not in excluded}
-    )
+    chosen.difference_update(excluded)
+
+    changes = {}
+    for group in groups:
+        if own := [site for site in group if site in chosen]:
+            root = quantised(own[0], format, block_axis_for(own[0], layout))
+            leaf = restarted(own[0], root)
+            changes |= {site: _with_tie_of(site.leaf, leaf) for site in own}
+    result = tree.with_leaves(changes)
+    return noted(result, is_new=False) if depth(tree.leaves) else result
 
 
-def quantised(site: Site, format: str) -> Any:
-    adapted = isinstance(site.leaf, LoraArray)
-    weight = site.leaf.base if adapted else site.leaf
-    if isinstance(weight, QuantisedArray) and weight.format == format:
-        return site.leaf
-    refuse_disguised(weight, (quax.Value,), "`quantise`")
-    if quax.is_value(weight):
-        what = (
-            weight.format
-            if isinstance(weight, QuantisedArray)
-            else type(weight).__name__
-        )
-        raise TypeError(
-            f"{site.path!r} is already stored as {what}. Quantise the original "
-            "weights, or leave this one out with `exclude`."
-        )
-    if adapted:
-        roles = roles_of(site.leaf)
-    elif layout := of_layer(site):
-        roles = layout.roles
-    else:
-        roles = "o" * weight.ndim
-    # Blocks never span stacked layers, so that those can be scanned and indexed.
-    encoded = encode(weight, format, [i for i, role in enumerate(roles) if role != "b"])
-    traced = isinstance(encoded.scales, Tracer)
-    if not traced and not jnp.isfinite(encoded.scales).all():
-        raise ValueError(
-            f"{site.path!r} holds an infinity or a NaN, which would spoil its whole "
-            "block. Leave it out with `exclude`."
-        )
-    return replace(site.leaf, base=encoded) if adapted else encoded
+def _with_tie_of(old: Any, new: Any) -> Any:
+    if not isinstance(old, Adapter):
+        return new
+    return replace(new, tie=old.tie, base=_with_tie_of(old.base, new.base))

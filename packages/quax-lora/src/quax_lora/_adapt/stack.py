@@ -1,6 +1,6 @@
 """Several adapters of one base, stacked so that an index can choose between them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,18 +11,21 @@ from jax.typing import ArrayLike
 
 import quax
 
+from .._adapter import has_own_base
 from .._array import LoraArray, plain
 from .._base.value import replace
-from .._model.sites import is_adapter
-from .partition import check_partitioned, is_slot
+from .._trainable import ChoiceArray
+from .partition import adapters_in, check_partitioned, is_slot, map_tensors
+from .ties import folded, unfolded
 
 
 @quax.sees_leaves
 def stack_adapters(adapters: Sequence[Any]) -> Any:
     """Stack adapters of one base along a new leading axis, for `vmap` or `scan`.
 
-    Their ranks, alphas and targets may differ: factors are padded with zeros. DoRA
-    weights and fully trained tensors must be in all of the adapters or in none.
+    Their ranks, alphas and targets may differ: factors are padded with zeros. So may
+    the tensors that they train in full. A weight that has DoRA in one adapter must have
+    it in the others too, unless one of them trains it in full.
 
     Args:
         adapters: The trainable halves that [`partition`][quax_lora.partition] gives.
@@ -39,9 +42,34 @@ def stack_adapters(adapters: Sequence[Any]) -> Any:
     """
     if not adapters:
         raise ValueError("`stack_adapters` needs at least one adapter.")
+    if (
+        len({x.level for half in adapters for x in adapters_in(half, "stack_adapters")})
+        > 1
+    ):
+        raise ValueError(
+            "`stack_adapters` got an adapter that was put on another, and one that was "
+            "not. They must share a base: join the two with `add_adapters` first."
+        )
+    return map_adapters(_stack, adapters, "stack_adapters")
+
+
+def map_adapters(fn: Callable[..., Any], adapters: Sequence[Any], caller: str) -> Any:
+    """The trainable half with `fn(path, *parts)` wherever these have their parts."""
     for adapter in adapters:
-        check_partitioned(adapter, "stack_adapters")
-    return jax.tree.map_with_path(_stack, *adapters, is_leaf=is_slot)
+        check_partitioned(adapter, caller)
+
+    def on_parts(path: Any, *parts: Any) -> Any:
+        result = fn(
+            path, *(x if x is None else replace(plain(x), tie=None) for x in parts)
+        )
+        ties = {getattr(x, "tie", None) for x in parts}
+        return (
+            replace(result, tie=ties.pop()) if len(ties) == 1 and any(ties) else result
+        )
+
+    return folded(
+        jax.tree.map_with_path(on_parts, *map(unfolded, adapters), is_leaf=is_slot)
+    )
 
 
 @quax.sees_leaves
@@ -57,37 +85,76 @@ def select_adapter(stack: Any, index: ArrayLike) -> Any:
         known = np.asarray(index)
         if np.any((known < -count) | (known >= count)):
             raise IndexError(f"There is no adapter {known} in a stack of {count}.")
-    return jax.tree.map(lambda x: jnp.asarray(x).at[index].get(mode="fill"), stack)
+    picked = jax.tree.map(lambda x: jnp.asarray(x).at[index].get(mode="fill"), stack)
+    if isinstance(index, Tracer) or np.ndim(index):
+        return picked
+    return folded(
+        map_tensors(lambda x: _settled(x, int(np.asarray(index))), unfolded(picked))
+    )
+
+
+def _settled(x: Any, index: int) -> Any:
+    """A part of the adapter at `index`, less what it holds for the stack's others."""
+    if isinstance(x, ChoiceArray) and not isinstance(x.chosen, Tracer):
+        option = x.options[int(np.argmax(x.chosen))]
+        x = option if option is None else replace(option, tie=x.tie)
+    if isinstance(x, LoraArray) and isinstance(x.dropout, tuple):
+        return replace(x, dropout=x.dropout[index])
+    return x
+
+
+def form_of(x: Any) -> tuple[Any, ...]:
+    """Equal for parts of adapters that differ only in their arrays' entries."""
+    arrays, structure = jax.tree.flatten(x)
+    return structure, *(array.shape for array in arrays)
 
 
 def _stack(path: Any, *entries: Any) -> Any:
-    entries = tuple(map(plain, entries))
-    present = list(filter(is_adapter, entries))
+    present = [x for x in entries if x is not None]
     if not present:
         return None
-    if all(isinstance(x, LoraArray) for x in present):
-        entries = tuple(_alike(x, present) for x in entries)
-    forms = {
-        (jax.tree.structure(x), *(leaf.shape for leaf in jax.tree.leaves(x)))
-        for x in entries
-    }
-    if len(forms) > 1:
+    loras = [x for x in present if isinstance(x, LoraArray)]
+    if loras:
+        rates = tuple(x.dropout if isinstance(x, LoraArray) else 0.0 for x in entries)
+        dropout = rates if len({x.dropout for x in loras}) > 1 else loras[0].dropout
+        entries = tuple(_alike(x, loras, dropout) for x in entries)
+    forms = list(map(form_of, entries))
+    distinct = list(dict.fromkeys(forms))
+    if len(distinct) == 1:
+        return _stacked(entries)
+    if len(loras) == len(present) and not any(map(has_own_base, loras)):
         raise ValueError(
             f"The adapters cannot be stacked at {jax.tree_util.keystr(path)}. They "
-            "must share a base and a layout, and agree on DoRA and on which tensors "
-            "are trained in full. To use them one at a time, call `combine`."
+            "must share a base and a layout, and agree on DoRA. To use them one at a "
+            "time, call `combine`."
         )
+    # An adapter that does not use an option holds a copy of the first that does.
+    options = tuple(
+        _stacked(
+            [
+                x if own == form else entries[forms.index(form)]
+                for x, own in zip(entries, forms)
+            ]
+        )
+        for form in distinct
+    )
+    choices = tuple(map(distinct.index, forms))
+    chosen = jnp.eye(len(distinct), dtype=jnp.float32)[np.array(choices)]
+    first = present[0]
+    return ChoiceArray(None, options, chosen, level=first.level, note=first.note)
+
+
+def _stacked(entries: Sequence[Any]) -> Any:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *entries)
 
 
-def _alike(w: LoraArray | None, group: list[LoraArray]) -> LoraArray | None:
-    """`w` with the group's largest rank, and the first one's scale and dropout."""
+def _alike(w: Any, group: list[LoraArray], dropout: Any) -> Any:
+    """`w` with the group's largest rank and the first one's scale, if it is LoRA."""
     first = group[0]
-    if w is None:
-        if first.magnitude is not None:
-            return None
+    if w is None and first.magnitude is None and not has_own_base(first):
         w = jax.tree.map(jnp.zeros_like, first)
-    assert w is not None
+    if not isinstance(w, LoraArray):
+        return w
     missing = max(x.rank for x in group) - w.rank
 
     def padded(x: jax.Array, axis: int) -> jax.Array:
@@ -99,7 +166,8 @@ def _alike(w: LoraArray | None, group: list[LoraArray]) -> LoraArray | None:
         a=padded(w.a, w.a.ndim - 1),
         b=padded(w.b, len(w.batch_axes)) * (w.scale / scale),
         scale=scale,
-        dropout=first.dropout,
+        dropout=dropout,
         rslora=first.rslora,
         renames=first.renames,
+        loftq=any(x.loftq for x in group),
     )

@@ -8,10 +8,12 @@ import jax
 
 import quax
 
+from .._adapter import is_adapter, root_of
 from .._array import LoraArray, PissaArray
 from .._model.disguised import refuse_disguised
-from .._model.sites import ADAPTERS, Model, Site, is_adapter
+from .._model.sites import Model, Site
 from .._quantised import QuantisedArray
+from .._trainable import FixedArray, TokenArray
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -47,7 +49,7 @@ def summary(model: Any) -> Summary:
         fc.weight  (80, 40)  LoRA, rank 2, scale 1, inputs on 1  240
         240 trainable values, 3,280 frozen (6.82% train)
     """
-    refuse_disguised(model, ADAPTERS, "`summary`")
+    refuse_disguised(model, "`summary`")
     tree = Model(model)
     adapted = [site for site in tree.sites if is_adapter(site.leaf)]
     counts = [_trained_values(site.leaf) for site in adapted]
@@ -65,12 +67,19 @@ def summary(model: Any) -> Summary:
 
 
 def _trained_values(x: Any) -> int:
-    parts = (x.a, x.b, x.magnitude) if isinstance(x, LoraArray) else x.value
+    names = () if x.tie else ("a", "b", "magnitude", "value")
+    parts = [vars(x).get(name) for name in names]
     return sum(part.size for part in jax.tree.leaves(parts))
 
 
 def _describe(site: Site) -> str:
     w = site.leaf
+    if w.tie:
+        return f"tied to {w.tie[1]}"
+    if isinstance(w, FixedArray):
+        return "replaced, not trained"
+    if isinstance(w, TokenArray):
+        return f"{len(w.tokens)} tokens"
     if not isinstance(w, LoraArray):
         return "in full"
     words = [
@@ -82,7 +91,7 @@ def _describe(site: Site) -> str:
     if isinstance(w, PissaArray):
         words.append("PiSSA start")
     if w.dropout:
-        words.append(f"dropout {w.dropout:g}")
-    if isinstance(w.base, QuantisedArray):
-        words.append(f"{w.base.format} base")
+        words.append(f"dropout {w.dropout}")
+    if isinstance(root := root_of(w), QuantisedArray):
+        words.append(f"{root.format} base")
     return ", ".join(words)

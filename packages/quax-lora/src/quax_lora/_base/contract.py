@@ -4,7 +4,6 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -74,15 +73,3 @@ def contract(
         x.array, y.array, dimensions, out_sharding=placement.sharding(labels), **options
     )
     return Labelled(product, labels)
-
-
-def drop(x: Labelled, seed: jax.Array, rate: float, order: Sequence[Any]) -> Labelled:
-    """Apply dropout, drawing the mask over the labels in `order`.
-
-    A fixed order gives a product and its transpose the same mask.
-    """
-    key = jax.random.wrap_key_data(seed.reshape(-1, 2)[0], impl="threefry2x32")
-    sizes = x.sizes()
-    mask = jax.random.bernoulli(key, 1 - rate, [sizes[label] for label in order])
-    mask = Labelled(mask, tuple(order)).along(x.labels)
-    return Labelled(jnp.where(mask, x.array / (1 - rate), 0), x.labels)

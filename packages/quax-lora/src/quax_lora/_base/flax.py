@@ -6,7 +6,6 @@ Flax is optional. Nothing here runs unless the user has imported it.
 import functools
 import operator
 import sys
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +13,8 @@ import jax
 import wrapt
 
 import quax
+
+from .value import Stored
 
 
 def _keep_values_in_optimizer_state(nnx: Any) -> None:
@@ -35,12 +36,30 @@ def _keep_values_in_optimizer_state(nnx: Any) -> None:
     nnx.OptVariable.set_raw_value = set_raw_value
 
 
+def _keep_placement_of_moments(nnx: Any) -> None:
+    """Stop `nnx.Optimizer` from sharding each factor's moments as the whole weight.
+
+    A parameter's `out_sharding` is for the weight's axes, and would split a factor
+    along its rank. The moments are made like the factors, and so are placed already.
+    """
+    initialise = nnx.OptVariable.__init__
+
+    @functools.wraps(initialise)
+    def __init__(self: Any, value: Any, *args: Any, **options: Any) -> None:
+        if isinstance(value, Stored):
+            options["eager_sharding"] = False
+        initialise(self, value, *args, **options)
+
+    nnx.OptVariable.__init__ = __init__
+
+
+wrapt.register_post_import_hook(_keep_placement_of_moments, "flax.nnx")
 wrapt.register_post_import_hook(_keep_values_in_optimizer_state, "flax.nnx")
 
 
 @quax.sees_leaves
 def _refilled(value: Any, arrays: Mapping[Any, Any]) -> Any:
-    if vars(value).get("base") is not None:
+    if jax.tree.leaves(vars(value).get("base")):
         raise ValueError(
             "`nnx.Optimizer` was given a whole adapted model, and would train its "
             "base. Give it the trainable half from `quax_lora.partition`, or wrap the "
@@ -63,18 +82,14 @@ def share_state(new: Any, old: Any, *, copy: bool) -> Any:
     Args:
         new: The model that was built from `old`, with the same structure.
         old: The original.
-        copy: Whether `new` keeps variables of its own, or takes those of `old` where
-            Flax would let it change them.
+        copy: Whether `new` keeps variables of its own, or takes those of `old`.
     """
     nnx: Any = sys.modules.get("flax.nnx")
     if nnx is None:
         return new
     chosen: dict[int, Any] = {}
-    stranded, training = [], []
 
     def is_leaf(x: Any) -> bool:
-        if isinstance(x, nnx.Module) and _changes_its_state(x):
-            training.append(x)
         return x is None or quax.is_value(x) or isinstance(x, nnx.Variable)
 
     def is_state(x: Any) -> bool:
@@ -84,34 +99,26 @@ def share_state(new: Any, old: Any, *, copy: bool) -> Any:
     def choose(ours: Any, theirs: Any) -> Any:
         if not (is_state(ours) and is_state(theirs)):
             return ours
-        if not copy and _can_change(theirs):
-            return theirs
-        stranded.append(theirs)
-        return chosen.setdefault(id(theirs), ours)
+        return chosen.setdefault(id(theirs), ours) if copy else theirs
 
-    result = jax.tree.map(choose, new, old, is_leaf=is_leaf)
-    if stranded and training and not copy:
-        warnings.warn(
-            "An enclosing `grad` or `jit` closes over this NNX model, so its dropout "
-            "counts, batch statistics and caches change only in the model that is "
-            "returned here. Pass it, or its frozen half, to `nnx.grad` and `nnx.jit` "
-            "as an argument.",
-            stacklevel=4,
-        )
-    return result
+    return jax.tree.map(choose, new, old, is_leaf=is_leaf)
 
 
-def _changes_its_state(layer: Any) -> bool:
-    """Whether one of Flax's layers is set to train or to decode."""
-    flags = {"deterministic": False, "use_running_average": False, "decode": True}
-    return any(vars(layer).get(name) is value for name, value in flags.items())
+def lock_loaded_statistics(model: Any) -> None:
+    """Make a write to an adapter's own batch statistics raise, where it would be lost.
+
+    Those are in neither half's variables, so a training step could not return them.
+    """
+    if (nnx := sys.modules.get("flax.nnx")) is None:
+        return
+    for x in jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, nnx.Variable)):
+        if isinstance(x, nnx.BatchStat) and isinstance(x.get_raw_value(), Stored):
+            x.set_metadata("on_set_value", _refuse_write)
 
 
-def _can_change(variable: Any) -> bool:
-    """Flax lets a variable change only under the JAX transformation that made it."""
-    errors = sys.modules["flax.errors"]
-    try:
-        variable.set_raw_value(variable.get_raw_value())
-    except (errors.TraceContextError, errors.ImmutableVariableError):
-        return False
-    return True
+def _refuse_write(*_: Any) -> None:
+    raise ValueError(
+        "These batch statistics were loaded with the adapter, and do not train. Call "
+        "`eval()` on both halves to keep them. To update them, train the whole model "
+        "with `quax_lora.freeze`."
+    )

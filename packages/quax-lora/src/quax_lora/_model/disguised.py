@@ -16,6 +16,8 @@ from jax.interpreters import ad, batching, mlir
 
 import quax
 
+from .._adapter import Adapter
+
 _on_value_p = Primitive("quax_lora_on_value")
 _on_value_p.def_impl(lambda x, **_: x)
 _on_value_p.def_abstract_eval(lambda x, **_: x)
@@ -67,7 +69,9 @@ class Refusal:
         return x
 
 
-def refuse_disguised(tree: Any, kinds: tuple[type, ...], caller: str) -> None:
+def refuse_disguised(
+    tree: Any, caller: str, kinds: tuple[type, ...] = (Adapter,)
+) -> None:
     """Raise an error if a leaf that looks like an array is a Value of these types."""
     refusal = Refusal(
         kinds,

@@ -12,9 +12,7 @@ import jax.numpy as jnp
 
 import quax
 
-from .._array import LoraArray
 from .._base.flax import share_state
-from .._trainable import TrainableArray
 
 # A leaf with one of these names is the weight of the module that holds it.
 WEIGHT_NAMES = ("weight", "kernel", "embedding")
@@ -27,12 +25,6 @@ STATISTICS = {
 }
 # Linen's other collections that hold no parameters.
 _COLLECTIONS = ("cache.", "intermediates.", "perturbations.")
-
-ADAPTERS = (LoraArray, TrainableArray)
-
-
-def is_adapter(x: object) -> bool:
-    return isinstance(x, ADAPTERS)
 
 
 def library_classes(x: object) -> list[str]:
@@ -124,16 +116,19 @@ class Model:
             tree, visit, is_leaf_takes_path=True
         )
         self._tree, self._treedef = tree, treedef
-        self._leaves = [leaf for _, leaf in pairs]
+        self.leaves = [leaf for _, leaf in pairs]
         self.sites = [
             _site(index, keys, nodes, self)
             for index, (keys, leaf) in enumerate(pairs)
             if eqx.is_array(leaf) or isinstance(leaf, quax.ArrayValue)
         ]
         if not self.sites:
-            _refuse_keras(self._leaves)
-        self.weights = [site for site in self.sites if site.is_weight]
+            _refuse_keras(self.leaves)
         self.roots = {site.path.partition(".")[0] for site in self.sites}
+
+    @functools.cached_property
+    def weights(self) -> list[Site]:
+        return [site for site in self.sites if site.is_weight]
 
     @functools.cached_property
     def _parameters_by_path(self) -> dict[str, Site]:
@@ -165,7 +160,7 @@ class Model:
 
     def with_leaves(self, changes: Mapping[Site, Any]) -> Any:
         """The pytree, with new leaves at some sites."""
-        leaves = list(self._leaves)
+        leaves = list(self.leaves)
         for site, leaf in changes.items():
             leaves[site.index] = leaf
         return share_state(self._treedef.unflatten(leaves), self._tree, copy=True)
@@ -212,6 +207,14 @@ def enclosing(path: str) -> list[str]:
     """A path, and that of each module around it."""
     names = path.split(".")
     return [".".join(names[:end]) for end in range(1, len(names) + 1)]
+
+
+def different_starts(path: str, other: str) -> tuple[str, str]:
+    """Two paths without the names with which both end. Each keeps its final dot."""
+    first, second = path.split("."), other.split(".")
+    while first and second and first[-1] == second[-1]:
+        del first[-1], second[-1]
+    return "".join(f"{x}." for x in first), "".join(f"{x}." for x in second)
 
 
 def _refuse_keras(leaves: Iterable[Any]) -> None:

@@ -68,6 +68,10 @@ _OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "layers_pattern": (lambda x: all(map(_is_regex, _as_list(x))), "regexes"),
     "target_parameters": (_list_of(str), "a list of names"),
     "ensure_weight_tying": _FLAG,
+    "trainable_token_indices": (
+        lambda x: all(map(_list_of(int), x.values() if isinstance(x, dict) else [x])),
+        "a list of indices, or a map from names to such lists",
+    ),
     # These two only tell what kind of model the adapter was made for.
     "task_type": (lambda _: True, "anything"),
     "auto_mapping": (lambda _: True, "anything"),
@@ -95,6 +99,7 @@ class Config:
     layers_pattern: str | list[str] = dataclasses.field(default_factory=list)
     target_parameters: list[str] = dataclasses.field(default_factory=list)
     ensure_weight_tying: bool = False
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
     task_type: Any = None
     auto_mapping: Any = None
     # Not an option: the modules that `ensure_weight_tying` adds to the targets.
@@ -137,6 +142,16 @@ class Config:
 
     def alpha(self, module: str) -> float:
         return self._alphas.lookup([module], self.lora_alpha)
+
+    def tokens(self, module: str) -> list[int] | None:
+        """The tokens that train in a module whose rows the file holds."""
+        option = self.trainable_token_indices
+        if not isinstance(option, dict):
+            return option
+        own = [indices for name, indices in option.items() if module.endswith(name)]
+        # A head that is not named follows the embedding to which it is tied.
+        follows = families.is_lm_head(module) and len(option) == 1
+        return next(iter(option.values() if follows else own), None)
 
     def saves(self, name: str) -> bool:
         """Whether a module or tensor lies within one of `modules_to_save`."""

@@ -9,7 +9,6 @@ import re
 from collections.abc import Collection, Mapping
 
 from .._array import LoraArray
-from .._model.patterns import warn
 
 # For each joined tensor, the layers of one expert that make up its outputs.
 JOINED = [
@@ -39,12 +38,12 @@ def joined_targets(targets: list[str]) -> list[str]:
     return sorted(name.replace(".block_sparse_moe.", ".mlp.") for name in names)
 
 
-def warn_if_not_joinable(
+def doubt_about_joining(
     loras: Mapping[str, LoraArray],
     weights: Collection[str],
     own_options: Collection[str],
-) -> None:
-    """Warn unless PEFT's conversion keeps the updates of these modules.
+) -> str | None:
+    """Why PEFT's conversion would not keep the updates of these modules.
 
     Args:
         loras: The adapted weights, by their modules' names.
@@ -65,9 +64,9 @@ def warn_if_not_joinable(
             problem = "keep the scale that rsLoRA gives them"
         else:
             continue
-        warn(
+        return (
             f"PEFT with transformers 5 joins a layer's experts, such as {experts}, and "
             f"cannot {problem}. Adapt the loaded model's state_dict, in which they are "
             "joined, or use `save_merged`."
         )
-        return
+    return None

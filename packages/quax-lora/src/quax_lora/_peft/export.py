@@ -4,15 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._array import roles_of
+from .._array import plain, roles_of
 from .._model import families
-from .._model.kinds import is_outside_layers, may_be_embedding
+from .._model.kinds import is_outside_layers, is_table, may_be_embedding
 from .._model.layout import (
+    EMBEDDING,
     IN_OUT,
     OUT_IN,
     Layout,
     hints,
     known_layout,
+    layer_type,
     name_of,
     of_layer,
 )
@@ -40,7 +42,7 @@ class Export(NamedTuple):
 
 
 def export(module: str, site: Site, allow_parameters: bool) -> Export:
-    w = site.leaf
+    w = plain(site.leaf)
     layout = Layout(roles_of(w), "embedding" if w.kind == "rows" else w.kind)
     arrays = {
         name: to_file(name, on_host(array), site.shape, layout, w.rank)
@@ -48,6 +50,8 @@ def export(module: str, site: Site, allow_parameters: bool) -> Export:
         if array is not None
     }
     result = Export(site, arrays, layout, layout.kind == "embedding")
+    if w.tie and layout == EMBEDDING and not is_table(site):
+        return _as_tied_head(result)
     is_matrix = layout in (IN_OUT, OUT_IN)
     if is_matrix and families.is_embedding(module, site):
         return _as_embedding(result)
@@ -66,6 +70,14 @@ def export(module: str, site: Site, allow_parameters: bool) -> Export:
                 doubt="it adapts a layer's call, and no layer is called with these. "
                 "Leave them out with `exclude`, or use `save_merged`"
             )
+    groups = getattr(
+        site.layer, "groups", getattr(site.layer, "feature_group_count", 1)
+    )
+    if "b" in layout.roles or groups != 1 or "Transpose" in (layer_type(site) or ""):
+        return result._replace(
+            doubt="it has no stacked layers, and holds grouped and transposed "
+            "convolutions in another way. Use `save_merged`"
+        )
     return _as_linear(result) if is_matrix and not of_layer(site) else result
 
 
@@ -80,6 +92,16 @@ def _as_embedding(x: Export) -> Export:
         )
     arrays = swapped(x.arrays) if x.layout == OUT_IN else x.arrays
     return x._replace(arrays=arrays, is_embedding=True)
+
+
+def _as_tied_head(x: Export) -> Export:
+    """A head has its embedding's adapter, whose factors swap places for it."""
+    if "magnitude" in x.arrays:
+        raise ValueError(
+            f"{x.site.path!r} is tied to an embedding, and PEFT's format cannot tie "
+            "DoRA, whose norms differ between the two. Use `save_merged`."
+        )
+    return x._replace(arrays=swapped(x.arrays), layout=OUT_IN, is_embedding=False)
 
 
 def _as_linear(x: Export) -> Export:

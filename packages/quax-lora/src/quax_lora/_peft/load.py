@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,14 +12,16 @@ import numpy as np
 
 import quax
 
-from .._adapt.attach import attach, make_trainable
+from .._adapt.attach import adapted, attach, make_trainable
+from .._adapt.ties import identity, tied
 from .._base.value import replace
 from .._model import families
-from .._model.kinds import is_hidden_linear, is_outside_layers
+from .._model.disguised import refuse_disguised
+from .._model.kinds import is_hidden_linear, is_outside_layers, is_table
 from .._model.layout import OUT_IN, Layout, LayoutOption, checked_layout
 from .._model.patterns import has_suffix
-from .._model.sites import Model, Site, enclosing, is_adapter, listing
-from . import parameters, storage, ties
+from .._model.sites import Model, Site, enclosing, listing
+from . import base, parameters, storage, ties, tokens
 from .config import read_config
 from .names import Names
 from .orient import Update, is_from_like_model, orient
@@ -36,7 +39,7 @@ from .tensors import (
     read_record,
     swapped,
 )
-from .whole import as_in_model, is_copy_of, put_in_place_of
+from .whole import as_in_model, entries, fixed, matches
 
 _Model = TypeVar("_Model")
 
@@ -60,7 +63,8 @@ def load_adapter(
     """Put an adapter in PEFT's format on its base model.
 
     Args:
-        model: The base, plain or quantised. It is not changed.
+        model: The base, plain or quantised. It is not changed. If the adapter was
+            trained on a quantised base, the result's is quantised in the same way.
         folder: Holds `adapter_config.json` and `adapter_model.safetensors`.
         layout: As in [`loraify`][quax_lora.loraify]. It is needed only for a square
             weight of which nothing else tells the orientation.
@@ -76,14 +80,14 @@ def load_adapter(
             tensor, or has one that does not fit the model.
         FileNotFoundError: If a file is missing.
     """
+    refuse_disguised(model, "`load_adapter`")
     tree = Model(model)
-    if adapted := [site for site in tree.sites if is_adapter(site.leaf)]:
-        raise ValueError(
-            f"`load_adapter` takes the base model, and {adapted[0].path!r} is already "
-            "adapted. Call `unload` or `merge` first."
-        )
-    layout = checked_layout(layout, tree)
-    return tree.with_leaves(_Loader(tree, Path(folder), layout, rename).load())
+    return _Loader(tree, Path(folder), checked_layout(layout, tree), rename).model()
+
+
+def _is_spare(key: str, keys: Collection[str]) -> bool:
+    used = re.sub(r"\.(modules_to_save|original_module)\.", ".", key)
+    return used != key and used in keys
 
 
 class _Loader:
@@ -92,7 +96,7 @@ class _Loader:
     def __init__(
         self, tree: Model, folder: Path, layout: LayoutOption, rename: Rename | None
     ) -> None:
-        self.tree, self.layout = tree, layout
+        self.tree, self.layout, self.rename = tree, layout, rename
         self.config, self.path, (tensors, metadata) = storage.read_pair(
             folder,
             lambda config, path: (
@@ -107,21 +111,65 @@ class _Loader:
                 raise self.error(f"{key} is unused: every key must start with {PREFIX}")
             if not jnp.issubdtype(tensor.dtype, jnp.floating):
                 raise self.error(f"{key} must be floating-point, got {tensor.dtype}.")
-        self.tensors = {key.removeprefix(PREFIX): x for key, x in tensors.items()}
+        tensors = {key.removeprefix(PREFIX): x for key, x in tensors.items()}
         self.record = read_record(metadata, self.path)
-        self.names = Names.of_file(tree, rename, self.tensors)
+        self.keys = list(tensors)
+        self.names = Names.of_file(tree, rename, self.keys)
+        self.rows, tensors = tokens.unwrapped(tensors)
+        # Some options make PEFT write each tensor of `modules_to_save` thrice.
         self.tensors = ties.without_repeats(
-            self.tensors, self.names.weights(), self.config, self.record is not None
+            {key: x for key, x in tensors.items() if not _is_spare(key, tensors)},
+            self.names.weights(),
+            self.config,
+            self.record is not None,
         )
         self.add_implied_modules()
 
+    def model(self) -> Any:
+        record = self.record or Record()
+        self.change_base(base.quantised_as(record, self.names, self.path))
+        base.check_earlier_adapter(self.record, self.names, self.path)
+
+        def replaces(key: str) -> bool:
+            return (
+                key in record.in_full or key in record.frozen or self.config.saves(key)
+            )
+
+        # The rest of the adapter goes on the resized tensors.
+        tree, resized = self.tree, tokens.resized(self.tensors, self.names, replaces)
+        self.change_base(resized)
+        changes = {site.index: x for site, x in resized.items()}
+        changes |= {site.index: x for site, x in self.tied(self.load()).items()}
+        sites = [x for x in tree.sites if changes.get(x.index, x.leaf) is not x.leaf]
+        return adapted(tree, {site: changes[site.index] for site in sites})
+
+    def change_base(self, changes: dict[Site, Any]) -> None:
+        if changes:
+            self.tree = Model(self.tree.with_leaves(changes))
+            self.names = Names.of_file(self.tree, self.rename, self.keys)
+
+    def tied(self, changes: dict[Site, Any]) -> dict[Site, Any]:
+        """The new leaves, tied as they were in training."""
+        sites = {site.path: site for site in changes}
+        paths = self.record.tied.items() if self.record else ()
+        pairs = [(sites[x], sites[y]) for x, y in paths if x in sites and y in sites]
+        is_ours = self.record is not None
+        pairs += tokens.tied_pairs(changes, self.names, self.config, is_ours)
+        for site, leader in pairs:
+            is_same = identity(site.leaf) == identity(leader.leaf)
+            if is_same or np.array_equal(entries(site), entries(leader)):
+                changes[site] = tied(
+                    replace(changes[leader], base=site.leaf), site, leader
+                )
+        return changes
+
     def add_implied_modules(self) -> None:
         """PEFT also saves modules that the config does not list, for two options."""
-        config, whole, adapted = self.config, set(), set()
+        config, whole, factored = self.config, set(), set()
         for key in self.tensors:
             module, is_factor, _ = key.partition(".lora_")
             if is_factor:
-                adapted.add(module)
+                factored.add(module)
             elif ".base_layer." not in key:
                 whole.add(key.rpartition(".")[0])
 
@@ -137,7 +185,7 @@ class _Loader:
             heads = families.TASK_HEADS.get(config.task or "", ())
             saved += names.intersection(heads)
         self.config = dataclasses.replace(
-            config, modules_to_save=saved, tied_targets=tuple(filter(is_tied, adapted))
+            config, modules_to_save=saved, tied_targets=tuple(filter(is_tied, factored))
         )
 
     def error(self, message: str) -> AdapterError:
@@ -155,11 +203,14 @@ class _Loader:
         for key, tensor in self.tensors.items():
             if ending := next((e for e in _ENDINGS if key.endswith(f".{e}")), None):
                 self.add_factor(updates, key, ending)
-            elif not self.is_spare_bias(key):
+            else:
                 whole[key] = tensor
         self.check_complete(updates)
 
         changes = self.adapted_weights(list(updates.values()))
+        changes |= tokens.trained_tokens(
+            self.rows, self.names, self.config, self.layout
+        )
         expected = self.trained_in_full(updates)
         record = self.record or Record()
         for key, tensor in whole.items():
@@ -170,7 +221,7 @@ class _Loader:
             elif key in record.in_full or (site in expected and site.is_parameter):
                 changes[site] = make_trainable(site.leaf, value)
             elif key in record.frozen or site in expected:
-                changes[site] = put_in_place_of(site, value)
+                changes[site] = fixed(site, value)
             else:
                 self.check_is_base(key, value, site, updates)
         for site, option in expected.items():
@@ -180,12 +231,6 @@ class _Loader:
                     key = ".base_layer.".join(key.rsplit(".", 1))
                 raise self.missing(PREFIX + key, option)
         return changes
-
-    def is_spare_bias(self, key: str) -> bool:
-        """With `bias="all"`, PEFT writes each bias in `modules_to_save` thrice."""
-        used = re.sub(r"\.(modules_to_save|original_module)\.", ".", key)
-        spare = used != key and used in self.tensors
-        return spare and self.config.bias == "all" and self.config.saves(used)
 
     def add_factor(self, updates: dict[Site, Update], key: str, ending: str) -> None:
         module = key.removesuffix(f".{ending}")
@@ -251,7 +296,7 @@ class _Loader:
         linear_only = self.config.target_modules == "all-linear"
         for site in self.tree.weights:
             module = self.names.module(site)
-            if site in updates or is_outside_layers(site):
+            if site in updates or is_outside_layers(site) or module in self.rows:
                 continue
             if not self.config.targets(module):
                 continue
@@ -277,12 +322,15 @@ class _Loader:
         renames = (
             None if is_usual or (like and like.default_names) else self.names.renames
         )
+        loftq = self.record is not None and self.record.loftq
         return {
-            update.site: replace(self.adapted(update, layout), renames=renames)
+            update.site: replace(
+                self.attached(update, layout), renames=renames, loftq=loftq
+            )
             for update, layout in zip(updates, layouts)
         }
 
-    def adapted(self, update: Update, layout: Layout) -> Any:
+    def attached(self, update: Update, layout: Layout) -> Any:
         shape, rank, arrays = update.site.shape, update.rank, dict(update.arrays)
         if "magnitude" in arrays:
             wanted = file_shape("magnitude", shape, layout, rank)
@@ -331,9 +379,8 @@ class _Loader:
         self, key: str, value: np.ndarray, site: Site, updates: dict[Site, Update]
     ) -> None:
         """PEFT stores embeddings and heads beside their updates. They must be ours."""
-        is_table = families.is_embedding(site.module, site)
         named = (
-            is_table
+            is_table(site)
             or families.is_head(site.parent)
             or families.is_lm_head(site.parent)
         )
@@ -342,9 +389,9 @@ class _Loader:
                 f'{PREFIX}{key} is unused: neither "bias" nor "modules_to_save" in '
                 f"{self.config.path.name} calls for it."
             )
-        if not is_copy_of(site, value):
+        if not matches(site, value, entries(site)).all():
             raise self.error(
                 f"{PREFIX}{key} differs from the model's {site.path!r}: the adapter "
-                "was trained on another base. If only this tensor differs, as when "
-                "tokens were added, copy it from the file into the model first."
+                "was trained on another base. If only this tensor differs, copy it "
+                "from the file into the model first."
             )

@@ -115,6 +115,15 @@ class Names:
         return families.renamed(self._prefixing, self._key(site, torch_name(site)))
 
 
+def plain_key(site: Site, rename: Rename) -> str:
+    """The key of a tensor in torch's model, before PEFT wraps any module."""
+    if not site.parent:
+        return rename(site.path)
+    name = torch_name(site)
+    is_taken = site.model.at(site.parent, name) is not None
+    return f"{rename(site.parent)}.{site.name if is_taken else name}"
+
+
 def unique(named: Iterable[tuple[str, Site]]) -> dict[str, Site]:
     """Tensors by the names under which to save them, which must differ."""
     result: dict[str, Site] = {}

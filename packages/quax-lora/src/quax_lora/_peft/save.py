@@ -12,26 +12,31 @@ import numpy as np
 import quax
 
 from .._adapt.attach import alpha_of, scale_of
-from .._adapt.partition import adapters_in, as_plain_lora, check_unscaled, merge
-from .._array import LoraArray
+from .._adapt.merge import merged
+from .._adapt.notes import check_base, moved_statistics
+from .._adapt.partition import adapters_in, check_unscaled, map_tensors
+from .._adapt.ties import agree, leaders
+from .._adapter import depth, has_own_base, is_adapter
+from .._array import LoraArray, plain
 from .._model import families
 from .._model.layout import IN_OUT
 from .._model.patterns import has_suffix, warn
 from .._model.sites import Model, Site, enclosing, listing
-from .._trainable import TrainableArray
-from . import experts, options, parameters, storage, ties
+from .._trainable import ChoiceArray, FixedArray, TokenArray, TrainableArray
+from . import base, experts, options, parameters, storage, ties, tokens
 from .export import export
-from .names import unique
+from .names import plain_key, unique
 from .processes import on_host, once
 from .tensors import (
     COUNTER_KEY,
     LINEAR_KEYS,
     PREFIX,
+    TOKEN_WRAPPER,
+    TOKENS_KEY,
     Record,
     Rename,
     fingerprint,
     torch_axes,
-    torch_name,
 )
 
 
@@ -61,27 +66,55 @@ def save_adapter(
         task_type: One of PEFT's tasks, such as `"CAUSAL_LM"`. For one that classifies
             or answers questions, the model's head is saved too.
 
-    Warns:
-        UserWarning: If PEFT or vLLM would not compute what this model does. The file
-            is still written, and [`load_adapter`][quax_lora.load_adapter] reads it.
+    Raises:
+        ValueError: If the base has changed since the model was adapted. With
+            `base_model` or `task_type`, which say that the file is meant for PEFT,
+            also if PEFT would not compute what this model does.
     """
     for x in adapters_in(model, "save_adapter"):
         check_unscaled(x, "save_adapter")
+        x.aval()  # Refuses a trainable half, and a stack of adapters.
+        if isinstance(x, ChoiceArray) or isinstance(getattr(x, "dropout", 0), tuple):
+            raise ValueError(
+                "`save_adapter` got one of several stacked adapters. Pick it with "
+                "`select_adapter` and an index that is not traced."
+            )
+    check_base(model, "save_adapter")
     task = task_type.upper() if isinstance(task_type, str) else task_type
     if task not in (None, *families.TASKS):
         raise ValueError(
             f"PEFT has no `task_type` {task_type!r}. Leave it out, or give one of "
             f"{', '.join(families.TASKS)}."
         )
-    saver = _Saver(Model(as_plain_lora(model)), rename, task)
+    saver = _Saver(Model(map_tensors(_as_saved, model)), rename, task)
     config = saver.config() | {
         "base_model_name_or_path": base_model and os.fspath(base_model),
         "task_type": task,
     }
+    if task or base_model:
+        if saver.doubts:
+            raise ValueError(
+                f"{saver.doubts[0]}\nIf the adapter is not for PEFT, leave out "
+                "`task_type` and `base_model`."
+            )
+        if saver.has_several_scales:
+            warn(
+                "The adapter's modules have different scales. PEFT reads those from "
+                '"rank_pattern" and "alpha_pattern", but vLLM gives all modules one '
+                "scale. To serve it there, use `save_merged`."
+            )
     text = json.dumps(config, indent=2) + "\n"
     tensors = {PREFIX + key: value for key, value in saver.tensors.items()}
     metadata = saver.record.as_metadata()
     once(lambda: storage.write_adapter(Path(folder), text, tensors, metadata))
+
+
+def _as_saved(x: Any) -> Any:
+    return plain(x) if is_adapter(x) else x
+
+
+def _is_resized(x: Any) -> bool:
+    return is_adapter(x) and isinstance(x, FixedArray) and x.kept > 0
 
 
 class _Saver:
@@ -89,7 +122,10 @@ class _Saver:
 
     def __init__(self, tree: Model, rename: Rename | None, task: str | None) -> None:
         self.tree, self.task, self.record = tree, task, Record()
-        adapted = [site for site in tree.sites if isinstance(site.leaf, LoraArray)]
+        # Each reason why PEFT would not compute what the model does.
+        self.doubts: list[str] = []
+        self.has_several_scales = False
+        adapted = self.having(LoraArray)
         if len({site.leaf.magnitude is None for site in adapted}) != 1:
             raise ValueError(
                 "PEFT's format needs at least one LoraArray, and cannot mix DoRA with "
@@ -97,21 +133,43 @@ class _Saver:
             )
         self.rename = rename or self.default_names(adapted)
         self.weights = {self.rename(site.module): site for site in tree.weights}
-        self.trained = {x for x in tree.sites if isinstance(x.leaf, TrainableArray)}
+        self.trained = set(self.having(TrainableArray))
         self.dora = adapted[0].leaf.magnitude is not None
         self.dropout = max(site.leaf.dropout for site in adapted)
 
         named = unique((self.rename(site.module), site) for site in adapted)
         # PEFT refuses these options together with `target_parameters`.
-        plain = not (self.dora or self.dropout)
-        self.exports = {name: export(name, site, plain) for name, site in named.items()}
+        allowed = not (self.dora or self.dropout)
+        self.exports = {
+            name: export(name, site, allowed) for name, site in named.items()
+        }
+        # How many times PEFT wraps each module.
+        self.wrappers = collections.Counter(
+            self.rename(x.site.parent) if x.is_parameter else module
+            for module, x in self.exports.items()
+        )
         self.tensors: dict[str, np.ndarray] = {}
         self.add_factors()
+        self.record.tied = {
+            site.path: leader.path
+            for site, leader in leaders(tree).items()
+            if leader is not None and agree(site.leaf, leader.leaf)
+        }
+        self.tokens: dict[str, list[int]] = {}
+        self.add_tokens()
         self.add_whole_tensors()
         # For each module that the model lacks, the embedding that stands for it.
         self.tied: dict[str, str] = {}
         self.add_tied_uses()
-        self.warn_of_doubts()
+        self.add_doubts()
+        self.record.quantised = base.quantisation(tree, self.rename)
+        self.record.loftq = all(site.leaf.loftq for site in adapted)
+        self.record.earlier = base.earlier_adapter(tree, self.rename)
+
+    def having(self, kind: type) -> list[Site]:
+        """The sites at which the adapter has a Value of this type."""
+        sites = self.tree.sites
+        return [x for x in sites if is_adapter(x.leaf) and isinstance(x.leaf, kind)]
 
     def default_names(self, adapted: list[Site]) -> Rename:
         loaded = [x.leaf.renames for x in adapted if x.leaf.renames is not None]
@@ -119,7 +177,7 @@ class _Saver:
             return functools.partial(families.renamed, loaded[0])
         self.record.default_names = True
         if doubt := families.doubt_about_names(self.tree, self.task):
-            warn(f"PEFT may not find the adapter's modules. {doubt}")
+            self.doubts.append(f"PEFT may not find the adapter's modules. {doubt}")
         renames = families.lost_prefix(self.tree, self.task)
         return functools.partial(families.renamed, renames)
 
@@ -134,26 +192,48 @@ class _Saver:
         for module, exports in wrapped.items():
             # PEFT wraps `gate_up_proj` first, so `down_proj` has the outer wrapper.
             exports.sort(key=lambda x: x.site.name != "down_proj")
-            for depth, x in enumerate(exports):
+            for wrappers, x in enumerate(exports):
                 for name, array in parameters.joined(x.arrays).items():
-                    key = f"{module}{'.base_layer' * depth}.{LINEAR_KEYS[name]}"
+                    key = f"{module}{'.base_layer' * wrappers}.{LINEAR_KEYS[name]}"
                     self.tensors[key] = array
+
+    def add_tokens(self) -> None:
+        for site in self.having(TokenArray):
+            module = self.rename(site.module)
+            self.tokens[module] = list(site.leaf.tokens)
+            # PEFT reads nothing for a head that is tied to the embedding.
+            if not (site.path in self.record.tied and families.is_lm_head(module)):
+                self.tensors[f"{module}.{TOKENS_KEY}"] = on_host(site.leaf.value)
+            for use in tokens.tied_uses(site):
+                if not isinstance(use.leaf, TokenArray) or not agree(
+                    use.leaf, site.leaf
+                ):
+                    self.doubts.append(
+                        f"{use.path!r} equals {site.path!r}, so PEFT would train the "
+                        "same tokens in both. Give both entries one array."
+                    )
 
     def add_whole_tensors(self) -> None:
         """What is trained in full, and what PEFT needs beside that."""
         heads = self.task_heads()
-        statistics = self.tree.statistics(self.trained)
-        whole = {*self.trained, *heads, *statistics}
+        fixed = self.having(FixedArray)
+        statistics = {*self.tree.statistics(self.trained), *moved_statistics(self.tree)}
+        resized = [x for x in self.having(object) if has_own_base(x.leaf)]
+        whole = {*self.trained, *heads, *statistics, *fixed, *resized}
         keyed = unique((self.key(x), x) for x in self.tree.sites if x in whole)
         for key, site in keyed.items():
             is_trained = site in self.trained
-            value = (
-                site.leaf.value if is_trained else quax.materialise(merge(site.leaf))
-            )
+            # Under factors or trained rows, the whole tensor is their base.
+            is_under = site in resized and site not in fixed
+            own = site.leaf.base if is_under else site.leaf
+            value = site.leaf.value if is_trained else quax.materialise(merged(own))
             value = on_host(value).transpose(torch_axes(site))
             is_vector = site.is_bias and value.size in value.shape
             self.tensors[key] = value.ravel() if is_vector else value
-            (self.record.in_full if is_trained else self.record.frozen).append(key)
+            if is_trained:
+                self.record.in_full.append(key)
+            elif not is_under and not _is_resized(own):
+                self.record.frozen.append(key)
         for site in statistics:
             counter = self.tree.at(site.parent, COUNTER_KEY)
             count = on_host(counter.leaf) if counter else np.zeros(())
@@ -174,7 +254,7 @@ class _Saver:
                 f"and this model has no module named {' or '.join(names)}. Add the "
                 "head, give its name with `rename`, or leave out `task_type`."
             )
-        if adapted := [site for site in heads if isinstance(site.leaf, LoraArray)]:
+        if adapted := [site for site in self.having(LoraArray) if site in heads]:
             raise ValueError(
                 f'With task_type="{self.task}", PEFT replaces the head in full, and '
                 f"cannot read the factors of {adapted[0].path!r}. Leave out "
@@ -184,34 +264,40 @@ class _Saver:
 
     def key(self, site: Site) -> str:
         """The key of a whole tensor."""
-        if not site.parent:
-            return self.rename(site.path)
-        module, name = self.rename(site.parent), torch_name(site)
-        if self.tree.at(site.parent, name):
-            name = site.name
-        wrappers = sum(
-            other == module or (x.is_parameter and x.site.parent == site.parent)
-            for other, x in self.exports.items()
-        )
-        return f"{module}{'.base_layer' * wrappers}.{name}"
+        module, dot, name = plain_key(site, self.rename).rpartition(".")
+        if module in self.tokens:
+            return f"{module}.{TOKEN_WRAPPER}.base_layer.{name}"
+        wrappers = self.wrappers[module] if site.parent else 0
+        return f"{module}{'.base_layer' * wrappers}{dot}{name}"
 
     def add_tied_uses(self) -> None:
         for table, site in self.weights.items():
             if not families.is_token_table(table, site):
                 continue
-            if own := ties.tensors_of(table, self.tensors):
-                for use in ties.to_repeat(table, self.weights, own, self.task):
-                    self.tied[use] = table
-                    repeated = ties.repeated(own, use)
-                    self.tensors |= {f"{use}.{k}": x for k, x in repeated.items()}
+            # PEFT ties trained rows itself, and loads a frozen table into every use.
+            if table not in self.exports and site not in self.trained:
+                continue
+            own = ties.tensors_of(table, self.tensors)
+            uses, doubt = ties.to_repeat(table, self.weights, own, self.task)
+            if doubt:
+                self.doubts.append(doubt)
+            for use in uses:
+                self.tied[use] = table
+                repeated = ties.repeated(own, use)
+                self.tensors |= {f"{use}.{k}": x for k, x in repeated.items()}
 
-    def warn_of_doubts(self) -> None:
+    def add_doubts(self) -> None:
+        if depth(self.tree.leaves) > 1:
+            self.doubts.append(
+                "This adapter lies on another, which PEFT's model would lack. Join the "
+                "two with `add_adapters`, or use `save_merged`."
+            )
         doubts = collections.defaultdict(list)
         for x in self.exports.values():
             if x.doubt:
                 doubts[x.doubt].append(x.site.path)
         for doubt, paths in doubts.items():
-            warn(
+            self.doubts.append(
                 f"PEFT may give other results for some weights: {doubt}. They are:"
                 f"{listing(paths, most=5)}"
             )
@@ -251,14 +337,11 @@ class _Saver:
             for k, w in loras.items()
             if (w.rank, alpha_of(w, rslora)) != (rank, alpha)
         ]
-        experts.warn_if_not_joinable(loras, self.weights, own)
+        if doubt := experts.doubt_about_joining(loras, self.weights, own):
+            self.doubts.append(doubt)
         usual = scale_of(alpha, rank, rslora)
-        if not np.allclose([w.scale for w in loras.values()], usual, atol=0):
-            warn(
-                "The adapter's modules have different scales. PEFT reads those from "
-                '"rank_pattern" and "alpha_pattern", but vLLM gives all modules one '
-                "scale. To serve it there, use `save_merged`."
-            )
+        scales = [w.scale for w in loras.values()]
+        self.has_several_scales = not np.allclose(scales, usual, atol=0)
         return {
             "r": rank,
             "lora_alpha": alpha,
@@ -291,11 +374,14 @@ class _Saver:
         # Old releases of PEFT refuse options that they do not know, even unset ones.
         if bare := [x.site for x in exports.values() if x.is_parameter]:
             result["target_parameters"] = list(map(self.key_of_parameter, bare))
+        if self.tokens:
+            result["trainable_token_indices"] = self.tokens
         if tied_head is not None:
             result["ensure_weight_tying"] = True
             # PEFT ties only if it sees this name, which need not be any module's.
             if tied_head not in exports:
-                saved += ["embed_tokens"] * (not has_suffix(tied_head, "embed_tokens"))
+                if not has_suffix(tied_head, "embed_tokens"):
+                    saved.append("embed_tokens")
             elif isinstance(targets, str):
                 targets += "|embed_tokens"
             elif not any(has_suffix(name, "embed_tokens") for name in targets):

@@ -20,6 +20,9 @@ PREFIX = "base_model.model."
 LINEAR_KEYS = {"a": "lora_A.weight", "b": "lora_B.weight"}
 EMBEDDING_KEYS = {"a": "lora_embedding_A", "b": "lora_embedding_B"}
 MAGNITUDE_KEY = "lora_magnitude_vector"
+# What PEFT puts after the name of a module in which some tokens train.
+TOKEN_WRAPPER = "token_adapter"
+TOKENS_KEY = f"{TOKEN_WRAPPER}.trainable_tokens_delta"
 # An integer beside the statistics of torch's batch norm, with no effect on its result.
 COUNTER_KEY = "num_batches_tracked"
 
@@ -121,6 +124,12 @@ class Record:
     transposed: list[str] = dataclasses.field(default_factory=list)
     # Whether the names are those that saving gives to the model's paths by default.
     default_names: bool = False
+    # For each path that is tied to another, that one.
+    tied: dict[str, str] = dataclasses.field(default_factory=dict)
+    # What the adapter needs of its base: see `base.py`.
+    quantised: dict[str, Any] = dataclasses.field(default_factory=dict)
+    earlier: dict[str, Any] | None = None
+    loftq: bool = False
 
     def as_metadata(self) -> dict[str, str]:
         layouts = {
@@ -129,6 +138,16 @@ class Record:
         }
         fields = {"format": _RECORD_FORMAT, **vars(self), "layouts": layouts}
         return {RECORD: json.dumps(fields)}
+
+
+def _quantisation(format: str, axis: int | None, shape: list[int]) -> dict[str, Any]:
+    if format not in ("int8", "nf4") or axis not in (None, *range(len(shape))):
+        raise ValueError(format, axis)
+    return {"format": format, "axis": axis, "shape": shape}
+
+
+def _entry(index: int, value: float, change: float) -> dict[str, Any]:
+    return {"index": int(index), "value": float(value), "change": float(change)}
 
 
 def read_record(metadata: dict[str, str], path: Path) -> Record | None:
@@ -142,12 +161,17 @@ def read_record(metadata: dict[str, str], path: Path) -> Record | None:
                 module: (entry["weight"], Layout(entry["roles"], entry["kind"]))
                 for module, entry in record["layouts"].items()
             }
+            earlier = record.get("earlier")
             return Record(
                 layouts,
                 list(record["in_full"]),
                 list(record.get("frozen", [])),
                 list(record.get("transposed", [])),
                 bool(record.get("default_names")),
+                {str(k): str(x) for k, x in record.get("tied", {}).items()},
+                {k: _quantisation(**x) for k, x in record.get("quantised", {}).items()},
+                earlier and {k: _entry(**x) for k, x in earlier.items()},
+                bool(record.get("loftq")),
             )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise AdapterError(

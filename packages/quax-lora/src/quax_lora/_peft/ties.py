@@ -10,7 +10,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from .._model import families
-from .._model.patterns import warn
 from .._model.sites import Site
 from .config import Config
 from .storage import AdapterError
@@ -44,12 +43,16 @@ def remedy(table: Site, uses: list[str]) -> str:
 
 def to_repeat(
     table: str, weights: Mapping[str, Site], own: Tensors, task: str | None
-) -> list[str]:
-    """The modules for which a save must repeat the tensors `own` of an embedding."""
+) -> tuple[list[str], str | None]:
+    """The modules for which a save must repeat the tensors `own` of an embedding.
+
+    Returns:
+        Those, or else the reason why PEFT cannot tie them.
+    """
     head = task in (None, *families.LANGUAGE_TASKS)
     uses = families.missing_uses(table, weights, head)
     if not any(map(families.is_lm_head, uses)):
-        return uses
+        return uses, None
     site = weights[table]
     if MAGNITUDE_KEY in own:
         reason = "its DoRA takes other norms in a head than in an embedding"
@@ -61,13 +64,12 @@ def to_repeat(
     ):
         reason = "the model has other entries that may be the same embedding"
     else:
-        return uses
-    warn(
+        return uses, None
+    return [], (
         f"If {site.path!r} also serves as {' and '.join(uses)}, PEFT will give other "
         f"results with this adapter, since {reason}. Use `save_merged`, or adapt the "
         f"uses separately. {remedy(site, uses)}"
     )
-    return []
 
 
 def without_repeats(
@@ -96,7 +98,7 @@ def without_repeats(
             unchanged = [use for use in unchanged if not families.is_lm_head(use)]
         is_trained = "weight" not in own or config.saves(table)
         if unchanged and is_trained and not is_ours:
-            _report_untied(table, site, unchanged, config)
+            _refuse_untied(table, site, unchanged, config)
     return tensors
 
 
@@ -114,22 +116,12 @@ def _same(theirs: Tensors, wanted: Tensors, use: str) -> bool:
     )
 
 
-def _report_untied(table: str, site: Site, uses: list[str], config: Config) -> None:
-    # PEFT can tie only an embedding of this name, so only then does the config say
-    # which model is meant. For any other, merging is PEFT's way to the tied model.
-    can_tie = table.rpartition(".")[2] == "embed_tokens"
-    if can_tie and config.ensure_weight_tying:
+def _refuse_untied(table: str, site: Site, uses: list[str], config: Config) -> None:
+    # PEFT can tie only an embedding of this name.
+    if config.ensure_weight_tying and table.rpartition(".")[2] == "embed_tokens":
         return
-    problem = (
+    raise AdapterError(
         f"The adapter in {config.path.parent} changes {table} and not "
         f"{' or '.join(uses)}, but the model has only {site.path!r} for all of them. "
-    )
-    if can_tie or config.saves(table):
-        raise AdapterError(
-            f"{problem}If the head is tied, the update would change it too. "
-            f"{remedy(site, uses)}"
-        )
-    warn(
-        f"{problem}So the result is PEFT's merged model, which differs from the one "
-        f"that was trained. {remedy(site, uses)}"
+        f"If the head is tied, the update would change it too. {remedy(site, uses)}"
     )

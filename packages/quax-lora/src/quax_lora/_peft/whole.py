@@ -2,17 +2,18 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 
 import quax
 
+from .._adapt.merge import merged
+from .._adapter import Constant, root_of
 from .._model.layout import of_layer, of_name
 from .._model.sites import Site
 from .._quantised import QuantisedArray
+from .._trainable import FixedArray
 from .config import Config
+from .processes import on_host
 from .storage import TENSORS, AdapterError
 from .tensors import PREFIX, torch_axes
 
@@ -47,26 +48,24 @@ def as_in_model(
     return value
 
 
-def is_copy_of(site: Site, value: np.ndarray) -> bool:
-    """Whether a tensor from the file is the model's own, up to rounding."""
-    ours = np.asarray(quax.materialise(site.leaf), np.float32)
-    theirs = value.astype(np.float32)
+def entries(site: Site) -> np.ndarray:
+    return on_host(quax.materialise(merged(site.leaf)))
+
+
+def matches(site: Site, theirs: np.ndarray, ours: np.ndarray) -> np.ndarray:
+    """Which entries from the file are the model's own, up to rounding."""
+    ours, theirs = ours.astype(np.float32), theirs.astype(np.float32)
     # Either side may have been rounded to bfloat16, and ours may be quantised.
     slack = 2**-7 * np.abs(theirs) + 1e-7
-    if isinstance(site.leaf, QuantisedArray):
-        step = 0.16 if site.leaf.format == "nf4" else 0.004
+    if isinstance(root := root_of(site.leaf), QuantisedArray):
+        step = 0.16 if root.format == "nf4" else 0.004
         slack = slack + step * np.abs(theirs).max()
-    return bool(np.all(np.abs(ours - theirs) <= slack))
+    return np.abs(ours - theirs) <= slack
 
 
-def put_in_place_of(site: Site, value: np.ndarray) -> Any:
+def fixed(site: Site, value: np.ndarray) -> Any:
     """The leaf for a tensor that the file replaces, but that is not to be trained."""
-    leaf = site.leaf
-    if isinstance(leaf, QuantisedArray) and is_copy_of(site, value):
-        return leaf
-    value = value.astype(leaf.dtype)
-    if isinstance(leaf, np.ndarray):
-        return value
-    if isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer) and leaf.committed:
-        return jax.device_put(value, leaf.sharding)
-    return jnp.asarray(value)
+    ours = entries(site)
+    if np.array_equal(ours, value.astype(ours.dtype)):
+        return site.leaf
+    return FixedArray(site.leaf, Constant(value))

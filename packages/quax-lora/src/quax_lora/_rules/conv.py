@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 import quax
 
 from .._array import RANK, LoraArray, compute_dtype, parts_of, resolve
-from .._base.contract import Labelled, drop
+from .._base.contract import Labelled
+from .._base.masks import drop
 from .._base.value import frozen
 
 
@@ -55,7 +56,7 @@ def convolve(x: ArrayLike, w: LoraArray, **params: Any) -> Any:
         if w.seed is None:
             return x
         order = tuple(range(ndim))
-        return drop(Labelled(x, order), w.seed, w.dropout, order).array
+        return drop(Labelled(x, order), w.seed, w.dropout, order, a_faces_x).array
 
     def gain(x: jax.Array, features: int, repeats: int = 1) -> jax.Array:
         assert w.gain is not None

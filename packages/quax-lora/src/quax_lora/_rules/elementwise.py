@@ -23,6 +23,7 @@ from .._array import (
 )
 from .._base.contract import Labelled
 from .._base.value import bind, replace
+from .trainable import arithmetic
 
 
 @quax.register(lax.convert_element_type_p)
@@ -39,7 +40,7 @@ def cast(w: LoraArray, **params: Any) -> Any:
 
 
 def _scaled(w: LoraArray, by: ArrayLike, op: Callable[..., jax.Array]) -> Any:
-    """`op(w, by)`, if `by` is the same for all inputs of an output."""
+    """`op(w, by)`, or None unless `by` is the same for all inputs of an output."""
     aval, roles, by = quax.typeof(w.base), roles_of(w), jnp.asarray(by)
     if by.ndim == 0:
         by = lax.expand_dims(by, range(aval.ndim))
@@ -49,21 +50,24 @@ def _scaled(w: LoraArray, by: ArrayLike, op: Callable[..., jax.Array]) -> Any:
         or jnp.broadcast_shapes(by.shape, aval.shape) != aval.shape
         or any(by.shape[axis] != 1 for axis in inputs)
     ):
-        return NotImplemented
+        return None
     w = resolve(w)
     dtype = compute_dtype(w, aval.dtype)
     others = tuple(axis for axis in range(aval.ndim) if axis not in inputs)
     by = Labelled(lax.squeeze(by, inputs), others).along(labels_of("gain", roles))
     shape = shape_of("gain", aval.shape, roles, 0)
     gain = jnp.ones(shape, dtype) if w.gain is None else w.gain.astype(dtype)
-    return replace(w, gain=op(gain, by.astype(dtype)))
+    return replace(w, gain=op(gain, by.astype(dtype)), has_gain=True)
 
 
 @quax.register(lax.mul_p)
 def multiply(w: LoraArray, by: ArrayLike, **params: Any) -> Any:
-    if params.get("out_dtype") is not None:
-        return NotImplemented
-    return _scaled(w, by, jnp.multiply)
+    if (
+        params.get("out_dtype") is None
+        and (scaled := _scaled(w, by, jnp.multiply)) is not None
+    ):
+        return scaled
+    return arithmetic(w, by, primitive=lax.mul_p, **params)
 
 
 @quax.register(lax.mul_p)
@@ -73,7 +77,8 @@ def multiply_reflected(by: ArrayLike, w: LoraArray, **params: Any) -> Any:
 
 @quax.register(lax.div_p)
 def divide(w: LoraArray, by: ArrayLike) -> Any:
-    return _scaled(w, by, jnp.divide)
+    scaled = _scaled(w, by, jnp.divide)
+    return arithmetic(w, by, primitive=lax.div_p) if scaled is None else scaled
 
 
 @quax.register(lax.neg_p)
@@ -84,7 +89,9 @@ def negate(w: LoraArray) -> Any:
 @quax.register(lax.add_p)
 def add_rows(x: ArrayLike, w: LoraArray) -> Any:
     """`x + table[:n]` is a lookup, as position embeddings are often written."""
-    return lax.add(x, to_dense(w)) if w.kind == "rows" else NotImplemented
+    if w.kind == "rows":
+        return lax.add(x, to_dense(w))
+    return arithmetic(x, w, primitive=lax.add_p)
 
 
 @quax.register(lax.add_p)

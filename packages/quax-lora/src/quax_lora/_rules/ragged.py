@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 import quax
 
 from .._array import LoraArray, compute_dtype, parts_of, resolve
-from .._base.contract import Labelled, Placement, contract, drop
+from .._base.contract import Labelled, Placement, contract
+from .._base.masks import drop
 from .._base.value import bind, frozen
 from .dot import factor_precision, product_labels
 
@@ -82,7 +83,7 @@ def ragged_dot(lhs: ArrayLike, w: LoraArray, sizes: ArrayLike, **params: Any) ->
         if w.seed is None:
             return x
         order = [*_without(x.labels, inputs), *sorted(inputs, key=a.labels.index)]
-        return drop(x, w.seed, w.dropout, order)
+        return drop(x, w.seed, w.dropout, order, forwards)
 
     x, precision = x.astype(dtype), factor_precision(params["precision"])
     if forwards:

@@ -1,9 +1,12 @@
-"""Casting and rearranging a tensor that is trained in full.
+"""Operations on adapted tensors that `unload` must still know of afterwards.
 
 A model's code may cast its parameters, or pick a layer out of a stack, before it calls
-`unload`. So these operations apply to the original too, where all others drop it.
+`unload`. For a replaced tensor, these operations apply to the original too. Arithmetic
+leaves a mark instead, for `unload` to refuse: it would return a plain array unchanged.
 """
 
+import functools
+import math
 from typing import Any
 
 import jax
@@ -14,9 +17,11 @@ from jax.typing import ArrayLike
 
 import quax
 
+from .._adapter import Adapter, under
+from .._array import LoraArray
 from .._base.value import bind
 from .._quantised import QuantisedArray
-from .._trainable import TrainableArray
+from .._trainable import ComputedArray, Replacement, TrainableArray
 
 
 class _DerivedArray(TrainableArray):
@@ -26,31 +31,59 @@ class _DerivedArray(TrainableArray):
         return self.materialise()
 
 
-def _keep_original(primitive: Primitive) -> None:
-    @quax.register(primitive)
-    def on_both(w: TrainableArray, *indices: ArrayLike, **params: Any) -> Any:
-        if not jnp.issubdtype(params.get("new_dtype", float), jnp.inexact):
-            return NotImplemented
-        # An original of another type, such as a sparse one, might refuse.
-        if quax.is_value(w.base) and not isinstance(w.base, QuantisedArray):
-            return NotImplemented
-        base, value = (
-            bind(primitive, params, x, *indices) for x in (w.base, w.materialise())
-        )
-        if primitive.multiple_results:
-            return list(map(_DerivedArray, base, value))
-        return _DerivedArray(base, value)
+@quax.register(quax.families.REARRANGING, lax.convert_element_type_p, lax.gather_p)
+def on_both(
+    w: Replacement, *indices: ArrayLike, primitive: Primitive, **params: Any
+) -> Any:
+    if not jnp.issubdtype(params.get("new_dtype", float), jnp.inexact):
+        return NotImplemented
+    base = under(w)
+    # An original of another type, such as a sparse one, might refuse.
+    is_foreign = quax.is_value(base) and not isinstance(base, Adapter | QuantisedArray)
+    if is_foreign or quax.typeof(base).shape != w.shape:
+        return _marked(primitive, (w, *indices), params)
+    base, value = (
+        bind(primitive, params, x, *indices) for x in (base, w.materialise())
+    )
+    derived = functools.partial(_DerivedArray, level=w.level, covered=w.covered)
+    if primitive.multiple_results:
+        return list(map(derived, base, value))
+    return derived(base, value)
 
 
-_keep_original(lax.broadcast_in_dim_p)
-_keep_original(lax.convert_element_type_p)
-_keep_original(lax.dynamic_slice_p)
-_keep_original(lax.gather_p)
-_keep_original(lax.reshape_p)
-_keep_original(lax.rev_p)
-_keep_original(lax.slice_p)
-_keep_original(lax.split_p)
-_keep_original(lax.squeeze_p)
-_keep_original(lax.transpose_p)
-if (unstack_p := quax.primitive("unstack")) is not None:
-    _keep_original(unstack_p)
+@quax.register(quax.families.REARRANGING, lax.convert_element_type_p)
+def rearrange_marked(
+    x: ComputedArray, *indices: ArrayLike, primitive: Primitive, **params: Any
+) -> Any:
+    return _marked(primitive, (x, *indices), params)
+
+
+_NO_ARITHMETIC = "convert_element_type", "copy", "stop_gradient"
+_ARITHMETIC = [x for x in quax.families.ELEMENTWISE if x.name not in _NO_ARITHMETIC]
+
+
+@quax.register(_ARITHMETIC, precedence=-1)
+def arithmetic(
+    *operands: ArrayLike | Adapter | ComputedArray, primitive: Primitive, **params: Any
+) -> Any:
+    """Mark the result, unless it is an activation, as `x + bias` is."""
+    sizes = [(x, math.prod(quax.typeof(x).shape)) for x in operands]
+    has_array = any(not quax.is_value(x) and size > 1 for x, size in sizes)
+    if has_array and not any(map(_is_whole_weight, operands)):
+        return NotImplemented
+    return _marked(primitive, operands, params)
+
+
+def _is_whole_weight(x: Any) -> bool:
+    if not isinstance(x, Adapter) or isinstance(x, _DerivedArray):
+        return False
+    is_lookup = isinstance(x, LoraArray) and x.kind == "rows"
+    return not is_lookup and sum(size > 1 for size in x.shape) > 1
+
+
+def _marked(primitive: Primitive, operands: Any, params: dict[str, Any]) -> Any:
+    def mark(x: jax.Array) -> Any:
+        return ComputedArray(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+    result = primitive.bind(*map(quax.materialise, operands), **params)
+    return list(map(mark, result)) if primitive.multiple_results else mark(result)

@@ -1,0 +1,129 @@
+"""`merge`: a model with plain weights that include the update."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.core import Tracer
+from jax.typing import DTypeLike
+
+import quax
+
+from .._adapter import Adapter, root_of, with_root
+from .._array import LoraArray, formed
+from .._base.value import replace, training_dtype
+from .._model.disguised import on_value
+from .._quantised import QuantisedArray
+from .partition import map_tensors
+from .ties import identity
+
+_Model = TypeVar("_Model")
+
+# The share of the update, in the Frobenius norm, that rounding may lose.
+_TOLERATED_LOSS = 0.1
+# An update below this share of its weight is float32's own noise, as DoRA's and
+# PiSSA's are before training.
+_NOISE = 1e-5
+
+
+@quax.sees_leaves
+def merge(model: _Model, *, dtype: DTypeLike | None = None) -> _Model:
+    """The model with plain weights that include the update, to run without Quax.
+
+    Each weight is summed in float32 at least, and rounded once. Quantised weights are
+    decoded. It works inside `quaxify` too.
+
+    Args:
+        model: An adapted model.
+        dtype: The type of every floating-point tensor in the result. By default each
+            keeps its own.
+
+    Raises:
+        ValueError: If no `dtype` is given, and rounding would lose more than a tenth
+            of the update, as bfloat16 does with a small one. Under `jit` the error
+            comes when the program runs.
+    """
+    check_dtype(dtype)
+    results, losses = {}, []
+
+    def merge_tensor(x: Any) -> Any:
+        if not isinstance(x, Adapter | QuantisedArray):
+            if dtype is None:
+                return on_value(_merged_alone, x)
+            return on_value(merged, x.astype(dtype)) if _is_float(x) else x
+        if (key := identity(x)) not in results:  # Tied tensors stay one array.
+            results[key] = merged(x, dtype)
+            losses.append(rounding_loss(x) if dtype is None else None)
+        return results[key]
+
+    return unless_lost(map_tensors(merge_tensor, model), losses)
+
+
+def _merged_alone(x: Any) -> Any:
+    return unless_lost(merged(x), [rounding_loss(x)])
+
+
+def _is_float(x: Any) -> bool:
+    is_array = eqx.is_array(x) or isinstance(x, quax.Operators)
+    return is_array and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def check_dtype(dtype: DTypeLike | None) -> None:
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"`dtype` must be a floating-point type, got {dtype!r}.")
+
+
+def merged(x: Any, dtype: DTypeLike | None = None) -> Any:
+    """One of our Values as an array, with no check. Anything else stays as it is."""
+    if not isinstance(x, Adapter | QuantisedArray):
+        return x
+    own = x.aval().dtype  # Refuses half of a partitioned model.
+    if isinstance(x, LoraArray):
+        x = replace(x, seed=None)
+    if isinstance(x, Adapter) and training_dtype(own) != own:
+        # Adapters on one another are then rounded once too.
+        root = quax.materialise(formed(root_of(x)))
+        x = with_root(x, root.astype(training_dtype(own)))
+    return quax.materialise(formed(x)).astype(own if dtype is None else dtype)
+
+
+def rounding_loss(x: Any) -> jax.Array | None:
+    """For LoRA in a narrow type: the squared norms of the loss and of the update."""
+    if not isinstance(x, LoraArray) or x.dtype.itemsize >= 4:
+        return None
+    exact = jax.lax.stop_gradient(merged(x, jnp.float32))
+    base = x
+    while isinstance(base, LoraArray):
+        base = base.base
+    base = jax.lax.stop_gradient(quax.materialise(formed(base))).astype(jnp.float32)
+    if x.gain is not None:  # A multiple of the base is no update.
+        base = merged(replace(x, base=base, scale=0.0), jnp.float32)
+    # XLA may drop a cast that is followed by its inverse, but never this.
+    info = jnp.finfo(x.dtype)
+    rounded = jax.lax.reduce_precision(exact, max(info.nexp, 6), info.nmant)
+    lost, update = jnp.sum((rounded - exact) ** 2), jnp.sum((exact - base) ** 2)
+    is_noise = update <= _NOISE**2 * jnp.sum(base**2)
+    return jnp.where(is_noise, 0, jnp.stack([lost, update]))
+
+
+def unless_lost(result: Any, losses: Sequence[jax.Array | None]) -> Any:
+    """`result`, unless these results of `rounding_loss` add up to too much."""
+    known = [x for x in losses if x is not None]
+    if not known:
+        return result
+    remedy = (
+        "of the update, which is small beside the weights. Pass dtype=jnp.float32, or "
+        "the weights' own `dtype` to accept the loss, or keep the adapter apart."
+    )
+    if any(isinstance(x, Tracer) for x in known):
+        lost, update = sum(known, jnp.zeros(2, jnp.float32))
+        message = f"Rounding the merged weights loses over a tenth {remedy}"
+        return eqx.error_if(result, lost > _TOLERATED_LOSS**2 * update, message)
+    lost, update = map(sum, zip(*(x.tolist() for x in known)))
+    if lost > _TOLERATED_LOSS**2 * update:
+        share = math.sqrt(lost / update)
+        raise ValueError(f"Rounding the merged weights loses {share:.0%} {remedy}")
+    return result

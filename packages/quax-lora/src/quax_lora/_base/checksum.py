@@ -1,0 +1,81 @@
+"""A checksum of an array, by which to tell that it has changed."""
+
+import weakref
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import Tracer
+
+_TYPES = {"float32": jnp.uint32, "bfloat16": jnp.uint16, "float16": jnp.uint16}
+
+
+class Checksum(NamedTuple):
+    """What we remember of a floating-point array."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    # A hash of the entries, as they would be in each of `_TYPES`.
+    hashes: tuple[int, ...]
+    # The sums of its first rows and columns, which a small change leaves alike.
+    sums: tuple[float, ...]
+
+    def has_become(self, later: "Checksum") -> bool:
+        """Whether `later` shows other entries. A cast, a slice or a stack does not."""
+        dtype = "float32" if later.dtype == "float64" else later.dtype
+        if later.shape != self.shape or dtype not in _TYPES:
+            return False
+        index = list(_TYPES).index(dtype)
+        return later.hashes[index] != self.hashes[index]
+
+
+# By the id of an array, for as long as that lives. A loop then reads its base once.
+_known: dict[int, Checksum] = {}
+
+
+def checksum(x: Any, reread: bool = True) -> Checksum | None:
+    """The checksum of `x`, or None unless it is a floating-point array that is known.
+
+    Args:
+        x: A leaf.
+        reread: Whether to allow for a NumPy array that was changed in place.
+    """
+    if id(x) in _known and not (reread and isinstance(x, np.ndarray)):
+        return _known[id(x)]
+    is_known = isinstance(x, jax.Array | np.ndarray) and not isinstance(x, Tracer)
+    if not is_known or not jnp.issubdtype(x.dtype, jnp.floating):
+        return None
+    hashes, sums = _digest(x)
+    if isinstance(hashes, Tracer):
+        return None
+    first = [np.asarray(s)[:64] for s in sums if s.is_fully_addressable]
+    if id(x) not in _known:
+        weakref.finalize(x, _known.pop, id(x), None)
+    _known[id(x)] = Checksum(
+        x.shape,
+        x.dtype.name,
+        tuple(hashes.tolist()),
+        tuple(value for s in first for value in s.tolist()),
+    )
+    return _known[id(x)]
+
+
+@jax.jit
+def _digest(x: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+    """Sums of integers are exact, so the hashes are the same on any devices."""
+    x = x.astype(jnp.float32)
+    hashes = []
+    for name, integer in _TYPES.items():
+        # Adding a step of zero may flush a subnormal number, or lose the sign of zero.
+        rounded = x.astype(name)
+        is_zero = jnp.abs(rounded) < jnp.finfo(name).tiny
+        bits = jnp.where(is_zero, 0, lax.bitcast_convert_type(rounded, integer))
+        # Scrambled, or else a step up in one entry could cancel a step down in another.
+        bits = bits.astype(jnp.uint32) * np.uint32(0x9E3779B1)
+        bits = (bits ^ (bits >> 15)) * np.uint32(0x85EBCA6B)
+        hashes.append(jnp.sum(bits, dtype=jnp.uint32))
+    axes = range(x.ndim)
+    sums = [x.sum([other for other in axes if other != axis]) for axis in axes[-2:]]
+    return jnp.stack(hashes), sums

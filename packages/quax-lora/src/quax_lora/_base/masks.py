@@ -1,0 +1,125 @@
+"""Dropout's masks, of which each example gets its own.
+
+A rule sees one example at a time under `vmap`, `shard_map` or `lax.map`, and the same
+seed for each. So we mix in the example's position. JAX does not tell that in `lax.map`,
+or with `check_vma=False`, and there we mix in the input's bits. We do so nowhere else,
+since a mask then changes with the input's rounding, and so with `jit`.
+"""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive, take_current_trace
+from jax.interpreters import batching, mlir
+from jax.typing import ArrayLike
+
+import quax
+
+from .contract import Labelled
+
+_MAP_BODY = f"<lambda> at {inspect.getfile(inspect.unwrap(lax.map))}"
+
+
+def drop(
+    x: Labelled, seed: jax.Array, rate: float, order: Sequence[Any], is_input: bool
+) -> Labelled:
+    """Apply dropout, drawing the mask over the labels in `order`.
+
+    A fixed order gives a product and its transpose the same mask.
+
+    Args:
+        x: What to mask.
+        seed: The weight's key data.
+        rate: The share of entries to drop.
+        order: The labels of `x`.
+        is_input: False if `x` is the result of a product with the transposed weight.
+    """
+    seed = _own_seed(seed.reshape(-1, 2)[0], lax.stop_gradient(x.array), is_input)
+    sizes = x.sizes()
+    mask = jax.random.bernoulli(_key(seed), 1 - rate, [sizes[name] for name in order])
+    mask = Labelled(mask, tuple(order)).along(x.labels)
+    return Labelled(jnp.where(mask, x.array / (1 - rate), 0), x.labels)
+
+
+def _own_seed(seed: jax.Array, x: jax.Array, is_input: bool) -> jax.Array:
+    for name in sorted(_varying(x), key=str):
+        seed = _mixed(seed, lax.axis_index(name))
+    is_manual = bool(jax.sharding.get_abstract_mesh().manual_axes)
+    if _is_in_map() or (is_manual and not _varying(x) | _varying(seed)):
+        _check(is_input)
+        bits = lax.bitcast_convert_type(jnp.real(x).astype(jnp.float32), jnp.uint32)
+        # Odd weights, so that the order of the entries counts too.
+        weights = 2 * jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape) + 1
+        seed = _mixed(seed, jnp.sum(bits * weights, dtype=jnp.uint32))
+    return _seed_p.bind(seed, x, is_input=is_input)
+
+
+def _key(seed: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
+
+
+def _mixed(seed: jax.Array, salt: jax.Array) -> jax.Array:
+    mix = lambda one: jax.random.key_data(jax.random.fold_in(_key(one), salt))
+    return jnp.vectorize(mix, signature="(k)->(k)")(seed)
+
+
+def _check(is_input: bool) -> None:
+    # The transposed product may be a backward pass, and cannot find the forward mask.
+    if not is_input:
+        raise ValueError(
+            "Dropout is on for a weight that is used transposed, with `vmap` outside "
+            "`quaxify`, `lax.map` or `check_vma=False`. If this is a gradient, take it "
+            "outside `quaxify`. Otherwise give `loraify` the `layout` in which the "
+            "weight is used, or give each example of a `vmap` a key of its own."
+        )
+
+
+def _varying(x: jax.Array) -> frozenset[Any]:
+    """The axes of a `shard_map` along which JAX knows that `x` differs."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def _is_in_map() -> bool:
+    """Whether the body of a `lax.map` is being traced: a scan of JAX's own function."""
+    with take_current_trace() as trace:
+        while trace is not None:
+            info: Any = getattr(getattr(trace, "frame", None), "debug_info", None)
+            if (
+                info
+                and info.traced_for == "scan"
+                and info.func_src_info.startswith(_MAP_BODY)
+            ):
+                return True
+            trace = getattr(trace, "parent_trace", None)
+    return False
+
+
+# Returns the seed. It takes the input only to learn of a `vmap` over that.
+_seed_p = Primitive("quax_lora_seed")
+_seed_p.def_impl(lambda seed, x, **_: seed)
+_seed_p.def_abstract_eval(lambda seed, x, **_: seed)
+mlir.register_lowering(_seed_p, lambda _, seed, x, **__: [seed])
+
+
+@quax.register(_seed_p)
+def _seed_for_value(seed: ArrayLike, x: quax.Value, **params: Any) -> Any:
+    """A sparse input, say, is batched as its leaves are, and need not be formed."""
+    return _seed_p.bind(seed, quax.sees_leaves(jax.tree.leaves)(x)[0], **params)
+
+
+def _batched_seed(args: Any, axes: Any, *, is_input: bool) -> tuple[jax.Array, int]:
+    (seed, x), (seed_axis, x_axis) = args, axes
+    if seed_axis is None:
+        _check(is_input)
+        positions = jnp.arange(x.shape[x_axis], dtype=jnp.uint32)
+        seeds = jax.vmap(_mixed, (None, 0))(seed, positions)
+    else:
+        seeds = jnp.moveaxis(seed, seed_axis, 0)
+    return _seed_p.bind(seeds, x, is_input=is_input), 0
+
+
+batching.primitive_batchers[_seed_p] = _batched_seed

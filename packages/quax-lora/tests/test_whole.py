@@ -1,0 +1,233 @@
+"""An adapter is the whole difference between a model and its base."""
+
+import pickle
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import quax
+import quax_lora
+from quax_lora import (
+    AdapterError,
+    combine,
+    load_adapter,
+    loraify,
+    merge,
+    partition,
+    save_adapter,
+    unload,
+)
+
+X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(3, 8)
+
+
+def forward(p):
+    return jnp.tanh(X @ p["a"]["kernel"] + p["a"]["bias"]) @ p["b"]["kernel"]
+
+
+def loss(p):
+    return jnp.mean(forward(p) ** 2)
+
+
+def make_base(normal, seed=0):
+    first = {"kernel": normal(8, 8, seed=seed), "bias": normal(8, seed=seed)}
+    return {"a": first, "b": {"kernel": normal(8, 8, seed=seed + 1)}}
+
+
+@pytest.fixture
+def base(normal):
+    return make_base(normal)
+
+
+def step(optimizer, params, loss=loss):
+    grads = jax.grad(quax.quaxify(loss))(params)
+    updates, _ = optimizer.update(grads, optimizer.init(params), params)
+    return optax.apply_updates(params, updates)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "moved"), [(optax.sgd(1e-3), "a.bias"), (optax.adamw(0.1), "2 more")]
+)
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda m: m,
+        lambda m: combine(*partition(m)),
+        lambda m: pickle.loads(pickle.dumps(m)),
+    ],
+)
+def test_base_that_an_optimiser_moved_is_refused(
+    optimizer, moved, prepare, base, key, tmp_path
+):
+    model = prepare(loraify(base, rank=2, key=key))
+    model = jax.jit(step, static_argnums=0)(optimizer, model)
+    for given in model, {"wrapped": model}:
+        with pytest.raises(ValueError, match=f"{moved}.*changed.*`freeze`"):
+            save_adapter(given, tmp_path)
+    with pytest.raises(ValueError, match=moved):
+        partition(model)
+    assert not any(tmp_path.iterdir())
+
+
+def test_base_that_was_not_moved_is_accepted(base, key, normal, close, tmp_path):
+    optimizer = quax_lora.freeze(optax.adamw(0.1))
+    compiled = jax.jit(lambda model: step(optimizer, model))
+    # The second model gets the program that was traced for the first.
+    for own in base, base | {"a": base["a"] | {"bias": jnp.zeros(8)}}:
+        model = compiled(loraify(own, rank=2, key=key))
+        save_adapter(model, tmp_path)
+        close(merge(load_adapter(own, tmp_path)), merge(model), 1e-6)
+
+    template = loraify(make_base(normal, 5), rank=2, key=key)
+    scaled = loraify(jax.tree.map(lambda x: 3 * x, base), rank=2, key=key)
+    arrays = [x + 0 for x in jax.tree.leaves(jax.tree.map(lambda x: x / 7, scaled))]
+    restored = jax.tree.structure(template).unflatten(arrays)
+    cast = jax.tree.map(lambda x: x.astype(jnp.bfloat16), model)
+    for given in restored, cast, model["a"], jax.grad(quax.quaxify(loss))(model):
+        close(combine(*partition(given)), given, 0)
+
+
+def test_loaded_head_belongs_to_the_adapter(key, normal, trained, close, tmp_path):
+    base = {"q.weight": normal(6, 8), "classifier.weight": normal(3, 6)}
+    other = base | {"classifier.weight": normal(3, 6, seed=1)}
+    model = trained(loraify(other, rank=2, key=key, targets=["q"]))
+    save_adapter(model, tmp_path, task_type="SEQ_CLS")
+    half, frozen = partition(load_adapter(base, tmp_path))
+    close(frozen, base, 0)
+    close(merge(combine(half, base)), merge(model), 0)
+    decayed = combine(jax.tree.map(lambda x: x / 2, half), base)
+    close(merge(decayed)["classifier.weight"], other["classifier.weight"], 0)
+    save_adapter(decayed, tmp_path)
+    close(merge(load_adapter(base, tmp_path)), merge(decayed), 0)
+
+
+def test_statistics_that_training_moved_are_saved(key, normal, close, tmp_path):
+    statistics = lambda mean: {
+        "batch_stats": {"bn": {"mean": mean, "var": jnp.ones(8)}}
+    }
+    base = {"params": make_base(normal)} | statistics(jnp.zeros(8))
+    half, frozen = partition(loraify(base, rank=2, key=key))
+    model = combine(half, frozen | statistics(normal(8)))
+    save_adapter(model, tmp_path)
+    loaded = load_adapter(base, tmp_path)
+    close(merge(loaded), merge(model), 0)
+    close(unload(loaded), base, 0)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, quax.quaxify])
+def test_merge_refuses_to_round_the_update_away(wrap):
+    ones = jnp.ones((2, 2), jnp.bfloat16)
+    adapted = lambda scale: {
+        "w": quax_lora.LoraArray(ones, ones[:, :1], ones[:1], scale=scale),
+        "bias": ones[0],
+    }
+    with pytest.raises((ValueError, RuntimeError), match="loses .* dtype="):
+        jax.block_until_ready(wrap(merge)(adapted(2**-10)))
+    assert (wrap(merge)(adapted(0.25))["w"] == 1.25).all()
+    for dtype, wanted in (jnp.float32, 1 + 2**-10), (jnp.bfloat16, 1):
+        merged = wrap(lambda m, dtype=dtype: merge(m, dtype=dtype))(adapted(2**-10))
+        assert merged["w"].dtype == merged["bias"].dtype == dtype
+        assert (merged["w"] == wanted).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"dora": True}, {"init": "pissa"}])
+def test_untrained_adapter_merges_into_half_precision(options, base, key, close):
+    half = jax.tree.map(lambda x: x.astype(jnp.bfloat16), base)
+    close(merge(loraify(half, rank=2, key=key, **options)), half, 1e-6)
+
+
+@pytest.fixture
+def first(base, key, trained):
+    quantised = quax_lora.quantise(base, "nf4")
+    return trained(loraify(quantised, rank=2, key=key, bias="all"))
+
+
+@pytest.mark.parametrize(
+    "options", [{"targets": ["b"]}, {"dora": True}, {"trainable": ["a"]}]
+)
+def test_second_adapter_on_a_frozen_first(options, first, key, trained, close):
+    reference = merge(first)
+    second, alone = (
+        trained(loraify(x, rank=1, key=key, **options), 2) for x in (first, reference)
+    )
+    half, frozen = partition(second)
+    close(frozen, first, 0)
+    margin = quax.quaxify(lambda m: jnp.sum((forward(m) - forward(unload(m))) ** 2))
+    results = [
+        jax.jit(jax.value_and_grad(lambda t, f: margin(combine(t, f))))(*partition(x))
+        for x in (second, alone)
+    ]
+    close(*map(jax.tree.leaves, results))
+    close(combine(half, second), second, 0)
+    close(combine(partition(first)[0], second), first, 0)
+    with pytest.raises(ValueError, match="on top of another"):
+        combine(half, unload(first))
+
+
+def test_second_adapter_is_saved_for_the_first(
+    base, first, key, trained, close, tmp_path
+):
+    second = trained(loraify(first, rank=1, key=key, targets=["b"]), 2)
+    save_adapter(first, tmp_path / "first")
+    save_adapter(second, tmp_path)
+    close(load_adapter(load_adapter(base, tmp_path / "first"), tmp_path), second, 0)
+    with pytest.raises(AdapterError, match="on top of another adapter"):
+        load_adapter(unload(first), tmp_path)
+    with pytest.raises(ValueError, match="add_adapters"):
+        save_adapter(second, tmp_path, task_type="FEATURE_EXTRACTION")
+    both = quax_lora.add_adapters([partition(x)[0] for x in (first, second)], [1, 1])
+    close(merge(combine(both, unload(first))), merge(second), 1e-6)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_array_at_two_paths_stays_tied(whole, base, key, trained, close, tmp_path):
+    base["b"]["kernel"] = base["a"]["kernel"]
+    model = trained(loraify(base, rank=2, key=key))
+    assert quax_lora.summary(model).trainable == 32
+    save_adapter(model, tmp_path)
+    half, frozen = partition(model := load_adapter(base, tmp_path))
+    sgd = optax.sgd(0.1)
+    if whole:
+        result = step(quax_lora.freeze(sgd), model)
+    else:
+        grads = jax.grad(lambda t: quax.quaxify(loss)(combine(t, frozen)))(half)
+        result = combine(
+            optax.apply_updates(half, sgd.update(grads, sgd.init(half))[0]), frozen
+        )
+
+    def tied_loss(ab):
+        w = base["a"]["kernel"] + ab[0] @ ab[1]
+        return loss({"a": base["a"] | {"kernel": w}, "b": {"kernel": w}})
+
+    wanted = step(sgd, (half["a"]["kernel"].a, half["a"]["kernel"].b), tied_loss)
+    for name in "ab":
+        close((result[name]["kernel"].a, result[name]["kernel"].b), wanted)
+    with pytest.raises(ValueError, match="one array"):
+        partition(
+            step(
+                sgd,
+                loraify(
+                    {**base, "a": {"kernel": base["a"]["kernel"]}}, rank=2, key=key
+                ),
+                lambda p: p["b"]["kernel"].sum(),
+            )
+        )
+
+
+def test_embedding_that_is_a_head_is_never_untied(
+    key, normal, trained, close, tmp_path
+):
+    table = normal(6, 4)
+    embed, head = eqx.nn.Embedding(weight=table), eqx.nn.Linear(4, 6, key=key)
+    base = {"embed": embed, "head": eqx.tree_at(lambda m: m.weight, head, table)}
+    with pytest.raises(ValueError, match="one array.*copy"):
+        loraify(base, rank=2, key=key, targets=["embed"])
+    model = trained(loraify(base, rank=2, key=key))
+    merged = merge(model)
+    assert merged["embed"].weight is merged["head"].weight
+    save_adapter(model, tmp_path)
+    close(load_adapter(base, tmp_path), model, 0)
