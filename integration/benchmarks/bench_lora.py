@@ -190,6 +190,8 @@ def bench_peft(model, args):
 
 def bench_loop(_, args):
     """Memory over 1,000 steps that call `combine` outside `jit`."""
+    gc.collect()
+    others = nbytes(jax.live_arrays())
     base = {f"{i}.weight": jnp.full((64, 64), 0.01 * i) for i in range(4)}
     model = quax_lora.loraify(base, rank=8, key=jax.random.key(0))
     trainable, frozen = quax_lora.partition(model)
@@ -203,7 +205,8 @@ def bench_loop(_, args):
             trainable = move(trainable)
             evaluate(quax_lora.combine(trainable, frozen)).block_until_ready()
         gc.collect()
-        held.append((nbytes(jax.live_arrays()), tracemalloc.get_traced_memory()[0]))
+        arrays = nbytes(jax.live_arrays()) - others
+        held.append((arrays, tracemalloc.get_traced_memory()[0]))
     tracemalloc.stop()
     for label, before, after in zip(("arrays", "Python objects"), *held):
         compare(f"{label}, 1,000 steps later", after, before, 1.05, (1e3, "kB"))

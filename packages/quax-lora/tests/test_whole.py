@@ -231,3 +231,13 @@ def test_embedding_that_is_a_head_is_never_untied(
     assert merged["embed"].weight is merged["head"].weight
     save_adapter(model, tmp_path)
     close(load_adapter(base, tmp_path), model, 0)
+
+
+def test_copies_restore_leaves_from_when_ties_were_undone(base, key, close):
+    """The first release gave each path factors of its own, in this order."""
+    kernel = base["a"]["kernel"]
+    leaves = [jnp.full(shape, i) for i in (1.0, 2.0) for shape in [(8, 1), (1, 8)]]
+    base = {"a": {"kernel": kernel}, "b": {"kernel": kernel.copy()}}
+    template = partition(loraify(base, rank=1, key=key))[0]
+    merged = merge(combine(jax.tree.structure(template).unflatten(leaves), base))
+    close([merged[name]["kernel"] for name in "ab"], [kernel + 1, kernel + 4])

@@ -65,7 +65,8 @@ def moved_statistics(tree: Model) -> list[Site]:
     """The batch statistics that are not known to be those of the base."""
     notes = {x.note.statistics for x in tree.leaves if is_adapter(x)}
     before = frozenset().union(*notes)
-    return [x for x in tree.sites if x.is_statistic and _key(x) not in before]
+    statistics = (x for x in tree.sites if x.is_statistic and x.is_float)
+    return [x for x in statistics if _key(x) not in before]
 
 
 def check_base(model: Any, caller: str) -> None:
