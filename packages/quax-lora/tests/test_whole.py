@@ -68,8 +68,9 @@ def test_base_that_an_optimiser_moved_is_refused(
     for given in model, {"wrapped": model}:
         with pytest.raises(ValueError, match=f"{moved}.*changed.*`freeze`"):
             save_adapter(given, tmp_path)
-    with pytest.raises(ValueError, match=moved):
-        partition(model)
+    for take_apart in partition, unload:
+        with pytest.raises(ValueError, match=moved):
+            take_apart(model)
     assert not any(tmp_path.iterdir())
 
 

@@ -12,6 +12,8 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
+import quax
+
 from .._adapter import Note, base_of, is_adapter
 from .._base.checksum import Checksum, checksum
 from .._base.value import replace
@@ -71,7 +73,8 @@ def moved_statistics(tree: Model) -> list[Site]:
 
 def check_base(model: Any, caller: str) -> None:
     """Raise an error if something has moved a frozen parameter."""
-    if any(isinstance(x, Tracer) for x in jax.tree.leaves(model)):
+    is_adapted = any(map(is_adapter, jax.tree.leaves(model, is_leaf=quax.is_value)))
+    if not is_adapted or any(isinstance(x, Tracer) for x in jax.tree.leaves(model)):
         return
     tree = Model(model)
     adapted = [site for site in tree.sites if is_adapter(site.leaf)]

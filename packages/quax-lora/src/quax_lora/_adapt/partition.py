@@ -99,7 +99,7 @@ def partition(model: _Model) -> tuple[Any, _Model]:
             )
     check_base(model, "partition")
     check_ties(model)
-    return map_tensors(pinned, folded(adapter_of(model))), unload(model)
+    return map_tensors(pinned, folded(adapter_of(model))), _unloaded(model)
 
 
 def adapter_of(model: Any) -> Any:
@@ -124,9 +124,8 @@ def combine(trainable: Any, frozen: _Model) -> _Model:
     The two halves must be in the same mode, so call `eval()` or `train()` on both.
     """
     level = max(x.level for x in adapters_in(trainable, "combine"))
-    bases = map_tensors(
-        lambda x: on_value(_Unload(level), x, _NO_DENSE_GRADIENT), frozen
-    )
+    check_base(frozen, "combine")
+    bases = _unloaded(frozen, keep=level)
     if depth(jax.tree.leaves(bases, is_leaf=quax.is_value)) < level:
         raise ValueError(
             "`combine` got an adapter that was trained on top of another, and a base "
@@ -175,7 +174,12 @@ def unload(model: _Model) -> _Model:
     It works inside `quaxify` too, as for the reference model of a DPO loss. Call it
     there before computing with the weights: it raises for a result such as `w + 1`.
     """
-    return map_tensors(lambda x: on_value(_Unload(), x, _NO_DENSE_GRADIENT), model)
+    check_base(model, "unload")
+    return _unloaded(model)
+
+
+def _unloaded(model: Any, keep: int | None = None) -> Any:
+    return map_tensors(lambda x: on_value(_Unload(keep), x, _NO_DENSE_GRADIENT), model)
 
 
 @dataclasses.dataclass(frozen=True)
