@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 import quax
 
 from .._array import RANK, LoraArray, compute_dtype, parts_of, resolve
-from .._contract import Labelled, drop
-from .._value import frozen
+from .._base.contract import Labelled
+from .._base.masks import drop
+from .._base.value import frozen
 
 
 @quax.register(lax.conv_general_dilated_p)
@@ -55,7 +56,7 @@ def convolve(x: ArrayLike, w: LoraArray, **params: Any) -> Any:
         if w.seed is None:
             return x
         order = tuple(range(ndim))
-        return drop(Labelled(x, order), w.seed, w.dropout, order).array
+        return drop(Labelled(x, order), w.seed, w.dropout, order, a_faces_x).array
 
     def gain(x: jax.Array, features: int, repeats: int = 1) -> jax.Array:
         assert w.gain is not None

@@ -1,0 +1,124 @@
+"""What Flax needs in order to train our Values.
+
+Flax is optional. Nothing here runs unless the user has imported it.
+"""
+
+import functools
+import operator
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import wrapt
+
+import quax
+
+from .value import Stored
+
+
+def _keep_values_in_optimizer_state(nnx: Any) -> None:
+    """Let `nnx.Optimizer` keep its moments for a parameter that holds a Value.
+
+    After each step it turns the new moments into nested mappings, and stores what it
+    finds at a parameter's path as that parameter's moment. A Value is a pytree, so it
+    would come back as a mapping of its arrays, and the next step would fail. Flax has
+    no hook for this, so we wrap the method that stores the moment.
+    """
+    store = nnx.OptVariable.set_raw_value
+
+    @functools.wraps(store)
+    def set_raw_value(self: Any, value: Any, **options: Any) -> None:
+        if isinstance(value, Mapping) and quax.is_value(old := self.get_raw_value()):
+            value = _refilled(old, value)
+        store(self, value, **options)
+
+    nnx.OptVariable.set_raw_value = set_raw_value
+
+
+def _keep_placement_of_moments(nnx: Any) -> None:
+    """Stop `nnx.Optimizer` from sharding each factor's moments as the whole weight.
+
+    A parameter's `out_sharding` is for the weight's axes, and would split a factor
+    along its rank. The moments are made like the factors, and so are placed already.
+    """
+    initialise = nnx.OptVariable.__init__
+
+    @functools.wraps(initialise)
+    def __init__(self: Any, value: Any, *args: Any, **options: Any) -> None:
+        if isinstance(value, Stored):
+            options["eager_sharding"] = False
+        initialise(self, value, *args, **options)
+
+    nnx.OptVariable.__init__ = __init__
+
+
+wrapt.register_post_import_hook(_keep_placement_of_moments, "flax.nnx")
+wrapt.register_post_import_hook(_keep_values_in_optimizer_state, "flax.nnx")
+
+
+@quax.sees_leaves
+def _refilled(value: Any, arrays: Mapping[Any, Any]) -> Any:
+    if jax.tree.leaves(vars(value).get("base")):
+        raise ValueError(
+            "`nnx.Optimizer` was given a whole adapted model, and would train its "
+            "base. Give it the trainable half from `quax_lora.partition`, or wrap the "
+            "optax optimiser in `quax_lora.freeze`."
+        )
+
+    def find(path: Any, _: Any) -> Any:
+        return functools.reduce(operator.getitem, (key.name for key in path), arrays)
+
+    return jax.tree.map_with_path(find, value)
+
+
+def share_state(new: Any, old: Any, *, copy: bool) -> Any:
+    """Restore the identity of the NNX variables that a model changes as it runs.
+
+    These are its dropout counts, batch statistics and caches. Rebuilding a pytree
+    makes a new variable at each path, so two layers that drew from one stream of keys
+    would each draw the same keys.
+
+    Args:
+        new: The model that was built from `old`, with the same structure.
+        old: The original.
+        copy: Whether `new` keeps variables of its own, or takes those of `old`.
+    """
+    nnx: Any = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return new
+    chosen: dict[int, Any] = {}
+
+    def is_leaf(x: Any) -> bool:
+        return x is None or quax.is_value(x) or isinstance(x, nnx.Variable)
+
+    def is_state(x: Any) -> bool:
+        is_variable = isinstance(x, nnx.Variable) and not isinstance(x, nnx.Param)
+        return is_variable and not quax.is_value(x.get_raw_value())
+
+    def choose(ours: Any, theirs: Any) -> Any:
+        if not (is_state(ours) and is_state(theirs)):
+            return ours
+        return chosen.setdefault(id(theirs), ours) if copy else theirs
+
+    return jax.tree.map(choose, new, old, is_leaf=is_leaf)
+
+
+def lock_loaded_statistics(model: Any) -> None:
+    """Make a write to an adapter's own batch statistics raise, where it would be lost.
+
+    Those are in neither half's variables, so a training step could not return them.
+    """
+    if (nnx := sys.modules.get("flax.nnx")) is None:
+        return
+    for x in jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, nnx.Variable)):
+        if isinstance(x, nnx.BatchStat) and isinstance(x.get_raw_value(), Stored):
+            x.set_metadata("on_set_value", _refuse_write)
+
+
+def _refuse_write(*_: Any) -> None:
+    raise ValueError(
+        "These batch statistics were loaded with the adapter, and do not train. Call "
+        "`eval()` on both halves to keep them. To update them, train the whole model "
+        "with `quax_lora.freeze`."
+    )
