@@ -58,6 +58,10 @@ PAIRS = {
     "transpose": lambda: (planned(1), planned(1).T),
     "sparse shape": lambda: (listed((3, 3)), listed((4, 3))),
     "inner pattern": lambda: (Q(planned(1), "N/m"), Q(planned(2), "N/m")),
+    "masked": lambda: (
+        BCOO.from_dense(M).plan() * jnp.tri(*M.shape),
+        BCOO.from_dense(M).plan(),
+    ),
     "scale": lambda: (LoraArray(M, A, B, scale=2), LoraArray(M, A, B, scale=1)),
     "layout": lambda: (LoraArray(M, A, B), LoraArray(M, A, B, in_axes=1)),
     "DoRA": lambda: (LoraArray(M, A, B, magnitude=M[0]), LoraArray(M, A, B)),

@@ -37,3 +37,16 @@ def test_the_zeros_of_a_large_diagonal_fit_any_unit(doubling):
     double = jax.jit(quax.quaxify(lambda state, x: doubling(x) @ state))
     got = double(Quantity(np.arange(1024.0), units), jnp.ones(1024))
     assert_near(got.m_as(units), 2 * np.arange(1024.0))
+
+
+@pytest.mark.parametrize(
+    ("program", "units", "want"),
+    [
+        (lambda q: jnp.linalg.inv(jnp.diag(q)).diagonal(), ["1/m", "1/s"], 0.5),
+        (lambda q: jnp.linalg.solve(2 * jnp.eye(len(q)), q), ["m", "s"], 1),
+    ],
+    ids=["inv", "solve"],
+)
+def test_a_large_eye_is_a_plain_array_to_several_units(program, units, want):
+    out = jax.jit(quax.quaxify(program))(Quantity(np.full(1024, 2.0), ["m", "s"] * 512))
+    assert_near(out.m_as(units * 512), np.full(1024, want), rtol=1e-6)

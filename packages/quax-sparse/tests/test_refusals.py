@@ -12,7 +12,7 @@ import scipy.sparse
 from numpy.testing import assert_array_equal
 
 import quax
-from quax_sparse import BCOO, dense_limit
+from quax_sparse import BCOO, dense_limit, softmax
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -149,3 +149,30 @@ def test_error_if_with_nans(prepare):
         with pytest.raises(Exception, match="Check a dense result"):
             jax.block_until_ready(fn(a, True))
     assert_array_equal(jax.jit(quax.quaxify(check))(a, False), [1, 0])
+
+
+def test_a_dense_step_from_an_eye_beside_a_huge_matrix(a):
+    centred = quax.quaxify(lambda a, x: (jnp.eye(N) - 1 / N) @ (a @ x))
+    with pytest.raises(ValueError, match=MESSAGE):
+        jax.eval_shape(centred, a, jnp.ones(N))
+
+
+def test_a_backward_rule_that_takes_the_norm_of_a_sparse_cotangent():
+    clip = jax.custom_vjp(lambda m: m)
+    clip.defvjp(lambda m: (m, None), lambda _, g: (g / jnp.linalg.norm(g),))
+    total = lambda a: (clip(a) @ jnp.ones(4)).sum()
+    a = BCOO.from_dense(np.eye(4)).plan()
+    with pytest.raises(TypeError, match="Put `grad` inside `quaxify`"):
+        jax.grad(quax.quaxify(total))(a)
+    inside = quax.materialise(quax.quaxify(jax.grad(total))(a))
+    assert_array_equal(inside, jax.grad(total)(jnp.eye(4)))
+
+
+@pytest.mark.parametrize(
+    "mask", [lambda a: a - jnp.triu(a, 1), lambda a: jnp.minimum(a, jnp.tril(a))]
+)
+def test_softmax_of_entries_that_another_pattern_has_cancelled(mask):
+    masked = quax.quaxify(mask)(BCOO.from_dense(np.ones((2, 2))).plan())
+    with pytest.raises(Exception, match="eliminate_zeros"):
+        jax.block_until_ready(softmax(masked))
+    assert softmax(masked.eliminate_zeros()).todense().tolist() == [[1, 0], [0.5, 0.5]]

@@ -268,7 +268,9 @@ def test_optimize_remat_is_kept():
         value = lambda x: jax.vjp(lambda x: dense(wrap(fn)(x)), x)[0]
         return jax.jit(value).lower(x).as_text()
 
-    assert "exponential" not in primal(lambda f: f, X)
-    assert "exponential" not in primal(quax.quaxify, Sealed(X))
+    # With `JAX_CUSTOM_VJP3`, JAX itself runs the forward rule here.
+    is_upgraded = getattr(jax.config, "jax_custom_vjp3", False)
+    assert ("exponential" in primal(lambda f: f, X)) == is_upgraded
+    assert is_upgraded or "exponential" not in primal(quax.quaxify, Sealed(X))
     gradient = jax.grad(lambda x: quax.quaxify(fn)(x).array.sum())(Sealed(X))
     assert_close(gradient.array, np.cos(X))

@@ -286,9 +286,10 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         return self
 
     def checkpoint_key(self) -> str:
+        masked = ",masked" * self._may_have_blanks
         if self._pattern is None:
-            return f"sparse_shape={'x'.join(map(str, self._sparse_shape))}"
-        return f"pattern={self._pattern.digest}"
+            return f"sparse_shape={'x'.join(map(str, self._sparse_shape))}{masked}"
+        return f"pattern={self._pattern.digest}{masked}"
 
     def dense_budget(self) -> tuple[int, str]:
         return dense_budget()

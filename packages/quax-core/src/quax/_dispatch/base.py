@@ -74,7 +74,7 @@ class BaseTrace(_compat.Trace):
     def undeferred(self, x: Any) -> Any:
         """The plain array of a deferred tracer; anything else keeps its disguise."""
         waits = type(x) is StandInTracer and is_deferred(x.value) and self.owns(x)
-        return x.as_array() if waits else x
+        return checked_array(x.as_array(), "broadcast_in_dim") if waits else x
 
     def release(self, x: Any, *, outermost: bool = False) -> Any:
         """What the caller of `quaxify` gets for one result."""

@@ -1,6 +1,7 @@
 """The order in which a primitive is dispatched."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ from .._values.base import is_value, typeof
 from .._values.checks import check_static, overridden_default
 from .._values.deferred import is_deferred
 from .._values.stand_in import StandIn
+from .._values.value import Value
 from .base import BaseTrace
 from .deferral import is_spliced, shared_hook, with_origin
 from .inlined import summarise
@@ -102,6 +104,9 @@ class QuaxTrace(BaseTrace):
             if not custom and _compat.is_staging():
                 note_closed_over(items)
             apply = self._on_values if custom or stand_ins else self._on_arrays
+            if custom and stand_ins and overridden_default(items) is not None:
+                # That type's rules are written for the array, or for an ordinary Value.
+                apply = functools.partial(self._again, kind=StandIn)
             if WATCHING.value is not None:
                 apply = WATCHING.value.observe(apply)
             if state.budgets:
@@ -154,13 +159,7 @@ class QuaxTrace(BaseTrace):
 
         # 4. All this again, with each `is_dense` Value as its array.
         if any(is_value(x) and type(x).is_dense for x in items):
-            args = [
-                self.wrap(_as_array(op, x, aval), aval)
-                if is_value(x) and x.is_dense
-                else self.wrap(x, aval)
-                for x, aval in zip(items, op.avals)
-            ]
-            return self._apply(primitive, args, params, op.out_aval)
+            return self._again(op)
 
         # 5. The `default` that one of the operands' types overrides.
         if (default := overridden_default(items)) is not None:
@@ -170,6 +169,16 @@ class QuaxTrace(BaseTrace):
 
         # 6. JAX's own primitive, on materialised operands.
         return primitive.bind(*map(dense, items, op.avals), **params)
+
+    def _again(self, op: Operation, kind: type = Value) -> Any:
+        """Dispatch anew, with each `is_dense` Value of a kind as its array."""
+        args = [
+            self.wrap(_as_array(op, x, aval), aval)
+            if isinstance(x, kind) and type(x).is_dense
+            else self.wrap(x, aval)
+            for x, aval in zip(op.items, op.avals)
+        ]
+        return self._apply(op.primitive, args, op.params, op.out_aval)
 
     def _on_arrays(self, op: Operation) -> Any:
         """Apply a primitive to plain arrays, some of which may be lazy broadcasts."""

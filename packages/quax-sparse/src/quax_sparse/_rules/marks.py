@@ -58,6 +58,9 @@ def _leaves_blanks(name: str, out: Storage, operands: Sequence[Any]) -> bool:
         return source.data.dtype == bool and _may_store_zero(source.data)
     if name == "scatter-mul" and is_zero(operands[2]):
         return True
+    # As in `a - triu(a)`, one operand may cancel or cap a part of the other.
+    if name in ("max", "min", "sub") and len(pair := storages(operands)) == 2:
+        return not pair[0].is_aligned(pair[1])
     if name in _STORING:
         return any(map(_may_store_zero, operands[_STORING[name]]))
     for x in operands[_SCALING[name]] if name in _SCALING else ():

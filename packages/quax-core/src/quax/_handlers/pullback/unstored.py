@@ -10,13 +10,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 
 from ..._constants.lazy import is_custom
 from ..._dispatch.operation import Scope
 from ..._dispatch.run import run
 from ..._errors import source_line
-from ..._jax import _compat
+from ..._jax import _compat, primitives
 from ..._quaxify import apply
 from ..._state import WATCHING, changed, setting
 from ..._subprograms.specs import OperandSpec
@@ -26,9 +28,15 @@ from ..._values.value import has_implicit_entries
 
 
 class _Unmasked(ArrayValue):
-    """An array that may depend on the cotangent where the result stores nothing."""
+    """An array that may depend on the cotangent where the result stores nothing.
+
+    Attributes:
+        is_pooled: Whether a sum or a maximum, such as a norm, has brought those entries
+            to bear on all the others.
+    """
 
     array: Any
+    is_pooled: bool = eqx.field(static=True, default=False)
 
     def aval(self) -> _compat.ShapedArray:
         return typeof(self.array)
@@ -37,17 +45,25 @@ class _Unmasked(ArrayValue):
         return self.array
 
     def join(self, other: Any) -> tuple[Any, Any]:
-        if isinstance(other, _Unmasked):
-            return self, other
-        return self, _Unmasked(jnp.zeros_like(self.array))  # Only its type is used.
+        is_pooled = self.is_pooled or (type(other) is _Unmasked and other.is_pooled)
+        # Only the types of the results are used.
+        return _Unmasked(self.array, is_pooled), _Unmasked(
+            jnp.zeros_like(self.array), is_pooled
+        )
 
     @staticmethod
     def default(
         primitive: _compat.Primitive, values: Sequence[Any], params: dict[str, Any]
     ) -> Any:
+        own = [x for x in values if isinstance(x, _Unmasked)]
+        is_pooled = (
+            any(x.is_pooled for x in own)
+            or primitive in primitives.REDUCTIONS
+            or (primitive is jax.lax.dot_general_p and len(own) == 2)
+        )
         values = [x.array if isinstance(x, _Unmasked) else x for x in values]
         out = apply(functools.partial(primitive.bind, **params), *values)
-        follow = lambda x: x if is_value(x) else _Unmasked(x)
+        follow = lambda x: x if is_value(x) else _Unmasked(x, is_pooled)
         return list(map(follow, out)) if primitive.multiple_results else follow(out)
 
 
@@ -68,16 +84,19 @@ def refuse_if_read_everywhere(
     }
     layout = lambda x: OperandSpec.of(x).knowing(None) if is_custom(x) else None
     layouts = set(map(layout, sparse.values()))
-    # An input that is laid out like the result needs no more than the result has.
+    # An input that is laid out like the result needs no more than the result has,
+    # unless the rule pools the cotangent's entries.
     exposed = [x is not None and {layout(x)} != layouts for x in primals]
-    if not sparse or not any(exposed):
+    if not sparse:
         return
     reads = []
 
     def probe(*cotangents: Any) -> list[Any]:
         given = dict(enumerate(items)) | dict(zip(sparse, map(_Unmasked, cotangents)))
         results = run(scope, lambda *xs: backward(*xs)[0], [*given.values()], avals)[0]
-        reads.extend(isinstance(x, _Unmasked) and e for x, e in zip(results, exposed))
+        for x, primal, is_exposed in zip(results, primals, exposed):
+            if isinstance(x, _Unmasked) and primal is not None:
+                reads.append(is_exposed or x.is_pooled)
         return []
 
     try:
@@ -85,7 +104,7 @@ def refuse_if_read_everywhere(
             _compat.stage(probe, [avals[i] for i in sparse])
     except (IndexError, TypeError, ValueError):
         # The rule needs concrete numbers, or would make a huge operand dense.
-        reads.append(True)
+        reads.extend(exposed)
     if any(reads):
         kind = type(next(iter(sparse.values()))).__name__
         raise TypeError(
