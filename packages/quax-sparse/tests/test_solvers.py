@@ -14,7 +14,7 @@ import scipy.linalg
 from tolerance import assert_near
 
 import quax
-from quax_sparse import BCOO, dense_limit, diags
+from quax_sparse import BCOO, dense_limit, diags, spsolve
 from quax_sparse.diffrax import Rodas4
 from quax_sparse.lineax import SparseLU
 
@@ -300,3 +300,71 @@ def test_gradient_of_a_field_with_a_root_find():
     field = lambda t, y, k: -k * halved(y)
     end = lambda k: integrate(field, jnp.ones(2), args=k).ys[0, 0]
     near(jax.grad(end)(2.0), -np.exp(-1) / 2, 1e-6)
+
+
+TURN = np.array([[0.6, 0.8], [-0.8, 0.6]])
+
+
+def saturating(y):
+    return 2 - y / (1e-9 + y)
+
+
+def turned(z):
+    y = TURN @ z
+    return TURN.T @ jnp.array([saturating(y[0]), -y[1]])
+
+
+@pytest.mark.parametrize(
+    ("field", "y0", "expected"),
+    [
+        (saturating, 0.0, 1),
+        (lambda y: 1 - jnp.tanh(y / 1e-9) / 2, 0.0, 0.5),
+        (lambda y: jnp.array([saturating(y[0]), -y[1]]), [0, 1e3], [1, 1e3 / np.e]),
+        (turned, TURN.T @ [0, 1], TURN.T @ [1, 1 / np.e]),
+    ],
+    ids=["saturation", "switch", "beside a large entry", "in no one entry"],
+)
+def test_a_jacobian_that_collapses_within_a_step(field, y0, expected):
+    got = integrate(lambda t, y, _: field(y), jnp.array(y0, float), tolerance=1e-5)
+    np.testing.assert_allclose(got.ys[0], expected, rtol=1e-3)
+
+
+def test_the_jacobian_sees_through_stop_gradient_but_a_weight_stays_frozen():
+    def end(rate):
+        field = lambda t, y, rate: (
+            -jax.lax.stop_gradient(rate) * jax.lax.stop_gradient(y)
+        )
+        return integrate(field, 1.0, args=rate, max_steps=64).ys[0]
+
+    value, slope = jax.value_and_grad(end)(1.0)
+    near(value, 1 / np.e, 1e-8)
+    assert slope == 0
+
+
+@pytest.mark.sweep
+def test_a_field_with_a_linear_solve_that_depends_on_the_state():
+    def field(t, y, _):
+        return -lx.linear_solve(lx.MatrixLinearOperator(jnp.diag(1 / y)), y).value
+
+    near(integrate(field, jnp.ones(2)).ys[0], np.full(2, 0.5), 1e-7)
+
+
+@pytest.mark.sweep
+def test_gradient_of_a_field_with_a_sparse_solve_and_a_softmax():
+    def field(t, y, k):
+        return -k * spsolve(diags([1 / y], [0]), y) * jax.nn.softmax(y).sum()
+
+    end = lambda k: integrate(field, jnp.ones(2), args=k).ys[0, 0]
+    near(jax.value_and_grad(end)(1.0), (0.5, -0.25), 1e-6)
+
+
+def test_a_start_where_the_field_has_no_derivative():
+    drag = lambda t, v, _: jnp.array([-9.8, 0]) - 0.1 * jnp.linalg.norm(v) * v
+    expected = [-math.sqrt(98) * math.tanh(math.sqrt(0.98)), 0]
+    near(integrate(drag, jnp.zeros(2)).ys[0], np.array(expected), 1e-7)
+
+
+def test_a_singular_stage_is_no_success():
+    steps = {"dt0": 1.0, "stepsize_controller": diffrax.ConstantStepSize()}
+    got = integrate(lambda t, y, _: 4 * y, 1.0, throw=False, **steps)
+    assert got.result == diffrax.RESULTS.nonfinite

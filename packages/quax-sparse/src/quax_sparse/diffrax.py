@@ -1,6 +1,7 @@
 """A stiff solver for diffrax whose steps and gradients stay sparse."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import diffrax
@@ -10,9 +11,12 @@ import numpy as np
 from jax import lax
 
 from ._jacobians.linear import LinearMap, end_to_end, in_pieces, pushforward
+from ._jacobians.unstopped import unstopped
 from ._solve.operators import host_matrix
 
 __all__ = ["Rodas4"]
+
+_Linear = Callable[[Any], Any]
 
 
 def _rows(*rows: list[float]) -> np.ndarray:
@@ -143,10 +147,13 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[None]):
             )
             return _packed(jax.tree.map(like_state, y0, change))[0]
 
-        # If the field has a kink at `t0`, the step needs the slope on its own side.
+        # If the field has a kink here, the step needs the slopes on its own side.
         after = t0 + jnp.finfo(t0.dtype).eps * lax.stop_gradient(abs(t0) + h)
-        drift = pushforward(lambda t: field(t, y), t0)(after, h.astype(t0.dtype))
-        solve = _stage_solver(lambda y: field(t0, y), y)
+        beside = y + jnp.finfo(y.dtype).eps * lax.stop_gradient(field(t0, y))
+        smooth = unstopped(field, t0, y)
+        drift = pushforward(lambda t: smooth(t, y), t0)(after, h.astype(t0.dtype))
+        at_start = _stage_matrix(lambda y: smooth(t0, y), y)
+        solve = _stage_solver(at_start, beside)
         # A stage at the step's end must not be rounded past a jump that is there.
         times = jnp.where(_TIMES == 1, t1, t0 + h * _TIMES.astype(t0.dtype))
 
@@ -162,17 +169,46 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[None]):
         y1 = unpack(y + change)
         dense = {"y0": y0, "y1": y1, "p": unpack(p), "q": unpack(q)}
         error = jnp.where(abs(ks[5]) > abs(ks[6]), ks[5], ks[6])
-        return y1, unpack(error), dense, None, diffrax.RESULTS.successful
+        at_end = _stage_matrix(lambda y: smooth(t1, y), y)
+        matrices = partial(at_start, beside), partial(at_end, y + change)
+        error = _unless_overdamped(*matrices, change, ks[6], error)
+        result = diffrax.RESULTS.where(
+            jnp.isfinite(y + change).all(),
+            diffrax.RESULTS.successful,
+            diffrax.RESULTS.nonfinite,  # pyright: ignore[reportArgumentType]
+        )
+        return y1, unpack(error), dense, None, result
 
 
 def _mix(weights: Any, ks: jax.Array) -> jax.Array:
     return jnp.dot(weights, ks, precision="highest")
 
 
-def _stage_solver(field: Callable[[Any], Any], y: jax.Array) -> Callable[[Any], Any]:
+def _unless_overdamped(
+    at_start: _Linear, at_end: _Linear, change: Any, probe: Any, error: Any
+) -> jax.Array:
+    """An error estimate that also holds if the Jacobian collapses within the step.
+
+    The estimates are damped by `4 - J` at the start, and so is the step itself. Where
+    that matrix is less than half as large at the end, we take the damping off.
+    """
+    vectors = lax.stop_gradient(jnp.stack([probe, change]))
+    images = [jax.vmap(matrix)(vectors) for matrix in (at_start, at_end)]
+    before, after = map(abs, lax.stop_gradient(images))
+    after = jnp.maximum(after, 4 * abs(vectors))
+    # One entry may pass through zero by chance, but hardly for both vectors at once.
+    has_collapsed = (before > 2 * after).all(0) | (before[0].max() > 2 * after[0].max())
+    return jnp.where(has_collapsed, jnp.maximum(abs(error), before[0] / 4), error)
+
+
+def _stage_matrix(field: _Linear, like: jax.Array) -> Callable[[Any, Any], Any]:
+    """`(y, k) -> (4 - J) k`, with the Jacobian J at y."""
+    push = pushforward(field, like)
+    return lambda y, k: 4 * k - push(y, k)
+
+
+def _stage_solver(multiply: Callable[[Any, Any], Any], y: jax.Array) -> _Linear:
     """Solves `(4 - J) k = b`. Its derivatives go through JVPs of the field, never J."""
-    push = pushforward(field, y)
-    multiply = lambda y, k: 4 * k - push(y, k)
     matrix = host_matrix(LinearMap(multiply, y, y))
     here = lambda k: multiply(y, k)
     backward = (lambda _, b: matrix.solve(b, True)) if _transposes(here, y) else None
