@@ -91,6 +91,22 @@ def test_state_that_is_closed_over_cannot_change_unseen():
     assert_near(jax.jit(closed_over)(trainable), loss(frozen), rtol=1e-5)
 
 
+def test_statistics_that_moved_are_not_dropped():
+    rngs = nnx.Rngs(0)
+    base = nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs))
+    model = quax_lora.loraify(base, rank=2, key=jax.random.key(0))
+    assert not quax_lora.unload(model).layers[1].mean[...].any()
+    quax.quaxify(model)(jnp.arange(8.0).reshape(2, 4))
+    half, frozen = quax_lora.partition(model)
+    mean = quax_lora.combine(half, frozen).layers[1].mean[...]
+    assert mean.any()
+    assert jnp.array_equal(mean, model.layers[1].mean[...])
+    with pytest.raises(ValueError, match="updated its batch statistics"):
+        quax_lora.combine(half, base)
+    with pytest.raises(ValueError, match="batch statistic .* has changed"):
+        quax_lora.unload(model)
+
+
 def test_statistics_are_saved_and_then_belong_to_the_adapter(tmp_path):
     rngs = nnx.Rngs(0)
     base = nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs))

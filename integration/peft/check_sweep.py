@@ -42,10 +42,13 @@ def params_of(family, form):
 def trained(model):
     trainable, frozen = quax_lora.partition(model)
     rng = np.random.default_rng(0)
-    trainable = jax.tree.map(
-        lambda x: np.asarray(x) + rng.normal(0, 0.1, x.shape).astype(x.dtype), trainable
-    )
-    return quax_lora.combine(trainable, frozen)
+
+    def move(path, x):
+        if "start_" in jax.tree_util.keystr(path[-1:]):  # PiSSA's start does not train.
+            return x
+        return np.asarray(x) + rng.normal(0, 0.1, x.shape).astype(x.dtype)
+
+    return quax_lora.combine(jax.tree.map_with_path(move, trainable), frozen)
 
 
 def our_logits(model, family, form, folder):

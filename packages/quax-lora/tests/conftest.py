@@ -61,13 +61,15 @@ def _trained(model, seed=1):
     trainable, frozen = quax_lora.partition(model)
     rng = np.random.default_rng(seed)
 
-    def move(x):
+    def move(path, x):
+        if "start_" in jax.tree_util.keystr(path[-1:]):  # PiSSA's start does not train.
+            return x
         moved = np.asarray(x) + 0.2 * rng.standard_normal(x.shape)
         return jax.device_put(
             moved.astype(x.dtype), x.sharding if x.committed else None
         )
 
-    return quax_lora.combine(jax.tree.map(move, trainable), frozen)
+    return quax_lora.combine(jax.tree.map_with_path(move, trainable), frozen)
 
 
 def _matches_dense(fn, model, *args, tolerance=1e-4):

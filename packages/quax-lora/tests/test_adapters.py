@@ -183,6 +183,14 @@ def test_each_example_has_its_own_mask(over, inside, key):
     assert_near(np.asarray(jax.grad(lambda xs: run(w, xs).sum())(xs)), out / xs)
 
 
+def test_rows_of_round_numbers_get_their_own_masks(key):
+    w = with_dropout(identity_adapter(), key)
+    bits = np.arange(256)[:, None] >> np.arange(8) & 1
+    xs = np.concatenate([np.ones((256, 42)), bits], 1, dtype=np.float32)
+    out = jax.lax.map(lambda x: quax.quaxify(jnp.matmul)(x, w), xs)
+    assert len(np.unique(np.asarray(out)[:, :42] == 0, axis=0)) > 250
+
+
 def test_stacking_keeps_each_adapters_dropout(base, key, trained, normal, close):
     adapt = lambda rate: quax_lora.loraify(base, rank=2, key=key, dropout=rate)
     halves = [partition(trained(adapt(rate)))[0] for rate in (0.0, 0.5)]

@@ -65,6 +65,25 @@ def test_weight_decay_leaves_pissas_start(whole, base, key, close):
     close(merge(result)["fc"]["kernel"], kernel - 0.75 * best(kernel, 2))
 
 
+@pytest.mark.parametrize("size", [1e-4, 1, 1e3])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_pissas_leaves_mean_the_same_in_any_template(wrap, size, base, key, close):
+    half = lambda base: partition(loraify(base, rank=2, key=key, init="pissa"))[0]
+    base = jax.tree.map(lambda x: size * x, base)
+    decayed = [0.5 * x for x in jax.tree.leaves(wrap(half)(base))]
+    restored = lambda like: jax.tree.structure(like).unflatten(decayed)
+    merged = lambda like: wrap(lambda t: merge(combine(t, base)))(restored(like))
+    kernel = base["fc"]["kernel"] / size
+    similar = jax.tree.map(lambda x: 1.003 * x, base)
+    for like in half(base), jax.eval_shape(half, base), half(similar):
+        close(
+            merged(like)["fc"]["kernel"] / size, kernel - 0.75 * best(kernel, 2), 1e-5
+        )
+    for other in jax.tree.map(jnp.flip, base), jax.tree.map(lambda x: 2 * x, base):
+        with pytest.raises((ValueError, RuntimeError), match="eval_shape"):
+            jax.block_until_ready(merged(half(other)))
+
+
 def test_pissas_leaves_from_the_first_release_keep_their_decay(base, key, close):
     model = loraify(base, rank=2, key=key, init="pissa")
     w = model["fc"]["kernel"]
@@ -141,6 +160,10 @@ def test_loftq_needs_its_quantised_base(base, key, close, tmp_path):
 def test_pissa_of_an_abstract_model(base, key):
     make = lambda: partition(loraify(base, rank=2, key=key, init="pissa"))[0]
     assert jax.tree.structure(jax.eval_shape(make)) == jax.tree.structure(make())
+    tied = base | {"again": base["fc"]}
+    adapt = lambda: loraify(tied, rank=2, key=key, init="pissa")
+    shapes = lambda model: [x.shape for x in jax.tree.leaves(partition(model)[0])]
+    assert shapes(jax.eval_shape(adapt)) == shapes(adapt()) == [(8, 2), (2, 70)] * 2
 
 
 def test_starts_that_are_refused(base, key):

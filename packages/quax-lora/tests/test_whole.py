@@ -89,7 +89,63 @@ def test_base_that_was_not_moved_is_accepted(base, key, normal, close, tmp_path)
     restored = jax.tree.structure(template).unflatten(arrays)
     cast = jax.tree.map(lambda x: x.astype(jnp.bfloat16), model)
     for given in restored, cast, model["a"], jax.grad(quax.quaxify(loss))(model):
-        close(combine(*partition(given)), given, 0)
+        # `combine` notes the base anew, and notes of different bases are unequal.
+        close(*map(jax.tree.leaves, (combine(*partition(given)), given)), 0)
+
+
+def test_each_base_is_checked_in_a_step_that_they_share(base, key, close, tmp_path):
+    bases = [jax.tree.map(lambda x, i=i: x + i / 100, base) for i in range(20)]
+    models = [loraify(x, rank=2, key=key) for x in bases]
+    right = jax.jit(lambda model: step(quax_lora.freeze(optax.adamw(0.1)), model))
+    wrong = jax.jit(lambda model: step(optax.adamw(0.1), model))
+    for model, own in zip(models[:2], bases):
+        close(unload(right(model)), own, 0)
+    for model in models[0], loraify(jax.tree.map(jnp.sin, base), rank=2, key=key):
+        moved = wrong(model)
+        combine(partition(model)[0], merge(moved))
+        with pytest.raises(ValueError, match="changed"):
+            save_adapter(moved, tmp_path)
+
+
+@pytest.mark.parametrize("over", [jax.vmap, lambda f: lambda x: jax.lax.map(f, x)])
+def test_base_is_checked_if_only_the_key_was_traced(over, base, key, close):
+    def first(optimizer):
+        run = over(lambda key: step(optimizer, loraify(base, rank=2, key=key)))
+        return jax.tree.map(lambda x: x[0], run(jax.random.split(key)))
+
+    close(unload(first(quax_lora.freeze(optax.adam(0.1)))), base, 0)
+    with pytest.raises(ValueError, match="changed"):
+        partition(first(optax.adam(0.1)))
+
+
+def test_average_of_whole_models_is_saved(base, key, trained, close, tmp_path):
+    average = model = loraify(base, rank=2, key=key)
+    for seed in range(5):
+        model = trained(model, seed)
+        average = optax.incremental_update(model, average, 0.01)
+    assert (average["a"]["kernel"].base != base["a"]["kernel"]).any()
+    save_adapter(average, tmp_path)
+    close(merge(load_adapter(base, tmp_path)), merge(average), 1e-6)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_adapter_of_a_quantised_base_needs_one(wrap, base, key, trained, close):
+    quantised = quax_lora.quantise(base, "nf4")
+    model = trained(loraify(quantised, rank=2, key=key, targets=["a"]))
+    half = partition(model)[0]
+    close(merge(wrap(combine)(half, quantised)), merge(model), 0)
+    partly = quax_lora.quantise(base, "nf4", targets=["a"])
+    for other in base, partly, quax_lora.quantise(base, "int8"):
+        with pytest.raises(ValueError, match="quantised to nf4"):
+            wrap(combine)(half, other)
+    stack = quax_lora.stack_adapters(
+        [partition(loraify(base, rank=2, key=key))[0], half]
+    )
+    close(
+        merge(combine(quax_lora.select_adapter(stack, 1), quantised)), merge(model), 0
+    )
+    with pytest.raises(ValueError, match="quantised to nf4"):
+        combine(quax_lora.select_adapter(stack, 1), base)
 
 
 def test_loaded_head_belongs_to_the_adapter(key, normal, trained, close, tmp_path):
@@ -118,6 +174,15 @@ def test_statistics_that_training_moved_are_saved(key, normal, close, tmp_path):
     close(merge(loaded), merge(model), 0)
     close(unload(loaded), base, 0)
 
+    close(combine(*partition(model)), model, 0)
+    with pytest.raises(ValueError, match="updated its batch statistics"):
+        combine(partition(model)[0], base)
+    with pytest.raises(ValueError, match="'bn.mean' has changed"):
+        unload(model)
+    cast = lambda tree: jax.tree.map(lambda x: x.astype(jnp.bfloat16), tree)
+    unmoved = frozen | statistics(normal(8))
+    close(unload(cast(loraify(unmoved, rank=2, key=key))), cast(unmoved), 0)
+
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, quax.quaxify])
 def test_merge_refuses_to_round_the_update_away(wrap):
@@ -139,6 +204,72 @@ def test_merge_refuses_to_round_the_update_away(wrap):
 def test_untrained_adapter_merges_into_half_precision(options, base, key, close):
     half = jax.tree.map(lambda x: x.astype(jnp.bfloat16), base)
     close(merge(loraify(half, rank=2, key=key, **options)), half, 1e-6)
+
+
+def test_merge_measures_the_loss_of_each_adapter(base, key):
+    ones = jnp.ones((2, 2), jnp.bfloat16)
+    on = lambda w, scale: quax_lora.LoraArray(w, ones[:, :1], ones[:1], scale=scale)
+    assert (merge(on(on(ones, 0.25), 0.5)) == 1.75).all()
+    for w in on(on(ones, 0.25), 2**-10), on(on(ones, 2**-10), 0.25):
+        with pytest.raises(ValueError, match="loses 100%"):
+            merge(w)
+        assert (merge(w, dtype=jnp.float32) == 1.25 + 2**-10).all()
+    narrow = jax.tree.map(lambda x: x.astype(jnp.bfloat16), base)
+    with pytest.raises(ValueError, match="LoftQ.*dtype="):
+        merge(loraify(narrow, rank=2, key=key, init="loftq"))
+
+
+def test_sum_of_two_adapters_that_train_one_head(base, key, trained, close):
+    first = trained(loraify(base, rank=2, key=key, trainable=["b"]))
+    second = trained(loraify(first, rank=2, key=key, trainable=["b"]), 2)
+    halves = [partition(x)[0] for x in (first, second)]
+    for c in 1, 0.25:
+        both = combine(quax_lora.add_adapters(halves, [1, c]), base)
+        between = lambda x, y, c=c: x + c * (y - x)
+        close(merge(both), jax.tree.map(between, merge(first), merge(second)), 1e-6)
+    with pytest.raises(ValueError, match="add up to 0.5"):
+        quax_lora.add_adapters(halves, [0.5, 0.5])
+
+
+@pytest.mark.parametrize("targets", [None, ["q"]])
+@pytest.mark.parametrize("via", [lambda m: m, lambda m: combine(*partition(m))])
+def test_ties_outlast_jit(targets, via, key, normal, trained, close):
+    table = normal(6, 4)
+    base = {
+        "embed_tokens.weight": table,
+        "q.weight": normal(4, 4),
+        "lm_head.weight": table,
+    }
+    first = trained(loraify(base, rank=2, key=key, targets=targets))
+    first = via(jax.jit(lambda m: jax.tree.map(lambda x: x + 0, m))(first))
+    for plain in merge(first), unload(first):
+        assert plain["lm_head.weight"] is plain["embed_tokens.weight"]
+
+    second = loraify(first, rank=1, key=key, targets=["q"], trainable_token_indices=[5])
+    half, frozen = partition(second)
+    of_head = quax.quaxify(lambda m: jnp.sum(X[:, :4] @ m["lm_head.weight"].T))
+    grads = jax.grad(lambda t: of_head(combine(t, frozen)))(half)
+    close(grads["embed_tokens.weight"].value, X[:, :4].sum(0, keepdims=True))
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_biases_that_start_as_one_array_train_apart(flat, key, normal, close):
+    zeros = jnp.zeros(8)
+    base = {x: {"kernel": normal(8, 8, seed=ord(x)), "bias": zeros} for x in "ab"}
+    at = lambda p, x, name: p[f"{x}.{name}"] if flat else p[x][name]
+    if flat:
+        base = {f"{x}.{name}": w for x in base for name, w in base[x].items()}
+    layer = lambda p, x, h: jnp.tanh(h @ at(p, x, "kernel") + at(p, x, "bias"))
+    total = lambda p: layer(p, "b", layer(p, "a", X)).sum()
+    half, frozen = partition(loraify(base, rank=2, key=key, bias="all"))
+    grads = jax.grad(lambda t: quax.quaxify(total)(combine(t, frozen)))(half)
+    for x in "ab":
+        close(at(grads, x, "bias").value, at(jax.grad(total)(base), x, "bias"))
+
+
+def test_bias_of_a_layer_that_is_used_twice_stays_tied(base, key):
+    model = loraify({"a": base["a"], "b": dict(base["a"])}, rank=2, key=key, bias="all")
+    assert quax_lora.summary(model).trainable == 32 + 8
 
 
 @pytest.fixture

@@ -26,28 +26,52 @@ from ._base.value import Stored, Weight, replace
 class Note:
     """What the base model was when the adapter was put on it.
 
-    It is static data, so it outlives an optimiser's step. But all notes are equal, so
-    that models on different bases still have one pytree structure.
+    It is static data, so it outlives an optimiser's step. Notes of different bases are
+    unequal, or else `jit` would return the one for which it was traced. A note that
+    knows no base equals any, so that a model matches its `eval_shape`.
 
     Attributes:
         path: Where the Value that holds this note was.
         parameters: For each path, the checksums of its frozen arrays. Empty in a
-            trainable half, and where the model was traced.
-        statistics: The name and hashes of each batch statistic.
+            trainable half, and where the base was traced.
+        digest: A hash of `parameters` and `ties`, by which to compare notes.
+        ties: For each frozen weight that is another one's array, the paths of both.
+        statistics: The name, shape and hashes of each batch statistic.
+        has_moved_statistics: In a trainable half, whether its model had other ones.
+        quantised: In a trainable half, the path and format of each quantised weight.
     """
 
     path: str = ""
     parameters: Mapping[str, list[Checksum]] = dataclasses.field(default_factory=dict)
+    digest: int | None = None
+    ties: tuple[tuple[str, str], ...] = ()
     statistics: frozenset[Any] = frozenset()
+    has_moved_statistics: bool = False
+    quantised: frozenset[tuple[str, str]] = frozenset()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Note)
+        if not isinstance(other, Note):
+            return False
+        if _differ(self.quantised, other.quantised):
+            return False
+        if (
+            self.statistics
+            and other.statistics
+            and _differ(self.statistics, other.statistics)
+        ):
+            return False
+        return self.digest == other.digest or None in (self.digest, other.digest)
 
     def __hash__(self) -> int:
         return 0
 
     def __repr__(self) -> str:
-        return "Note()"
+        return f"Note(base={self.digest}, quantised={len(self.quantised)})"
+
+
+def _differ(x: frozenset[Any], y: frozenset[Any]) -> bool:
+    # `jit` compares each tensor's note at each call, and a set remembers its hash.
+    return hash(x) != hash(y)
 
 
 class Constant:

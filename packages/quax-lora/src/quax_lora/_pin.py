@@ -1,27 +1,45 @@
-"""Keeping weight decay off the initial factors of a `PissaArray`.
+"""Keeping an optimiser off the initial factors of a `PissaArray`.
 
-Checkpoints hold that start as two leaves, which an optimiser decays like any others.
-So a trainable half has a static copy, and `combine` puts it back. But leaves that are
-restored from a checkpoint of 0.1.0 were trained with their decay, and must stand. We
-tell those apart by their balance: `start_b` is no longer than `start_a`, and beside a
-copy we make it 256 times as long, which leaves their product as it is.
+Checkpoints hold that start as two leaves, which weight decay shrinks like any others.
+It leaves the ratio of their norms alone. So a trainable half moves length from
+`start_a` to `start_b`, until that ratio tells the size of their product, and `combine`
+undoes any decay from the leaves alone. So no template changes what a checkpoint means.
+
+In a whole model, and in a half from 0.1.0, `start_b` is no longer than `start_a`. Such
+leaves stand as they are.
 """
 
 import dataclasses
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
 from ._adapter import Constant
-from ._base.value import replace
+from ._base.value import frozen, replace, training_dtype
+
+# The ratio is `_RATIO * size ** (1 / _ROOT)`, which for any size that matters is
+# above `_LEAST_RATIO`.
+_RATIO, _ROOT, _LEAST_RATIO = 256, 4, 4
+# How far the leaves may be from the pin: by our rounding, and by a long training's.
+_ROUNDING, _DRIFT = 1e-5, 2e-2
+_MOVED = (
+    "PiSSA's `start_a` and `start_b` are not those that `partition` gave this half. If "
+    "they come from a checkpoint, restore it into a half of the same base, or one from "
+    "`jax.eval_shape`. If the optimiser adds noise, or decays the two unequally, mask "
+    "them out, or train the whole model with `freeze`."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pin:
-    """PiSSA's start as static data. It is empty, and equals any, if that was traced."""
+    """PiSSA's start as static data, against which to check the leaves.
+
+    It is empty, and equals any, if the start was traced.
+    """
 
     start: tuple[Constant, ...] = ()
 
@@ -36,13 +54,20 @@ class Pin:
 
 def pinned(w: Any) -> Any:
     """A part of an adapter as an optimiser may have it."""
-    if not hasattr(w, "pin") or w.pin.start:
+    if not _has_start(w):
         return w
     start = w.start_a, w.start_b
-    if not all(map(_is_at_hand, start)):
-        return w
-    pin = Pin(tuple(map(Constant, start)))
-    return replace(w, start_a=w.start_a / 16, start_b=w.start_b * 16, pin=pin)
+    a, b = frozen(start)
+    pin = Pin(tuple(map(Constant, start)) if all(map(_is_at_hand, start)) else ())
+    size = _norm(a, w) * _norm(b, w)
+    ratio = _RATIO * size ** (1 / _ROOT)
+    a, b = _with_norms(a, b, w, size, ratio, where=ratio > 2 * _LEAST_RATIO)
+    return replace(w, start_a=a, start_b=b, pin=pin)
+
+
+def _has_start(w: Any) -> bool:
+    """Whether this is PiSSA, with arrays rather than a template's shapes."""
+    return hasattr(w, "pin") and eqx.is_array(w.start_a)
 
 
 def _is_at_hand(x: Any) -> bool:
@@ -52,10 +77,49 @@ def _is_at_hand(x: Any) -> bool:
 
 
 def unpinned(w: Any) -> Any:
-    """The inverse of `pinned`, whatever an optimiser did to the start meanwhile."""
-    if not hasattr(w, "pin") or not w.pin.start:
+    """The inverse of `pinned`, whatever weight decay did to the start meanwhile."""
+    if not _has_start(w) or w.base is not None:
         return w
-    a, b = (jnp.asarray(x.array, w.start_a.dtype) for x in w.pin.start)
-    is_ours = jnp.linalg.norm(w.start_b) > 2 * jnp.linalg.norm(w.start_a)
-    a, b = jnp.where(is_ours, a, w.start_a), jnp.where(is_ours, b, w.start_b)
+    a, b = frozen((w.start_a, w.start_b))
+    ratio = _norm(b, w) / _norm(a, w)
+    is_pinned = ratio > _LEAST_RATIO
+    a, b = _with_norms(a, b, w, (ratio / _RATIO) ** _ROOT, 1, where=is_pinned)
+    if [x.array.shape for x in w.pin.start] == [a.shape, b.shape]:
+        exact = [jnp.asarray(x.array, a.dtype) for x in w.pin.start]
+        size = _norm(exact[0], w) * _norm(exact[1], w)
+        wanted = _with_norms(exact[0], exact[1], w, size, 1, where=is_pinned)
+        errors = (_norm(x - y, w) / _norm(y, w) for x, y in zip((a, b), wanted))
+        error = jnp.where(is_pinned, jnp.maximum(*errors), 0)
+        eps = float(jnp.finfo(a.dtype).eps)
+        is_exact = is_pinned & (error < max(_ROUNDING, eps))
+        a, b = (jnp.where(_along(is_exact, x), y, x) for x, y in zip((a, b), exact))
+        is_moved = jnp.any(error > max(_DRIFT, 4 * eps))
+        if isinstance(is_moved, Tracer):
+            a = eqx.error_if(a, is_moved, _MOVED)
+        elif is_moved:
+            raise ValueError(_MOVED)
     return replace(w, start_a=a, start_b=b, pin=Pin())
+
+
+def _norm(x: jax.Array, w: Any) -> jax.Array:
+    """The norm of a factor of `w`, for each stacked weight. It is never zero."""
+    axes = tuple(range(len(w.batch_axes), x.ndim))
+    squares = jnp.abs(x.astype(training_dtype(x.dtype))) ** 2
+    return jnp.maximum(jnp.sqrt(jnp.sum(squares, axes)), 1e-15)
+
+
+def _along(each: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.expand_dims(each, range(each.ndim, x.ndim))
+
+
+def _with_norms(
+    a: jax.Array, b: jax.Array, w: Any, size: jax.Array, ratio: Any, where: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """`a` and `b`, scaled so that their norms have this product and this ratio."""
+
+    def scaled(x: jax.Array, norm: jax.Array) -> jax.Array:
+        factor = _along(jnp.where(where, norm / _norm(x, w), 1), x)
+        with jax.numpy_dtype_promotion("standard"):
+            return (x * factor).astype(x.dtype)
+
+    return scaled(a, jnp.sqrt(size / ratio)), scaled(b, jnp.sqrt(size * ratio))

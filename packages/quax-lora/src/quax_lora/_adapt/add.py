@@ -34,7 +34,8 @@ def add_adapters(
 
     Their ranks, alphas and targets may differ. DoRA adapters cannot be added. A tensor
     that is trained in full can be, if the weights of the adapters that train it add up
-    to 1. The sum of an adapter and one that was put on it is an adapter of the base.
+    to 1. The sum of an adapter and one that was put on it is an adapter of the base;
+    if both train a tensor in full, only the first one's weight must be 1.
 
     Args:
         adapters: The trainable halves that [`partition`][quax_lora.partition] gives.
@@ -66,10 +67,14 @@ def add_adapters(
             raise ValueError(f"A weight must be one finite number, got {weight!r}.")
     if rank is not None:
         check_rank(rank)
-    level = min(x.level for half in adapters for x in adapters_in(half, "add_adapters"))
-    adapters = [map_tensors(functools.partial(_at_level, level), x) for x in adapters]
+    levels = [
+        max(x.level for x in adapters_in(half, "add_adapters")) for half in adapters
+    ]
+    adapters = [
+        map_tensors(functools.partial(_at_level, min(levels)), x) for x in adapters
+    ]
     return map_adapters(
-        functools.partial(_add, weights, rank), adapters, "add_adapters"
+        functools.partial(_add, weights, levels, rank), adapters, "add_adapters"
     )
 
 
@@ -79,7 +84,9 @@ def _at_level(level: int, x: Any) -> Any:
     return replace(x, level=level, base=_at_level(level, x.base))
 
 
-def _add(weights: Any, rank: int | None, path: Any, *entries: Any) -> Any:
+def _add(
+    weights: Any, levels: list[int], rank: int | None, path: Any, *entries: Any
+) -> Any:
     terms = [(c, x) for c, x in zip(weights, entries) if x is not None]
     if not terms:
         return None
@@ -92,6 +99,9 @@ def _add(weights: Any, rank: int | None, path: Any, *entries: Any) -> Any:
             "tensor is trained in full. Add the results of `merge` instead."
         )
     first = terms[0][1]
+    if not isinstance(first, LoraArray):
+        own_levels = [level for level, x in zip(levels, entries) if x is not None]
+        terms = _from_base(terms, own_levels, where)
     if not isinstance(first, LoraArray) or has_own_base(first):
         # The sum is `base + Σ c · (value - base)`, and a half has no base.
         total = sum(c for c, _ in terms)
@@ -117,6 +127,24 @@ def _add(weights: Any, rank: int | None, path: Any, *entries: Any) -> Any:
         a, b = _truncated(a, b, stacked, int(rank))
     loftq = any(x.loftq for _, x in terms)
     return replace(first, a=a, b=b, scale=1.0, rslora=False, loftq=loftq)
+
+
+def _from_base(terms: list[Any], levels: list[int], where: str) -> list[Any]:
+    """Weights for copies of a tensor, of which some were trained on from others.
+
+    The update of such a copy is its difference from the one under it.
+    """
+    weights = [c for c, _ in terms]
+    for (c, _), level in zip(terms, levels):
+        if lower := [other for other in levels if other < level]:
+            if lower.count(max(lower)) > 1:
+                raise ValueError(
+                    f"{where}, which is trained in full: one adapter was put on "
+                    "another, and several could be that one. Add those two first."
+                )
+            under = levels.index(max(lower))
+            weights[under] = weights[under] - c
+    return [(c, x) for c, (_, x) in zip(weights, terms)]
 
 
 def _times(weight: Any, x: jax.Array) -> jax.Array:

@@ -32,7 +32,7 @@ from .._model.patterns import (
 from .._model.sites import Model, Site, enclosing
 from .attach import adapted, attach, make_trainable, train_tokens
 from .init import check_init, initialised
-from .ties import shared, tied
+from .ties import retied, shared, tied
 from .tokens import token_sites, vocabulary_axis
 
 _Model = TypeVar("_Model")
@@ -119,7 +119,7 @@ def loraify(
         raise TypeError(f"`key` must be a key such as jax.random.key(0), got {key!r}.")
 
     refuse_disguised(model, "`loraify`")
-    tree = Model(model)
+    tree = Model(retied(model, even_if_traced=True))
     layout = checked_layout(layout, tree)
     in_full = _in_full(tree, trainable)
     tokens = token_sites(tree, trainable_token_indices, in_full, layout)

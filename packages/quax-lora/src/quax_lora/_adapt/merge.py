@@ -1,5 +1,6 @@
 """`merge`: a model with plain weights that include the update."""
 
+import collections
 import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -17,8 +18,9 @@ from .._array import LoraArray, formed
 from .._base.value import replace, training_dtype
 from .._model.disguised import on_value
 from .._quantised import QuantisedArray
+from .._trainable import TokenArray
 from .partition import map_tensors
-from .ties import identity
+from .ties import identity, retied
 
 _Model = TypeVar("_Model")
 
@@ -27,6 +29,10 @@ _TOLERATED_LOSS = 0.1
 # An update below this share of its weight is float32's own noise, as DoRA's and
 # PiSSA's are before training.
 _NOISE = 1e-5
+_REMEDY = (
+    "Pass dtype=jnp.float32, or the weights' own `dtype` to accept the loss, or keep "
+    "the adapter apart."
+)
 
 
 @quax.sees_leaves
@@ -43,8 +49,8 @@ def merge(model: _Model, *, dtype: DTypeLike | None = None) -> _Model:
 
     Raises:
         ValueError: If no `dtype` is given, and rounding would lose more than a tenth
-            of the update, as bfloat16 does with a small one. Under `jit` the error
-            comes when the program runs.
+            of an adapter's update, as bfloat16 does with a small one. Under `jit` the
+            error comes when the program runs. LoftQ in 16 bits always needs `dtype`.
     """
     check_dtype(dtype)
     results, losses = {}, []
@@ -56,10 +62,10 @@ def merge(model: _Model, *, dtype: DTypeLike | None = None) -> _Model:
             return on_value(merged, x.astype(dtype)) if _is_float(x) else x
         if (key := identity(x)) not in results:  # Tied tensors stay one array.
             results[key] = merged(x, dtype)
-            losses.append(rounding_loss(x) if dtype is None else None)
+            losses.append(rounding_loss(x) if dtype is None else {})
         return results[key]
 
-    return unless_lost(map_tensors(merge_tensor, model), losses)
+    return unless_lost(map_tensors(merge_tensor, retied(model)), losses)
 
 
 def _merged_alone(x: Any) -> Any:
@@ -90,40 +96,58 @@ def merged(x: Any, dtype: DTypeLike | None = None) -> Any:
     return quax.materialise(formed(x)).astype(own if dtype is None else dtype)
 
 
-def rounding_loss(x: Any) -> jax.Array | None:
-    """For LoRA in a narrow type: the squared norms of the loss and of the update."""
+def rounding_loss(x: Any) -> dict[int, jax.Array]:
+    """For LoRA in a narrow type: the squared norms of the loss and of the update.
+
+    They are given for each adapter, by its level, so that a large one hides no other.
+    """
+    while isinstance(x, TokenArray):
+        x = x.base
     if not isinstance(x, LoraArray) or x.dtype.itemsize >= 4:
-        return None
-    exact = jax.lax.stop_gradient(merged(x, jnp.float32))
-    base = x
-    while isinstance(base, LoraArray):
-        base = base.base
-    base = jax.lax.stop_gradient(quax.materialise(formed(base))).astype(jnp.float32)
-    if x.gain is not None:  # A multiple of the base is no update.
-        base = merged(replace(x, base=base, scale=0.0), jnp.float32)
+        return {}
+    after = jax.lax.stop_gradient(merged(x, jnp.float32))
     # XLA may drop a cast that is followed by its inverse, but never this.
     info = jnp.finfo(x.dtype)
-    rounded = jax.lax.reduce_precision(exact, max(info.nexp, 6), info.nmant)
-    lost, update = jnp.sum((rounded - exact) ** 2), jnp.sum((exact - base) ** 2)
-    is_noise = update <= _NOISE**2 * jnp.sum(base**2)
-    return jnp.where(is_noise, 0, jnp.stack([lost, update]))
+    rounded = jax.lax.reduce_precision(after, max(info.nexp, 6), info.nmant)
+    lost, losses = jnp.sum((rounded - after) ** 2), {}
+    while isinstance(x, LoraArray | TokenArray):
+        base = quax.materialise(merged(x.base, jnp.float32))
+        base = before = jax.lax.stop_gradient(base).astype(jnp.float32)
+        if isinstance(x, LoraArray):
+            _check_measurable(x)
+            if x.gain is not None:  # A multiple of the base is no update.
+                before = merged(replace(x, base=base, scale=0.0), jnp.float32)
+            update = jnp.sum((after - before) ** 2)
+            is_noise = update <= _NOISE**2 * jnp.sum(before**2)
+            losses[x.level] = jnp.where(is_noise, 0, jnp.stack([lost, update]))
+        x, after = x.base, base
+    return losses
 
 
-def unless_lost(result: Any, losses: Sequence[jax.Array | None]) -> Any:
+def _check_measurable(x: LoraArray) -> None:
+    if x.loftq:
+        raise ValueError(
+            "LoftQ's factors hold what they have learnt together with a larger "
+            f"correction, so we cannot tell how much of it rounding to {x.dtype} "
+            f"loses. {_REMEDY}"
+        )
+
+
+def unless_lost(result: Any, losses: Sequence[dict[int, jax.Array]]) -> Any:
     """`result`, unless these results of `rounding_loss` add up to too much."""
-    known = [x for x in losses if x is not None]
-    if not known:
-        return result
-    remedy = (
-        "of the update, which is small beside the weights. Pass dtype=jnp.float32, or "
-        "the weights' own `dtype` to accept the loss, or keep the adapter apart."
-    )
-    if any(isinstance(x, Tracer) for x in known):
-        lost, update = sum(known, jnp.zeros(2, jnp.float32))
-        message = f"Rounding the merged weights loses over a tenth {remedy}"
-        return eqx.error_if(result, lost > _TOLERATED_LOSS**2 * update, message)
-    lost, update = map(sum, zip(*(x.tolist() for x in known)))
-    if lost > _TOLERATED_LOSS**2 * update:
-        share = math.sqrt(lost / update)
-        raise ValueError(f"Rounding the merged weights loses {share:.0%} {remedy}")
+    by_level = collections.defaultdict(list)
+    for own in losses:
+        for level, loss in own.items():
+            by_level[level].append(loss)
+    remedy = f"of the update, which is small beside the weights. {_REMEDY}"
+    for known in by_level.values():
+        if any(isinstance(x, Tracer) for x in known):
+            lost, update = sum(known, jnp.zeros(2, jnp.float32))
+            message = f"Rounding the merged weights loses over a tenth {remedy}"
+            result = eqx.error_if(result, lost > _TOLERATED_LOSS**2 * update, message)
+            continue
+        lost, update = map(sum, zip(*(x.tolist() for x in known)))
+        if lost > _TOLERATED_LOSS**2 * update:
+            share = min(1, math.sqrt(lost / update))
+            raise ValueError(f"Rounding the merged weights loses {share:.0%} {remedy}")
     return result

@@ -25,8 +25,8 @@ from .._base.value import replace
 from .._model.disguised import Refusal, on_value, refuse_disguised
 from .._pin import pinned, unpinned
 from .._trainable import ComputedArray
-from .notes import check_base, noted
-from .ties import check_ties, folded, unfolded
+from .notes import check_base, check_statistics, needs_met, noted, with_needs
+from .ties import check_ties, folded, retied, unfolded
 
 _Model = TypeVar("_Model")
 
@@ -77,7 +77,7 @@ def partition(model: _Model) -> tuple[Any, _Model]:
     Returns:
         `(trainable, frozen)`. `trainable` has the model's structure, and the
         adapter's arrays as its only leaves: differentiate it, and give it to the
-        optimiser. `frozen` is the base model, as [`unload`][quax_lora.unload] gives it.
+        optimiser. `frozen` is the base model, with its latest batch statistics.
 
     Raises:
         ValueError: If the base has changed since the model was adapted.
@@ -99,7 +99,8 @@ def partition(model: _Model) -> tuple[Any, _Model]:
             )
     check_base(model, "partition")
     check_ties(model)
-    return map_tensors(pinned, folded(adapter_of(model))), _unloaded(model)
+    half = map_tensors(pinned, folded(adapter_of(map_tensors(unpinned, model))))
+    return with_needs(half, model), _unloaded(retied(model))
 
 
 def adapter_of(model: Any) -> Any:
@@ -117,7 +118,8 @@ def combine(trainable: Any, frozen: _Model) -> _Model:
 
     Any adapter of the base will do, whatever its ranks and targets, so this is also
     how to swap adapters. If `frozen` is itself adapted, its own adapter is dropped.
-    An adapter that was put on another needs that one in `frozen`.
+    An adapter that was put on another needs that one in `frozen`, and an adapter of a
+    quantised base needs one that is quantised in the same way.
 
     A Flax NNX result shares its dropout counts, batch statistics and caches with
     `frozen`, so running it updates those of `frozen`. `nnx.clone` gives it its own.
@@ -161,7 +163,7 @@ def combine(trainable: Any, frozen: _Model) -> _Model:
 
     trainable = unfolded(map_tensors(unpinned, trainable))
     model = jax.tree.map_with_path(attach, trainable, bases, is_leaf=is_slot)
-    model = share_state(noted(model, is_new=False), frozen, copy=False)
+    model = share_state(noted(needs_met(model), is_new=False), frozen, copy=False)
     if any(isinstance(x, Tracer) for x in jax.tree.leaves(trainable)):
         lock_loaded_statistics(model)
     return model
@@ -173,9 +175,14 @@ def unload(model: _Model) -> _Model:
 
     It works inside `quaxify` too, as for the reference model of a DPO loss. Call it
     there before computing with the weights: it raises for a result such as `w + 1`.
+
+    Raises:
+        ValueError: If the base or its batch statistics have changed since the model
+            was adapted.
     """
     check_base(model, "unload")
-    return _unloaded(model)
+    check_statistics(model)
+    return _unloaded(retied(model))
 
 
 def _unloaded(model: Any, keep: int | None = None) -> Any:

@@ -13,7 +13,7 @@ from .._model.sites import Model
 from .encode import block_axis_for, quantised
 from .init import restarted
 from .notes import check_base, noted
-from .ties import shared
+from .ties import retied, shared
 
 _Model = TypeVar("_Model")
 
@@ -51,7 +51,7 @@ def quantise(
     if format not in ("int8", "nf4"):
         raise ValueError(f'The format must be "int8" or "nf4", got {format!r}.')
     check_base(model, "quantise")
-    tree = Model(model)
+    tree = Model(retied(model, even_if_traced=True))
     layout = checked_layout(layout, tree)
     sites = [site for site in tree.weights if 0 not in site.shape]
     groups = shared(sites)

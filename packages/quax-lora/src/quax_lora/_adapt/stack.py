@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 import quax
 
-from .._adapter import has_own_base
+from .._adapter import Note, has_own_base
 from .._array import LoraArray, plain
 from .._base.value import replace
 from .._trainable import ChoiceArray
@@ -57,10 +57,23 @@ def map_adapters(fn: Callable[..., Any], adapters: Sequence[Any], caller: str) -
     """The trainable half with `fn(path, *parts)` wherever these have their parts."""
     for adapter in adapters:
         check_partitioned(adapter, caller)
+    needs = {x.note.quantised for half in adapters for x in adapters_in(half, caller)}
+    if len(needs - {frozenset()}) > 1:
+        raise ValueError(
+            f"`{caller}` got adapters whose bases were quantised in different ways, so "
+            "no base fits them all. Use them one at a time, with `combine`."
+        )
 
     def on_parts(path: Any, *parts: Any) -> Any:
+        notes = [x.note for x in parts if x is not None]
+        # The result needs of its base whatever one of them does.
+        note = max(notes, key=_needs, default=None)
         result = fn(
-            path, *(x if x is None else replace(plain(x), tie=None) for x in parts)
+            path,
+            *(
+                x if x is None else replace(plain(x), tie=None, note=note)
+                for x in parts
+            ),
         )
         ties = {getattr(x, "tie", None) for x in parts}
         return (
@@ -70,6 +83,10 @@ def map_adapters(fn: Callable[..., Any], adapters: Sequence[Any], caller: str) -
     return folded(
         jax.tree.map_with_path(on_parts, *map(unfolded, adapters), is_leaf=is_slot)
     )
+
+
+def _needs(note: Note) -> tuple[bool, bool]:
+    return bool(note.quantised), note.has_moved_statistics
 
 
 @quax.sees_leaves

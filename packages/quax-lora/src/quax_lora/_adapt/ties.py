@@ -7,18 +7,20 @@ there. A trainable half has the arrays once, so that their gradients add up.
 import collections
 import operator
 import os
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
+from jax.core import Tracer, eval_context
 
 import quax
 
 from .._adapter import Adapter, is_adapter, rebased
 from .._base.value import replace
-from .._model.sites import Model, Site
+from .._model.sites import WEIGHT_NAMES, Model, Site, different_starts
 from .._trainable import TiedArray
 
 
@@ -35,11 +37,72 @@ def _untied(x: Any) -> Any:
 
 
 def shared(sites: Iterable[Site]) -> list[list[Site]]:
-    """The sites, grouped by the array that they hold."""
+    """The sites, grouped by the tensor that they hold."""
+    identities = {site: identity(site.leaf) for site in sites}
+    counts = collections.Counter(identities.values())
+
+    def owner(site: Site) -> Hashable:
+        """One array of zeros may start many biases, so those follow their layers."""
+        if site.is_weight or isinstance(site.leaf, Adapter):
+            return None
+        for name in (*WEIGHT_NAMES, "w"):
+            weight = site.model.at(site.parent, name)
+            if weight and weight.is_weight and counts[identities.get(weight)] > 1:
+                return site.name, identities[weight]
+        if site.variable is not None:
+            return id(site.variable)
+        is_flat = isinstance(site.layer, Mapping) and site.name not in site.layer
+        return site.path if is_flat else (site.name, id(site.layer))
+
     groups = collections.defaultdict(list)
-    for site in sites:
-        groups[identity(site.leaf)].append(site)
+    for site, own in identities.items():
+        groups[own, owner(site)].append(site)
     return list(groups.values())
+
+
+def retied(model: Any, *, even_if_traced: bool = False) -> Any:
+    """The model with one array again for each tied tensor, of which `jit` made copies.
+
+    Copies that have come to differ stay apart. Traced ones cannot be compared.
+    """
+    leaves = jax.tree.leaves(model, is_leaf=quax.is_value)
+    if not any(isinstance(x, Adapter) and (x.tie or x.note.ties) for x in leaves):
+        return model
+
+    def is_copy(x: Any, y: Any) -> bool:
+        if not (eqx.is_array(x) and eqx.is_array(y)) or jax.typeof(x) != jax.typeof(y):
+            return False
+        if x is y or isinstance(x, Tracer) or isinstance(y, Tracer):
+            return x is y or even_if_traced
+        with eval_context():
+            return bool(jnp.array_equal(x, y, equal_nan=True))
+
+    tree, changes = Model(model), {}
+    pairs = _noted_ties(tree) | leaders(tree, lambda x: isinstance(x, Adapter))
+    for site, leader in pairs.items():
+        ours, structure = jax.tree.flatten(site.leaf)
+        theirs = jax.tree.leaves(leader and leader.leaf)
+        if len(ours) != len(theirs) or all(map(operator.is_, ours, theirs)):
+            continue
+        if all(map(is_copy, ours, theirs)):
+            changes[site] = structure.unflatten(theirs)
+    return tree.with_leaves(changes) if changes else model
+
+
+def _noted_ties(tree: Model) -> dict[Site, Site | None]:
+    """As `leaders`, for the weights that no adapter changes."""
+    notes = {
+        (x.leaf.note.ties, *different_starts(x.leaf.note.path, x.path))
+        for x in tree.sites
+        if isinstance(x.leaf, Adapter)
+    }
+    result = {}
+    for ties, old, new in notes:
+        for paths in ties:
+            site, leader = (tree.at(new + x.removeprefix(old)) for x in paths)
+            if site and all(x.startswith(old) for x in paths):
+                result[site] = leader
+    return result
 
 
 def tied(x: Any, site: Site, leader: Site) -> Any:
@@ -51,9 +114,11 @@ def tied(x: Any, site: Site, leader: Site) -> Any:
     return replace(x, tie=(site.path[start:], leader.path[start:]))
 
 
-def leaders(tree: Model) -> dict[Site, Site | None]:
+def leaders(
+    tree: Model, among: Callable[[Any], bool] = is_adapter
+) -> dict[Site, Site | None]:
     """For each tied site the one that it follows, or None if that was left behind."""
-    adapted = {site.path: site for site in tree.sites if is_adapter(site.leaf)}
+    adapted = {site.path: site for site in tree.sites if among(site.leaf)}
     result = {}
     for path, site in adapted.items():
         if site.leaf.tie is not None:
@@ -68,7 +133,9 @@ def agree(x: Any, leader: Any) -> bool:
     """Whether a tied Value still holds what its leader does, as far as is known."""
     ours, theirs = (jax.tree.leaves(rebased(w, None)) for w in (x, leader))
     return len(ours) == len(theirs) and all(
-        a is b or isinstance(a, Tracer) or np.array_equal(a, b, equal_nan=True)
+        a is b
+        or isinstance(a, Tracer | jax.ShapeDtypeStruct)
+        or np.array_equal(a, b, equal_nan=True)
         for a, b in zip(ours, theirs)
     )
 

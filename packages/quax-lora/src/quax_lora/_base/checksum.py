@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import Tracer
+from jax.core import Tracer, eval_context
 
 _TYPES = {"float32": jnp.uint32, "bfloat16": jnp.uint16, "float16": jnp.uint16}
+# The share of its norm by which float32's rounding may move an array, over many steps.
+_ROUNDING = 1e-5
 
 
 class Checksum(NamedTuple):
@@ -21,14 +23,27 @@ class Checksum(NamedTuple):
     hashes: tuple[int, ...]
     # The sums of its first rows and columns, which a small change leaves alike.
     sums: tuple[float, ...]
+    # Its norm, and products with random signs, which change by about a change's norm.
+    norm: float
+    projections: tuple[float, ...]
+
+    @property
+    def kind(self) -> int | None:
+        """Which of the hashes is that of the array in its own type."""
+        dtype = "float32" if self.dtype == "float64" else self.dtype
+        return list(_TYPES).index(dtype) if dtype in _TYPES else None
 
     def has_become(self, later: "Checksum") -> bool:
-        """Whether `later` shows other entries. A cast, a slice or a stack does not."""
-        dtype = "float32" if later.dtype == "float64" else later.dtype
-        if later.shape != self.shape or dtype not in _TYPES:
+        """Whether `later` shows other entries.
+
+        A cast, a slice or a stack does not, nor does the rounding in an average.
+        """
+        if later.shape != self.shape or later.kind is None:
             return False
-        index = list(_TYPES).index(dtype)
-        return later.hashes[index] != self.hashes[index]
+        if later.hashes[later.kind] == self.hashes[later.kind]:
+            return False
+        changes = (abs(x - y) for x, y in zip(self.projections, later.projections))
+        return not all(x <= _ROUNDING * self.norm for x in changes)
 
 
 # By the id of an array, for as long as that lives. A loop then reads its base once.
@@ -47,9 +62,9 @@ def checksum(x: Any, reread: bool = True) -> Checksum | None:
     is_known = isinstance(x, jax.Array | np.ndarray) and not isinstance(x, Tracer)
     if not is_known or not jnp.issubdtype(x.dtype, jnp.floating):
         return None
-    hashes, sums = _digest(x)
-    if isinstance(hashes, Tracer):
-        return None
+    with eval_context():
+        hashes, sums, sizes = _digest(x)
+    norm, *projections = sizes.tolist()
     first = [np.asarray(s)[:64] for s in sums if s.is_fully_addressable]
     if id(x) not in _known:
         weakref.finalize(x, _known.pop, id(x), None)
@@ -58,12 +73,14 @@ def checksum(x: Any, reread: bool = True) -> Checksum | None:
         x.dtype.name,
         tuple(hashes.tolist()),
         tuple(value for s in first for value in s.tolist()),
+        norm,
+        tuple(projections),
     )
     return _known[id(x)]
 
 
 @jax.jit
-def _digest(x: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+def _digest(x: jax.Array) -> tuple[jax.Array, list[jax.Array], jax.Array]:
     """Sums of integers are exact, so the hashes are the same on any devices."""
     x = x.astype(jnp.float32)
     hashes = []
@@ -78,4 +95,11 @@ def _digest(x: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
         hashes.append(jnp.sum(bits, dtype=jnp.uint32))
     axes = range(x.ndim)
     sums = [x.sum([other for other in axes if other != axis]) for axis in axes[-2:]]
-    return jnp.stack(hashes), sums
+    sizes, rng = [jnp.sqrt(jnp.sum(x * x))], np.random.RandomState(0)
+    for _ in range(4):
+        signed = x
+        for axis, length in enumerate(x.shape):
+            signs = rng.choice(np.array([-1, 1], np.float32), length)
+            signed *= np.expand_dims(signs, tuple(np.delete(axes, axis)))
+        sizes.append(jnp.sum(signed))
+    return jnp.stack(hashes), sums, jnp.stack(sizes)

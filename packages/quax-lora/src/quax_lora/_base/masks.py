@@ -52,10 +52,17 @@ def _own_seed(seed: jax.Array, x: jax.Array, is_input: bool) -> jax.Array:
     if _is_in_map() or (is_manual and not _varying(x) | _varying(seed)):
         _check(is_input)
         bits = lax.bitcast_convert_type(jnp.real(x).astype(jnp.float32), jnp.uint32)
-        # Odd weights, so that the order of the entries counts too.
-        weights = 2 * jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape) + 1
-        seed = _mixed(seed, jnp.sum(bits * weights, dtype=jnp.uint32))
+        # Round numbers differ in a few high bits, which a plain sum would lose.
+        places = _scrambled(1 + jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape))
+        seed = _mixed(seed, jnp.sum(_scrambled(bits ^ places), dtype=jnp.uint32))
     return _seed_p.bind(seed, x, is_input=is_input)
+
+
+def _scrambled(bits: jax.Array) -> jax.Array:
+    """A one-to-one map in which any bit flips about half of those of the result."""
+    for factor in 0x9E3779B1, 0x85EBCA6B:
+        bits = (bits ^ (bits >> 16)) * jnp.uint32(factor)
+    return bits ^ (bits >> 16)
 
 
 def _key(seed: jax.Array) -> jax.Array:

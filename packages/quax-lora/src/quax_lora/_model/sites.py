@@ -50,6 +50,8 @@ class Site:
     is_parameter: bool
     is_statistic: bool
     model: "Model" = dataclasses.field(repr=False)
+    # The NNX Variable that holds the array, if any.
+    variable: Any = dataclasses.field(default=None, repr=False)
 
     @property
     def name(self) -> str:
@@ -233,10 +235,12 @@ def _site(
     index: int, keys: tuple[Any, ...], nodes: Mapping[Any, Any], model: Model
 ) -> Site:
     leaf, is_parameter, is_statistic = nodes[keys], True, False
+    variable = None
     # Flax boxes an array in a Variable or in axis metadata, which adds no name.
     while keys:
         box = library_classes(nodes[keys[:-1]])
         if "flax.Variable" in box:
+            variable = nodes[keys[:-1]]
             is_parameter = "flax.Param" in box
             is_statistic = "flax.BatchStat" in box
         elif "flax.AxisMetadata" not in box:
@@ -248,7 +252,9 @@ def _site(
     is_statistic |= _is_named_as_statistic(path, layer)
     is_parameter &= not (is_statistic or _in_collection(path, nodes[()]))
     path = path.removeprefix(prefix)
-    return Site(index, path, leaf, layer, prefix, is_parameter, is_statistic, model)
+    return Site(
+        index, path, leaf, layer, prefix, is_parameter, is_statistic, model, variable
+    )
 
 
 def _is_named_as_statistic(path: str, layer: Any) -> bool:
