@@ -53,7 +53,8 @@ def noted(model: Any, *, is_new: bool) -> Any:
     else:
         statistics = _noted_statistics(tree)
     hashes = [[x.hashes for x in own] for own in parameters.values()]
-    groups = shared(x for x in tree.weights if not isinstance(x.leaf, Adapter))
+    unadapted = (x for x in tree.sites if not isinstance(x.leaf, Adapter))
+    groups = shared(x for x in unadapted if x.is_weight)
     ties = tuple((x.path, first.path) for first, *others in groups for x in others)
     content = repr((hashes, ties)).encode()
     digest = int.from_bytes(hashlib.sha256(content).digest()[:8])
