@@ -28,6 +28,8 @@ def _in_si(unit):
 def _conversion(unit, system):
     if unit is None:
         return 0.0, 0.0
+    if str(unit).startswith("log("):  # Its number is that of the logarithm in SI.
+        return 1.0, math.log(_conversion(str(unit)[4:-1], system)[0])
     factor, shift, dimension = _in_si(unit)
     size = math.prod(system.get(d, 1) ** power for d, power in dimension.items())
     return factor / size, shift / size
