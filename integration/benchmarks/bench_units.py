@@ -1,6 +1,7 @@
 """What units cost beside plain JAX, and beside unxt where it is installed."""
 
 import functools
+import itertools
 import time
 import tracemalloc
 
@@ -258,18 +259,18 @@ def likelihoods():
         parts = [norm.logpdf(distances, speed * times, k * noise) for k in (1, 5)]
         return logsumexp(jnp.stack(parts), axis=0).sum()
 
-    def arguments(make):
-        times = jnp.linspace(1, 2, 100_000)
+    def arguments(make, count):
+        times = jnp.linspace(1, 2, count)
         parameters = make(50.0, "km/h"), make(300.0, "m")
         return parameters, make(times, "min"), make(times + jnp.sin(times), "km")
 
-    for fn in (normal, mixture):
+    for count, fn in itertools.product((10**5, 10**6), (normal, mixture)):
         plain, ours = jax.jit(jax.grad(fn)), jax.jit(quax_units.grad(fn))
         calls = {
-            "plain": functools.partial(plain, *arguments(no_unit)),
-            "ours": functools.partial(ours, *arguments(Quantity)),
+            "plain": functools.partial(plain, *arguments(no_unit, count)),
+            "ours": functools.partial(ours, *arguments(Quantity, count)),
         }
-        compare(f"{fn.__name__}, 100,000 readings", calls, 1.05, rounds=40)
+        compare(f"{fn.__name__}, {count:,} readings", calls, 1.05, rounds=40)
 
 
 def large_mixed_arrays():

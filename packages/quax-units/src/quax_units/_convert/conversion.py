@@ -342,8 +342,8 @@ def _dtype(magnitude: Any) -> Any:
 
 def _is_modest(step: float | np.ndarray) -> bool:
     if isinstance(step, float):  # NumPy would add a third to an eager `m + km`.
-        return abs(math.frexp(step)[1]) <= limits.FOLDABLE
-    return bool(np.all(abs(np.frexp(step)[1]) <= limits.FOLDABLE))
+        return abs(math.log2(abs(step))) <= limits.FOLDABLE
+    return bool(np.all(abs(np.log2(abs(step))) <= limits.FOLDABLE))
 
 
 def _multiplied(x: Any, steps: Sequence[Any], multiply: Any) -> Any:
