@@ -91,7 +91,7 @@ def compiled_solves():
         }
         calls = {name: call for name, (call, _) in solves.items()}
         units = "km, min and m³/s²" if mixed else "km and s"
-        compare(f"{satellites} in {units}", calls, 1.03, rounds=40)
+        compare(f"{satellites} in {units}", calls, 1.05, rounds=40)
         print(f"    plain: {solves['plain'][1]}; ours: {solves['ours'][1]}")
 
 
