@@ -33,7 +33,7 @@ from .._convert.conversion import (
     rescaled_entries,
 )
 from .._convert.overflow import checked_conversion
-from .._convert.restacking import check_fit
+from .._convert.restacking import check_fit, fits
 from .._quantity.value import (
     Quantity,
     bare,
@@ -233,7 +233,7 @@ def _attach(numbers: Any, unit: Units, what: str) -> Any:
         raise errors.mismatch(own[0], ONE, f"{reason}{unit_in(numbers)}.")
     if what and type(unit) is Mixed:
         shape = quax.typeof(numbers).shape
-        if not _broadcasts(unit.codes.shape, shape):
+        if not fits(unit, shape):
             raise ValueError(f"{what} has shape {shape}, which does not fit {unit}.")
     if unit is _ZERO:
         return quax.quaxify(jnp.zeros_like)(numbers)
@@ -241,11 +241,6 @@ def _attach(numbers: Any, unit: Units, what: str) -> Any:
         numbers = magnitude_in(numbers, ONE, "this operand of a conversion")
     numbers = number(numbers, "a conversion")
     return numbers if unit is ONE else labelled(numbers, exposed(unit))
-
-
-def _broadcasts(small: Sequence[int], shape: Sequence[int]) -> bool:
-    pairs = zip(small[::-1], shape[::-1])
-    return len(small) <= len(shape) and all(a in (1, b) for a, b in pairs)
 
 
 def _as_scalar(unit: Units) -> Quantity:
