@@ -72,6 +72,8 @@ UNITS = [
     case(jsl.lu, X, permute_l=True),
     case(jnp.linalg.solve, X, Y),
 ]
+# These rules are for a sparse factor, and `test_sparse_units.py` runs them.
+FACTORED = jsl.cho_solve, jsl.lu_solve
 SPARSE = [
     *(case(f, X) for f in (jax.nn.hard_silu, jax.nn.mish, jax.nn.silu)),
     *(case(f, X) for f in (jax.nn.soft_sign, jnp.signbit)),
@@ -173,6 +175,7 @@ def test_every_function_with_a_rule_is_here():
         for jitted in table
         if jitted.__module__.startswith("jax.")
     }
+    ruled -= set(map(jitted_part, FACTORED))
     assert ruled == {jitted_part(function) for function, *_ in UNITS + SPARSE}
 
 

@@ -10,6 +10,7 @@ import pint
 import pytest
 import scipy.integrate
 
+from quax_sparse import diags
 from quax_sparse.diffrax import Rodas4
 from quax_sparse.lineax import SparseLU
 from quax_units import Quantity
@@ -65,3 +66,32 @@ def test_an_implicit_solver_with_sparse_lu():
 def test_a_wrong_dimension_is_refused():
     with pytest.raises(pint.DimensionalityError):
         decay(Quantity(0.02, "1/s"), Rodas4(), power=2)
+
+
+def cool(mass, field, y0, **options):
+    controller = diffrax.PIDController(1e-5, jax.tree.map(lambda y: 1e-6 * y, y0))
+    term, end = diffrax.ODETerm(lambda t, y, _: field(y)), Quantity(1.0, "min")
+    return diffeqsolve(
+        term, Rodas4(mass), 0, end, None, y0, stepsize_controller=controller, **options
+    ).ys
+
+
+def test_a_mass_matrix_with_a_unit_mixes_leaves_in_two_units():
+    mass = Quantity(diags([1.0, 2.0, 1.0], [-1, 0, 1], shape=(2, 2)), "kg")
+    field = lambda y: tuple(-Quantity(50.0, "g/s") * x for x in y)
+    never = diffrax.Event(diffrax.steady_state_event(0, Quantity(0.0, "m/s")))
+    y0 = Quantity(1.0, "m"), Quantity(100.0, "cm")
+    for y in cool(mass, field, y0, event=never):
+        np.testing.assert_allclose(y.to("m").magnitude, np.exp(-1), rtol=1e-4)
+    with pytest.raises(pint.DimensionalityError):
+        cool(mass.magnitude, field, y0)
+
+
+def test_only_a_diagonal_mass_takes_leaves_of_different_dimensions():
+    y0 = Quantity(1.0, "m"), Quantity(1.0, "kg")
+    field = lambda y: tuple(-x / Quantity(1.0, "min") for x in y)
+    length, weight = cool([1.0, 2.0], field, y0)
+    got = length.to("m").magnitude, weight.to("kg").magnitude
+    np.testing.assert_allclose(got, np.exp([[-1], [-0.5]]), rtol=1e-4)
+    with pytest.raises(pint.DimensionalityError, match="diagonal's vector"):
+        cool(np.ones((2, 2)), field, y0)

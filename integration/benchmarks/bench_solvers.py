@@ -1,6 +1,10 @@
-"""Sparse solves, Jacobians and stiff PDEs, against scipy. Name some, or run all."""
+"""Sparse solves, Jacobians and stiff PDEs, against scipy. Name some, or run all.
+
+A name that ends in 10 has ten times the unknowns. `--default` sets `[fast]` aside.
+"""
 
 import functools
+import itertools
 import resource
 import sys
 import time
@@ -9,17 +13,24 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optimistix
 import scipy.integrate
 import scipy.sparse
 import scipy.sparse.linalg
 from timing import race, report
 
-from quax_sparse import BCOO, jacobian, spsolve
+import quax
+from quax_sparse import BCOO, eigsh, jacobian, spsolve
 from quax_sparse._jacobians.colouring import colour, count
 from quax_sparse._pattern import Pattern
+from quax_sparse._solve import cholmod, factors, host
+from quax_sparse._solve.store import Store
 from quax_sparse.diffrax import Rodas4
 
 TOLERANCE = 1e-6
+if "--default" in sys.argv:
+    cholmod.cvxopt = None
+FAST = cholmod.cvxopt is not None
 
 
 def laplacian(xp, u):
@@ -86,7 +97,11 @@ def compare(label, problem, targets):
 
 def stiff():
     for n in (32, 64):
-        compare(f"Brusselator, N = {n}", brusselator(n), {"BDF": 1, "Radau": 0.5})
+        compare(
+            f"Brusselator, N = {n}",
+            brusselator(n),
+            {"BDF": 0.7 if FAST else 1.1, "Radau": 0.5},
+        )
 
 
 def rough():
@@ -105,21 +120,145 @@ def gradient(sizes=(100,)):
         report(label, megabytes / 100, 1 if n == 100 else None, f"{megabytes:.0f} MB")
 
 
+def poisson_matrix(*sides):
+    lines = [
+        scipy.sparse.diags_array([-1.0, 2, -1], offsets=[-1, 0, 1], shape=(n, n))
+        for n in sides
+    ]
+    return functools.reduce(scipy.sparse.kronsum, lines).tocsc()
+
+
+def forgetting(run, patterns=False):
+    """A run that finds no factorisation kept, and perhaps no ordering either."""
+
+    def afresh():
+        host.factorisations = Store()
+        if patterns:
+            factors._structures = Store()
+        return run()
+
+    return afresh
+
+
+def timed(runs, rounds):
+    """Each run's best time, and its result. The first round is timed too."""
+    seconds, results = dict.fromkeys(runs, np.inf), {}
+    for name, run in [*runs.items()] * rounds:
+        before = time.perf_counter()
+        results[name] = jax.block_until_ready(run())
+        seconds[name] = min(seconds[name], time.perf_counter() - before)
+    return seconds, results
+
+
+def compiled(function, *args):
+    return functools.partial(jax.jit(function).lower(*args).compile(), *args)
+
+
+def by_cholmod(matrix, b):
+    cvxopt, lower = cholmod.cvxopt, scipy.sparse.tril(matrix)
+    parts = lower.data, *(x.astype(np.int64) for x in lower.coords)
+    x = cvxopt.matrix(b)
+    cvxopt.cholmod.linsolve(cvxopt.spmatrix(*map(cvxopt.matrix, parts)), x)
+    return np.ravel(x)
+
+
+def direct(sides, is_new, rival, target, rounds):
+    matrix = poisson_matrix(*sides)
+    exact = np.cos(np.arange(matrix.shape[0]))
+    a, b = BCOO.from_scipy(matrix).plan(), matrix @ exact
+    runs = {"ours": forgetting(compiled(spsolve, a, b), patterns=is_new)}
+    if not is_new:
+        runs["ours"]().block_until_ready()
+    if rival == "splu":
+        runs[rival] = lambda: scipy.sparse.linalg.splu(matrix).solve(b)
+    elif rival:
+        runs[rival] = lambda: by_cholmod(matrix, b)
+    seconds, results = timed(runs, rounds)
+    note = ", ".join(
+        f"{k} {seconds[k]:.2f} s, error {abs(results[k] - exact).max():.0e}"
+        for k in runs
+    )
+    label = f"Poisson, {len(sides)}-D, {len(b):,} unknowns / {rival}"
+    report(label, seconds["ours"] / seconds[rival], target, note)
+
+
 def poisson(n=500, rounds=2):
-    line = scipy.sparse.diags_array([-1.0, 2, -1], offsets=[-1, 0, 1], shape=(n, n))
-    matrix = scipy.sparse.kronsum(line, line, format="csc")
-    a, exact = BCOO.from_scipy(matrix).plan(), np.cos(np.arange(n * n))
-    solve, errors = jax.jit(lambda a, s, b: spsolve(a * s, b * s)), {}
-    b, scales = matrix @ exact, iter(1 + np.arange(100) / 100)
+    direct((n, n), False, "splu", 0.25 if FAST else 0.6, rounds)
+
+
+def solid(sides=(40, 40, 40)):
+    direct(sides, True, *(("CHOLMOD", 1.3, 2) if FAST else ("splu", 0.2, 1)))
+
+
+def logdet(n=500):
+    a = BCOO.from_scipy(poisson_matrix(n, n)).plan()
+    value = lambda a: quax.quaxify(jnp.linalg.slogdet)(a)[1]
+    runs = {"value": compiled(value, a), "gradient": compiled(jax.grad(value), a)}
+    runs["value"]().block_until_ready()
+    seconds, results = timed({k: forgetting(run) for k, run in runs.items()}, 1)
+    trace = (results["gradient"].data * a.data).sum() / n**2
+    note = f"{seconds['gradient']:.1f} s, error {abs(trace - 1):.0e}, {peak()}"
+    label = f"gradient of slogdet, {n * n:,} unknowns / its value"
+    report(label, seconds["gradient"] / seconds["value"], 25 if FAST else None, note)
+
+
+def small(count=4000):
+    a, scales = BCOO.from_scipy(poisson_matrix(20)).plan(), np.linspace(1, 2, count)
+    each = lambda solve, a: jax.vmap(lambda s: solve(a * s, jnp.ones(20)))
     runs = {
-        "ours": lambda: solve(a, next(scales), b),
-        "scipy": lambda: scipy.sparse.linalg.spsolve(matrix, b),
+        "ours": compiled(each(spsolve, a), scales),
+        "dense": compiled(each(jnp.linalg.solve, a.todense()), scales),
     }
-    check = lambda name: lambda: errors.update({name: abs(runs[name]() - exact).max()})
-    seconds = race({name: check(name) for name in runs}, rounds=rounds)
-    note = ", ".join(f"{k} {seconds[k]:.2f} s, error {errors[k]:.0e}" for k in runs)
-    label = f"Poisson, {n * n:,} unknowns, new values / spsolve"
-    report(label, seconds["ours"] / seconds["scipy"], 0.6, note)
+    seconds = race(runs, rounds=5)
+    label = f"{count:,} systems of 20 unknowns / dense JAX"
+    report(label, seconds["ours"] / seconds["dense"], 3, f"{seconds['ours']:.3f} s")
+
+
+def eigenpairs(sides=(250, 400), rounds=2):
+    matrix = poisson_matrix(*sides)
+    ours = compiled(lambda a: eigsh(a, 10, sigma=0.0), BCOO.from_scipy(matrix).plan())
+    runs = {
+        "ours": forgetting(ours, patterns=True),
+        "scipy": lambda: scipy.sparse.linalg.eigsh(matrix, 10, sigma=0.0),
+    }
+    seconds, results = timed(runs, rounds)
+    apart = abs(results["ours"][0] / np.sort(results["scipy"][0]) - 1).max()
+    label = f"ten eigenpairs, {matrix.shape[0]:,} unknowns / scipy"
+    note = f"{seconds['ours']:.1f} s, {apart:.0e} apart"
+    report(label, seconds["ours"] / seconds["scipy"], 1.0 if FAST else 1.2, note)
+
+
+def stock(sizes=(100_000,)):
+    field = lambda u, s: jnp.diff(jnp.pad(u, 1), 2) - u**3 + s
+
+    def newton(s, u):
+        return optimistix.root_find(
+            field, optimistix.Newton(1e-8, 1e-8), u, s
+        ).value.sum()
+
+    def kvaerno(s, u):
+        term, steps = (
+            diffrax.ODETerm(lambda t, *x: field(*x)),
+            diffrax.PIDController(1e-4, 1e-6),
+        )
+        return diffrax.diffeqsolve(
+            term, diffrax.Kvaerno5(), 0, 1, None, u, s, stepsize_controller=steps
+        ).ys
+
+    programs = {
+        "Newton's gradient": jax.grad(quax.quaxify(newton)),
+        "Kvaerno5": quax.quaxify(kvaerno),
+    }
+    for n, (name, program) in itertools.product(sizes, programs.items()):
+        analysis = jax.jit(program).lower(1.0, jnp.ones(n)).compile().memory_analysis()
+        megabytes = analysis.temp_size_in_bytes / 1e6
+        label = f"stock {name}, {n:,} unknowns / 300 MB"
+        report(label, megabytes / 300, 1, f"{megabytes:.0f} MB")
+
+
+def peak():
+    gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return f"process's peak {gigabytes:.1f} GB"
 
 
 def stencil(sizes=(128,)):
@@ -141,26 +280,44 @@ def stencil(sizes=(128,)):
         report(label, seconds["whole"] / seconds["jvp"], 2 * colours, note)
 
 
-def larger():
-    """Ten times the unknowns, each run once."""
-    gradient([316])
-    stencil([405])
+def long_stiff():
     field, start, _ = problem = brusselator(202)
-    solve = jax.jit(lambda y: rodas(field, y).ys[0]).lower(start).compile()
-    seconds, ends, peaks = [], [], []
-    for run in (lambda: solve(start), lambda: with_scipy("BDF", *problem)):
-        before = time.perf_counter()
-        ends.append(np.asarray(run()))
-        seconds.append(time.perf_counter() - before)
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)
-    note = f"{seconds[0]:.0f} s, process's peak {peaks[0]:.1f} GB"
-    note += f", results {abs(ends[0] - ends[1]).max():.0e} apart"
-    report("Brusselator, N = 202 / BDF", seconds[0] / seconds[1], None, note)
+    ours = compiled(lambda y: rodas(field, y).ys[0], start)
+    seconds, ends = timed({"ours": ours, "BDF": lambda: with_scipy("BDF", *problem)}, 1)
+    note = f"{seconds['ours']:.0f} s, {abs(ends['ours'] - ends['BDF']).max():.0e} apart"
+    report("Brusselator, N = 202 / BDF", seconds["ours"] / seconds["BDF"], None, note)
 
+
+USUAL = (
+    stiff,
+    rough,
+    gradient,
+    stencil,
+    poisson,
+    solid,
+    logdet,
+    small,
+    eigenpairs,
+    stock,
+)
+TEN_TIMES = {
+    "stiff": long_stiff,
+    "gradient": lambda: gradient([316]),
+    "stencil": lambda: stencil([405]),
+    "poisson": lambda: poisson(1581, rounds=1),
+    "solid": lambda: solid((20, 20, 1600)),
+    "logdet": lambda: logdet(1581),
+    "small": lambda: small(40_000),
+    "eigenpairs": lambda: eigenpairs((800, 1250), rounds=1),
+    "stock": lambda: stock([1_000_000]),
+}
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    parts = {f.__name__: f for f in (stiff, rough, gradient, stencil, poisson, larger)}
-    print(f"Sparse solvers, JAX {jax.__version__}, scipy {scipy.__version__}")
-    for name in sys.argv[1:] or parts:
+    parts = {f.__name__: f for f in USUAL} | {f"{k}10": f for k, f in TEN_TIMES.items()}
+    install = "with [fast]" if FAST else "default"
+    print(
+        f"Sparse solvers, {install}, JAX {jax.__version__}, scipy {scipy.__version__}"
+    )
+    for name in [x for x in sys.argv[1:] if x != "--default"] or parts:
         parts[name]()

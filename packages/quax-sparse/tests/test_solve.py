@@ -14,9 +14,19 @@ from tolerance import assert_near
 
 import quax
 from quax_sparse import BCOO, dense_limit, diags, eye, read_matrix_market, spsolve
-from quax_sparse._solve import host, store, superlu
+from quax_sparse._solve import cholmod, factors, host, ordering, small, store
 
 N = 6
+pytestmark = pytest.mark.filterwarnings("ignore:A sparse solve gives NaN")
+
+
+@pytest.fixture
+def on_host(monkeypatch):
+    """Sends small matrices to the host too."""
+    monkeypatch.setattr(small, "MOST_ROWS", 0)
+    jax.clear_caches()  # The threshold is no part of their keys.
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture
@@ -33,12 +43,12 @@ def system(rng, tools):
 
 
 @pytest.fixture
-def factorisations(monkeypatch):
+def factorisations(monkeypatch, on_host):
     """The matrices that are factorised from now on."""
     seen = []
     monkeypatch.setattr(host, "factorisations", store.Store())
     monkeypatch.setattr(
-        host, "Factors", lambda *x: seen.append(x) or superlu.Factors(*x)
+        host, "Factors", lambda *x, **k: seen.append(x) or factors.Factors(*x, **k)
     )
     return seen
 
@@ -49,7 +59,7 @@ def near(got, expected):
         assert_near(x, y, of_largest=2e-5)
 
 
-solve = jnp.linalg.solve
+solve, linalg = jnp.linalg.solve, jax.scipy.linalg
 PROGRAMS = {
     "vector": lambda a, b: solve(a, b[:, 0]),
     "columns": solve,
@@ -70,6 +80,91 @@ def test_unmodified_programs_stay_sparse(name, kind, system, rng, tools):
     a, dense = system(dtype=np.complex64 if kind == "traced" else np.float32)
     b = jnp.asarray(rng.normal(size=(N, 2)), a.dtype)
     near(tools.evaluate(PROGRAMS[name], kind, a, b), PROGRAMS[name](dense, b))
+
+
+def cholesky_solve(a, b, lower):
+    return linalg.cho_solve(linalg.cho_factor(a, lower=lower), b)
+
+
+def in_a_loop(a, b):
+    step = lambda _, x: (x[0], linalg.lu_solve(x[0], 9 * x[1]))
+    return jax.lax.fori_loop(0, 3, step, (jax.jit(linalg.lu_factor)(a), b))[1]
+
+
+FACTORED = {
+    "lu": in_a_loop,
+    "lu_adjoint": lambda a, b: linalg.lu_solve(linalg.lu_factor(a), b[:, 0], trans=2),
+    "lower": lambda a, b: cholesky_solve(a, b, True),
+    "upper": lambda a, b: cholesky_solve(a, b[:, 0], False),
+    "positive": lambda a, b: linalg.solve(a, b, assume_a="pos"),
+    "triangular": lambda a, b: linalg.solve_triangular(a, b, lower=True),
+    "unit": lambda a, b: linalg.solve_triangular(a, b, "C", unit_diagonal=True),
+    "tall": lambda a, b: jnp.linalg.lstsq(a[:, :40], b[:, 0])[:2],
+    "wide": lambda a, b: jnp.linalg.lstsq(a[:40], b[:40, 0])[0],
+}
+
+
+def dominant(rng, size, dtype):
+    """Its two triangles differ, so that reading the wrong one shows."""
+    dense = rng.normal(size=(size, size)) + 1j * rng.normal(size=(size, size))
+    dense = dense * (rng.random(dense.shape) < 3 / size) + 12 * np.eye(size)
+    return (dense if dtype == np.complex64 else dense.real).astype(dtype)
+
+
+@pytest.mark.parametrize("name", FACTORED)
+@pytest.mark.parametrize(("kind", "size"), [("planned", 50), ("traced", 70)])
+def test_factorisations_and_their_gradients(name, kind, size, rng, tools):
+    dense = dominant(rng, size, np.complex64 if kind == "traced" else np.float32)
+    a, b = BCOO.from_dense(dense), jnp.asarray(rng.normal(size=(size, 2)), dense.dtype)
+    a = a.plan() if kind == "planned" else a
+
+    def loss(s, a):
+        out = FACTORED[name](a * s, b * s**5)
+        return sum((abs(x) ** 2).sum() for x in jax.tree.leaves(out)), out
+
+    with quax.strict():
+        got = jax.jit(jax.grad(quax.quaxify(loss), has_aux=True))(1.5, a)
+    near(got, jax.jit(jax.grad(loss, has_aux=True))(1.5, dense))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", FACTORED)
+def test_factorisations_under_vmap(name, rng, tools):
+    dense, b = dominant(rng, 70, np.float32), jnp.asarray(rng.normal(size=(2, 70, 2)))
+
+    def program(a, b):
+        scaled = lambda s: FACTORED[name](a * s, b[0])
+        one_matrix = jax.vmap(FACTORED[name], (None, 0))(a, b)
+        return jax.vmap(scaled)(jnp.array([1.0, 2])), one_matrix
+
+    got = tools.evaluate(program, "planned", BCOO.from_dense(dense), b)
+    near(got, program(dense, b))
+
+
+@pytest.mark.parametrize("size", [10, 100])
+@pytest.mark.parametrize("middle", [1.9, -3.0, 0.0])
+def test_a_matrix_that_is_not_positive_definite_gives_nan(size, middle):
+    a = diags([-1.0, middle, -1.0], [-1, 0, 1], shape=(size, size))
+    with pytest.warns(match="not positive definite"):
+        assert np.isnan(quax.quaxify(cholesky_solve)(a, jnp.ones(size), True)).all()
+
+
+def test_a_huge_factor_is_returned_and_handed_back_but_not_read():
+    a, b = diags([1.0, 4.0], [-1, 0], shape=(100, 100)), jnp.ones(100)
+    with dense_limit(1000):
+        factor = quax.quaxify(linalg.lu_factor)(a)
+        near(a @ quax.quaxify(linalg.lu_solve)(factor, b), b)
+        with pytest.raises(ValueError, match="Refusing to factorise.*lu_solve"):
+            quax.quaxify(jnp.diag)(factor[0])
+
+
+@pytest.mark.parametrize("limit", [2**30, 1000])
+def test_least_squares_with_dependent_columns_is_the_shortest(limit, rng):
+    differences = np.diff(np.eye(30), axis=0)
+    dense, b = np.vstack([differences, 2 * differences]), rng.normal(size=58)
+    with jax.enable_x64(True), dense_limit(limit):
+        got = quax.quaxify(lambda a: jnp.linalg.lstsq(a, b)[0])(BCOO.from_dense(dense))
+    assert_near(got, np.linalg.lstsq(dense, b)[0], of_largest=1e-9)
 
 
 @pytest.mark.parametrize("kind", ["planned", "known", "traced"])
@@ -119,7 +214,7 @@ def test_derivatives_to_second_order(dtype, system, prepare, rng):
 
 def test_other_uses_of_lu_still_get_the_dense_factors(system, prepare):
     a, dense = system()
-    linalg, b = jax.scipy.linalg, jnp.ones(N)
+    b = jnp.ones(N)
 
     def program(a):
         factors = jax.jit(linalg.lu_factor)(a)
@@ -129,12 +224,12 @@ def test_other_uses_of_lu_still_get_the_dense_factors(system, prepare):
     near(quax.quaxify(program)(prepare(a)), program(dense))
 
 
-def test_slogdet_refuses_a_derivative_that_needs_a_huge_inverse():
-    size = lambda d: quax.quaxify(jnp.linalg.slogdet)(diags(d))[1]
+def test_only_a_second_derivative_of_slogdet_needs_the_whole_inverse():
+    size = lambda s: quax.quaxify(jnp.linalg.slogdet)(s * eye(100))[1]
     with dense_limit(1000):
-        near(size(jnp.full(100, 2.0)), np.float32(100 * np.log(2)))
-        with pytest.raises(ValueError, match="derivative of `slogdet`"):
-            jax.grad(size)(jnp.ones(100))
+        near(jax.value_and_grad(size)(2.0), tuple(np.float32([100 * np.log(2), 50])))
+        with pytest.raises(ValueError, match="second derivative of `slogdet`"):
+            jax.hessian(size)(2.0)
 
 
 def test_slogdet_where_a_solve_overflows():
@@ -169,6 +264,9 @@ def hard_matrices():
     blocks = lambda c, d: scipy.sparse.block_array([[poisson, c.T], [c, d]])
     return {
         "poisson": poisson,
+        "negative": -poisson,
+        "hermitian": poisson + 0.1j * (band(size, 1) - band(size, -1)) + band(size),
+        "solid": scipy.sparse.kronsum(laplacian(12), laplacian(3) + laplacian(3)),
         "helmholtz": poisson - (3.7 + 0.01j) * band(size),
         "saddle": blocks(constraints, None),
         "bordered": blocks(scipy.sparse.csr_array(border), [[9e3]]),
@@ -183,6 +281,28 @@ def test_matches_scipy_in_float64(name, prepare):
     with jax.enable_x64(True):
         x = spsolve(prepare(BCOO.from_scipy(matrix)), b)
     assert_near(x, scipy.sparse.linalg.spsolve(matrix, b), of_largest=1e-9)
+
+
+@pytest.mark.parametrize("name", hard_matrices())
+def test_the_gradient_of_slogdet_is_the_inverse(name):
+    matrix = hard_matrices()[name]
+    with jax.enable_x64(True):
+        a = BCOO.from_scipy(matrix).plan()
+        got = jax.grad(lambda a: quax.quaxify(jnp.linalg.slogdet)(a)[1])(a)
+        expected = np.linalg.inv(matrix.toarray()).T[tuple(np.asarray(a.indices).T)]
+        assert_near(got.data, expected, of_largest=1e-8)
+
+
+@pytest.mark.parametrize("has_metis", [True, False])
+def test_a_solid_with_either_ordering(has_metis, monkeypatch):
+    if not has_metis:
+        monkeypatch.setattr(ordering, "pymetis", None)
+    chain = laplacian(24)[:24, :24]
+    matrix = scipy.sparse.kronsum(laplacian(24 + has_metis), chain).tocoo()
+    found, x = factors.Factors.of(matrix, "general"), np.cos(np.arange(matrix.shape[0]))
+    assert found._structure.is_thick
+    assert isinstance(found._method, cholmod.Cholesky) == (cholmod.cvxopt is not None)
+    assert_near(found.solve(matrix @ x), x, of_largest=1e-12)
 
 
 @pytest.mark.parametrize("scaled", [(1, 0), (0, 1), (1, 1)])
@@ -227,6 +347,14 @@ def test_a_singular_or_non_finite_matrix_gives_nan(name, prepare):
     assert size < -30 if np.isfinite(dense).all() else np.isnan(size)
 
 
+def test_small_systems_need_no_host(monkeypatch):
+    monkeypatch.setattr(host, "factorisations", None)
+    monkeypatch.setattr(small, "_AT_ONCE", 1000)
+    scales = np.arange(1, 41, dtype=np.float32)[:, None]
+    got = jax.vmap(lambda s: spsolve(eye(11) * s, jnp.ones(11)))(scales)
+    near(got, np.tile(1 / scales, 11))
+
+
 def test_one_singular_member_leaves_the_others():
     got = jax.vmap(lambda d: spsolve(diags(d), jnp.ones(2)))(
         jnp.array([[2.0, 4], [0, 1]])
@@ -266,21 +394,37 @@ def test_a_batch_is_factorised_once(factorisations):
 
 def test_the_host_keeps_few_factorisations(factorisations, monkeypatch):
     solve = jax.jit(lambda s: spsolve(eye(50) * s, jnp.ones(50)))
-    jax.block_until_ready([solve(s) for s in np.arange(1.0, 30)])
-    assert len(host.factorisations.entries) == 8
+    jax.block_until_ready([solve(s) for s in np.arange(1.0, 100)])
+    assert len(host.factorisations.entries) == store.SPARE_ENTRIES
     monkeypatch.setattr(store, "MOST_BYTES", 10)
-    near(solve(np.float64(50)).block_until_ready(), np.full(50, 0.02, np.float32))
+    near(solve(np.float64(500)).block_until_ready(), np.full(50, 0.002, np.float32))
     assert len(host.factorisations.entries) == 1
 
 
+@pytest.mark.parametrize("loop", [jax.vmap, lambda f: lambda x: jax.lax.map(f, x)])
+def test_a_loop_keeps_its_factors_however_full_the_store(
+    loop, factorisations, monkeypatch
+):
+    monkeypatch.setattr(store, "SPARE_BYTES", 0)
+
+    def step(s, _):
+        fixed = loop(lambda s: spsolve(eye(5) * s, jnp.ones(5)))(jnp.arange(1.0, 31))
+        return s + 1, spsolve(eye(5) * s, fixed.sum(0))
+
+    jax.block_until_ready(jax.lax.scan(step, 100.0, length=10))
+    assert len(factorisations) <= 2 * 30 + 10  # The first round may teach it.
+
+
 @pytest.mark.parametrize("most_bytes", [store.MOST_BYTES, 10])
-def test_a_factorisation_is_freed_on_the_thread_that_made_it(monkeypatch, most_bytes):
+def test_a_factorisation_is_freed_on_the_thread_that_made_it(
+    monkeypatch, most_bytes, on_host
+):
     """On any other, scipy never gives its memory back."""
     on_own_thread = []
 
-    class Watched(superlu.Factors):
-        def __init__(self, *args):
-            super().__init__(*args)
+    class Watched(factors.Factors):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
             self.thread = threading.get_ident()
 
         def __del__(self):
@@ -290,8 +434,8 @@ def test_a_factorisation_is_freed_on_the_thread_that_made_it(monkeypatch, most_b
     monkeypatch.setattr(host, "Factors", Watched)
     monkeypatch.setattr(store, "MOST_BYTES", most_bytes)
     solve = lambda s: spsolve(eye(50) * s, spsolve(eye(50) * s, jnp.ones(50)))
-    jax.lax.map(solve, jnp.arange(1.0, 30)).block_until_ready()
-    assert on_own_thread == [True] * (29 - len(host.factorisations.entries))
+    jax.lax.map(solve, jnp.arange(1.0, 100)).block_until_ready()
+    assert on_own_thread == [True] * (99 - len(host.factorisations.entries))
 
 
 def test_threads():
@@ -313,6 +457,24 @@ def test_on_a_mesh(system):
         near(jax.jit(spsolve)(a, sharded), np.linalg.solve(dense, b))
         each = jax.shard_map(spsolve, in_specs=(jax.P(), spec), out_specs=spec)
         near(jax.jit(each)(a, sharded), np.linalg.solve(dense, b))
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_sharded_operands_are_factorised_once(kind, factorisations):
+    matrix, b = laplacian(10).astype("f4"), np.cos(np.arange(100, dtype="f4"))
+    expected = scipy.sparse.linalg.spsolve(matrix.tocsc(), b)
+    scales = np.float32([1, 2, 3, 4]) + len(kind)
+    with jax.set_mesh(
+        jax.make_mesh((2,), ("x",), (getattr(jax.sharding.AxisType, kind),))
+    ):
+        split = lambda x: jax.device_put(x, jax.P("x"))
+        a = jax.device_put(BCOO.from_scipy(matrix).plan(), jax.P())
+        rows = split(BCOO.from_scipy(matrix, n_batch=1))
+        near(jax.jit(spsolve)(a, split(b)), expected)
+        near(jax.jit(spsolve)(rows, split(b)), expected)
+        each = jax.jit(jax.vmap(lambda s: spsolve(a * s, b)))(split(scales))
+        near(each, expected / scales[:, None])
+    assert len(factorisations) <= 2 + 4
 
 
 def test_compliance_of_a_bar_assembled_under_jit():

@@ -368,3 +368,51 @@ def test_a_singular_stage_is_no_success():
     steps = {"dt0": 1.0, "stepsize_controller": diffrax.ConstantStepSize()}
     got = integrate(lambda t, y, _: 4 * y, 1.0, throw=False, **steps)
     assert got.result == diffrax.RESULTS.nonfinite
+
+
+def reaction(u, s):
+    return jnp.diff(jnp.pad(u, 1), 2) - u**3 + s
+
+
+def stock_newton(s, size):
+    newton = optx.Newton(1e-9, 1e-9)
+    return optx.root_find(reaction, newton, jnp.full(size, 0.5), s).value[size // 2]
+
+
+def stock_kvaerno(s, size):
+    field, y0 = lambda t, u, s: reaction(u, 0) * s, jnp.ones(size)
+    solver = diffrax.Kvaerno5()
+    return integrate(field, y0, args=s, solver=solver, tolerance=1e-6).ys[0, size // 2]
+
+
+def run_sparsely(program, *args):
+    with dense_limit(10**6):
+        compiled = jax.jit(program).lower(*args).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * 10**6
+    return compiled(*args)
+
+
+def test_stock_newton_and_its_gradient_stay_sparse():
+    root = quax.quaxify(lambda s: stock_newton(s, 2000))
+    near(run_sparsely(jax.value_and_grad(root), 8.0), (2.0, 1 / 12), 1e-8)
+
+
+@pytest.mark.sweep
+def test_stock_kvaerno_stays_sparse_and_its_gradient_names_rodas():
+    end, s = lambda s: stock_kvaerno(s, 2000), np.array([1.0, 4.0])
+    near(run_sparsely(quax.quaxify(jax.vmap(end)), s), (1 + 2 * s) ** -0.5, 1e-4)
+    with pytest.raises(ValueError, match="Rodas4"):
+        run_sparsely(jax.grad(quax.quaxify(end)), 1.0)
+
+
+def test_a_matrix_operator_holds_a_bcoo(prepare):
+    a, expected = prepare(BCOO.from_dense(BAND)), np.linalg.solve(BAND, START)
+    solve = lambda a, b, *how: (
+        lx.linear_solve(lx.MatrixLinearOperator(a), b, *how).value
+    )
+    with dense_limit(N * N):
+        x, pullback = jax.vjp(lambda b: solve(a, b, SparseLU()), START)
+        near((x, pullback(START)[0]), (expected, np.linalg.solve(BAND.T, START)))
+        for how in [(), (SparseLU(),)]:
+            scaled = lambda s, how=how: quax.quaxify(solve)(a * s, START, *how)
+            near(jax.jvp(scaled, (1.0,), (1.0,)), (expected, -expected))

@@ -6,6 +6,7 @@ from . import _rules as _rules
 from ._bcoo import BCOO
 from ._functions.attention import sampled_matmul, softmax
 from ._functions.diagonals import diags, eye
+from ._functions.eigenpairs import eigsh
 from ._functions.matrix_market import read_matrix_market, write_matrix_market
 from ._functions.prune import prune
 from ._index.limit import dense_limit, get_dense_limit, set_dense_limit
@@ -16,6 +17,7 @@ __all__ = [
     "BCOO",
     "dense_limit",
     "diags",
+    "eigsh",
     "eye",
     "get_dense_limit",
     "hessian",

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,7 @@ from jax import lax
 
 from ._jacobians.linear import LinearMap, end_to_end, in_pieces, pushforward
 from ._jacobians.unstopped import unstopped
+from ._solve import mass as masses
 from ._solve.operators import host_matrix
 
 __all__ = ["Rodas4"]
@@ -25,7 +27,7 @@ def _rows(*rows: list[float]) -> np.ndarray:
 
 # RODAS, from Hairer and Wanner, "Solving Ordinary Differential Equations II". With F
 # the vector field times the step h, J its Jacobian and u_i = y + sum(a_ij k_j), stage i
-# solves (4 - J) k_i = F(t + c_i h, u_i) + d_i h dF/dt + sum(C_ij k_j).
+# solves (4 M - J) k_i = F(t + c_i h, u_i) + d_i h dF/dt + M sum(C_ij k_j).
 _TIMES = np.array([0, 0.386, 0.21, 0.63, 1, 1])
 _DRIFTS = np.array([0.25, -0.1043, 0.1035, -0.0362, 0, 0])
 _FIFTH = [1.221224509226641, 6.019134481288629, 12.53708332932087, -0.687886036105895]
@@ -59,7 +61,7 @@ _RESULTS = _rows(
 
 # A very stiff component can be right at both ends of a long step, and far off between
 # them. So a seventh stage, of our own, estimates the cubic's error a share s of the
-# way along, from (4 - J) k = F - slope there. In the middle, that error often vanishes.
+# way along, from (4 M - J) k = F - M slope. In the middle, that error often vanishes.
 _S = 0.3
 _TIMES, _DRIFTS = np.append(_TIMES, _S), np.append(_DRIFTS, 0)
 _STATES = np.vstack([_STATES, [_S, _S - _S**2, _S**2 - _S**3] @ _RESULTS])
@@ -89,7 +91,7 @@ class _Cubic(diffrax.AbstractLocalInterpolation):
         return jax.tree.map(leaf, self.y0, self.y1, self.p, self.q)
 
 
-class Rodas4(diffrax.AbstractAdaptiveSolver[None]):
+class Rodas4(diffrax.AbstractAdaptiveSolver[Any]):
     """A Rosenbrock method of order 4, for stiff ODEs with sparse Jacobians.
 
     Each step finds the Jacobian from the vector field's program, factorises it once on
@@ -97,6 +99,12 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[None]):
     sparse too. It is L-stable, and has an error estimate and dense output of order 3.
 
     The vector field must be differentiable in the state and in time.
+
+    Args:
+        mass: The constant M in `M y' = f(t, y)`: a `BCOO`, a dense matrix, or the
+            vector on a diagonal one. It acts on the state's leaves, laid end to end. If
+            it is singular, the problem must have index 1, and a `y0` that violates its
+            algebraic equations is an error at run time.
 
     Examples:
         >>> import diffrax, jax.numpy as jnp
@@ -113,17 +121,49 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[None]):
     term_structure: ClassVar[Any] = diffrax.AbstractTerm
     interpolation_cls: ClassVar[Callable[..., Any]] = _Cubic
 
+    mass: Any
+
+    def __init__(self, mass: Any = None) -> None:
+        self.mass = None if mass is None else masses.checked(mass)
+
     def order(self, terms: Any) -> int:
         return 4
 
     def error_order(self, terms: Any) -> int:
         return 4
 
-    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> None:
+    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
         _check_terms(terms)
+        if self.mass is None:
+            return None
+        arrays, rest = eqx.partition((self, terms, t0, y0, args), eqx.is_array)
+        self, terms, t0, y0, args = eqx.combine(lax.stop_gradient(arrays), rest)
+        (y, unpack), t0 = _packed(y0), jnp.asarray(t0, jnp.result_type(t0, float))
+        field = unstopped(_field(terms, y0, args, terms.contr(0.0, 1.0)), t0, y)
+        times_mass, rows = self._packed_mass(y, unpack)
+        return masses.check_start(partial(field, t0), times_mass, rows, y)
 
     def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
-        return terms.vf(t0, y0, args)
+        """About `y'`, by which diffrax chooses a first step and sees a steady state."""
+        if self.mass is None:
+            return terms.vf(t0, y0, args)
+        rows, largest = masses.lumped(self.mass, y0), abs(self.mass).max()
+        rate = lambda f, row: f / jnp.where(row > 0, row, largest).astype(row.dtype)
+        divided = lambda f: jax.tree.map(rate, f, rows)
+        is_like_state = lambda f: jax.tree.structure(f) == jax.tree.structure(rows)
+        return jax.tree.map(divided, terms.vf(t0, y0, args), is_leaf=is_like_state)
+
+    def _packed_mass(self, y: jax.Array, unpack: _Linear) -> tuple[_Linear, jax.Array]:
+        """The product of M with a packed state, and the size of each of its rows."""
+        if self.mass is None:
+            return lambda k: k, jnp.ones_like(y)
+        both_parts = lambda x, row: (
+            lax.complex(row, row) if jnp.iscomplexobj(x) else row
+        )
+        rows = jax.tree.map(both_parts, unpack(y), masses.lumped(self.mass, unpack(y)))
+        return lambda k: _packed(masses.times(self.mass, unpack(k)))[0], _packed(rows)[
+            0
+        ]
 
     def step(
         self,
@@ -132,34 +172,29 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[None]):
         t1: Any,
         y0: Any,
         args: Any,
-        solver_state: None,
+        solver_state: Any,
         made_jump: Any,
-    ) -> tuple[Any, Any, Any, None, Any]:
+    ) -> tuple[Any, Any, Any, Any, Any]:
         y, unpack = _packed(y0)
-        control = terms.contr(t0, t1)
+        field = _field(terms, y0, args, terms.contr(t0, t1))
+        times_mass, rows = self._packed_mass(y, unpack)
         t0 = jnp.asarray(t0, jnp.result_type(t0, t1, float))
         h = t1 - t0
 
-        def field(t: jax.Array, y: jax.Array) -> jax.Array:
-            change = terms.vf_prod(t, unpack(y), args, control)
-            like_state = lambda x, dx: jnp.broadcast_to(dx, jnp.shape(x)).astype(
-                jnp.result_type(x)
-            )
-            return _packed(jax.tree.map(like_state, y0, change))[0]
-
         # If the field has a kink here, the step needs the slopes on its own side.
         after = t0 + jnp.finfo(t0.dtype).eps * lax.stop_gradient(abs(t0) + h)
-        beside = y + jnp.finfo(y.dtype).eps * lax.stop_gradient(field(t0, y))
+        heading = jnp.where(rows > 0, lax.stop_gradient(field(t0, y)) / rows, 0)
+        beside = y + jnp.finfo(y.dtype).eps * heading
         smooth = unstopped(field, t0, y)
         drift = pushforward(lambda t: smooth(t, y), t0)(after, h.astype(t0.dtype))
-        at_start = _stage_matrix(lambda y: smooth(t0, y), y)
+        at_start = _stage_matrix(lambda y: smooth(t0, y), times_mass, y)
         solve = _stage_solver(at_start, beside)
         # A stage at the step's end must not be rounded past a jump that is there.
         times = jnp.where(_TIMES == 1, t1, t0 + h * _TIMES.astype(t0.dtype))
 
         def stage(ks: jax.Array, row: Any) -> tuple[jax.Array, None]:
             i, t, d, a, c = row
-            k = solve(field(t, y + _mix(a, ks)) + d * drift + _mix(c, ks))
+            k = solve(field(t, y + _mix(a, ks)) + d * drift + times_mass(_mix(c, ks)))
             return ks.at[i].set(k), None
 
         weights = (x.astype(y.dtype) for x in (_DRIFTS, _STATES, _COUPLINGS))
@@ -169,15 +204,31 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[None]):
         y1 = unpack(y + change)
         dense = {"y0": y0, "y1": y1, "p": unpack(p), "q": unpack(q)}
         error = jnp.where(abs(ks[5]) > abs(ks[6]), ks[5], ks[6])
-        at_end = _stage_matrix(lambda y: smooth(t1, y), y)
+        at_end = _stage_matrix(lambda y: smooth(t1, y), times_mass, y)
         matrices = partial(at_start, beside), partial(at_end, y + change)
-        error = _unless_overdamped(*matrices, change, ks[6], error)
+        error = _unless_overdamped(*matrices, rows, change, ks[6], error)
+        is_finite = jnp.isfinite(y + change).all()
         result = diffrax.RESULTS.where(
-            jnp.isfinite(y + change).all(),
+            # JAX would drop the check in `init` if nothing used its result.
+            is_finite if solver_state is None else is_finite & solver_state,
             diffrax.RESULTS.successful,
             diffrax.RESULTS.nonfinite,  # pyright: ignore[reportArgumentType]
         )
-        return y1, unpack(error), dense, None, result
+        return y1, unpack(error), dense, solver_state, result
+
+
+def _field(terms: Any, y0: Any, args: Any, control: Any) -> Callable[[Any, Any], Any]:
+    """The vector field times a step, as a function of the time and the packed state."""
+    unpack = _packed(y0)[1]
+
+    def like_state(x: Any, dx: Any) -> jax.Array:
+        return jnp.broadcast_to(dx, jnp.shape(x)).astype(jnp.result_type(x))
+
+    def field(t: jax.Array, y: jax.Array) -> jax.Array:
+        change = terms.vf_prod(t, unpack(y), args, control)
+        return _packed(jax.tree.map(like_state, y0, change))[0]
+
+    return field
 
 
 def _mix(weights: Any, ks: jax.Array) -> jax.Array:
@@ -185,30 +236,37 @@ def _mix(weights: Any, ks: jax.Array) -> jax.Array:
 
 
 def _unless_overdamped(
-    at_start: _Linear, at_end: _Linear, change: Any, probe: Any, error: Any
+    at_start: _Linear, at_end: _Linear, rows: Any, change: Any, probe: Any, error: Any
 ) -> jax.Array:
     """An error estimate that also holds if the Jacobian collapses within the step.
 
-    The estimates are damped by `4 - J` at the start, and so is the step itself. Where
+    The estimates are damped by `4 M - J` at the start, and so is the step itself. Where
     that matrix is less than half as large at the end, we take the damping off.
     """
     vectors = lax.stop_gradient(jnp.stack([probe, change]))
     images = [jax.vmap(matrix)(vectors) for matrix in (at_start, at_end)]
     before, after = map(abs, lax.stop_gradient(images))
-    after = jnp.maximum(after, 4 * abs(vectors))
+    after = jnp.maximum(after, 4 * rows * abs(vectors))
     # One entry may pass through zero by chance, but hardly for both vectors at once.
     has_collapsed = (before > 2 * after).all(0) | (before[0].max() > 2 * after[0].max())
-    return jnp.where(has_collapsed, jnp.maximum(abs(error), before[0] / 4), error)
+    # An algebraic equation has only its Jacobian to damp it.
+    ratio = jnp.where(before[0] > 2 * after[0], before[0] / after[0], 0)
+    undamped = jnp.where(
+        rows > 0, before[0] / (4 * rows), ratio * abs(vectors[0]).max()
+    )
+    return jnp.where(has_collapsed, jnp.maximum(abs(error), undamped), error)
 
 
-def _stage_matrix(field: _Linear, like: jax.Array) -> Callable[[Any, Any], Any]:
-    """`(y, k) -> (4 - J) k`, with the Jacobian J at y."""
+def _stage_matrix(
+    field: _Linear, times_mass: _Linear, like: jax.Array
+) -> Callable[[Any, Any], Any]:
+    """`(y, k) -> (4 M - J) k`, with the Jacobian J at y."""
     push = pushforward(field, like)
-    return lambda y, k: 4 * k - push(y, k)
+    return lambda y, k: 4 * times_mass(k) - push(y, k)
 
 
 def _stage_solver(multiply: Callable[[Any, Any], Any], y: jax.Array) -> _Linear:
-    """Solves `(4 - J) k = b`. Its derivatives go through JVPs of the field, never J."""
+    """Solves `(4 M - J) k = b`. Its derivatives go through JVPs of the field, not J."""
     matrix = host_matrix(LinearMap(multiply, y, y))
     here = lambda k: multiply(y, k)
     backward = (lambda _, b: matrix.solve(b, True)) if _transposes(here, y) else None

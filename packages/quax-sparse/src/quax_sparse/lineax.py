@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 
+import quax
+
 from ._jacobians.linear import LinearMap, end_to_end, in_pieces
 from ._solve.host import HostMatrix
 from ._solve.operators import host_matrix
@@ -48,7 +50,14 @@ class SparseLU(lx.AbstractLinearSolver[_State]):
                 f"{operator.out_size()} rows and {operator.in_size()} columns. For "
                 "least squares, use `lineax.Normal(SparseLU())`."
             )
-        linear = LinearMap(lambda _, x: operator.mv(x), (), operator.in_structure())
+        multiply = lambda operator, x: operator.mv(x)
+        is_matrix = lambda x: isinstance(x, lx.MatrixLinearOperator)
+        parts = filter(is_matrix, jax.tree.leaves(operator, is_leaf=is_matrix))
+        if any(quax.is_value(part.matrix) for part in parts):
+            multiply = quax.quaxify(multiply)
+        linear = LinearMap(
+            lambda _, x: multiply(operator, x), (), operator.in_structure()
+        )
         structures = operator.in_structure(), operator.out_structure()
         flat = [jax.tree.flatten(structure) for structure in structures]
         return _State(host_matrix(linear), tuple((tuple(x), tree) for x, tree in flat))

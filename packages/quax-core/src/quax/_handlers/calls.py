@@ -53,6 +53,7 @@ class FunctionCall:
     out_avals: tuple[Any, ...]
     _op: Operation = dataclasses.field(repr=False)
     _function: Callable[..., Any] = dataclasses.field(repr=False)
+    _rules: tuple[Callable[..., Any], ...] = dataclasses.field(repr=False)
 
     @property
     def batch_rank(self) -> int:
@@ -73,10 +74,18 @@ class FunctionCall:
         return None if found is None else found.operands
 
     def __call__(self, *operands: Any) -> list[Any]:
-        """Run the function, as it was traced, on arrays or Values of `in_avals`."""
-        if any(map(is_value, operands)):
-            return _call_jit(dataclasses.replace(self._op, items=list(operands)))
-        return self._op.bind(*operands)
+        """Run the function, as it was traced, on arrays or Values of `in_avals`.
+
+        If the rule has taken a wrapper off, another rule for the function may apply
+        to the Values that it held.
+        """
+        if not any(map(is_value, operands)):
+            return self._op.bind(*operands)
+        op = dataclasses.replace(self._op, items=list(operands))
+        before = {type(x) for x in self._op.items if is_custom(x)}
+        is_unwrapped = any(not any(isinstance(x, t) for x in operands) for t in before)
+        outs = _apply_function_rule(op, self._rules) if is_unwrapped else NotImplemented
+        return _call_jit(op) if outs is NotImplemented else outs
 
 
 @handles("jit", always=True)
@@ -87,7 +96,7 @@ def jit(op: Operation) -> list[Any]:
     return NotImplemented if is_spliced(op.items, op.params) else _call_jit(op)
 
 
-def _apply_function_rule(op: Operation) -> Any:
+def _apply_function_rule(op: Operation, running: tuple[Any, ...] = ()) -> Any:
     jaxpr = op.params["jaxpr"]
     candidates = FUNCTION_RULES.get(jaxpr.jaxpr.debug_info.func_src_info)
     if not candidates or not any(map(is_custom, op.items)):
@@ -95,10 +104,10 @@ def _apply_function_rule(op: Operation) -> Any:
 
     def ask(*operands: Any) -> Any:
         for jitted, rules in list(candidates.items()):
-            if (rule := rules.choose(operands, False)) is None:
+            if (rule := rules.choose(operands, False)) is None or rule in running:
                 continue
             if (found := match(jaxpr, jitted)) is not None:
-                return _run_function_rule(op, rule, operands, jitted, found)
+                return _run_function_rule(op, (*running, rule), operands, jitted, found)
         return NotImplemented
 
     with operation(op.params["name"]):
@@ -110,13 +119,13 @@ def _apply_function_rule(op: Operation) -> Any:
 
 def _run_function_rule(
     op: Operation,
-    rule: Callable[..., Any],
+    rules: tuple[Callable[..., Any], ...],
     operands: Sequence[Any],
     jitted: Callable[..., Any],
     found: Match,
 ) -> Any:
-    """Run a rule on the function's whole program, and keep the results in use."""
-    names = op.params["jaxpr"].jaxpr.debug_info.arg_names
+    """Run the last rule on the function's whole program; keep the results in use."""
+    rule, names = rules[-1], op.params["jaxpr"].jaxpr.debug_info.arg_names
     if found.whole is not None:
         if not _compat.leaves_placement_alone(op.params):
             return NotImplemented
@@ -128,7 +137,7 @@ def _run_function_rule(
         op = dataclasses.replace(op, params=op.params | restored)
     jaxpr = op.params["jaxpr"]
     call = FunctionCall(
-        names, tuple(jaxpr.in_avals), tuple(jaxpr.out_avals), op, jitted
+        names, tuple(jaxpr.in_avals), tuple(jaxpr.out_avals), op, jitted, rules
     )
     try:
         if rule not in BATCHED_RULES and call.batch_rank:

@@ -1,58 +1,182 @@
-"""`jnp.linalg.solve` and `slogdet`, by the sparse factorisation.
+"""JAX's solves, `lstsq` and `slogdet`, by the sparse factorisation."""
 
-JAX writes a solve as `lu` followed by `custom_linear_solve`, and keeps that form under
-`vmap` and `grad`. So `lu` of a sparse matrix is put off. If its results then reach
-JAX's own solve, they are never computed. Any other use of them gets the dense factors.
-"""
-
-import dataclasses
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
+import jax.scipy.linalg
+import numpy as np
 from jax import lax
 from jax.extend.core import Var, jaxprs_in_params
 from jax.typing import ArrayLike
 
 import quax
 
-from .._bcoo import BCOO
+from .._bcoo import BCOO, wrap
+from .._pattern import Pattern
 from .._solve import direct
+from .._solve.factors import Kind
 from .._solve.host import factorise_p
-from .._solve.operators import Steps
+from .._solve.least_squares import least_squares
 from .._storage.sharding import with_automatic_sharding
 from .._storage.storage import Storage, unwrap
+from .factors import Factor
 
 
-class PendingLU(quax.ArrayValue):
-    """One of the results of `lu` of a sparse matrix: factors, pivots or permutation."""
+def _solved(
+    solve: Callable[[Storage, jax.Array], jax.Array],
+    a: BCOO,
+    b: Any,
+    axes: Sequence[int],
+) -> jax.Array:
+    """Solve with each matrix. `axes` are those of `b` for the batch, then the rows."""
 
-    matrix: BCOO
-    result: int = eqx.field(static=True)
+    def on_storage(a: Storage, b: jax.Array) -> jax.Array:
+        b = jnp.moveaxis(b, axes, first := range(len(axes)))
+        columns = b.reshape(*b.shape[: len(axes)], math.prod(b.shape[len(axes) :]))
+        x = direct.for_each_matrix(solve, a, columns).reshape(b.shape)
+        return jnp.moveaxis(x, first, axes)
 
-    def aval(self) -> jax.core.ShapedArray:
-        return lax.linalg.lu_p.abstract_eval(self.matrix.aval())[0][self.result]
+    arrays = [unwrap(a), quax.materialise(b)]
+    return with_automatic_sharding(on_storage, arrays, lambda: quax.typeof(b))
+
+
+def _as_triangular_solve(
+    a: BCOO,
+    b: Any,
+    kind: Kind,
+    part: Callable[[Any], Any],
+    *,
+    left_side: bool,
+    transpose_a: bool,
+    conjugate_a: bool,
+    **_: Any,
+) -> jax.Array:
+    """What `triangular_solve` does, but with `part(a)` in place of the triangle."""
+
+    def solve(a: Storage, b: jax.Array) -> jax.Array:
+        a = unwrap(quax.quaxify(part)(wrap(a._replace(is_implied=False)))).flattened()
+        a = a.holding(a.data.conj()) if conjugate_a else a
+        return direct.solve(a, b, transposed=transpose_a == left_side, kind=kind)
+
+    rows = a.ndim - 2 if left_side else a.ndim - 1
+    return _solved(solve, a, b, (*range(a.ndim - 2), rows))
+
+
+@quax.register(lax.linalg.triangular_solve_p)
+def triangular_solve(a: BCOO, b: BCOO | ArrayLike, **params: Any) -> jax.Array:
+    def triangle(a: Any) -> Any:
+        skip = int(params["unit_diagonal"])
+        part = jnp.tril(a, -skip) if params["lower"] else jnp.triu(a, skip)
+        if not params["unit_diagonal"]:
+            return part
+        diagonal = Pattern(np.tile(np.arange(len(a)), (2, 1)), a.shape)
+        return part + wrap(Storage.planned(jnp.ones(len(a), a.dtype), diagonal))
+
+    return _as_triangular_solve(a, b, "triangular", triangle, **params)
+
+
+class _Misread(Exception):
+    """A factor has been taken apart in a way that only the dense one can be."""
+
+
+class _InSolve(Factor):
+    """A factor inside `lu_solve` or `cho_solve`, which make two triangular solves.
+
+    We run their own programs, since only those know the static arguments and the batch
+    axes. But one of the two solves does nothing, and the other does all the work.
+    """
 
     def materialise(self) -> jax.Array:
-        return lax.linalg.lu(self.matrix.materialise())[self.result]
-
-    def public_form(self) -> Any:
-        return quax.materialise(self)
+        raise _Misread
 
 
-@quax.register(lax.linalg.lu_p)
-def lu(a: BCOO) -> list[PendingLU]:
-    return [PendingLU(a, result) for result in range(3)]
+def _run_solve(call: quax.FunctionCall, factors: Sequence[Factor], b: Any) -> Any:
+    try:
+        return call(*(_InSolve(x.matrix, x.part) for x in factors), b)
+    except _Misread:
+        return NotImplemented
+
+
+@quax.register_function(jax.scipy.linalg.lu_solve, batched=True)
+def lu_solve(
+    lu: Factor, pivots: Factor, b: BCOO | ArrayLike, *, call: quax.FunctionCall
+) -> Any:
+    is_lu = (lu.part, pivots.part) == ("lu", "pivots")
+    return _run_solve(call, [lu, pivots], b) if is_lu else NotImplemented
+
+
+@quax.register(lax.linalg.lu_pivots_to_permutation_p)
+def no_exchanges(pivots: _InSolve, **_: Any) -> jax.Array:
+    return lax.broadcasted_iota(pivots.dtype, pivots.shape, pivots.ndim - 1)
+
+
+@quax.register_function(jax.scipy.linalg.cho_solve, batched=True)
+def cho_solve(factor: Factor, b: BCOO | ArrayLike, *, call: quax.FunctionCall) -> Any:
+    is_cholesky = factor.part in ("lower", "upper")
+    return _run_solve(call, [factor], b) if is_cholesky else NotImplemented
+
+
+@quax.register(lax.linalg.triangular_solve_p)
+def half_of_solve(a: _InSolve, b: BCOO | ArrayLike, **params: Any) -> Any:
+    if a.part == "lu":
+        if params["unit_diagonal"]:
+            return b
+        return _as_triangular_solve(a.matrix, b, "general", lambda a: a, **params)
+    if params["lower"] != (a.part == "lower"):
+        raise _Misread
+    if params["lower"] != params["transpose_a"]:
+        return b
+
+    def hermitian(matrix: Any) -> Any:
+        """Cholesky reads one triangle, and the real part of the diagonal."""
+        part = jnp.tril if params["lower"] else jnp.triu
+        skip = -1 if params["lower"] else 1
+        whole = part(matrix) + part(matrix, skip).T.conj()
+        return (whole + whole.T.conj()) / 2 if jnp.iscomplexobj(whole) else whole
+
+    as_given = params | {"transpose_a": False, "conjugate_a": False}
+    return _as_triangular_solve(a.matrix, b, "positive", hermitian, **as_given)
+
+
+@quax.register_function(jnp.linalg.lstsq, batched=True)
+def lstsq(a: BCOO, b: BCOO | ArrayLike, *, call: quax.FunctionCall) -> Any:
+    """With an `rcond`, which asks for a truncated SVD, this rule does not match."""
+    if not a.size or call.is_batched is None:
+        return NotImplemented
+    dtype, batch = call.out_avals[0].dtype, call.out_avals[0].shape[: call.batch_rank]
+    a = a.astype(dtype)
+
+    def member(a: Storage, b: jax.Array) -> list[jax.Array]:
+        columns = b.reshape(len(b), -1)
+        x = least_squares(a, columns)
+        squares = (abs(columns - wrap(a) @ x) ** 2).sum(0)
+        return [x.reshape(-1, *b.shape[1:]), squares]
+
+    def on_storage(a: Storage, b: jax.Array) -> list[jax.Array]:
+        b = b if call.is_batched[1] else lax.broadcast(b, batch)  # pyright: ignore[reportOptionalSubscript]
+        solve = member
+        for _ in batch if len(a.shape) == 2 else ():
+            solve = _over_right_hand_sides(solve)
+        return direct.for_each_matrix(solve, a, b)
+
+    arrays = [unwrap(a), jnp.asarray(quax.materialise(b), dtype)]
+    outs = with_automatic_sharding(on_storage, arrays, lambda: list(call.out_avals))
+    return [*outs, Factor(a, "rank"), Factor(a, "spectrum")]
+
+
+def _over_right_hand_sides(solve: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda a, b: jax.vmap(functools.partial(solve, a))(b)
 
 
 @quax.register(lax.linear_solve_p)
 def linear_solve(
-    *operands: BCOO | PendingLU | ArrayLike, const_lengths: Any, jaxprs: Any
+    *operands: BCOO | Factor | ArrayLike, const_lengths: Any, jaxprs: Any
 ) -> Any:
+    """`jnp.linalg.solve`, which keeps this form under `vmap` and `grad`."""
     a, b = operands[0], operands[-1]
     is_lu_solve = jaxprs.solve.jaxpr.debug_info.func_src_info in _lu_solves()
     if not (is_lu_solve and const_lengths.matvec == 1 and isinstance(a, BCOO)):
@@ -64,16 +188,7 @@ def linear_solve(
     if order != tuple(range(a.ndim)):
         a = a.transpose(order)
     solve = functools.partial(direct.solve, transposed=a_row > a_column)
-
-    def on_storage(a: Storage, b: jax.Array) -> jax.Array:
-        first = range(count := len(b_batch) + 1)
-        b = jnp.moveaxis(b, (*b_batch, b_row), first)
-        columns = b.reshape(*b.shape[:count], math.prod(b.shape[count:]))
-        x = direct.for_each_matrix(solve, a, columns).reshape(b.shape)
-        return jnp.moveaxis(x, first, (*b_batch, b_row))
-
-    arrays = [unwrap(a), quax.materialise(b)]
-    return [with_automatic_sharding(on_storage, arrays, lambda: quax.typeof(b))]
+    return [_solved(solve, a, b, (*b_batch, b_row))]
 
 
 @functools.cache
@@ -155,23 +270,22 @@ def slogdet(a: BCOO, *, call: quax.FunctionCall) -> Any:
 
 
 @quax.register(factorise_p)
-def factorise(*operands: BCOO | ArrayLike, source: Any, job: str, mapped: Any) -> Any:
-    """A matrix that a solver's function multiplies by goes to the host still sparse."""
+def factorise(
+    *operands: BCOO | ArrayLike, source: Any, mapped: Any, sparse: Any, **params: Any
+) -> Any:
+    """A sparse matrix among the host's operands goes there still sparse."""
     b, *rest = operands
-    sparse = [
-        i
-        for i, x in enumerate(rest)
-        if isinstance(x, BCOO) and not any(has[i] for has in mapped)
-    ]
-    if not isinstance(source, Steps) or not all(map(source.takes_sparse, sparse)):
+    for i, x in enumerate(operands[1:]):
+        depth = sum(has[i] for has in mapped)
+        if isinstance(x, BCOO) and x.ndim == depth + 2 and source.takes_sparse(i):
+            stored = direct.by_matrix(unwrap(x))
+            rest[i] = stored.data
+            rest.append(stored.slot_indices())
+            sparse += ((i, stored.sparse_shape),)
+            mapped = tuple((*has, has[i] and stored.pattern is None) for has in mapped)
+    if len(rest) < len(operands):
         return NotImplemented
-    for i in sparse:
-        stored = unwrap(rest[i]).flattened()
-        rest[i] = stored.data
-        rest.append(stored.slot_indices())
+    arrays = map(quax.materialise, (b, *rest))
     return factorise_p.bind(
-        *map(quax.materialise, (b, *rest)),
-        source=dataclasses.replace(source, sparse=(*source.sparse, *sparse)),
-        job=job,
-        mapped=tuple(has + (False,) * len(sparse) for has in mapped),
+        *arrays, source=source, mapped=mapped, sparse=sparse, **params
     )

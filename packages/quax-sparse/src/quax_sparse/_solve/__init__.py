@@ -1,1 +1,1 @@
-"""Direct solves. JAX hands the matrix to the host, where scipy factorises it."""
+"""Solves and eigenpairs. JAX hands the matrix to the host, which factorises it."""

@@ -19,13 +19,14 @@ from .._index.arrays import is_half, masked, on_device, opaque, take
 from .._index.limit import check_bytes
 from .._index.positions import host_key, host_sort
 from .._storage.storage import Storage
+from .factors import Kind
 from .host import HostMatrix, Listed
 
 
 def spsolve(a: BCOO, b: ArrayLike | BCOO) -> jax.Array:
-    """Solve `a @ x = b` by a sparse LU factorisation.
+    """Solve `a @ x = b` by a sparse factorisation.
 
-    scipy factorises the matrix on the host, in 64 bits, once for any number of solves
+    The matrix is factorised on the host, in 64 bits, once for any number of solves
     with the same values. The solve works under `jit`, `vmap` and `scan`, and has
     derivatives of any order with respect to `b` and the stored values.
 
@@ -54,7 +55,7 @@ def spsolve(a: BCOO, b: ArrayLike | BCOO) -> jax.Array:
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise ValueError(
             f"`spsolve` needs a square matrix, but its shape is {a.shape}. For least "
-            "squares, solve with `a.T @ a`, or use an iterative solver such as LSMR."
+            "squares, use `quax.quaxify(jnp.linalg.lstsq)`."
         )
     if not right.ndim or right.shape[-min(right.ndim, 2)] != a.shape[-1]:
         raise ValueError(
@@ -68,27 +69,43 @@ def _solve(a: Any, b: Any) -> jax.Array:
     dtype = jnp.result_type(a, b)
     if is_half(dtype):  # `lu` refuses these.
         return _solve(a.astype(np.float32), b.astype(np.float32)).astype(dtype)
-    return jnp.linalg.solve(a, b)
+    return jnp.linalg.solve(_gathered(a, 2), _gathered(b, 1, after=b.ndim > 1))
+
+
+def _gathered(x: Any, count: int, after: int = 0) -> Any:
+    """An array with so many axes whole on each device. `after` axes follow those."""
+    spec, end = tuple(jax.typeof(x).sharding.spec), x.ndim - after
+    if not any(spec[end - count : end]):
+        return x
+    whole = jax.P(*spec[: end - count], *[None] * count, *spec[end:])
+    return jax.sharding.reshard(x, jax.typeof(x).sharding.update(spec=whole))
 
 
 def for_each_matrix(function: Callable[..., Any], a: Storage, *others: Any) -> Any:
     """Map a function over the leading axes that `a` and the other arrays share."""
-    *batch, size, _ = a.shape
+    batch, shape = a.shape[:-2], a.shape[-2:]
     if not batch:
         return function(a.flattened(), *others)
-    count = math.prod(batch)
-    merged = lambda x: x.reshape(count, *x.shape[len(batch) :])
+    members = by_matrix(a)
+
+    def member(data: jax.Array, indices: Any, *others: Any) -> Any:
+        return function(Storage(data, indices, members.pattern, shape), *others)
+
+    for _ in batch:
+        member = jax.vmap(member)
+    return member(members.data, members.indices, *others)
+
+
+def by_matrix(a: Storage) -> Storage:
+    """The same array, with two sparse axes and all the others as batch axes."""
+    batch, shape = a.shape[:-2], a.shape[-2:]
+    if not batch:
+        return a.flattened()
     if a.n_batch == len(batch) and not a.dense_shape:
-        leaves, pattern = jax.tree.map(merged, (a.data, a.indices)), a.pattern
-    else:
-        leaves, pattern = _by_member(a, count), None
-
-    def member(leaves: Any, *others: Any) -> Any:
-        data, indices = leaves
-        return function(Storage(data, indices, pattern, (size, size)), *others)
-
-    out = jax.vmap(member)(leaves, *map(merged, others))
-    return jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), out)
+        return a
+    data, indices = _by_member(a, math.prod(batch))
+    slots = *batch, data.shape[1]
+    return Storage(data.reshape(slots), indices.reshape(*slots, 2), None, shape)
 
 
 def _by_member(a: Storage, count: int) -> tuple[jax.Array, jax.Array]:
@@ -112,14 +129,16 @@ def _by_member(a: Storage, count: int) -> tuple[jax.Array, jax.Array]:
     )
 
 
-def _for_host(a: Storage) -> HostMatrix:
+def _for_host(a: Storage, kind: Kind = "general") -> HostMatrix:
     operands = (a.data,) if a.indices is None else (a.data, a.indices)
-    return HostMatrix(operands, Listed(a.shape[0], a.pattern))
+    return HostMatrix(operands, Listed(a.shape[0], a.pattern, kind))
 
 
-def solve(a: Storage, b: jax.Array, *, transposed: bool = False) -> jax.Array:
+def solve(
+    a: Storage, b: jax.Array, *, transposed: bool = False, kind: Kind = "general"
+) -> jax.Array:
     """Solve for the columns of `b`, which has the dtype of the matrix."""
-    host, numbers = _for_host(a), (([0 if transposed else 1], [0]), ([], []))
+    host, numbers = _for_host(a, kind), (([0 if transposed else 1], [0]), ([], []))
     multiply = quax.quaxify(lambda a, x: lax.dot_general(a, x, numbers))
     return lax.custom_linear_solve(
         functools.partial(multiply, wrap(a)),
@@ -137,24 +156,39 @@ def slogdet(a: Storage) -> tuple[jax.Array, jax.Array]:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def _slogdet(*fields: Any) -> tuple[jax.Array, jax.Array]:
     a = Storage(*fields)
-    sign, logarithm = _for_host(a).slogdet(a.data.dtype)
+    sign, logarithm = _for_host(a).compute("slogdet", 2, a.data.dtype)
     return sign, logarithm.real
 
 
 @_slogdet.defjvp
 def _slogdet_jvp(pattern: Any, shape: Any, primals: Any, tangents: Any) -> Any:
     """The change in the determinant's logarithm is the trace of `inverse @ tangent`."""
-    data, indices = primals
-    a = Storage(data, indices, pattern, shape)
-    check_bytes(
-        math.prod(shape) * a.data.dtype.itemsize,
-        f"invert a sparse matrix of shape {shape} for the derivative of `slogdet`",
-        "Estimate it as the mean over random z of `spsolve(a, z) @ (da.T @ z)`",
-    )
-    inverse = solve(a, jnp.eye(shape[0], dtype=a.data.dtype))
-    rows, columns = a.coordinates()
-    slopes = inverse.at[columns, rows].get(mode="clip")
-    change = (masked(a.occupied(), slopes) * masked(a.occupied(), tangents[0])).sum()
+    a = Storage(primals[0], primals[1], pattern, shape)
+    change = (
+        _slopes(*primals, pattern, shape) * masked(a.occupied(), tangents[0])
+    ).sum()
     sign, logarithm = slogdet(a)
     turn = 1j * change.imag * sign if jnp.iscomplexobj(sign) else jnp.zeros_like(sign)
     return (sign, logarithm), (turn, change.real)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _slopes(*fields: Any) -> jax.Array:
+    """The inverse's transpose, at each slot."""
+    a = Storage(*fields)
+    return _for_host(a).compute("slopes", a.slots, a.data.dtype) if a.slots else a.data
+
+
+@_slopes.defjvp
+def _slopes_jvp(pattern: Any, shape: Any, primals: Any, tangents: Any) -> Any:
+    a = Storage(primals[0], primals[1], pattern, shape)
+    check_bytes(
+        math.prod(shape) * a.data.dtype.itemsize,
+        f"invert a sparse matrix of shape {shape} for a second derivative of `slogdet`",
+        "Take differences of its gradient",
+    )
+    inverse = solve(a, jnp.eye(shape[0], dtype=a.data.dtype))
+    change = -solve(a, wrap(a.holding(tangents[0])) @ inverse)
+    rows, columns = a.coordinates()
+    change = masked(a.occupied(), change.at[columns, rows].get(mode="clip"))
+    return _slopes(*primals, pattern, shape), change

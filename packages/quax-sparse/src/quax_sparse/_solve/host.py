@@ -1,4 +1,4 @@
-"""The primitive that sends a matrix to the host, for a solve or a determinant.
+"""The primitive that sends a matrix to the host, for a solve or another job.
 
 We define it, and do not use `jax.pure_callback`, so that `vmap` over right-hand
 sides makes one call, and so that `quaxify` can pass it a sparse operand.
@@ -7,34 +7,38 @@ sides makes one call, and so that `quaxify` can pass it a sparse operand.
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from .._index.primitives import batch_size, result_type, varying_alike
+from .._index.arrays import Shape
+from .._index.primitives import batch_size, lowering, result_type, varying_alike
 from .._pattern import Pattern
-from .ordering import Structure
+from . import small
+from .factors import Factors, Kind
 from .store import Store, lock
-from .superlu import Factors
 
 
 class Source(Protocol):
-    """How the host makes a square matrix of some arrays. It compares by content."""
+    """What the host makes of some arrays. It compares by content."""
 
-    @property
-    def size(self) -> int:
-        """The number of rows."""
+    def prepare(self, *operands: Any) -> Any:
+        """An object with `nbytes`, and a method for each job, such as `Factors`.
+
+        The operands are NumPy arrays, or COO arrays for those that were sparse.
+        """
         ...
 
-    def entries(self, *operands: np.ndarray) -> tuple[np.ndarray, Pattern | np.ndarray]:
-        """The values, and their pattern or their pairs of indices."""
+    def takes_sparse(self, i: int) -> bool:
+        """Whether an operand that is a `BCOO` may stay sparse."""
         ...
 
 
@@ -44,32 +48,46 @@ class Listed:
 
     size: int
     pattern: Pattern | None
+    kind: Kind = "general"
 
-    def entries(self, *operands: np.ndarray) -> tuple[np.ndarray, Pattern | np.ndarray]:
-        return operands[0], self.pattern or operands[1]
+    def prepare(self, *operands: Any) -> Factors:
+        where = self.pattern or operands[1]
+        return Factors(operands[0], where, self.size, self.kind, warns=True)
+
+    def takes_sparse(self, i: int) -> bool:
+        return False
 
 
 class HostMatrix(eqx.Module):
-    """A square matrix for the host to factorise. Nothing here has a derivative."""
+    """A matrix for the host to factorise. Nothing here has a derivative."""
 
     operands: tuple[jax.Array, ...]
     source: Source = eqx.field(static=True)
+    sparse: tuple[tuple[int, Shape], ...] = eqx.field(static=True, default=())
 
     def solve(self, b: jax.Array, transposed: bool = False) -> jax.Array:
         """The solution for a vector, or for each column of a matrix."""
         if not b.size:
             return b
-        job = "transposed" if transposed else "solve"
-        return self._call(job, b.reshape(len(b), -1)).reshape(b.shape)
+        job = "solve_transposed" if transposed else "solve"
+        return self.call(job, b.reshape(len(b), -1)).reshape(b.shape)
 
-    def slogdet(self, dtype: Any) -> jax.Array:
-        """The determinant's sign and the logarithm of its magnitude, in one vector."""
-        return self._call("slogdet", jnp.zeros((2, 1), dtype))[:, 0]
+    def compute(self, job: str, size: int, dtype: Any) -> jax.Array:
+        """The vector that a job gives which takes no right-hand side."""
+        return self.call(job, jnp.zeros((size, 1), dtype))[:, 0]
 
-    def _call(self, job: str, b: jax.Array) -> jax.Array:
+    def call(self, job: str, b: jax.Array) -> jax.Array:
+        """The result of a job on the columns of `b`. It has the type of `b`."""
         wide = b.astype(np.float32) if b.dtype.itemsize < 4 else b
         operands = varying_alike([wide, *map(lax.stop_gradient, self.operands)])
-        words = factorise_p.bind(*operands, source=self.source, job=job, mapped=())
+        words = factorise_p.bind(
+            *operands,
+            source=self.source,
+            job=job,
+            mapped=(),
+            sparse=self.sparse,
+            on_host=False,
+        )
         real = jnp.finfo(wide.dtype).dtype
         parts = words.reshape(*b.shape, -1, *[2] * (real.itemsize == 8))
         parts = lax.bitcast_convert_type(parts, real)
@@ -79,46 +97,51 @@ class HostMatrix(eqx.Module):
 
 
 # The operands are the right-hand sides, of shape (*batch, rows, columns), and those of
-# `source`. For each batch axis, `mapped` says which of the latter have it. The result
-# is bitcast to 32-bit words: the callback runs on another thread, where a local
-# `enable_x64` is off, and JAX would narrow a float64 there.
+# `source`. For each batch axis, `mapped` says which of the latter have it. `sparse`
+# gives the place and shape of each that comes as a sparse matrix's values, whose
+# indices are then among the last operands. The result is bitcast to 32-bit words: the
+# callback runs on another thread, where a local `enable_x64` is off, and JAX would
+# narrow a float64 there.
 factorise_p = Primitive("sparse_factorise")
 
-structures, factorisations = Store(), Store()
-
-
-def _factors(source: Source, operands: Sequence[np.ndarray], batch: int) -> Factors:
-    def build() -> Factors:
-        values, where = source.entries(*operands)
-        if isinstance(where, Pattern):
-            key, indices, content = where, where.indices, []
-        else:
-            key, indices, content = source.size, where, [where]
-        analyse = lambda: Structure(indices, source.size)
-        return Factors(structures.get(key, content, analyse, max(8, batch)), values)
-
-    return factorisations.get(source, operands, build, max(8, 2 * batch))
+factorisations = Store()
 
 
 def _on_host(
-    b: np.ndarray, *operands: np.ndarray, source: Source, job: str, mapped: Any
+    b: np.ndarray,
+    *operands: np.ndarray,
+    source: Source,
+    job: str,
+    mapped: Sequence[Sequence[bool]],
+    sparse: tuple[tuple[int, Shape], ...],
+    place: Hashable,
 ) -> tuple[np.ndarray]:
     batch, out = b.shape[:-2], np.empty(b.shape, b.dtype)
+    get = functools.partial(factorisations.get, place=place, batch=math.prod(batch))
+    label: Hashable = source, sparse
+    if isinstance(source, Listed) and source.pattern is not None:
+        label = source.pattern.digest, source.kind  # This lets the pattern be freed.
     for member in np.ndindex(batch):
         own = [
-            x[(*(i for i, has in zip(member, mapped) if has[k]), ...)]
+            np.asarray(x)[(*(i for i, has in zip(member, mapped) if has[k]), ...)]
             for k, x in enumerate(operands)
         ]
+        prepare = lambda own=own: source.prepare(*_assembled(own, sparse))
         with lock, np.errstate(all="ignore"):
-            x = _run(job, _factors(source, own, math.prod(batch)), b[member])
-            out[member] = x if out.dtype.kind == "c" else np.real(x)
+            x = getattr(get(label, own, prepare), job)(b[member])
+        x = x.reshape(b.shape[-2:])
+        out[member] = x if out.dtype.kind == "c" else np.real(x)
     return (out[..., None].view(np.uint32),)
 
 
-def _run(job: str, factors: Factors, b: np.ndarray) -> np.ndarray:
-    if job == "slogdet":
-        return np.array(factors.slogdet)[:, None]
-    return factors.solve(b, transposed=job == "transposed")
+def _assembled(operands: list[Any], sparse: Sequence[tuple[int, Shape]]) -> list[Any]:
+    """The operands, with each sparse matrix's values and indices put together."""
+    out = operands[: len(operands) - len(sparse)]
+    for (i, shape), indices in zip(sparse, operands[len(out) :]):
+        inside = ((indices >= 0) & (indices < shape)).all(axis=1)
+        data = out[i][inside].astype(complex if out[i].dtype.kind == "c" else float)
+        out[i] = scipy.sparse.coo_array((data, tuple(indices[inside].T)), shape)
+    return out
 
 
 @factorise_p.def_abstract_eval
@@ -127,10 +150,17 @@ def _type(b: Any, *_: Any, **__: Any) -> Any:
     return words.update(dtype=np.dtype(np.uint32))
 
 
-def _lower(context: Any, *operands: Any, **params: Any) -> Any:
+def _lower(context: Any, *operands: Any, on_host: bool, **params: Any) -> Any:
+    source = params["source"]
+    is_small = isinstance(source, Listed) and source.size <= small.MOST_ROWS
+    platforms = context.platforms or context.module_context.platforms
+    if is_small and not on_host and "tpu" not in platforms:  # A TPU has no float64.
+        return lowering(_on_device)(context, *operands, **params)
+    # On a mesh, every device makes this call. If only one did, the others would wait in
+    # a collective, and XLA aborts the process when that takes long.
     return mlir.emit_python_callback(
         context,
-        functools.partial(_on_host, **params),
+        functools.partial(_on_host, place=object(), **params),
         None,
         list(operands),
         context.avals_in,
@@ -140,7 +170,20 @@ def _lower(context: Any, *operands: Any, **params: Any) -> Any:
     )[0]
 
 
-@functools.partial(jax.jit, static_argnames=("source", "job", "mapped"))
+def _on_device(*operands: jax.Array, **params: Any) -> jax.Array:
+    """Small matrices as dense ones, unless one of them needs the host's care."""
+    source, job, mapped = params["source"], params["job"], params["mapped"]
+    member = functools.partial(small.attempt, job, source.size, source.kind)
+    if source.pattern is not None:
+        member = functools.partial(member, indices=source.pattern.indices)
+    x, is_sound = small.over_batch(member, operands, mapped, source.size)
+    on_host = lambda: factorise_p.bind(*operands, on_host=True, **params)
+    return lax.cond(is_sound.all(), lambda: x[..., None].view(np.uint32), on_host)
+
+
+@functools.partial(
+    jax.jit, static_argnames=("source", "job", "mapped", "sparse", "on_host")
+)
 def _compiled(*operands: Any, **params: Any) -> jax.Array:
     return factorise_p.bind(*operands, **params)
 

@@ -13,15 +13,14 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 
 from .._index.arrays import opaque, take
 from .._index.limit import get_dense_limit
 from .._jacobians.colouring import long_rows
-from .._jacobians.factors import as_weights
 from .._jacobians.linear import LinearMap
 from .._jacobians.matrices import TooDenseError, Walk, coefficients_of, is_exact
 from .._jacobians.nodes import Node, Step, computed
+from .factors import Factors
 from .host import HostMatrix, Listed
 
 _MOST_PRODUCTS = 64
@@ -55,7 +54,6 @@ class Steps:
 
     Attributes:
         program: What the steps do, so that equal functions share a compilation.
-        sparse: Which coefficients come as values. Their indices are the last operands.
     """
 
     size: int
@@ -65,7 +63,6 @@ class Steps:
     coefficients: list[Node] = dataclasses.field(compare=False, repr=False)
     steps: list[Step] = dataclasses.field(compare=False, repr=False)
     outputs: list[Node] = dataclasses.field(compare=False, repr=False)
-    sparse: tuple[int, ...] = ()
 
     def __repr__(self) -> str:
         return f"Steps({len(self.steps)}, size={self.size})"
@@ -75,16 +72,10 @@ class Steps:
         node = self.coefficients[i]
         return all(s.name == "dot_general" for s in self.steps if node in s.inputs)
 
-    def entries(self, *operands: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def prepare(self, *operands: Any) -> Factors:
         values: dict[Node, Any] = dict(zip(self.coefficients, operands))
-        for i, indices in zip(self.sparse, operands[len(values) :]):
-            shape = (node := self.coefficients[i]).shape
-            own = ((indices >= 0) & (indices < shape)).all(axis=1)
-            data = as_weights(values[node][own])
-            values[node] = scipy.sparse.coo_array((data, tuple(indices[own].T)), shape)
         walk = Walk(self.inputs, values.__getitem__, self.limit, is_exact=True)
-        matrix = walk.matrix(self.steps, self.outputs).tocoo()
-        return matrix.data, np.stack(matrix.coords, axis=1)
+        return Factors.of(walk.matrix(self.steps, self.outputs).tocoo(), "general")
 
 
 def from_steps(linear: LinearMap) -> HostMatrix | None:

@@ -1,10 +1,16 @@
 """The order in which to eliminate a square sparse matrix's unknowns."""
 
+import functools
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 from scipy.sparse import csgraph, linalg
+
+try:
+    import pymetis
+except ImportError:  # It has no wheels for Windows or for Linux on Arm.
+    pymetis = None
 
 
 class Structure:
@@ -14,9 +20,10 @@ class Structure:
         indices: The row and the column of each value. They may repeat, and a pair out
             of range is padding.
         size: The number of rows.
+        reorder: Whether the unknowns may be eliminated in any order.
     """
 
-    def __init__(self, indices: np.ndarray, size: int) -> None:
+    def __init__(self, indices: np.ndarray, size: int, reorder: bool) -> None:
         slots = np.flatnonzero(((indices >= 0) & (indices < size)).all(axis=1))
         rows, columns = indices[slots].T
         ones = np.ones(len(slots), bool)
@@ -28,7 +35,9 @@ class Structure:
             has_diagonal and 2 * (graph * graph.T).nnz > graph.nnz + size
         )
         """Whether most entries have a mirror image, so that `order` limits fill-in."""
-        rank = _minimum_degree(graph) if self.is_symmetric else np.arange(size)
+        rank, self.is_thick = np.arange(size), False
+        if reorder and self.is_symmetric:
+            rank, self.is_thick = _ranks(graph)
         self.order = np.argsort(rank)
         """The rows, and likewise the columns, in the order of elimination."""
         self.rank = rank
@@ -53,24 +62,93 @@ class Structure:
         shape = self.size, self.size
         return scipy.sparse.csc_array((data, self._rows, self._pointers), shape)
 
+    def graph(self) -> Any:
+        """The pattern of `matrix`."""
+        ones, shape = np.ones(len(self._rows), bool), (self.size, self.size)
+        return scipy.sparse.csc_array((ones, self._rows, self._pointers), shape)
 
-def _minimum_degree(graph: Any) -> np.ndarray:
-    """When to eliminate each unknown, to keep a symmetric factorisation sparse."""
-    graph = (graph + graph.T).astype(float)
+    def by_slot(self, data: np.ndarray, slots: int) -> np.ndarray:
+        """Hand each entry of `matrix` to the values that it sums. Padding gets 0."""
+        out = np.zeros(slots, data.dtype)
+        counts = np.diff(self._starts, append=len(self._slots))
+        out[self._slots] = np.repeat(data, counts)
+        return out
+
+    @functools.cached_property
+    def cholesky_entries(self) -> int:
+        """About how many entries a Cholesky factor has, from a sample of its rows."""
+        parents, total = elimination_tree(self.graph()), 0
+        sample = np.random.default_rng(0).choice(self.size, 1000).tolist()
+        for row in sample:
+            # A row holds the paths from each earlier neighbour up the tree to itself.
+            reached = {row}
+            for node in self._rows[slice(*self._pointers[row : row + 2])].tolist():
+                while node < row and node not in reached:
+                    reached.add(node)
+                    node = parents[node]
+            total += len(reached)
+        return total * self.size // len(sample)
+
+
+def elimination_tree(graph: Any) -> list[int]:
+    """For each unknown, the first later one that its elimination changes.
+
+    The graph is a symmetric CSC array. A root's parent is the number of unknowns.
+    """
+    size, edges = graph.shape[0], scipy.sparse.triu(graph, 1)
+    parents, shortcuts = [size] * size, [size] * size
+    for node, later in zip(edges.row.tolist(), edges.col.tolist()):
+        # Climb to the root of the node's tree so far, and make the next climb short.
+        while (above := shortcuts[node]) < later:
+            shortcuts[node], node = later, above
+        if above == size:
+            parents[node] = shortcuts[node] = later
+    return parents
+
+
+def _ranks(graph: Any) -> tuple[np.ndarray, bool]:
+    """When to eliminate each unknown to keep the factors sparse, and `_is_thick`."""
+    graph = graph + graph.T
     degrees, size = np.diff(graph.indptr), graph.shape[0]
     # An unknown with very many neighbours would make the search quadratic, so such
     # unknowns are left out of it and eliminated last.
     light = np.flatnonzero(degrees <= max(100, 10 * size**0.5))
-    turn = np.arange(size, 2 * size)
+    turn, is_thick = np.arange(size, 2 * size), False
     if len(light):
         graph = graph[light][:, light] if len(light) < size else graph
-        dominant = graph + scipy.sparse.diags_array(4.0 * degrees[light])
-        # scipy gives the ordering only with a factorisation. This is the cheapest one.
-        turn[light] = linalg.spilu(
-            dominant.tocsc(),
-            drop_tol=1,
-            fill_factor=1,
-            permc_spec="MMD_AT_PLUS_A",
-            options={"SymmetricMode": True},
-        ).perm_c
-    return np.argsort(np.argsort(turn))
+        is_thick = _is_thick(graph)
+        search = _nested_dissection if is_thick and pymetis else _minimum_degree
+        turn[light] = search(graph)
+    return np.argsort(np.argsort(turn)), is_thick
+
+
+def _is_thick(graph: Any) -> bool:
+    """Whether the factors have large dense blocks, as for a mesh of a solid.
+
+    Nested dissection then repays its time. The largest block's side is about the least
+    bandwidth that the matrix can be given.
+    """
+    ranks = np.argsort(csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True))
+    rows, columns = graph.tocoo().coords
+    return int((ranks[rows] - ranks[columns]).max()) ** 3 > 800 * graph.nnz
+
+
+def _nested_dissection(graph: Any) -> np.ndarray:
+    assert pymetis is not None
+    edges = graph.copy()
+    edges.setdiag(False)
+    edges.eliminate_zeros()
+    adjacency = pymetis.CSRAdjacency(edges.indptr, edges.indices)
+    return np.asarray(pymetis.nested_dissection(adjacency)[1])
+
+
+def _minimum_degree(graph: Any) -> np.ndarray:
+    dominant = graph + scipy.sparse.diags_array(4.0 * np.diff(graph.indptr))
+    # scipy gives the ordering only with a factorisation. This is the cheapest one.
+    return linalg.spilu(
+        dominant.tocsc(),
+        drop_tol=1,
+        fill_factor=1,
+        permc_spec="MMD_AT_PLUS_A",
+        options={"SymmetricMode": True},
+    ).perm_c

@@ -24,7 +24,7 @@ from .._unit import errors
 from .._unit.logarithm import has_logarithm
 from .._unit.mixed import Mixed, units_of
 from .._unit.token import ONE, Unit, unit_from
-from .functions import FUNCTION_RULES, solve_magnitudes
+from .functions import FUNCTION_RULES, SOLVES
 from .linalg import unit_of_upper, unpacked
 from .logarithms import LOGARITHM_RULES
 from .mixed.table import (
@@ -223,14 +223,19 @@ def _linear_solve(*operands: Quantity | ArrayLike, **params: Any) -> Any:
     return run(thorough=True, data=True) if out is NotImplemented else out
 
 
-@quax.register_function(jnp.linalg.solve, batched=True)
-def _solve(*operands: quax.ArrayValue | ArrayLike, call: quax.FunctionCall) -> Any:
-    """Take the units off first, so that a sparse matrix can be solved as it is."""
-    operands = tuple(_prepared(x, "solve") for x in operands)
-    has_units = any(isinstance(x, Quantity) for x in operands)
-    if has_units and not _is_mixed(operands) and quax.is_value(bare(operands[0])):
-        return solve_magnitudes(*operands, call=call)
-    return NotImplemented
+def _register_solve(function: Any, rule: Callable[..., Any]) -> None:
+    @quax.register_function(function, batched=True)
+    def _(*operands: quax.ArrayValue | ArrayLike, call: quax.FunctionCall) -> Any:
+        """Take the units off first, so that a sparse matrix can be solved as it is."""
+        operands = tuple(_prepared(x, function.__name__) for x in operands)
+        has_units = any(isinstance(x, Quantity) for x in operands)
+        if has_units and not _is_mixed(operands) and quax.is_value(bare(operands[0])):
+            return rule(*operands, call=call)
+        return NotImplemented
+
+
+for _function, _solve in SOLVES.items():
+    _register_solve(_function, _solve)
 
 
 def _check_percentile(q: Any) -> None:

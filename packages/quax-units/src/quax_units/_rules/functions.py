@@ -24,6 +24,7 @@ from .._unit.algebra import log2_in_si, si_unit
 from .._unit.logarithm import is_known
 from .._unit.registry import as_unit
 from .._unit.token import ONE, Unit
+from .linalg import unit_of_upper
 from .logarithms import log_in_si
 from .products import product_result
 from .shape import check_roundable
@@ -309,11 +310,24 @@ def _det(call: _Call) -> Any:
     return determinant(call.run(a=unit), unit ** sizes[0])
 
 
-def solve_magnitudes(*operands: Any, call: Any) -> Any:
-    """`jnp.linalg.solve` of two operands that have one unit each."""
-    named = _Call("solve", operands, call)
-    a, b = named.common("a"), named.common("b")
-    return [product_result(x, b, a**-1) for x in named.run(a=a, b=b)]
+def _solve(call: _Call) -> Any:
+    a, b = call.common("a"), call.common("b")
+    return [product_result(x, b, a**-1) for x in call.run(a=a, b=b)]
+
+
+def _cho_solve(call: _Call) -> Any:
+    c, b = call.common("c"), call.common("b")
+    return [product_result(x, b, c**-2) for x in call.run(c=c, b=b)]
+
+
+def _lu_solve(call: _Call) -> Any:
+    (_, factors), (_, pivots), _ = call.operands
+    label, b = unit_in(factors), call.common("b")
+    if (a := ONE if label is ONE else unit_of_upper(label)) is None:
+        return NotImplemented
+    right = magnitude_in(call.given("b")[0], b, "`b` of `lu_solve`")
+    (x,) = call.program(bare(factors), number(pivots, call.name), right)
+    return [product_result(x, b, a**-1)]
 
 
 @_rule(jnp.linalg.lstsq)
@@ -326,6 +340,18 @@ def _lstsq(call: _Call) -> Any:
         rank,
         result(singular, a),
     ]
+
+
+SOLVES = {
+    function: functools.partial(_run, rule, function.__name__)
+    for function, rule in [
+        (jnp.linalg.solve, _solve),
+        (jnp.linalg.lstsq, _lstsq),
+        (jax.scipy.linalg.cho_solve, _cho_solve),
+        (jax.scipy.linalg.lu_solve, _lu_solve),
+    ]
+}
+"""Rules for when the matrix is another Value, which needs to see the whole function."""
 
 
 @_rule(jax.scipy.linalg.lu)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from equinox.internal import ω
 
 from .._adapt import trees
-from .._adapt.traced_labels import strip
+from .._adapt.traced_labels import label_of, strip
 from .._unit.token import ONE
-from ._frame import Frame, replace
+from ._frame import Frame, mass_of, replace
 
 # The type of diffrax's placeholder for "use the step size controller's tolerance".
 _FROM_CONTROLLER = type(diffrax.Kvaerno3().root_finder.atol)
@@ -46,9 +46,11 @@ def bare_controller(controller: Any, frame: Frame, ends: tuple[Any, Any]) -> Any
 
 
 def bare_solver(solver: Any, frame: Frame) -> Any:
-    """A solver whose root finder, if it has tolerances of its own, holds magnitudes."""
+    """A solver whose mass matrix, or root finder's tolerances, are magnitudes."""
     if isinstance(solver, diffrax.AbstractWrappedSolver):
         return replace(solver, solver=bare_solver(solver.solver, frame))
+    if (mass := mass_of(solver)) is not None:
+        return replace(solver, mass=strip(mass, label_of(mass), "`mass`"))
     if not isinstance(solver, diffrax.AbstractImplicitSolver):
         return solver
     if isinstance(solver.root_finder.atol, _FROM_CONTROLLER):

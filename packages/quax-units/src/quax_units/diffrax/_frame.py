@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import diffrax
 import equinox as eqx
 import jax
 import jax.core
@@ -34,6 +35,14 @@ class Part(Scales):
         """This part in other units: those of its rate are `scaled(1, (time, -1))`."""
         labels = [derived((label, power), *others) for label in self.labels]
         return Part._of(self.structure, self.names, labels)
+
+    def in_one_unit(self, why: str) -> "Part":
+        """This part with all its elements in the unit of the first."""
+        first = self.labels[0]
+        for name, label in zip(self.names, self.labels):
+            what = f"{name}, {why},"
+            strip(attach(jnp.ones(()), label, what), first, what)
+        return Part._of(self.structure, self.names, [first] * len(self.labels))
 
     def halves(self, why: str) -> tuple["Part", "Part"]:
         """The two parts of a state that is a pair."""
@@ -98,6 +107,13 @@ def replace(module: Any, **fields: Any) -> Any:
         list(fields.values()),
         is_leaf=lambda x: x is None,
     )
+
+
+def mass_of(solver: Any) -> Any:
+    """The M of a solver for `M y' = f(t, y)`, such as `quax_sparse`'s, or None."""
+    while isinstance(solver, diffrax.AbstractWrappedSolver):
+        solver = solver.solver
+    return getattr(solver, "mass", None)
 
 
 def is_never_quantity(x: Any) -> bool:

@@ -16,7 +16,7 @@ from .._quantity.adoption import adopted_in
 from .._quantity.value import is_quaxified
 from .._unit.registry import PintQuantity
 from ._controllers import bare_adjoint, bare_controller, bare_solver
-from ._frame import Frame, Part
+from ._frame import Frame, Part, mass_of
 from ._outputs import Resumable, bare_event, bare_saveat, solution_in_units
 from ._terms import bare_terms, is_langevin
 
@@ -113,7 +113,7 @@ def _solve(
     saveat, controller = options["saveat"], options["stepsize_controller"]
     states = {name: options[name] for name in ("solver_state", "controller_state")}
     args, arg_labels = trees.split(args)
-    frame = _frame(terms, (t1, t0, dt0), y0, arg_labels, states)
+    frame = _frame(terms, solver, (t1, t0, dt0), y0, arg_labels, states)
 
     y0 = jax.tree.map(jnp.asarray, frame.state.dense(y0, "{}"))
     t1 = frame.times(t1, "t1")
@@ -146,7 +146,12 @@ def _solve(
 
 
 def _frame(
-    terms: Any, times: Any, y0: Any, arg_labels: list[Any], states: dict[str, Any]
+    terms: Any,
+    solver: Any,
+    times: Any,
+    y0: Any,
+    arg_labels: list[Any],
+    states: dict[str, Any],
 ) -> Frame:
     """Choose the units in which diffrax works."""
     leaves, structure = trees.flatten(y0)
@@ -157,6 +162,10 @@ def _frame(
         position, _ = state.halves("A Langevin term")
         velocity = position.scaled(1, (time, -1))
         state = Part._of(structure, state.names, position.labels + velocity.labels)
+    if (mass := mass_of(solver)) is not None and mass.ndim == 2:
+        state = state.in_one_unit(
+            "which `mass` may mix unless it is a diagonal's vector"
+        )
     frame = Frame(time, state, arg_labels)
     for name, saved in states.items():
         if isinstance(saved, Resumable):

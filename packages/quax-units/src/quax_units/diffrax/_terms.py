@@ -6,13 +6,22 @@ from typing import Any
 import diffrax
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 
 import quax
 
 from .._adapt import trees
-from .._adapt.traced_labels import Label, derived, label_or_zero, resolved, strip
+from .._adapt.traced_labels import (
+    Label,
+    attach,
+    derived,
+    label_of,
+    label_or_zero,
+    resolved,
+    strip,
+)
 from .._unit.token import ONE
-from ._frame import Frame, Part, replace
+from ._frame import Frame, Part, mass_of, replace
 
 _BROWNIAN = (diffrax.VirtualBrownianTree, diffrax.UnsafeBrownianPath)
 _LANGEVIN = (
@@ -58,7 +67,12 @@ def bare_terms(
             "part of the state each advances, so the problem"
         )
         return terms
-    return convert(terms, frame.state, frame.state, y0)
+    advances = frame.state
+    if (mass := mass_of(solver)) is not None:
+        unit = label_of(mass)
+        attach(jnp.ones(()), unit, "`mass`, which must have one unit,")
+        advances = advances.scaled(1, (unit, 1))
+    return convert(terms, frame.state, advances, y0)
 
 
 def _bare_term(

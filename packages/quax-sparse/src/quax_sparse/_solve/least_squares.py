@@ -1,0 +1,161 @@
+"""The least-squares solution of least norm, by the augmented system.
+
+The solution x and its residual r satisfy `r + A x = b` and `Aᴴ r = 0`. That system is
+as sparse as A. The normal equations are not, and they square A's condition number.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import lax
+from scipy.sparse import linalg
+
+import quax
+
+from .._bcoo import wrap
+from .._index.limit import fits_dense
+from .._storage.storage import Storage
+from .factors import Factors, unknown
+from .host import HostMatrix
+
+_Linear = Callable[[jax.Array], jax.Array]
+
+
+def least_squares(a: Storage, b: jax.Array) -> jax.Array:
+    """The pseudo-inverse of a matrix, times the columns of `b`."""
+    rows, columns = a.shape
+    source = _Rectangular(float(jnp.finfo(b.dtype).eps), fits_dense(a.shape, b.dtype))
+    host = HostMatrix((a.data, a.slot_indices()), source, ((0, a.shape),))
+
+    def inverse(job: str, size: int) -> _Linear:
+        """A job's result has the shape of its operand, so both are padded."""
+        padding = lambda v: ((0, max(rows, columns) - len(v)), (0, 0))
+        return lambda v: host.call(job, jnp.pad(v, padding(v)))[:size]
+
+    product = quax.quaxify(
+        lambda a, v, axis: lax.dot_general(a, v, (([axis], [0]), ([], [])))
+    )
+    forward = lambda v: product(wrap(a), v, 1), inverse("solve", columns)
+    adjoint = (
+        lambda v: product(wrap(a), v.conj(), 0).conj(),
+        inverse("solve_adjoint", rows),
+    )
+    x = _fit(b, *forward, *adjoint)[1]
+    # If the columns are dependent, that has the derivative of some solution, but not of
+    # the shortest. So take off its part in the null space, whose value is zero.
+    excess = _fit(x, *adjoint, *forward)[0]
+    return x - (excess - lax.stop_gradient(excess))
+
+
+def _fit(
+    b: jax.Array, times: _Linear, inverse: _Linear, adjoint: _Linear, back: _Linear
+) -> tuple[jax.Array, jax.Array]:
+    """r and x, given A, its pseudo-inverse, and the adjoints of those."""
+
+    def solve(_: Any, given: Any) -> Any:
+        x = inverse(given[0] - back(given[1]))
+        return given[0] - times(x), x
+
+    conjugate = lambda pair: jax.tree.map(jnp.conj, pair)
+    zeros = jnp.zeros_like(b, shape=jax.eval_shape(adjoint, b).shape)
+    return lax.custom_linear_solve(
+        lambda pair: (pair[0] + times(pair[1]), adjoint(pair[0])),
+        (b, zeros),
+        solve,
+        lambda _, given: conjugate(solve(None, conjugate(given))),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rectangular:
+    """The source whose one operand is a sparse matrix of any shape."""
+
+    epsilon: float
+    may_be_dense: bool
+
+    def prepare(self, *operands: Any) -> "_PseudoInverse":
+        return _PseudoInverse(operands[0].tocsr(), self.epsilon, self.may_be_dense)
+
+    def takes_sparse(self, i: int) -> bool:
+        return False
+
+
+class _PseudoInverse:
+    """Multiplies by a matrix's pseudo-inverse, or by the adjoint of that."""
+
+    def __init__(self, matrix: Any, epsilon: float, may_be_dense: bool) -> None:
+        self._is_wide = matrix.shape[0] < matrix.shape[1]
+        self._tall = tall = matrix.T.conj() if self._is_wide else matrix
+        self._epsilon, self._dense = epsilon, None
+        self._is_finite = bool(np.isfinite(tall.data).all())
+        # Columns of one length make the pivots comparable, and change no solution.
+        self._lengths = np.reshape(linalg.norm(tall, axis=0), (-1, 1))
+        scaled = tall / np.where(self._lengths, self._lengths, 1).T
+        rows, columns = tall.shape
+        diagonal = (
+            np.repeat([1.0, 0.0], tall.shape),
+            np.tile(np.arange(rows + columns), (2, 1)),
+        )
+        sides: Any = scipy.sparse.block_array(
+            [[None, scaled], [scaled.T.conj(), None]], format="coo"
+        )
+        values = np.concatenate([diagonal[0], sides.data])
+        indices = np.concatenate([diagonal[1], sides.coords], axis=1).T
+        self._factors = Factors(values, indices, rows + columns, "indefinite")
+        self._has_full_rank = self._factors.is_regular and self._are_independent()
+        self.nbytes = self._factors.nbytes + 16 * tall.nnz
+        if self._is_finite and not self._has_full_rank and may_be_dense:
+            # This is where the dense `lstsq` cuts the singular values off.
+            self._dense = np.linalg.pinv(tall.toarray(), rtol=epsilon * rows)
+            self.nbytes += self._dense.nbytes
+
+    def _are_independent(self) -> bool:
+        """Whether the scaled columns are further from dependent than rounding them."""
+        rows, columns = self._tall.shape
+        x = np.random.default_rng(0).normal(size=columns)
+        for _ in range(2):  # Power iteration, for the norm of the inverse of Aᴴ A.
+            given = np.pad(x / np.linalg.norm(x), (rows, 0))
+            x = self._factors.solve(given)[rows:]
+        return bool(np.linalg.norm(x) ** 0.5 * 4 * self._epsilon < 1)
+
+    def solve(self, b: np.ndarray) -> np.ndarray:
+        return self._times(b, is_adjoint=self._is_wide)
+
+    def solve_adjoint(self, b: np.ndarray) -> np.ndarray:
+        return self._times(b, is_adjoint=not self._is_wide)
+
+    def _times(self, padded: np.ndarray, is_adjoint: bool) -> np.ndarray:
+        """The product with the tall matrix's pseudo-inverse, or with its adjoint."""
+        rows, columns = self._tall.shape
+        b = (padded[:columns] if is_adjoint else padded).astype(self._tall.dtype)
+        if not self._is_finite:
+            return unknown(padded)
+        if not b.any():
+            return np.zeros_like(padded)
+        if self._has_full_rank and is_adjoint:
+            x = self._factors.solve(np.pad(b / self._lengths, ((rows, 0), (0, 0))))[
+                :rows
+            ]
+        elif self._has_full_rank:
+            x = (
+                self._factors.solve(np.pad(b, ((0, columns), (0, 0))))[rows:]
+                / self._lengths
+            )
+        elif self._dense is not None:
+            x = (self._dense.T.conj() if is_adjoint else self._dense) @ b
+        else:
+            matrix = self._tall.T.conj() if is_adjoint else self._tall
+            x = np.stack([self._iterated(matrix, column) for column in b.T], axis=1)
+        return np.pad(x, ((0, rows - len(x)), (0, 0)))
+
+    def _iterated(self, matrix: Any, b: np.ndarray) -> np.ndarray:
+        """LSMR finds the shortest solution at any rank. If it gives up, this is NaN."""
+        tolerance = 8 * self._epsilon
+        options: Any = {"atol": tolerance, "btol": tolerance, "conlim": 1 / tolerance}
+        x, reason, *_ = linalg.lsmr(matrix, b, maxiter=10_000, **options)
+        return unknown(x) if reason in (3, 6, 7) else x

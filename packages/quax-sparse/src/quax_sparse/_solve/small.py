@@ -1,0 +1,81 @@
+"""Dense factorisations on the device, for matrices too small to send to the host.
+
+They are in 64 bits, like the host's. A result counts only if its matrix is plainly
+regular, so the host alone decides what is singular.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .factors import Kind
+
+MOST_ROWS = 64
+
+_AT_ONCE = 2**21
+"""A batch with more elements than this is solved in turns, to bound its temporaries."""
+
+
+def attempt(
+    job: str, size: int, kind: Kind, b: jax.Array, values: jax.Array, indices: Any
+) -> tuple[jax.Array, jax.Array]:
+    """The result of one of the jobs of `Factors`, and whether it can be trusted."""
+    dtype = jnp.result_type(values, b, np.float64)
+    inside = ((indices >= 0) & (indices < size)).all(axis=1)
+    places = jnp.where(inside, indices[:, 0] * size + indices[:, 1], size * size)
+    matrix = (
+        jnp.zeros(size * size, dtype).at[places].add(values.astype(dtype), mode="drop")
+    )
+    matrix = matrix.reshape(size, size)
+    if job == "solve_transposed":
+        matrix = matrix.T
+    given = jnp.eye(size, dtype=dtype) if job == "slopes" else b.astype(dtype)
+    if job == "slogdet":
+        given = jnp.zeros((size, 0), dtype)
+
+    # For a random right-hand side that is scaled like the rows, the solution's size
+    # estimates the condition number, and its residual shows if pivoting was stable.
+    magnitudes = abs(matrix)
+    trial = magnitudes.sum(1) * np.random.default_rng(0).normal(size=size)
+    solutions = jnp.linalg.solve(matrix, jnp.column_stack([given, trial.astype(dtype)]))
+    x, probe = solutions[:, :-1], solutions[:, -1:].T
+    residual = abs((matrix * probe).sum(1) - trial.astype(dtype))
+    is_stable = residual <= 1e-13 * (magnitudes * abs(probe)).sum(1)
+    is_sound = is_stable.all() & (abs(probe) < 1e8).all()
+    if kind == "positive":
+        is_sound &= jnp.isfinite(jnp.linalg.cholesky(matrix)).all()
+
+    if job == "slogdet":
+        sign, logarithm = jnp.linalg.slogdet(matrix)
+        x = jnp.stack([sign, logarithm.astype(dtype)])[:, None]
+        is_sound &= jnp.isfinite(logarithm)
+    elif job == "slopes":
+        x = x.T.ravel().at[places].get(mode="fill", fill_value=0)[:, None]
+    return (x if jnp.iscomplexobj(b) else x.real).astype(b.dtype), is_sound
+
+
+def over_batch(
+    member: Callable[..., Any],
+    operands: Sequence[jax.Array],
+    mapped: Sequence[Sequence[bool]],
+    size: int,
+) -> Any:
+    """`member` of each matrix. The first operand has every batch axis."""
+    if not mapped:
+        return member(*operands)
+    has_axis = True, *mapped[0]
+
+    def one(sliced: Sequence[Any]) -> Any:
+        own = [x if has else whole for x, whole, has in zip(sliced, operands, has_axis)]
+        return over_batch(member, own, mapped[1:], size)
+
+    inner = math.prod(operands[0].shape[1:-2]) * size * size
+    sliced = [x if has else None for x, has in zip(operands, has_axis)]
+    if len(operands[0]) * inner <= _AT_ONCE:
+        return jax.vmap(one)(sliced)
+    return lax.map(one, sliced, batch_size=max(1, _AT_ONCE // inner))
