@@ -87,7 +87,7 @@ def draw(hertz, shapes, slopes, path):
     image = axes[1, 1].imshow(per_area, extent=extent)
     axes[1, 1].set(title="Gain of the lowest from thickening")
     figure.colorbar(image, label="Hz per mm and cm²")
-    figure.savefig(path, dpi=80)
+    figure.savefig(path, dpi=80, bbox_inches="tight")
 
 
 def main():

@@ -83,7 +83,7 @@ def compare(label, problem, targets):
     field, start, _ = problem
     solve, ends = jax.jit(lambda y: rodas(field, y).ys[0]), {}
     runs = {name: functools.partial(with_scipy, name, *problem) for name in targets}
-    runs["Rodas4"] = lambda: solve(start)
+    runs["Rodas4"] = forgetting(lambda: solve(start))
     keeping = lambda name: lambda: ends.update({name: np.asarray(runs[name]())})
     seconds = race({name: keeping(name) for name in runs}, rounds=2)
     exact = with_scipy("Radau", *problem, tolerance=1e-9)

@@ -171,9 +171,8 @@ class Eigenpairs:
         self, operator: _Linear, k: int, which: Which, rng: Any, **options: Any
     ) -> Any:
         def wrapped(f: _Linear) -> Any:
-            return linalg.LinearOperator(
-                shape=self._a.shape, matvec=f, dtype=self._a.dtype
-            )  # pyright: ignore[reportCallIssue]
+            make: Any = linalg.LinearOperator
+            return make(self._a.shape, f, dtype=self._a.dtype)
 
         if self._sigma is not None:
             options |= {"sigma": self._sigma, "OPinv": wrapped(operator)}

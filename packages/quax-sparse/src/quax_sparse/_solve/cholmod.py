@@ -19,9 +19,9 @@ except ImportError:
 
 @contextlib.contextmanager
 def _our_options() -> Iterator[None]:
-    """Keep the order of the unknowns, and always make supernodes, which need L Lᴴ."""
+    """Keep our order, but for regrouping it into supernodes, which need L Lᴴ."""
     theirs = cvxopt.cholmod.options
-    cvxopt.cholmod.options = {"nmethods": 1, "postorder": False, "supernodal": 2}
+    cvxopt.cholmod.options = {"nmethods": 1, "postorder": True, "supernodal": 2}
     try:
         yield
     finally:
@@ -81,8 +81,13 @@ class Cholesky:
 
     def triangles(self) -> Triangles:
         factor = self._factorised()  # Reading a factor destroys it.
+        order = cvxopt.matrix(np.arange(self._size, dtype=self._lower.dtype))
         with _our_options():
+            cvxopt.cholmod.solve(factor, order, sys=8)  # This only permutes.
             parts = cvxopt.cholmod.getfactor(factor).CCS
         lower = scipy.sparse.csc_array(tuple(map(np.ravel, reversed(parts))))
-        order, signs = np.arange(self._size), np.full(self._size, self._sign)
+        order, signs = (
+            np.ravel(order).real.astype(np.intp),
+            np.full(self._size, self._sign),
+        )
         return Triangles(lower, lower.T.conj(), order, order, signs)
