@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg
 import numpy as np
 from jax import lax
 
@@ -42,7 +43,9 @@ def attempt(
     # estimates the condition number, and its residual shows if pivoting was stable.
     magnitudes = abs(matrix)
     trial = magnitudes.sum(1) * np.random.default_rng(0).normal(size=size)
-    solutions = jnp.linalg.solve(matrix, jnp.column_stack([given, trial.astype(dtype)]))
+    lu, pivots = jax.scipy.linalg.lu_factor(matrix)
+    columns = jnp.column_stack([given, trial.astype(dtype)])
+    solutions = jax.scipy.linalg.lu_solve((lu, pivots), columns)
     x, probe = solutions[:, :-1], solutions[:, -1:].T
     residual = abs((matrix * probe).sum(1) - trial.astype(dtype))
     is_stable = residual <= 1e-13 * (magnitudes * abs(probe)).sum(1)
@@ -51,7 +54,10 @@ def attempt(
         is_sound &= jnp.isfinite(jnp.linalg.cholesky(matrix)).all()
 
     if job == "slogdet":
-        sign, logarithm = jnp.linalg.slogdet(matrix)
+        diagonal = jnp.diagonal(lu)
+        exchanges = jnp.where(pivots == np.arange(size, dtype=pivots.dtype), 1, -1)
+        sign = jnp.sign(diagonal).prod() * exchanges.prod().astype(dtype)
+        logarithm = jnp.log(abs(diagonal)).sum()
         x = jnp.stack([sign, logarithm.astype(dtype)])[:, None]
         is_sound &= jnp.isfinite(logarithm)
     elif job == "slopes":
