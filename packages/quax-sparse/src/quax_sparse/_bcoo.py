@@ -286,7 +286,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         return self
 
     def checkpoint_key(self) -> str:
-        masked = ",masked" * self._may_have_blanks
+        masked = ",masked" if self._may_have_blanks else ""
         if self._pattern is None:
             return f"sparse_shape={'x'.join(map(str, self._sparse_shape))}{masked}"
         return f"pattern={self._pattern.digest}{masked}"
@@ -336,7 +336,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
             )
         counts = {"n_batch": self.n_batch, "n_dense": self.n_dense}
         text += "".join(f", {name}={n}" for name, n in counts.items() if n)
-        return f"BCOO({text}{', planned' * self.is_planned})"
+        return f"BCOO({text}, planned)" if self.is_planned else f"BCOO({text})"
 
 
 BCOO._pattern = restoring.FollowsLeaves()  # pyright: ignore[reportAttributeAccessIssue]

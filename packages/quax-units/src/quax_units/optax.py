@@ -25,7 +25,7 @@ from ._quantity.value import (
     unit_in,
     without_entries,
 )
-from ._unit.mixed import Units, entries_of, exposed, mapped
+from ._unit.mixed import Units, entries_of, mapped, mark_zeros_untrusted
 from ._unit.token import ONE
 
 __all__ = ["scaled"]
@@ -146,7 +146,7 @@ class _Scaling:
         self._slopes = Scales._of(
             structure,
             names,
-            [exposed(loss_unit * label**-1) for label in self._labels],
+            [mark_zeros_untrusted(loss_unit * label**-1) for label in self._labels],
             [loss_size / size for size in sizes],
         )
 

@@ -22,7 +22,7 @@ from jax.typing import ArrayLike
 import quax
 
 from .._bcoo import BCOO, wrap
-from .._index.arrays import at_least_single, masked, opaque, raise_if, take
+from .._index.arrays import at_least_single, behind_barrier, masked, raise_if, take
 from .._index.primitives import batch_size, result_type
 from .._index.sums import spread, sum_by
 from .._kernels import sample
@@ -188,10 +188,12 @@ def _softmax_of_entries(a: Storage, *, axes: tuple[int, ...]) -> Storage:
     if not count or not values.size:
         return a
     counted = lax.stop_gradient(masked(live, values, lowest))
-    tops = tops.at[opaque(groups)].max(
+    tops = tops.at[behind_barrier(groups)].max(
         counted, mode="drop", wrap_negative_indices=False
     )
-    terms = masked(live, jnp.exp(masked(live, values - take(tops, opaque(groups)))))
+    terms = masked(
+        live, jnp.exp(masked(live, values - take(tops, behind_barrier(groups))))
+    )
     totals = spread(sum_by(groups, terms, count), groups)
     return a.holding((terms / masked(live, totals, 1)).astype(data.dtype))
 

@@ -71,7 +71,7 @@ def on_device(x: Index) -> jax.Array:
         return jnp.asarray(x)
 
 
-def opaque(x: Index) -> jax.Array:
+def behind_barrier(x: Index) -> jax.Array:
     """`x` as a JAX array that is hidden from XLA's constant folding.
 
     XLA evaluates operations on constants while it compiles, which takes seconds for a

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .arrays import MAX_INDEX, Index, Shape, namespace, opaque, take
+from .arrays import MAX_INDEX, Index, Shape, behind_barrier, namespace, take
 from .limit import check_bytes
 from .sums import most_repeats, plain_sum_by
 
@@ -46,7 +46,7 @@ class Positions(NamedTuple):
             valid, *coords = (x[index] for x in (self.valid, *self.coords))
         else:
             valid, *coords = (
-                take(opaque(x), index) for x in (self.valid, *self.coords)
+                take(behind_barrier(x), index) for x in (self.valid, *self.coords)
             )
         return Positions(tuple(coords), valid, self.shape)
 
@@ -210,10 +210,13 @@ def _matches(table: Positions, queries: Positions) -> tuple[Index, Index, Index]
         return order, start, np.where(queries.valid, stop - start, 0)
     if table.is_known:
         order = host_sort(host_key(table))[1]
-        keys, order = [opaque(key[order]) for key in _keys(table)], opaque(order)
+        keys, order = (
+            [behind_barrier(key[order]) for key in _keys(table)],
+            behind_barrier(order),
+        )
     else:
         *keys, order = _traced_sort(_keys(table))
-    wanted = [opaque(key) for key in _keys(queries)]
+    wanted = [behind_barrier(key) for key in _keys(queries)]
     start, stop = (_traced_search(keys, wanted, right) for right in (False, True))
     return order, start, jnp.where(queries.valid, stop - start, 0)
 

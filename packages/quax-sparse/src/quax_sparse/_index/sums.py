@@ -22,7 +22,7 @@ from jax.typing import ArrayLike
 
 import quax
 
-from .arrays import Index, add_at, masked, opaque, take
+from .arrays import Index, add_at, behind_barrier, masked, take
 from .primitives import HAS_FLOAT64, batch_size, lowering, result_type, varying_alike
 
 LONG = 128
@@ -105,20 +105,20 @@ def wide_sum_by(index: Index, terms: jax.Array, length: int) -> jax.Array:
 def sum_by(index: Index, terms: jax.Array, length: int) -> jax.Array:
     """The sum of the terms that share each index below `length`."""
     if not has_long_sum(index, length, terms.dtype):
-        return plain_sum_by(opaque(index), terms, length)
-    return _bind(sum_p, terms, opaque(index), length=length, n_batch=0)
+        return plain_sum_by(behind_barrier(index), terms, length)
+    return _bind(sum_p, terms, behind_barrier(index), length=length, n_batch=0)
 
 
 def spread(x: jax.Array, index: Index) -> jax.Array:
     """`take`, for an index that may repeat. Mask the result of one out of range."""
     if not has_long_sum(index, len(x), x.dtype):
-        return take(x, opaque(index))
-    return _bind(spread_p, x, opaque(index), length=len(x), n_batch=0)
+        return take(x, behind_barrier(index))
+    return _bind(spread_p, x, behind_barrier(index), length=len(x), n_batch=0)
 
 
 def take_or_zero(x: jax.Array, index: Index) -> jax.Array:
     """`x[index]` for a vector, and zero where the index is `len(x)` or more."""
-    return masked(opaque(index) < x.shape[0], spread(x, index))
+    return masked(behind_barrier(index) < x.shape[0], spread(x, index))
 
 
 # Both take an array and an index that share `n_batch` leading axes. `length` is the

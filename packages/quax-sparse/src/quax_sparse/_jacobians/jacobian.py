@@ -15,7 +15,7 @@ from .._bcoo import BCOO, wrap
 from .._index.arrays import Shape
 from .._index.positions import Positions
 from .._pattern import Pattern
-from .._storage.assembly import Recipe, Route
+from .._storage.assembly import GatherPlan, Route
 from .linear import LinearMap, converted, pushforward
 
 
@@ -172,7 +172,7 @@ def _recipe(
     sources: np.ndarray,
     corner: tuple[int, int],
     shapes: tuple[Shape, Shape],
-) -> Recipe:
+) -> GatherPlan:
     """How to take one block, with the axes of its result and its argument."""
     height, width = map(math.prod, shapes)
     slots = slice(*np.searchsorted(pattern.coords[0], [corner[0], corner[0] + height]))
@@ -185,4 +185,4 @@ def _recipe(
     ]
     valid = np.ones(np.count_nonzero(inside), bool)
     positions = Positions(tuple(coords), valid, shapes[0] + shapes[1])
-    return Recipe(Route(positions, (sources[slots][inside],)))
+    return GatherPlan(Route(positions, (sources[slots][inside],)))

@@ -9,12 +9,12 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from .._index.arrays import MAX_INDEX, opaque
+from .._index.arrays import MAX_INDEX, behind_barrier
 from .._index.limit import check_bytes, get_dense_limit
 from .._pattern import Pattern
 from .colouring import colour, count
 from .matrices import Walk, is_exact
-from .nodes import Node, detached, known
+from .nodes import Node, detached, known_value
 from .tape import Tape, needed, uses
 
 _AT_ONCE = 64
@@ -46,7 +46,7 @@ class LinearMap:
         self.shape = sum(x.size for x in self.outputs), sum(x.size for x in self.inputs)
         self.is_exact = all(map(is_exact, self.steps))
         """Whether the host can build the matrix from the steps' coefficients."""
-        self._walk = Walk(self.inputs, known, get_dense_limit(), is_exact=False)
+        self._walk = Walk(self.inputs, known_value, get_dense_limit(), is_exact=False)
 
     @functools.cached_property
     def pattern(self) -> Pattern:
@@ -96,7 +96,7 @@ def _by_colour(
     function: Callable[..., Any], colours: np.ndarray, arguments: Sequence[Node]
 ) -> jax.Array:
     parts = np.split(colours, np.cumsum([x.size for x in arguments])[:-1])
-    parts = [opaque(part.reshape(x.shape)) for part, x in zip(parts, arguments)]
+    parts = [behind_barrier(part.reshape(x.shape)) for part, x in zip(parts, arguments)]
 
     def product(k: jax.Array) -> jax.Array:
         seeds = ((part == k).astype(x.aval.dtype) for part, x in zip(parts, arguments))

@@ -24,7 +24,7 @@ class Node:
         value: What a coefficient that the program is given holds. It may be a tracer.
         step: What computes any other coefficient, unless that is inside a loop.
         varies: Whether the pattern must hold for other values of it too.
-        known: Its value on every run, once `known` has found that.
+        known: Its value on every run, once `known_value` has found that.
         is_rounded: Whether that value came from floating-point arithmetic.
     """
 
@@ -117,7 +117,7 @@ _CONTINUOUS = _EXACT | {
 }
 
 
-def known(node: Node) -> np.ndarray | None:
+def known_value(node: Node) -> np.ndarray | None:
     """What a coefficient holds on every run, or `None` if that cannot be told."""
     if node.is_linear:
         return None
@@ -139,10 +139,10 @@ def known(node: Node) -> np.ndarray | None:
 
 
 def known_columns(node: Node) -> list[np.ndarray | None]:
-    """`known` for each column of an array of indices, which JAX joins from its axes."""
+    """`known_value` for each column of indices, which JAX joins from their axes."""
     step, last = node.step, len(node.shape) - 1
     if step is None or step.name != "concatenate" or step.params["dimension"] != last:
-        whole = known(node)
+        whole = known_value(node)
         return [None if whole is None else whole[..., i] for i in range(node.shape[-1])]
     return [column for part in step.inputs for column in known_columns(part)]
 

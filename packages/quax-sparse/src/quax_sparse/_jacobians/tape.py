@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
 
-from .nodes import Node, Step, known
+from .nodes import Node, Step, known_value
 
 # The parameter that holds the program of each kind of call.
 _CALLS = {
@@ -101,7 +101,7 @@ class Tape:
 
     def _cond(self, eqn: Any, inputs: list[Node]) -> list[Node]:
         (index, *operands), branches = inputs, eqn.params["branches"]
-        if (chosen := known(index)) is not None and 0 <= chosen < len(branches):
+        if (chosen := known_value(index)) is not None and 0 <= chosen < len(branches):
             return self.inline(branches[int(chosen)], operands)
         results = [self.inline(branch, operands) for branch in branches]
         return [self._call(lax.select_n, index, *cases)[0] for cases in zip(*results)]

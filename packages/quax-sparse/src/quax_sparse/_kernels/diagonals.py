@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from .._index.arrays import Shape, masked, opaque, take
+from .._index.arrays import Shape, behind_barrier, masked, take
 from .._index.ordering import MOST_DIAGONALS
 
 
@@ -36,11 +36,11 @@ class _Diagonal(NamedTuple):
         if self.has_gaps:
             slots = np.full(high - low, len(values), np.uint32)
             slots[present] = np.arange(first, stop) + self.start
-            slots = opaque(slots)
+            slots = behind_barrier(slots)
             factors, keep = take(values, slots), slots < len(values)
         else:
             factors = _window(values, self.start + low - int(self.rows[0]), high - low)
-            keep = None if present.all() else opaque(present)
+            keep = None if present.all() else behind_barrier(present)
         column = (high - low,) + (1,) * (x.ndim - 1)
         terms = factors.reshape(column) * _window(x, low + self.offset, high - low)
         # Masking the term, not the value, keeps an infinity in x out of other rows.
@@ -49,7 +49,7 @@ class _Diagonal(NamedTuple):
     def outer(self, y: jax.Array, x: jax.Array) -> jax.Array:
         """The outer product of two vectors at each entry."""
         if self.has_gaps:
-            rows = opaque(self.rows.astype(np.uint32))
+            rows = behind_barrier(self.rows.astype(np.uint32))
             return take(y, rows) * take(_window(x, self.offset, len(y)), rows)
         low, length = int(self.rows[0]), len(self.rows)
         return _window(y, low, length) * _window(x, low + self.offset, length)

@@ -11,7 +11,7 @@ import numpy as np
 import quax
 
 from .._index import ordering
-from .._index.arrays import opaque, take
+from .._index.arrays import behind_barrier, take
 from .._index.positions import Positions
 from .._index.sums import is_long, most_repeats
 from .._pattern import Pattern
@@ -67,7 +67,9 @@ class PlannedMatrix:
         if is_large and (diagonals := self._kernel(_diagonals, False)) is not None:
             return diagonals.outer(y, x)
         y, x = jax.lax.optimization_barrier((y, x))
-        rows, cols = (opaque(c.astype(np.uint32)) for c in self._positions.coords)
+        rows, cols = (
+            behind_barrier(c.astype(np.uint32)) for c in self._positions.coords
+        )
         return take(y, rows) * take(x, cols)
 
     def _kernel(self, build: Callable[[Positions], Any], transposed: bool) -> Any:

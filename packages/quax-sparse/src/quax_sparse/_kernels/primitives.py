@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from .._index.arrays import MAX_INDEX, opaque
+from .._index.arrays import MAX_INDEX, behind_barrier
 from .._index.limit import check_bytes
 from .._index.primitives import batch_size, lowering, result_type, varying_alike
 from .._index.sums import is_long
@@ -52,7 +52,7 @@ def _bind(primitive: Primitive, a: Any, b: Any, matrix: Matrix, **params: Any) -
 
 
 def _indices(indices: Sequence[jax.Array], planned: PlannedMatrix | None) -> jax.Array:
-    return indices[0] if planned is None else opaque(planned.indices)
+    return indices[0] if planned is None else behind_barrier(planned.indices)
 
 
 def _run_multiply(

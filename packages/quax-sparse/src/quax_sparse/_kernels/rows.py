@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._index.arrays import add_at, add_up, masked, opaque, take
+from .._index.arrays import add_at, add_up, behind_barrier, masked, take
 from .._index.ordering import chunk_width, chunks
 from .._index.sums import LONG, has_long_sum, most_repeats, narrow, wide_sum_by, widen
 from .tiles import Start, over_tiles, typical_columns, window
@@ -101,7 +101,7 @@ class Rows(NamedTuple):
 
     def multiply(self, values: jax.Array, x: jax.Array) -> jax.Array:
         """The product with the vector `x`."""
-        cols, x = opaque(self.cols), lax.optimization_barrier(x)
+        cols, x = behind_barrier(self.cols), lax.optimization_barrier(x)
         sums = []
         for block in self.blocks:
             terms = [
@@ -120,12 +120,12 @@ class Rows(NamedTuple):
             return self._mostly_last(sums)
         zero = jnp.zeros_like(sums[0], shape=1)
         sums = lax.optimization_barrier(jnp.concatenate([zero, *sums]))
-        y = take(sums, opaque(self.first))
-        rows, rest = self.owners[self.rest - 1], take(sums, opaque(self.rest))
+        y = take(sums, behind_barrier(self.first))
+        rows, rest = self.owners[self.rest - 1], take(sums, behind_barrier(self.rest))
         if has_long_sum(rows, len(y), y.dtype):
             rows, places = np.unique(rows, return_inverse=True)
-            rest = wide_sum_by(opaque(places.astype(np.int32)), rest, len(rows))
-        return add_at(y, opaque(rows.view(np.int32)), rest)
+            rest = wide_sum_by(behind_barrier(places.astype(np.int32)), rest, len(rows))
+        return add_at(y, behind_barrier(rows.view(np.int32)), rest)
 
     def _mostly_last(self, sums: list[jax.Array]) -> jax.Array:
         """The rows in order, without copying the last block, which has nearly all."""
@@ -135,14 +135,14 @@ class Rows(NamedTuple):
         # JAX 0.10 fuses the sums into the gather, unless a scatter comes between.
         last = add_at(last, np.arange(2, dtype=np.int32), jnp.zeros_like(last, shape=2))
         places = np.where(self.first > before, self.first - (before + 1), len(last))
-        places = opaque(places.astype(np.uint32))
+        places = behind_barrier(places.astype(np.uint32))
         y = masked(places < len(last), take(last, places))
-        rows = opaque(self.owners[:before].view(np.int32))
+        rows = behind_barrier(self.owners[:before].view(np.int32))
         return add_at(y, rows, jnp.concatenate(others))
 
     def multiply_columns(self, values: jax.Array, x: jax.Array, cpu: bool) -> jax.Array:
         """The product with the matrix `x`."""
-        cols, x = opaque(self.cols), lax.optimization_barrier(x)
+        cols, x = behind_barrier(self.cols), lax.optimization_barrier(x)
         # The few rows of many chunks are summed apart from the others, with more bits.
         long = (np.bincount(self.owners) > LONG) & jnp.issubdtype(x.dtype, jnp.inexact)
         long_rows, apart = np.flatnonzero(long).astype(np.int32), long[self.owners]
@@ -150,9 +150,9 @@ class Rows(NamedTuple):
             # There are few blocks, so one chunk from each makes a short sum.
             span = slice(block.first_chunk, block.first_chunk + block.chunks)
             apart[span] &= most_repeats(self.owners[span][apart[span]]) > 1
-        owners = opaque(np.where(apart, -1, self.owners.view(np.int32)))
+        owners = behind_barrier(np.where(apart, -1, self.owners.view(np.int32)))
         places_apart = np.where(apart, np.cumsum(long)[self.owners] - 1, -1)
-        places_apart = opaque(places_apart.astype(np.int32))
+        places_apart = behind_barrier(places_apart.astype(np.int32))
 
         def step(block: _Block, start: Start, count: int, totals: Any) -> Any:
             span = block.first_slot + start * block.width, count * block.width
@@ -182,7 +182,11 @@ class Rows(NamedTuple):
                 each, totals, block.chunks, typical_columns(x), cpu=cpu, parallel=True
             )
         y, z = totals
-        return add_at(y, opaque(long_rows), narrow(z, y.dtype)) if long.any() else y
+        return (
+            add_at(y, behind_barrier(long_rows), narrow(z, y.dtype))
+            if long.any()
+            else y
+        )
 
     def multiply_transposed(
         self, values: jax.Array, y: jax.Array, long: bool
@@ -203,14 +207,16 @@ class Rows(NamedTuple):
         )
         for block in sorted(pieces, key=lambda block: -block.chunks * block.width):
             strand = loads.index(min(loads))
-            owners = opaque(self.owners[block.first_chunk :][: block.chunks])
+            owners = behind_barrier(self.owners[block.first_chunk :][: block.chunks])
             factors, total = lax.optimization_barrier(take(y, owners)), totals[strand]
             if loads[strand] >= piece:
                 # Waiting for the total lets the strand's pieces share one buffer.
                 factors, total = lax.optimization_barrier((factors, total))
             terms = values[block.first_slot : block.stop].reshape(-1, block.width)
             terms = (terms * factors[:, None]).ravel()
-            cols = opaque(self.cols[block.first_slot : block.stop].view(np.int32))
+            cols = behind_barrier(
+                self.cols[block.first_slot : block.stop].view(np.int32)
+            )
             totals[strand] = add_at(total, cols, wide(terms))
             loads[strand] += len(terms)
         total = add_up([total[:n_cols] for total in totals])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._index.arrays import Index, masked, namespace, opaque
+from .._index.arrays import Index, behind_barrier, masked, namespace
 from .._index.limit import get_dense_limit
 from .._index.positions import everywhere
 from .._storage.assembly import Route, assemble
@@ -40,7 +40,9 @@ def crowded_product(
     in_a = _matrices(x.positions().mask().reshape(x.shape), x_sides)
     in_b = _matrices(y.positions().mask().reshape(y.shape), y_sides)
     quickly = lambda: jnp.matmul(a, b, precision=precision or lax.Precision.HIGHEST)
-    carefully = lambda: jax.vmap(_of_stored)(a, b, opaque(in_a), opaque(in_b))
+    carefully = lambda: jax.vmap(_of_stored)(
+        a, b, behind_barrier(in_a), behind_barrier(in_b)
+    )
     # A dense product would multiply an infinity by the implicit zeros too.
     product = lax.cond(
         jnp.isfinite(a).all() & jnp.isfinite(b).all(), quickly, carefully

@@ -16,11 +16,11 @@ import quax
 from .._index.arrays import (
     Index,
     Shape,
+    behind_barrier,
     masked,
     namespace,
     on_device,
     on_host,
-    opaque,
     suit_numpy,
 )
 from .._storage.alignment import is_zero, places_in, sample, stretched, total, union
@@ -188,7 +188,7 @@ def multiply(primitive: Primitive, x: Any, y: Any, **params: Any) -> Any:
     target = min(whole, key=lambda a: a.data.size) if whole else stretched(x, shape)
     other = x if target is y else y
     meet = places_in(other, target) < other.data.size
-    return _keeping(evaluate(bind, arrays, target, only=opaque(meet)), meet)
+    return _keeping(evaluate(bind, arrays, target, only=behind_barrier(meet)), meet)
 
 
 def _keeping(array: Storage, keep: Index) -> Storage:
@@ -260,7 +260,7 @@ def _without_masked(array: Storage, mask: Any, keeps_true: bool) -> Storage | No
     if array.indices is not None:
         keep = sample(mask, array) if known is None else known.reshape(array.data.shape)
         keep = keep == keeps_true
-        return _keeping(array.holding(masked(opaque(keep), array.data)), keep)
+        return _keeping(array.holding(masked(behind_barrier(keep), array.data)), keep)
     if known is None or array.n_batch:
         return None
     if (keep := known == keeps_true).all():

@@ -12,7 +12,7 @@ from jax import lax
 
 import quax
 
-from .._index.arrays import Index, Shape, is_traced, namespace, opaque, raise_if
+from .._index.arrays import Index, Shape, behind_barrier, is_traced, namespace, raise_if
 from .._index.positions import Positions, everywhere, find, pairs
 from .._index.sums import take_or_zero
 from .._storage.assembly import Route, assemble, rebuild
@@ -114,9 +114,11 @@ def dynamic_slice(x: Any, *starts: Any, slice_sizes: Shape) -> Any:
         )
     entries = x.positions()
     coords = tuple(
-        opaque(coord) - start for coord, start in zip(entries.coords, starts)
+        behind_barrier(coord) - start for coord, start in zip(entries.coords, starts)
     )
-    window = Positions(coords, opaque(entries.valid), tuple(slice_sizes)).inside()
+    window = Positions(
+        coords, behind_barrier(entries.valid), tuple(slice_sizes)
+    ).inside()
     return assemble([x.data.ravel()], Route(window), planned=False)
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._index.arrays import Index, at_least_single, masked, opaque
+from .._index.arrays import Index, at_least_single, behind_barrier, masked
 from .._index.limit import check_bytes
 from .._index.positions import Positions, everywhere
 from .._index.sums import spread
@@ -118,7 +118,7 @@ def as_matrix(a: Storage, rows: Axes, cols: Axes) -> tuple[Any, bool]:
         return Positions(tuple(part.flat() for part in parts), positions.valid, shape)
 
     if (pattern := a.pattern) is None:
-        return opaque(matrix().matrix()), transposed
+        return behind_barrier(matrix().matrix()), transposed
     planned = lambda: PlannedMatrix(matrix(), pattern)
     return remembered([a], ("matrix", sides), planned), transposed
 
@@ -158,7 +158,7 @@ def _sparse_product(
     )
     positions = a.positions()
     rows: Index = positions.along(matched).flat()
-    valid = opaque(positions.valid)
+    valid = behind_barrier(positions.valid)
     terms = masked(valid, a.data.ravel())[:, None] * masked(
         valid[:, None], spread(x, rows)
     )

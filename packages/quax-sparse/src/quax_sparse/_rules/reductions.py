@@ -16,8 +16,8 @@ from .._index.arrays import (
     Index,
     Shape,
     at_least_single,
+    behind_barrier,
     masked,
-    opaque,
     take,
 )
 from .._index.limit import check_dense
@@ -116,7 +116,7 @@ def _grouped(
     x: Storage, axes: Sequence[int], groups: Index, n: int, fill: Any
 ) -> Groups:
     data, live = x.merged()
-    groups = opaque(groups)
+    groups = behind_barrier(groups)
     if live is not None:
         groups = jnp.where(live.ravel(), groups, n)
     stored = sum_by(groups, jnp.ones(groups.shape, np.int32), n)
@@ -242,7 +242,7 @@ def arg_extreme(
     if not _is_one_of(x, _ORDERED) or not math.prod(x.shape):
         return NotImplemented
     g, shape = densely_grouped(x.holding(lax.stop_gradient(x.data)), axes)
-    coords, length = opaque(x.positions().coords[axes[0]]), x.shape[axes[0]]
+    coords, length = behind_barrier(x.positions().coords[axes[0]]), x.shape[axes[0]]
     best = _extreme(primitive.name == "argmax", g)
     wins = (g.values == take(best, g.groups)) | jnp.isnan(g.values)
     is_implicit = (best == best.dtype.type(0)) & (g.implicit > 0)

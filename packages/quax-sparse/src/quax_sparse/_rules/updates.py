@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 
 import quax
 
-from .._index.arrays import Index, Shape, namespace, opaque
+from .._index.arrays import Index, Shape, behind_barrier, namespace
 from .._index.limit import get_dense_limit
 from .._index.positions import Positions, chain, everywhere, find, leaders, pairs
 from .._pattern import Pattern
@@ -179,9 +179,9 @@ def _scale(
     else:
         # Clipping also sends every coordinate along a broadcast axis to its one place.
         source = jnp.array(quax.unbroadcast(factors), copy=False, ndmin=len(shape))
-        at = source.at[tuple(opaque(coords[axis]) for axis in sorted(coords))]
+        at = source.at[tuple(behind_barrier(coords[axis]) for axis in sorted(coords))]
         chosen = at.get(mode="clip")
-    places = opaque(namespace(valid).where(valid, places, entries.length))
+    places = behind_barrier(namespace(valid).where(valid, places, entries.length))
     at = x.data.ravel().at[places]
     return x.holding(at.multiply(chosen, mode="drop", unique_indices=unique))
 

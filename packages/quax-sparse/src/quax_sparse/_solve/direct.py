@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 import quax
 
 from .._bcoo import BCOO, wrap
-from .._index.arrays import is_half, masked, on_device, opaque, take
+from .._index.arrays import behind_barrier, is_half, masked, on_device, take
 from .._index.limit import check_bytes
 from .._index.positions import host_key, host_sort
 from .._storage.storage import Storage
@@ -124,7 +124,7 @@ def _by_member(a: Storage, count: int) -> tuple[jax.Array, jax.Array]:
     places = starts[:-1, None] + np.arange(np.diff(starts).max(initial=0))
     own = places < starts[1:, None]
     slots = order[np.where(own, places, 0)]
-    return take(values, opaque(slots)), on_device(
+    return take(values, behind_barrier(slots)), on_device(
         np.where(own[..., None], pairs[slots], -1)
     )
 

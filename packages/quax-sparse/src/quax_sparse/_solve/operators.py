@@ -14,7 +14,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._index.arrays import opaque, take
+from .._index.arrays import behind_barrier, take
 from .._index.limit import get_dense_limit
 from .._jacobians.colouring import long_rows
 from .._jacobians.linear import LinearMap
@@ -44,7 +44,7 @@ def host_matrix(linear: LinearMap) -> HostMatrix:
     if is_costly and (matrix := from_steps(linear)) is not None:
         return matrix
     values, sources = linear.products(differentiable=False)
-    values = take(values, opaque(sources.astype(np.uint32)))
+    values = take(values, behind_barrier(sources.astype(np.uint32)))
     return HostMatrix((values,), Listed(linear.shape[0], linear.pattern))
 
 

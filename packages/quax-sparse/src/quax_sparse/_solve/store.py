@@ -66,7 +66,8 @@ class Store:
         """
         key = label, *((x.dtype, x.shape, x.tobytes()) for x in arrays)
         # Comparing bytes stops at the first difference, and is far faster than hashing.
-        if key == (newest := next(reversed(self.entries), None)):
+        newest = next(reversed(self.entries), None)
+        if key == newest:
             key = newest
         else:
             self._clock += 1

@@ -10,11 +10,19 @@ import numpy as np
 
 import quax
 
-from .._index.arrays import MAX_INDEX, Index, Shape, joined, masked, opaque, suit_numpy
+from .._index.arrays import (
+    MAX_INDEX,
+    Index,
+    Shape,
+    behind_barrier,
+    joined,
+    masked,
+    suit_numpy,
+)
 from .._index.limit import check_bytes
 from .._index.positions import Positions, chain, everywhere, find, leaders
 from .._index.sums import is_long, spread, sum_by, take_or_zero
-from .assembly import Recipe, Route, check_shape, rebuild
+from .assembly import GatherPlan, Route, check_shape, rebuild
 from .storage import Overlay, Storage, are_planned, remembered
 
 
@@ -102,7 +110,9 @@ def union(arrays: Sequence[Storage]) -> Storage:
     if not are_planned(distinct):
         return total([a.holding(jnp.zeros(a.data.shape, bool)) for a in distinct])
     entries = lambda: chain([array.positions() for array in distinct])
-    pattern = remembered(distinct, "union", lambda: Recipe(Route(entries())).pattern)
+    pattern = remembered(
+        distinct, "union", lambda: GatherPlan(Route(entries())).pattern
+    )
     return Storage.planned(jnp.zeros(pattern.slots, bool), pattern)
 
 
@@ -131,7 +141,7 @@ def sample(x: Any, target: Storage) -> jax.Array:
         data, _ = x.merged()
         if x.is_aligned(target):
             return data
-        return take_or_zero(data.ravel(), opaque(places_in(x, target)))
+        return take_or_zero(data.ravel(), behind_barrier(places_in(x, target)))
     if isinstance(x, Overlay):
         return _sample_overlay(x, target)
     shape, dtype = target.data.shape, jax.typeof(x).dtype
@@ -168,7 +178,7 @@ def _sample_overlay(x: Overlay, target: Storage) -> jax.Array:
     """Every duplicate slot gets the whole element, as from a dense operand."""
     stored, data = x.stored, x.stored.data
     if not stored.is_aligned(target):
-        places = opaque(places_in(stored, target))
+        places = behind_barrier(places_in(stored, target))
         values = spread(stored.merged()[0].ravel(), places)
         return jnp.where(places < data.size, values, sample(x.fill, target))
     if stored.pattern is not None:
@@ -180,7 +190,9 @@ def _sample_overlay(x: Overlay, target: Storage) -> jax.Array:
 def sample_all(x: Any, target: Storage) -> jax.Array:
     """Like `sample`, but right in every slot, and zero in padding."""
     if isinstance(x, Storage) and x.pattern is None:
-        values = take_or_zero(x.merged()[0].ravel(), opaque(places_in(x, target)))
+        values = take_or_zero(
+            x.merged()[0].ravel(), behind_barrier(places_in(x, target))
+        )
     else:
         values = sample(x, target)
     return masked(target.occupied(), values)

@@ -1,8 +1,9 @@
 """Building a sparse result from terms and their positions.
 
 Most rules only say where their operands' values go, as a `Route`. If the operands are
-planned, we sort the route once, on the host, into a `Recipe`, and the compiled program
-just gathers values. Otherwise the terms become the result's entries as they come.
+planned, we sort the route once, on the host, into a `GatherPlan`, and the compiled
+program just gathers values. Otherwise the terms become the result's entries as they
+come.
 """
 
 import functools
@@ -19,11 +20,11 @@ from .._index.arrays import (
     Index,
     Shape,
     add_at,
+    behind_barrier,
     is_traced,
     joined,
     masked,
     on_device,
-    opaque,
     suit_numpy,
 )
 from .._index.ordering import arrange
@@ -45,7 +46,7 @@ class Route(NamedTuple):
     sources: tuple[Index | None, ...] = (None,)
 
 
-class Recipe:
+class GatherPlan:
     """A route with known positions, turned into a pattern and the gathers that fill it.
 
     Most slots have one term. So we gather each slot's first, and scatter-add the rest.
@@ -74,7 +75,7 @@ class Recipe:
         if has_long_sum(self._slots, len(data), data.dtype):
             data = data + sum_by(self._slots, rest, len(data))
         else:
-            data = add_at(data, opaque(self._slots), rest)
+            data = add_at(data, behind_barrier(self._slots), rest)
         return Storage.planned(data, self.pattern)
 
     def apply_on_host(self, factors: Sequence[Any]) -> Storage:
@@ -124,11 +125,11 @@ def assemble(factors: Sequence[jax.Array], route: Route, *, planned: bool) -> St
     positions = route.positions
     check_shape(positions.shape)
     if planned and positions.is_known:
-        return Recipe(route).apply(factors)
+        return GatherPlan(route).apply(factors)
     if positions.is_known and suit_numpy(*factors, positions.valid):
         data = on_device(_host_terms(factors, route.sources, positions.valid))
     else:
-        data = _terms(factors, route.sources, opaque(positions.valid))
+        data = _terms(factors, route.sources, behind_barrier(positions.valid))
     size = math.prod(positions.shape)
     if positions.length <= size:
         return listed(data, positions)
@@ -156,10 +157,10 @@ def rebuild(
     if not are_planned(operands):
         return assemble(factors, plan(), planned=False)
 
-    def recipe() -> Recipe:
+    def recipe() -> GatherPlan:
         terms = plan()
         check_shape(terms.positions.shape)
-        return Recipe(terms)
+        return GatherPlan(terms)
 
     return remembered(operands, (route, static), recipe).apply(factors)
 
@@ -172,12 +173,12 @@ def plan(array: Storage) -> Storage:
             "`jit`, `vmap` and loops, and pass the planned array in."
         )
     if (shared := _shared_by_batch(array)) is not None:
-        recipe = Recipe(Route(shared))
+        recipe = GatherPlan(Route(shared))
         values = array.data.reshape(math.prod(array.batch_shape), shared.length)
         data = jax.vmap(lambda row: recipe.apply([row]).data)(values)
         data = data.reshape(*array.batch_shape, recipe.pattern.slots)
         return Storage.planned(data, recipe.pattern)
-    recipe = Recipe(Route(array.positions()))
+    recipe = GatherPlan(Route(array.positions()))
     if is_traced(array.data):
         return recipe.apply([array.data.ravel()])
     return recipe.apply_on_host([np.asarray(array.data).ravel()])

@@ -16,11 +16,11 @@ from .._index.arrays import (
     MAX_INDEX,
     Index,
     Shape,
+    behind_barrier,
     is_traced,
     masked,
     on_device,
     on_host,
-    opaque,
     raise_if,
 )
 from .._index.limit import check_bytes
@@ -255,7 +255,7 @@ def with_data(array: Storage, data: Any) -> Storage:
 
 
 def _permuted(data: jax.Array, order: np.ndarray) -> jax.Array:
-    at = on_device(data).at[..., opaque(order)]
+    at = on_device(data).at[..., behind_barrier(order)]
     return at.get(mode="clip", unique_indices=True, wrap_negative_indices=False)
 
 

@@ -23,7 +23,7 @@ from .._index.arrays import (
 from .._index.limit import check_bytes
 from .._index.positions import Positions, sorted_order
 from .._index.sums import plain_sum_by, spread
-from .assembly import Recipe, Route
+from .assembly import GatherPlan, Route
 from .construction import as_array, check_counts, narrowed
 from .storage import Storage, remembered
 
@@ -132,7 +132,7 @@ def eliminate_zeros(array: Storage) -> Storage:
     data = masked(live, data)
     if array.pattern is not None and not is_traced(data):
         nonzero = np.asarray(data).ravel() != 0
-        recipe = Recipe(Route(array.positions()._replace(valid=nonzero)))
+        recipe = GatherPlan(Route(array.positions()._replace(valid=nonzero)))
         return recipe.apply_on_host([np.asarray(data).ravel()])
     array = array.holding(data).unplanned()
     if not array.sparse_shape:

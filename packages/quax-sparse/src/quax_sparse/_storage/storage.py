@@ -23,7 +23,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._index.arrays import Index, Shape, masked, namespace, on_device, on_host, opaque
+from .._index.arrays import (
+    Index,
+    Shape,
+    behind_barrier,
+    masked,
+    namespace,
+    on_device,
+    on_host,
+)
 from .._index.positions import Positions, from_matrix, leaders
 from .._index.sums import is_long, sum_by
 from .._pattern import Pattern
@@ -96,9 +104,9 @@ class Storage(NamedTuple):
     def slot_indices(self) -> jax.Array:
         """A row of indices for each slot. A planned array's have no batch axes."""
         if self.pattern is not None:
-            return opaque(self.pattern.indices)
+            return behind_barrier(self.pattern.indices)
         assert self.indices is not None
-        return opaque(self.indices)
+        return behind_barrier(self.indices)
 
     def coordinates(self) -> list[Index]:
         """For each axis, the coordinates of `data`, shaped to broadcast to it."""
@@ -169,7 +177,9 @@ class Storage(NamedTuple):
         if namespace(live) is np and live.all():
             return self.data, None
         data = sum_by(first, self.data.ravel(), self.data.size)
-        return data.reshape(self.data.shape), opaque(live).reshape(self.data.shape)
+        return data.reshape(self.data.shape), behind_barrier(live).reshape(
+            self.data.shape
+        )
 
     def distinct(self) -> int:
         """How many positions are stored. The indices must be known."""

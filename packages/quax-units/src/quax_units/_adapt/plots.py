@@ -292,7 +292,9 @@ def _label_density(axes: Any, along: str, given: dict[str, Any]) -> None:
     """A histogram with `density` has heights in the inverse of its bins' unit."""
     if not given.get("density") or given.get("cumulative"):
         return
-    bins, heights = (axes.xaxis, axes.yaxis)[:: 1 if along == "x" else -1]
+    bins, heights = axes.xaxis, axes.yaxis
+    if along != "x":
+        bins, heights = heights, bins
     unit = _unit_of_coordinates(bins, as_unit(bins.units)).difference ** -1
     if unit.is_number or _takes_radians(bins):
         return

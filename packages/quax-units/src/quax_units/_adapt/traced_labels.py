@@ -29,8 +29,8 @@ from .._convert.conversion import (
     check_angles_kept,
     check_linear,
     is_zero_fill,
-    readable,
     rescaled_entries,
+    zero_unitless_entries,
 )
 from .._convert.overflow import checked_conversion
 from .._convert.restacking import check_fit, fits
@@ -45,16 +45,16 @@ from .._quantity.value import (
 )
 from .._rules.table import number
 from .._unit import angles, errors
-from .._unit.algebra import near, product
+from .._unit.algebra import product, working_unit_for
 from .._unit.mixed import (
     Entries,
     Mixed,
     Units,
     each,
     entries_of,
-    exposed,
     label_from,
     mapped,
+    mark_zeros_untrusted,
     together,
     units_of,
     with_zeros,
@@ -197,8 +197,8 @@ def attach_ratio(numbers: Any, above: Label, below: Label, ndim: int) -> Any:
     )
     units, factors = zip(*products.table)
     numbers = rescaled_entries(numbers, Entries(factors, products.codes))
-    label = exposed(label_from(units, products.codes))
-    return to_public(result(readable(numbers, label)[0], label))
+    label = mark_zeros_untrusted(label_from(units, products.codes))
+    return to_public(result(zero_unitless_entries(numbers, label)[0], label))
 
 
 def to_public(x: Any) -> Any:
@@ -240,7 +240,7 @@ def _attach(numbers: Any, unit: Units, what: str) -> Any:
     if type(unit_in(numbers)) is Mixed:
         numbers = magnitude_in(numbers, ONE, "this operand of a conversion")
     numbers = number(numbers, "a conversion")
-    return numbers if unit is ONE else labelled(numbers, exposed(unit))
+    return numbers if unit is ONE else labelled(numbers, mark_zeros_untrusted(unit))
 
 
 def _as_scalar(unit: Units) -> Quantity:
@@ -323,7 +323,7 @@ def _resize_rule(x: Any, label: Any) -> Any:
     if isinstance(given, Unit) and isinstance(wanted, Unit) and wanted.dimension:
         is_linear = given.multiplicative and wanted.multiplicative
         if is_linear and given.dimension == wanted.dimension and not given.is_negative:
-            wanted = near(wanted, given.size, guess_marks(given))
+            wanted = working_unit_for(wanted, given.size, guess_marks(given))
             if wanted.shift:
                 wanted = marked(wanted, wanted.marks | {Exit((wanted.shown,))})
     return _as_result(wanted)
@@ -355,7 +355,7 @@ def _scale_rule(x: Any, label: Any, *, power: int) -> Any:
     unit = mapped(lambda u: u or ONE, _derived_unit([from_scalar(label)], [power], 0))
     shape, aval = entries_of(unit).codes.shape, quax.typeof(x)
     shape = (1,) * (aval.ndim - len(shape)) + shape if shape else ()
-    one = labelled(np.ones(shape, aval.dtype), exposed(unit))
+    one = labelled(np.ones(shape, aval.dtype), mark_zeros_untrusted(unit))
     return x if unit is ONE else quax.apply(lax.mul, x, one)
 
 

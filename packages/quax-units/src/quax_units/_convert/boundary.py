@@ -10,7 +10,14 @@ import quax
 
 from .._unit import errors, limits
 from .._unit.algebra import bits_between, public_units, si_unit
-from .._unit.mixed import Mixed, Units, entries_of, exposed, mapped, units_of
+from .._unit.mixed import (
+    Mixed,
+    Units,
+    entries_of,
+    mapped,
+    mark_zeros_untrusted,
+    units_of,
+)
 from .._unit.registry import as_unit
 from .._unit.token import ONE, Atom, Unit, Working, unit_from
 from .conversion import check_linear, converted_for_user
@@ -32,7 +39,7 @@ def has_working_units(label: Units) -> bool:
 def in_public_units(magnitude: Any, label: Units) -> tuple[Any, Units]:
     """A magnitude and its label, with no `Working` unit."""
     if not has_working_units(label):
-        return magnitude, exposed(label)
+        return magnitude, mark_zeros_untrusted(label)
     limit = limits.affordable(quax.typeof(magnitude).dtype)
     chosen = {}
     for unit in units_of(label):
@@ -41,7 +48,7 @@ def in_public_units(magnitude: Any, label: Units) -> tuple[Any, Units]:
         if len(options) > 1 and not quax.is_value(magnitude):
             magnitude, chosen[unit] = _settle_guess(magnitude, label, unit, options)
     target = mapped(lambda unit: unit and chosen[unit], label)
-    return converted_for_user(magnitude, label, target), exposed(target)
+    return converted_for_user(magnitude, label, target), mark_zeros_untrusted(target)
 
 
 def _settle_guess(
@@ -79,7 +86,7 @@ def _settle_guess(
     return refused_if(is_bad, magnitude, lambda: message), first
 
 
-def leaving(magnitude: Any, label: Units) -> tuple[Any, Units]:
+def to_result_form(magnitude: Any, label: Units) -> tuple[Any, Units]:
     """A magnitude and its label as `quaxify` returns them.
 
     As `in_public_units`. Also, if all entries but the literal zeros have one unit, as
@@ -99,7 +106,7 @@ def tangent_units(label: Units, cotangent: bool) -> Units:
         return label.difference ** (-1 if cotangent else 1)
     if cotangent:
         return mapped(lambda u: u.difference**-1 if u else _UNKNOWN, label)
-    return exposed(label.difference)
+    return mark_zeros_untrusted(label.difference)
 
 
 def with_true_zero(label: Units) -> Units:
@@ -112,7 +119,7 @@ def with_true_zero(label: Units) -> Units:
             raise errors.not_multiplicative("a scale or a product", unit)
         return unit
 
-    return exposed(mapped(absolute, label))
+    return mark_zeros_untrusted(mapped(absolute, label))
 
 
 def in_si_units(label: Units) -> Units:
@@ -131,7 +138,7 @@ def in_si_units(label: Units) -> Units:
                 )
         return si_unit(unit.shown)
 
-    return exposed(mapped(in_si, label))
+    return mark_zeros_untrusted(mapped(in_si, label))
 
 
 def one_for_each_dimension(label: Units) -> Units:

@@ -187,7 +187,7 @@ def is_zero_fill(fill: frozenset[float] | None) -> bool:
     return fill is not None and 0.0 in fill and fill <= {0.0, math.nan}
 
 
-def readable(magnitude: Any, label: Units) -> tuple[Any, Units]:
+def zero_unitless_entries(magnitude: Any, label: Units) -> tuple[Any, Units]:
     """Zero the entries whose unit is `None`, if anything may have changed them.
 
     Such an entry means zero whatever is stored there: see `Mixed.exposed`. Returns the
@@ -209,7 +209,7 @@ def converted(magnitude: Any, source: Units, target: Units, what: str = "") -> A
     Where the units vary along an axis that the magnitude lacks, it may gain that axis.
     """
     if isinstance(source, Mixed) or isinstance(target, Mixed):
-        return _convert_entries(*readable(magnitude, source), target, what)
+        return _convert_entries(*zero_unitless_entries(magnitude, source), target, what)
     if source is target:
         return magnitude
     factor, shift = conversion(source, target, what)

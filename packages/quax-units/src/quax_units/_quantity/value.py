@@ -15,7 +15,7 @@ from pint.compat import upcast_type_map
 
 import quax
 
-from .._convert.boundary import has_working_units, leaving, tangent_units
+from .._convert.boundary import has_working_units, tangent_units, to_result_form
 from .._convert.conversion import (
     check_angles_kept,
     common_units,
@@ -23,9 +23,9 @@ from .._convert.conversion import (
     converted,
     converted_for_user,
     is_plain,
-    readable,
     rescaled,
     takes_unit,
+    zero_unitless_entries,
 )
 from .._convert.display import checkpoint_key, formatted, is_concrete, represented
 from .._convert.lists import UnitsLike, as_list, is_list, parse
@@ -37,8 +37,8 @@ from .._unit.mixed import (
     NO_UNIT,
     Mixed,
     Units,
-    exposed,
     mapped,
+    mark_zeros_untrusted,
     together,
     units_of,
     with_zeros,
@@ -95,7 +95,9 @@ class Quantity(quax.Operators, quax.ArrayValue):
             magnitude = floating(magnitude)
             target, shape = parse(units, magnitude.shape)
             if not isinstance(magnitude, jax.ShapeDtypeStruct):
-                magnitude, _ = readable(broadcast(magnitude, shape), target)
+                magnitude, _ = zero_unitless_entries(
+                    broadcast(magnitude, shape), target
+                )
         elif isinstance(magnitude, str) and units is None:
             if (parts := _NUMBER_AND_UNIT.fullmatch(magnitude)) is None:
                 raise ValueError(f"Expected text like '3 km', but got {magnitude!r}.")
@@ -187,7 +189,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
             one = registry_of(unit).Quantity(1.0, to_pint_unit(unit))
             return as_unit(one.to_base_units().u)
 
-        label: Any = exposed(mapped(lambda u: u and base(u), self._unit))
+        label: Any = mark_zeros_untrusted(mapped(lambda u: u and base(u), self._unit))
         return self.to(label)
 
     def is_compatible_with(self, other: Any) -> bool:
@@ -324,7 +326,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
         unit = self._unit
         if type(unit) is Unit or not (has_working_units(unit) or _hides_zeros(unit)):
             return quax.Value.public_form(self)
-        magnitude, label = leaving(self.magnitude, unit)
+        magnitude, label = to_result_form(self.magnitude, unit)
         return (
             magnitude
             if label is ONE
@@ -415,7 +417,9 @@ def without_entries(x: Any, like: Units) -> Any:
     """
     if type(like) is not Mixed or None not in like.table:
         return x
-    return labelled(bare(x), exposed(mapped(lambda u, v: v and u, unit_in(x), like)))
+    return labelled(
+        bare(x), mark_zeros_untrusted(mapped(lambda u, v: v and u, unit_in(x), like))
+    )
 
 
 @functools.cache
@@ -474,7 +478,7 @@ def magnitude_in(x: Any, unit: Units, what: str = "", *, zeros: bool = False) ->
     source = unit_in(x)
     if not (zeros or type(source) is Mixed or type(unit) is Mixed):
         return converted(bare(x), source, unit, what)
-    magnitude, source = readable(bare(x), _fitting(x))
+    magnitude, source = zero_unitless_entries(bare(x), _fitting(x))
     try:
         return converted(magnitude, source, unit, what)
     except pint.DimensionalityError:

@@ -8,11 +8,11 @@ from .._unit import errors, limits
 from .._unit.algebra import narrow_sum
 from .._unit.registry import to_pint_unit
 from .._unit.token import Unit
-from .table import Operation, rule
+from .table import UnitOperation, rule
 
 
 @rule("add", "add_any", "sub", "scatter-add", "scatter-sub")
-def _sum(op: Operation) -> Any:
+def _sum(op: UnitOperation) -> Any:
     scatters = op.name.startswith("scatter")
     left, right = 0, 2 if scatters else 1
     a, b = op.unit(left), op.unit(right)

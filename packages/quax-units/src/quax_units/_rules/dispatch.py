@@ -38,7 +38,7 @@ from .mixed.table import (
 )
 from .range import within_range
 from .selection import GUARDED, check_guard_fits
-from .table import RULES, Operation, meeting_unit, takes_numbers
+from .table import RULES, UnitOperation, meeting_unit, takes_numbers
 
 # These make a mixed array of operands that have one unit each.
 _MIXING = frozenset({lax.concatenate_p, lax.pow_p, quax.primitive("stack")})
@@ -96,7 +96,7 @@ def apply(primitive: Primitive, values: Sequence[Any], params: dict[str, Any]) -
         return _apply_unmixed(primitive, values, params)
     values = [_prepared(x, primitive.name) for x in values]
     if primitive in LOGARITHM_RULES and any(has_logarithm(unit_in(x)) for x in values):
-        out = LOGARITHM_RULES[primitive](Operation(primitive, values, params))
+        out = LOGARITHM_RULES[primitive](UnitOperation(primitive, values, params))
         if out is not NotImplemented:
             return out
     run = _apply_mixed if _is_mixed(values) else _apply_unmixed
@@ -119,7 +119,7 @@ def _apply_unmixed(primitive: Primitive, values: Sequence[Any], params: Any) -> 
 
 
 def _apply_ordinary(primitive: Primitive, values: Sequence[Any], params: Any) -> Any:
-    return RULES.get(primitive, takes_numbers)(Operation(primitive, values, params))
+    return RULES.get(primitive, takes_numbers)(UnitOperation(primitive, values, params))
 
 
 def _apply_mixed(primitive: Primitive, values: Sequence[Any], params: Any) -> Any:

@@ -9,14 +9,14 @@ from .._unit import errors
 from .._unit.mixed import label_from
 from .._unit.token import ONE, Unit, opaque
 from .products import product_result
-from .table import Operation, rule
+from .table import UnitOperation, rule
 
 
 def _factorisation(name: str, position: int) -> None:
     """A factorisation in which one result has the unit, and the rest are numbers."""
 
     @rule(name)
-    def _(op: Operation) -> Any:
+    def _(op: UnitOperation) -> Any:
         unit = op.linear_unit(0)
         outs = list(op.bind({0: unit}))
         outs[position] = result(outs[position], unit)
@@ -48,14 +48,14 @@ def unpacked(factors: Any) -> Any:
 
 
 @rule("lu")
-def _lu(op: Operation) -> Any:
+def _lu(op: UnitOperation) -> Any:
     unit = op.linear_unit(0)
     factors, *pivoting = op.bind({0: unit})
     return [factors if unit.is_number else labelled(factors, _packed(unit)), *pivoting]
 
 
 @rule("triangular_solve")
-def _triangular_solve(op: Operation) -> Any:
+def _triangular_solve(op: UnitOperation) -> Any:
     b = op.linear_unit(1)
     if (upper := unit_of_upper(op.unit(0))) is not None:
         out = op.bind({0: op.unit(0), 1: b})
@@ -71,6 +71,6 @@ def _triangular_solve(op: Operation) -> Any:
 
 
 @rule("tridiagonal_solve")
-def _tridiagonal_solve(op: Operation) -> Any:
+def _tridiagonal_solve(op: UnitOperation) -> Any:
     a, b = op.common([0, 1, 2], linear=True), op.linear_unit(3)
     return product_result(op.bind({0: a, 1: a, 2: a, 3: b}), b, a**-1)

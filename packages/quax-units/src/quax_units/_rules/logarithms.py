@@ -20,8 +20,8 @@ from .._convert.conversion import (
     check_linear,
     converted,
     is_zero_fill,
-    readable,
     shifted_entries,
+    zero_unitless_entries,
 )
 from .._quantity.value import Quantity, bare, labelled, result, unit_in
 from .._unit import angles, errors
@@ -47,9 +47,9 @@ from .._unit.mixed import (
 )
 from .._unit.token import ONE, Unit, marked, opaque
 from .shape import EXTREMA
-from .table import Operation, Rule, decorator_for, meeting_unit, rule, takes_numbers
+from .table import Rule, UnitOperation, decorator_for, meeting_unit, rule, takes_numbers
 
-LOGARITHM_RULES: dict[Any, Rule[Operation]] = {}
+LOGARITHM_RULES: dict[Any, Rule[UnitOperation]] = {}
 """For operands with a logarithm. NotImplemented leaves one to the usual rules."""
 _rule = decorator_for(LOGARITHM_RULES)
 
@@ -64,8 +64,8 @@ def log_in_si(logs: Any, label: Units) -> Any:
 
 
 @rule("log", "log2")
-def _log(op: Operation) -> Any:
-    magnitude, label = readable(bare(op.operands[0]), op.unit(0))
+def _log(op: UnitOperation) -> Any:
+    magnitude, label = zero_unitless_entries(bare(op.operands[0]), op.unit(0))
     if isinstance(label, Unit) and not label.dimension:
         return takes_numbers(op)
     check_linear(label, op.name)
@@ -77,7 +77,7 @@ def _log(op: Operation) -> Any:
 
 def _read(x: Any, operation: str) -> tuple[Any, Units]:
     """An operand's magnitude and label, with all but its logarithms made numbers."""
-    magnitude, label = readable(bare(x), unit_in(x))
+    magnitude, label = zero_unitless_entries(bare(x), unit_in(x))
     if quax.known_fill(x) is not None and not has_logarithm(label):
         return magnitude, ONE
     angles.check_meeting([ONE, *units_of(label)], errors.named(operation))
@@ -86,7 +86,7 @@ def _read(x: Any, operation: str) -> tuple[Any, Units]:
     return converted(magnitude, label, target, what), target
 
 
-def _linear(op: Operation, fn: Callable[..., Any] | None, gain: float = 1) -> Any:
+def _linear(op: UnitOperation, fn: Callable[..., Any] | None, gain: float = 1) -> Any:
     """Apply a primitive that is linear in its logarithms.
 
     `fn` is that linear function in NumPy, or `None` if it is not known when tracing.
@@ -128,7 +128,7 @@ def _has_fixed_shape(x: Any) -> bool:
 
 
 @_rule("reduce_sum")
-def _sum(op: Operation) -> Any:
+def _sum(op: UnitOperation) -> Any:
     (x,), axes = op.operands, tuple(op.params["axes"])
 
     def total(exponents: np.ndarray) -> np.ndarray:
@@ -139,7 +139,7 @@ def _sum(op: Operation) -> Any:
 
 
 @_rule("cumsum")
-def _running_sum(op: Operation) -> Any:
+def _running_sum(op: UnitOperation) -> Any:
     (x,), axis = op.operands, op.params["axis"]
 
     def running(exponents: np.ndarray) -> np.ndarray:
@@ -152,7 +152,7 @@ def _running_sum(op: Operation) -> Any:
 
 
 @_rule("conv_general_dilated", "div", "dot_general", "mul")
-def _scale(op: Operation) -> Any:
+def _scale(op: UnitOperation) -> Any:
     first, second = (has_logarithm(op.unit(i)) for i in (0, 1))
     if second and (first or op.name == "div"):
         raise errors.not_multiplicative(op.name, *units_of(op.unit(1)))
@@ -176,7 +176,7 @@ def _scale(op: Operation) -> Any:
     return _linear(op, product, np.abs(factors).max(initial=0))
 
 
-def _contracted(op: Operation, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _contracted(op: UnitOperation, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """`dot_general` of arrays that have size 1 along axes where they do not vary."""
     (left, right), (left_batch, right_batch) = op.params["dimension_numbers"]
     shared = dict(zip((*right, *right_batch), (*left, *left_batch)))
@@ -189,7 +189,7 @@ def _contracted(op: Operation, a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 @_rule("exp")
-def _exp(op: Operation) -> Any:
+def _exp(op: UnitOperation) -> Any:
     logs, label = _read(op.operands[0], op.name)
     _check_known(mapped(_unless_stand_in, label), op.name)
     units = mapped(lambda u: argument(u) if u and is_known(u) else ONE, label)
@@ -215,12 +215,12 @@ def _exp(op: Operation) -> Any:
 
 
 @_rule("exp2")
-def _exp2(op: Operation) -> Any:
+def _exp2(op: UnitOperation) -> Any:
     return quax.apply(lambda x: jnp.exp(x * math.log(2)), *op.operands)
 
 
 @_rule("pow")
-def _pow(op: Operation) -> Any:
+def _pow(op: UnitOperation) -> Any:
     """Take `10 ** x` for the inverse of `log10`."""
     base = (
         None if quax.is_value(op.operands[0]) else quax.known_constant(op.operands[0])
@@ -245,7 +245,7 @@ def _check_known(label: Units, operation: str) -> None:
 @_rule("eq", "eq_to", "ge", "gt", "le", "le_to", "lt", "lt_to", "ne")
 @_rule("clamp", "max", "min", "scatter-max", "scatter-min")
 @_rule("approx_top_k", "argmax", "argmin", "reduce", "sort", "top_k", *EXTREMA)
-def _compare(op: Operation) -> Any:
+def _compare(op: UnitOperation) -> Any:
     """The usual rules need equal labels, but two of `log(?)` need not be equal.
 
     A test for a NaN or an infinity needs no label.
@@ -265,7 +265,7 @@ def _finite_test(label: Units) -> Unit:
 
 
 @_rule("is_finite")
-def _is_finite(op: Operation) -> Any:
+def _is_finite(op: UnitOperation) -> Any:
     """Written as an equality, by which `_select` can recognise the result."""
     gaps = quax.apply(lambda x: x - x, _read(op.operands[0], op.name)[0])
     tagged = labelled(gaps, _finite_test(op.unit(0)))
@@ -273,7 +273,7 @@ def _is_finite(op: Operation) -> Any:
 
 
 @_rule("select_n")
-def _select(op: Operation) -> Any:
+def _select(op: UnitOperation) -> Any:
     """Keep the label in `where(isfinite(x), x, 0)`, where a 0 would give `log(?)`.
 
     `logsumexp` does that to a maximum, which it subtracts and adds again. The label

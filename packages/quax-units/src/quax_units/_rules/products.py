@@ -17,7 +17,7 @@ from .._quantity.value import result
 from .._unit import angles, errors, limits
 from .._unit.algebra import bits_between, exit_marks, product
 from .._unit.token import ONE, Marks, Unit, marked, rational
-from .table import Operation, number, rule
+from .table import UnitOperation, number, rule
 
 
 def product_result(magnitude: Any, a: Unit, b: Unit) -> Any:
@@ -27,7 +27,7 @@ def product_result(magnitude: Any, a: Unit, b: Unit) -> Any:
 
 
 @rule("conv_general_dilated", "dot_general", "mul", "ragged_dot_general", "div")
-def _product(op: Operation) -> Any:
+def _product(op: UnitOperation) -> Any:
     a, b = op.linear_unit(0), op.linear_unit(1)
     second = b**-1 if op.name == "div" else b
     unit, factor = product(a, second)
@@ -38,14 +38,14 @@ def _product(op: Operation) -> Any:
         shared = a.marks & b.marks if op.name == "mul" else frozenset()
         unit = marked(unit, unit.marks | _marks(op, 0) | _marks(op, 1) | shared)
     if (factor != 1 or unit.shift) and limits.is_narrow(op.dtype):
-        if unit.is_number and type(op) is Operation:
+        if unit.is_number and type(op) is UnitOperation:
             return _in_float32(op)
         if abs(bits_between(a * second, unit.shown)) > limits.affordable(op.dtype):
             unit, factor = marked(a * second, unit.marks), Fraction(1)
     return op.run({0: a, 1: b}, unit, factor)
 
 
-def _in_float32(op: Operation) -> Any:
+def _in_float32(op: UnitOperation) -> Any:
     """A ratio that float16 can hold, like 1000 m / 0.01 km, need not fit in m/km."""
     params, dtype = dict(op.params), op.params.get("preferred_element_type") or op.dtype
     if "preferred_element_type" in params:
@@ -58,7 +58,7 @@ def _in_float32(op: Operation) -> Any:
     return quax.apply(widened, *op.operands)
 
 
-def _marks(op: Operation, index: int) -> Marks:
+def _marks(op: UnitOperation, index: int) -> Marks:
     """The `marks` that a product inherits from one factor, if it is only scaled."""
     unit = op.unit(index)
     is_divisor = op.name == "div" and index == 1
@@ -78,19 +78,19 @@ def _scalar(x: Any) -> float | None:
 
 
 @rule("scatter-mul")
-def _scale_entries(op: Operation) -> Any:
+def _scale_entries(op: UnitOperation) -> Any:
     unit = op.linear_unit(0)
     return op.run({0: unit}, unit)
 
 
-def _power_rule(name: str, power: Callable[[Operation], int | Fraction]) -> None:
+def _power_rule(name: str, power: Callable[[UnitOperation], int | Fraction]) -> None:
     @rule(name)
-    def _(op: Operation) -> Any:
+    def _(op: UnitOperation) -> Any:
         unit = op.linear_unit(0)
         return op.run({0: unit}, unit ** power(op))
 
 
-def _reduced_count(op: Operation) -> int:
+def _reduced_count(op: UnitOperation) -> int:
     return math.prod(op.operands[0].shape[axis] for axis in op.params["axes"])
 
 
@@ -104,7 +104,7 @@ _power_rule("square", lambda _: 2)
 
 
 @rule("pow")
-def _pow(op: Operation) -> Any:
+def _pow(op: UnitOperation) -> Any:
     unit = op.linear_unit(0)
     exponent = _exponent(op)
     if exponent is not None:
@@ -125,7 +125,7 @@ def unknown_exponent(unit: Unit) -> Exception:
     )
 
 
-def _exponent(op: Operation) -> Fraction | None:
+def _exponent(op: UnitOperation) -> Fraction | None:
     """The exponent of a `pow`, if it is the same known number everywhere."""
     operand = number(op.operands[1], op.name)
     value = quax.known_literal(operand)
@@ -151,12 +151,12 @@ def as_exponent(value: Any, dtype: Any) -> Fraction | None:
 
 
 @rule("fma", "fmuladd")
-def _multiply_add(op: Operation) -> Any:
+def _multiply_add(op: UnitOperation) -> Any:
     return quax.apply(lambda a, b, c: a * b + c, *op.operands)
 
 
 @rule("polynomial")
-def _polynomial(op: Operation) -> Any:
+def _polynomial(op: UnitOperation) -> Any:
     def horner(x: Any, *coefficients: Any) -> Any:
         total = coefficients[-1]
         for coefficient in coefficients[-2::-1]:

@@ -14,42 +14,42 @@ from .._unit.algebra import log2_in_si
 from .._unit.angles import is_non_radian
 from .._unit.mixed import units_of
 from .._unit.token import ONE, Atom, Unit, marked, unit_from
-from .table import Operation, rule
+from .table import UnitOperation, rule
 
 GUARDED = "guarded"
 """One of `Working.marks`, on the result of `where(d == 0, 1, d)`: see `_guard`. Its 1
 only stands in for a zero, so a sum or a product over its entries is refused."""
 
 
-def _meet(op: Operation, indices: Sequence[int], *, linear: bool = False) -> Any:
+def _meet(op: UnitOperation, indices: Sequence[int], *, linear: bool = False) -> Any:
     unit = op.common(indices, linear=linear)
     return op.run(dict.fromkeys(indices, unit), unit)
 
 
 @rule("nextafter")
-def _next_float(op: Operation) -> Any:
+def _next_float(op: UnitOperation) -> Any:
     # In any unit the result is the first operand, to within a rounding error.
     unit = op.common([0, 1]).shown
     return op.run({0: unit, 1: unit}, unit)
 
 
 @rule("clamp", "concatenate", "max", "min", "pad", "stack")
-def _all_meet(op: Operation) -> Any:
+def _all_meet(op: UnitOperation) -> Any:
     return _meet(op, range(len(op.operands)))
 
 
 @rule("cholesky_update", "complex", "rem")
-def _all_meet_linearly(op: Operation) -> Any:
+def _all_meet_linearly(op: UnitOperation) -> Any:
     return _meet(op, range(len(op.operands)), linear=True)
 
 
 @rule("dynamic_update_slice")
-def _update_slice(op: Operation) -> Any:
+def _update_slice(op: UnitOperation) -> Any:
     return _meet(op, [0, 1])
 
 
 @rule("scatter", "scatter-max", "scatter-min")
-def _scatter(op: Operation) -> Any:
+def _scatter(op: UnitOperation) -> Any:
     if applies_function(op.name, op.params):
         return op.bind({})
     return _meet(op, [0, 2])
@@ -66,17 +66,17 @@ def applies_function(name: str, params: dict[str, Any]) -> bool:
 
 
 @rule("eq", "eq_to", "ge", "gt", "le", "le_to", "lt", "lt_to", "ne")
-def _compare(op: Operation) -> Any:
+def _compare(op: UnitOperation) -> Any:
     return op.run(dict.fromkeys([0, 1], op.common([0, 1])))
 
 
 @rule("atan2", "atan2pi")
-def _angle_of_ratio(op: Operation) -> Any:
+def _angle_of_ratio(op: UnitOperation) -> Any:
     return op.run(dict.fromkeys([0, 1], op.common([0, 1], linear=True)))
 
 
 @rule("select_n")
-def _select(op: Operation) -> Any:
+def _select(op: UnitOperation) -> Any:
     if (guard := _guard(op)) is None:
         # Code discards the guard's 1 with a second `where`, so that clears the mark.
         cases = range(1, len(op.operands))
@@ -112,7 +112,7 @@ def check_guard_fits(unit: Unit, dtype: Any) -> None:
         )
 
 
-def _guard(op: Operation) -> tuple[int, Unit] | None:
+def _guard(op: UnitOperation) -> tuple[int, Unit] | None:
     """In `where(d == 0, 1, d)`, the literal's position and the unit of `d`.
 
     Libraries write this to keep a divisor from zero, and mostly throw the literal away

@@ -12,7 +12,7 @@ from .._convert.conversion import converted
 from .._quantity.value import bare, magnitude_in, result, unit_in
 from .._unit import errors
 from .._unit.token import ONE, Unit
-from .table import Operation, meeting_unit, rule
+from .table import UnitOperation, meeting_unit, rule
 
 REARRANGING = (
     "all_gather", "all_gather_invariant", "all_gather_reduced", "all_to_all",
@@ -31,14 +31,14 @@ LINEAR = (
 
 
 @rule(*REARRANGING, *EXTREMA, "reduce_precision")
-def _keep_unit(op: Operation) -> Any:
+def _keep_unit(op: UnitOperation) -> Any:
     # `ppermute` gives zeros to a device that nobody sends to.
     unit = op.linear_unit(0) if op.name == "ppermute" else op.common([0])
     return op.run({0: unit}, unit)
 
 
 @rule("ceil", "floor", "round")
-def _round(op: Operation) -> Any:
+def _round(op: UnitOperation) -> Any:
     if op.fill(0) is None:
         check_roundable(op.unit(0), op.name)
     return op.run({})
@@ -63,13 +63,13 @@ def check_roundable(unit: Unit, operation: str) -> None:
 
 
 @rule(*LINEAR)
-def _keep_linear_unit(op: Operation) -> Any:
+def _keep_linear_unit(op: UnitOperation) -> Any:
     unit = op.linear_unit(0)
     return op.run({0: unit}, unit)
 
 
 @rule("gather")
-def _gather(op: Operation) -> Any:
+def _gather(op: UnitOperation) -> Any:
     operands, fill = [op.operands[0]], op.params["fill_value"]
     if op.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and fill is not None:
         operands.append(fill)
@@ -78,7 +78,7 @@ def _gather(op: Operation) -> Any:
 
 
 @rule("convert_element_type")
-def _cast(op: Operation) -> Any:
+def _cast(op: UnitOperation) -> Any:
     dtype = op.params["new_dtype"]
     if dtype == jnp.bool_:
         return op.run({0: op.linear_unit(0)})
@@ -91,35 +91,35 @@ def _cast(op: Operation) -> Any:
 
 
 @rule("argmax", "argmin", "is_finite")
-def _drop_unit(op: Operation) -> Any:
+def _drop_unit(op: UnitOperation) -> Any:
     return op.run({0: op.unit(0)})
 
 
 @rule("sign")
-def _sign(op: Operation) -> Any:
+def _sign(op: UnitOperation) -> Any:
     return op.run({0: op.linear_unit(0)})
 
 
 @rule("sort")
-def _sort(op: Operation) -> Any:
+def _sort(op: UnitOperation) -> Any:
     units = [op.unit(i) for i in range(len(op.operands))]
     return list(map(result, op.bind(dict(enumerate(units))), units))
 
 
 @rule("top_k", "approx_top_k")
-def _top_k(op: Operation) -> Any:
+def _top_k(op: UnitOperation) -> Any:
     values, indices = op.bind({0: op.unit(0)})
     return [result(values, op.unit(0)), indices]
 
 
 @rule("select_and_gather_add", "select_and_scatter_add")
-def _window_derivative(op: Operation) -> Any:
+def _window_derivative(op: UnitOperation) -> Any:
     unit = op.linear_unit(0)
     return op.run({0: unit, 1: op.unit(1)}, unit)
 
 
 @rule("reduce")
-def _reduce(op: Operation) -> Any:
+def _reduce(op: UnitOperation) -> Any:
     """Reduce with a function that must give back the units that it is given."""
     count = len(op.operands) // 2
     units = [op.common([i, count + i]) for i in range(count)]

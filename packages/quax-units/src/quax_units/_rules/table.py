@@ -22,7 +22,7 @@ from .._unit.token import ONE, Unit
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Operation:
+class UnitOperation:
     """A primitive applied to operands of which at least one is a Quantity.
 
     Any other operand, a sparse matrix for one, is a dimensionless magnitude.
@@ -124,17 +124,17 @@ def decorator_for(
     return rule
 
 
-RULES: dict[Primitive, Rule[Operation]] = {}
+RULES: dict[Primitive, Rule[UnitOperation]] = {}
 rule = decorator_for(RULES)
 
 
-def takes_numbers(op: Operation) -> Any:
+def takes_numbers(op: UnitOperation) -> Any:
     """The rule for `exp`, `sin`, and anything that we have never heard of."""
     return op.bind({})
 
 
 @rule("io_callback", "pure_callback")
-def _callback(op: Operation) -> Any:
+def _callback(op: UnitOperation) -> Any:
     """Unlike `sin`, the user's function may expect degrees, so it gets no radians."""
     for x in op.operands:
         if angles.is_non_radian(unit_in(x)):

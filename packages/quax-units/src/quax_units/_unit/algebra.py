@@ -34,7 +34,7 @@ _SEARCH = 1000
 """We give up looking for factors that cancel if there are more combinations."""
 
 
-def near(shown: Unit, size: Unit, marks: Marks = frozenset()) -> Unit:
+def working_unit_for(shown: Unit, size: Unit, marks: Marks = frozenset()) -> Unit:
     """The unit in which to hold a value of about 1 `size`, that users see in `shown`.
 
     That is `shown` itself if the two are close, and otherwise a `Working` unit.
@@ -77,7 +77,7 @@ def meeting(units: frozenset[Unit], how: Meeting) -> Unit:
         order = (coarsest, finest) if trusts_coarsest else (finest, coarsest)
         may_be_larger = not (how == "least" or (trusts_coarsest and how == "sum"))
         marks = (marks - exit_marks(marks)) | {Exit((*order, shown), may_be_larger)}
-    return near(shown, size, marks)
+    return working_unit_for(shown, size, marks)
 
 
 def exit_marks(marks: Marks) -> Marks:
@@ -199,7 +199,11 @@ def product(a: Unit, b: Unit) -> tuple[Unit, Fraction]:
     """The unit of a product inside a trace, and the factor for its magnitude."""
     label, _ = label_of_product(a.shown, b.shown)
     size = a.size * b.size
-    unit = near(ONE, size) if label.is_number else near(label, size, guess_marks(a, b))
+    unit = (
+        working_unit_for(ONE, size)
+        if label.is_number
+        else working_unit_for(label, size, guess_marks(a, b))
+    )
     return unit, (a * b * unit**-1).scale
 
 

@@ -44,7 +44,7 @@ class Mixed:
     Attributes:
         exposed: Whether the numbers stored at the `None` entries may be nonzero. Those
             entries mean zero, but outside the trace an optimiser, say, can write to the
-            magnitude. `conversion.readable` zeroes them before any use.
+            magnitude. `conversion.zero_unitless_entries` zeroes them before any use.
         shape: The shape of the magnitude that this label was last put on, if any.
             `restacking.py` uses it to notice a `vmap` outside `quaxify`. Equality and
             hashing ignore it.
@@ -127,7 +127,7 @@ def units_of(label: Units) -> list[Unit]:
     return [label] if isinstance(label, Unit) else label.units
 
 
-def exposed(label: Units) -> Units:
+def mark_zeros_untrusted(label: Units) -> Units:
     """Set `Mixed.exposed`, for a magnitude that other code has had, or will have."""
     return label.exposing(True) if type(label) is Mixed else label
 

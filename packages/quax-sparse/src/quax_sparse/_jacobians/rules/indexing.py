@@ -155,7 +155,9 @@ def _multiply(step: Step, context: Context) -> list[Term]:
 def _grouped(step: Step, context: Context) -> list[Term]:
     """Our own gather along one axis, and its transpose."""
     index, axis, reads = step.inputs[1], step.params["n_batch"], "spread" in step.name
-    groups, terms = (step.inputs[0], step.outputs[0])[:: 1 if reads else -1]
+    groups, terms = step.inputs[0], step.outputs[0]
+    if not reads:
+        groups, terms = terms, groups
     grid = np.indices(terms.shape, sparse=True)
     offsets = [*grid[:axis], 0, *grid[len(index.shape) :]]
     start = context.coefficient(1)

@@ -39,7 +39,7 @@ from ..._unit.mixed import (
 )
 from ..._unit.token import ONE, Unit
 from ..products import as_exponent, unknown_exponent
-from ..table import RULES, Operation
+from ..table import RULES, UnitOperation
 from .table import MixedOperation, Operand, mixed_rule
 
 # The result is zero wherever all the operands are.
@@ -64,7 +64,7 @@ class Plan(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class _Question(Operation):
+class _Question(UnitOperation):
     """One entry of an operation. An ordinary rule run on this gives a `Plan`."""
 
     entries: Sequence[Entry]
@@ -123,7 +123,8 @@ def _is_zero(op: MixedOperation, entries: Sequence[Entry]) -> bool:
         return zeros[0] and op.params["y"] > 0
     # `0 * x` has the unit of `x`, but fits any unit because the whole array is known to
     # be zero. In a result that is only partly zero, `None` has to record that instead.
-    cases = list(zip(zeros, op.operands))[op.name == "select_n" :]
+    first_case = 1 if op.name == "select_n" else 0
+    cases = list(zip(zeros, op.operands))[first_case:]
     stays_fill = all(x.fill is not None for _, x in cases)
     return op.name in _KEEPING_ZERO and all(
         zero or (is_zero_fill(x.fill) and not stays_fill) for zero, x in cases
@@ -184,7 +185,7 @@ def _select(op: MixedOperation) -> Any:
 @mixed_rule("fma", "fmuladd", "log", "log2", "polynomial")
 def _by_parts(op: MixedOperation) -> Any:
     operands = [x.whole() for x in op.operands]
-    return RULES[op.primitive](Operation(op.primitive, operands, op.params))
+    return RULES[op.primitive](UnitOperation(op.primitive, operands, op.params))
 
 
 @mixed_rule("pow")

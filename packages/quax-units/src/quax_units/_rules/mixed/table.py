@@ -15,7 +15,7 @@ from ..._convert.conversion import (
     common_unit,
     converted,
     is_zero_fill,
-    readable,
+    zero_unitless_entries,
 )
 from ..._quantity.value import bare, labelled, unit_in
 from ..._unit import errors
@@ -100,7 +100,7 @@ def read(x: Any, *, thorough: bool = False, data: bool = False) -> Operand:
     `thorough`, which is for a second try after an error. `data` is passed to
     `quax.known_zeros`.
     """
-    magnitude, label = readable(bare(x), unit_in(x))
+    magnitude, label = zero_unitless_entries(bare(x), unit_in(x))
     fill = quax.known_fill(x)
     if fill is not None and is_zero_fill(fill) and label is ONE:
         label = NO_UNIT
