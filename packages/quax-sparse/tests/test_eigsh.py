@@ -66,10 +66,32 @@ def test_finds_every_copy_of_a_repeated_eigenvalue(which, sigma):
     np.testing.assert_allclose(v.T @ v, np.eye(14), atol=1e-10)
 
 
-@pytest.mark.parametrize("n", [11, 301])
-def test_unknowns_without_mass(n):
+@pytest.mark.parametrize(("which", "sign"), [("SA", 1), ("LA", -1)])
+def test_finds_the_eigenvalue_zero(which, sign):
+    entries = np.r_[0, 0, np.arange(150.0)]
+    w = eigsh(diags(sign * entries), 4, which=which, return_eigenvectors=False)
+    np.testing.assert_allclose(w, np.sort(sign * entries[:4]), atol=1e-10)
+
+
+@pytest.mark.parametrize("n", [29, 50])
+def test_supports_that_are_penalties(n):
+    """They cut a string into three, so that each eigenvalue comes three times."""
+    penalties = 1e20 * (np.arange(3 * n + 2) % (n + 1) == n)
+    a = BCOO.from_scipy(line(3 * n + 2)) + diags(penalties)
+    expected = 2 - 2 * np.cos(np.pi * np.array([1, 1, 1, 2, 2, 2]) / (n + 1))
+    np.testing.assert_allclose(eigsh(a, 6, sigma=0.0)[0], expected)
+
+
+def test_the_gradient_at_a_zero_matrix():
+    total = lambda t: eigsh(t * BCOO.from_scipy(line(5)), 5)[0].sum()
+    np.testing.assert_allclose(jax.grad(total)(0.0), 10)
+
+
+@pytest.mark.parametrize("little", [0, 1e-16])
+@pytest.mark.parametrize("n", [5, 99, 301])
+def test_unknowns_without_mass(n, little):
     """Two springs in series make one of half the stiffness."""
-    mass = diags(np.arange(n) % 2 * 1.0)
+    mass = diags(np.arange(n) % 2 + little * 1.0)
     w = eigsh(BCOO.from_scipy(line(n)), 2, mass, 0.0, return_eigenvectors=False)
     np.testing.assert_allclose(w, 1 - np.cos(np.array([2, 4]) * np.pi / (n + 1)))
 

@@ -102,6 +102,45 @@ def test_steep_starts_with_a_small_mass(field, expected):
 
 
 @pytest.mark.sweep
+def test_derivatives_within_the_first_step_follow_the_constraint():
+    times = np.array([0, 0.001, 1])
+
+    def second(k, first):
+        field = lambda t, y: jnp.array([-y[0], y[0] + y[1] - k])
+        saveat, y0 = diffrax.SaveAt(ts=times), jnp.array([first, 0])
+        return integrate(field, [1.0, 0], y0, saveat=saveat).ys[:, 1]
+
+    by_k, by_first = jax.jit(jax.jacrev(second, (0, 1)))(1.0, 1.0)
+    np.testing.assert_allclose(by_k, 1, rtol=1e-5)
+    np.testing.assert_allclose(by_first, -np.exp(-times), rtol=1e-5)
+
+
+@pytest.mark.sweep
+def test_a_start_is_mended_if_near_and_refused_if_far_and_a_jump_is_followed():
+    def field(t, y):
+        source = jnp.where(t < 0.5, 2.0, 10.0)
+        return jnp.array([1e6 * y[1] - y[0], y[1] ** 3 + y[1] - source])
+
+    controller = diffrax.PIDController(1e-6, 1e-6, jump_ts=[0.5])
+    options = {"stepsize_controller": controller}
+    solve = jax.vmap(
+        lambda z: integrate(field, [1.0, 0], jnp.array([1e6, z]), **options)
+    )
+    got = jax.jit(solve)(jnp.array([1, 1.003])).ys[:, 0]
+    np.testing.assert_allclose(got, [[1e6 * (2 - np.exp(-0.5)), 2]] * 2, rtol=1e-5)
+    with pytest.raises(Exception, match="inconsistent"):
+        jax.block_until_ready(jax.jit(solve)(jnp.array([1.0, 0.0])))
+
+
+@pytest.mark.sweep
+def test_a_nearly_singular_mass_takes_any_start():
+    mass = np.array([[1 + 1e-6, -1], [-1, 1 + 1e-6]])
+    got = integrate(lambda t, y: -y, mass, jnp.array([1.0, 0])).ys[0]
+    expected = scipy.linalg.expm(-np.linalg.inv(mass))[:, 0]
+    np.testing.assert_allclose(got, expected, rtol=1e-5)
+
+
+@pytest.mark.sweep
 def test_a_small_mass_is_no_steady_state():
     event = diffrax.Event(diffrax.steady_state_event(1e-6, 1e-6))
     field = lambda t, y: 1e-9 * (1 - y)

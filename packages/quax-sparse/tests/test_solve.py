@@ -158,6 +158,41 @@ def test_a_huge_factor_is_returned_and_handed_back_but_not_read():
             quax.quaxify(jnp.diag)(factor[0])
 
 
+def hard_fits():
+    t, noise = np.linspace(0, 1, 100), np.random.default_rng(0).normal(size=100)
+    turns = np.pi * np.arange(100)
+    return {
+        **{f"degree {n - 1}": np.vander(t, n) for n in (8, 11, 13, 15)},
+        **{f"{e} apart": np.c_[t**0, t, t + e * noise] for e in (1e-7, 3e-8, 1e-8)},
+        "a column of rounding": np.c_[t**0, np.cos(turns), np.sin(turns)],
+        "tiny": 1e-200 * np.vander(t, 3),
+    }
+
+
+def test_ill_conditioned_least_squares():
+    b = np.cos(np.arange(100) / 9)
+    for name, dense in hard_fits().items():
+        with jax.enable_x64(True):
+            got = quax.quaxify(lambda a: jnp.linalg.lstsq(a, b)[0])(
+                BCOO.from_dense(dense)
+            )
+        expected = np.linalg.lstsq(dense, b)[0]
+        assert abs(np.asarray(got) - expected).max() < 1e-5 * abs(expected).max(), name
+
+
+def test_least_squares_by_iteration_in_float32():
+    weights = 2.0 ** np.linspace(0, 7, 60).round()[:, None]
+    dense, x = (
+        (weights * np.diff(np.eye(61), axis=0)).astype("f4"),
+        np.cos(np.arange(61)),
+    )
+    dense = np.vstack([dense, dense])
+    with dense_limit(1000):
+        fit = quax.quaxify(lambda a, b: jnp.linalg.lstsq(a, b)[0])
+        got = fit(BCOO.from_dense(dense), (dense @ x).astype("f4"))
+    np.testing.assert_allclose(got, x - x.mean(), atol=1e-5)
+
+
 @pytest.mark.parametrize("limit", [2**30, 1000])
 def test_least_squares_with_dependent_columns_is_the_shortest(limit, rng):
     differences = np.diff(np.eye(30), axis=0)

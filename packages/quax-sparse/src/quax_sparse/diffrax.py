@@ -5,16 +5,15 @@ from functools import partial
 from typing import Any, ClassVar
 
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ._jacobians.linear import LinearMap, end_to_end, in_pieces, pushforward
+from ._jacobians.linear import end_to_end, in_pieces, pushforward
 from ._jacobians.unstopped import unstopped
 from ._solve import mass as masses
-from ._solve.operators import host_matrix
+from ._solve.operators import solver
 
 __all__ = ["Rodas4"]
 
@@ -136,12 +135,9 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[Any]):
         _check_terms(terms)
         if self.mass is None:
             return None
-        arrays, rest = eqx.partition((self, terms, t0, y0, args), eqx.is_array)
-        self, terms, t0, y0, args = eqx.combine(lax.stop_gradient(arrays), rest)
-        (y, unpack), t0 = _packed(y0), jnp.asarray(t0, jnp.result_type(t0, float))
-        field = unstopped(_field(terms, y0, args, terms.contr(0.0, 1.0)), t0, y)
-        times_mass, rows = self._packed_mass(y, unpack)
-        return masses.check_start(partial(field, t0), times_mass, rows, y)
+        y, unpack = _packed(y0)
+        is_singular = masses.is_singular(self._packed_mass(y, unpack)[0], y)
+        return is_singular, jnp.array(True)  # The second marks the first step.
 
     def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
         """About `y'`, by which diffrax chooses a first step and sees a steady state."""
@@ -157,13 +153,13 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[Any]):
         """The product of M with a packed state, and the size of each of its rows."""
         if self.mass is None:
             return lambda k: k, jnp.ones_like(y)
-        both_parts = lambda x, row: (
-            lax.complex(row, row) if jnp.iscomplexobj(x) else row
-        )
+
+        def both_parts(x: jax.Array, row: jax.Array) -> jax.Array:
+            return lax.complex(row, row) if jnp.iscomplexobj(x) else row
+
         rows = jax.tree.map(both_parts, unpack(y), masses.lumped(self.mass, unpack(y)))
-        return lambda k: _packed(masses.times(self.mass, unpack(k)))[0], _packed(rows)[
-            0
-        ]
+        times_mass = lambda k: _packed(masses.times(self.mass, unpack(k)))[0]
+        return times_mass, _packed(rows)[0]
 
     def step(
         self,
@@ -180,6 +176,18 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[Any]):
         times_mass, rows = self._packed_mass(y, unpack)
         t0 = jnp.asarray(t0, jnp.result_type(t0, t1, float))
         h = t1 - t0
+        if self.mass is not None:
+            is_singular, is_start = solver_state
+            rate = unstopped(_field(terms, y0, args, terms.contr(0.0, 1.0)), t0, y)
+            y = masses.made_consistent(
+                partial(rate, t0),
+                times_mass,
+                rows,
+                y,
+                is_needed=is_singular & (is_start | made_jump),
+                is_start=is_start,
+            )
+            y0, solver_state = unpack(y), (is_singular, jnp.array(False))
 
         # If the field has a kink here, the step needs the slopes on its own side.
         after = t0 + jnp.finfo(t0.dtype).eps * lax.stop_gradient(abs(t0) + h)
@@ -188,7 +196,7 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[Any]):
         smooth = unstopped(field, t0, y)
         drift = pushforward(lambda t: smooth(t, y), t0)(after, h.astype(t0.dtype))
         at_start = _stage_matrix(lambda y: smooth(t0, y), times_mass, y)
-        solve = _stage_solver(at_start, beside)
+        solve = solver(at_start, beside, y)
         # A stage at the step's end must not be rounded past a jump that is there.
         times = jnp.where(_TIMES == 1, t1, t0 + h * _TIMES.astype(t0.dtype))
 
@@ -207,10 +215,8 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[Any]):
         at_end = _stage_matrix(lambda y: smooth(t1, y), times_mass, y)
         matrices = partial(at_start, beside), partial(at_end, y + change)
         error = _unless_overdamped(*matrices, rows, change, ks[6], error)
-        is_finite = jnp.isfinite(y + change).all()
         result = diffrax.RESULTS.where(
-            # JAX would drop the check in `init` if nothing used its result.
-            is_finite if solver_state is None else is_finite & solver_state,
+            jnp.isfinite(y + change).all(),
             diffrax.RESULTS.successful,
             diffrax.RESULTS.nonfinite,  # pyright: ignore[reportArgumentType]
         )
@@ -263,27 +269,6 @@ def _stage_matrix(
     """`(y, k) -> (4 M - J) k`, with the Jacobian J at y."""
     push = pushforward(field, like)
     return lambda y, k: 4 * times_mass(k) - push(y, k)
-
-
-def _stage_solver(multiply: Callable[[Any, Any], Any], y: jax.Array) -> _Linear:
-    """Solves `(4 M - J) k = b`. Its derivatives go through JVPs of the field, not J."""
-    matrix = host_matrix(LinearMap(multiply, y, y))
-    here = lambda k: multiply(y, k)
-    backward = (lambda _, b: matrix.solve(b, True)) if _transposes(here, y) else None
-    return lambda b: lax.custom_linear_solve(
-        here, b, lambda _, b: matrix.solve(b), backward
-    )
-
-
-def _transposes(linear: Callable[[Any], Any], y: jax.Array) -> bool:
-    """Whether JAX can transpose this. If not, the solve has only forward mode."""
-    try:
-        jax.eval_shape(jax.linear_transpose(linear, y), y)
-    except ValueError as error:
-        if "while_loop" not in str(error):
-            raise
-        return False
-    return True
 
 
 def _packed(state: Any) -> tuple[jax.Array, Callable[[jax.Array], Any]]:

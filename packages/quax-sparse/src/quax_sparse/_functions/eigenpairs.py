@@ -12,6 +12,7 @@ from jax import lax
 
 import quax
 
+from .._index.arrays import power_of_two
 from .._solve.arpack import Eigenpairs, Which
 from .._solve.host import HostMatrix
 
@@ -112,11 +113,11 @@ def _rescaled(problem: _Problem, matrices: list[Any], sigma: Any) -> Any:
     epsilon = max(jnp.finfo(jnp.result_type(x, float)).eps for x in matrices)
     dtype = jnp.promote_types(dtype, np.float32)
     matrices = [jnp.asarray(x, dtype) for x in matrices]
-    sizes = list(map(_size, matrices))
-    matrices = [x / jnp.where(s > 0, s, jnp.inf) for x, s in zip(matrices, sizes)]
+    sizes = [power_of_two(abs(x).max()) for x in matrices]
+    matrices = [x / s for x, s in zip(matrices, sizes)]
     mass_size = sizes[1] if len(sizes) == 2 else 1
     scale = sizes[0] / mass_size
-    shift = [] if sigma is None else [jnp.where(scale > 0, sigma / scale, 0)]
+    shift = [] if sigma is None else [sigma / scale]
     if shift and (shift[0].ndim or jnp.iscomplexobj(shift[0])):
         raise ValueError(
             "`sigma` must be one real number. For several, use `jax.vmap`."
@@ -128,12 +129,6 @@ def _rescaled(problem: _Problem, matrices: list[Any], sigma: Any) -> Any:
     first = (magnitudes > 0.999 * magnitudes.max(0)).argmax(0)
     largest = jnp.take_along_axis(vectors, first[None], 0)
     return values * scale, vectors * (abs(largest) / largest / mass_size**0.5)
-
-
-def _size(matrix: jax.Array) -> jax.Array:
-    """A power of two near the largest entry. Dividing by it does not round."""
-    largest = lax.stop_gradient(abs(matrix).max())
-    return lax.reduce_precision(largest, jnp.finfo(largest.dtype).nexp, 0)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -129,6 +129,13 @@ def raise_if(x: Any, condition: Any, message: str) -> Any:
     return eqx.error_if(x, condition, message, on_error="raise")
 
 
+def power_of_two(size: jax.Array) -> jax.Array:
+    """A positive constant near this size, and in its unit, that divides exactly."""
+    size, limits = lax.stop_gradient(size), jnp.finfo(size.dtype)
+    about_one = jnp.nextafter(size + jnp.inf, 0) * limits.tiny  # Even if `size` is 0.
+    return lax.reduce_precision(jnp.where(size > 0, size, about_one), limits.nexp, 0)
+
+
 def add_up(terms: Sequence[jax.Array]) -> jax.Array:
     """A sum by halves, so that its additions need not wait for each other."""
     half = len(terms) // 2

@@ -145,16 +145,16 @@ def half_of_solve(a: _InSolve, b: BCOO | ArrayLike, **params: Any) -> Any:
 @quax.register_function(jnp.linalg.lstsq, batched=True)
 def lstsq(a: BCOO, b: BCOO | ArrayLike, *, call: quax.FunctionCall) -> Any:
     """With an `rcond`, which asks for a truncated SVD, this rule does not match."""
-    if not a.size or call.is_batched is None:
+    if not a.size or not call.in_avals[1].size or call.is_batched is None:
         return NotImplemented
     dtype, batch = call.out_avals[0].dtype, call.out_avals[0].shape[: call.batch_rank]
     a = a.astype(dtype)
 
     def member(a: Storage, b: jax.Array) -> list[jax.Array]:
-        columns = b.reshape(len(b), -1)
+        columns = b.reshape(len(b), math.prod(b.shape[1:]))
         x = least_squares(a, columns)
         squares = (abs(columns - wrap(a) @ x) ** 2).sum(0)
-        return [x.reshape(-1, *b.shape[1:]), squares]
+        return [x.reshape(len(x), *b.shape[1:]), squares]
 
     def on_storage(a: Storage, b: jax.Array) -> list[jax.Array]:
         b = b if call.is_batched[1] else lax.broadcast(b, batch)  # pyright: ignore[reportOptionalSubscript]

@@ -45,21 +45,17 @@ class Eigenpairs:
     ) -> None:
         self._size, self._has_mass = a.shape[0], m is not None
         self._a = _hermitian(a, "a", epsilon)
-        self._m = scipy.sparse.eye_array(self._size, dtype=a.dtype, format="csr")
+        self._m: Any = scipy.sparse.eye_array(self._size, dtype=a.dtype, format="csr")
         if m is not None:
             self._m = _hermitian(m, "M", epsilon)
         if which == "SM":
             sigma, which = 0.0, "LM"
-        self._sigma, self._maxiter, self._epsilon = sigma, maxiter, epsilon
-        self._reach = (abs(self._a).max() or 1) / (abs(self._m).max() or 1)
-        """The size of a large eigenvalue."""
+        self._sigma: Any = sigma
+        self._maxiter, self._epsilon = maxiter, epsilon
+        self._reach = np.median(_row_sizes(self._a)) / np.median(_row_sizes(self._m))
+        """The size of a large eigenvalue, apart from any that a penalty makes."""
         self._mass = self._mass_factors()
-        is_small = self._size <= max(_DENSE_ROWS, 2 * k + 1)
-        if is_small and (self._mass is not None or m is None):
-            every = scipy.linalg.eigh(self._a.toarray(), self._m.toarray())
-            self._values, self._vectors = self._best(every, k, which)
-        else:
-            self._values, self._vectors = self._iterated(k, which)
+        self._values, self._vectors = self._solved(k, which)
         self._mass = None
         self.nbytes = self._vectors.nbytes + 20 * (self._a.nnz + self._m.nnz)
 
@@ -83,8 +79,12 @@ class Eigenpairs:
         """The eigenvalues to which `which` refers."""
         return values if self._sigma is None else 1 / (values - self._sigma)
 
+    def _noise(self, v: np.ndarray) -> float:
+        """How far rounding may have moved this vector's eigenvalue."""
+        return 100 * EPSILON * float(np.vdot(abs(v), abs(self._a) @ abs(v)))
+
     def _best(self, pairs: _Pairs, k: int, which: Which) -> _Pairs:
-        """The `k` that are wanted, from pairs in ascending order."""
+        """The `k` that are wanted, in the order that they had."""
         values = self._transformed(pairs[0])
         if which == "BE":
             chosen = np.argsort(values)[np.r_[: k // 2, k // 2 - k : 0]]
@@ -100,31 +100,57 @@ class Eigenpairs:
         values, weights = scipy.linalg.eigh(*small)
         return values, basis @ weights
 
-    def _iterated(self, k: int, which: Which) -> _Pairs:
-        operator = self._a.dot if self._sigma is None else self._shifted_factors().solve
-        ends: dict[Which, int] = {which: k}
-        if which == "BE":
-            ends = {"SA": k // 2, "LA": k - k // 2}
+    def _solved(self, k: int, which: Which) -> _Pairs:
+        is_small = np.count_nonzero(self._m.diagonal()) <= max(_DENSE_ROWS, 2 * k + 1)
+        search = self._directly if is_small else self._iterated
         try:
-            found = [self._end(operator, n, end) for end, n in ends.items() if n]
-            values, vectors = self._within(*found)
-        except (linalg.ArpackError, np.linalg.LinAlgError) as error:
-            raise _not_converged(str(error)) from None
-        if self._sigma is not None and which == "LM":
-            distances = abs(values - self._sigma)
-            if distances.min() < 1e-8 * distances.max():
+            values, vectors = search(k, which)
+            distances = abs(values - (self._sigma or 0))
+            is_nearest = self._sigma is not None and which == "LM"
+            if is_nearest and distances.min() < 1e-8 * distances.max():
                 # An eigenvalue so near the shift leaves the others few digits.
                 self._sigma -= 1e-6 * distances.max()
-                return self._iterated(k, which)
-        residuals = abs(self._a @ vectors - self._m @ vectors * values).max(0)
-        sizes = abs(self._m).max() * (self._reach + abs(values)) * abs(vectors).max(0)
-        if not (residuals <= 1e-6 * sizes).all():
+                values, vectors = search(k, which)
+        except (linalg.ArpackError, np.linalg.LinAlgError) as error:
+            raise _not_converged(str(error)) from None
+        # Each row counts by its own size, so that a huge one hides no other's error.
+        sizes = _row_sizes(self._a)[:, None] + _row_sizes(self._m)[:, None] * abs(
+            values
+        )
+        roots = np.maximum(sizes, np.median(sizes, axis=0)) ** 0.5
+        residuals = abs(self._a @ vectors - self._m @ vectors * values) / roots
+        if not (residuals.max(0) <= 1e-7 * abs(roots * vectors).max(0)).all():
             raise _not_converged("a residual stays large")
         return values, vectors
 
+    def _directly(self, k: int, which: Which) -> _Pairs:
+        """By a dense eigensolver, which needs only the unknowns that have mass."""
+        if self._sigma is None:
+            every = scipy.linalg.eigh(self._a.toarray(), self._m.toarray())
+            return self._best(every, k, which)
+        massive = np.flatnonzero(self._m.diagonal())
+        roots = abs(self._m.diagonal()[massive, None]) ** 0.5
+        block = self._m[massive][:, massive].toarray() / roots / roots.T
+        weights, axes = scipy.linalg.eigh(block)
+        kept = weights > 10 * self._epsilon * weights.max()
+        if kept.sum() < k:
+            raise ValueError(f"`M` has rank {kept.sum()}, so `k` can be no more.")
+        root = np.zeros((self._size, kept.sum()), block.dtype)  # M is root @ rootᴴ.
+        root[massive] = roots * axes[:, kept] * weights[kept] ** 0.5
+        images = self._shifted_factors().solve(root)
+        inverses, mixes = scipy.linalg.eigh(root.conj().T @ images)
+        every = self._sigma + 1 / inverses, images @ mixes
+        return self._within(self._best(every, k, which)[1])
+
+    def _iterated(self, k: int, which: Which) -> _Pairs:
+        solve = None if self._sigma is None else self._shifted_factors().solve
+        ends: dict[Which, int] = {which: k}
+        if which == "BE":
+            ends = {"SA": k // 2, "LA": k - k // 2}
+        return self._within(*(self._end(solve, n, end) for end, n in ends.items() if n))
+
     def _shifted_factors(self) -> Factors:
         """The factors of `a - sigma * m`. If `sigma` is an eigenvalue, it moves off."""
-        assert self._sigma is not None
         for step in (0, 1e-13, 1e-11, 1e-9):
             self._sigma -= step * self._reach
             factors = Factors.of(
@@ -137,20 +163,28 @@ class Eigenpairs:
             "Give a finite one, and remove any unknown with no stiffness or mass."
         )
 
-    def _end(self, operator: _Linear, k: int, which: Which) -> np.ndarray:
+    def _end(self, solve: _Linear | None, k: int, which: Which) -> np.ndarray:
         """The vectors at one end of the spectrum, with every copy that is there."""
-        merit, rng = _MERITS[which], np.random.default_rng(0)
+        merit, rng, offset = _MERITS[which], np.random.default_rng(0), 0.0
+        if solve is None and which != "LM":
+            # ARPACK cannot find the eigenvalue zero, so move the wanted end off it.
+            offset = float(merit(np.e * self._reach))
+        operator = solve or (lambda x: self._a @ x + offset * (self._m @ x))
         values, vectors = self._within(self._arpack(operator, k, which, rng)[1])
-        while True:
-            last = values[merit(self._transformed(values)).argmin()]
-            bar = self._transformed(last)
-            rest = self._levelled(operator, vectors, bar)
-            (rival,), start = self._arpack(rest, 1, which, rng, tol=1e-4)
+        for _ in range(k + 1):
+            last = merit(self._transformed(values)).argmin()
+            bar = self._transformed(values[last])
+            rest = self._levelled(operator, vectors, bar + offset)
+            tolerance = 1e-10 if solve is None else 1e-4
+            (rival,), start = self._arpack(rest, 1, which, rng, tol=tolerance)
+            rival -= offset
             is_better = merit(self._transformed(rival)) > merit(bar) + 1e-9 * abs(bar)
-            if not is_better or abs(rival - last) <= 100 * EPSILON * self._reach:
+            noise = self._noise(vectors[:, last]) + 100 * EPSILON * abs(offset)
+            if not is_better or abs(rival - values[last]) <= noise:
                 return vectors
             missed = self._arpack(rest, 1, which, rng, v0=start[:, 0])[1]
             values, vectors = self._best(self._within(vectors, missed), k, which)
+        raise _not_converged("each search finds another eigenvalue")
 
     def _levelled(
         self, operator: _Linear, vectors: np.ndarray, level: float
@@ -183,7 +217,6 @@ class Eigenpairs:
             k,
             self._m if self._has_mass else None,
             which=which,
-            ncv=min(max(2 * k + 1, 20), np.count_nonzero(self._m.diagonal())),
             maxiter=self._maxiter,
             **{"v0": rng.normal(size=self._size), "rng": rng} | options,
         )
@@ -231,7 +264,7 @@ class Eigenpairs:
         norm = lambda x: abs(np.vdot(x, self._m @ x)) ** 0.5
         probe = across(self._m @ np.random.default_rng(0).normal(size=v.shape))
         gap = norm(probe) / norm(across(self._m @ probe))
-        if not gap > 10 * self._epsilon * abs(value) + 100 * EPSILON * self._reach:
+        if not gap > 10 * self._epsilon * abs(value) + self._noise(v):
             return None
         return across(b) + v @ (v.conj().T @ b)
 
@@ -253,6 +286,12 @@ def _hermitian(matrix: Any, name: str, epsilon: float) -> Any:
             f"[{i}, {j}] and [{j}, {i}] do not match. Store both triangles."
         )
     return (matrix - skew / 2).tocsr()
+
+
+def _row_sizes(matrix: Any) -> np.ndarray:
+    """Each row's largest magnitude. An empty row takes a typical one."""
+    sizes = abs(matrix).max(axis=1).toarray()
+    return np.where(sizes, sizes, np.median(sizes[sizes > 0]) if sizes.any() else 1)
 
 
 def _not_converged(reason: str) -> RuntimeError:

@@ -87,7 +87,7 @@ class Cholesky:
             parts = cvxopt.cholmod.getfactor(factor).CCS
         lower = scipy.sparse.csc_array(tuple(map(np.ravel, reversed(parts))))
         order, signs = (
-            np.ravel(order).real.astype(np.intp),
+            np.real(np.ravel(order)).astype(np.intp),
             np.full(self._size, self._sign),
         )
         return Triangles(lower, lower.T.conj(), order, order, signs)

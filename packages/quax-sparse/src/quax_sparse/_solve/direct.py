@@ -131,7 +131,7 @@ def _by_member(a: Storage, count: int) -> tuple[jax.Array, jax.Array]:
 
 def _for_host(a: Storage, kind: Kind = "general") -> HostMatrix:
     operands = (a.data,) if a.indices is None else (a.data, a.indices)
-    return HostMatrix(operands, Listed(a.shape[0], a.pattern, kind))
+    return HostMatrix(operands, Listed(a.shape[0], a.pattern, kind, warns=True))
 
 
 def solve(

@@ -49,10 +49,11 @@ class Listed:
     size: int
     pattern: Pattern | None
     kind: Kind = "general"
+    warns: bool = False
 
     def prepare(self, *operands: Any) -> Factors:
         where = self.pattern or operands[1]
-        return Factors(operands[0], where, self.size, self.kind, warns=True)
+        return Factors(operands[0], where, self.size, self.kind, warns=self.warns)
 
     def takes_sparse(self, i: int) -> bool:
         return False
@@ -120,7 +121,8 @@ def _on_host(
     get = functools.partial(factorisations.get, place=place, batch=math.prod(batch))
     label: Hashable = source, sparse
     if isinstance(source, Listed) and source.pattern is not None:
-        label = source.pattern.digest, source.kind  # This lets the pattern be freed.
+        # This lets the pattern be freed.
+        label = source.pattern.digest, source.kind, source.warns
     for member in np.ndindex(batch):
         own = [
             np.asarray(x)[(*(i for i, has in zip(member, mapped) if has[k]), ...)]

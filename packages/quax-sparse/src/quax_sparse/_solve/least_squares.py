@@ -18,6 +18,7 @@ from scipy.sparse import linalg
 import quax
 
 from .._bcoo import wrap
+from .._index.arrays import masked, power_of_two
 from .._index.limit import fits_dense
 from .._storage.storage import Storage
 from .factors import Factors, unknown
@@ -29,6 +30,9 @@ _Linear = Callable[[jax.Array], jax.Array]
 def least_squares(a: Storage, b: jax.Array) -> jax.Array:
     """The pseudo-inverse of a matrix, times the columns of `b`."""
     rows, columns = a.shape
+    # The steps below square the entries, so bring those near 1.
+    size = power_of_two(abs(masked(a.occupied(), a.data)).max(initial=0))
+    a, b = a.holding(a.data / size.astype(b.dtype)), b / size.astype(b.dtype)
     source = _Rectangular(float(jnp.finfo(b.dtype).eps), fits_dense(a.shape, b.dtype))
     host = HostMatrix((a.data, a.slot_indices()), source, ((0, a.shape),))
 
@@ -91,37 +95,47 @@ class _PseudoInverse:
     def __init__(self, matrix: Any, epsilon: float, may_be_dense: bool) -> None:
         self._is_wide = matrix.shape[0] < matrix.shape[1]
         self._tall = tall = matrix.T.conj() if self._is_wide else matrix
-        self._epsilon, self._dense = epsilon, None
+        self._epsilon, self._dense, self._factors = epsilon, None, None
         self._is_finite = bool(np.isfinite(tall.data).all())
-        # Columns of one length make the pivots comparable, and change no solution.
         self._lengths = np.reshape(linalg.norm(tall, axis=0), (-1, 1))
-        scaled = tall / np.where(self._lengths, self._lengths, 1).T
-        rows, columns = tall.shape
-        diagonal = (
-            np.repeat([1.0, 0.0], tall.shape),
-            np.tile(np.arange(rows + columns), (2, 1)),
+        # This is where the dense `lstsq` cuts the singular values off. It thus drops a
+        # column that is only rounding error, but we keep any that may be more.
+        cutoff = epsilon * tall.shape[0]
+        shortest = (
+            min(cutoff, epsilon**0.5) * self._lengths.max() if may_be_dense else 0
         )
-        sides: Any = scipy.sparse.block_array(
-            [[None, scaled], [scaled.T.conj(), None]], format="coo"
-        )
-        values = np.concatenate([diagonal[0], sides.data])
-        indices = np.concatenate([diagonal[1], sides.coords], axis=1).T
-        self._factors = Factors(values, indices, rows + columns, "indefinite")
-        self._has_full_rank = self._factors.is_regular and self._are_independent()
-        self.nbytes = self._factors.nbytes + 16 * tall.nnz
-        if self._is_finite and not self._has_full_rank and may_be_dense:
-            # This is where the dense `lstsq` cuts the singular values off.
-            self._dense = np.linalg.pinv(tall.toarray(), rtol=epsilon * rows)
+        if self._lengths.min() > shortest:
+            self._factorise()
+        self.nbytes = 16 * tall.nnz + (self._factors.nbytes if self._factors else 0)
+        if self._is_finite and self._factors is None and may_be_dense:
+            self._dense = np.linalg.pinv(tall.toarray(), rtol=cutoff)
             self.nbytes += self._dense.nbytes
 
-    def _are_independent(self) -> bool:
-        """Whether the scaled columns are further from dependent than rounding them."""
+    def _factorise(self) -> None:
+        """Factorise `[[weight * I, A], [Aᴴ, 0]]`, if A's columns are independent.
+
+        With a weight near A's least singular value, that is as well conditioned as A.
+        """
         rows, columns = self._tall.shape
-        x = np.random.default_rng(0).normal(size=columns)
-        for _ in range(2):  # Power iteration, for the norm of the inverse of Aᴴ A.
-            given = np.pad(x / np.linalg.norm(x), (rows, 0))
-            x = self._factors.solve(given)[rows:]
-        return bool(np.linalg.norm(x) ** 0.5 * 4 * self._epsilon < 1)
+        # Columns of one length make the pivots comparable, and change no solution.
+        scaled = self._tall / self._lengths.T
+        blocks = [[None, scaled], [scaled.T.conj(), None]]
+        sides: Any = scipy.sparse.block_array(blocks, format="coo")
+        diagonal = np.tile(np.arange(rows + columns), (2, 1))
+        indices = np.concatenate([diagonal, sides.coords], axis=1).T
+        for weight in (1.0, 1e-3, 1e-6, 1e-9, 1e-12):
+            values = np.concatenate(
+                [np.full(rows, weight), np.zeros(columns), sides.data]
+            )
+            kind = "indefinite" if weight == 1 else "general"
+            factors = Factors(values, indices, rows + columns, kind)
+            x = np.random.default_rng(0).normal(size=columns)
+            for _ in range(2):  # Power iteration, with the inverse of Aᴴ A.
+                x = factors.solve(np.pad(x / np.linalg.norm(x), (rows, 0)))[rows:]
+            least = (weight / np.linalg.norm(x)) ** 0.5
+            if least > 1e-3 * weight:
+                self._factors = factors if least > 4 * self._epsilon else None
+                return
 
     def solve(self, b: np.ndarray) -> np.ndarray:
         return self._times(b, is_adjoint=self._is_wide)
@@ -137,15 +151,12 @@ class _PseudoInverse:
             return unknown(padded)
         if not b.any():
             return np.zeros_like(padded)
-        if self._has_full_rank and is_adjoint:
-            x = self._factors.solve(np.pad(b / self._lengths, ((rows, 0), (0, 0))))[
-                :rows
-            ]
-        elif self._has_full_rank:
-            x = (
-                self._factors.solve(np.pad(b, ((0, columns), (0, 0))))[rows:]
-                / self._lengths
-            )
+        if self._factors is not None and is_adjoint:
+            given = np.pad(b / self._lengths, ((rows, 0), (0, 0)))
+            x = self._factors.solve(given)[:rows]
+        elif self._factors is not None:
+            given = np.pad(b, ((0, columns), (0, 0)))
+            x = self._factors.solve(given)[rows:] / self._lengths
         elif self._dense is not None:
             x = (self._dense.T.conj() if is_adjoint else self._dense) @ b
         else:
@@ -155,7 +166,6 @@ class _PseudoInverse:
 
     def _iterated(self, matrix: Any, b: np.ndarray) -> np.ndarray:
         """LSMR finds the shortest solution at any rank. If it gives up, this is NaN."""
-        tolerance = 8 * self._epsilon
-        options: Any = {"atol": tolerance, "btol": tolerance, "conlim": 1 / tolerance}
+        options: Any = {"atol": 0, "btol": 0, "conlim": 1 / (8 * self._epsilon)}
         x, reason, *_ = linalg.lsmr(matrix, b, maxiter=10_000, **options)
         return unknown(x) if reason in (3, 6, 7) else x

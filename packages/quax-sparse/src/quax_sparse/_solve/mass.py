@@ -1,8 +1,9 @@
-"""The mass matrix M of `M y' = f(t, y)`, and the check of a start against it."""
+"""The mass matrix M of `M y' = f(t, y)`, and the algebraic equations it leaves."""
 
 from collections.abc import Callable
 from typing import Any
 
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,9 +14,11 @@ import quax
 from .._bcoo import BCOO
 from .._index.arrays import is_traced, raise_if
 from .._jacobians.linear import LinearMap, end_to_end, in_pieces, pushforward
-from .operators import host_matrix
+from .operators import host_matrix, solver
 
 Linear = Callable[[jax.Array], jax.Array]
+
+_MOST_ITERATIONS = 50
 
 
 def checked(mass: Any) -> Any:
@@ -41,7 +44,8 @@ def times(mass: Any, state: Any) -> Any:
     if mass.shape[0] != len(y) or (jnp.iscomplexobj(mass) and not jnp.iscomplexobj(y)):
         raise ValueError(
             f"`mass` needs a row for each of the state's {len(y)} elements, and must "
-            f"be real if they are, but it is {mass.dtype}{list(mass.shape)}."
+            f"be real if they are, but it is {mass.dtype}{list(mass.shape)}. "
+            "(`BacksolveAdjoint` makes the state longer, so use the default adjoint.)"
         )
 
     def product(mass: Any, y: jax.Array) -> jax.Array:
@@ -57,35 +61,70 @@ def lumped(mass: Any, state: Any) -> Any:
     return lax.stop_gradient(times(abs(mass), ones))
 
 
-def check_start(
-    field: Linear, times_mass: Linear, rows: jax.Array, y: jax.Array
-) -> Any:
-    """True, or an error at run time if `y` violates the algebraic equations.
+def is_singular(times_mass: Linear, like: jax.Array) -> jax.Array:
+    """Whether there are algebraic equations."""
+    matrix = host_matrix(LinearMap(lambda _, k: times_mass(k), (), like))
+    return jnp.isnan(matrix.solve(jnp.zeros_like(like))).any()
 
-    As a linearly implicit step gets shorter, the state's change tends to zero if it is
-    consistent, and otherwise to the jump that would make it so.
+
+def made_consistent(
+    field: Linear,
+    times_mass: Linear,
+    rows: jax.Array,
+    y: jax.Array,
+    *,
+    is_needed: jax.Array,
+    is_start: jax.Array,
+) -> jax.Array:
+    """The state whose algebraic unknowns satisfy their equations, by Newton's method.
+
+    After a jump in the field they must move. At the start they should hardly need to,
+    but their derivatives still follow from the equations, and not from those of `y`.
 
     Args:
         rows: The result of `lumped`.
     """
     epsilon, push = float(jnp.finfo(y.dtype).eps), pushforward(field, y)
-    probes = np.random.default_rng(0).normal(size=(2, len(y))).astype(y.dtype)
-    slopes = abs(jax.vmap(lambda probe: push(y, probe))(probes)).max(0)
-    fastest = jnp.where(rows > 0, slopes / rows, 0).max(initial=0)
-    h = epsilon ** (1 / 3) / jnp.where(fastest > 0, fastest, 1)
+    share = epsilon ** (1 / 3)
 
-    def change(h: jax.Array) -> jax.Array:
+    def newton_step(y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The limit of ever shorter implicit steps in time, and its likely error."""
+        probes = np.random.default_rng(0).normal(size=(2, len(y))).astype(y.dtype)
+        slopes = abs(lax.stop_gradient(jax.vmap(lambda v: push(y, v))(probes))).max(0)
+        fastest = jnp.where(rows > 0, slopes / rows, 0).max(initial=0)
+        h = share / jnp.where(fastest > 0, fastest, 1)
         multiply = lambda point, k: times_mass(k) - point[1] * push(point[0], k)
-        return host_matrix(LinearMap(multiply, (y, h), y)).solve(h * field(y))
+        change = lambda h: solver(multiply, (y, h), y)(h * field(y))
+        long, short = lax.map(change, jnp.stack([h, h / 2]))
+        error = 10 * share * abs(long - short) + 100 * epsilon * abs(y)
+        return 2 * short - long, lax.stop_gradient(error).max(initial=0) + 10 * epsilon
 
-    long, short = lax.map(change, jnp.stack([h, h / 2]))
-    jump = 2 * short - long
-    # An earlier solve's result satisfies the equations only to that solve's tolerance.
-    slack = 1e-3 * abs(y) + max(1e-5, 100 * epsilon) * abs(y).max(initial=0)
-    slack += abs(long - jump).max(initial=0) + 10 * epsilon
+    def is_settled(y: jax.Array, step: jax.Array, error: jax.Array) -> jax.Array:
+        return (abs(step) <= epsilon**0.5 * abs(y) + error).all()
+
+    def iterate(carry: Any) -> Any:
+        count, y, _ = carry
+        step, error = lax.stop_gradient(newton_step(y))
+        return count + 1, y + step, is_settled(y, step, error)
+
+    def solved() -> tuple[jax.Array, jax.Array]:
+        goes_on = lambda carry: (carry[0] < _MOST_ITERATIONS) & ~carry[2]
+        given = lax.stop_gradient(y)
+        near = lax.while_loop(goes_on, iterate, (0, given, False))[1]
+        near += y - given
+        step, error = newton_step(near)  # This one brings the derivatives.
+        # An earlier solve's result is consistent only to that solve's tolerance.
+        slack = 1e-2 * abs(y) + epsilon**0.5 * abs(y).max(initial=0) + error
+        has_moved = is_start & (abs(near - y) > slack).any()
+        return near + step, has_moved | ~is_settled(near, step, error)
+
+    unchanged = lambda: (y, jnp.array(False))
+    moved, has_failed = lax.cond(eqxi.unvmap_any(is_needed), solved, unchanged)
     return raise_if(
-        jnp.array(True),
-        (abs(jump) > slack).any(),
+        jnp.where(is_needed, moved, y),
+        is_needed & has_failed,
         "The initial values are inconsistent: `mass` is singular, and `y0` does not "
-        "satisfy the algebraic equations that this leaves. Solve those for `y0` first.",
+        "satisfy the algebraic equations that this leaves. Solve those for `y0` first. "
+        "If it does satisfy them, then they fail to determine their unknowns, at the "
+        "start or after a jump: `Rodas4` needs a problem of index 1.",
     )

@@ -8,11 +8,13 @@ sparse matrix for each step, and multiplies them together.
 """
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from .._index.arrays import behind_barrier, take
 from .._index.limit import get_dense_limit
@@ -46,6 +48,27 @@ def host_matrix(linear: LinearMap) -> HostMatrix:
     values, sources = linear.products(differentiable=False)
     values = take(values, behind_barrier(sources.astype(np.uint32)))
     return HostMatrix((values,), Listed(linear.shape[0], linear.pattern))
+
+
+def solver(multiply: Callable[[Any, Any], Any], point: Any, like: jax.Array) -> Any:
+    """Solves `multiply(point, x) = b`. Derivatives use products, never the matrix."""
+    matrix = host_matrix(LinearMap(multiply, point, like))
+    here = lambda x: multiply(point, x)
+    backward = (lambda _, b: matrix.solve(b, True)) if _transposes(here, like) else None
+    return lambda b: lax.custom_linear_solve(
+        here, b, lambda _, b: matrix.solve(b), backward
+    )
+
+
+def _transposes(linear: Callable[[Any], Any], like: jax.Array) -> bool:
+    """Whether JAX can transpose this. If not, the solve has only forward mode."""
+    try:
+        jax.eval_shape(jax.linear_transpose(linear, like), like)
+    except ValueError as error:
+        if "while_loop" not in str(error):
+            raise
+        return False
+    return True
 
 
 @dataclasses.dataclass(frozen=True)
