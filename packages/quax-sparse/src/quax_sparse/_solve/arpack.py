@@ -106,8 +106,8 @@ class Eigenpairs:
         try:
             values, vectors = search(k, which)
             distances = abs(values - (self._sigma or 0))
-            is_nearest = self._sigma is not None and which == "LM"
-            if is_nearest and distances.min() < 1e-8 * distances.max():
+            is_close = which == "LM" and distances.min() < 1e-8 * distances.max()
+            if self._sigma is not None and is_close:
                 # An eigenvalue so near the shift leaves the others few digits.
                 self._sigma -= 1e-6 * distances.max()
                 values, vectors = search(k, which)
