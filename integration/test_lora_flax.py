@@ -113,6 +113,8 @@ def test_statistics_are_saved_and_then_belong_to_the_adapter(tmp_path):
     run = nnx.jit(lambda t, f: quax.quaxify(loss)(combine(t, f)))
     trained = partition(loraify(base, rank=2, key=KEY))
     run(*trained)
+    with pytest.raises(ValueError, match="updated its batch statistics"):
+        combine(trained[0], base)
     quax_lora.save_adapter(combine(*trained), tmp_path)
     loaded = partition(quax_lora.load_adapter(base, tmp_path))
     with pytest.raises(ValueError, match="loaded with the adapter"):
@@ -147,7 +149,9 @@ def test_layer_that_is_used_twice_stays_one():
     for _ in range(2):
         optimizer.update(trainable, nnx.grad(total)(trainable, frozen))
     first, second = quax_lora.merge(combine(trainable, frozen)).layers
-    assert np.array_equal(first.kernel[...], second.kernel[...])
+    assert first is second
+    for plain in frozen, quax_lora.unload(combine(trainable, frozen)):
+        assert plain.layers[0] is plain.layers[1]
     assert not np.allclose(first.kernel[...], layer.kernel[...])
 
 

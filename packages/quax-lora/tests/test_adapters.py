@@ -166,10 +166,24 @@ def over_shards(**options):
         lambda f: lambda x: jax.lax.map(f, x),
         lambda f: lambda x: jax.lax.map(jax.jit(f), x),
         lambda f: lambda x: jax.lax.map(f, x, batch_size=2),
+        lambda f: lambda x: jax.lax.scan(lambda c, x: (c, f(x)), 0, x)[1],
+        lambda f: (
+            lambda x: jax.lax.fori_loop(0, 4, lambda i, x: x.at[i].set(f(x[i])), x)
+        ),
         over_shards(),
         over_shards(check_vma=False),
     ],
-    ids=["vmap", "vmap-jit", "map", "map-jit", "batches", "shards", "unchecked"],
+    ids=[
+        "vmap",
+        "vmap-jit",
+        "map",
+        "map-jit",
+        "batches",
+        "scan",
+        "fori",
+        "shards",
+        "unchecked",
+    ],
 )
 def test_each_example_has_its_own_mask(over, inside, key):
     w = with_dropout(identity_adapter(), key)
@@ -181,6 +195,39 @@ def test_each_example_has_its_own_mask(over, inside, key):
     out = np.asarray(run(w, xs))
     assert len(np.unique(out == 0, axis=0)) == 4
     assert_near(np.asarray(jax.grad(lambda xs: run(w, xs).sum())(xs)), out / xs)
+
+
+def test_masks_in_a_scan_do_not_depend_on_earlier_calls(key):
+    w, product = with_dropout(identity_adapter(), key), jax.jit(lambda x, w: x @ w)
+    xs = 1 + jnp.arange(200.0).reshape(4, 50)
+    quax.quaxify(product)(xs[0], w)
+    out = quax.quaxify(lambda w: jax.lax.map(lambda x: product(x, w), xs))(w)
+    assert len(np.unique(np.asarray(out) == 0, axis=0)) == 4
+
+
+def test_one_of_stacked_layers_has_a_mask_for_each_example(key):
+    w = with_dropout(identity_adapter((2,)), key)
+    xs = 1 + jnp.arange(200.0).reshape(4, 50)
+    out = quax.quaxify(lambda w: jax.lax.map(lambda x: x @ w[0], xs))(w)
+    assert len(np.unique(np.asarray(out) == 0, axis=0)) == 4
+
+
+def test_one_mask_for_the_steps_of_a_solver(key):
+    w, x = identity_adapter(), jnp.ones(50)
+    wanted = (x @ with_dropout(w, key)) ** 3
+    step = lambda c, w: (c[0] + 1, c[1] @ w)
+    loop = lambda w: jax.lax.while_loop(
+        lambda c: c[0] < 3, lambda c: step(c, w), (0, x)
+    )
+    assert_near(quax.quaxify(loop)(with_dropout(w, key))[1], wanted)
+    seeded = lambda _, c: step(c, with_dropout(w, key))
+    assert_near(jax.lax.fori_loop(0, 3, seeded, (0, x))[1], wanted)
+
+
+def test_scan_over_layers_keeps_a_gradient_inside_quaxify(key, close):
+    w, x = with_dropout(identity_adapter((2,)), key), jnp.ones(50)
+    loss = lambda x, w: jax.lax.scan(lambda x, w: (x @ w, None), x, w)[0].sum()
+    close(quax.quaxify(jax.grad(loss))(x, w), x @ w[0] @ w[1])
 
 
 def test_rows_of_round_numbers_get_their_own_masks(key):

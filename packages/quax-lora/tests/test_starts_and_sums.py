@@ -2,6 +2,7 @@
 
 import pickle
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -84,6 +85,16 @@ def test_pissas_leaves_mean_the_same_in_any_template(wrap, size, base, key, clos
             jax.block_until_ready(merged(half(other)))
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("name", ["start_a", "start_b"])
+def test_noise_on_pissas_start_is_refused(name, wrap, base, key, normal):
+    half = wrap(lambda b: partition(loraify(b, rank=2, key=key, init="pissa"))[0])(base)
+    where = lambda t: getattr(t["fc"]["kernel"], name)
+    noise = 0.2 * where(half).std() * normal(*where(half).shape, seed=1)
+    with pytest.raises(ValueError, match="adds noise"):
+        combine(eqx.tree_at(where, half, where(half) + noise), base)
+
+
 def test_pissas_leaves_from_the_first_release_keep_their_decay(base, key, close):
     model = loraify(base, rank=2, key=key, init="pissa")
     w = model["fc"]["kernel"]
@@ -149,7 +160,7 @@ def test_loftq_needs_its_quantised_base(base, key, close, tmp_path):
     close(quax_lora.load_adapter(base, tmp_path), model, 0)
     half, frozen = partition(model)
     for wrap in jax.jit, lambda f: f:
-        with pytest.raises(ValueError, match="corrects a rounding"):
+        with pytest.raises(ValueError, match="quantised to nf4"):
             wrap(combine)(half, base)
     inside = quax.quaxify(
         lambda frozen: jnp.eye(8) @ combine(half, frozen)["fc"]["kernel"]

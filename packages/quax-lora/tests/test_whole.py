@@ -74,7 +74,7 @@ def test_base_that_an_optimiser_moved_is_refused(
     assert not any(tmp_path.iterdir())
 
 
-def test_base_that_was_not_moved_is_accepted(base, key, normal, close, tmp_path):
+def test_base_that_was_not_moved_is_accepted(base, key, close, tmp_path):
     optimizer = quax_lora.freeze(optax.adamw(0.1))
     compiled = jax.jit(lambda model: step(optimizer, model))
     # The second model gets the program that was traced for the first.
@@ -83,14 +83,51 @@ def test_base_that_was_not_moved_is_accepted(base, key, normal, close, tmp_path)
         save_adapter(model, tmp_path)
         close(merge(load_adapter(own, tmp_path)), merge(model), 1e-6)
 
-    template = loraify(make_base(normal, 5), rank=2, key=key)
-    scaled = loraify(jax.tree.map(lambda x: 3 * x, base), rank=2, key=key)
-    arrays = [x + 0 for x in jax.tree.leaves(jax.tree.map(lambda x: x / 7, scaled))]
-    restored = jax.tree.structure(template).unflatten(arrays)
+    template = jax.eval_shape(lambda x: loraify(x, rank=2, key=key), base)
+    restored = jax.tree.structure(template).unflatten(jax.tree.leaves(model))
     cast = jax.tree.map(lambda x: x.astype(jnp.bfloat16), model)
     for given in restored, cast, model["a"], jax.grad(quax.quaxify(loss))(model):
         # `combine` notes the base anew, and notes of different bases are unequal.
         close(*map(jax.tree.leaves, (combine(*partition(given)), given)), 0)
+
+
+def test_base_is_checked_after_combine_under_jit(base, key, close, tmp_path):
+    model = jax.jit(combine)(*partition(loraify(base, rank=2, key=key)))
+    with pytest.raises(ValueError, match="'a.bias' has changed"):
+        save_adapter(step(optax.sgd(0.1), model), tmp_path)
+    model = step(quax_lora.freeze(optax.sgd(0.1)), model)
+    save_adapter(model, tmp_path)
+    close(merge(load_adapter(base, tmp_path)), merge(model), 1e-6)
+
+
+@pytest.mark.parametrize("how", ["jit", "shapes", "skeleton"])
+def test_base_that_was_never_seen_is_not_trusted(
+    how, base, key, normal, close, tmp_path
+):
+    adapt = lambda x: loraify(x, rank=2, key=key)
+    like = {
+        "jit": jax.jit(adapt)(base),
+        "shapes": jax.eval_shape(adapt, base),
+        "skeleton": adapt(make_base(normal, 5)),
+    }[how]
+    model = jax.tree.structure(like).unflatten(jax.tree.leaves(adapt(base)))
+    with pytest.raises(ValueError, match="eval_shape"):
+        save_adapter(step(optax.sgd(0.1), model), tmp_path)
+    assert not any(tmp_path.iterdir())
+    if how != "skeleton":
+        model = step(quax_lora.freeze(optax.sgd(0.1)), model)
+        save_adapter(combine(partition(model)[0], base), tmp_path)
+        close(merge(load_adapter(base, tmp_path)), merge(model), 1e-6)
+
+
+def test_head_that_was_added_later_is_saved(base, key, close, tmp_path):
+    model = loraify({"a": base["a"]}, rank=2, key=key) | {"b": base["b"]}
+    labels = jax.tree.map(lambda _: "frozen", model) | {"b": "head"}
+    sgd = {"frozen": optax.set_to_zero(), "head": optax.sgd(0.1)}
+    model = step(optax.multi_transform(sgd, labels), model)
+    assert np.abs(model["b"]["kernel"] - base["b"]["kernel"]).max() > 1e-3
+    save_adapter(model, tmp_path)
+    close(merge(load_adapter(base, tmp_path)), merge(model), 1e-6)
 
 
 def test_each_base_is_checked_in_a_step_that_they_share(base, key, close, tmp_path):
@@ -148,6 +185,31 @@ def test_adapter_of_a_quantised_base_needs_one(wrap, base, key, trained, close):
         combine(quax_lora.select_adapter(stack, 1), base)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_quantisation_is_checked_inside_quaxify(wrap, base, key, trained, close):
+    quantised = quax_lora.quantise(base, "nf4")
+    model = trained(loraify(quantised, rank=2, key=key))
+    half = partition(model)[0]
+    run = quax.quaxify(wrap(lambda frozen: forward(combine(half, frozen))))
+    close(run(quantised), forward(merge(model)))
+    for other in base, quax_lora.quantise(base, "int8"):
+        with pytest.raises(ValueError, match="quantised to nf4"):
+            run(other)
+
+
+def test_shared_norm_stays_tied_after_a_rebuild(base, key, normal, close):
+    norm = {"scale": normal(8)}
+    first = loraify(base | {"early": norm, "late": norm}, rank=2, key=key)
+    first = jax.jit(lambda m: jax.tree.map(lambda x: x + 0, m))(first)
+    second = loraify(first, rank=1, key=key, trainable=["early", "late"])
+    half, frozen = partition(second)
+    total = quax.quaxify(
+        lambda m: jnp.sum(m["early"]["scale"] + 2 * m["late"]["scale"])
+    )
+    grads = jax.grad(lambda t: total(combine(t, frozen)))(half)
+    close(grads["early"]["scale"].value, jnp.full(8, 3.0))
+
+
 def test_loaded_head_belongs_to_the_adapter(key, normal, trained, close, tmp_path):
     base = {"q.weight": normal(6, 8), "classifier.weight": normal(3, 6)}
     other = base | {"classifier.weight": normal(3, 6, seed=1)}
@@ -177,6 +239,12 @@ def test_statistics_that_training_moved_are_saved(key, normal, close, tmp_path):
     close(combine(*partition(model)), model, 0)
     with pytest.raises(ValueError, match="updated its batch statistics"):
         combine(partition(model)[0], base)
+    jitted = lambda frozen: jax.jit(lambda t, f: combine(t, f))(
+        partition(model)[0], frozen
+    )
+    close(merge(jitted(partition(model)[1])), merge(model), 0)
+    with pytest.raises(RuntimeError, match="updated its batch statistics"):
+        jax.block_until_ready(jitted(base))
     with pytest.raises(ValueError, match="'bn.mean' has changed"):
         unload(model)
     cast = lambda tree: jax.tree.map(lambda x: x.astype(jnp.bfloat16), tree)

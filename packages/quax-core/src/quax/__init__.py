@@ -15,7 +15,7 @@ from ._constants.zeros import known_zeros
 from ._dispatch.registry import register, register_function
 from ._explain.reports import Explanation, explain, strict
 from ._handlers.calls import FunctionCall
-from ._jax._compat import held_weakly, primitive
+from ._jax._compat import held_weakly, primitive, scan_depth
 from ._lift import lift
 from ._operators import Operators
 from ._quaxify import apply, quaxify
@@ -63,6 +63,7 @@ __all__ = [
     "register",
     "register_foreign",
     "register_function",
+    "scan_depth",
     "sees_leaves",
     "strict",
     "typeof",

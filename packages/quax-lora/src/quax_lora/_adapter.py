@@ -28,50 +28,40 @@ class Note:
 
     It is static data, so it outlives an optimiser's step. Notes of different bases are
     unequal, or else `jit` would return the one for which it was traced. A note that
-    knows no base equals any, so that a model matches its `eval_shape`.
+    has not seen its base equals any, so that a model matches its `eval_shape`.
 
     Attributes:
         path: Where the Value that holds this note was.
-        parameters: For each path, the checksums of its frozen arrays. Empty in a
-            trainable half, and where the base was traced.
-        digest: A hash of `parameters` and `ties`, by which to compare notes.
-        ties: For each frozen weight that is another one's array, the paths of both.
-        statistics: The name, shape and hashes of each batch statistic.
+        checksums: For each path, those of its frozen arrays. None if the Value was
+            built by hand.
+        ties: For each array or container that is at an earlier path too, that path.
+        digest: A hash of the parameters. None where the base was traced, and in a
+            trainable half, which may be put on another base.
+        statistics: A hash of the batch statistics, if there are some.
         has_moved_statistics: In a trainable half, whether its model had other ones.
         quantised: In a trainable half, the path and format of each quantised weight.
     """
 
     path: str = ""
-    parameters: Mapping[str, list[Checksum]] = dataclasses.field(default_factory=dict)
+    checksums: Mapping[str, list[Checksum]] | None = None
+    ties: Mapping[str, str] = dataclasses.field(default_factory=dict)
     digest: int | None = None
-    ties: tuple[tuple[str, str], ...] = ()
-    statistics: frozenset[Any] = frozenset()
+    statistics: int | None = None
     has_moved_statistics: bool = False
     quantised: frozenset[tuple[str, str]] = frozenset()
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Note):
+        # `jit` compares each tensor's note at each call, and a set remembers its hash.
+        if not isinstance(other, Note) or hash(self.quantised) != hash(other.quantised):
             return False
-        if _differ(self.quantised, other.quantised):
-            return False
-        if (
-            self.statistics
-            and other.statistics
-            and _differ(self.statistics, other.statistics)
-        ):
-            return False
-        return self.digest == other.digest or None in (self.digest, other.digest)
+        pairs = (self.digest, other.digest), (self.statistics, other.statistics)
+        return all(x == y or None in (x, y) for x, y in pairs)
 
     def __hash__(self) -> int:
         return 0
 
     def __repr__(self) -> str:
         return f"Note(base={self.digest}, quantised={len(self.quantised)})"
-
-
-def _differ(x: frozenset[Any], y: frozenset[Any]) -> bool:
-    # `jit` compares each tensor's note at each call, and a set remembers its hash.
-    return hash(x) != hash(y)
 
 
 class Constant:

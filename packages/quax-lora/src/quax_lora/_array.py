@@ -60,6 +60,9 @@ class LoraArray(Adapter):
     gain: jax.Array | None
     # Dropout's key data, one key per stacked weight. None in evaluation.
     seed: jax.Array | None
+    # The seed's axes plus the scans around `with_dropout`. A scan over stacked layers
+    # keeps that sum, as it takes an axis off. Any other has one seed for all its steps.
+    seed_depth: int = eqx.field(static=True, repr=False)
     scale: float = eqx.field(static=True)
     # In a stack of adapters whose rates differ, a tuple with the rate of each.
     dropout: Any = eqx.field(static=True)
@@ -105,6 +108,7 @@ class LoraArray(Adapter):
         self.b = jnp.asarray(b)
         self.magnitude = None if magnitude is None else jnp.asarray(magnitude)
         self.gain = self.seed = None
+        self.seed_depth = 0
         self.scale = float(scale)
         self.dropout = float(dropout)
         self.trailing_roles = roles.lstrip("b")
@@ -117,7 +121,7 @@ class LoraArray(Adapter):
     def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
         version, fields = state
         has_gain = fields.get("gain") is not None
-        added = {"renames": None, "loftq": False, "has_gain": has_gain}
+        added = {"renames": None, "loftq": False, "has_gain": has_gain, "seed_depth": 0}
         super().__setstate__((version, added | fields))
 
     @property
@@ -353,7 +357,6 @@ def formed(base: Weight) -> Weight:
 
 
 def drop_rows(a: Labelled, w: LoraArray) -> Labelled:
-    assert w.seed is not None
     rows = Labelled(jnp.ones(a.array.shape[:-1], a.array.dtype), a.labels[:-1])
-    mask = drop(rows, w.seed, w.dropout, rows.labels, is_input=True)
+    mask = drop(rows, w, rows.labels, is_input=True)
     return Labelled(a.array * mask.along(a.labels), a.labels)

@@ -19,7 +19,7 @@ import numpy as np
 from jax.core import Tracer
 
 from ._adapter import Constant
-from ._base.value import frozen, replace, training_dtype
+from ._base.value import frozen, refuse_if, replace, training_dtype
 
 # The ratio is `_RATIO * size ** (1 / _ROOT)`, which for any size that matters is
 # above `_LEAST_RATIO`.
@@ -84,21 +84,34 @@ def unpinned(w: Any) -> Any:
     ratio = _norm(b, w) / _norm(a, w)
     is_pinned = ratio > _LEAST_RATIO
     a, b = _with_norms(a, b, w, (ratio / _RATIO) ** _ROOT, 1, where=is_pinned)
+    eps = float(jnp.finfo(a.dtype).eps)
     if [x.array.shape for x in w.pin.start] == [a.shape, b.shape]:
         exact = [jnp.asarray(x.array, a.dtype) for x in w.pin.start]
         size = _norm(exact[0], w) * _norm(exact[1], w)
         wanted = _with_norms(exact[0], exact[1], w, size, 1, where=is_pinned)
         errors = (_norm(x - y, w) / _norm(y, w) for x, y in zip((a, b), wanted))
         error = jnp.where(is_pinned, jnp.maximum(*errors), 0)
-        eps = float(jnp.finfo(a.dtype).eps)
         is_exact = is_pinned & (error < max(_ROUNDING, eps))
         a, b = (jnp.where(_along(is_exact, x), y, x) for x, y in zip((a, b), exact))
-        is_moved = jnp.any(error > max(_DRIFT, 4 * eps))
-        if isinstance(is_moved, Tracer):
-            a = eqx.error_if(a, is_moved, _MOVED)
-        elif is_moved:
-            raise ValueError(_MOVED)
+    else:
+        error = jnp.where(is_pinned, _noise(a, b, w), 0)
+    a = refuse_if(a, jnp.any(error > max(_DRIFT, 4 * eps)), _MOVED)
     return replace(w, start_a=a, start_b=b, pin=Pin())
+
+
+def _noise(a: jax.Array, b: jax.Array, w: Any) -> jax.Array:
+    """The relative size of the noise that has left singular vectors not orthogonal."""
+    lead, rank = a.shape[: len(w.batch_axes)], a.shape[-1]
+    rows = b.reshape(*lead, rank, -1)
+    # Beyond the weight's own rank `b` is zero, and `a` is random.
+    columns = jnp.where(rows.any(-1, keepdims=True), a.reshape(*lead, -1, rank).mT, 0)
+
+    def skew(x: jax.Array) -> jax.Array:
+        x = x.astype(training_dtype(x.dtype))
+        products = jnp.triu(jnp.matmul(x, x.conj().mT, precision="highest"), 1)
+        return _norm(products, w) / _norm(x, w) ** 2 * x.shape[-1] ** 0.5
+
+    return jnp.maximum(skew(columns), skew(rows))
 
 
 def _norm(x: jax.Array, w: Any) -> jax.Array:

@@ -311,6 +311,20 @@ def is_staging() -> bool:
     return trace is not None
 
 
+def scan_depth() -> int:
+    """How many bodies of `lax.scan`, `lax.map` or `lax.fori_loop` are being traced.
+
+    A rule may depend on it, since Quax traces a sub-program again at each depth. JAX
+    does not, so a `jit` around `quaxify` keeps the depth of its first call.
+    """
+    depth, trace = 0, trace_state.trace
+    while trace is not None:
+        if isinstance(trace, pe.DynamicJaxprTrace):
+            depth += trace.frame.debug_info.traced_for in ("scan", "fori_loop")
+        trace = getattr(trace, "parent_trace", None)
+    return depth
+
+
 def binds_plainly(candidate: Primitive) -> bool:
     """Whether binding this primitive just asks `process_primitive` for one result."""
     overrides = {"bind", "bind_with_trace", "get_bind_params"}

@@ -130,7 +130,7 @@ def retrace(
     if (cache := _programs.get(jaxpr)) is None:
         cache = _programs[jaxpr] = LRUCache(VARIANTS)
     types = (inputs, scope.lifting, scope.outer_held, tuple(given), len(operands))
-    types += (*state.budgets, state.probing, state.proposing)
+    types += (*state.budgets, state.probing, state.proposing, _compat.scan_depth())
     asked, asked_zeros = cache.get(types, lambda: (set(), set()))
     zeros: dict[int, Zeros] = {}
 

@@ -20,6 +20,7 @@ from .._model.sites import Model, Site
 from .._quantised import QuantisedArray
 from .._trainable import TokenArray, TrainableArray
 from .notes import noted
+from .ties import ties_in
 
 
 def scale_of(alpha: float, rank: int, rslora: bool) -> float:
@@ -106,7 +107,7 @@ def adapted(tree: Model, changes: Mapping[Site, Any]) -> Any:
 
     leaves = {site: covered(site.leaf) for site in tree.sites}
     leaves |= {site: at_level(x, site.leaf) for site, x in changes.items()}
-    return noted(tree.with_leaves(leaves), is_new=True)
+    return noted(tree.with_leaves(leaves), ties_in(tree), is_new=True)
 
 
 def _follow(array: jax.Array, base: Weight, labels: Any) -> jax.Array:

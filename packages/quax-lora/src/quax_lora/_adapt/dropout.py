@@ -46,7 +46,7 @@ def with_dropout(model: _Model, key: jax.Array) -> _Model:
             )
         shape = (*x.a.shape[: len(x.batch_axes)], 2)
         seed = jax.random.bits(jax.random.fold_in(key, index), shape, jnp.uint32)
-        return replace(x, seed=seed)
+        return replace(x, seed=seed, seed_depth=seed.ndim + quax.scan_depth())
 
     noisy = treedef.unflatten([seeded(i, x) for i, x in enumerate(leaves)])
-    return share_state(noisy, model, copy=False)
+    return share_state(noisy, model)

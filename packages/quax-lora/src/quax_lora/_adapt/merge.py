@@ -15,7 +15,7 @@ import quax
 
 from .._adapter import Adapter, root_of, with_root
 from .._array import LoraArray, formed
-from .._base.value import replace, training_dtype
+from .._base.value import refuse_if, replace, training_dtype
 from .._model.disguised import on_value
 from .._quantised import QuantisedArray
 from .._trainable import TokenArray
@@ -65,7 +65,8 @@ def merge(model: _Model, *, dtype: DTypeLike | None = None) -> _Model:
             losses.append(rounding_loss(x) if dtype is None else {})
         return results[key]
 
-    return unless_lost(map_tensors(merge_tensor, retied(model)), losses)
+    plain = retied(model, then=lambda x: map_tensors(merge_tensor, x))
+    return unless_lost(plain, losses)
 
 
 def _merged_alone(x: Any) -> Any:
@@ -144,7 +145,7 @@ def unless_lost(result: Any, losses: Sequence[dict[int, jax.Array]]) -> Any:
         if any(isinstance(x, Tracer) for x in known):
             lost, update = sum(known, jnp.zeros(2, jnp.float32))
             message = f"Rounding the merged weights loses over a tenth {remedy}"
-            result = eqx.error_if(result, lost > _TOLERATED_LOSS**2 * update, message)
+            result = refuse_if(result, lost > _TOLERATED_LOSS**2 * update, message)
             continue
         lost, update = map(sum, zip(*(x.tolist() for x in known)))
         if lost > _TOLERATED_LOSS**2 * update:

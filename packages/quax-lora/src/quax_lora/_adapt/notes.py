@@ -1,258 +1,281 @@
 """Noticing that a base has changed since its adapter was put on it.
 
 An optimiser that is given a whole model trains the base too, and the adapter alone is
-then not the model. So each adapted tensor holds checksums of the frozen ones. A
-trainable half holds what it needs of the base that `combine` puts it on.
+then not the model. So each part of an adapter holds a `Note` of the base. `noted`
+writes it, `recalled` reads it, and the rest of this file compares it with the model.
 """
 
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax.core import Tracer
 
 import quax
 
-from .._adapter import Adapter, Note, base_of, is_adapter, root_of
+from .._adapter import Note, base_of, is_adapter, root_of, with_root
 from .._base.checksum import Checksum, checksum
-from .._base.value import replace
+from .._base.value import refuse_if, replace
+from .._model.disguised import on_value
 from .._model.sites import Model, Site, different_starts
 from .._quantised import QuantisedArray
-from .ties import shared
-
-Checksums = Mapping[str, list[Checksum]]
-Pairs = Mapping[str, list[tuple[Checksum, Checksum]]]
 
 
-def noted(model: Any, *, is_new: bool) -> Any:
+def noted(
+    model: Any, ties: Mapping[str, str] | None = None, *, is_new: bool = False
+) -> Any:
     """The model, with a note of its base as it is now.
 
     Args:
         model: An adapted model.
+        ties: Those of its base. By default the ones that were noted before.
         is_new: False for an adapter that may have been trained. Its note of the batch
             statistics stays, since training moves those in the frozen half.
     """
-    # `combine` is traced in every training step, where a note would be of no use.
-    if not is_new and _is_traced(model):
-        return model
     tree = Model(model)
-    if _is_traced([base_of(x.leaf) for x in tree.sites]):
-        return model
-    adapted = [site for site in tree.sites if is_adapter(site.leaf)]
-    parameters = _checksums(tree, reread=is_new)
-    if is_new:
-        known = ((x.name, own) for x, own in _statistics(tree).items() if own)
-        statistics = frozenset(
-            (name, own.shape, each)
-            for name, own in known
-            for each in enumerate(own.hashes)
-        )
-    else:
-        statistics = _noted_statistics(tree)
-    hashes = [[x.hashes for x in own] for own in parameters.values()]
-    unadapted = (x for x in tree.sites if not isinstance(x.leaf, Adapter))
-    groups = shared(x for x in unadapted if x.is_weight)
-    ties = tuple((x.path, first.path) for first, *others in groups for x in others)
-    content = repr((hashes, ties)).encode()
-    digest = int.from_bytes(hashlib.sha256(content).digest()[:8])
+    before = recalled(tree)
+    ties = before.ties if ties is None else ties
+    checksums, parameters, statistics = {}, [], []
+    for site in _frozen_sites(tree):
+        own = _checksums(site, is_new) if is_new or site.is_parameter else None
+        if own is None and not is_new:
+            own = (before.checksums or {}).get(site.full_path)
+        if own is not None:
+            checksums[site.full_path] = own
+            entry = (
+                [x.hashes for x in own],
+                site.is_parameter and site.full_path in ties,
+            )
+            (parameters if site.is_parameter else statistics).append(entry)
+    is_sure = is_known([base_of(x.leaf) for x in tree.sites])
+    note = Note(
+        checksums=checksums,
+        ties=ties,
+        digest=_digest(parameters) if is_sure else None,
+        statistics=_digest(statistics) if statistics else None,
+    )
     return tree.with_leaves(
         {
-            x: replace(x.leaf, note=Note(x.path, parameters, digest, ties, statistics))
-            for x in adapted
+            x: replace(x.leaf, note=dataclasses.replace(note, path=x.full_path))
+            for x in tree.sites
+            if is_adapter(x.leaf)
         }
     )
 
 
-def _is_traced(tree: Any) -> bool:
-    return any(isinstance(x, Tracer) for x in jax.tree.leaves(tree))
+def recalled(tree: Model, among: Callable[[Any], bool] = is_adapter) -> Note:
+    """What a model's notes say, by the paths that it has now.
+
+    It may be a part of the model that was noted, or hold several.
+    """
+    notes = {
+        (id(x.leaf.note.checksums), *different_starts(x.leaf.note.path, x.full_path)): x
+        for x in tree.sites
+        if among(x.leaf) and x.leaf.note.checksums is not None
+    }
+    checksums, ties, quantised = {}, {}, {}
+    for (_, old, new), site in notes.items():
+        note = site.leaf.note
+
+        def moved(items: Any, old: str = old, new: str = new) -> dict[str, Any]:
+            return {new + k.removeprefix(old): x for k, x in items if k.startswith(old)}
+
+        checksums |= moved(note.checksums.items())
+        quantised |= moved(note.quantised)
+        followers = moved(note.ties.items()).items()
+        ties |= {k: new + x[len(old) :] for k, x in followers if x.startswith(old)}
+    return Note(
+        checksums=checksums if notes else None,
+        ties=ties,
+        quantised=frozenset(quantised.items()),
+    )
 
 
-def _checksums(tree: Model, reread: bool) -> Checksums:
-    def of(site: Site) -> list[Checksum]:
-        arrays = jax.tree.leaves(base_of(site.leaf))
-        return [own for x in arrays if (own := checksum(x, reread))]
-
-    return {site.path: of(site) for site in tree.sites if site.is_parameter}
+def is_known(tree: Any) -> bool:
+    """Whether the entries of a pytree's arrays can be read."""
+    leaves = jax.tree.leaves(tree)
+    return not any(isinstance(x, Tracer | jax.ShapeDtypeStruct) for x in leaves)
 
 
-def _statistics(tree: Model) -> dict[Site, Checksum | None]:
-    return {x: checksum(x.leaf) for x in tree.sites if x.is_statistic and x.is_float}
+def notes_in(model: Any) -> list[Note]:
+    return [x.note for x in jax.tree.leaves(model, quax.is_value) if is_adapter(x)]
 
 
-def _noted_statistics(tree: Model) -> frozenset[Any]:
-    notes = {x.note.statistics for x in tree.leaves if is_adapter(x)}
-    return next(iter(notes)) if len(notes) == 1 else frozenset().union(*notes)
+def is_sure(x: Any) -> bool:
+    """Whether `x` is a part of an adapter that has seen the base that it is on."""
+    return is_adapter(x) and x.note.digest is not None
 
 
-def _have_moved(tree: Model) -> dict[Site, bool | None]:
-    """Whether each batch statistic differs from the base's. None if we cannot tell."""
-    before = _noted_statistics(tree)
-    shapes = {(name, shape) for name, shape, _ in before}
+def _digest(content: Any) -> int:
+    return int.from_bytes(hashlib.sha256(repr(content).encode()).digest()[:8])
 
-    def has_moved(name: str, own: Checksum | None) -> bool | None:
-        if own is None or own.kind is None or (name, own.shape) not in shapes:
-            return None
-        return (name, own.shape, (own.kind, own.hashes[own.kind])) not in before
 
-    return {x: has_moved(x.name, own) for x, own in _statistics(tree).items()}
+def _frozen_sites(tree: Model) -> list[Site]:
+    return [x for x in tree.sites if x.is_parameter or x.is_statistic]
+
+
+def _checksums(site: Site, reread: bool = True) -> list[Checksum] | None:
+    if not is_known(base := base_of(site.leaf)):
+        return None
+    return [own for x in jax.tree.leaves(base) if (own := checksum(x, reread))]
+
+
+def _has_moved(site: Site, note: Note) -> bool | None:
+    """Whether a frozen tensor differs from its note. None if that does not tell."""
+    now, before = _checksums(site), (note.checksums or {}).get(site.full_path, [])
+    if now is None or [x.shape for x in now] != [x.shape for x in before]:
+        return None
+    return any(map(Checksum.has_become, before, now))
+
+
+def _statistics(tree: Model) -> list[Site]:
+    """The batch statistics, but for those that were loaded with the adapter."""
+    own = (x for x in tree.sites if x.is_statistic and not quax.is_value(x.leaf))
+    return [x for x in own if x.is_float]
+
+
+def _refuse_moved(sites: list[Site], note: Note, caller: str) -> None:
+    if moved := [x.path for x in sites if x.is_parameter and _has_moved(x, note)]:
+        more = f" and {len(moved) - 1} more have" if moved[1:] else " has"
+        raise ValueError(
+            f"`{caller}` got a model whose frozen tensor {moved[0]!r}{more} changed "
+            "since it was adapted, so the adapter alone is not this model. Give the "
+            "optimiser the trainable half from `partition`, or wrap it in `freeze`; "
+            "change the base only before `loraify`. To keep this model, use `merge` or "
+            "`save_merged`. If it came from a checkpoint, restore that into a model of "
+            "the same base, or one whose base is made inside `jax.eval_shape`."
+        )
+
+
+def check_base(model: Any, caller: str, *, statistics: bool = False) -> None:
+    """Raise an error if a frozen parameter or batch statistic is known to differ."""
+    if not notes_in(model):
+        return
+    tree = Model(model)
+    if is_known(model) and not _is_gradient(tree, note := recalled(tree, is_sure)):
+        _refuse_moved(tree.sites, note, caller)
+    if statistics and (moved := moved_statistics(tree)):
+        raise ValueError(
+            f"`{caller}` got a model whose batch statistic {moved[0].path!r} has "
+            "changed since it was adapted, and cannot give back the base's own. Use "
+            "the base that you gave to `loraify`, or `partition(model)[1]` for the "
+            "base with the statistics as they are now."
+        )
+
+
+def _is_gradient(tree: Model, note: Note) -> bool:
+    """Whether all adapted weights have become zero, as their gradients are."""
+    adapted = [x for x in tree.sites if is_adapter(x.leaf)]
+    is_zero = not any(own.norm for x in adapted for own in _checksums(x) or [])
+    return is_zero and any(_has_moved(x, note) for x in adapted)
 
 
 def moved_statistics(tree: Model) -> list[Site]:
-    """The batch statistics that are not known to be those of the base."""
-    return [x for x, has_moved in _have_moved(tree).items() if has_moved is not False]
+    note = recalled(tree)
+    return [x for x in _statistics(tree) if _has_moved(x, note)]
 
 
-def check_statistics(model: Any) -> None:
-    """Raise an error if the model without its adapter would not be the base."""
-    leaves = jax.tree.leaves(model, is_leaf=quax.is_value)
-    if not any(is_adapter(x) and x.note.statistics for x in leaves):
-        return
-    for site, has_moved in _have_moved(Model(model)).items():
-        if has_moved:
-            raise ValueError(
-                f"`unload` got a model whose batch statistic {site.path!r} has changed "
-                "since it was adapted, and cannot give back the base's own. Use the "
-                "base that you gave to `loraify`, or `partition(model)[1]` for the "
-                "base with the statistics as they are now."
-            )
+def not_of_the_base(tree: Model) -> list[Site]:
+    """The tensors that an adapter's file must hold, though they are not the adapter's.
+
+    These are the batch statistics that have moved, and what was added to the model.
+
+    Raises:
+        ValueError: Unless the other tensors are known to be as they were.
+    """
+    note = recalled(tree)
+    statistics = [x for x in _statistics(tree) if _has_moved(x, note) is not False]
+    if note.checksums is None:  # Built by hand, or pickled by a release with no notes.
+        return statistics
+    _refuse_moved(tree.sites, note, "save_adapter")
+    unknown = [x for x in tree.parameters() if _has_moved(x, note) is None]
+    if adapted := [x.path for x in unknown if is_adapter(x.leaf)]:
+        raise ValueError(
+            f"`save_adapter` cannot tell whether training has moved the base of "
+            f"{adapted[0]!r}: it was adapted under `jit` or `eval_shape`, or reshaped "
+            "since. If the optimiser had only the adapter, or `freeze`, save "
+            "`combine(partition(model)[0], base)`. Otherwise use `save_merged`."
+        )
+    return statistics + unknown
 
 
 def with_needs(half: Any, model: Any) -> Any:
     """The trainable half of `model`, with a note of what it needs of a base."""
-    tree, own = Model(model), Model(half)
-    quantised = frozenset(_formats(tree).items())
-    has_moved = any(_have_moved(tree).values())
-    if not quantised and not has_moved:
-        return half
-
-    def with_note(site: Site) -> Any:
-        note = dataclasses.replace(
-            site.leaf.note,
-            path=site.path,
-            has_moved_statistics=has_moved,
-            quantised=quantised,
-        )
-        return replace(site.leaf, note=note)
-
-    return own.with_leaves({x: with_note(x) for x in own.sites})
-
-
-def _formats(tree: Model) -> dict[str, str]:
-    roots = {site.path: root_of(site.leaf) for site in tree.sites}
-    return {
-        path: f"{x.format} along axis {x.axis}"
-        for path, x in roots.items()
-        if isinstance(x, QuantisedArray)
+    tree, own = Model(noted(model)), Model(half)
+    formats = {x.full_path: _format(x.leaf) for x in tree.sites}
+    needs = {
+        "digest": None,
+        "quantised": frozenset((path, how) for path, how in formats.items() if how),
+        "has_moved_statistics": bool(moved_statistics(tree)),
     }
-
-
-def needs_met(model: Any) -> Any:
-    """A model that was just combined, whose base must have what `with_needs` noted."""
-    leaves = jax.tree.leaves(model, is_leaf=quax.is_value)
-    notes = [x.note for x in leaves if is_adapter(x)]
-    if not any(x.quantised or x.has_moved_statistics for x in notes):
-        return model
-    tree = Model(model)
-    if any(x.has_moved_statistics for x in notes) and (
-        set(_have_moved(tree).values()) == {False}
-    ):
-        raise ValueError(
-            "`combine` got an adapter whose model had updated its batch statistics, "
-            "and a base that has the original ones. Pass the frozen half from "
-            "`partition`. `save_adapter` and `load_adapter` carry the statistics too."
-        )
-    adapted = [site for site in tree.sites if is_adapter(site.leaf)]
-    # Inside `quaxify` a quantised weight is a tracer like any other.
-    if not any(map(quax.is_lifting, (x.leaf for x in adapted))):
-        _check_quantised(tree, adapted)
-    return tree.with_leaves(
+    notes = (x.note for x in tree.leaves if is_adapter(x))
+    return own.with_leaves(
         {
-            x: replace(x.leaf, note=Note(statistics=x.leaf.note.statistics))
-            for x in adapted
+            x: replace(x.leaf, note=dataclasses.replace(note, **needs))
+            for x, note in zip(own.sites, notes, strict=True)
         }
     )
 
 
-def _check_quantised(tree: Model, adapted: list[Site]) -> None:
-    formats, paths = _formats(tree), {site.path for site in tree.sites}
-    needs = {
-        (x.leaf.note.quantised, *different_starts(x.leaf.note.path, x.path))
-        for x in adapted
-    }
-    for quantised, old, new in needs:
-        wanted = {
-            new + x.removeprefix(old): how for x, how in quantised if x.startswith(old)
-        }
-        for path in sorted(paths & wanted.keys()):
-            if formats.get(path) != wanted[path]:
-                raise ValueError(
-                    f"`combine` got an adapter of a base whose {path!r} is quantised "
-                    f"to {wanted[path]}, and a base in which it is not. Pass the "
-                    "frozen half from `partition`, or `quantise` the base alike."
-                )
+def _format(x: Any) -> str | None:
+    if isinstance(root := root_of(x), QuantisedArray):
+        return f"{root.format} along axis {root.axis}"
+    return None
 
 
-def check_base(model: Any, caller: str) -> None:
-    """Raise an error if something has moved a frozen parameter."""
-    is_adapted = any(map(is_adapter, jax.tree.leaves(model, is_leaf=quax.is_value)))
-    if not is_adapted or _is_traced(model):
-        return
+def needs_met(model: Any, has_moved_statistics: bool) -> Any:
+    """A model that was just combined, whose base must have what `with_needs` noted."""
     tree = Model(model)
-    adapted = [site for site in tree.sites if is_adapter(site.leaf)]
-    # This may be a part of the noted model, or hold several, so match the paths up.
-    notes = {
-        (id(x.leaf.note.parameters), *different_starts(x.leaf.note.path, x.path)): x
-        for x in adapted
-        if x.leaf.note.parameters
-    }
-    now = _checksums(tree, reread=True) if notes else {}
-    for (_, old, new), site in notes.items():
-        own = site.leaf.note.parameters
-        pairs = _paired(own, now, old, new)
-        if not (moved := _moved(pairs)):
-            continue
-        if _is_same_model([pair for x in adapted for pair in pairs.get(x.path, [])]):
-            more = f" and {len(moved) - 1} more have" if moved[1:] else " has"
-            raise ValueError(
-                f"`{caller}` got a model whose frozen tensor {moved[0]!r}{more} "
-                "changed since it was adapted, so the adapter alone is not this model. "
-                "Give the optimiser the trainable half from `partition`, or wrap it in "
-                "`freeze`; change the base only before `loraify`. To keep this model, "
-                "use `merge` or `save_merged`."
-            )
+    note, leaves = recalled(tree), {site: site.leaf for site in tree.sites}
+    wanted = dict(note.quantised)
+    for site in tree.sites:
+        if how := wanted.get(site.full_path):
+            check = _QuantisedAs(site.path, how)
+            root = on_value(check, root_of(site.leaf), if_plain=check.message)
+            leaves[site] = with_root(site.leaf, root)
+    adapted = {x: leaf for x, leaf in leaves.items() if is_adapter(leaf)}
+    known = note.checksums or {}
+    if has_moved_statistics and (
+        statistics := [x for x in _statistics(tree) if x.full_path in known]
+    ):
+        is_original = (known[x.full_path][0].is_of(x.leaf) for x in statistics)
+        checked = refuse_if(
+            list(adapted.values()),
+            functools.reduce(jnp.logical_and, is_original),
+            "`combine` got an adapter whose model had updated its batch statistics, "
+            "and a base that has the original ones. Pass the frozen half from "
+            "`partition`. `save_adapter` and `load_adapter` carry the statistics too.",
+        )
+        adapted = dict(zip(adapted, checked))
+    for site, x in adapted.items():
+        own = dataclasses.replace(
+            x.note,
+            checksums=x.note.checksums or {},
+            quantised=frozenset(),
+            has_moved_statistics=False,
+        )
+        leaves[site] = replace(x, note=own)
+    return tree.with_leaves(leaves)
 
 
-def _paired(before: Checksums, now: Checksums, old: str, new: str) -> Pairs:
-    """Each tensor's checksums then and now. Paths began with `old`, now `new`."""
-    paths = {new + x.removeprefix(old): x for x in before if x.startswith(old)}
-    return {
-        path: list(zip(before[was], now[path]))
-        for path, was in paths.items()
-        if path in now and len(before[was]) == len(now[path])
-    }
+@dataclasses.dataclass(frozen=True)
+class _QuantisedAs:
+    path: str
+    how: str
 
+    @property
+    def message(self) -> str:
+        return (
+            f"`combine` got an adapter of a base whose {self.path!r} is quantised to "
+            f"{self.how}, and a base in which it is not. Pass the frozen half from "
+            "`partition`, or `quantise` the base alike."
+        )
 
-def _moved(pairs: Pairs) -> list[str]:
-    return [path for path, own in pairs.items() if any(x.has_become(y) for x, y in own)]
-
-
-def _is_same_model(adapted: list[tuple[Checksum, Checksum]]) -> bool:
-    """Whether the adapted tensors' bases still resemble what they were.
-
-    They have no gradient, so an optimiser only shrinks them, or adds noise. Where they
-    are something else, the pytree was refilled, as with gradients or from a checkpoint,
-    and its note is about another base.
-    """
-    pairs = [(x.sums, y.sums) for x, y in adapted if len(x.sums) == len(y.sums) > 0]
-    if not pairs:
-        return True
-    before, now = (np.concatenate(sums) for sums in zip(*pairs))
-    varying = [np.concatenate([x - np.mean(x) for x in sums]) for sums in zip(*pairs)]
-    if varying[0].any():
-        before, now = varying
-    if not before.any():
-        return not now.any()
-    return not before @ now <= np.linalg.norm(before) * np.linalg.norm(now) / 2
+    def __call__(self, x: Any) -> Any:
+        if _format(x) != self.how:
+            raise ValueError(self.message)
+        return x

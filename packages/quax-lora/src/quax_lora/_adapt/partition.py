@@ -11,7 +11,6 @@ import quax
 
 from .._adapter import (
     Adapter,
-    Note,
     base_of,
     covered,
     depth,
@@ -20,20 +19,29 @@ from .._adapter import (
     under,
 )
 from .._array import LoraArray
-from .._base.flax import lock_loaded_statistics, share_state
+from .._base.aliases import aliases, rejoined
+from .._base.flax import (
+    lock_loaded_statistics,
+    share_state,
+    statistics_have_moved,
+    watch_statistics,
+)
 from .._base.value import replace
 from .._model.disguised import Refusal, on_value, refuse_disguised
+from .._model.sites import Model
 from .._pin import pinned, unpinned
 from .._trainable import ComputedArray
-from .notes import check_base, check_statistics, needs_met, noted, with_needs
-from .ties import check_ties, folded, retied, unfolded
+from .notes import check_base, is_known, needs_met, noted, notes_in, with_needs
+from .ties import check_ties, folded, retied, ties_in, unfolded
 
 _Model = TypeVar("_Model")
 
 
 def map_tensors(fn: Callable[[Any], Any], model: Any) -> Any:
-    mapped = jax.tree.map(fn, model, is_leaf=quax.is_value)
-    return share_state(mapped, model, copy=True)
+    """`fn` of each leaf. What is one object at several paths stays one."""
+    leaves, structure = jax.tree.flatten(model, is_leaf=quax.is_value)
+    results = {key: fn(x) for key, x in {id(x): x for x in leaves}.items()}
+    return rejoined(structure.unflatten(results[id(x)] for x in leaves), aliases(model))
 
 
 def is_slot(x: Any) -> bool:
@@ -100,14 +108,16 @@ def partition(model: _Model) -> tuple[Any, _Model]:
     check_base(model, "partition")
     check_ties(model)
     half = map_tensors(pinned, folded(adapter_of(map_tensors(unpinned, model))))
-    return with_needs(half, model), _unloaded(retied(model))
+    halves = with_needs(half, model), retied(model, then=_unloaded)
+    watch_statistics(*halves)
+    return halves
 
 
 def adapter_of(model: Any) -> Any:
     def half(x: Any) -> Any:
         if not is_adapter(x):
             return None
-        return replace(rebased(x, None), note=Note(statistics=x.note.statistics))
+        return replace(rebased(x, None), note=dataclasses.replace(x.note, digest=None))
 
     return map_tensors(half, model)
 
@@ -151,19 +161,17 @@ def combine(trainable: Any, frozen: _Model) -> _Model:
                 "`combine` takes the two results of `partition`, the trainable one "
                 f"first. They do not fit at {jax.tree_util.keystr(path)}."
             )
-        # Inside `quaxify` a quantised weight is a tracer like any other.
-        is_float = not quax.is_value(base) and not quax.is_lifting(adapter)
-        if getattr(adapter, "loftq", False) and is_float:
-            raise ValueError(
-                f"LoftQ started the adapter at {jax.tree_util.keystr(path)}, so it "
-                "corrects a rounding that this base lacks. Pass the frozen half from "
-                "`partition`, or `quantise` the base to NF4."
-            )
         return rebased(adapter, base)
 
+    has_moved = any(x.has_moved_statistics for x in notes_in(trainable))
+    has_moved |= statistics_have_moved(trainable)
     trainable = unfolded(map_tensors(unpinned, trainable))
     model = jax.tree.map_with_path(attach, trainable, bases, is_leaf=is_slot)
-    model = share_state(noted(needs_met(model), is_new=False), frozen, copy=False)
+    model = needs_met(model, has_moved)
+    # `combine` is traced in every training step, and there keeps the half's note.
+    if is_known(model):
+        model = noted(model, ties_in(Model(bases)))
+    model = share_state(model, frozen)
     if any(isinstance(x, Tracer) for x in jax.tree.leaves(trainable)):
         lock_loaded_statistics(model)
     return model
@@ -180,9 +188,8 @@ def unload(model: _Model) -> _Model:
         ValueError: If the base or its batch statistics have changed since the model
             was adapted.
     """
-    check_base(model, "unload")
-    check_statistics(model)
-    return _unloaded(retied(model))
+    check_base(model, "unload", statistics=True)
+    return retied(model, then=_unloaded)
 
 
 def _unloaded(model: Any, keep: int | None = None) -> Any:

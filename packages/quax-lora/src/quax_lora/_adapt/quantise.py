@@ -4,7 +4,7 @@ from typing import Any, Literal, TypeVar
 
 import quax
 
-from .._adapter import Adapter, depth
+from .._adapter import Adapter
 from .._base.value import replace
 from .._model.kinds import tables_and_heads
 from .._model.layout import LayoutOption, checked_layout
@@ -12,7 +12,7 @@ from .._model.patterns import Selector, no_match, select
 from .._model.sites import Model
 from .encode import block_axis_for, quantised
 from .init import restarted
-from .notes import check_base, noted
+from .notes import check_base, is_sure, noted
 from .ties import retied, shared
 
 _Model = TypeVar("_Model")
@@ -79,7 +79,7 @@ def quantise(
             leaf = restarted(own[0], root)
             changes |= {site: _with_tie_of(site.leaf, leaf) for site in own}
     result = tree.with_leaves(changes)
-    return noted(result, is_new=False) if depth(tree.leaves) else result
+    return noted(result) if any(map(is_sure, tree.leaves)) else result
 
 
 def _with_tie_of(old: Any, new: Any) -> Any:

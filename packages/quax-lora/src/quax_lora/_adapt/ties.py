@@ -19,17 +19,16 @@ from jax.core import Tracer, eval_context
 import quax
 
 from .._adapter import Adapter, is_adapter, rebased
+from .._base import aliases
 from .._base.value import replace
-from .._model.sites import WEIGHT_NAMES, Model, Site, different_starts
+from .._model.sites import WEIGHT_NAMES, Model, Site
 from .._trainable import TiedArray
+from .notes import recalled
 
 
 def identity(x: Any) -> Hashable:
     """Equal for two leaves that are one array, or Values that hold the same arrays."""
-    if isinstance(x, Adapter):
-        x = _untied(x)
-    arrays, structure = jax.tree.flatten(x)
-    return structure, *map(id, arrays)
+    return aliases.identity(_untied(x))
 
 
 def _untied(x: Any) -> Any:
@@ -47,7 +46,7 @@ def shared(sites: Iterable[Site]) -> list[list[Site]]:
             return None
         for name in (*WEIGHT_NAMES, "w"):
             weight = site.model.at(site.parent, name)
-            if weight and weight.is_weight and counts[identities.get(weight)] > 1:
+            if weight and counts[identities.get(weight)] > 1 and weight.is_weight:
                 return site.name, identities[weight]
         if site.variable is not None:
             return id(site.variable)
@@ -60,49 +59,58 @@ def shared(sites: Iterable[Site]) -> list[list[Site]]:
     return list(groups.values())
 
 
-def retied(model: Any, *, even_if_traced: bool = False) -> Any:
-    """The model with one array again for each tied tensor, of which `jit` made copies.
+def ties_in(tree: Model) -> dict[str, str]:
+    """What a note holds of a base's ties. Its adapted tensors hold their own."""
+    groups = shared(x for x in tree.sites if not isinstance(x.leaf, Adapter))
+    ties = {x.full_path: first.full_path for first, *others in groups for x in others}
+    return ties | tree.aliases
+
+
+def retied(
+    model: Any,
+    *,
+    even_if_traced: bool = False,
+    then: Callable[[Any], Any] = lambda x: x,
+) -> Any:
+    """The model with one array and one layer again wherever `jit` has made copies.
 
     Copies that have come to differ stay apart. Traced ones cannot be compared.
-    """
-    leaves = jax.tree.leaves(model, is_leaf=quax.is_value)
-    if not any(isinstance(x, Adapter) and (x.tie or x.note.ties) for x in leaves):
-        return model
 
-    def is_copy(x: Any, y: Any) -> bool:
+    Args:
+        model: Any pytree.
+        even_if_traced: Whether to take the word of the adapter for traced parameters.
+        then: Takes the adapter off, after which adapted layers can be one again too.
+    """
+    parts = [x for x in jax.tree.leaves(model, quax.is_value) if isinstance(x, Adapter)]
+    if not any(x.tie or x.note.ties for x in parts):
+        return then(model)
+
+    def is_copy(x: Any, y: Any) -> bool | None:
         if not (eqx.is_array(x) and eqx.is_array(y)) or jax.typeof(x) != jax.typeof(y):
             return False
         if x is y or isinstance(x, Tracer) or isinstance(y, Tracer):
-            return x is y or even_if_traced
+            return x is y or None
         with eval_context():
-            return bool(jnp.array_equal(x, y, equal_nan=True))
+            return bool(jnp.array_equal(x, y, equal_nan=eqx.is_inexact_array(x)))
 
     tree, changes = Model(model), {}
-    pairs = _noted_ties(tree) | leaders(tree, lambda x: isinstance(x, Adapter))
-    for site, leader in pairs.items():
+    ties = recalled(tree, lambda x: isinstance(x, Adapter)).ties
+    plain = {x.full_path: x for x in tree.sites if not isinstance(x.leaf, Adapter)}
+    pairs = {plain[x]: plain.get(first) for x, first in ties.items() if x in plain}
+    # A note that has not seen this base may be that of another.
+    is_sure = all(x.note.digest is not None for x in parts)
+    adapted = leaders(tree, lambda x: isinstance(x, Adapter))
+    for site, leader in (pairs | adapted).items():
         ours, structure = jax.tree.flatten(site.leaf)
         theirs = jax.tree.leaves(leader and leader.leaf)
         if len(ours) != len(theirs) or all(map(operator.is_, ours, theirs)):
             continue
-        if all(map(is_copy, ours, theirs)):
+        found = set(map(is_copy, ours, theirs))
+        if even_if_traced and (site in adapted or (is_sure and site.is_parameter)):
+            found.discard(None)
+        if found <= {True}:
             changes[site] = structure.unflatten(theirs)
-    return tree.with_leaves(changes) if changes else model
-
-
-def _noted_ties(tree: Model) -> dict[Site, Site | None]:
-    """As `leaders`, for the weights that no adapter changes."""
-    notes = {
-        (x.leaf.note.ties, *different_starts(x.leaf.note.path, x.path))
-        for x in tree.sites
-        if isinstance(x.leaf, Adapter)
-    }
-    result = {}
-    for ties, old, new in notes:
-        for paths in ties:
-            site, leader = (tree.at(new + x.removeprefix(old)) for x in paths)
-            if site and all(x.startswith(old) for x in paths):
-                result[site] = leader
-    return result
+    return aliases.rejoined(then(tree.with_leaves(changes)), ties)
 
 
 def tied(x: Any, site: Site, leader: Site) -> Any:
@@ -161,7 +169,7 @@ def folded(half: Any, *, add: bool = False) -> Any:
         if add:
             total = changes.get(leader, leader.leaf)
             changes[leader] = jax.tree.map(operator.add, total, x)
-        changes[site] = TiedArray(None, level=x.level, tie=site.leaf.tie)
+        changes[site] = TiedArray(None, level=x.level, tie=site.leaf.tie, note=x.note)
 
     return _each_tie(fold, half)
 
@@ -177,7 +185,7 @@ def unfolded(half: Any) -> Any:
                 f"{site.path!r} is tied to a tensor that this adapter lacks. Pass the "
                 "whole trainable half, with the names that `partition` gave it."
             )
-        changes[site] = replace(leader.leaf, tie=site.leaf.tie)
+        changes[site] = replace(leader.leaf, tie=site.leaf.tie, note=site.leaf.note)
 
     return _each_tie(unfold, half)
 

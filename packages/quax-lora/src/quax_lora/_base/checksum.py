@@ -18,28 +18,21 @@ class Checksum(NamedTuple):
     """What we remember of a floating-point array."""
 
     shape: tuple[int, ...]
-    dtype: str
+    # Which of the hashes is that of the array in its own type.
+    kind: int
     # A hash of the entries, as they would be in each of `_TYPES`.
     hashes: tuple[int, ...]
-    # The sums of its first rows and columns, which a small change leaves alike.
-    sums: tuple[float, ...]
     # Its norm, and products with random signs, which change by about a change's norm.
     norm: float
     projections: tuple[float, ...]
 
-    @property
-    def kind(self) -> int | None:
-        """Which of the hashes is that of the array in its own type."""
-        dtype = "float32" if self.dtype == "float64" else self.dtype
-        return list(_TYPES).index(dtype) if dtype in _TYPES else None
+    def is_of(self, x: Any) -> Any:
+        """Whether `x`, which may be traced, has these very entries, or their cast."""
+        hashes, _ = _digest(lax.stop_gradient(x))
+        return hashes[_kind(x)] == np.uint32(self.hashes[_kind(x)])
 
     def has_become(self, later: "Checksum") -> bool:
-        """Whether `later` shows other entries.
-
-        A cast, a slice or a stack does not, nor does the rounding in an average.
-        """
-        if later.shape != self.shape or later.kind is None:
-            return False
+        """Whether `later` differs by more than a cast or an average's rounding."""
         if later.hashes[later.kind] == self.hashes[later.kind]:
             return False
         changes = (abs(x - y) for x, y in zip(self.projections, later.projections))
@@ -51,7 +44,7 @@ _known: dict[int, Checksum] = {}
 
 
 def checksum(x: Any, reread: bool = True) -> Checksum | None:
-    """The checksum of `x`, or None unless it is a floating-point array that is known.
+    """The checksum of `x`, or None unless it is a known array of floats.
 
     Args:
         x: A leaf.
@@ -60,28 +53,26 @@ def checksum(x: Any, reread: bool = True) -> Checksum | None:
     if id(x) in _known and not (reread and isinstance(x, np.ndarray)):
         return _known[id(x)]
     is_known = isinstance(x, jax.Array | np.ndarray) and not isinstance(x, Tracer)
-    if not is_known or not jnp.issubdtype(x.dtype, jnp.floating):
+    if not is_known or not jnp.issubdtype(x.dtype, jnp.inexact):
         return None
     with eval_context():
-        hashes, sums, sizes = _digest(x)
+        hashes, sizes = _digest(x)
     norm, *projections = sizes.tolist()
-    first = [np.asarray(s)[:64] for s in sums if s.is_fully_addressable]
     if id(x) not in _known:
         weakref.finalize(x, _known.pop, id(x), None)
-    _known[id(x)] = Checksum(
-        x.shape,
-        x.dtype.name,
-        tuple(hashes.tolist()),
-        tuple(value for s in first for value in s.tolist()),
-        norm,
-        tuple(projections),
-    )
-    return _known[id(x)]
+    own = Checksum(x.shape, _kind(x), tuple(hashes.tolist()), norm, tuple(projections))
+    _known[id(x)] = own
+    return own
+
+
+def _kind(x: Any) -> int:
+    return list(_TYPES).index(x.dtype.name) if x.dtype.name in _TYPES else 0
 
 
 @jax.jit
-def _digest(x: jax.Array) -> tuple[jax.Array, list[jax.Array], jax.Array]:
+def _digest(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Sums of integers are exact, so the hashes are the same on any devices."""
+    x = jnp.stack([x.real, x.imag]) if jnp.iscomplexobj(x) else x
     x = x.astype(jnp.float32)
     hashes = []
     for name, integer in _TYPES.items():
@@ -94,7 +85,6 @@ def _digest(x: jax.Array) -> tuple[jax.Array, list[jax.Array], jax.Array]:
         bits = (bits ^ (bits >> 15)) * np.uint32(0x85EBCA6B)
         hashes.append(jnp.sum(bits, dtype=jnp.uint32))
     axes = range(x.ndim)
-    sums = [x.sum([other for other in axes if other != axis]) for axis in axes[-2:]]
     sizes, rng = [jnp.sqrt(jnp.sum(x * x))], np.random.RandomState(0)
     for _ in range(4):
         signed = x
@@ -102,4 +92,4 @@ def _digest(x: jax.Array) -> tuple[jax.Array, list[jax.Array], jax.Array]:
             signs = rng.choice(np.array([-1, 1], np.float32), length)
             signed *= np.expand_dims(signs, tuple(np.delete(axes, axis)))
         sizes.append(jnp.sum(signed))
-    return jnp.stack(hashes), sums, jnp.stack(sizes)
+    return jnp.stack(hashes), jnp.stack(sizes)

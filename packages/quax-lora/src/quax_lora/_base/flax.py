@@ -6,6 +6,7 @@ Flax is optional. Nothing here runs unless the user has imported it.
 import functools
 import operator
 import sys
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ import wrapt
 
 import quax
 
+from .checksum import checksum
 from .value import Stored
 
 
@@ -72,22 +74,14 @@ def _refilled(value: Any, arrays: Mapping[Any, Any]) -> Any:
     return jax.tree.map_with_path(find, value)
 
 
-def share_state(new: Any, old: Any, *, copy: bool) -> Any:
-    """Restore the identity of the NNX variables that a model changes as it runs.
+def share_state(new: Any, old: Any) -> Any:
+    """`new`, with the NNX variables of `old` that a model changes as it runs.
 
-    These are its dropout counts, batch statistics and caches. Rebuilding a pytree
-    makes a new variable at each path, so two layers that drew from one stream of keys
-    would each draw the same keys.
-
-    Args:
-        new: The model that was built from `old`, with the same structure.
-        old: The original.
-        copy: Whether `new` keeps variables of its own, or takes those of `old`.
+    These are its dropout counts, batch statistics and caches.
     """
     nnx: Any = sys.modules.get("flax.nnx")
     if nnx is None:
         return new
-    chosen: dict[int, Any] = {}
 
     def is_leaf(x: Any) -> bool:
         return x is None or quax.is_value(x) or isinstance(x, nnx.Variable)
@@ -97,11 +91,36 @@ def share_state(new: Any, old: Any, *, copy: bool) -> Any:
         return is_variable and not quax.is_value(x.get_raw_value())
 
     def choose(ours: Any, theirs: Any) -> Any:
-        if not (is_state(ours) and is_state(theirs)):
-            return ours
-        return chosen.setdefault(id(theirs), ours) if copy else theirs
+        return theirs if is_state(ours) and is_state(theirs) else ours
 
     return jax.tree.map(choose, new, old, is_leaf=is_leaf)
+
+
+def _instances(tree: Any, name: str) -> list[Any]:
+    """The outermost nodes of a pytree that are of this class of NNX's."""
+    kind = getattr(sys.modules.get("flax.nnx"), name, ())
+    nodes = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, kind))
+    return [x for x in nodes if isinstance(x, kind)]
+
+
+# For a trainable half's module: the frozen half's statistics, and their checksums.
+_watched: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def watch_statistics(trainable: Any, frozen: Any) -> None:
+    """Remember that two halves belong together, since NNX trains both in place."""
+    start = [(x, checksum(x.get_raw_value())) for x in _instances(frozen, "BatchStat")]
+    for module in _instances(trainable, "Module"):
+        _watched[module] = [(x, own) for x, own in start if own]
+
+
+def statistics_have_moved(trainable: Any) -> bool:
+    """Whether those of the frozen half have, since `watch_statistics`."""
+    return any(
+        checksum(x.get_raw_value()) != start
+        for module in _instances(trainable, "Module")
+        for x, start in _watched.get(module, [])
+    )
 
 
 def lock_loaded_statistics(model: Any) -> None:
@@ -109,10 +128,8 @@ def lock_loaded_statistics(model: Any) -> None:
 
     Those are in neither half's variables, so a training step could not return them.
     """
-    if (nnx := sys.modules.get("flax.nnx")) is None:
-        return
-    for x in jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, nnx.Variable)):
-        if isinstance(x, nnx.BatchStat) and isinstance(x.get_raw_value(), Stored):
+    for x in _instances(model, "BatchStat"):
+        if isinstance(x.get_raw_value(), Stored):
             x.set_metadata("on_set_value", _refuse_write)
 
 

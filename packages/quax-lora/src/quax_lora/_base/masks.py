@@ -1,55 +1,52 @@
 """Dropout's masks, of which each example gets its own.
 
-A rule sees one example at a time under `vmap`, `shard_map` or `lax.map`, and the same
-seed for each. So we mix in the example's position. JAX does not tell that in `lax.map`,
-or with `check_vma=False`, and there we mix in the input's bits. We do so nowhere else,
-since a mask then changes with the input's rounding, and so with `jit`.
+A rule sees one example at a time under `vmap`, `shard_map` or `scan`, and the same seed
+for each. So we mix in the example's position. JAX does not tell that in `scan`, or with
+`check_vma=False`, and there we mix in the input's bits. We do so nowhere else: a mask
+then changes with the input's rounding, and a transposed product cannot find it. Nor do
+we in a `while_loop`, since a solver converges only if its function stays the same.
 """
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive, take_current_trace
-from jax.interpreters import batching, mlir
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir, partial_eval
 from jax.typing import ArrayLike
 
 import quax
 
 from .contract import Labelled
 
-_MAP_BODY = f"<lambda> at {inspect.getfile(inspect.unwrap(lax.map))}"
 
-
-def drop(
-    x: Labelled, seed: jax.Array, rate: float, order: Sequence[Any], is_input: bool
-) -> Labelled:
+def drop(x: Labelled, w: Any, order: Sequence[Any], is_input: bool) -> Labelled:
     """Apply dropout, drawing the mask over the labels in `order`.
 
     A fixed order gives a product and its transpose the same mask.
 
     Args:
         x: What to mask.
-        seed: The weight's key data.
-        rate: The share of entries to drop.
+        w: A LoraArray that has a seed.
         order: The labels of `x`.
         is_input: False if `x` is the result of a product with the transposed weight.
     """
-    seed = _own_seed(seed.reshape(-1, 2)[0], lax.stop_gradient(x.array), is_input)
-    sizes = x.sizes()
+    seed = _own_seed(w, lax.stop_gradient(x.array), is_input)
+    sizes, rate = x.sizes(), w.dropout
     mask = jax.random.bernoulli(_key(seed), 1 - rate, [sizes[name] for name in order])
     mask = Labelled(mask, tuple(order)).along(x.labels)
     return Labelled(jnp.where(mask, x.array / (1 - rate), 0), x.labels)
 
 
-def _own_seed(seed: jax.Array, x: jax.Array, is_input: bool) -> jax.Array:
+def _own_seed(w: Any, x: jax.Array, is_input: bool) -> jax.Array:
+    seed = w.seed.reshape(-1, 2)[0]
     for name in sorted(_varying(x), key=str):
         seed = _mixed(seed, lax.axis_index(name))
+    is_reused = w.seed.ndim + quax.scan_depth() > w.seed_depth
     is_manual = bool(jax.sharding.get_abstract_mesh().manual_axes)
-    if _is_in_map() or (is_manual and not _varying(x) | _varying(seed)):
+    if is_reused or (is_manual and not _varying(x) | _varying(seed)):
         _check(is_input)
         bits = lax.bitcast_convert_type(jnp.real(x).astype(jnp.float32), jnp.uint32)
         # Round numbers differ in a few high bits, which a plain sum would lose.
@@ -78,31 +75,17 @@ def _check(is_input: bool) -> None:
     # The transposed product may be a backward pass, and cannot find the forward mask.
     if not is_input:
         raise ValueError(
-            "Dropout is on for a weight that is used transposed, with `vmap` outside "
-            "`quaxify`, `lax.map` or `check_vma=False`. If this is a gradient, take it "
-            "outside `quaxify`. Otherwise give `loraify` the `layout` in which the "
-            "weight is used, or give each example of a `vmap` a key of its own."
+            "Dropout is on for a weight that is used transposed, in a `scan`, with "
+            "`check_vma=False`, or with `vmap` outside `quaxify`. If this is a "
+            "gradient, take it outside `quaxify`. Otherwise give `loraify` the "
+            "`layout` in which the weight is used, or call `with_dropout` for each "
+            "example, with a key of its own."
         )
 
 
 def _varying(x: jax.Array) -> frozenset[Any]:
     """The axes of a `shard_map` along which JAX knows that `x` differs."""
     return jax.typeof(x).manual_axis_type.varying
-
-
-def _is_in_map() -> bool:
-    """Whether the body of a `lax.map` is being traced: a scan of JAX's own function."""
-    with take_current_trace() as trace:
-        while trace is not None:
-            info: Any = getattr(getattr(trace, "frame", None), "debug_info", None)
-            if (
-                info
-                and info.traced_for == "scan"
-                and info.func_src_info.startswith(_MAP_BODY)
-            ):
-                return True
-            trace = getattr(trace, "parent_trace", None)
-    return False
 
 
 # Returns the seed. It takes the input only to learn of a `vmap` over that.
@@ -129,4 +112,13 @@ def _batched_seed(args: Any, axes: Any, *, is_input: bool) -> tuple[jax.Array, i
     return _seed_p.bind(seeds, x, is_input=is_input), 0
 
 
+def _saved_seed(_: Any, unknown: Any, recomputed: Any, eqn: Any) -> tuple[Any, ...]:
+    """Have `jax.checkpoint` save the seed: a recomputed input may round otherwise."""
+    if not any(unknown):
+        return eqn, None, [False], [False], []
+    residuals = [x for x, is_there in zip(eqn.invars, recomputed) if not is_there]
+    return None, eqn, [True], [True], residuals
+
+
 batching.primitive_batchers[_seed_p] = _batched_seed
+partial_eval.partial_eval_jaxpr_custom_rules[_seed_p] = _saved_seed

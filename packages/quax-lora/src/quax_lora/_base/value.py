@@ -4,12 +4,16 @@ import copy
 import dataclasses
 from typing import Any, TypeAlias, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jax.extend.core import Primitive
 
 import quax
+
+from .aliases import aliases, rejoined
 
 Weight: TypeAlias = Any
 """A JAX array, a NumPy array, or a `quax.ArrayValue` that stands for one."""
@@ -58,6 +62,15 @@ def bind(primitive: Primitive, params: dict[str, Any], *operands: Any) -> Any:
 def frozen(x: Weight) -> Weight:
     """`x` with no gradient."""
     return jax.tree.map(jax.lax.stop_gradient, x)
+
+
+def refuse_if(x: _T, is_wrong: Any, message: str) -> _T:
+    """`x`, or an error. If `is_wrong` is traced, that comes when `x` is computed."""
+    if isinstance(is_wrong, Tracer):
+        return rejoined(eqx.error_if(x, is_wrong, message), aliases(x))
+    if is_wrong:
+        raise ValueError(message)
+    return x
 
 
 def working_dtype(*dtypes: Any) -> np.dtype:

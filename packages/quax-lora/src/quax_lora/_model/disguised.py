@@ -18,15 +18,22 @@ import quax
 
 from .._adapter import Adapter
 
+
+def _plain(x: Any, *, if_plain: str | None, **_: Any) -> Any:
+    if if_plain:
+        raise ValueError(if_plain)
+    return x
+
+
 _on_value_p = Primitive("quax_lora_on_value")
-_on_value_p.def_impl(lambda x, **_: x)
+_on_value_p.def_impl(_plain)
 _on_value_p.def_abstract_eval(lambda x, **_: x)
 batching.defvectorized(_on_value_p)
-mlir.register_lowering(_on_value_p, lambda _, x, **__: [x])
+mlir.register_lowering(_on_value_p, lambda _, x, **params: [_plain(x, **params)])
 
 
-def _jvp(xs: Any, tangents: Any, *, fn: Any, under_grad: Any) -> tuple[Any, Any]:
-    return _on_value_p.bind(*xs, fn=under_grad, under_grad=under_grad), tangents[0]
+def _jvp(xs: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    return _on_value_p.bind(*xs, **params | {"fn": params["under_grad"]}), tangents[0]
 
 
 ad.primitive_jvps[_on_value_p] = _jvp
@@ -34,12 +41,15 @@ ad.primitive_transposes[_on_value_p] = lambda cotangent, _, **__: [cotangent]
 
 
 @quax.register(_on_value_p)
-def _call(x: quax.Value, *, fn: Any, under_grad: Any) -> Any:
+def _call(x: quax.Value, *, fn: Any, **_: Any) -> Any:
     return fn(x)
 
 
 def on_value(
-    fn: Callable[[Any], Any], x: Any, under_grad: Callable[[Any], Any] | None = None
+    fn: Callable[[Any], Any],
+    x: Any,
+    under_grad: Callable[[Any], Any] | None = None,
+    if_plain: str | None = None,
 ) -> Any:
     """`fn(x)` if `x` is a Value or stands for one, and otherwise `x`.
 
@@ -48,12 +58,13 @@ def on_value(
         x: A leaf of a model.
         under_grad: Takes the place of `fn` if `x` is differentiated inside `quaxify`,
             where its tangent is dense and passes through unchanged.
+        if_plain: An error to raise if `x` turns out to be a plain array.
     """
     if quax.is_value(x):
         return fn(x)
     if not isinstance(x, Tracer) or not isinstance(jax.typeof(x), ShapedArray):
-        return x
-    return _on_value_p.bind(x, fn=fn, under_grad=under_grad or fn)
+        return _plain(x, if_plain=if_plain)
+    return _on_value_p.bind(x, fn=fn, under_grad=under_grad or fn, if_plain=if_plain)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 import quax
 
-from .._base.flax import share_state
+from .._base.aliases import aliases, dotted, rejoined
 
 # A leaf with one of these names is the weight of the module that holds it.
 WEIGHT_NAMES = ("weight", "kernel", "embedding")
@@ -52,6 +52,10 @@ class Site:
     model: "Model" = dataclasses.field(repr=False)
     # The NNX Variable that holds the array, if any.
     variable: Any = dataclasses.field(default=None, repr=False)
+
+    @property
+    def full_path(self) -> str:
+        return self.prefix + self.path
 
     @property
     def name(self) -> str:
@@ -129,6 +133,10 @@ class Model:
         self.roots = {site.path.partition(".")[0] for site in self.sites}
 
     @functools.cached_property
+    def aliases(self) -> dict[str, str]:
+        return aliases(self._tree)
+
+    @functools.cached_property
     def weights(self) -> list[Site]:
         return [site for site in self.sites if site.is_weight]
 
@@ -165,7 +173,7 @@ class Model:
         leaves = list(self.leaves)
         for site, leaf in changes.items():
             leaves[site.index] = leaf
-        return share_state(self._treedef.unflatten(leaves), self._tree, copy=True)
+        return rejoined(self._treedef.unflatten(leaves), self.aliases)
 
     def parameters(self) -> list[Site]:
         return [
@@ -246,7 +254,7 @@ def _site(
         elif "flax.AxisMetadata" not in box:
             break
         keys = keys[:-1]
-    path = ".".join(name for key in keys for name in _names(key)).replace("/", ".")
+    path = dotted(keys)
     prefix = next(filter(path.startswith, ("params.", "batch_stats.")), "")
     layer = nodes[keys[:-1]] if keys else None
     is_statistic |= _is_named_as_statistic(path, layer)
@@ -271,13 +279,6 @@ def _is_named_as_statistic(path: str, layer: Any) -> bool:
 def _in_collection(path: str, tree: Any) -> bool:
     is_linen = isinstance(tree, Mapping) and "params" in tree
     return is_linen and path.startswith(_COLLECTIONS)
-
-
-def _names(key: Any) -> Iterator[str]:
-    name = next(
-        (getattr(key, a) for a in ("key", "name", "idx") if hasattr(key, a)), key
-    )
-    yield from map(str, name if isinstance(name, tuple) else [name])
 
 
 def listing(paths: Iterable[str], most: int = 40) -> str:

@@ -13,7 +13,7 @@ import quax
 
 from .._adapt.attach import alpha_of, scale_of
 from .._adapt.merge import merged
-from .._adapt.notes import check_base, moved_statistics
+from .._adapt.notes import not_of_the_base
 from .._adapt.partition import adapters_in, check_unscaled, map_tensors
 from .._adapt.ties import agree, leaders
 from .._adapter import depth, has_own_base, is_adapter
@@ -67,9 +67,9 @@ def save_adapter(
             or answers questions, the model's head is saved too.
 
     Raises:
-        ValueError: If the base has changed since the model was adapted. With
-            `base_model` or `task_type`, which say that the file is meant for PEFT,
-            also if PEFT would not compute what this model does.
+        ValueError: Unless the base is known to be as it was when the model was
+            adapted. With `base_model` or `task_type`, which say that the file is
+            meant for PEFT, also if PEFT would not compute what this model does.
     """
     for x in adapters_in(model, "save_adapter"):
         check_unscaled(x, "save_adapter")
@@ -79,7 +79,6 @@ def save_adapter(
                 "`save_adapter` got one of several stacked adapters. Pick it with "
                 "`select_adapter` and an index that is not traced."
             )
-    check_base(model, "save_adapter")
     task = task_type.upper() if isinstance(task_type, str) else task_type
     if task not in (None, *families.TASKS):
         raise ValueError(
@@ -217,9 +216,9 @@ class _Saver:
         """What is trained in full, and what PEFT needs beside that."""
         heads = self.task_heads()
         fixed = self.having(FixedArray)
-        statistics = {*self.tree.statistics(self.trained), *moved_statistics(self.tree)}
+        others = {*self.tree.statistics(self.trained), *not_of_the_base(self.tree)}
         resized = [x for x in self.having(object) if has_own_base(x.leaf)]
-        whole = {*self.trained, *heads, *statistics, *fixed, *resized}
+        whole = {*self.trained, *heads, *others, *fixed, *resized}
         keyed = unique((self.key(x), x) for x in self.tree.sites if x in whole)
         for key, site in keyed.items():
             is_trained = site in self.trained
@@ -234,7 +233,7 @@ class _Saver:
                 self.record.in_full.append(key)
             elif not is_under and not _is_resized(own):
                 self.record.frozen.append(key)
-        for site in statistics:
+        for site in (x for x in others if x.is_statistic):
             counter = self.tree.at(site.parent, COUNTER_KEY)
             count = on_host(counter.leaf) if counter else np.zeros(())
             key = f"{self.rename(site.parent)}.{COUNTER_KEY}"

@@ -56,7 +56,7 @@ def convolve(x: ArrayLike, w: LoraArray, **params: Any) -> Any:
         if w.seed is None:
             return x
         order = tuple(range(ndim))
-        return drop(Labelled(x, order), w.seed, w.dropout, order, a_faces_x).array
+        return drop(Labelled(x, order), w, order, a_faces_x).array
 
     def gain(x: jax.Array, features: int, repeats: int = 1) -> jax.Array:
         assert w.gain is not None

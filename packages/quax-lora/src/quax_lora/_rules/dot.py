@@ -124,7 +124,7 @@ def _update(x: Labelled, w: LoraArray, result: Labelled, precision: Any) -> jax.
     if w.seed is not None:
         inputs = [axis for axis in a.labels if axis not in b.labels]
         if order := _mask_order(x, inputs):
-            x = drop(x, w.seed, w.dropout, order, is_input=True)
+            x = drop(x, w, order, is_input=True)
         elif not (mask_result := _mask_order(result, inputs)):
             a = drop_rows(a, w)
 
@@ -145,8 +145,7 @@ def _update(x: Labelled, w: LoraArray, result: Labelled, precision: Any) -> jax.
         middle = Labelled(middle.array * w.scale, middle.labels)
     update = contract(middle, second, result.labels, placement, **options)
     if mask_result:
-        assert w.seed is not None
-        update = drop(update, w.seed, w.dropout, mask_result, is_input=False)
+        update = drop(update, w, mask_result, is_input=False)
     return update.along(result.labels)
 
 

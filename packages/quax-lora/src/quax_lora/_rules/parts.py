@@ -25,6 +25,14 @@ def rebuild(
         fields[name] = _without(changed, set(changed.labels) - set(wanted)).along(
             wanted
         )
+    return with_parts(w, base, roles, fields)
+
+
+def with_parts(
+    w: LoraArray, base: Weight, roles: str, fields: dict[str, Any]
+) -> LoraArray:
+    if w.seed is not None:
+        w = replace(w, seed_depth=w.seed_depth + fields["seed"].ndim - w.seed.ndim)
     return replace(w, base=base, trailing_roles=roles.lstrip("b"), **fields)
 
 

@@ -83,7 +83,7 @@ def ragged_dot(lhs: ArrayLike, w: LoraArray, sizes: ArrayLike, **params: Any) ->
         if w.seed is None:
             return x
         order = [*_without(x.labels, inputs), *sorted(inputs, key=a.labels.index)]
-        return drop(x, w.seed, w.dropout, order, forwards)
+        return drop(x, w, order, forwards)
 
     x, precision = x.astype(dtype), factor_precision(params["precision"])
     if forwards:

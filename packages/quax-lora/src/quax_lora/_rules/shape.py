@@ -14,7 +14,7 @@ from .._array import PARTS, RANK, LoraArray, labels_of, resolve, roles_of, shape
 from .._base.contract import Labelled, Placement
 from .._base.value import bind, replace
 from .._quantised import QuantisedArray
-from .parts import pick, rebuild, unless_vector
+from .parts import pick, rebuild, unless_vector, with_parts
 
 
 def _relabelled(part: Labelled, new_axes: Any) -> Labelled:
@@ -103,9 +103,7 @@ def reshape(w: LoraArray, **params: Any) -> Any:
             fields[name] = lax.reshape(
                 part, sizes, out_sharding=placement.sharding(labels)
             )
-    return unless_vector(
-        replace(w, base=base, trailing_roles=roles.lstrip("b"), **fields)
-    )
+    return unless_vector(with_parts(w, base, roles, fields))
 
 
 def _reshaped_roles(old: tuple[int, ...], roles: str, new: tuple[int, ...]) -> Any:
