@@ -320,7 +320,8 @@ def scan_depth() -> int:
     depth, trace = 0, trace_state.trace
     while trace is not None:
         if isinstance(trace, pe.DynamicJaxprTrace):
-            depth += trace.frame.debug_info.traced_for in ("scan", "fori_loop")
+            info = trace.frame.debug_info
+            depth += info is not None and info.traced_for in ("scan", "fori_loop")
         trace = getattr(trace, "parent_trace", None)
     return depth
 

@@ -147,7 +147,8 @@ def _refuse_moved(sites: list[Site], note: Note, caller: str) -> None:
             "optimiser the trainable half from `partition`, or wrap it in `freeze`; "
             "change the base only before `loraify`. To keep this model, use `merge` or "
             "`save_merged`. If it came from a checkpoint, restore that into a model of "
-            "the same base, or one whose base is made inside `jax.eval_shape`."
+            "the same base, or one whose base is made inside `jax.eval_shape`. If it "
+            "came from `combine` under `jit`, call that outside `jit`."
         )
 
 
