@@ -1,0 +1,76 @@
+"""Saving and restoring the state of training."""
+
+import json
+import os
+import sys
+import zlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+import quax_lora
+
+FORMAT = 2
+Tensors = Iterable[tuple[str, Any]]
+
+
+def checksum(tree: Any) -> int:
+    return sum(zlib.crc32(np.ascontiguousarray(x).data) for x in jax.tree.leaves(tree))
+
+
+def write(path: Path, state: Any, step: int, settings: dict[str, Any]) -> None:
+    """Write the state, replacing the last checkpoint only once this one is whole."""
+    leaves = {str(i): np.array(x) for i, x in enumerate(jax.tree.leaves(state))}
+    header = json.dumps({"format": FORMAT, "step": step, "settings": settings})
+    draft = path.with_suffix(".tmp")
+    with draft.open("wb") as file:
+        file.write(save(leaves, {"checkpoint": header}))
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def restore(
+    path: Path, like: Any, settings: dict[str, Any], stored_base: Callable[[], Tensors]
+) -> tuple[Any, int]:
+    """The saved state, with the structure of `like`, and the number of steps done."""
+    wanted, tree = jax.tree.flatten(like)
+    try:
+        with safe_open(path, "numpy") as file:
+            header = json.loads((file.metadata() or {})["checkpoint"])
+            leaves = [file.get_tensor(str(i)) for i in range(len(file.keys()))]
+    except (KeyError, OSError, SafetensorError) as error:
+        sys.exit(f"Cannot resume from {path}, which is damaged: {error!r}")
+    if header["format"] > FORMAT:
+        sys.exit(f"{path} was written by a later version of quax-lora. Upgrade it.")
+    if header["format"] == 1:
+        base = format_1_checksum(stored_base(), settings["quantise"])
+        settings = settings | {"base": base}
+    # A setting that one side lacks is an option that its run did not use.
+    for name in settings | header["settings"]:
+        before, now = header["settings"].get(name), settings.get(name)
+        if now != before:
+            sys.exit(
+                f"{path} was made with {name} {before}, not {now}. Give the model, "
+                "data and options of that run, or start a new one in another folder."
+            )
+    if [x.shape for x in leaves] != [x.shape for x in wanted]:
+        sys.exit(f"{path} adapts other layers than this run would. Start a new one.")
+    return jax.tree.unflatten(tree, leaves), header["step"]
+
+
+def format_1_checksum(tensors: Tensors, format: Any) -> int:
+    """Format 1 knew a base by all of the tensors in its files, used or not."""
+    spared = "wte.weight", "wpe.weight", "embed_tokens.weight", "lm_head.weight"
+    total = 0
+    for name, x in tensors:
+        x = x.astype(np.float32)
+        if format and x.ndim == 2 and not name.endswith(spared):
+            x = quax_lora.quantise({"weight": x}, format)
+        total += checksum(x)
+    return total

@@ -1,0 +1,130 @@
+"""The training loop."""
+
+import argparse
+import functools
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from tqdm import tqdm
+
+import quax_lora
+
+from . import answers, checkpoints, model, pretrained, text
+from .task import Batch, Example, batch_of
+
+
+def finetune(args: argparse.Namespace, source: Any) -> None:
+    """Train on `source`, which is a text or a list of chats."""
+    if args.out:
+        args.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        if not args.model:
+            pretrained.write_tiny(Path(scratch))
+        run(args, source, args.model or scratch, Path(scratch, "adapter"))
+
+
+def run(args: argparse.Namespace, source: Any, name: str, scratch: Path) -> None:
+    vocabulary = pretrained.read_vocabulary(name)
+    length = min(args.length, vocabulary.context)
+    make_task = answers.task if args.chats else text.task
+    task = make_task(vocabulary, source, length, args.batch, args.prompt)
+    lm = model.load(name, args.quantise)
+    base_checksum = checkpoints.checksum(lm.params)
+
+    adapted = quax_lora.loraify(
+        lm.params,
+        rank=args.rank,
+        alpha=2 * args.rank,
+        targets="all-linear",
+        key=jax.random.key(0),
+    )
+    save_adapter = functools.partial(
+        quax_lora.save_adapter, base_model=args.model, task_type="CAUSAL_LM"
+    )
+    if args.out:  # If PEFT could not run this adapter, say so before training it.
+        save_adapter(adapted, scratch)
+    trainable, frozen = quax_lora.partition(adapted)
+    optimizer = optax.adamw(args.learning_rate or (5e-4 if args.model else 1e-2))
+    state, start = optimizer.init(trainable), 0
+
+    # What a resumed run must share with the first.
+    options = "rank", "batch", "learning_rate", "quantise"
+    settings = {option: vars(args)[option] for option in options}
+    settings |= {"base": lm.checksum, "length": length, **task.identity}
+    if args.resume:
+        stored_base = functools.partial(pretrained.stored_tensors, name)
+        (trainable, state), start = checkpoints.restore(
+            args.checkpoint, (trainable, state), settings, stored_base
+        )
+
+    # Each device has the whole model, and an equal share of a batch's rows.
+    mesh = Mesh(np.array(jax.local_devices()), "rows")
+    whole, by_rows = (NamedSharding(mesh, PartitionSpec(*x)) for x in ([], ["rows"]))
+    trainable, state, frozen = jax.device_put((trainable, state, frozen), whole)
+    rows = args.batch + -args.batch % mesh.size
+
+    def on_devices(examples: list[Example]) -> Batch:
+        shardings = Batch(by_rows, whole, by_rows, by_rows)  # pyright: ignore
+        return jax.device_put(batch_of(task, examples, rows), shardings)
+
+    @jax.jit
+    def loss(trainable: Any, frozen: Any, batch: Batch) -> jax.Array:
+        params = quax_lora.combine(trainable, frozen)
+        logits = lm.logits(params, batch.inputs, batch.positions)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)
+        return jnp.mean(losses, where=batch.counted)
+
+    @functools.partial(jax.jit, out_shardings=whole)
+    def step(trainable: Any, state: Any, frozen: Any, batch: Batch) -> Any:
+        value, grads = jax.value_and_grad(loss)(trainable, frozen, batch)
+        updates, state = optimizer.update(grads, state, trainable)
+        is_finite = jnp.isfinite(value + optax.tree.norm(updates))
+        return optax.apply_updates(trainable, updates), state, value, is_finite
+
+    def show(steps: int, trainable: Any) -> None:
+        params = quax_lora.combine(trainable, frozen)
+        sample = model.sample(lm, params, vocabulary, task.prompt, bool(args.chats))
+        starts = range(0, len(task.held_out), args.batch)
+        batches = [on_devices(task.held_out[i : i + args.batch]) for i in starts]
+        losses = [loss(trainable, frozen, batch) for batch in batches]
+        mean = np.average(losses, weights=[batch.counted.sum() for batch in batches])
+        print(f"At step {steps}: held-out loss {mean:.3f}\n  {sample!r}", flush=True)
+
+    show(start, trainable)
+    progress = tqdm(range(start, args.steps), "Training", args.steps, initial=start)
+    for i in progress:
+        batch = on_devices(task.examples_at(i))
+        trainable, state, value, is_finite = step(trainable, state, frozen, batch)
+        if not is_finite:
+            sys.exit(
+                f"Step {i + 1}, with a loss of {value}, is not finite. Start a new run "
+                "with a lower --learning-rate."
+            )
+        progress.set_postfix(loss=f"{value:.3f}", refresh=False)
+        if args.out and ((i + 1) % args.save_every == 0 or i + 1 == args.steps):
+            checkpoints.write(args.checkpoint, (trainable, state), i + 1, settings)
+    show(max(start, args.steps), trainable)
+
+    adapted = quax_lora.combine(trainable, frozen)
+    counts = quax_lora.summary(adapted)
+    print(f"Trained {counts.trainable:,} values on a base of {counts.frozen:,}.")
+    is_same = checkpoints.checksum(quax_lora.unload(adapted)) == base_checksum
+    print(f"Base bit-identical: {is_same}")
+    if args.out:
+        save_adapter(adapted, args.out / "adapter")
+        if args.merged:
+            pretrained.write_merged(name, adapted, vocabulary, args.out / "merged")
+        print(f"Saved in {args.out}")
+        if args.quantise:
+            print(
+                f"The adapter was trained on the {args.quantise} base. In PEFT, on the "
+                "original base, it gives other logits; --merged writes the model as "
+                "trained."
+            )
