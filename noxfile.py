@@ -235,7 +235,6 @@ def install(session, installer, source):
             # From a git URL, uv finds core by itself.
             if (installer, source) != ("uv", "git"):
                 wanted.append(requirement("core"))
-            wanted += ["tqdm"] if name == "lora" else []
             if installer == "pip":
                 session.run("python", "-m", "venv", name)
                 command = python, "-m", "pip", "install", "-q", "--no-compile"
@@ -247,6 +246,9 @@ def install(session, installer, source):
                 python, ROOT / "integration/packaging/alone.py", name, external=True
             )
             session.run(python, f"examples/{program}", *arguments, external=True)
+            if name == "lora":
+                command = python.with_name("quax-lora")
+                session.run(command, "finetune", "--help", silent=True, external=True)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,12 @@
-"""The fine-tuning example on chats, all of them made up."""
+"""The fine-tuner's chats, all of them made up."""
 
 import json
 import re
 
-import jax
 import numpy as np
 import pytest
-import scipy.special
-from safetensors.numpy import load_file
+
+from quax_lora._finetune import answers, chats
 
 
 def turns(*contents):
@@ -21,48 +20,10 @@ def write_chats(path, *lines):
     return path
 
 
-@pytest.mark.sweep
-def test_quantised_run_on_chats(example, finetune, write_model, tmp_path):
-    held_out = [turns("Hi", "Ahoy"), turns("And who are you?", "Ahoy, é", "Eh?", "No")]
-    path = write_chats(tmp_path / "a.jsonl", *[turns("Yo", "Ahoy")] * 18, *held_out)
-    first, second = tmp_path / "first", tmp_path / "second"
-    options = ["--model", write_model(), "--chats", path, "--quantise"]
-    options += ["--length", 100, "--learning-rate", 0.03, "--steps", 20]
-    output, (_, after) = finetune(
-        *options, "--out", first, "--merged", "--prompt", "Yo"
-    )
-    assert "Training on 18 chats, with 90 tokens" in output and "'Ahoy'" in output
-
-    # The merged folder's loss on each answer alone, with no padding and no template.
-    lm = example.language_model.pretrained(first / "merged")
-    assert lm.config["dtype"] == "float32" and lm.tokenizer.chat_template
-    encode, losses = example.tiny_models.tokenizer().encode, []
-    ask = "<|start|>user\n{}<|end|>\n<|start|>assistant\n".format
-    for prompt, answer in (
-        (ask("Hi"), "Ahoy"),
-        (ask("And who are you?"), "Ahoy, é"),
-        (ask("And who are you?") + "Ahoy, é<|end|>\n" + ask("Eh?"), "No"),
-    ):
-        tokens = encode(f"{prompt}{answer}<|end|>").ids
-        logits = jax.jit(lm.forward)(lm.params, np.array([tokens]))[0]
-        logs = scipy.special.log_softmax(logits, axis=-1)
-        start = len(encode(prompt).ids)
-        losses += [-logs[i - 1, tokens[i]] for i in range(start, len(tokens))]
-    assert after == pytest.approx(np.mean(losses), abs=1e-3)
-
-    finetune(*options, "--out", second, "--steps", 7)
-    finetune(*options, "--out", second, "--resume")
-    file = "adapter/adapter_model.safetensors"
-    np.testing.assert_equal(load_file(second / file), load_file(first / file))
-    write_chats(path, *held_out)
-    with pytest.raises(SystemExit, match="made with chats"):
-        finetune(*options, "--out", second, "--resume")
-
-
-def marked(lm, example):
+def marked(vocabulary, example):
     """An example's text, with brackets round what the loss counts."""
     edges = np.flatnonzero(np.diff(example.counted)) + 1
-    parts = [lm.tokenizer.decode(part) for part in np.split(example.tokens, edges)]
+    parts = [vocabulary.tokenizer.decode(part) for part in np.split(example.tokens, edges)]
     return "".join(f"«{x}»" if i % 2 else x for i, x in enumerate(parts))
 
 
@@ -112,10 +73,10 @@ CALL = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
         ),
     ],
 )
-def test_loss_counts_answers_alone(example, write_model, template, record, wanted):
-    lm = example.language_model.pretrained(write_model(template=template))
-    chat = example.chats.Chat(*example.chats.parse(json.dumps(record)))
-    assert [marked(lm, x) for x in example.chats.examples(lm, chat)] == wanted
+def test_loss_counts_answers_alone(vocabulary, template, record, wanted):
+    words = vocabulary(template)
+    chat = chats.Chat(*chats.parse(json.dumps(record)))
+    assert [marked(words, x) for x in answers.examples(words, chat)] == wanted
 
 
 @pytest.mark.parametrize(
@@ -136,10 +97,10 @@ def test_loss_counts_answers_alone(example, write_model, template, record, wante
         ([m | {"weight": 0.5} for m in turns("Q", "A")], 'the "weight" of message 1'),
     ],
 )
-def test_bad_lines_are_named(example, tmp_path, line, message):
+def test_bad_lines_are_named(tmp_path, line, message):
     path = write_chats(tmp_path / "a.jsonl", turns("Q", "A"), "", line, line)
     with pytest.raises(SystemExit, match=f"line 3: {message}.*\n.*line 4: "):
-        example.chats.read(path)
+        chats.read(path)
 
 
 NO_SYSTEM = (
@@ -168,46 +129,50 @@ SYSTEM = [{"role": "system", "content": "S"}, *turns("Q", "A")]
     ],
 )
 def test_chat_that_the_template_cannot_write(
-    finetune, write_model, tmp_path, template, line, message
+    vocabulary, tmp_path, template, line, message
 ):
     path = write_chats(tmp_path / "a.jsonl", turns("Q", "A"), line)
     with pytest.raises(SystemExit, match=message):
-        finetune("--model", write_model(template=template), "--chats", path)
+        answers.split(vocabulary(template), chats.read(path), 99)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_chats_as_people_save_them(example, tmp_path, encoding):
+def test_chats_as_people_save_them(tmp_path, encoding):
     messages, path = turns("é\u2028\x85", "A\r\nB"), tmp_path / "a.jsonl"
     line = json.dumps({"messages": messages, "id": 1}, ensure_ascii=False)
     path.write_bytes(f"{line}\r\n \r\n\ufeff{line}".encode(encoding))
-    read = [(chat.messages, chat.line) for chat in example.chats.read(path)]
+    read = [(chat.messages, chat.line) for chat in chats.read(path)]
     assert read == [(messages, 1), (messages, 3)]
     path.write_bytes("\n\né".encode("cp1252"))
     with pytest.raises(SystemExit, match="line 3: .* Save the file as UTF-8"):
-        example.chats.read(path)
+        chats.read(path)
 
 
-def test_nulls_and_arguments_as_a_string(example):
+def test_nulls_and_arguments_as_a_string():
     call = lambda arguments: [{"function": {"name": "f", "arguments": arguments}}]
     question = turns("Q")[0]
     written = [question | {"tool_calls": None}, CALL | {"tool_calls": call('{"x": 1}')}]
     wanted = [question, CALL | {"content": "", "tool_calls": call({"x": 1})}]
     line = json.dumps({"messages": written, "tools": None})
-    assert example.chats.parse(line) == (wanted, None)
+    assert chats.parse(line) == (wanted, None)
 
 
-def test_long_chats_are_cut_and_named(example, write_model, tmp_path, capsys):
-    lm = example.language_model.pretrained(write_model(template=PLAIN))
+def test_long_chats_are_cut_and_named(vocabulary, tmp_path, capsys):
+    words = vocabulary(PLAIN)
     lines = turns("Q", "ABCDEF"), turns("QRSTUV", "A"), turns("Q", "AB")
-    chats = example.chats.read(write_chats(tmp_path / "a.jsonl", *lines))
-    train, held_out = example.chats.split(lm, chats, 9)
+    source = chats.read(write_chats(tmp_path / "a.jsonl", *lines))
+    train, held_out = answers.split(words, source, 9)
     wanted = ["u:Q<|end|> a:«ABC»", "u:Q<|end|> a:«AB<|end|>»"]
-    assert [marked(lm, x) for x in train + held_out] == wanted
+    assert [marked(words, x) for x in train + held_out] == wanted
     assert re.match(r"Cut.*line 1\.\nLeft out.*line 2\.", capsys.readouterr().out)
     with pytest.raises(SystemExit, match="larger --length"):
-        example.chats.split(lm, chats, 4)
+        answers.split(words, source, 4)
 
 
-def test_each_pass_takes_every_chat_once(example):
-    taken = [x for step in range(7) for x in example.chats.choose(range(7), step, 2)]
-    assert sorted(taken[:7]) == sorted(taken[7:]) == [*range(7)] != taken[:7]
+def test_each_pass_takes_every_chat_once(vocabulary):
+    vocabulary = vocabulary(PLAIN)
+    source = [chats.Chat(turns("Q", letter)) for letter in "ABCDEFGH"]
+    task = answers.task(vocabulary, source, 99, 2, None)
+    examples = [x for step in range(7) for x in task.examples_at(step)]
+    taken = "".join(vocabulary.decode(x.tokens[x.counted]) for x in examples)
+    assert sorted(taken[:7]) == sorted(taken[7:]) == [*"ABCDEFG"] != [*taken[:7]]

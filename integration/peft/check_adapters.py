@@ -6,8 +6,6 @@ This needs torch, so its name keeps it out of pytest's default run.
 import copy
 import functools
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
@@ -21,6 +19,7 @@ from safetensors.numpy import load_file
 
 import quax
 import quax_lora
+from quax_lora.torch import from_torch
 
 families = runpy.run_path(Path(__file__).with_name("families.py"))
 load_with_peft = families["load_with_peft"]
@@ -30,16 +29,13 @@ TOKENS = np.random.default_rng(0).integers(64, size=(2, 8))
 IMAGES = np.random.default_rng(0).standard_normal((2, 3, 6, 5), np.float32)
 
 
-def example_forward(family, config):
-    forward = runpy.run_path(EXAMPLES / f"{family}.py")["forward"]
-    return functools.partial(forward, config=config.to_dict())
-
-
 def gpt2():
     config = transformers.GPT2Config(
         vocab_size=64, n_embd=16, n_layer=3, n_head=2, tie_word_embeddings=False
     )
-    return transformers.GPT2LMHeadModel(config), example_forward("gpt2", config), TOKENS
+    forward = runpy.run_path(EXAMPLES / "gpt2.py")["forward"]
+    forward = functools.partial(forward, config=config.to_dict())
+    return transformers.GPT2LMHeadModel(config), forward, TOKENS
 
 
 def llama():
@@ -52,7 +48,8 @@ def llama():
         num_key_value_heads=2,
     )
     model = transformers.LlamaForCausalLM(config)
-    return model, example_forward("llama", config), TOKENS
+    _, apply = from_torch(copy.deepcopy(model))
+    return model, lambda params, tokens: apply(params, tokens)["logits"], TOKENS
 
 
 def convnet():
@@ -183,34 +180,3 @@ def test_we_load_pefts(family, options, tmp_path):
     quax_lora.save_adapter(model, tmp_path / "again")
     again = logits_of(load_with_peft(base, tmp_path / "again"), inputs)
     np.testing.assert_allclose(again, wanted, atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    "name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-)
-def test_example_exports_what_peft_loads(name, tmp_path, monkeypatch):
-    """Downloads the model, and trains it for a few steps."""
-    options = ["--model", name, "--out", tmp_path, "--steps", "5", "--batch", "1"]
-    subprocess.run([sys.executable, EXAMPLES / "finetune.py", *options], check=True)
-
-    monkeypatch.syspath_prepend(EXAMPLES)
-    lm = runpy.run_path(EXAMPLES / "language_model.py")["pretrained"](name)
-    tokens = np.array([lm.encode("the old owl sings. a shy fox sleeps.")])
-    model = quax_lora.load_adapter(lm.params, tmp_path / "adapter")
-    forward = jax.jit(quax.quaxify(lm.forward))
-    single = np.asarray(forward(model, tokens))
-    # A deep model can magnify float32's rounding, so the comparison is in float64.
-    with jax.enable_x64():
-        ours = np.asarray(
-            forward(jax.tree.map(lambda x: x.astype(float), model), tokens)
-        )
-
-    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    change = np.abs(logits_of(base, tokens) - ours).max()
-    theirs = logits_of(load_with_peft(base, tmp_path / "adapter").double(), tokens)
-    print(
-        f"{name}: training moved the logits by {change:.3g}, float32 rounding by "
-        f"{np.abs(single - ours).max():.2g}, PEFT by {np.abs(theirs - ours).max():.2g}"
-    )
-    assert change > 0.1
-    np.testing.assert_allclose(theirs, ours, atol=2e-3)

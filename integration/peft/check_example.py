@@ -1,16 +1,17 @@
-"""The fine-tuning example against real transformers and PEFT.
+"""The command `quax-lora finetune`, against real transformers and PEFT.
 
-This needs torch, so its name keeps it out of pytest's default run. Run as a program,
-it writes the logits with which the default suite compares.
+This needs torch, so its name keeps it out of pytest's default run.
 """
 
-import functools
+import json
+import os
+import re
 import runpy
+import shutil
+import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 import torch
@@ -19,163 +20,187 @@ from safetensors.numpy import load_file, save_file
 
 import quax
 import quax_lora
+from quax_lora._finetune.command import main
 
-EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 FIXTURES = Path(__file__).parents[1] / "lora_example"
-sys.path[:0] = str(EXAMPLES), str(FIXTURES)
-
-import chats  # noqa: E402
-import finetune  # noqa: E402
-import gpt2  # noqa: E402
-import language_model  # noqa: E402
-import llama  # noqa: E402
-import sampling  # noqa: E402
-import tiny_models  # noqa: E402
-from tiny_models import CONFIGS, TOKENS  # noqa: E402
-
+CHATS = Path(__file__).parents[2] / "docs/examples/chats.jsonl"
+tiny = runpy.run_path(FIXTURES / "tiny_models.py")
 families = runpy.run_path(Path(__file__).with_name("families.py"))
-load_with_peft = families["load_with_peft"]
-
-CHATS = EXAMPLES / "chats.jsonl"
-
-
-def load(folder, **options):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True, **options
-    )
-    assert not any(report.values()), report
-    assert model.dtype == torch.float32
-    return model
+GPT2, LLAMA = tiny["GPT2"], tiny["LLAMA"]
+SMALL = "--rank", 1, "--batch", 2, "--learning-rate", 0.03
 
 
-def load_base(folder):
-    return load(folder, dtype=torch.float32)
+def write_model(folder, config, change=lambda weights: weights):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    config = transformers.AutoConfig.from_pretrained(folder)
+    module = transformers.AutoModelForCausalLM.from_config(config)
+    # As in GPT-2's own checkpoint, the names lack the prefix of the module's.
+    shapes = {
+        name.removeprefix("transformer."): x.shape
+        for name, x in module.named_parameters()
+    }
+    save_file(change(tiny["weights"](shapes)), folder / "model.safetensors")
+    tiny["tokenizer"]().save_pretrained(folder)
+    return folder
 
 
-@torch.no_grad()
-def logits_of(model, tokens=TOKENS):
-    return model.eval()(torch.tensor(tokens)).logits.numpy()
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
 
 
-def run(*options):
-    finetune.main(finetune.parse_arguments([*map(str, options)]))
+def losses_in(output):
+    return [*map(float, re.findall(r"held-out loss (\S+)", output))]
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_logits_and_samples(name, tmp_path):
-    lm = language_model.pretrained(tiny_models.write(tmp_path, CONFIGS[name]))
-    theirs = load_base(tmp_path)
-    wanted = logits_of(theirs)
-    np.testing.assert_allclose(
-        jax.jit(lm.forward)(lm.params, TOKENS), wanted, atol=1e-4
-    )
-    stored = load_file(FIXTURES / "logits.safetensors")[name]
-    np.testing.assert_allclose(stored, wanted[0, -1], atol=1e-4)
+@pytest.fixture
+def finetune(capsys):
+    def finetune(*options):
+        main(["finetune", *map(str, options)])
+        return capsys.readouterr().out
 
-    sample = theirs.generate(torch.tensor(TOKENS), max_new_tokens=8, eos_token_id=None)
-    assert sampling.generate(lm, lm.params, TOKENS[0], 8) == sample[0, -8:].tolist()
+    return finetune
 
 
-@pytest.mark.parametrize(
-    "config",
-    [CONFIGS["gpt2"] | {"activation_function": name} for name in gpt2.ACTIVATIONS]
-    + [CONFIGS["llama"] | {"hidden_act": name} for name in llama.ACTIVATIONS],
-)
-def test_every_activation(config, tmp_path):
-    lm = language_model.pretrained(tiny_models.write(tmp_path, config))
-    ours = jax.jit(lm.forward)(lm.params, TOKENS)
-    np.testing.assert_allclose(ours, logits_of(load_base(tmp_path)), atol=3e-5)
+def held_out_chat(model):
+    """transformers' loss and answer on the last chat, from labels that are made here."""
+    chat = json.loads(CHATS.read_text().splitlines()[-1])["messages"]
+    question, answer = (message["content"] for message in chat)
+    tokenizer = tiny["tokenizer"]()
+    prompt = tokenizer.encode(f"<|start|>user\n{question}<|end|>\n<|start|>assistant\n")
+    answer = tokenizer.encode(f"{answer}<|end|>", add_special_tokens=False)
+    labels = torch.tensor([[-100] * len(prompt) + answer])
+    loss = model(torch.tensor([prompt + answer]), labels=labels).loss.item()
+    sample = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=48)
+    return loss, tokenizer.decode(sample[0, len(prompt) :], skip_special_tokens=True)
 
 
-def test_shards_that_transformers_wrote(tmp_path):
-    folder = tiny_models.write(tmp_path / "one", CONFIGS["llama-3"])
-    theirs = load_base(folder)
-    theirs.save_pretrained(tmp_path, max_shard_size="40KB")
-    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path)
-    assert len([*tmp_path.glob("model-*.safetensors")]) > 1
-    lm = language_model.pretrained(tmp_path)
-    ours = jax.jit(lm.forward)(lm.params, TOKENS)
-    np.testing.assert_allclose(ours, logits_of(theirs), atol=1e-4)
-    assert lm.tokenizer.chat_template == tiny_models.TEMPLATE
-
-
-def compare_exports(name, out, format, tokens, atol):
-    """The adapter in PEFT, and `merged/` in transformers, give our logits."""
-    store = functools.partial(finetune.stored, format=format)
-    lm = language_model.pretrained(name, store)
-    model = quax_lora.load_adapter(lm.params, out / "adapter")
-    ours = np.asarray(jax.jit(quax.quaxify(lm.forward))(model, tokens))
-
-    base = load_base(name)
-    for key, x in lm.params.items():
-        if isinstance(x, quax_lora.QuantisedArray):
-            key = f"transformer.{key}" if key.startswith("h.") else key
-            base.get_parameter(key).data = torch.tensor(np.array(quax.materialise(x)))
-    change = np.abs(logits_of(base, tokens) - ours).max()
-    errors = [
-        np.abs(logits_of(theirs, tokens) - ours).max()
-        for theirs in (load_with_peft(base, out / "adapter"), load(out / "merged"))
-    ]
-    print(f"Training moved the logits by {change:.3g}. PEFT, merged/: off by {errors}")
-    assert change > 100 * atol and max(errors) < atol
-
-    before, after = map(
-        transformers.AutoTokenizer.from_pretrained, [name, out / "merged"]
-    )
-    chat = chats.read(CHATS)[1].messages
-    assert after.apply_chat_template(chat) == before.apply_chat_template(chat)
+def in_16_bits(weights):
+    return {k: x.astype(np.float16).astype(np.float32) for k, x in weights.items()}
 
 
 @pytest.mark.parametrize(
-    ("name", "format"),
-    [("gpt2", None), ("gpt2-untied", "nf4"), ("llama", None), ("llama-3", "nf4")]
-    + [("qwen2", "int8"), ("qwen3", None)],
+    ("config", "format"),
+    [
+        (LLAMA | {"model_type": "gemma2", "head_dim": 8, "sliding_window": 9}, "int8"),
+        (LLAMA | {"model_type": "gpt_neox", "tie_word_embeddings": False}, None),
+    ],
+    ids=["gemma2", "gpt_neox"],
 )
-def test_exports(name, format, tmp_path, capsys):
-    folder, out = tiny_models.write(tmp_path / "base", CONFIGS[name]), tmp_path / "out"
-    options = ["--quantise", format] if format else []
-    options += ["--steps", 3, "--learning-rate", 0.01, "--merged"]
-    run("--model", folder, "--chats", CHATS, "--out", out, *options)
-    printed = capsys.readouterr().out
-    compare_exports(folder, out, format, TOKENS, 1e-4)
+def test_peft_and_transformers_get_the_trained_model(config, format, finetune, tmp_path):
+    folder, out = write_model(tmp_path / "base", config, in_16_bits), tmp_path / "out"
+    # The letter "a" ends an answer too.
+    ends = [258, tiny["tokenizer"]().convert_tokens_to_ids("a")]
+    settings = {"eos_token_id": ends, "repetition_penalty": 1.3, "temperature": 0.5}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    options = ["--model", folder, "--chats", CHATS, "--out", out, "--merged", *SMALL]
+    with quax.strict():
+        output = finetune(*options, "--steps", 9, *["--quantise", format] * bool(format))
+    before, after = losses_in(output)
+    assert after < before - 0.1 and "Base bit-identical: True" in output
 
-    # The held-out loss, as transformers takes it from labels made here.
-    question, answer = (m["content"] for m in chats.read(CHATS)[-1].messages)
-    prompt = f"<|start|>user\n{question}<|end|>\n<|start|>assistant\n"
-    tokens = torch.tensor(
-        [tiny_models.tokenizer().encode(f"{prompt}{answer}<|end|>").ids]
+    base = load(folder)
+    for name, weight in base.named_parameters():
+        if format and name.endswith("proj.weight"):
+            stored = quax_lora.quantise({"weight": weight.data.numpy()}, format)
+            weight.data = torch.tensor(np.array(quax.materialise(stored["weight"])))
+    loss, sample = held_out_chat(base)
+    assert before == pytest.approx(loss, abs=1e-3) and repr(sample) in output
+    merged = transformers.AutoModelForCausalLM.from_pretrained(out / "merged")
+    for model in families["load_with_peft"](base, out / "adapter"), merged:
+        loss, sample = held_out_chat(model)
+        assert after == pytest.approx(loss, abs=1e-3)
+        assert repr(sample) in output.split("At step 9")[1]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out / "merged")
+    assert tokenizer.chat_template == tiny["TEMPLATE"]
+
+
+def test_resuming_is_exact_and_devices_change_nothing(finetune, tmp_path):
+    options = ["--model", write_model(tmp_path / "base", GPT2), "--chats", CHATS]
+    options += [*SMALL, "--batch", 3, "--steps", 6, "--out"]
+    whole, parts, devices = (tmp_path / name for name in ("whole", "parts", "devices"))
+    output = finetune(*options, whole)
+    finetune(*options, parts, "--steps", 2)
+    assert "At step 2" in finetune(*options, parts, "--resume")
+    for file in "checkpoint.safetensors", "adapter/adapter_model.safetensors":
+        np.testing.assert_equal(load_file(parts / file), load_file(whole / file))
+
+    program = "from quax_lora._finetune.command import main; main()"
+    on_four = subprocess.check_output(
+        [sys.executable, "-c", program, "finetune", *map(str, options), devices],
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"},
+        text=True,
     )
-    labels = tokens.clone()
-    labels[:, : -len(answer) - 1] = -100
-    loss = load(out / "merged")(tokens, labels=labels).loss.item()
-    ours = float(printed.split("At step 3: held-out loss ")[1].split()[0])
-    assert ours == pytest.approx(loss, abs=1e-3)
+    assert "on 4 devices" in on_four
+    assert losses_in(on_four) == pytest.approx(losses_in(output), abs=2e-3)
+    assert_close(devices / "checkpoint.safetensors", whole / "checkpoint.safetensors")
+
+    other_base = write_model(tmp_path / "other", GPT2, in_16_bits)
+    other_chats = tmp_path / "chats.jsonl"
+    other_chats.write_text(CHATS.read_text().replace("Paris", "Lyon"))
+    for change, message in (
+        (["--rank", 4], "rank 1, not 4"),
+        (["--model", other_base], "base"),
+        (["--chats", other_chats], "chats"),
+        (["--quantise"], "quantise None, not nf4"),
+    ):
+        with pytest.raises(SystemExit, match=f"made with {message}"):
+            finetune(*options, parts, "--resume", *change)
+    (parts / "checkpoint.safetensors").write_bytes(b"Half of a file")
+    with pytest.raises(SystemExit, match="damaged"):
+        finetune(*options, parts, "--resume")
 
 
-def test_merged_tiny_model(tmp_path):
-    run("--steps", 2, "--out", tmp_path, "--merged")
-    lm, tokens = language_model.tiny(), TOKENS % 256
-    model = quax_lora.load_adapter(lm.params, tmp_path / "adapter")
-    ours = jax.jit(quax.quaxify(lm.forward))(model, tokens)
-    theirs = logits_of(load(tmp_path / "merged"), tokens)
-    np.testing.assert_allclose(theirs, ours, atol=1e-4)
+def assert_close(path, wanted):
+    found, wanted = load_file(path), load_file(wanted)
+    assert found.keys() == wanted.keys()
+    for name in wanted:
+        np.testing.assert_allclose(found[name], wanted[name], atol=1e-3)
 
 
-@pytest.mark.parametrize("format", [None, "nf4"])
-def test_smollm2(format, tmp_path):
-    """Downloads the model, and trains it for a few steps."""
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    options = ["--steps", 12, "--batch", 2, "--merged", *["--quantise"] * bool(format)]
-    run("--model", name, "--chats", CHATS, "--out", tmp_path, *options)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    tokens = tokenizer.apply_chat_template(chats.read(CHATS)[-1].messages)["input_ids"]
-    compare_exports(name, tmp_path, format, np.array([tokens]), 1e-2)
+def with_mask(weights):
+    """GPT-2's checkpoint has tensors that transformers does not load."""
+    return weights | {"h.0.attn.bias": np.tri(32, dtype=np.float32)[None, None]}
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        logits = {
-            name: logits_of(load_base(tiny_models.write(Path(scratch), config)))[0, -1]
-            for name, config in CONFIGS.items()
-        }
-    save_file(logits, FIXTURES / "logits.safetensors")
+@pytest.mark.parametrize("name", ["gpt2_addd0e2", "llama_eba7bf3"])
+def test_released_run_goes_on_as_it_would_have(name, finetune, tmp_path):
+    if name.startswith("gpt2"):  # With enough layers that "h.10" sorts before "h.2".
+        config = GPT2 | {"n_layer": 11, "n_embd": 4, "n_positions": 32}
+        change, options = with_mask, ["--length", 16]
+    else:
+        config, change, options = LLAMA, dict, ["--chats", CHATS, "--quantise"]
+    out = shutil.copytree(FIXTURES / name, tmp_path / "out")
+    options += [*SMALL, "--out", out, "--resume", "--steps", 8, "--model"]
+    with pytest.raises(SystemExit, match="made with base"):
+        finetune(*options, write_model(tmp_path / "other", config, in_16_bits))
+    finetune(*options, write_model(tmp_path / "base", config, change))
+    assert_close(out / "checkpoint.safetensors", out / "step_8.safetensors")
+
+
+def test_released_run_of_the_tiny_model_resumes(finetune, tmp_path):
+    out = shutil.copytree(FIXTURES / "first_release", tmp_path / "out")
+    options = "--rank", 1, "--length", 16, "--batch", 2, "--steps", 10
+    output = finetune(*options, "--out", out, "--resume")
+    # What that release printed at step 5, and when it went on to step 10 itself.
+    assert losses_in(output) == pytest.approx([4.878, 4.294], abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("config.json", "{", "Cannot read .*config.json"),
+        ("config.json", {"model_type": "t5"}, "not a causal"),
+        ("config.json", LLAMA | {"quantization_config": {"bits": 4}}, "already quant"),
+        ("config.json", LLAMA | {"tie_word_embeddings": False}, "no lm_head.weight"),
+        ("config.json", LLAMA | {"num_key_value_heads": 4}, "Cannot read the weights"),
+        ("config.json", LLAMA | {"is_causal": False}, "depend on later tokens"),
+        ("tokenizer.json", "{}", "Cannot read the tokenizer"),
+        ("model.safetensors", "A pointer of Git LFS", "Cannot read the weights"),
+    ],
+)
+def test_model_that_cannot_be_trained(file, content, message, finetune, tmp_path):
+    folder = write_model(tmp_path / "base", LLAMA)
+    (folder / file).write_text(content if isinstance(content, str) else json.dumps(content))
+    with pytest.raises(SystemExit, match=message):
+        finetune("--model", folder)

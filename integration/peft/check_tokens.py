@@ -11,11 +11,10 @@ import pytest
 import torch
 import transformers
 
-import quax
 import quax_lora
+from quax_lora.torch import from_torch
 
 families = runpy.run_path(Path(__file__).with_name("families.py"))
-llama = runpy.run_path(Path(__file__).parents[2] / "docs/examples/llama.py")
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 TOKENS = np.array([[1, 17, 5, 16, 3]])
@@ -49,8 +48,10 @@ def params_of(model, form):
 
 
 def ours(model, base):
-    config = base.config.to_dict() | {"tie_word_embeddings": HEAD not in model}
-    return quax.quaxify(lambda m: llama["forward"](m, TOKENS, config))(model)
+    config = copy.deepcopy(base.config)
+    config.tie_word_embeddings = HEAD not in model
+    _, apply = from_torch(transformers.LlamaForCausalLM(config))
+    return apply(model, TOKENS)["logits"]
 
 
 def theirs(model):

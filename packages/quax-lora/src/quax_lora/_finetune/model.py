@@ -107,5 +107,7 @@ def sample(
         num_return_sequences=1,
         use_cache=False,
         cache_implementation=None,
+        return_dict_in_generate=False,
+        tokenizer=vocabulary.tokenizer,  # For any `stop_strings`.
     )
     return vocabulary.decode(tokens[0, len(prompt) if is_chat else 0 :].tolist())

@@ -128,10 +128,8 @@ def write_merged(name: str, params: Any, vocabulary: Vocabulary, folder: Path) -
 
 def write_tiny(folder: Path) -> None:
     """An untrained GPT-2 over bytes. Checkpoints depend on its exact weights."""
-    config = transformers.GPT2Config(
-        vocab_size=256, n_positions=64, n_embd=64, n_head=4, n_layer=2
-    )
-    config.bos_token_id = config.eos_token_id = None
+    sizes = {"n_positions": 64, "n_embd": 64, "n_head": 4, "n_layer": 2}
+    config = transformers.GPT2Config(vocab_size=256, bos_token_id=None, eos_token_id=None, **sizes)
     module, rng = transformers.GPT2LMHeadModel(config), np.random.default_rng(0)
     for weight in module.parameters():
         if weight.ndim == 2:

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -68,7 +69,9 @@ def run(args: argparse.Namespace, source: Any, name: str, scratch: Path) -> None
     mesh = Mesh(np.array(jax.local_devices()), "rows")
     whole, by_rows = (NamedSharding(mesh, PartitionSpec(*x)) for x in ([], ["rows"]))
     trainable, state, frozen = jax.device_put((trainable, state, frozen), whole)
-    rows = args.batch + -args.batch % mesh.size
+    rows = math.ceil(args.batch / mesh.size) * mesh.size
+    if mesh.size > 1:
+        print(f"Running on {mesh.size} devices, with each batch padded to {rows}.")
 
     def on_devices(examples: list[Example]) -> Batch:
         shardings = Batch(by_rows, whole, by_rows, by_rows)  # pyright: ignore
@@ -103,6 +106,7 @@ def run(args: argparse.Namespace, source: Any, name: str, scratch: Path) -> None
         batch = on_devices(task.examples_at(i))
         trainable, state, value, is_finite = step(trainable, state, frozen, batch)
         if not is_finite:
+            progress.close()
             sys.exit(
                 f"Step {i + 1}, with a loss of {value}, is not finite. Start a new run "
                 "with a lower --learning-rate."
