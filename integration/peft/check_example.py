@@ -24,8 +24,8 @@ from quax_lora._finetune.command import main
 
 FIXTURES = Path(__file__).parents[1] / "lora_example"
 CHATS = Path(__file__).parents[2] / "docs/examples/chats.jsonl"
-tiny = runpy.run_path(FIXTURES / "tiny_models.py")
-families = runpy.run_path(Path(__file__).with_name("families.py"))
+tiny = runpy.run_path(str(FIXTURES / "tiny_models.py"))
+families = runpy.run_path(str(Path(__file__).with_name("families.py")))
 GPT2, LLAMA = tiny["GPT2"], tiny["LLAMA"]
 SMALL = "--rank", 1, "--batch", 2, "--learning-rate", 0.03
 
