@@ -70,7 +70,8 @@ def loraify(
         targets: The weights to adapt: a list of dotted suffixes of a module's path,
             a regex for the whole path, `"all-linear"`, or a predicate of the path
             (and of the weight, if it takes two arguments). By default every matrix,
-            embedding and kernel.
+            embedding and kernel; or for the params of
+            [`from_torch`][quax_lora.torch.from_torch], those that PEFT can run.
         exclude: Weights to leave out, selected in the same ways.
         rank_pattern: Other ranks, by a regex for the end of the path. The first
             match wins.
@@ -123,7 +124,16 @@ def loraify(
     layout = checked_layout(layout, tree)
     in_full = _in_full(tree, trainable)
     tokens = token_sites(tree, trainable_token_indices, in_full, layout)
-    chosen = _targets(tree, targets, exclude, [*in_full, *tokens], layout)
+    if targets is None:
+        options = {"dora": dora, "dropout": dropout}
+        matched = [x for x in tree.weights if is_default_target(x, layout, **options)]
+    elif targets == "all-linear":
+        matched = [site for site in tree.weights if is_hidden_linear(site, layout)]
+    else:
+        matched = select(tree.weights, targets, "`targets`")
+    if not matched:
+        raise no_match("`targets`", targets, (site.module for site in tree.weights))
+    chosen = _without(tree, matched, exclude, [*in_full, *tokens])
     if bias != "none":
         in_full += tree.biases(chosen if bias == "lora_only" else None)
     check_not_only_squares_turn(chosen, layout)
@@ -220,21 +230,9 @@ def _in_full(tree: Model, trainable: Selector | None) -> list[Site]:
     return chosen
 
 
-def _targets(
-    tree: Model,
-    targets: Selector | None,
-    exclude: Selector | None,
-    in_full: list[Site],
-    layout: LayoutOption,
+def _without(
+    tree: Model, chosen: list[Site], exclude: Selector | None, in_full: list[Site]
 ) -> list[Site]:
-    if targets is None:
-        chosen = [site for site in tree.weights if is_default_target(site, layout)]
-    elif targets == "all-linear":
-        chosen = [site for site in tree.weights if is_hidden_linear(site, layout)]
-    else:
-        chosen = select(tree.weights, targets, "`targets`")
-    if not chosen:
-        raise no_match("`targets`", targets, (site.module for site in tree.weights))
     left_out = set(in_full)
     if exclude is not None:
         excluded = select(tree.weights, exclude, "`exclude`")

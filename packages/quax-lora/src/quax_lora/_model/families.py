@@ -110,6 +110,10 @@ def is_head(module: str) -> bool:
     return _last(module) in _HEADS
 
 
+def in_task_head(path: str) -> bool:
+    return any(name in path.split(".") for own in TASK_HEADS.values() for name in own)
+
+
 def is_lm_head(module: str) -> bool:
     return module in _OTHER_LM_HEADS.values() or _last(module) == "lm_head"
 
@@ -154,7 +158,7 @@ def missing_uses(table: str, weights: Mapping[str, Site], head: bool) -> list[st
         head: False if the torch model is known to have no language model's head.
     """
     site = weights[table]
-    if not is_token_table(table, site):
+    if site.facts or not is_token_table(table, site):
         return []
     uses = []
     if _last(table) == "shared":
@@ -195,10 +199,13 @@ def add_prefix(prefix: str, roots: set[str]) -> Renames:
 
 
 def lost_prefix(model: Model, task: str | None) -> Renames:
-    """Puts back the first part of the paths, where a checkpoint is known to lack it."""
+    """Gives paths the start that they have in torch, where that is known to differ."""
+    if len(model.origins) == 1 and (start := next(iter(model.origins))):
+        return ((f"^{re.escape(start)}", ""),)
+    with_head = task in (*LANGUAGE_TASKS, *TASK_HEADS)
     for roots, prefix in _BARE:
-        with_head = task in (*LANGUAGE_TASKS, *TASK_HEADS)
-        if roots <= model.roots and (with_head or (roots is _GPT2 and task is None)):
+        is_usual = roots is _GPT2 and task is None and not model.origins
+        if roots <= model.roots and (with_head or is_usual):
             body = roots | (model.roots & {"word_embeddings_layernorm"})
             return add_prefix(prefix, body)
     return ()
@@ -206,16 +213,19 @@ def lost_prefix(model: Model, task: str | None) -> Renames:
 
 def doubt_about_names(model: Model, task: str | None) -> str | None:
     """Why PEFT may not find a model's modules under their own paths."""
-    if model.roots >= _BLOOM and task is None:
-        return (
-            'A language model has "transformer." before these paths. If the adapter is '
-            'for one, pass task_type="CAUSAL_LM"; if not, "FEATURE_EXTRACTION".'
-        )
     is_bare = {"embeddings", "encoder"} <= model.roots
     if is_bare and task in (*LANGUAGE_TASKS, *TASK_HEADS):
         return (
             'A model with a head has a first part such as "bert." before these paths. '
             "Add it with `rename`."
+        )
+    if model.origins:
+        several = "The model holds several torch modules. Save the params of each."
+        return several if len(model.origins) > 1 else None
+    if model.roots >= _BLOOM and task is None:
+        return (
+            'A language model has "transformer." before these paths. If the adapter is '
+            'for one, pass task_type="CAUSAL_LM"; if not, "FEATURE_EXTRACTION".'
         )
     if any(".attention.attention." in site.path for site in model.weights):
         return (

@@ -5,11 +5,14 @@ from collections.abc import Mapping
 
 from . import families
 from .layout import LayoutOption, known_layout, of_layer, of_name, stated
+from .origin import LAYER_KINDS
 from .sites import WEIGHT_NAMES, Model, Site
 
 
 def is_hidden_linear(site: Site, layout: LayoutOption) -> bool:
     """Whether `all-linear` selects a weight: a linear layer that is not the head."""
+    if facts := site.facts:
+        return facts.kind == "linear" and not facts.is_head and _peft_runs(site)
     if families.is_output(site) or families.is_embedding(site.module, site):
         return False
     # One layout for all matrices says which way round they are, not what they are.
@@ -23,8 +26,26 @@ def is_hidden_linear(site: Site, layout: LayoutOption) -> bool:
     )
 
 
-def is_default_target(site: Site, layout: LayoutOption) -> bool:
-    """False for a tensor such as a class token, which only broadcasts over a batch."""
+def _peft_runs(site: Site) -> bool:
+    """Whether PEFT can adapt each use of a torch module's weight."""
+    assert site.origin is not None
+    names = site.torch_name, *site.ties
+    return not any(site.origin.tensors[name].obstacle for name in names)
+
+
+def is_default_target(
+    site: Site, layout: LayoutOption, *, dora: bool, dropout: float
+) -> bool:
+    """Whether to adapt a weight if the user names none."""
+    if facts := site.facts:
+        # PEFT cannot tie DoRA, takes no such option on experts, and replaces a task's
+        # head in full.
+        if facts.kind == "experts":
+            return not (dora or dropout) and _peft_runs(site)
+        if (dora and site.ties) or families.in_task_head(site.torch_name):
+            return False
+        return facts.kind in LAYER_KINDS and _peft_runs(site)
+    # A tensor such as a class token only broadcasts over a batch.
     is_broadcast = len(site.shape) > 2 and site.shape[0] == 1
     in_layer = site.name in (*WEIGHT_NAMES, "w")
     return in_layer or not is_broadcast or known_layout(site, layout) is not None
@@ -32,6 +53,8 @@ def is_default_target(site: Site, layout: LayoutOption) -> bool:
 
 def is_table(site: Site) -> bool:
     """Whether a weight is an embedding, as far as its layer or its name tells."""
+    if site.facts:
+        return site.facts.kind == "embedding"
     by_name = of_layer(site) is None and site.name != "kernel"
     return families.is_embedding(site.module, site) or (
         by_name and may_be_embedding(site)
@@ -45,6 +68,8 @@ def tables_and_heads(model: Model) -> set[Site]:
     shapes |= {shape[::-1] for shape in shapes}
 
     def is_head(site: Site) -> bool:
+        if site.facts:  # Routers and bare tensors are small, and as sensitive.
+            return site.facts.is_head or site.facts.kind in ("router", "other")
         name = site.module.rpartition(".")[2]
         if families.is_output(site) or re.fullmatch(r"head|logits|unembed\w*", name):
             return True
@@ -76,6 +101,8 @@ def is_convolution(site: Site) -> bool:
 
 def is_outside_layers(site: Site) -> bool:
     """Whether a weight of a torch model is used by other code than a layer's call."""
+    if site.facts:
+        return site.facts.kind not in LAYER_KINDS
     if not site.model.has_torch_names or not isinstance(site.layer, Mapping):
         return False
     if site.name not in (*WEIGHT_NAMES, "w"):

@@ -165,6 +165,9 @@ def layer_type(site: Site) -> str | None:
 
 def of_layer(site: Site) -> Layout | None:
     """What the layer's type says. Extra axes are those of stacked layers."""
+    if (facts := site.facts) and len(facts.roles) == len(site.shape) > 0:
+        is_own_kind = facts.kind in ("embedding", "conv")
+        return Layout(facts.roles, facts.kind if is_own_kind else "linear")
     if (cls := layer_type(site)) is None:
         return None
     roles, kind = _LAYERS[cls, site.name](site.layer)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import quax
 
 from .._base.flax import share_state
+from .origin import Facts, Name, Origin
 
 # A leaf with one of these names is the weight of the module that holds it.
 WEIGHT_NAMES = ("weight", "kernel", "embedding")
@@ -52,6 +54,19 @@ class Site:
     model: "Model" = dataclasses.field(repr=False)
     # The NNX Variable that holds the array, if any.
     variable: Any = dataclasses.field(default=None, repr=False)
+    # For an entry of `from_torch`'s dict: the module, and the tensor's name in it.
+    origin: Origin | None = None
+    torch_name: str = ""
+
+    @property
+    def facts(self) -> Facts | None:
+        return self.origin and self.origin.tensors[self.torch_name]
+
+    @property
+    def ties(self) -> list[str]:
+        """The other names in torch for which this entry stands."""
+        ties = self.facts.ties if self.facts else ()
+        return [name for name in ties if name not in self.layer]
 
     @property
     def name(self) -> str:
@@ -69,7 +84,9 @@ class Site:
     @property
     def aliases(self) -> list[str]:
         """Every path by which a pattern may select this tensor."""
-        paths = [path for path in (self.parent, self.path) if path]
+        start = self.path.removesuffix(self.torch_name)
+        own = self.path, *(start + name for name in self.ties)
+        paths = [x for path in own for x in (path.rpartition(".")[0], path) if x]
         return paths + [self.prefix + path for path in paths if self.prefix]
 
     @property
@@ -94,6 +111,8 @@ class Site:
     @property
     def is_weight(self) -> bool:
         """Whether this is a matrix or kernel, rather than a bias, norm or buffer."""
+        if self.facts:
+            return self.facts.is_weight
         layer = library_classes(self.layer)
         return (
             self.is_parameter
@@ -117,7 +136,7 @@ class Model:
         pairs, treedef = jax.tree_util.tree_flatten_with_path(
             tree, visit, is_leaf_takes_path=True
         )
-        self._tree, self._treedef = tree, treedef
+        self.tree, self._treedef = tree, treedef
         self.leaves = [leaf for _, leaf in pairs]
         self.sites = [
             _site(index, keys, nodes, self)
@@ -127,6 +146,12 @@ class Model:
         if not self.sites:
             _refuse_keras(self.leaves)
         self.roots = {site.path.partition(".")[0] for site in self.sites}
+
+    @functools.cached_property
+    def origins(self) -> dict[str, Origin]:
+        """The torch modules whose params it holds, by the start of their paths."""
+        sites = self.sites
+        return {x.path.removesuffix(x.torch_name): x.origin for x in sites if x.origin}
 
     @functools.cached_property
     def weights(self) -> list[Site]:
@@ -165,7 +190,7 @@ class Model:
         leaves = list(self.leaves)
         for site, leaf in changes.items():
             leaves[site.index] = leaf
-        return share_state(self._treedef.unflatten(leaves), self._tree, copy=True)
+        return share_state(self._treedef.unflatten(leaves), self.tree, copy=True)
 
     def parameters(self) -> list[Site]:
         return [
@@ -252,9 +277,23 @@ def _site(
     is_statistic |= _is_named_as_statistic(path, layer)
     is_parameter &= not (is_statistic or _in_collection(path, nodes[()]))
     path = path.removeprefix(prefix)
-    return Site(
-        index, path, leaf, layer, prefix, is_parameter, is_statistic, model, variable
-    )
+    origin, name = _origin_of(layer, keys)
+    if origin:
+        kind = origin.tensors[name].kind
+        is_statistic = kind == "statistic"
+        is_parameter = not is_statistic and kind != "buffer"
+    place = index, path, leaf, layer, prefix
+    return Site(*place, is_parameter, is_statistic, model, variable, origin, name)
+
+
+def _origin_of(layer: Any, keys: tuple[Any, ...]) -> tuple[Origin | None, str]:
+    """The torch module of a dict's entry, even of one that the user has added."""
+    if isinstance(layer, Mapping) and isinstance(next(iter(layer), None), str):
+        name = getattr(keys[-1], "key", None)
+        for key in name, *itertools.islice(layer, 8):
+            if isinstance(key, Name) and name in key.origin.tensors:
+                return key.origin, str(name)
+    return None, ""
 
 
 def _is_named_as_statistic(path: str, layer: Any) -> bool:

@@ -18,11 +18,16 @@ from .._model.layout import (
     name_of,
     of_layer,
 )
+from .._model.origin import LAYER_KINDS, Origin
 from .._model.sites import Site
 from .processes import on_host
 from .tensors import key_ending, swapped, to_file
 
 _EXPERT_LAYOUTS = Layout("bio"), Layout("boi")
+_PLAIN_ONLY = (
+    "it adapts experts and routers only without DoRA or dropout, and on (out, in) "
+    "matrices. Use `save_merged`"
+)
 
 
 class Export(NamedTuple):
@@ -50,6 +55,8 @@ def export(module: str, site: Site, allow_parameters: bool) -> Export:
         if array is not None
     }
     result = Export(site, arrays, layout, layout.kind == "embedding")
+    if site.origin:
+        return _of_torch(result, site.origin, allow_parameters)
     if w.tie and layout == EMBEDDING and not is_table(site):
         return _as_tied_head(result)
     is_matrix = layout in (IN_OUT, OUT_IN)
@@ -61,10 +68,7 @@ def export(module: str, site: Site, allow_parameters: bool) -> Export:
         if is_known and allow_parameters:
             return result._replace(is_parameter=True)
         if is_known:
-            return result._replace(
-                doubt="it adapts experts and routers only without DoRA or dropout, and "
-                "on (out, in) matrices. Use `save_merged`"
-            )
+            return result._replace(doubt=_PLAIN_ONLY)
         if module == site.path or site.name == "weight":
             return result._replace(
                 doubt="it adapts a layer's call, and no layer is called with these. "
@@ -79,6 +83,25 @@ def export(module: str, site: Site, allow_parameters: bool) -> Export:
             "convolutions in another way. Use `save_merged`"
         )
     return _as_linear(result) if is_matrix and not of_layer(site) else result
+
+
+def _of_torch(x: Export, origin: Origin, allow_parameters: bool) -> Export:
+    """A weight of `from_torch`'s params, of which nothing need be guessed."""
+    name, own = x.site.torch_name, of_layer(x.site)
+    kind = origin.tensors[name].kind
+    if why := origin.obstacle(name):
+        remedy = "Leave them out with `exclude`, or use `save_merged`"
+        return x._replace(doubt=f"{why}. {remedy}")
+    if kind not in LAYER_KINDS:
+        is_plain = allow_parameters and x.layout == own
+        return x._replace(is_parameter=is_plain, doubt=None if is_plain else _PLAIN_ONLY)
+    if x.layout == own:
+        return x
+    if x.layout == EMBEDDING and own == OUT_IN:
+        return _as_tied_head(x)
+    if x.layout in (IN_OUT, OUT_IN):
+        return _as_embedding(x) if kind == "embedding" else _as_linear(x)
+    return x._replace(doubt="they were adapted along other axes. Leave out `layout`")
 
 
 def _as_embedding(x: Export) -> Export:

@@ -96,6 +96,7 @@ class _Loader:
     def __init__(
         self, tree: Model, folder: Path, layout: LayoutOption, rename: Rename | None
     ) -> None:
+        self.given, tree = tree, ties.with_each_use(tree)
         self.tree, self.layout, self.rename = tree, layout, rename
         self.config, self.path, (tensors, metadata) = storage.read_pair(
             folder,
@@ -141,6 +142,10 @@ class _Loader:
         changes = {site.index: x for site, x in resized.items()}
         changes |= {site.index: x for site, x in self.tied(self.load()).items()}
         sites = [x for x in tree.sites if changes.get(x.index, x.leaf) is not x.leaf]
+        by_path = {site.path: changes[site.index] for site in sites}
+        if tree is not self.given:
+            once = ties.once_for_all_uses(by_path, self.given, self.path.parent)
+            return adapted(self.given, once)
         return adapted(tree, {site: changes[site.index] for site in sites})
 
     def change_base(self, changes: dict[Site, Any]) -> None:

@@ -75,7 +75,10 @@ class Names:
             re.sub(r"(\.base_layer)*\.lora_.*", "", k) for k in keys if ".lora_" in k
         }
         best = cls(tree, rename, keys)
-        for renames in families.KNOWN_RENAMES if rename is None else ():
+        known = families.KNOWN_RENAMES
+        if tree.origins:
+            known = [families.lost_prefix(tree, None)]
+        for renames in known if rename is None else ():
             if not (unknown := best._count_unknown(modules)):
                 break
             other = cls(tree, functools.partial(families.renamed, renames), keys)

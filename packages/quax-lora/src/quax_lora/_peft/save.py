@@ -86,7 +86,8 @@ def save_adapter(
             f"PEFT has no `task_type` {task_type!r}. Leave it out, or give one of "
             f"{', '.join(families.TASKS)}."
         )
-    saver = _Saver(Model(map_tensors(_as_saved, model)), rename, task)
+    tree = ties.with_each_use(Model(map_tensors(_as_saved, model)))
+    saver = _Saver(tree, rename, task)
     config = saver.config() | {
         "base_model_name_or_path": base_model and os.fspath(base_model),
         "task_type": task,
@@ -367,6 +368,7 @@ class _Saver:
             else:
                 (modules if table in exports else saved).append(use)
         everything = {path for name in self.weights for path in enclosing(name)}
+        everything.update(*(x.modules for x in self.tree.origins.values()))
         targets = options.target_modules(modules, everything)
         if isinstance(targets, list):
             targets = [*targets, *experts.joined_targets(targets)]

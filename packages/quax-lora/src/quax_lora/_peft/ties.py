@@ -3,19 +3,71 @@
 A checkpoint with a tied head holds the embedding alone, so JAX code uses that entry
 twice, and an update to it changes both uses. PEFT changes only the modules that the
 file names. The two agree if the file repeats the update for each of the others.
+
+The params of `from_torch` know those modules, so saving and loading work on a copy with
+an entry for each. For any other dict we go by the names.
 """
 
+import collections
 from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+import quax
+
+from .._adapt.merge import merged
+from .._adapter import is_adapter
+from .._base.value import replace
 from .._model import families
-from .._model.sites import Site
+from .._model.sites import Model, Site
 from .config import Config
+from .processes import on_host
 from .storage import AdapterError
 from .tensors import EMBEDDING_KEYS, LINEAR_KEYS, MAGNITUDE_KEY
 
 Tensors = dict[str, np.ndarray]
+
+
+def with_each_use(tree: Model) -> Model:
+    """A model of `from_torch`, with an entry for each name of a tied tensor."""
+    uses: dict[int, dict[str, Any]] = collections.defaultdict(dict)
+    for site in tree.sites:
+        for name in site.ties:
+            x = site.leaf
+            own = replace(x, tie=(name, site.torch_name)) if is_adapter(x) else x
+            uses[id(site.layer)][name] = own
+    if not uses:
+        return tree
+    extend = lambda x: {**x, **uses[id(x)]} if id(x) in uses else x
+    is_leaf = lambda x: id(x) in uses or quax.is_value(x)
+    return Model(jax.tree.map(extend, tree.tree, is_leaf=is_leaf))
+
+
+def once_for_all_uses(
+    changes: Mapping[str, Any], tree: Model, folder: Path
+) -> dict[Site, Any]:
+    """New leaves for `tree`, from those by the paths of `with_each_use(tree)`."""
+    for site in tree.sites:
+        start = site.path.removesuffix(site.torch_name)
+        for name in site.ties:
+            pair = [changes.get(x, site.leaf) for x in (site.path, start + name)]
+            if pair[0] is not pair[1] and not _same_entries(*pair):
+                raise AdapterError(
+                    f"The adapter in {folder} changes {site.torch_name} and {name} in "
+                    "different ways, and the model has one tensor for both. To untie "
+                    f'them, first set params["{name}"] = params["{site.torch_name}"].'
+                )
+    return {site: changes[site.path] for site in tree.sites if site.path in changes}
+
+
+def _same_entries(*pair: Any) -> bool:
+    """Up to the rounding of sums, which a head's factors take in another order."""
+    x, y = (on_host(quax.materialise(merged(w, jnp.float32))) for w in pair)
+    return x.shape == y.shape and np.allclose(x, y, 0, 1e-6 * np.abs(x).max())
 
 
 def tensors_of(module: str, tensors: Tensors) -> Tensors:

@@ -1,0 +1,1 @@
+"""All that imports torch. Nothing imports this folder until it is needed."""
