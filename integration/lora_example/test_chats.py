@@ -23,7 +23,9 @@ def write_chats(path, *lines):
 def marked(vocabulary, example):
     """An example's text, with brackets round what the loss counts."""
     edges = np.flatnonzero(np.diff(example.counted)) + 1
-    parts = [vocabulary.tokenizer.decode(part) for part in np.split(example.tokens, edges)]
+    parts = [
+        vocabulary.tokenizer.decode(part) for part in np.split(example.tokens, edges)
+    ]
     return "".join(f"«{x}»" if i % 2 else x for i, x in enumerate(parts))
 
 

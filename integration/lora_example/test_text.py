@@ -53,7 +53,9 @@ def test_tokenizer_saved_with_truncation_and_padding(vocabulary):
 def test_batch_has_each_counted_token_once(seed):
     rng = np.random.default_rng(seed)
     examples = [
-        Example(rng.integers(1, 999, size), np.arange(size) >= size - rng.integers(1, 9))
+        Example(
+            rng.integers(1, 999, size), np.arange(size) >= size - rng.integers(1, 9)
+        )
         for size in rng.integers(10, 200, 3)
     ]
     batch = batch_of(Task(None, [], 300, 8, 2, [], {}), examples, rows=4)

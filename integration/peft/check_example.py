@@ -87,7 +87,9 @@ def in_16_bits(weights):
     ],
     ids=["gemma2", "gpt_neox"],
 )
-def test_peft_and_transformers_get_the_trained_model(config, format, finetune, tmp_path):
+def test_peft_and_transformers_get_the_trained_model(
+    config, format, finetune, tmp_path
+):
     folder, out = write_model(tmp_path / "base", config, in_16_bits), tmp_path / "out"
     # The letter "a" ends an answer too.
     ends = [258, tiny["tokenizer"]().convert_tokens_to_ids("a")]
@@ -95,7 +97,9 @@ def test_peft_and_transformers_get_the_trained_model(config, format, finetune, t
     (folder / "generation_config.json").write_text(json.dumps(settings))
     options = ["--model", folder, "--chats", CHATS, "--out", out, "--merged", *SMALL]
     with quax.strict():
-        output = finetune(*options, "--steps", 9, *["--quantise", format] * bool(format))
+        output = finetune(
+            *options, "--steps", 9, *["--quantise", format] * bool(format)
+        )
     before, after = losses_in(output)
     assert after < before - 0.1 and "Base bit-identical: True" in output
 
@@ -201,6 +205,8 @@ def test_released_run_of_the_tiny_model_resumes(finetune, tmp_path):
 )
 def test_model_that_cannot_be_trained(file, content, message, finetune, tmp_path):
     folder = write_model(tmp_path / "base", LLAMA)
-    (folder / file).write_text(content if isinstance(content, str) else json.dumps(content))
+    (folder / file).write_text(
+        content if isinstance(content, str) else json.dumps(content)
+    )
     with pytest.raises(SystemExit, match=message):
         finetune("--model", folder)

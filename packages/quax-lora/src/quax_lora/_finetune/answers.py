@@ -14,14 +14,20 @@ from .task import Example, Task, Vocabulary
 
 
 def task(
-    vocabulary: Vocabulary, chats: list[Chat], length: int, size: int, prompt: str | None
+    vocabulary: Vocabulary,
+    chats: list[Chat],
+    length: int,
+    size: int,
+    prompt: str | None,
 ) -> Task:
     """Passes over the chats, `size` examples to a step, each pass in a new order."""
     train, held_out = split(vocabulary, chats, length)
 
     def examples_at(step: int) -> list[Example]:
         passes, places = np.divmod(step * size + np.arange(size), len(train))
-        orders = {n: np.random.default_rng(n).permutation(len(train)) for n in {*passes}}
+        orders = {
+            n: np.random.default_rng(n).permutation(len(train)) for n in {*passes}
+        }
         return [train[orders[n][place]] for n, place in zip(passes, places)]
 
     if prompt:
@@ -29,7 +35,10 @@ def task(
     else:
         opening = held_out[0].tokens[: held_out[0].counted.argmax()].tolist()
     # Not the tokens, since some templates write today's date.
-    content = [vocabulary.tokenizer.chat_template, [(c.messages, c.tools) for c in chats]]
+    content = [
+        vocabulary.tokenizer.chat_template,
+        [(c.messages, c.tools) for c in chats],
+    ]
     masks = [example.counted for example in train + held_out]
     return Task(
         examples_at,
@@ -51,7 +60,9 @@ def question(vocabulary: Vocabulary, text: str) -> list[int]:
     except ValueError as error:
         sys.exit(f"--prompt: {error}.")
     if len(tokens) >= vocabulary.context:
-        sys.exit(f"--prompt has {len(tokens)} tokens. Keep it under {vocabulary.context}.")
+        sys.exit(
+            f"--prompt has {len(tokens)} tokens. Keep it under {vocabulary.context}."
+        )
     return tokens
 
 
@@ -106,7 +117,9 @@ def examples(vocabulary: Vocabulary, chat: Chat) -> list[Example]:
     special = tuple(vocabulary.tokenizer.get_added_vocab())
     result = []
     for i in reversed(answers_in(chat.messages)):
-        prompt = render(vocabulary, chat._replace(messages=chat.messages[:i]), as_prompt=True)
+        prompt = render(
+            vocabulary, chat._replace(messages=chat.messages[:i]), as_prompt=True
+        )
         text = render(vocabulary, chat._replace(messages=chat.messages[: i + 1]))
         # The model stops at the token that ends its turn, before any newline after it.
         if text.rstrip().endswith(special):
@@ -126,7 +139,9 @@ def examples(vocabulary: Vocabulary, chat: Chat) -> list[Example]:
     return result[::-1]
 
 
-def split(vocabulary: Vocabulary, chats: list[Chat], length: int) -> tuple[list[Example], list[Example]]:
+def split(
+    vocabulary: Vocabulary, chats: list[Chat], length: int
+) -> tuple[list[Example], list[Example]]:
     """Examples to train on, and those of the last tenth of the chats, up to 8 chats.
 
     An example is cut so that the model reads at most `length` tokens of it.

@@ -79,7 +79,11 @@ class Sampler(transformers.PreTrainedModel, transformers.GenerationMixin):
 
 
 def sample(
-    lm: LanguageModel, params: Any, vocabulary: Vocabulary, prompt: list[int], is_chat: bool
+    lm: LanguageModel,
+    params: Any,
+    vocabulary: Vocabulary,
+    prompt: list[int],
+    is_chat: bool,
 ) -> str:
     """The answer to a chat's prompt, or a text's prompt with its continuation."""
     if not is_chat:

@@ -14,8 +14,8 @@ import tokenizers
 import torch
 import transformers
 from safetensors import safe_open
-from transformers.utils import cached_file
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.utils import cached_file
 
 import quax
 
@@ -48,7 +48,10 @@ def read_vocabulary(name: str) -> Vocabulary:
     """This reads only small files, so bad data is named before the weights come."""
     with reading(f"{name} as a folder or as a model on the Hub"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if (
+        config.is_encoder_decoder
+        or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    ):
         sys.exit(
             f"{name} is a {config.model_type}, which is not a causal language model. "
             "Train it in a program of your own, with quax_lora.torch.from_torch."
@@ -56,7 +59,9 @@ def read_vocabulary(name: str) -> Vocabulary:
     if getattr(config, "quantization_config", None):
         sys.exit(f"{name} is already quantised. Give the original, with --quantise.")
     with reading(f"the tokenizer of {name}"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, trust_remote_code=False
+        )
         # `AutoTokenizer` rebuilds it from the name of its class, and can lose a rule of
         # tokenizer.json on the way, such as SmolLM2's for digits.
         if (folder_of(name) / "tokenizer.json").exists():
@@ -96,7 +101,10 @@ def shrink(layer: Any, name: str, weight: Any) -> None:
 def stored_tensors(name: str) -> Iterator[tuple[str, Any]]:
     """The tensors in the safetensors files that transformers has read."""
     folder = folder_of(name)
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    single, index = (
+        folder / "model.safetensors",
+        folder / "model.safetensors.index.json",
+    )
     with reading(f"the weights of {name}"):
         if single.exists():
             files = {single.name}
@@ -116,7 +124,9 @@ def write_merged(name: str, params: Any, vocabulary: Vocabulary, folder: Path) -
             module.get_parameter(key).data = weight
     # The small files are copied. transformers refuses to save some generation settings
     # that it loads, and would give the tokenizer another class, with other defaults.
-    module.generation_config = transformers.GenerationConfig.from_model_config(module.config)
+    module.generation_config = transformers.GenerationConfig.from_model_config(
+        module.config
+    )
     module.save_pretrained(folder)
     source = folder_of(name)
     for pattern in *SMALL_FILES, *vocabulary.tokenizer.vocab_files_names.values():
@@ -129,7 +139,9 @@ def write_merged(name: str, params: Any, vocabulary: Vocabulary, folder: Path) -
 def write_tiny(folder: Path) -> None:
     """An untrained GPT-2 over bytes. Checkpoints depend on its exact weights."""
     sizes = {"n_positions": 64, "n_embd": 64, "n_head": 4, "n_layer": 2}
-    config = transformers.GPT2Config(vocab_size=256, bos_token_id=None, eos_token_id=None, **sizes)
+    config = transformers.GPT2Config(
+        vocab_size=256, bos_token_id=None, eos_token_id=None, **sizes
+    )
     module, rng = transformers.GPT2LMHeadModel(config), np.random.default_rng(0)
     for weight in module.parameters():
         if weight.ndim == 2:
@@ -137,6 +149,10 @@ def write_tiny(folder: Path) -> None:
             weight.data = torch.from_numpy(drawn * weight.shape[-1] ** -0.5)
     module.save_pretrained(folder)
     names = {f"<0x{byte:02X}>": byte for byte in range(256)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(names, [], byte_fallback=True))
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE(names, [], byte_fallback=True)
+    )
     tokenizer.decoder = tokenizers.decoders.ByteFallback()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(
+        folder
+    )

@@ -94,7 +94,9 @@ def _of_torch(x: Export, origin: Origin, allow_parameters: bool) -> Export:
         return x._replace(doubt=f"{why}. {remedy}")
     if kind not in LAYER_KINDS:
         is_plain = allow_parameters and x.layout == own
-        return x._replace(is_parameter=is_plain, doubt=None if is_plain else _PLAIN_ONLY)
+        return x._replace(
+            is_parameter=is_plain, doubt=None if is_plain else _PLAIN_ONLY
+        )
     if x.layout == own:
         return x
     if x.layout == EMBEDDING and own == OUT_IN:

@@ -118,7 +118,9 @@ def _facts(layer: Any, path: str, name: str, tensor: Any) -> Facts:
     if name == "weight" and isinstance(layer, _CONVS):
         # PEFT makes its factors of the layer's own class.
         is_plain = type(layer) in _CONVS and layer.groups == 1
-        why = None if is_plain else "they are grouped convolutions, or of their own class"
+        why = (
+            None if is_plain else "they are grouped convolutions, or of their own class"
+        )
         return Facts("conv", True, "o" + "i" * (tensor.ndim - 1), obstacle=why)
     for cls, (kind, roles) in _MATRICES.items():
         if name == "weight" and isinstance(layer, cls):
@@ -128,7 +130,9 @@ def _facts(layer: Any, path: str, name: str, tensor: Any) -> Facts:
         return Facts("experts", True, roles)
     if tensor.ndim == 2 and name == "weight" and "Router" in type(layer).__name__:
         return Facts("router", True, "oi")
-    return Facts("other", True, obstacle="they are in no layer of a kind that it adapts")
+    return Facts(
+        "other", True, obstacle="they are in no layer of a kind that it adapts"
+    )
 
 
 def _matrix_obstacle(layer: Any, cls: Any) -> str | None:

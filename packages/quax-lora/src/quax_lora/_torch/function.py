@@ -66,7 +66,10 @@ def from_torch(
     run = _Runner(skeleton_of(module, "grouped_mm"), origin, constants)
 
     def apply(
-        params: Mapping[str, Any], *args: Any, key: jax.Array | None = None, **kwargs: Any
+        params: Mapping[str, Any],
+        *args: Any,
+        key: jax.Array | None = None,
+        **kwargs: Any,
     ) -> dict[str, Any]:
         run.check_names(params)
         has_values = any(map(quax.is_value, params.values()))
@@ -103,11 +106,16 @@ class _Runner:
             # torch's checkpoints are for its own autograd, and SpecAugment draws its
             # masks from NumPy, which `jit` would do only once.
             config = getattr(part, "config", None)
-            for owner, flag in (part, "gradient_checkpointing"), (config, "apply_spec_augment"):
+            for owner, flag in (
+                (part, "gradient_checkpointing"),
+                (config, "apply_spec_augment"),
+            ):
                 if getattr(owner, flag, False):
                     setattr(owner, flag, False)
         takes = inspect.signature(skeleton.forward).parameters
-        self.defaults = {"use_cache": False} if is_model and "use_cache" in takes else {}
+        self.defaults = (
+            {"use_cache": False} if is_model and "use_cache" in takes else {}
+        )
 
     def check_names(self, params: Any) -> None:
         if not isinstance(params, Mapping):

@@ -93,7 +93,9 @@ def _batch_norm(
     env: Any,
 ) -> Any:
     """torchax's never updates the running statistics."""
-    x, mean, var, *affine = env.t2j_iso((input, running_mean, running_var, weight, bias))
+    x, mean, var, *affine = env.t2j_iso(
+        (input, running_mean, running_var, weight, bias)
+    )
     y = jnp.moveaxis(_wide(x), 1, -1)
     if training:
         axes, count = tuple(range(x.ndim - 1)), x.size // x.shape[1]
@@ -123,7 +125,12 @@ def _dropped(x: Array, rate: float, env: Any) -> Array:
 
 @_replaces(ON_TENSORS, F.dropout)
 def _dropout(
-    input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, *, env: Any
+    input: Any,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    env: Any,
 ) -> Any:
     if not training or p == 0:
         return input
