@@ -1,0 +1,84 @@
+"""`from_torch` on tiny random models of many families, against torch and PEFT."""
+
+import copy
+import runpy
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import peft
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+import quax_lora
+from quax_lora.torch import from_torch
+
+tiny = runpy.run_path(str(Path(__file__).with_name("tiny.py")))
+load_with_peft, logits_of = tiny["load_with_peft"], tiny["logits_of"]
+
+TASKS = {
+    "ForCausalLM": "CAUSAL_LM",
+    "LMHeadModel": "CAUSAL_LM",
+    "ForSequenceClassification": "SEQ_CLS",
+    "ForTokenClassification": "TOKEN_CLS",
+    "T5ForConditionalGeneration": "SEQ_2_SEQ_LM",
+    "BartForConditionalGeneration": "SEQ_2_SEQ_LM",
+    "MarianMTModel": "SEQ_2_SEQ_LM",
+}
+
+
+def assert_close(ours, theirs, name="logits"):
+    assert ours.shape == theirs.shape
+    tolerance = 2e-4 * np.abs(theirs).max() + 1e-6
+    np.testing.assert_allclose(ours, theirs, 0, tolerance, False, err_msg=name)
+
+
+@pytest.mark.parametrize("family", tiny["cases"]())
+def test_family(family, tmp_path):
+    module, inputs = tiny["build"](family)
+    before = logits_of(module, inputs)
+    params, apply = from_torch(module)
+    weights = np.random.default_rng(0).standard_normal(before.shape, np.float32)
+    # Some models read the sizes of their images in Python.
+    static = {k: inputs[k] for k in inputs if k.endswith(("_thw", "_type_ids"))}
+    if static:
+        static = {k: x for k, x in inputs.items() if k != "pixel_values"}
+    traced = {k: x for k, x in inputs.items() if k not in static}
+    logits = lambda model, x: apply(model, **x, **static)["logits"]
+
+    # PEFT computes our logits, with the default targets.
+    model = quax_lora.loraify(params, rank=2, alpha=3, key=jax.random.key(0))
+    trainable, frozen = quax_lora.partition(tiny["trained"](model))
+
+    def loss(trainable, frozen, x):
+        result = logits(quax_lora.combine(trainable, frozen), x)
+        return jnp.vdot(result, weights), result
+
+    grads, ours = jax.jit(jax.grad(loss, has_aux=True))(trainable, frozen, traced)
+    task = next((v for k, v in TASKS.items() if family.endswith(k)), None)
+    options = {"base_model": "base", "task_type": task}
+    quax_lora.save_adapter(quax_lora.combine(trainable, frozen), tmp_path, **options)
+    theirs = load_with_peft(copy.deepcopy(module), tmp_path, is_trainable=True).eval()
+    result = theirs(**tiny["as_tensors"](inputs)).logits
+    assert np.abs(ours - before).max() > 1e-3 * np.abs(before).max()
+    assert_close(ours, result.detach().numpy())
+
+    # And our gradients. Tied factors are counted once, so compare their effect.
+    (result * torch.tensor(weights)).sum().backward()
+    factors = [x for k, x in theirs.named_parameters() if "lora_" in k]
+    terms = [(x * x.grad).sum().item() for x in factors if x.grad is not None]
+    effect = sum(jax.tree.leaves(jax.tree.map(np.vdot, grads, trainable)))
+    assert abs(effect - sum(terms)) <= 1e-4 * np.abs(terms).sum()
+
+    # We compute the logits of PEFT's own adapter.
+    targets = tiny["pefts_targets"](module)
+    config = peft.LoraConfig(r=2, lora_alpha=3, task_type=task, **targets)
+    theirs = peft.get_peft_model(copy.deepcopy(module), config)
+    for x in theirs.parameters():
+        if x.requires_grad:
+            x.data += 0.1 * torch.randn_like(x)
+    theirs.save_pretrained(tmp_path / "theirs")
+    loaded = quax_lora.load_adapter(params, tmp_path / "theirs")
+    assert_close(jax.jit(logits)(loaded, traced), logits_of(theirs, inputs))
