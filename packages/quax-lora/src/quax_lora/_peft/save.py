@@ -120,6 +120,8 @@ class _Saver:
     """Gathers the tensors and options that describe one model's adapter."""
 
     def __init__(self, tree: Model, rename: Rename | None, task: str | None) -> None:
+        self.not_of_the_base = {site.full_path for site in not_of_the_base(tree)}
+        tree = ties.with_each_use(tree)
         self.tree, self.task, self.record = tree, task, Record()
         # Each reason why PEFT would not compute what the model does.
         self.doubts: list[str] = []
@@ -216,7 +218,8 @@ class _Saver:
         """What is trained in full, and what PEFT needs beside that."""
         heads = self.task_heads()
         fixed = self.having(FixedArray)
-        others = {*self.tree.statistics(self.trained), *not_of_the_base(self.tree)}
+        others = {x for x in self.tree.sites if x.full_path in self.not_of_the_base}
+        others.update(self.tree.statistics(self.trained))
         resized = [x for x in self.having(object) if has_own_base(x.leaf)]
         whole = {*self.trained, *heads, *others, *fixed, *resized}
         keyed = unique((self.key(x), x) for x in self.tree.sites if x in whole)
@@ -366,6 +369,7 @@ class _Saver:
             else:
                 (modules if table in exports else saved).append(use)
         everything = {path for name in self.weights for path in enclosing(name)}
+        everything.update(*(x.modules for x in self.tree.origins.values()))
         targets = options.target_modules(modules, everything)
         if isinstance(targets, list):
             targets = [*targets, *experts.joined_targets(targets)]
