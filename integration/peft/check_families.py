@@ -10,6 +10,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 import quax_lora
 from quax_lora.torch import from_torch

@@ -5,6 +5,7 @@ import warnings
 import jax
 import numpy as np
 import peft
+import pytest
 import torch
 import transformers as tf
 
@@ -39,9 +40,7 @@ def _small(cls, options):
     for name in cls.sub_configs:
         if (part := getattr(default, name)) is not None:
             own[name] = _small(type(part), options.get(name, {}))
-    return cls(
-        **options | own | {k: options[k] for k in options.keys() - cls.sub_configs}
-    )
+    return cls(**options | own | {k: options[k] for k in options.keys() - cls.sub_configs})
 
 
 _STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
@@ -52,18 +51,33 @@ _MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}
 FAMILIES = {
     # Decoders.
     **dict.fromkeys(
-        ["BioGptForCausalLM", "BloomForCausalLM", "CohereForCausalLM", "FalconForCausalLM", "Gemma2ForCausalLM", "Gemma3ForCausalLM", "GPT2LMHeadModel", "GPTBigCodeForCausalLM", "GPTJForCausalLM", "GPTNeoXForCausalLM", "GraniteForCausalLM", "LlamaForCausalLM", "MambaForCausalLM", "MistralForCausalLM", "MptForCausalLM", "Olmo2ForCausalLM", "OPTForCausalLM", "PhiForCausalLM", "Phi3ForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "SmolLM3ForCausalLM", "StableLmForCausalLM", "Starcoder2ForCausalLM"],
+        """
+        BioGptForCausalLM BloomForCausalLM CohereForCausalLM FalconForCausalLM
+        Gemma2ForCausalLM Gemma3ForCausalLM GPT2LMHeadModel GPTBigCodeForCausalLM
+        GPTJForCausalLM GPTNeoXForCausalLM GraniteForCausalLM LlamaForCausalLM
+        MambaForCausalLM MistralForCausalLM MptForCausalLM Olmo2ForCausalLM
+        OPTForCausalLM PhiForCausalLM Phi3ForCausalLM Qwen2ForCausalLM Qwen3ForCausalLM
+        SmolLM3ForCausalLM StableLmForCausalLM Starcoder2ForCausalLM
+        """.split(),
         {},
     ),
     # Mixtures of experts.
     **dict.fromkeys(
-        ["GptOssForCausalLM", "GraniteMoeForCausalLM", "MixtralForCausalLM", "OlmoeForCausalLM", "Qwen2MoeForCausalLM", "Qwen3MoeForCausalLM"],
+        """
+        GptOssForCausalLM GraniteMoeForCausalLM MixtralForCausalLM OlmoeForCausalLM
+        Qwen2MoeForCausalLM Qwen3MoeForCausalLM
+        """.split(),
         {},
     ),
     "DeepseekV3ForCausalLM": {"num_key_value_heads": 4, "head_dim": 4},
     # Encoders, and encoders with decoders.
     **dict.fromkeys(
-        ["AlbertForMaskedLM", "BartForConditionalGeneration", "BertForMaskedLM", "DistilBertForSequenceClassification", "ElectraForTokenClassification", "ModernBertForMaskedLM", "MPNetForMaskedLM", "RobertaForSequenceClassification", "T5ForConditionalGeneration"],
+        """
+        AlbertForMaskedLM BartForConditionalGeneration BertForMaskedLM
+        DistilBertForSequenceClassification ElectraForTokenClassification
+        ModernBertForMaskedLM MPNetForMaskedLM RobertaForSequenceClassification
+        T5ForConditionalGeneration
+        """.split(),
         {},
     ),
     "MarianMTModel": {"decoder_vocab_size": 64},
@@ -82,11 +96,7 @@ FAMILIES = {
     | {"num_encoder_blocks": 2, "num_attention_heads": [1, 2], "sr_ratios": [2, 1]}
     | {"decoder_hidden_size": 8},
     "SiglipForImageClassification": {},
-    "SwinForImageClassification": {
-        "depths": [2, 1],
-        "num_heads": [2, 2],
-        "window_size": 2,
-    },
+    "SwinForImageClassification": {"depths": [2, 1], "num_heads": [2, 2], "window_size": 2},
     "ViTForImageClassification": {},
     "Qwen2VLForConditionalGeneration": {
         "text_config": {"rope_parameters": _MROPE},
