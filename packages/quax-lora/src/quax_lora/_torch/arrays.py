@@ -14,6 +14,13 @@ def to_jax(x: Any) -> jax.Array:
     # By way of bytes, since torch gives NumPy no bfloat16.
     dtype = jnp.dtype(str(x.dtype).removeprefix("torch."))
     host = x.reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(x.shape)
+    if host.size and jnp.issubdtype(dtype, jnp.integer):
+        limits = jnp.iinfo(jax.dtypes.canonicalize_dtype(dtype))
+        if host.min() < limits.min or host.max() > limits.max:
+            raise OverflowError(
+                f"The module or its input has integers that {limits.dtype} cannot "
+                "hold. Turn on `jax_enable_x64`."
+            )
     with jax.ensure_compile_time_eval():
         return jax.device_put(host)
 

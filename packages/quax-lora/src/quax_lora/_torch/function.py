@@ -2,10 +2,10 @@
 # pyright: reportMissingImports=false
 
 import inspect
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,10 +18,7 @@ from .._model.origin import Name, Origin
 from .._model.sites import listing
 from .arrays import shared, to_jax
 from .describe import describe, named_tensors, skeleton_of, watcher_of
-from .environment import Environment
-
-# A call puts its tensors into the module, and mends torchax's classes while it runs.
-_LOCK = threading.RLock()
+from .environment import LOCK, Environment
 
 
 def from_torch(
@@ -151,14 +148,22 @@ class _Runner:
         # A tied name may have an entry of its own, which unties it.
         tensors = {name: own[leader] for name, leader in self.leaders.items()} | own
         args, kwargs = env.j2t_iso((args, self.defaults | kwargs))
-        with _LOCK:
+        with LOCK:
             self.skeleton.train(key is not None)
             state = dict(tensors)
             with env.running(key), self.watcher.watching(tensors):
                 result = torch.func.functional_call(
                     self.skeleton, state, args, kwargs, tie_weights=False
                 )
+                checks = env.checks
             result = _arrays_in(result, env)
+        if checks:
+            result = eqx.error_if(
+                result,
+                ~jnp.stack(checks).all(),
+                "The inputs fail a check of the module's. Call it outside `jit` to see "
+                "which.",
+            )
         result = result if isinstance(result, dict) else {"output": result}
         changed = {
             name: x

@@ -11,10 +11,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import Array, lax
+from jax.core import Tracer
 from torch.nn import functional as F
 from torchax.ops.mappings import t2j_dtype
+from torchax.ops.ops_registry import all_aten_ops
+from torchax.tensor import OperatorNotFound
+
+from .attention import attention, dropped
+from .tensors import array_of, run
 
 aten = torch.ops.aten
 # Functions of JAX's arrays; and functions of torchax's tensors, which take `env`.
@@ -34,7 +41,26 @@ def _wide(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
+def cast(x: Array, dtype: Any) -> Array:
+    return x.astype(t2j_dtype(dtype))
+
+
+def _in_range(indices: Array, size: int) -> Array:
+    """torch refuses a negative index here, and JAX gives NaN only past the end."""
+    return jnp.where(indices < 0, size, indices)
+
+
 ON_ARRAYS[aten.detach] = lax.stop_gradient
+
+
+@_replaces(ON_TENSORS, aten._is_all_true)
+def _is_all_true(x: Any, *, env: Any) -> Any:
+    """The condition of `torch._check`. An unknown one is checked when it is known."""
+    holds = run(jnp.all, array_of(x))
+    if isinstance(holds, Tracer):
+        env.checks.append(holds)
+        return torch.tensor(True, device="cpu")
+    return env.j2t_iso(holds)
 
 
 @_replaces(ON_ARRAYS, F.embedding)
@@ -52,11 +78,32 @@ def _embedding(
         raise NotImplementedError(
             "An embedding with `max_norm` or `scale_grad_by_freq` cannot run in JAX."
         )
-    rows = jnp.take(weight, input, axis=0)
+    rows = jnp.take(weight, _in_range(input, len(weight)), axis=0)
     if padding_idx is None:
         return rows
     is_padding = input == padding_idx % len(weight)
     return jnp.where(is_padding[..., None], lax.stop_gradient(rows), rows)
+
+
+@_replaces(ON_ARRAYS, F.linear)
+def _linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
+    """A product of two matrices.
+
+    With more axes, XLA transposes all the activations for the gradient of an adapter's
+    factor, which takes up to a quarter of a step.
+    """
+    rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
+    result = jnp.tensordot(rows, weight, (1, -1)).reshape(*input.shape[:-1], *weight.shape[:-1])
+    return result if bias is None else result + bias
+
+
+@_replaces(ON_ARRAYS, aten.gelu)
+def _gelu(x: Array, *, approximate: str = "none") -> Array:
+    """With `erf`, as in torch. JAX's takes `erfc`, which is several times slower."""
+    y = _wide(x)
+    if approximate == "tanh":
+        return jax.nn.gelu(y).astype(x.dtype)
+    return (y * (0.5 + 0.5 * lax.erf(y * math.sqrt(0.5)))).astype(x.dtype)
 
 
 @_replaces(ON_ARRAYS, F.layer_norm)
@@ -67,7 +114,7 @@ def _layer_norm(
     bias: Array | None = None,
     eps: float = 1e-5,
 ) -> Array:
-    axes = tuple(range(-len(jnp.shape(jnp.empty(normalized_shape))), 0))
+    axes = tuple(range(-np.size(normalized_shape), 0))
     x = _wide(input)
     x = x - x.mean(axes, keepdims=True)
     x = x * lax.rsqrt(jnp.square(x).mean(axes, keepdims=True) + eps)
@@ -110,17 +157,62 @@ def _batch_norm(
 
 
 @_replaces(ON_ARRAYS, F.softmax, torch.softmax, torch.Tensor.softmax)
-def _softmax(input: Array, dim: int = -1, dtype: Any = None, **_: Any) -> Array:
+def _softmax(input: Array, dim: int | None, dtype: Any = None, **_: Any) -> Array:
     """torchax's ignores `dtype`."""
-    result = jax.nn.softmax(_wide(input), -1 if dim is None else dim)
-    return result.astype(t2j_dtype(dtype) or input.dtype)
+    if dim is None:
+        dim = 0 if input.ndim in (1, 3) else 1
+    return jax.nn.softmax(_wide(input), dim).astype(t2j_dtype(dtype) or input.dtype)
 
 
-def _dropped(x: Array, rate: float, env: Any) -> Array:
-    if rate in (0, 1):
-        return x * (1 - rate)
-    kept = jax.random.bernoulli(env.get_and_rotate_prng_key(), 1 - rate, x.shape)
-    return jnp.where(kept, x / (1 - rate), 0)
+@_replaces(ON_ARRAYS, F.cross_entropy)
+def _cross_entropy(
+    input: Array,
+    target: Array,
+    *,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    **options: Any,
+) -> Array:
+    """torchax's accepts a label that is no class, and keeps arrays of logits' size."""
+    is_plain = not label_smoothing and all(x is None for x in options.values())
+    if target.shape == input.shape or not is_plain:
+        raise OperatorNotFound  # torch then takes it apart into simpler operations.
+    axis = min(1, input.ndim - 1)
+    logits, counts = _wide(input), target != ignore_index
+    labels = _in_range(jnp.where(counts, target, 0), input.shape[axis])
+    chosen = jnp.take_along_axis(logits, jnp.expand_dims(labels, axis), axis)
+    losses = jnp.where(counts, jax.nn.logsumexp(logits, axis) - chosen.squeeze(axis), 0)
+    if reduction != "none":
+        losses = losses.sum() / (counts.sum() if reduction == "mean" else 1)
+    return losses.astype(input.dtype)
+
+
+@_replaces(ON_ARRAYS, aten.linalg_vector_norm)
+def _vector_norm(
+    x: Array, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Array:
+    """torchax's has a gradient of NaN at zero, as for a row of padding."""
+    axes = tuple(np.ravel(dim).tolist()) if dim not in (None, [], ()) else None
+    is_zero = jnp.all(x == 0, axes, keepdims=True)
+    norm = jnp.linalg.vector_norm(
+        jnp.where(is_zero, 1, _wide(x)), axis=axes, keepdims=True, ord=ord
+    )
+    norm = jnp.where(is_zero, 0, norm).astype(t2j_dtype(dtype) or x.real.dtype)
+    return norm if keepdim else norm.squeeze(axes)
+
+
+@_replaces(ON_ARRAYS, aten.convolution)
+def _convolution(x: Array, kernel: Array, bias: Array | None, *options: Any) -> Array:
+    """torchax's mixes up the groups of a transposed one."""
+    *sizes, is_transposed, output_padding, groups = options
+    sizes = [np.resize(size, kernel.ndim - 2).tolist() for size in (*sizes, output_padding)]
+    if is_transposed and groups > 1:
+        # It only reshapes (groups * in, out) to (in, groups * out).
+        parts = kernel.reshape(groups, -1, *kernel.shape[1:])
+        kernel = parts.swapaxes(0, 1).reshape(kernel.shape)
+    convolve = all_aten_ops[aten.convolution].func
+    return convolve(x, kernel, bias, *sizes[:3], is_transposed, sizes[3], groups)
 
 
 @_replaces(ON_TENSORS, F.dropout)
@@ -134,7 +226,7 @@ def _dropout(
 ) -> Any:
     if not training or p == 0:
         return input
-    result = env.j2t_iso(_dropped(env.t2j_iso(input), p, env))
+    result = env.j2t_iso(dropped(array_of(input), p, env.get_and_rotate_prng_key()))
     return input.copy_(result) if inplace else result
 
 
@@ -156,19 +248,8 @@ def _attention(
     if enable_gqa:
         k, v = (jnp.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
-    wide = jnp.promote_types(q.dtype, jnp.float32)
-    scores = jnp.einsum("...qd,...kd->...qk", q * scale, k, preferred_element_type=wide)
-    if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
-    if mask is not None:
-        is_bool = mask.dtype == bool
-        scores = jnp.where(mask, scores, -jnp.inf) if is_bool else scores + mask
-    largest = lax.stop_gradient(scores.max(-1, keepdims=True))
-    weights = jnp.exp(scores - jnp.where(largest == -jnp.inf, 0, largest))
-    weights = weights / jnp.maximum(weights.sum(-1, keepdims=True), 0.5)
-    if dropout_p:
-        weights = _dropped(weights, dropout_p, env)
-    return env.j2t_iso(weights.astype(v.dtype) @ v)
+    seed = env.get_and_rotate_prng_key() if dropout_p else None
+    return env.j2t_iso(attention(q * scale, k, v, mask, is_causal, dropout_p, seed))
 
 
 @_replaces(ON_ARRAYS, aten._grouped_mm)
@@ -176,17 +257,3 @@ def _grouped_mm(x: Array, weights: Array, offs: Array) -> Array:
     """The experts of a mixture, each on its own rows. `offs` is where those end."""
     sizes = jnp.diff(offs, prepend=0).astype(jnp.int32)
     return lax.ragged_dot(x, weights, sizes)
-
-
-def put(x: Array, index: tuple[Any, ...], value: Any) -> Array:
-    """`x[index] = value`, also for a mask whose entries are not known."""
-    value = jnp.asarray(value).astype(x.dtype)
-    mask, *rest = index
-    if getattr(mask, "dtype", None) == bool and all(part is ... for part in rest):
-        rows = x.reshape(mask.size, *x.shape[mask.ndim :])
-        mask = mask.reshape(-1)
-        if value.ndim == rows.ndim and len(value) > 1:
-            value = value[jnp.cumsum(mask) - 1]
-        mask = jnp.expand_dims(mask, range(1, rows.ndim))
-        return jnp.where(mask, value, rows).reshape(x.shape)
-    return x.at[index].set(value)

@@ -1,0 +1,66 @@
+"""A `torch.autograd.Function` as a `jax.custom_vjp`.
+
+torchax would differentiate its `forward`, and never call its `backward`.
+"""
+# pyright: reportMissingImports=false
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from .tensors import array_of, is_on_jax, map_tensors
+
+
+class _Context(torch.autograd.function.FunctionCtx):
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        return self.to_save
+
+
+def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    places = [i for i, x in enumerate(args) if is_on_jax(x)]
+    if not places:  # Such as a call in another thread.
+        return torch._C._FunctionBase.__dict__["apply"](cls, *args, **kwargs)
+    env = args[places[0]]._env
+    others = [None if is_on_jax(x) else x for x in args]
+    is_float = [torch.is_tensor(x) and x.is_floating_point() for x in args]
+
+    def forward(arrays: dict[int, Any]) -> tuple[_Context, Any]:
+        inputs = [env.j2t_iso(arrays.get(i, x)) for i, x in enumerate(others)]
+        context = _Context()
+        context.needs_input_grad = tuple(is_float)
+        if cls.setup_context is torch.autograd.Function.setup_context:
+            return context, cls.forward(context, *inputs, **kwargs)
+        result = cls.forward(*inputs, **kwargs)
+        cls.setup_context(context, tuple(inputs), result)
+        return context, result
+
+    # JAX may call these two after the module has returned.
+    @jax.custom_vjp
+    def function(arrays: dict[int, Any], key: Any) -> Any:
+        with env.running(key):
+            return map_tensors(array_of, forward(arrays)[1])
+
+    def backward(inputs: Any, cotangents: Any) -> Any:
+        arrays, key = inputs
+        cotangents = cotangents if isinstance(cotangents, tuple) else (cotangents,)
+        with env.running(key):
+            # A context is no pytree, so it is made again. XLA shares the work.
+            context, _ = forward(arrays)
+            grads = cls.backward(context, *env.j2t_iso(tuple(map(_or_zeros, cotangents))))
+            grads = map_tensors(array_of, grads if type(grads) is tuple else (grads,))
+        own = {i: grads[i] if is_float[i] else None for i in arrays}
+        return {i: x if x is None else x.astype(arrays[i].dtype) for i, x in own.items()}, None
+
+    function.defvjp(lambda *inputs: (function(*inputs), inputs), backward)
+    key = None if env.prng_key is None else env.get_and_rotate_prng_key()
+    result = function({i: array_of(args[i]) for i in places}, key)
+    return env.j2t_iso(result if torch.is_grad_enabled() else jax.lax.stop_gradient(result))
+
+
+def _or_zeros(x: Any) -> Any:
+    """The cotangent of an integer has a type that torch lacks."""
+    is_void = getattr(x, "dtype", None) == jax.dtypes.float0
+    return jnp.zeros(x.shape) if is_void else x
