@@ -5,6 +5,7 @@ float32, as torch takes them.
 """
 # pyright: reportMissingImports=false
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -97,13 +98,19 @@ def _linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
     return result if bias is None else result + bias
 
 
+def _activation(fn: Callable[[Array], Array], x: Array) -> Array:
+    """It keeps only its input for the backward pass."""
+    return jax.checkpoint(lambda x: fn(_wide(x)).astype(x.dtype))(x)
+
+
+ON_ARRAYS[aten.silu] = functools.partial(_activation, jax.nn.silu)
+
+
 @_replaces(ON_ARRAYS, aten.gelu)
 def _gelu(x: Array, *, approximate: str = "none") -> Array:
-    """With `erf`, as in torch. JAX's takes `erfc`, which is several times slower."""
-    y = _wide(x)
-    if approximate == "tanh":
-        return jax.nn.gelu(y).astype(x.dtype)
-    return (y * (0.5 + 0.5 * lax.erf(y * math.sqrt(0.5)))).astype(x.dtype)
+    """With `erf`, as in torch. JAX's takes `erfc`, which is slower."""
+    exact = lambda x: x * (0.5 + 0.5 * lax.erf(x * math.sqrt(0.5)))
+    return _activation(jax.nn.gelu if approximate == "tanh" else exact, x)
 
 
 @_replaces(ON_ARRAYS, F.layer_norm)
