@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
+from tqdm import tqdm
 
 from .chats import Chat, answers_in, first_few
 from .task import Example, Task, Vocabulary
@@ -103,6 +104,21 @@ def check_nothing_is_dropped(vocabulary: Vocabulary, chat: Chat) -> None:
                 )
 
 
+def within_reach(vocabulary: Vocabulary, chat: Chat, length: int) -> Chat:
+    """The chat up to the first answer to a user that starts beyond `length` tokens.
+
+    Later answers would be cut off whole, and finding each takes a pass over the chat.
+    """
+    for i in answers_in(chat.messages)[:-1]:
+        # Between tool calls, a template may write thoughts that it later drops.
+        if chat.messages[i - 1]["role"] == "user":
+            before = chat._replace(messages=chat.messages[:i])
+            prompt = render(vocabulary, before, as_prompt=True)
+            if len(vocabulary.encode(prompt, add_special_tokens=False)) > length + 1:
+                return chat._replace(messages=chat.messages[: i + 1])
+    return chat
+
+
 def examples(vocabulary: Vocabulary, chat: Chat) -> list[Example]:
     """The sequences that teach the chat's answers: usually one, the whole chat.
 
@@ -152,9 +168,9 @@ def split(
             "chat_template.jinja in a copy of its folder."
         )
     kept, cut, left_out, faults = [], [], [], []
-    for chat in chats:
+    for chat in tqdm(chats, "Reading chats", delay=2):
         try:
-            whole = examples(vocabulary, chat)
+            whole = examples(vocabulary, within_reach(vocabulary, chat, length))
         except ValueError as error:
             faults.append(f"{chat.path}, line {chat.line}: {error}")
             continue

@@ -48,6 +48,8 @@ def parse(line: str) -> tuple[list[Message], list[Any] | None]:
         json.dumps(record, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         raise ValueError(f"not JSON ({error.msg}, column {error.colno})") from None
+    except RecursionError:
+        raise ValueError("nested too deeply to be a chat") from None
     except UnicodeEncodeError as error:
         half = ascii(error.object[error.start])
         raise ValueError(f"{half} is only half of a character") from None

@@ -16,6 +16,12 @@ from safetensors.numpy import save
 import quax_lora
 
 FORMAT = 2
+# The settings that are checksums, and what it means when one differs.
+CHECKSUMS = {
+    "base": "other weights",
+    "text": "another text or tokenizer",
+    "chats": "other chats or another chat template",
+}
 Tensors = Iterable[tuple[str, Any]]
 
 
@@ -44,7 +50,7 @@ def restore(
         with safe_open(path, "numpy") as file:
             header = json.loads((file.metadata() or {})["checkpoint"])
             leaves = [file.get_tensor(str(i)) for i in range(len(file.keys()))]
-    except (KeyError, OSError, SafetensorError) as error:
+    except (KeyError, OSError, SafetensorError, ValueError) as error:
         sys.exit(f"Cannot resume from {path}, which is damaged: {error!r}")
     if header["format"] > FORMAT:
         sys.exit(f"{path} was written by a later version of quax-lora. Upgrade it.")
@@ -55,9 +61,10 @@ def restore(
     for name in settings | header["settings"]:
         before, now = header["settings"].get(name), settings.get(name)
         if now != before:
+            difference = CHECKSUMS.get(name, f"{name} {before}, not {now}")
             sys.exit(
-                f"{path} was made with {name} {before}, not {now}. Give the model, "
-                "data and options of that run, or start a new one in another folder."
+                f"{path} was made with {difference}. Give the model, data and options "
+                "of that run, or start a new one in another folder."
             )
     if [x.shape for x in leaves] != [x.shape for x in wanted]:
         sys.exit(f"{path} adapts other layers than this run would. Start a new one.")

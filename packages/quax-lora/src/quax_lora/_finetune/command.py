@@ -31,6 +31,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         finetune(args, source)
     except OSError as error:  # Such as a full disk.
         sys.exit(str(error))
+    except KeyboardInterrupt:
+        has_run = args.out and args.checkpoint.exists()
+        sys.exit("Stopped. To go on, add --resume." if has_run else "Stopped.")
 
 
 def count(value: str) -> int:
@@ -75,14 +78,30 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--merged", action="store_true", help="also write the merged model to --out")
     args = program.parse_args(argv)
     args.length = args.length or (1024 if args.chats else 64)
+    if args.model == "":  # As from a shell variable that is not set.
+        parser.error("--model is empty: give a name or a folder")
     if args.chats and not args.model:
         parser.error("--chats needs a --model that has a chat template")
     if (args.resume or args.merged) and not args.out:
         parser.error("--resume and --merged need --out")
-    args.checkpoint = args.out and args.out / "checkpoint.safetensors"
-    has_run = args.out and args.checkpoint.exists()
-    if has_run and not args.resume:
-        parser.error(f"{args.out} holds a run: add --resume, or choose another folder")
-    if args.resume and not has_run:
-        parser.error(f"{args.checkpoint} does not exist: to start, leave out --resume")
+    if args.out:
+        args.checkpoint = args.out / "checkpoint.safetensors"
+        if problem := problem_with_folder(args):
+            parser.error(problem)
+        # An earlier merged model would no longer match the adapter beside it.
+        args.merged = args.merged or (args.out / "merged").exists()
     return args
+
+
+def problem_with_folder(args: argparse.Namespace) -> str | None:
+    """A run may write over its own files alone."""
+    if args.resume:
+        if not args.checkpoint.exists():
+            return f"{args.checkpoint} does not exist: to start, leave out --resume"
+    elif args.checkpoint.exists():
+        return f"{args.out} holds a run: add --resume, or choose another folder"
+    else:
+        for path in args.out / "adapter", args.out / "merged":
+            if path.exists():
+                return f"{path} exists already: move it, or choose another folder"
+    return None

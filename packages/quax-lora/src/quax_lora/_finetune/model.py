@@ -34,7 +34,9 @@ def load(name: str, format: Any) -> LanguageModel:
     module = read_module(name, compact=bool(format))
     can_skip_logits = "logits_to_keep" in inspect.signature(module.forward).parameters
     generation_config = module.generation_config
-    with jax.default_device(jax.devices("cpu")[0]):
+    # The unquantised model may not fit on an accelerator. JAX_PLATFORMS can hide the CPU.
+    has_cpu = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
+    with jax.default_device("cpu" if has_cpu else None):
         params, apply = from_torch(module)
         del module
         plan = params
@@ -88,7 +90,8 @@ def sample(
     """The answer to a chat's prompt, or a text's prompt with its continuation."""
     if not is_chat:
         prompt = prompt[-max(1, vocabulary.context - 24) :]
-    width = min(len(prompt) + (48 if is_chat else 24), vocabulary.context)
+    # The model never reads the last token that it draws.
+    width = min(len(prompt) + (48 if is_chat else 24) - 1, vocabulary.context)
     sampler = Sampler(lm, params, width)
 
     first, second = (sampler(torch.tensor([[3]]), filler).logits for filler in (4, 5))
@@ -102,7 +105,7 @@ def sample(
     tokens = sampler.generate(
         torch.tensor([prompt]),
         attention_mask=torch.ones(1, len(prompt)),
-        max_new_tokens=width - len(prompt),
+        max_new_tokens=width - len(prompt) + 1,
         max_length=None,
         eos_token_id=ends or None,
         pad_token_id=0,

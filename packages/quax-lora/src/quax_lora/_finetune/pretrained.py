@@ -101,10 +101,8 @@ def shrink(layer: Any, name: str, weight: Any) -> None:
 def stored_tensors(name: str) -> Iterator[tuple[str, Any]]:
     """The tensors in the safetensors files that transformers has read."""
     folder = folder_of(name)
-    single, index = (
-        folder / "model.safetensors",
-        folder / "model.safetensors.index.json",
-    )
+    single = folder / "model.safetensors"
+    index = folder / "model.safetensors.index.json"
     with reading(f"the weights of {name}"):
         if single.exists():
             files = {single.name}
@@ -127,13 +125,27 @@ def write_merged(name: str, params: Any, vocabulary: Vocabulary, folder: Path) -
     module.generation_config = transformers.GenerationConfig.from_model_config(
         module.config
     )
-    module.save_pretrained(folder)
+    draft = folder.with_suffix(".tmp")
+    shutil.rmtree(draft, ignore_errors=True)  # Left by a run that was killed here.
+    module.save_pretrained(draft)
     source = folder_of(name)
     for pattern in *SMALL_FILES, *vocabulary.tokenizer.vocab_files_names.values():
         for path in source.glob(pattern):
-            copy = folder / path.relative_to(source)
+            copy = draft / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
+    move_in(draft, folder)
+
+
+def move_in(draft: Path, folder: Path) -> None:
+    """Move a model's files. Nothing loads a folder with no config, so that goes last."""
+    config = Path("config.json")
+    files = {path.relative_to(draft) for path in draft.rglob("*") if path.is_file()}
+    (folder / config).unlink(missing_ok=True)
+    for file in *(files - {config}), config:
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(draft / file, folder / file)
+    shutil.rmtree(draft)
 
 
 def write_tiny(folder: Path) -> None:

@@ -76,9 +76,8 @@ def batch_of(task: Task, examples: list[Example], rows: int) -> Batch:
     width = min(width, task.longest)
     tokens, counted = np.zeros((rows, width), np.int32), np.zeros((rows, width), bool)
     for row, example in enumerate(examples):
-        tokens[row, : len(example.tokens)], counted[row, : len(example.tokens)] = (
-            example
-        )
+        tokens[row, : len(example.tokens)] = example.tokens
+        counted[row, : len(example.tokens)] = example.counted
 
     places = min(width - task.first_counted, rows * task.most_counted)
     is_unused = ~counted[:, 1:].any(axis=0)

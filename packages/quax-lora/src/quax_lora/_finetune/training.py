@@ -1,13 +1,16 @@
 """The training loop."""
 
 import argparse
+import contextlib
 import functools
 import math
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,12 +26,23 @@ from .task import Batch, Example, batch_of
 
 def finetune(args: argparse.Namespace, source: Any) -> None:
     """Train on `source`, which is a text or a list of chats."""
-    if args.out:
-        args.out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
+    lock = reserved(args.out) if args.out else contextlib.nullcontext()
+    with lock, tempfile.TemporaryDirectory() as scratch:
         if not args.model:
             pretrained.write_tiny(Path(scratch))
         run(args, source, args.model or scratch, Path(scratch, "adapter"))
+
+
+@contextlib.contextmanager
+def reserved(folder: Path) -> Iterator[None]:
+    """Keeps other runs out of the folder, until this one ends or is killed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        sys.exit(f"Another run is writing to {folder}. Choose another folder.")
+    with lock:
+        yield
 
 
 def run(args: argparse.Namespace, source: Any, name: str, scratch: Path) -> None:
