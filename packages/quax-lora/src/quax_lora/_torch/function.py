@@ -1,9 +1,10 @@
 """`from_torch`: a torch module as arrays and a pure function."""
 # pyright: reportMissingImports=false
 
+import contextlib
 import inspect
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -151,7 +152,7 @@ class _Runner:
         # A tied name may have an entry of its own, which unties it.
         tensors = {name: own[leader] for name, leader in self.leaders.items()} | own
         args, kwargs = env.j2t_iso((args, self.defaults | kwargs))
-        with _LOCK:
+        with _LOCK, _attributes_restored(self.skeleton):
             self.skeleton.train(key is not None)
             state = dict(tensors)
             with env.running(key), self.watcher.watching(tensors):
@@ -167,6 +168,18 @@ class _Runner:
             if (x := env.t2j_iso(state[name])) is not arrays[name]
         }
         return result | {"batch_stats": changed} if changed else result
+
+
+@contextlib.contextmanager
+def _attributes_restored(module: Any) -> Iterator[None]:
+    """What a call caches on a layer, as LongRoPE does, must not reach the next call."""
+    saved = [(vars(part), dict(vars(part))) for part in module.modules()]
+    try:
+        yield
+    finally:
+        for attributes, before in saved:
+            attributes.clear()
+            attributes.update(before)
 
 
 def _arrays_in(x: Any, env: Environment) -> Any:
