@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from quax_lora._finetune import answers, chats
+from quax_lora._finetune.task import Example
 
 
 def turns(*contents):
@@ -86,6 +87,7 @@ def test_loss_counts_answers_alone(vocabulary, template, record, wanted):
     [
         ('{"messages": [', "not JSON"),
         ('{"prompt": "Q", "completion": "A"}', 'no list of "messages"'),
+        pytest.param("[" * 200_000, "nested too deeply", id="deep"),
         ("7", 'no list of "messages"'),
         (["Q", "A"], 'message 1 needs a "role"'),
         ([*turns("Q"), {"role": "gpt", "content": "A"}], "message 2 .* not 'gpt'"),
@@ -169,6 +171,20 @@ def test_long_chats_are_cut_and_named(vocabulary, tmp_path, capsys):
     assert re.match(r"Cut.*line 1\.\nLeft out.*line 2\.", capsys.readouterr().out)
     with pytest.raises(SystemExit, match="larger --length"):
         answers.split(words, source, 4)
+
+
+@pytest.mark.parametrize(
+    "template", [PLAIN, FORGETS_THOUGHTS], ids=["plain", "forgets"]
+)
+def test_long_chat_is_read_only_as_far_as_needed(vocabulary, template):
+    words, chat = vocabulary(template), chats.Chat(turns(*["Q", "Hm!A"] * 12))
+    whole = answers.examples(words, chat)
+    for length in range(8, 60):
+        assert len(answers.within_reach(words, chat, length).messages) <= 14
+        cut = [Example(*(x[: length + 1] for x in example)) for example in whole]
+        wanted = [marked(words, x) for x in cut if x.counted.any()]
+        train, _ = answers.split(words, [chat, chat], length)
+        assert [marked(words, x) for x in train] == wanted
 
 
 def test_each_pass_takes_every_chat_once(vocabulary):

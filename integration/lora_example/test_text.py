@@ -73,6 +73,8 @@ def test_batch_has_each_counted_token_once(seed):
     [
         (["--chats", "a.jsonl"], "needs a --model"),
         (["--merged"], "need --out"),
+        (["--model", ""], "--model is empty"),
+        (["--prompt", "caf\udce9"], "invalid utf8"),
         (["--steps", "0"], "1 or more"),
         (["--learning-rate", "0"], "above 0"),
         (["--learning-rate", "nan"], "above 0"),
@@ -84,6 +86,14 @@ def test_bad_options(options, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["finetune", *options])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["adapter", "merged"])
+def test_files_of_another_program_are_not_written_over(name, tmp_path, capsys):
+    (tmp_path / name).mkdir()
+    with pytest.raises(SystemExit, match="2"):
+        main(["finetune", "--out", str(tmp_path)])
+    assert f"{name} exists already" in capsys.readouterr().err
 
 
 def test_without_torch(monkeypatch, capsys):

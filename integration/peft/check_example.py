@@ -10,6 +10,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from safetensors.numpy import load_file, save_file
 
 import quax
 import quax_lora
+from quax_lora._finetune import checkpoints, training
 from quax_lora._finetune.command import main
 
 FIXTURES = Path(__file__).parents[1] / "lora_example"
@@ -79,13 +81,28 @@ def in_16_bits(weights):
     return {k: x.astype(np.float16).astype(np.float32) for k, x in weights.items()}
 
 
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+LONG_ROPE = {
+    "pad_token_id": None,
+    "tie_word_embeddings": False,
+    # Short enough that every sequence here takes the long factors.
+    "original_max_position_embeddings": 16,
+    "rope_scaling": {
+        "type": "longrope",
+        "short_factor": [1.0] * 4,
+        "long_factor": [2.0, 3.0, 4.0, 5.0],
+    },
+}
+
+
 @pytest.mark.parametrize(
     ("config", "format"),
     [
         (LLAMA | {"model_type": "gemma2", "head_dim": 8, "sliding_window": 9}, "int8"),
-        (LLAMA | {"model_type": "gpt_neox", "tie_word_embeddings": False}, None),
+        (LLAMA | {"model_type": "phi3"} | LONG_ROPE, None),
+        (LLAMA | {"model_type": "qwen3_moe"} | EXPERTS, None),
     ],
-    ids=["gemma2", "gpt_neox"],
+    ids=["gemma2", "phi3", "qwen3_moe"],
 )
 def test_peft_and_transformers_get_the_trained_model(
     config, format, finetune, tmp_path
@@ -96,10 +113,10 @@ def test_peft_and_transformers_get_the_trained_model(
     settings = {"eos_token_id": ends, "repetition_penalty": 1.3, "temperature": 0.5}
     (folder / "generation_config.json").write_text(json.dumps(settings))
     options = ["--model", folder, "--chats", CHATS, "--out", out, "--merged", *SMALL]
+    if format:
+        options += ["--quantise", format]
     with quax.strict():
-        output = finetune(
-            *options, "--steps", 9, *["--quantise", format] * bool(format)
-        )
+        output = finetune(*options, "--steps", 9)
     before, after = losses_in(output)
     assert after < before - 0.1 and "Base bit-identical: True" in output
 
@@ -119,20 +136,43 @@ def test_peft_and_transformers_get_the_trained_model(
     assert tokenizer.chat_template == tiny["TEMPLATE"]
 
 
-def test_resuming_is_exact_and_devices_change_nothing(finetune, tmp_path):
+def stop_at_second_checkpoint(monkeypatch):
+    """As if by Ctrl-C, with half of the file written."""
+    calls = []
+
+    def fsync(descriptor):
+        calls.append(descriptor)
+        if len(calls) == 2:
+            os.ftruncate(descriptor, 100)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(checkpoints, "os", types.SimpleNamespace(fsync=fsync))
+
+
+def test_resuming_is_exact_and_devices_change_nothing(finetune, tmp_path, monkeypatch):
     options = ["--model", write_model(tmp_path / "base", GPT2), "--chats", CHATS]
     options += [*SMALL, "--batch", 3, "--steps", 6, "--out"]
     whole, parts, devices = (tmp_path / name for name in ("whole", "parts", "devices"))
-    output = finetune(*options, whole)
-    finetune(*options, parts, "--steps", 2)
+    output = finetune(*options, whole, "--merged")
+    stop_at_second_checkpoint(monkeypatch)
+    with pytest.raises(SystemExit, match="add --resume"):
+        finetune(*options, parts, "--save-every", 2)
+    # A merged model from before is brought up to date, even without --merged.
+    shutil.copytree(tmp_path / "base", parts / "merged")
     assert "At step 2" in finetune(*options, parts, "--resume")
-    for file in "checkpoint.safetensors", "adapter/adapter_model.safetensors":
+    files = "checkpoint", "adapter/adapter_model", "merged/model"
+    for file in (f"{name}.safetensors" for name in files):
         np.testing.assert_equal(load_file(parts / file), load_file(whole / file))
 
     program = "from quax_lora._finetune.command import main; main()"
+    devices_and_flags = {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": "4",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    }
     on_four = subprocess.check_output(
         [sys.executable, "-c", program, "finetune", *map(str, options), devices],
-        env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"},
+        env=os.environ | devices_and_flags,
         text=True,
     )
     assert "on 4 devices" in on_four
@@ -144,8 +184,8 @@ def test_resuming_is_exact_and_devices_change_nothing(finetune, tmp_path):
     other_chats.write_text(CHATS.read_text().replace("Paris", "Lyon"))
     for change, message in (
         (["--rank", 4], "rank 1, not 4"),
-        (["--model", other_base], "base"),
-        (["--chats", other_chats], "chats"),
+        (["--model", other_base], "other weights"),
+        (["--chats", other_chats], "other chats"),
         (["--quantise"], "quantise None, not nf4"),
     ):
         with pytest.raises(SystemExit, match=f"made with {message}"):
@@ -153,6 +193,18 @@ def test_resuming_is_exact_and_devices_change_nothing(finetune, tmp_path):
     (parts / "checkpoint.safetensors").write_bytes(b"Half of a file")
     with pytest.raises(SystemExit, match="damaged"):
         finetune(*options, parts, "--resume")
+
+
+def test_two_runs_cannot_share_a_folder(finetune, tmp_path):
+    with training.reserved(tmp_path), pytest.raises(SystemExit, match="Another run"):
+        finetune("--out", tmp_path)
+
+
+def test_model_saved_without_its_tokenizer(finetune, tmp_path):
+    for model_type in "gpt2", "qwen2", "gemma2":
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+        with pytest.raises(SystemExit, match="has no tokenizer"):
+            finetune("--model", tmp_path)
 
 
 def assert_close(path, wanted):
@@ -176,7 +228,7 @@ def test_released_run_goes_on_as_it_would_have(name, finetune, tmp_path):
         config, change, options = LLAMA, dict, ["--chats", CHATS, "--quantise"]
     out = shutil.copytree(FIXTURES / name, tmp_path / "out")
     options += [*SMALL, "--out", out, "--resume", "--steps", 8, "--model"]
-    with pytest.raises(SystemExit, match="made with base"):
+    with pytest.raises(SystemExit, match="made with other weights"):
         finetune(*options, write_model(tmp_path / "other", config, in_16_bits))
     finetune(*options, write_model(tmp_path / "base", config, change))
     assert_close(out / "checkpoint.safetensors", out / "step_8.safetensors")

@@ -1,4 +1,5 @@
 """Chats as tokens, with the assistant's answers marked for the loss."""
+# pyright: reportMissingImports=false, reportMissingModuleSource=false
 
 import json
 import os

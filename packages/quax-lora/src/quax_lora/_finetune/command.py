@@ -48,6 +48,11 @@ def rate(value: str) -> float:
     return float(value)
 
 
+def utf8(value: str) -> str:
+    """Python passes on the bytes of an argument that it cannot decode."""
+    return value.encode().decode()
+
+
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     program = argparse.ArgumentParser("quax-lora")
     about = "Fine-tune a causal language model with LoRA, on a text or on chats."
@@ -59,7 +64,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     data = parser.add_mutually_exclusive_group()
     data.add_argument("--text", type=Path, help="the text file to train on")
     data.add_argument("--chats", type=Path, help="the JSONL file of chats to train on")
-    add("--prompt", help="what the samples continue, or with --chats, answer")
+    add("--prompt", type=utf8, help="what samples continue, or with --chats, answer")
     add(
         "--quantise",
         nargs="?",

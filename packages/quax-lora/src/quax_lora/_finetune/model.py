@@ -1,4 +1,5 @@
 """A causal language model as a JAX function, and sampling from it."""
+# pyright: reportMissingImports=false
 
 import inspect
 import sys
@@ -34,7 +35,7 @@ def load(name: str, format: Any) -> LanguageModel:
     module = read_module(name, compact=bool(format))
     can_skip_logits = "logits_to_keep" in inspect.signature(module.forward).parameters
     generation_config = module.generation_config
-    # The unquantised model may not fit on an accelerator. JAX_PLATFORMS can hide the CPU.
+    # Unquantised, it may not fit on an accelerator. JAX_PLATFORMS can hide the CPU.
     has_cpu = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
     with jax.default_device("cpu" if has_cpu else None):
         params, apply = from_torch(module)

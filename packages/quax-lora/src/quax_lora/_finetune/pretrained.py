@@ -1,4 +1,5 @@
 """Reading a model with transformers, and writing it back."""
+# pyright: reportMissingImports=false
 
 import contextlib
 import json
@@ -66,6 +67,9 @@ def read_vocabulary(name: str) -> Vocabulary:
         # tokenizer.json on the way, such as SmolLM2's for digits.
         if (folder_of(name) / "tokenizer.json").exists():
             tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name)
+    # With no files, transformers makes up a tokenizer that knows no words.
+    if len(tokenizer) - len(tokenizer.get_added_vocab()) < 2:
+        sys.exit(f"{name} has no tokenizer. Put the model's tokenizer.json in it.")
     tokenizer.clean_up_tokenization_spaces = False
     config = config.get_text_config()
     limits = [getattr(config, field, None) or 0 for field in CONTEXT_FIELDS]
@@ -138,7 +142,7 @@ def write_merged(name: str, params: Any, vocabulary: Vocabulary, folder: Path) -
 
 
 def move_in(draft: Path, folder: Path) -> None:
-    """Move a model's files. Nothing loads a folder with no config, so that goes last."""
+    """Move a model's files. Nothing loads without a config, so that goes last."""
     config = Path("config.json")
     files = {path.relative_to(draft) for path in draft.rglob("*") if path.is_file()}
     (folder / config).unlink(missing_ok=True)

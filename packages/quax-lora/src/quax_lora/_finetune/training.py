@@ -1,4 +1,5 @@
 """The training loop."""
+# pyright: reportMissingImports=false, reportMissingModuleSource=false
 
 import argparse
 import contextlib
@@ -122,8 +123,8 @@ def run(args: argparse.Namespace, source: Any, name: str, scratch: Path) -> None
         if not is_finite:
             progress.close()
             sys.exit(
-                f"Step {i + 1}, with a loss of {value}, is not finite. Start a new run "
-                "with a lower --learning-rate."
+                f"Step {i + 1} gave a loss or an update that is not finite. Start a "
+                "new run with a lower --learning-rate."
             )
         progress.set_postfix(loss=f"{value:.3f}", refresh=False)
         if args.out and ((i + 1) % args.save_every == 0 or i + 1 == args.steps):
