@@ -10,7 +10,6 @@ import numpy as np
 import peft
 import pytest
 import torch
-from safetensors.numpy import load_file
 
 import quax_lora
 from quax_lora.torch import from_torch
@@ -35,16 +34,47 @@ def assert_close(ours, theirs, name="logits"):
     np.testing.assert_allclose(ours, theirs, 0, tolerance, False, err_msg=name)
 
 
-@pytest.mark.parametrize("family", tiny["cases"]())
+# The families that CI runs: one or two of each kind.
+SAMPLE = "Bart", "Bloom", "DebertaV2", "Mixtral", "ResNet", "WavLM"
+# Its code reads each convolution's `stride`, which PEFT's wrapper lacks.
+REFUSED = "MobileNetV2ForImageClassification"
+
+
+def pefts_options(module):
+    kind = module.config.model_type
+    if kind == "resnet":
+        return {"target_modules": ["convolution"]}
+    if kind == "mamba":
+        return {"target_modules": ["in_proj", "x_proj"]}
+    return {"target_modules": "all-linear", "exclude_modules": ["classifier"]}
+
+
+def test_family_that_peft_cannot_adapt(tmp_path):
+    module, inputs = tiny["build"](REFUSED)
+    params, _ = from_torch(module)
+    with pytest.raises(ValueError, match="PEFT can adapt none"):
+        quax_lora.loraify(params, rank=2, key=jax.random.key(0))
+    config = peft.LoraConfig(target_modules=["conv_1x1.convolution"])
+    with pytest.raises(AttributeError, match="stride"):
+        logits_of(peft.get_peft_model(module, config), inputs)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=() if name.startswith(SAMPLE) else pytest.mark.sweep)
+        for name in tiny["FAMILIES"]
+        if name != REFUSED
+    ],
+)
 def test_family(family, tmp_path):
     module, inputs = tiny["build"](family)
     before = logits_of(module, inputs)
     params, apply = from_torch(module)
     weights = np.random.default_rng(0).standard_normal(before.shape, np.float32)
-    # Some models read the sizes of their images in Python.
-    static = {k: inputs[k] for k in inputs if k.endswith(("_thw", "_type_ids"))}
-    if static:
-        static = {k: x for k, x in inputs.items() if k != "pixel_values"}
+    # Qwen2-VL reads the sizes and places of its images in Python.
+    is_read = "image_grid_thw" in inputs
+    static = {k: x for k, x in inputs.items() if is_read and k != "pixel_values"}
     traced = {k: x for k, x in inputs.items() if k not in static}
     logits = lambda model, x: apply(model, **x, **static)["logits"]
 
@@ -73,12 +103,13 @@ def test_family(family, tmp_path):
     assert abs(effect - sum(terms)) <= 1e-4 * np.abs(terms).sum()
 
     # We compute the logits of PEFT's own adapter.
-    targets = tiny["pefts_targets"](module)
-    config = peft.LoraConfig(r=2, lora_alpha=3, task_type=task, **targets)
+    config = peft.LoraConfig(r=2, lora_alpha=3, task_type=task, **pefts_options(module))
     theirs = peft.get_peft_model(copy.deepcopy(module), config)
     for x in theirs.parameters():
         if x.requires_grad:
             x.data += 0.1 * torch.randn_like(x)
-    theirs.save_pretrained(tmp_path / "theirs")
+    # It fails to look for the embeddings of a model of sound.
+    is_sound = "input_values" in inputs
+    theirs.save_pretrained(tmp_path / "theirs", save_embedding_layers=not is_sound and "auto")
     loaded = quax_lora.load_adapter(params, tmp_path / "theirs")
     assert_close(jax.jit(logits)(loaded, traced), logits_of(theirs, inputs))

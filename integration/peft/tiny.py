@@ -5,7 +5,6 @@ import warnings
 import jax
 import numpy as np
 import peft
-import pytest
 import torch
 import transformers as tf
 
@@ -102,6 +101,7 @@ FAMILIES = {
         "text_config": {"rope_parameters": _MROPE},
         "image_token_id": 63,
     },
+    "LlavaForConditionalGeneration": {"image_token_index": 63},
     # Sound.
     "ASTForAudioClassification": {"max_length": 16},
     "HubertForCTC": _AUDIO,
@@ -109,10 +109,6 @@ FAMILIES = {
     "WavLMForCTC": _AUDIO,
     "WhisperForConditionalGeneration": {},
 }
-
-
-def cases():
-    return list(FAMILIES)
 
 
 def build(name, **options):
@@ -140,7 +136,11 @@ def _inputs_for(model):
         inputs = {name: normal(2, 16, 8) if is_spectrum else normal(2, 400)}
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = random.integers(3, 60, (2, 5))
-    if hasattr(model.config, "image_token_id"):  # Four patches become one token.
+    if model.config.model_type == "llava":  # Each of 16 patches becomes a token.
+        image = np.full((2, 16), model.config.image_token_id)
+        inputs = {name: np.hstack([inputs[name], image, inputs[name]])}
+        inputs["pixel_values"] = normal(2, 3, 32, 32)
+    if model.config.model_type == "qwen2_vl":  # Four patches become one token.
         inputs["input_ids"][:, 1] = model.config.image_token_id
         inputs["mm_token_type_ids"] = np.tile(np.arange(8) == 1, (2, 1)) * 1
         inputs["image_grid_thw"] = np.array([[1, 2, 2]] * 2)
@@ -169,13 +169,3 @@ def load_with_peft(base, folder, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "(?si).*(missing|unexpected)")
         return peft.PeftModel.from_pretrained(base, folder, **options)
-
-
-def pefts_targets(model):
-    known = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-    kind = model.config.model_type
-    if kind in ("resnet", "mobilenet_v2"):
-        return {"target_modules": r".*(layer\.0|reduce_1x1)\.convolution"}
-    if kind == "mamba":
-        return {"target_modules": ["in_proj", "x_proj"]}
-    return {"target_modules": "all-linear"}

@@ -4,6 +4,7 @@
 import collections
 import copy
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,6 +24,13 @@ _MATRICES = {
 }
 # PEFT refuses two layers of these models by name, whatever they compute.
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+_AUTO_CLASSES = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+}
 
 
 def named_tensors(module: Any) -> dict[str, Any]:
@@ -84,6 +92,25 @@ def describe(module: Any) -> Origin:
         {name: dataclasses.replace(x, **changes[name]) for name, x in facts.items()},
         frozenset(name for name, _ in module.named_modules()),
     )
+
+
+def describe_named(name: str, task: str | None) -> Iterator[Origin]:
+    """Each model that PEFT may be given for a base, if its config is on this machine."""
+    try:
+        config = transformers.AutoConfig.from_pretrained(
+            name, local_files_only=True, trust_remote_code=False
+        )
+    except (OSError, ValueError):
+        return
+    for_task = _AUTO_CLASSES.get(task or "", "AutoModel")
+    for cls in dict.fromkeys([*(config.architectures or ()), for_task]):
+        try:
+            with torch.device("meta"):
+                build = getattr(transformers, cls)
+                module = getattr(build, "from_config", build)(config)
+        except (AttributeError, ImportError, ValueError):  # It has no such class here.
+            continue
+        yield describe(module)
 
 
 def watcher_of(

@@ -15,6 +15,7 @@ import torch
 
 # The wrapper has these too.
 _FORWARDED = ("training", "in_features", "out_features")
+_READERS = torch.Tensor.__bool__, torch.Tensor.__contains__, torch.Tensor.item
 
 
 class Watcher(torch.overrides.TorchFunctionMode):
@@ -110,7 +111,7 @@ class _WithoutValues(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in (torch.Tensor.__bool__, torch.Tensor.item) and args[0].is_meta:
+        if func in _READERS and args[0].is_meta:
             return False
         return func(*args, **kwargs or {})
 
