@@ -174,6 +174,12 @@ def docs(session):
 PEFT = "torch==2.13.0", "peft==0.22.0", "transformers==5.27.1"
 
 
+def torch_environment(session):
+    """An interpreter with torch. pip installs it, and so finds a local CPU build."""
+    ours = "--editable=packages/quax-core", "--editable=packages/quax-lora[optax,torch]"
+    return side_environment(session, "torch", *PEFT, *ours, "pytest")
+
+
 @nox.session(python="3.12")
 def bench(session):
     """Print every speed and memory ratio. Name some: `-- core sparse solvers`."""
@@ -195,11 +201,20 @@ def bench(session):
 
 @nox.session(python="3.11")
 def peft(session):
-    """Trade adapters with real PEFT. Installs torch, which `bench` then uses too."""
-    ours = "--editable=packages/quax-core", "--editable=packages/quax-lora[optax]"
-    python = side_environment(session, "torch", *PEFT, *ours, "pytest", "tqdm")
+    """Check `from_torch`, the command and adapters against torch and real PEFT.
+
+    With `-- -m sweep`: every family, and real weights from the Hub.
+    """
     checks = sorted(Path("integration/peft").glob("check_*.py"))
-    session.run(python, "-m", "pytest", "-q", *checks, *session.posargs, external=True)
+    pytest = torch_environment(session), "-m", "pytest", "-q", *checks
+    session.run(*pytest, *(session.posargs or ["-m", "not sweep"]), external=True)
+
+
+@nox.session(name="bench-torch", python="3.11")
+def bench_torch(session):
+    """Time a training step of five models from the Hub, beside PEFT's."""
+    script = "integration/benchmarks/bench_torch.py"
+    session.run(torch_environment(session), script, *session.posargs, external=True)
 
 
 JOBS = {

@@ -17,14 +17,21 @@ PACKAGES = ["quax", "quax_units", "quax_sparse", "quax_lora"]
 
 
 def modules(package):
+    """Those that import without torch. `integration/peft` checks the others."""
     path = importlib.import_module(package).__path__
-    return [package, *(m.name for m in pkgutil.walk_packages(path, f"{package}."))]
+    names = [package, *(m.name for m in pkgutil.walk_packages(path, f"{package}."))]
+    return [name for name in names if not re.search(r"\._?torch\b", name)]
+
+
+def runs_here(page):
+    code = "".join(blocks(page.read_text("utf-8")))
+    return code and "quax_lora.torch" not in code
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page.read_text("utf-8"))],
+    [page for page in PAGES if runs_here(page)],
     ids=lambda page: page.relative_to(ROOT).as_posix(),
 )
 def test_python_blocks(page, tmp_path):

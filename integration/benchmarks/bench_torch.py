@@ -1,10 +1,10 @@
 """A LoRA training step of five real models through `from_torch`, against PEFT.
 
-Both sides train rank 8 on the same linear layers, in float32, with AdamW and no dropout,
-from the same adapter on the same batch. Each runs in a process of its own, which gives
-its peak memory, and they take turns. Afterwards PEFT loads our trained adapter.
+Both sides train rank 8 on the same linear layers, in float32, with AdamW and no
+dropout, from the same adapter on the same batch. Each runs in a process of its own,
+which gives its peak memory, and they take turns. Then PEFT loads our trained adapter.
 
-This needs torch, so run it with `python noxfile.py -s bench -- torch`.
+This needs torch, so run it with `python noxfile.py -s bench-torch`.
 """
 
 import argparse
@@ -195,8 +195,8 @@ def bench(name, rounds):
     error = np.abs(ours - theirs).max() / np.abs(theirs).max()
     assert error < 1e-3, error
     print(
-        f"{name}: loss {losses[0, 0]:.3f} to {losses[-1, 0]:.3f} ({losses[-1, 1]:.3f} in "
-        f"PEFT); PEFT gives our adapter's logits to {error:.0e} of the largest"
+        f"{name}: loss {losses[0, 0]:.3f} to {losses[-1, 0]:.3f} ({losses[-1, 1]:.3f} "
+        f"in PEFT); PEFT gives our adapter's logits to {error:.0e} of the largest"
     )
     for label, (x, y), target, unit in (
         ("time", wall, MODELS[name][3], "s"),

@@ -15,7 +15,8 @@ import quax_lora
 from quax_lora.torch import from_torch
 
 tiny = runpy.run_path(str(Path(__file__).with_name("tiny.py")))
-load_with_peft, logits_of = tiny["load_with_peft"], tiny["logits_of"]
+families = runpy.run_path(str(Path(__file__).with_name("families.py")))
+load_with_peft, logits_of = families["load_with_peft"], tiny["logits_of"]
 
 TASKS = {
     "ForCausalLM": "CAUSAL_LM",
@@ -46,7 +47,10 @@ def pefts_options(module):
         return {"target_modules": ["convolution"]}
     if kind == "mamba":
         return {"target_modules": ["in_proj", "x_proj"]}
-    return {"target_modules": "all-linear", "exclude_modules": ["classifier"]}
+    left_out = ["classifier"]
+    if kind == "wavlm":  # It never calls these, so they would not train.
+        left_out += ["q_proj", "k_proj", "v_proj", "out_proj"]
+    return {"target_modules": "all-linear", "exclude_modules": left_out}
 
 
 def test_family_that_peft_cannot_adapt(tmp_path):
@@ -110,6 +114,8 @@ def test_family(family, tmp_path):
             x.data += 0.1 * torch.randn_like(x)
     # It fails to look for the embeddings of a model of sound.
     is_sound = "input_values" in inputs
-    theirs.save_pretrained(tmp_path / "theirs", save_embedding_layers=not is_sound and "auto")
+    theirs.save_pretrained(
+        tmp_path / "theirs", save_embedding_layers=not is_sound and "auto"
+    )
     loaded = quax_lora.load_adapter(params, tmp_path / "theirs")
     assert_close(jax.jit(logits)(loaded, traced), logits_of(theirs, inputs))

@@ -23,6 +23,7 @@ import quax_lora
 
 families = runpy.run_path(Path(__file__).with_name("families.py"))
 FAMILIES, logits_of = families["FAMILIES"], families["logits_of"]
+trained = runpy.run_path(str(Path(__file__).with_name("tiny.py")))["trained"]
 build = functools.cache(families["build"])
 
 # A checkpoint holds a tied array once, and may have older names than the loaded model.
@@ -37,18 +38,6 @@ def params_of(family, form):
     with tempfile.TemporaryDirectory() as folder:
         build(family).save_pretrained(folder)
         return load_file(Path(folder, "model.safetensors"))
-
-
-def trained(model):
-    trainable, frozen = quax_lora.partition(model)
-    rng = np.random.default_rng(0)
-
-    def move(path, x):
-        if "start_" in jax.tree_util.keystr(path[-1:]):  # PiSSA's start does not train.
-            return x
-        return np.asarray(x) + rng.normal(0, 0.1, x.shape).astype(x.dtype)
-
-    return quax_lora.combine(jax.tree.map_with_path(move, trainable), frozen)
 
 
 def our_logits(model, family, form, folder):

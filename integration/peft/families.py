@@ -83,11 +83,11 @@ def build(family):
     return model.eval()
 
 
-def load_with_peft(base, folder):
+def load_with_peft(base, folder, **options):
     """PEFT only warns of a tensor that it cannot find, so that is an error here."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "(?si).*(missing|unexpected)")
-        return peft.PeftModel.from_pretrained(base, folder)
+        return peft.PeftModel.from_pretrained(base, folder, **options)
 
 
 def logits_of(model, family):

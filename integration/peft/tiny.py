@@ -1,10 +1,7 @@
 """Tiny random models of many families of transformers, and inputs for them."""
 
-import warnings
-
 import jax
 import numpy as np
-import peft
 import torch
 import transformers as tf
 
@@ -39,45 +36,44 @@ def _small(cls, options):
     for name in cls.sub_configs:
         if (part := getattr(default, name)) is not None:
             own[name] = _small(type(part), options.get(name, {}))
-    return cls(**options | own | {k: options[k] for k in options.keys() - cls.sub_configs})
+    return cls(
+        **options | own | {k: options[k] for k in options.keys() - cls.sub_configs}
+    )
 
 
 _STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
 _AUDIO = {"conv_dim": [8, 8], "conv_stride": [5, 4], "conv_kernel": [10, 4]}
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}
 
+
+def _usual(names):
+    return {name: {} for name in names.split()}
+
+
 # Each class, and what its config needs beside the sizes above.
 FAMILIES = {
     # Decoders.
-    **dict.fromkeys(
-        """
-        BioGptForCausalLM BloomForCausalLM CohereForCausalLM FalconForCausalLM
-        Gemma2ForCausalLM Gemma3ForCausalLM GPT2LMHeadModel GPTBigCodeForCausalLM
-        GPTJForCausalLM GPTNeoXForCausalLM GraniteForCausalLM LlamaForCausalLM
-        MambaForCausalLM MistralForCausalLM MptForCausalLM Olmo2ForCausalLM
-        OPTForCausalLM PhiForCausalLM Phi3ForCausalLM Qwen2ForCausalLM Qwen3ForCausalLM
-        SmolLM3ForCausalLM StableLmForCausalLM Starcoder2ForCausalLM
-        """.split(),
-        {},
+    **_usual(
+        "BioGptForCausalLM BloomForCausalLM CohereForCausalLM FalconForCausalLM "
+        "Gemma2ForCausalLM Gemma3ForCausalLM GPT2LMHeadModel GPTBigCodeForCausalLM "
+        "GPTJForCausalLM GPTNeoXForCausalLM GraniteForCausalLM LlamaForCausalLM "
+        "MambaForCausalLM MistralForCausalLM MptForCausalLM Olmo2ForCausalLM "
+        "OPTForCausalLM PhiForCausalLM Phi3ForCausalLM Qwen2ForCausalLM "
+        "Qwen3ForCausalLM SmolLM3ForCausalLM StableLmForCausalLM "
+        "Starcoder2ForCausalLM "
     ),
     # Mixtures of experts.
-    **dict.fromkeys(
-        """
-        GptOssForCausalLM GraniteMoeForCausalLM MixtralForCausalLM OlmoeForCausalLM
-        Qwen2MoeForCausalLM Qwen3MoeForCausalLM
-        """.split(),
-        {},
+    **_usual(
+        "GptOssForCausalLM GraniteMoeForCausalLM MixtralForCausalLM OlmoeForCausalLM "
+        "Qwen2MoeForCausalLM Qwen3MoeForCausalLM "
     ),
     "DeepseekV3ForCausalLM": {"num_key_value_heads": 4, "head_dim": 4},
     # Encoders, and encoders with decoders.
-    **dict.fromkeys(
-        """
-        AlbertForMaskedLM BartForConditionalGeneration BertForMaskedLM
-        DistilBertForSequenceClassification ElectraForTokenClassification
-        ModernBertForMaskedLM MPNetForMaskedLM RobertaForSequenceClassification
-        T5ForConditionalGeneration
-        """.split(),
-        {},
+    **_usual(
+        "AlbertForMaskedLM BartForConditionalGeneration BertForMaskedLM "
+        "DistilBertForSequenceClassification ElectraForTokenClassification "
+        "ModernBertForMaskedLM MPNetForMaskedLM RobertaForSequenceClassification "
+        "T5ForConditionalGeneration "
     ),
     "MarianMTModel": {"decoder_vocab_size": 64},
     "DebertaV2ForSequenceClassification": {
@@ -95,7 +91,11 @@ FAMILIES = {
     | {"num_encoder_blocks": 2, "num_attention_heads": [1, 2], "sr_ratios": [2, 1]}
     | {"decoder_hidden_size": 8},
     "SiglipForImageClassification": {},
-    "SwinForImageClassification": {"depths": [2, 1], "num_heads": [2, 2], "window_size": 2},
+    "SwinForImageClassification": {
+        "depths": [2, 1],
+        "num_heads": [2, 2],
+        "window_size": 2,
+    },
     "ViTForImageClassification": {},
     "Qwen2VLForConditionalGeneration": {
         "text_config": {"rope_parameters": _MROPE},
@@ -160,12 +160,10 @@ def logits_of(model, inputs):
 def trained(model):
     trainable, frozen = quax_lora.partition(model)
     random = np.random.default_rng(0)
-    move = lambda x: np.asarray(x) + random.normal(0, 0.1, x.shape).astype(x.dtype)
-    return quax_lora.combine(jax.tree.map(move, trainable), frozen)
 
+    def move(path, x):
+        if "start_" in jax.tree_util.keystr(path[-1:]):  # PiSSA's start does not train.
+            return x
+        return np.asarray(x) + random.normal(0, 0.1, x.shape).astype(x.dtype)
 
-def load_with_peft(base, folder, **options):
-    """PEFT only warns of a tensor that it cannot find, so that is an error here."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "(?si).*(missing|unexpected)")
-        return peft.PeftModel.from_pretrained(base, folder, **options)
+    return quax_lora.combine(jax.tree.map_with_path(move, trainable), frozen)

@@ -211,6 +211,8 @@ class _Loader:
             else:
                 whole[key] = tensor
         self.check_complete(updates)
+        if self.record is None:
+            self.check_peft_ran(updates)
 
         changes = self.adapted_weights(list(updates.values()))
         changes |= tokens.trained_tokens(
@@ -314,6 +316,17 @@ class _Loader:
                 )
         if not updates:
             raise self.error("there is no LoRA tensor. Save the adapter again.")
+
+    def check_peft_ran(self, updates: dict[Site, Update]) -> None:
+        """We apply an update wherever its weight is used, and PEFT may not have."""
+        for site, update in updates.items():
+            why = site.origin and site.origin.obstacle(site.torch_name)
+            if why and all(update.arrays[name].any() for name in "ab"):
+                raise self.error(
+                    f"PEFT does not compute {update.module} as its weights with the "
+                    f"update added: {why}. Merge the adapter with PEFT, and load the "
+                    "merged weights."
+                )
 
     def adapted_weights(self, updates: list[Update]) -> dict[Site, Any]:
         like = self.record if is_from_like_model(updates, self.record) else None

@@ -95,7 +95,7 @@ def describe(module: Any) -> Origin:
 
 
 def describe_named(name: str, task: str | None) -> Iterator[Origin]:
-    """Each model that PEFT may be given for a base, if its config is on this machine."""
+    """Each model that PEFT may be given for a base, if its config is at hand."""
     try:
         config = transformers.AutoConfig.from_pretrained(
             name, local_files_only=True, trust_remote_code=False

@@ -18,6 +18,7 @@ from unittest import mock
 import jax
 import torch
 import torchax
+from jax.core import Tracer
 from torchax.ops.op_base import InplaceOp
 from torchax.ops.ops_registry import Operator
 from torchax.tensor import OperatorNotFound, Tensor
@@ -32,7 +33,7 @@ torchax.device_module.is_available = lambda: False
 aten = torch.ops.aten
 # A call puts its tensors into the module, and mends torchax's classes while it runs.
 LOCK = threading.RLock()
-# These make JAX's tensors even with no `device`: they are random, or get written to.
+# These make JAX's tensors whatever their `device`: they are random, or get written to.
 _ON_JAX = {
     *(torch.empty, torch.full, torch.ones, torch.zeros),
     *(torch.rand, torch.randint, torch.randn),
@@ -62,8 +63,8 @@ class Environment(torchax.tensor.Environment):
     def __init__(self, *, has_layer_drop: bool) -> None:
         super().__init__()
         self._has_layer_drop, self._is_running = has_layer_drop, False
-        # What the module has asserted of values that are not known yet.
-        self.checks: list[jax.Array] = []
+        # What must hold of values that are not known yet, by the error if it does not.
+        self.checks: dict[str, jax.Array] = {}
         for table, flags in (
             (operations.ON_ARRAYS, {"is_jax_function": True, "is_view_op": False}),
             (operations.ON_TENSORS, {"needs_env": True, "is_view_op": False}),
@@ -80,7 +81,7 @@ class Environment(torchax.tensor.Environment):
                 return
             function = torch.autograd.function._SingleLevelFunction
             with (
-                mock.patch.multiple(self, _is_running=True, checks=[]),
+                mock.patch.multiple(self, _is_running=True, checks={}),
                 mock.patch.multiple(Tensor, **_METHODS),
                 mock.patch.multiple(View, **_METHODS),
                 mock.patch.object(function, "apply", classmethod(apply_function)),
@@ -98,6 +99,12 @@ class Environment(torchax.tensor.Environment):
                         'attn_implementation="eager", try one.'
                     ) from error
 
+    def require(self, holds: jax.Array, message: str) -> None:
+        if isinstance(holds, Tracer):
+            self.checks[message] = holds & self.checks.get(message, True)
+        elif not holds:
+            raise ValueError(message)
+
     def get_and_rotate_prng_key(self, generator: Any = None) -> jax.Array:
         if self.prng_key is None:
             raise ValueError("This module draws random numbers. Give `apply` a `key`.")
@@ -105,11 +112,14 @@ class Environment(torchax.tensor.Environment):
 
     def dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         kwargs = dict(kwargs or {})
-        if func in _ON_JAX and kwargs.get("device") is None:
+        if func in _ON_JAX:
             if self._has_layer_drop and func is torch.rand and args == ([],):
                 # Python skips a layer if this is small, which `jit` could not redraw.
                 return super().dispatch(torch.tensor, types, (1.0,), {})
             kwargs["device"] = "jax"
+        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+            # Even for a tensor on the CPU, or `jit` would draw only once.
+            args = tensors.map_tensors(lambda x: self._to_copy(x, None, "jax"), args)
         if getattr(func, "namespace", "aten") not in ("aten", "prim"):
             self._get_op_or_decomp(func)  # Raises for another library's operation.
         result = super().dispatch(func, types, args, kwargs)

@@ -37,7 +37,7 @@ def from_torch(
             once. `apply(params, *args, key=None, **kwargs)` calls the module on arrays,
             and returns a dict of its outputs, such as `"logits"`; a bare tensor or
             tuple is under `"output"`. A `key` runs the module in training mode, with
-            its dropout on, and any buffers that this changes are under `"batch_stats"`.
+            its dropout on, and the buffers that this changes are under `"batch_stats"`.
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(
@@ -158,13 +158,8 @@ class _Runner:
                 )
                 checks = env.checks
             result = _arrays_in(result, env)
-        if checks:
-            result = eqx.error_if(
-                result,
-                ~jnp.stack(checks).all(),
-                "The inputs fail a check of the module's. Call it outside `jit` to see "
-                "which.",
-            )
+        for message, holds in checks.items():
+            result = eqx.error_if(result, ~holds, message)
         result = result if isinstance(result, dict) else {"output": result}
         changed = {
             name: x

@@ -51,7 +51,7 @@ def _in_range(indices: Array, size: int) -> Array:
     return jnp.where(indices < 0, size, indices)
 
 
-ON_ARRAYS[aten.detach] = lax.stop_gradient
+ON_ARRAYS[aten.detach.default] = lax.stop_gradient
 
 
 @_replaces(ON_TENSORS, aten._is_all_true)
@@ -59,9 +59,26 @@ def _is_all_true(x: Any, *, env: Any) -> Any:
     """The condition of `torch._check`. An unknown one is checked when it is known."""
     holds = run(jnp.all, array_of(x))
     if isinstance(holds, Tracer):
-        env.checks.append(holds)
+        env.require(
+            holds, "The inputs fail a check. Call `apply` outside `jit` for it."
+        )
         return torch.tensor(True, device="cpu")
     return env.j2t_iso(holds)
+
+
+@_replaces(ON_TENSORS, aten.mul.Tensor, aten.mul.Scalar)
+def _multiply(*operands: Any, env: Any) -> Any:
+    """A hash multiplies by large constants, and counts on torch's 64 bits."""
+    x, y = env.t2j_iso(operands)
+    product = run(all_aten_ops[aten.mul.Tensor].func, x, y)
+    known = [z for z in (x, y) if not isinstance(z, Tracer)]
+    if product.dtype == jnp.int32 and any(
+        np.any(np.abs(np.asarray(z)) > 1) for z in known
+    ):
+        fits = lambda x, y: jnp.all(jnp.abs(1.0 * x * y) < 2.0**31)
+        message = "The module's integers need 64 bits. Turn on `jax_enable_x64`."
+        env.require(run(fits, x, y), message)
+    return env.j2t_iso(product)
 
 
 @_replaces(ON_ARRAYS, F.embedding)
@@ -94,7 +111,9 @@ def _linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
     factor, which takes up to a quarter of a step.
     """
     rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
-    result = jnp.tensordot(rows, weight, (1, -1)).reshape(*input.shape[:-1], *weight.shape[:-1])
+    result = jnp.tensordot(rows, weight, (1, -1)).reshape(
+        *input.shape[:-1], *weight.shape[:-1]
+    )
     return result if bias is None else result + bias
 
 
@@ -103,10 +122,10 @@ def _activation(fn: Callable[[Array], Array], x: Array) -> Array:
     return jax.checkpoint(lambda x: fn(_wide(x)).astype(x.dtype))(x)
 
 
-ON_ARRAYS[aten.silu] = functools.partial(_activation, jax.nn.silu)
+ON_ARRAYS[aten.silu.default] = functools.partial(_activation, jax.nn.silu)
 
 
-@_replaces(ON_ARRAYS, aten.gelu)
+@_replaces(ON_ARRAYS, aten.gelu.default)
 def _gelu(x: Array, *, approximate: str = "none") -> Array:
     """With `erf`, as in torch. JAX's takes `erfc`, which is slower."""
     exact = lambda x: x * (0.5 + 0.5 * lax.erf(x * math.sqrt(0.5)))
@@ -182,20 +201,23 @@ def _cross_entropy(
     **options: Any,
 ) -> Array:
     """torchax's accepts a label that is no class, and keeps arrays of logits' size."""
-    is_plain = not label_smoothing and all(x is None for x in options.values())
-    if target.shape == input.shape or not is_plain:
+    if target.shape == input.shape or any(x is not None for x in options.values()):
         raise OperatorNotFound  # torch then takes it apart into simpler operations.
     axis = min(1, input.ndim - 1)
     logits, counts = _wide(input), target != ignore_index
     labels = _in_range(jnp.where(counts, target, 0), input.shape[axis])
-    chosen = jnp.take_along_axis(logits, jnp.expand_dims(labels, axis), axis)
-    losses = jnp.where(counts, jax.nn.logsumexp(logits, axis) - chosen.squeeze(axis), 0)
+    chosen = jnp.take_along_axis(logits, jnp.expand_dims(labels, axis), axis).squeeze(
+        axis
+    )
+    if label_smoothing:
+        chosen += label_smoothing * (logits.mean(axis) - chosen)
+    losses = jnp.where(counts, jax.nn.logsumexp(logits, axis) - chosen, 0)
     if reduction != "none":
         losses = losses.sum() / (counts.sum() if reduction == "mean" else 1)
     return losses.astype(input.dtype)
 
 
-@_replaces(ON_ARRAYS, aten.linalg_vector_norm)
+@_replaces(ON_ARRAYS, aten.linalg_vector_norm.default)
 def _vector_norm(
     x: Array, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Array:
@@ -209,11 +231,13 @@ def _vector_norm(
     return norm if keepdim else norm.squeeze(axes)
 
 
-@_replaces(ON_ARRAYS, aten.convolution)
+@_replaces(ON_ARRAYS, aten.convolution.default)
 def _convolution(x: Array, kernel: Array, bias: Array | None, *options: Any) -> Array:
     """torchax's mixes up the groups of a transposed one."""
     *sizes, is_transposed, output_padding, groups = options
-    sizes = [np.resize(size, kernel.ndim - 2).tolist() for size in (*sizes, output_padding)]
+    sizes = [
+        np.resize(size, kernel.ndim - 2).tolist() for size in (*sizes, output_padding)
+    ]
     if is_transposed and groups > 1:
         # It only reshapes (groups * in, out) to (in, groups * out).
         parts = kernel.reshape(groups, -1, *kernel.shape[1:])

@@ -171,7 +171,7 @@ def set_item(x: Any, index: Any, value: Any) -> None:
 def _put(x: Array, index: Index, value: Any) -> Array:
     """`x[index] = value`, also for a mask whose entries are not known."""
     value = jnp.asarray(value).astype(x.dtype)
-    is_mask = index and getattr(index[0], "dtype", None) == bool
+    is_mask = index and isinstance(index[0], Array) and index[0].dtype == bool
     if is_mask and all(part is ... for part in index[1:]):
         mask = index[0].reshape(-1)
         rows = x.reshape(mask.size, *x.shape[index[0].ndim :])

@@ -1,0 +1,160 @@
+"""torch's operations under `from_torch`: the values and gradients that torch gives."""
+
+import types
+
+import jax
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from quax_lora.torch import from_torch
+
+X = np.random.default_rng(0).standard_normal((2, 4, 6, 7), np.float32)
+LABELS = torch.tensor([1, -100, 3, 0, 2, 2, -100, 1])
+
+
+class Function(nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, x):
+        return self.fn(x)
+
+
+class Rounding(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, factor):
+        context.save_for_backward(x)
+        context.factor = factor
+        return x.round()
+
+    @staticmethod
+    def backward(context, grad):
+        return grad * context.factor * context.saved_tensors[0], None
+
+
+rounding = Rounding.apply
+
+
+def changed(write):
+    def fn(x):
+        y = x * 1
+        write(y)
+        return y
+
+    return fn
+
+
+def long_attention(x, **options):
+    q = x.repeat(1, 1, 90, 1) * torch.linspace(0, 1, 540)[:, None]
+    return F.scaled_dot_product_attention(
+        q, q[:, :2].sin(), q[:, 2:], enable_gqa=True, **options
+    )
+
+
+def recurrent(layer):
+    module = Function(None)
+    module.layer = layer
+    module.forward = types.MethodType(lambda self, x: self.layer(x[0])[0], module)
+    return module
+
+
+torch.manual_seed(0)
+SAME = {
+    "custom backward": lambda x: rounding(x, 3),
+    "custom backward, no_grad": lambda x: x * torch.no_grad()(rounding)(x, 3),
+    "data": lambda x: x.data * x,
+    "no_grad": lambda x: x * torch.no_grad()(lambda: x[0] + x.double().float())(),
+    "write under no_grad": lambda x: F.cosine_similarity(x, x.sin()),
+    "write to a slice": changed(lambda y: y[:, 1][0].mul_(3)),
+    "write by mask": changed(lambda y: y.__setitem__(y > 0, 2)),
+    "write, integer and list": changed(
+        lambda y: y.__setitem__((0, slice(None), [1, 2]), y[1, :, :2] * 2)
+    ),
+    "integer and list": lambda x: x[0, :, [1, 2, 3, 5]],
+    "integer, None and list": lambda x: x[None, :, 1, ..., [1, 2]],
+    "type_as": lambda x: x.type_as(x.long()) + x,
+    "softmax": lambda x: (
+        F.softmax(x.half(), 1, dtype=torch.float32).round() + F.softmax(x)
+    ),
+    "gelu": lambda x: F.gelu(x) - 2 * F.gelu(x, approximate="tanh") + F.silu(x),
+    "norms": lambda x: F.layer_norm(x, (6, 7)) + F.normalize(x, 1) + x.norm(),
+    "norm of zero": lambda x: torch.linalg.vector_norm(x * 0, dim=1),
+    "linear": lambda x: (
+        F.linear(x, x[0, 0], x[0, 0, :, 0]) + F.linear(x, x[0, 0, 0])[..., None]
+    ),
+    "loss": lambda x: F.cross_entropy(x.reshape(8, -1), LABELS),
+    "loss, each": lambda x: F.cross_entropy(x.reshape(8, -1), LABELS, reduction="none"),
+    "loss, smooth": lambda x: F.cross_entropy(
+        x.reshape(8, -1), LABELS, label_smoothing=0.1
+    ),
+    "padding's row": lambda x: F.embedding(torch.tensor([0, 1, 1]), x[0, 0], 1),
+    "transposed groups": lambda x: F.conv_transpose2d(
+        x, x.transpose(0, 1)[..., :3, :3], stride=2, groups=2
+    ),
+    "attention to nothing": lambda x: F.scaled_dot_product_attention(
+        x, x, x, torch.ones(6, 6, dtype=bool).tril(-1)
+    ),
+    "long attention, causal": lambda x: long_attention(x, is_causal=True),
+    "long attention, one mask": lambda x: long_attention(
+        x, attn_mask=(torch.arange(1080) % 3 > 0).view(2, 1, 1, 540)
+    ),
+    "long attention, a bias each": lambda x: long_attention(
+        x, attn_mask=x[:1, :, :1, :6].repeat(1, 1, 540, 90)
+    ),
+    "LSTM": recurrent(nn.LSTM(7, 5)),
+}
+REFUSED = {
+    "_ctc_loss": lambda x: F.ctc_loss(x[0], torch.ones(6, 2).long(), [4] * 6, [2] * 6),
+    "another view": changed(lambda y: y.flatten().mul_(2)),
+    "in place": changed(lambda y: y.detach().zero_()),
+    "64 bits": lambda x: (x * 9).long() * 100_000 * 100_000 % 7,
+    "cannot hold": lambda x: x[..., :1].long() % torch.tensor([2**40]),
+    "`key`": lambda x: x + torch.bernoulli(torch.tensor([0.5])),
+    "fail a check": lambda x: torch._check_tensor_all(x > 0) or x,
+}
+
+
+@pytest.mark.filterwarnings("ignore:Implicit dimension")
+@pytest.mark.parametrize("name", SAME)
+def test_same_as_torch(name):
+    module = SAME[name] if isinstance(SAME[name], nn.Module) else Function(SAME[name])
+    x = torch.tensor(X, requires_grad=True)
+    wanted = module(x)
+    weights = np.random.default_rng(1).standard_normal(wanted.shape).astype(np.float32)
+    wanted.backward(torch.tensor(weights))
+
+    params, apply = from_torch(module)
+    # Differentiated from outside `jit`, a custom backward runs after the call.
+    result, pullback = jax.vjp(jax.jit(lambda x: apply(params, x)["output"]), X)
+    for ours, theirs in (result, wanted.detach()), (pullback(weights)[0], x.grad):
+        tolerance = 1e-4 * max(1, theirs.abs().max().item())
+        np.testing.assert_allclose(ours, theirs, 0, tolerance, equal_nan=False)
+
+
+@pytest.mark.parametrize("complaint", REFUSED)
+def test_refused(complaint):
+    params, apply = from_torch(Function(REFUSED[complaint]))
+    with pytest.raises(Exception, match=complaint):
+        jax.block_until_ready(jax.jit(apply)(params, X))
+
+
+@pytest.mark.parametrize("index", [-1, 42])
+def test_index_out_of_range_gives_nan(index):
+    indices = torch.full((8,), index)
+    for fn in F.cross_entropy, lambda x, i: F.embedding(i, x):
+        params, apply = from_torch(
+            Function(lambda x, fn=fn: fn(x.view(8, 42), indices))
+        )
+        assert np.isnan(apply(params, X)["output"]).all()
+
+
+def test_each_head_of_long_attention_has_its_own_dropout():
+    attend = lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+    params, apply = from_torch(Function(attend))
+    y = apply(params, np.ones((1, 2, 512, 1), "f"), key=jax.random.key(0))["output"]
+    assert not np.allclose(y[0, 0], y[0, 1])
+    np.testing.assert_allclose([y.mean(), y.std()], [1, 512**-0.5], atol=0.01)
