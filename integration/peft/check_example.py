@@ -65,7 +65,7 @@ def finetune(capsys):
 
 
 def held_out_chat(model):
-    """transformers' loss and answer on the last chat, from labels that are made here."""
+    """transformers' loss and answer on the last chat, from labels made here."""
     chat = json.loads(CHATS.read_text().splitlines()[-1])["messages"]
     question, answer = (message["content"] for message in chat)
     tokenizer = tiny["tokenizer"]()
