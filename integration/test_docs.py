@@ -20,7 +20,7 @@ def modules(package):
     """Those that import without torch. `integration/peft` checks the others."""
     path = importlib.import_module(package).__path__
     names = [package, *(m.name for m in pkgutil.walk_packages(path, f"{package}."))]
-    return [name for name in names if not re.search(r"\._?torch\b", name)]
+    return [name for name in names if not re.search(r"\.(_?torch|_finetune)\b", name)]
 
 
 def runs_here(page):

@@ -41,7 +41,7 @@ def doubt_about_base(
         return None
     from .._torch.describe import describe_named  # torch takes seconds to import.
 
-    first = None
+    first: list[str] = []
     for origin in describe_named(base_model, task):
         problems = {
             module: _problem(x, f"{module}.weight", origin, present)
@@ -56,7 +56,9 @@ def doubt_about_base(
         if not lines:
             return None
         first = first or lines
-    return first and (
+    if not first:
+        return None
+    return (
         f"PEFT would not compute this adapter on {base_model}. {_REMEDY} The weights "
         f"at fault are:{listing(first, most=5)}"
     )

@@ -67,7 +67,7 @@ def describe(module: Any) -> Origin:
     tensors, heads = named_tensors(skeleton), _heads(skeleton)
     model_type = getattr(getattr(module, "config", None), "model_type", None)
     facts, uses = {}, collections.defaultdict(list)
-    for name in filter(tensors.__contains__, module.state_dict()):
+    for name in [name for name in module.state_dict() if name in tensors]:
         path, _, own = name.rpartition(".")
         layer = module.get_submodule(path)
         x = _facts(layer, path, own, tensors[name])
