@@ -131,6 +131,11 @@ def loraify(
         matched = [site for site in tree.weights if is_hidden_linear(site, layout)]
     else:
         matched = select(tree.weights, targets, "`targets`")
+    if not matched and targets is None and tree.origins:
+        raise ValueError(
+            "PEFT can adapt none of this module's layers, so there are no default "
+            "`targets`. Name some, and serve the result with `save_merged`."
+        )
     if not matched:
         raise no_match("`targets`", targets, (site.module for site in tree.weights))
     chosen = _without(tree, matched, exclude, [*in_full, *tokens])

@@ -1,4 +1,5 @@
 """Reading a model with transformers, and writing it back."""
+# pyright: reportMissingImports=false
 
 import contextlib
 import json
@@ -66,6 +67,9 @@ def read_vocabulary(name: str) -> Vocabulary:
         # tokenizer.json on the way, such as SmolLM2's for digits.
         if (folder_of(name) / "tokenizer.json").exists():
             tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name)
+    # With no files, transformers makes up a tokenizer that knows no words.
+    if len(tokenizer) - len(tokenizer.get_added_vocab()) < 2:
+        sys.exit(f"{name} has no tokenizer. Put the model's tokenizer.json in it.")
     tokenizer.clean_up_tokenization_spaces = False
     config = config.get_text_config()
     limits = [getattr(config, field, None) or 0 for field in CONTEXT_FIELDS]
@@ -101,10 +105,8 @@ def shrink(layer: Any, name: str, weight: Any) -> None:
 def stored_tensors(name: str) -> Iterator[tuple[str, Any]]:
     """The tensors in the safetensors files that transformers has read."""
     folder = folder_of(name)
-    single, index = (
-        folder / "model.safetensors",
-        folder / "model.safetensors.index.json",
-    )
+    single = folder / "model.safetensors"
+    index = folder / "model.safetensors.index.json"
     with reading(f"the weights of {name}"):
         if single.exists():
             files = {single.name}
@@ -127,13 +129,27 @@ def write_merged(name: str, params: Any, vocabulary: Vocabulary, folder: Path) -
     module.generation_config = transformers.GenerationConfig.from_model_config(
         module.config
     )
-    module.save_pretrained(folder)
+    draft = folder.with_suffix(".tmp")
+    shutil.rmtree(draft, ignore_errors=True)  # Left by a run that was killed here.
+    module.save_pretrained(draft)
     source = folder_of(name)
     for pattern in *SMALL_FILES, *vocabulary.tokenizer.vocab_files_names.values():
         for path in source.glob(pattern):
-            copy = folder / path.relative_to(source)
+            copy = draft / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
+    move_in(draft, folder)
+
+
+def move_in(draft: Path, folder: Path) -> None:
+    """Move a model's files. Nothing loads without a config, so that goes last."""
+    config = Path("config.json")
+    files = {path.relative_to(draft) for path in draft.rglob("*") if path.is_file()}
+    (folder / config).unlink(missing_ok=True)
+    for file in *(files - {config}), config:
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(draft / file, folder / file)
+    shutil.rmtree(draft)
 
 
 def write_tiny(folder: Path) -> None:

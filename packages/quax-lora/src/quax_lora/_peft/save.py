@@ -25,6 +25,7 @@ from .._model.sites import Model, Site, enclosing, listing
 from .._trainable import ChoiceArray, FixedArray, TokenArray, TrainableArray
 from . import base, experts, options, parameters, storage, ties, tokens
 from .export import export
+from .named_base import doubt_about_base
 from .names import plain_key, unique
 from .processes import on_host, once
 from .tensors import (
@@ -90,6 +91,8 @@ def save_adapter(
         "base_model_name_or_path": base_model and os.fspath(base_model),
         "task_type": task,
     }
+    if base_model and not tree.origins:
+        saver.check_against(os.fspath(base_model))
     if task or base_model:
         if saver.doubts:
             raise ValueError(
@@ -303,6 +306,11 @@ class _Saver:
                 f"PEFT may give other results for some weights: {doubt}. They are:"
                 f"{listing(paths, most=5)}"
             )
+
+    def check_against(self, base_model: str) -> None:
+        own = self.exports, self.record.in_full, {*self.weights, *self.tied}
+        if doubt := doubt_about_base(base_model, self.task, *own):
+            self.doubts.append(doubt)
 
     def config(self) -> dict[str, Any]:
         exports = self.exports

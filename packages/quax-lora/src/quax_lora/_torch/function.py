@@ -1,11 +1,12 @@
 """`from_torch`: a torch module as arrays and a pure function."""
 # pyright: reportMissingImports=false
 
+import contextlib
 import inspect
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,10 +19,7 @@ from .._model.origin import Name, Origin
 from .._model.sites import listing
 from .arrays import shared, to_jax
 from .describe import describe, named_tensors, skeleton_of, watcher_of
-from .environment import Environment
-
-# A call puts its tensors into the module, and mends torchax's classes while it runs.
-_LOCK = threading.RLock()
+from .environment import LOCK, Environment
 
 
 def from_torch(
@@ -39,7 +37,7 @@ def from_torch(
             once. `apply(params, *args, key=None, **kwargs)` calls the module on arrays,
             and returns a dict of its outputs, such as `"logits"`; a bare tensor or
             tuple is under `"output"`. A `key` runs the module in training mode, with
-            its dropout on, and any buffers that this changes are under `"batch_stats"`.
+            its dropout on, and the buffers that this changes are under `"batch_stats"`.
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(
@@ -151,14 +149,17 @@ class _Runner:
         # A tied name may have an entry of its own, which unties it.
         tensors = {name: own[leader] for name, leader in self.leaders.items()} | own
         args, kwargs = env.j2t_iso((args, self.defaults | kwargs))
-        with _LOCK:
+        with LOCK, _attributes_restored(self.skeleton):
             self.skeleton.train(key is not None)
             state = dict(tensors)
             with env.running(key), self.watcher.watching(tensors):
                 result = torch.func.functional_call(
                     self.skeleton, state, args, kwargs, tie_weights=False
                 )
+                checks = env.checks
             result = _arrays_in(result, env)
+        for message, holds in checks.items():
+            result = eqx.error_if(result, ~holds, message)
         result = result if isinstance(result, dict) else {"output": result}
         changed = {
             name: x
@@ -167,6 +168,18 @@ class _Runner:
             if (x := env.t2j_iso(state[name])) is not arrays[name]
         }
         return result | {"batch_stats": changed} if changed else result
+
+
+@contextlib.contextmanager
+def _attributes_restored(module: Any) -> Iterator[None]:
+    """What a call caches on a layer, as LongRoPE does, must not reach the next call."""
+    saved = [(vars(part), dict(vars(part))) for part in module.modules()]
+    try:
+        yield
+    finally:
+        for attributes, before in saved:
+            attributes.clear()
+            attributes.update(before)
 
 
 def _arrays_in(x: Any, env: Environment) -> Any:
