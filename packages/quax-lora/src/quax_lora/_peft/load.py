@@ -142,10 +142,14 @@ class _Loader:
         changes = {site.index: x for site, x in resized.items()}
         changes |= {site.index: x for site, x in self.tied(self.load()).items()}
         sites = [x for x in tree.sites if changes.get(x.index, x.leaf) is not x.leaf]
-        by_path = {site.path: changes[site.index] for site in sites}
-        if tree is not self.given:
-            once = ties.once_for_all_uses(by_path, self.given, self.path.parent)
-            return adapted(self.given, once)
+        if len(tree.sites) > len(self.given.sites):
+            # One entry for each tied tensor again, quantised as it now is.
+            now = {site.path: site.leaf for site in tree.sites}
+            given = self.given
+            given = Model(given.with_leaves({x: now[x.path] for x in given.sites}))
+            by_path = {site.path: changes[site.index] for site in sites}
+            once = ties.once_for_all_uses(by_path, given, self.path.parent)
+            return adapted(given, once)
         return adapted(tree, {site: changes[site.index] for site in sites})
 
     def change_base(self, changes: dict[Site, Any]) -> None:

@@ -91,7 +91,7 @@ def save_adapter(
         "base_model_name_or_path": base_model and os.fspath(base_model),
         "task_type": task,
     }
-    if base_model and not tree.origins:
+    if base_model and not saver.tree.origins:
         saver.check_against(os.fspath(base_model))
     if task or base_model:
         if saver.doubts:
@@ -123,8 +123,7 @@ class _Saver:
     """Gathers the tensors and options that describe one model's adapter."""
 
     def __init__(self, tree: Model, rename: Rename | None, task: str | None) -> None:
-        self.not_of_the_base = {site.full_path for site in not_of_the_base(tree)}
-        tree = ties.with_each_use(tree)
+        self.given, tree = tree, ties.with_each_use(tree)
         self.tree, self.task, self.record = tree, task, Record()
         # Each reason why PEFT would not compute what the model does.
         self.doubts: list[str] = []
@@ -221,7 +220,8 @@ class _Saver:
         """What is trained in full, and what PEFT needs beside that."""
         heads = self.task_heads()
         fixed = self.having(FixedArray)
-        others = {x for x in self.tree.sites if x.full_path in self.not_of_the_base}
+        paths = {site.full_path for site in not_of_the_base(self.given)}
+        others = {site for site in self.tree.sites if site.full_path in paths}
         others.update(self.tree.statistics(self.trained))
         resized = [x for x in self.having(object) if has_own_base(x.leaf)]
         whole = {*self.trained, *heads, *others, *fixed, *resized}
