@@ -21,6 +21,8 @@ from safetensors.numpy import load_file
 
 import quax_lora
 
+pytestmark = pytest.mark.sweep
+
 families = runpy.run_path(Path(__file__).with_name("families.py"))
 FAMILIES, logits_of = families["FAMILIES"], families["logits_of"]
 trained = runpy.run_path(str(Path(__file__).with_name("tiny.py")))["trained"]

@@ -41,8 +41,8 @@ def from_torch(
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(
-            f"`from_torch` takes a torch.nn.Module, got {type(module).__name__}. Load a "
-            "model first, as with transformers.AutoModel.from_pretrained(name)."
+            f"`from_torch` takes a torch.nn.Module, got {type(module).__name__}. Load "
+            "a model first, as with transformers.AutoModel.from_pretrained(name)."
         )
     tensors = named_tensors(module)
     for name, x in tensors.items():
