@@ -73,6 +73,9 @@ def test_family_that_peft_cannot_adapt(tmp_path):
 )
 def test_family(family, tmp_path):
     module, inputs = tiny["build"](family)
+    # Loading sets more than the weights, such as the kernels to use.
+    module.save_pretrained(tmp_path / "base")
+    module = type(module).from_pretrained(tmp_path / "base")
     before = logits_of(module, inputs)
     params, apply = from_torch(module)
     weights = np.random.default_rng(0).standard_normal(before.shape, np.float32)
@@ -105,6 +108,10 @@ def test_family(family, tmp_path):
     terms = [(x * x.grad).sum().item() for x in factors if x.grad is not None]
     effect = sum(jax.tree.leaves(jax.tree.map(np.vdot, grads, trainable)))
     assert abs(effect - sum(terms)) <= 1e-4 * np.abs(terms).sum()
+
+    # Training mode traces, with its dropout and LayerDrop.
+    train = lambda model, x, key: apply(model, **x, **static, key=key)["logits"]
+    assert jax.eval_shape(train, model, traced, jax.random.key(0)).shape == before.shape
 
     # We compute the logits of PEFT's own adapter.
     config = peft.LoraConfig(r=2, lora_alpha=3, task_type=task, **pefts_options(module))

@@ -54,11 +54,17 @@ def skeleton_of(module: Any, experts: str) -> Any:
         else x.to("meta")
         for x in named_tensors(module).values()
     }
-    skeleton = copy.deepcopy(module, memo).eval()
+    skeleton = copy.deepcopy(module, memo)
     for part in skeleton.modules():
+        # `from_pretrained` may put in compiled kernels, which JAX cannot run.
+        if isinstance(part, transformers.PreTrainedModel) and getattr(
+            part, "use_kernels", False
+        ):
+            part._kernels_device = torch.device("cpu")  # It refuses "meta".
+            part.reset_kernels()
         if hasattr(part, "is_transposed") and hasattr(part, "config"):
             part.config._experts_implementation = experts
-    return skeleton
+    return skeleton.eval()
 
 
 def describe(module: Any) -> Origin:
