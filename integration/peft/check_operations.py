@@ -66,6 +66,7 @@ torch.manual_seed(0)
 SAME = {
     "custom backward": lambda x: rounding(x, 3),
     "custom backward, no_grad": lambda x: x * torch.no_grad()(rounding)(x, 3),
+    "custom backward, on the CPU": lambda x: x * rounding(torch.tensor([2.2]), 3),
     "data": lambda x: x.data * x,
     "no_grad": lambda x: x * torch.no_grad()(lambda: x[0] + x.double().float())(),
     "write under no_grad": lambda x: F.cosine_similarity(x, x.sin()),
@@ -140,6 +141,14 @@ def test_refused(complaint):
     params, apply = from_torch(Function(REFUSED[complaint]))
     with pytest.raises(Exception, match=complaint):
         jax.block_until_ready(jax.jit(apply)(params, X))
+
+
+def test_failed_check_stops_a_gradient_too():
+    params, apply = from_torch(Function(lambda x: REFUSED["fail a check"](x).sum()))
+    gradient = jax.jit(jax.grad(lambda x: apply(params, x)["output"]))
+    np.testing.assert_array_equal(gradient(abs(X)), 1)
+    with pytest.raises(Exception, match="fail a check"):
+        gradient(X).block_until_ready()
 
 
 @pytest.mark.parametrize("index", [-1, 42])

@@ -49,21 +49,21 @@ def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
         with env.running(key):
             # A context is no pytree, so it is made again. XLA shares the work.
             context, _ = forward(arrays)
-            grads = cls.backward(
-                context, *env.j2t_iso(tuple(map(_or_zeros, cotangents)))
-            )
+            cotangents = env.j2t_iso(tuple(map(_or_zeros, cotangents)))
+            grads = cls.backward(context, *cotangents)
             grads = map_tensors(array_of, grads if type(grads) is tuple else (grads,))
-        own = {i: grads[i] if is_float[i] else None for i in arrays}
-        return {
-            i: x if x is None else x.astype(arrays[i].dtype) for i, x in own.items()
-        }, None
+        own: dict[int, Any] = dict.fromkeys(arrays)  # None stands for zeros.
+        for i, x in arrays.items():
+            if is_float[i] and grads[i] is not None:
+                own[i] = grads[i].astype(x.dtype)
+        return own, None
 
     function.defvjp(lambda *inputs: (function(*inputs), inputs), backward)
     key = None if env.prng_key is None else env.get_and_rotate_prng_key()
     result = function({i: array_of(args[i]) for i in places}, key)
-    return env.j2t_iso(
-        result if torch.is_grad_enabled() else jax.lax.stop_gradient(result)
-    )
+    if not torch.is_grad_enabled():
+        result = jax.lax.stop_gradient(result)
+    return env.j2t_iso(result)
 
 
 def _or_zeros(x: Any) -> Any:

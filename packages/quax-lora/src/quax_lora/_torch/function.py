@@ -2,6 +2,7 @@
 # pyright: reportMissingImports=false
 
 import contextlib
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -159,7 +160,7 @@ class _Runner:
                 checks = env.checks
             result = _arrays_in(result, env)
         for message, holds in checks.items():
-            result = eqx.error_if(result, ~holds, message)
+            result = _only_if(holds, message, result)
         result = result if isinstance(result, dict) else {"output": result}
         changed = {
             name: x
@@ -168,6 +169,12 @@ class _Runner:
             if (x := env.t2j_iso(state[name])) is not arrays[name]
         }
         return result | {"batch_stats": changed} if changed else result
+
+
+def _only_if(holds: jax.Array, message: str, result: Any) -> Any:
+    """Raises at run time, even in a program that keeps only the result's gradient."""
+    holds = eqx.error_if(holds, ~holds, message)
+    return jax.tree.map(lambda x: jnp.where(holds, x, jnp.zeros_like(x)), result)
 
 
 @contextlib.contextmanager
@@ -184,6 +191,8 @@ def _attributes_restored(module: Any) -> Iterator[None]:
 
 def _arrays_in(x: Any, env: Environment) -> Any:
     """A module's result as a pytree. Other objects, such as a cache, are left out."""
+    if dataclasses.is_dataclass(x) and not isinstance(x, Mapping):
+        x = vars(x)
     if isinstance(x, Mapping):
         entries = {name: _arrays_in(y, env) for name, y in x.items()}
         return {name: y for name, y in entries.items() if y is not None}
