@@ -3,7 +3,8 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -12,7 +13,8 @@ import jax.numpy as jnp
 
 import quax
 
-from .._base.flax import share_state
+from .._base.aliases import aliases, dotted, rejoined
+from .origin import Facts, Name, Origin
 
 # A leaf with one of these names is the weight of the module that holds it.
 WEIGHT_NAMES = ("weight", "kernel", "embedding")
@@ -52,6 +54,23 @@ class Site:
     model: "Model" = dataclasses.field(repr=False)
     # The NNX Variable that holds the array, if any.
     variable: Any = dataclasses.field(default=None, repr=False)
+    # For an entry of `from_torch`'s dict: the module, and the tensor's name in it.
+    origin: Origin | None = None
+    torch_name: str = ""
+
+    @property
+    def facts(self) -> Facts | None:
+        return self.origin and self.origin.tensors[self.torch_name]
+
+    @property
+    def ties(self) -> list[str]:
+        """The other names in torch for which this entry stands."""
+        ties = self.facts.ties if self.facts else ()
+        return [name for name in ties if name not in self.layer]
+
+    @property
+    def full_path(self) -> str:
+        return self.prefix + self.path
 
     @property
     def name(self) -> str:
@@ -69,7 +88,9 @@ class Site:
     @property
     def aliases(self) -> list[str]:
         """Every path by which a pattern may select this tensor."""
-        paths = [path for path in (self.parent, self.path) if path]
+        start = self.path.removesuffix(self.torch_name)
+        own = self.path, *(start + name for name in self.ties)
+        paths = [x for path in own for x in (path.rpartition(".")[0], path) if x]
         return paths + [self.prefix + path for path in paths if self.prefix]
 
     @property
@@ -94,6 +115,8 @@ class Site:
     @property
     def is_weight(self) -> bool:
         """Whether this is a matrix or kernel, rather than a bias, norm or buffer."""
+        if self.facts:
+            return self.facts.is_weight
         layer = library_classes(self.layer)
         return (
             self.is_parameter
@@ -117,7 +140,7 @@ class Model:
         pairs, treedef = jax.tree_util.tree_flatten_with_path(
             tree, visit, is_leaf_takes_path=True
         )
-        self._tree, self._treedef = tree, treedef
+        self.tree, self._treedef = tree, treedef
         self.leaves = [leaf for _, leaf in pairs]
         self.sites = [
             _site(index, keys, nodes, self)
@@ -127,6 +150,16 @@ class Model:
         if not self.sites:
             _refuse_keras(self.leaves)
         self.roots = {site.path.partition(".")[0] for site in self.sites}
+
+    @functools.cached_property
+    def aliases(self) -> dict[str, str]:
+        return aliases(self.tree)
+
+    @functools.cached_property
+    def origins(self) -> dict[str, Origin]:
+        """The torch modules whose params it holds, by the start of their paths."""
+        sites = self.sites
+        return {x.path.removesuffix(x.torch_name): x.origin for x in sites if x.origin}
 
     @functools.cached_property
     def weights(self) -> list[Site]:
@@ -165,7 +198,7 @@ class Model:
         leaves = list(self.leaves)
         for site, leaf in changes.items():
             leaves[site.index] = leaf
-        return share_state(self._treedef.unflatten(leaves), self._tree, copy=True)
+        return rejoined(self._treedef.unflatten(leaves), self.aliases)
 
     def parameters(self) -> list[Site]:
         return [
@@ -246,15 +279,29 @@ def _site(
         elif "flax.AxisMetadata" not in box:
             break
         keys = keys[:-1]
-    path = ".".join(name for key in keys for name in _names(key)).replace("/", ".")
+    path = dotted(keys)
     prefix = next(filter(path.startswith, ("params.", "batch_stats.")), "")
     layer = nodes[keys[:-1]] if keys else None
     is_statistic |= _is_named_as_statistic(path, layer)
     is_parameter &= not (is_statistic or _in_collection(path, nodes[()]))
     path = path.removeprefix(prefix)
-    return Site(
-        index, path, leaf, layer, prefix, is_parameter, is_statistic, model, variable
-    )
+    origin, name = _origin_of(layer, keys)
+    if origin:
+        kind = origin.tensors[name].kind
+        is_statistic = kind == "statistic"
+        is_parameter = not is_statistic and kind != "buffer"
+    place = index, path, leaf, layer, prefix
+    return Site(*place, is_parameter, is_statistic, model, variable, origin, name)
+
+
+def _origin_of(layer: Any, keys: tuple[Any, ...]) -> tuple[Origin | None, str]:
+    """The torch module of a dict's entry, even of one that the user has added."""
+    if isinstance(layer, Mapping) and isinstance(next(iter(layer), None), str):
+        name = getattr(keys[-1], "key", None)
+        for key in name, *itertools.islice(layer, 8):
+            if isinstance(key, Name) and name in key.origin.tensors:
+                return key.origin, str(name)
+    return None, ""
 
 
 def _is_named_as_statistic(path: str, layer: Any) -> bool:
@@ -271,13 +318,6 @@ def _is_named_as_statistic(path: str, layer: Any) -> bool:
 def _in_collection(path: str, tree: Any) -> bool:
     is_linen = isinstance(tree, Mapping) and "params" in tree
     return is_linen and path.startswith(_COLLECTIONS)
-
-
-def _names(key: Any) -> Iterator[str]:
-    name = next(
-        (getattr(key, a) for a in ("key", "name", "idx") if hasattr(key, a)), key
-    )
-    yield from map(str, name if isinstance(name, tuple) else [name])
 
 
 def listing(paths: Iterable[str], most: int = 40) -> str:

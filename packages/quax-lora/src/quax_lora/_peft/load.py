@@ -96,6 +96,7 @@ class _Loader:
     def __init__(
         self, tree: Model, folder: Path, layout: LayoutOption, rename: Rename | None
     ) -> None:
+        self.given, tree = tree, ties.with_each_use(tree)
         self.tree, self.layout, self.rename = tree, layout, rename
         self.config, self.path, (tensors, metadata) = storage.read_pair(
             folder,
@@ -141,6 +142,14 @@ class _Loader:
         changes = {site.index: x for site, x in resized.items()}
         changes |= {site.index: x for site, x in self.tied(self.load()).items()}
         sites = [x for x in tree.sites if changes.get(x.index, x.leaf) is not x.leaf]
+        if len(tree.sites) > len(self.given.sites):
+            # One entry for each tied tensor again, quantised as it now is.
+            now = {site.path: site.leaf for site in tree.sites}
+            given = self.given
+            given = Model(given.with_leaves({x: now[x.path] for x in given.sites}))
+            by_path = {site.path: changes[site.index] for site in sites}
+            once = ties.once_for_all_uses(by_path, given, self.path.parent)
+            return adapted(given, once)
         return adapted(tree, {site: changes[site.index] for site in sites})
 
     def change_base(self, changes: dict[Site, Any]) -> None:
@@ -206,6 +215,8 @@ class _Loader:
             else:
                 whole[key] = tensor
         self.check_complete(updates)
+        if self.record is None:
+            self.check_peft_ran(updates)
 
         changes = self.adapted_weights(list(updates.values()))
         changes |= tokens.trained_tokens(
@@ -309,6 +320,17 @@ class _Loader:
                 )
         if not updates:
             raise self.error("there is no LoRA tensor. Save the adapter again.")
+
+    def check_peft_ran(self, updates: dict[Site, Update]) -> None:
+        """We apply an update wherever its weight is used, and PEFT may not have."""
+        for site, update in updates.items():
+            why = site.origin and site.origin.obstacle(site.torch_name)
+            if why and all(update.arrays[name].any() for name in "ab"):
+                raise self.error(
+                    f"PEFT does not compute {update.module} as its weights with the "
+                    f"update added: {why}. Merge the adapter with PEFT, and load the "
+                    "merged weights."
+                )
 
     def adapted_weights(self, updates: list[Update]) -> dict[Site, Any]:
         like = self.record if is_from_like_model(updates, self.record) else None

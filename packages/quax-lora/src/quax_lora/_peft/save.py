@@ -13,7 +13,7 @@ import quax
 
 from .._adapt.attach import alpha_of, scale_of
 from .._adapt.merge import merged
-from .._adapt.notes import check_base, moved_statistics
+from .._adapt.notes import not_of_the_base
 from .._adapt.partition import adapters_in, check_unscaled, map_tensors
 from .._adapt.ties import agree, leaders
 from .._adapter import depth, has_own_base, is_adapter
@@ -25,6 +25,7 @@ from .._model.sites import Model, Site, enclosing, listing
 from .._trainable import ChoiceArray, FixedArray, TokenArray, TrainableArray
 from . import base, experts, options, parameters, storage, ties, tokens
 from .export import export
+from .named_base import doubt_about_base
 from .names import plain_key, unique
 from .processes import on_host, once
 from .tensors import (
@@ -67,9 +68,9 @@ def save_adapter(
             or answers questions, the model's head is saved too.
 
     Raises:
-        ValueError: If the base has changed since the model was adapted. With
-            `base_model` or `task_type`, which say that the file is meant for PEFT,
-            also if PEFT would not compute what this model does.
+        ValueError: Unless the base is known to be as it was when the model was
+            adapted. With `base_model` or `task_type`, which say that the file is
+            meant for PEFT, also if PEFT would not compute what this model does.
     """
     for x in adapters_in(model, "save_adapter"):
         check_unscaled(x, "save_adapter")
@@ -79,7 +80,6 @@ def save_adapter(
                 "`save_adapter` got one of several stacked adapters. Pick it with "
                 "`select_adapter` and an index that is not traced."
             )
-    check_base(model, "save_adapter")
     task = task_type.upper() if isinstance(task_type, str) else task_type
     if task not in (None, *families.TASKS):
         raise ValueError(
@@ -91,6 +91,8 @@ def save_adapter(
         "base_model_name_or_path": base_model and os.fspath(base_model),
         "task_type": task,
     }
+    if base_model and not saver.tree.origins:
+        saver.check_against(os.fspath(base_model))
     if task or base_model:
         if saver.doubts:
             raise ValueError(
@@ -121,6 +123,7 @@ class _Saver:
     """Gathers the tensors and options that describe one model's adapter."""
 
     def __init__(self, tree: Model, rename: Rename | None, task: str | None) -> None:
+        self.given, tree = tree, ties.with_each_use(tree)
         self.tree, self.task, self.record = tree, task, Record()
         # Each reason why PEFT would not compute what the model does.
         self.doubts: list[str] = []
@@ -217,9 +220,11 @@ class _Saver:
         """What is trained in full, and what PEFT needs beside that."""
         heads = self.task_heads()
         fixed = self.having(FixedArray)
-        statistics = {*self.tree.statistics(self.trained), *moved_statistics(self.tree)}
+        paths = {site.full_path for site in not_of_the_base(self.given)}
+        others = {site for site in self.tree.sites if site.full_path in paths}
+        others.update(self.tree.statistics(self.trained))
         resized = [x for x in self.having(object) if has_own_base(x.leaf)]
-        whole = {*self.trained, *heads, *statistics, *fixed, *resized}
+        whole = {*self.trained, *heads, *others, *fixed, *resized}
         keyed = unique((self.key(x), x) for x in self.tree.sites if x in whole)
         for key, site in keyed.items():
             is_trained = site in self.trained
@@ -234,7 +239,7 @@ class _Saver:
                 self.record.in_full.append(key)
             elif not is_under and not _is_resized(own):
                 self.record.frozen.append(key)
-        for site in statistics:
+        for site in (x for x in others if x.is_statistic):
             counter = self.tree.at(site.parent, COUNTER_KEY)
             count = on_host(counter.leaf) if counter else np.zeros(())
             key = f"{self.rename(site.parent)}.{COUNTER_KEY}"
@@ -302,6 +307,11 @@ class _Saver:
                 f"{listing(paths, most=5)}"
             )
 
+    def check_against(self, base_model: str) -> None:
+        own = self.exports, self.record.in_full, {*self.weights, *self.tied}
+        if doubt := doubt_about_base(base_model, self.task, *own):
+            self.doubts.append(doubt)
+
     def config(self) -> dict[str, Any]:
         exports = self.exports
         # A `weight` stored as (in, out) is in one of GPT-2's Conv1D layers.
@@ -367,6 +377,7 @@ class _Saver:
             else:
                 (modules if table in exports else saved).append(use)
         everything = {path for name in self.weights for path in enclosing(name)}
+        everything.update(*(x.modules for x in self.tree.origins.values()))
         targets = options.target_modules(modules, everything)
         if isinstance(targets, list):
             targets = [*targets, *experts.joined_targets(targets)]

@@ -1,0 +1,290 @@
+"""The operations for which torchax's own version is missing, wrong or slow.
+
+Each takes torch's arguments under torch's names. Sums in half precision are taken in
+float32, as torch takes them.
+"""
+# pyright: reportMissingImports=false
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+from jax.core import Tracer
+from torch.nn import functional as F
+from torchax.ops.mappings import t2j_dtype
+from torchax.ops.ops_registry import all_aten_ops
+from torchax.tensor import OperatorNotFound
+
+from .attention import attention, dropped
+from .tensors import array_of, run
+
+aten = torch.ops.aten
+# Functions of JAX's arrays; and functions of torchax's tensors, which take `env`.
+ON_ARRAYS: dict[Any, Callable[..., Any]] = {}
+ON_TENSORS: dict[Any, Callable[..., Any]] = {}
+
+
+def _replaces(table: dict[Any, Any], *funcs: Any) -> Callable[[Any], Any]:
+    def register(own: Any) -> Any:
+        table.update(dict.fromkeys(funcs, own))
+        return own
+
+    return register
+
+
+def _wide(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def cast(x: Array, dtype: Any) -> Array:
+    return x.astype(t2j_dtype(dtype))
+
+
+def _in_range(indices: Array, size: int) -> Array:
+    """torch refuses a negative index here, and JAX gives NaN only past the end."""
+    return jnp.where(indices < 0, size, indices)
+
+
+ON_ARRAYS[aten.detach.default] = lax.stop_gradient
+
+
+@_replaces(ON_TENSORS, aten._is_all_true)
+def _is_all_true(x: Any, *, env: Any) -> Any:
+    """The condition of `torch._check`. An unknown one is checked when it is known."""
+    holds = run(jnp.all, array_of(x))
+    if isinstance(holds, Tracer):
+        env.require(
+            holds, "The inputs fail a check. Call `apply` outside `jit` for it."
+        )
+        return torch.tensor(True, device="cpu")
+    return env.j2t_iso(holds)
+
+
+@_replaces(ON_TENSORS, aten.mul.Tensor, aten.mul.Scalar)
+def _multiply(*operands: Any, env: Any) -> Any:
+    """A hash multiplies by large constants, and counts on torch's 64 bits."""
+    x, y = env.t2j_iso(operands)
+    product = run(all_aten_ops[aten.mul.Tensor].func, x, y)
+    known = [z for z in (x, y) if not isinstance(z, Tracer)]
+    if product.dtype == jnp.int32 and any(
+        np.any(np.abs(np.asarray(z)) > 1) for z in known
+    ):
+        fits = lambda x, y: jnp.all(jnp.abs(1.0 * x * y) < 2.0**31)
+        message = "The module's integers need 64 bits. Turn on `jax_enable_x64`."
+        env.require(run(fits, x, y), message)
+    return env.j2t_iso(product)
+
+
+@_replaces(ON_ARRAYS, F.embedding)
+def _embedding(
+    input: Array,
+    weight: Array,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Array:
+    """torchax's has a `custom_vjp`, which would need an adapted table whole."""
+    if max_norm is not None or scale_grad_by_freq:
+        raise NotImplementedError(
+            "An embedding with `max_norm` or `scale_grad_by_freq` cannot run in JAX."
+        )
+    rows = jnp.take(weight, _in_range(input, len(weight)), axis=0)
+    if padding_idx is None:
+        return rows
+    is_padding = input == padding_idx % len(weight)
+    return jnp.where(is_padding[..., None], lax.stop_gradient(rows), rows)
+
+
+@_replaces(ON_ARRAYS, F.linear)
+def _linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
+    """A product of two matrices.
+
+    With more axes, XLA transposes all the activations for the gradient of an adapter's
+    factor, which takes up to a quarter of a step.
+    """
+    rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
+    result = jnp.tensordot(rows, weight, (1, -1)).reshape(
+        *input.shape[:-1], *weight.shape[:-1]
+    )
+    return result if bias is None else result + bias
+
+
+def _activation(fn: Callable[[Array], Array], x: Array) -> Array:
+    """It keeps only its input for the backward pass."""
+    return jax.checkpoint(lambda x: fn(_wide(x)).astype(x.dtype))(x)
+
+
+ON_ARRAYS[aten.silu.default] = functools.partial(_activation, jax.nn.silu)
+
+
+@_replaces(ON_ARRAYS, aten.gelu.default)
+def _gelu(x: Array, *, approximate: str = "none") -> Array:
+    """With `erf`, as in torch. JAX's takes `erfc`, which is slower."""
+    exact = lambda x: x * (0.5 + 0.5 * lax.erf(x * math.sqrt(0.5)))
+    return _activation(jax.nn.gelu if approximate == "tanh" else exact, x)
+
+
+@_replaces(ON_ARRAYS, F.layer_norm)
+def _layer_norm(
+    input: Array,
+    normalized_shape: Any,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: float = 1e-5,
+) -> Array:
+    axes = tuple(range(-np.size(normalized_shape), 0))
+    x = _wide(input)
+    x = x - x.mean(axes, keepdims=True)
+    x = x * lax.rsqrt(jnp.square(x).mean(axes, keepdims=True) + eps)
+    return _affine(x, weight, bias).astype(input.dtype)
+
+
+def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+@_replaces(ON_TENSORS, F.batch_norm)
+def _batch_norm(
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    env: Any,
+) -> Any:
+    """torchax's never updates the running statistics."""
+    x, mean, var, *affine = env.t2j_iso(
+        (input, running_mean, running_var, weight, bias)
+    )
+    y = jnp.moveaxis(_wide(x), 1, -1)
+    if training:
+        axes, count = tuple(range(x.ndim - 1)), x.size // x.shape[1]
+        mean, var = y.mean(axes), y.var(axes)
+        unbiased = var * count / max(count - 1, 1)
+        for running, new in (running_mean, mean), (running_var, unbiased):
+            if running is not None:
+                new = running.jax() * (1 - momentum) + momentum * lax.stop_gradient(new)
+                running.apply_jax_(lambda old, x: x.astype(old.dtype), new)
+    y = _affine((y - mean) * lax.rsqrt(_wide(var) + eps), *affine)
+    return env.j2t_iso(jnp.moveaxis(y, -1, 1).astype(x.dtype))
+
+
+@_replaces(ON_ARRAYS, F.softmax, torch.softmax, torch.Tensor.softmax)
+def _softmax(input: Array, dim: int | None, dtype: Any = None, **_: Any) -> Array:
+    """torchax's ignores `dtype`."""
+    if dim is None:
+        dim = 0 if input.ndim in (1, 3) else 1
+    return jax.nn.softmax(_wide(input), dim).astype(t2j_dtype(dtype) or input.dtype)
+
+
+@_replaces(ON_ARRAYS, F.cross_entropy)
+def _cross_entropy(
+    input: Array,
+    target: Array,
+    *,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    **options: Any,
+) -> Array:
+    """torchax's accepts a label that is no class, and keeps arrays of logits' size."""
+    if target.shape == input.shape or any(x is not None for x in options.values()):
+        raise OperatorNotFound  # torch then takes it apart into simpler operations.
+    axis = min(1, input.ndim - 1)
+    logits, counts = _wide(input), target != ignore_index
+    labels = _in_range(jnp.where(counts, target, 0), input.shape[axis])
+    chosen = jnp.take_along_axis(logits, jnp.expand_dims(labels, axis), axis).squeeze(
+        axis
+    )
+    if label_smoothing:
+        chosen += label_smoothing * (logits.mean(axis) - chosen)
+    losses = jnp.where(counts, jax.nn.logsumexp(logits, axis) - chosen, 0)
+    if reduction != "none":
+        losses = losses.sum() / (counts.sum() if reduction == "mean" else 1)
+    return losses.astype(input.dtype)
+
+
+@_replaces(ON_ARRAYS, aten.linalg_vector_norm.default)
+def _vector_norm(
+    x: Array, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Array:
+    """torchax's has a gradient of NaN at zero, as for a row of padding."""
+    axes = tuple(np.ravel(dim).tolist()) if dim not in (None, [], ()) else None
+    is_zero = jnp.all(x == 0, axes, keepdims=True)
+    norm = jnp.linalg.vector_norm(
+        jnp.where(is_zero, 1, _wide(x)), axis=axes, keepdims=True, ord=ord
+    )
+    norm = jnp.where(is_zero, 0, norm).astype(t2j_dtype(dtype) or x.real.dtype)
+    return norm if keepdim else norm.squeeze(axes)
+
+
+@_replaces(ON_ARRAYS, aten.convolution.default)
+def _convolution(x: Array, kernel: Array, bias: Array | None, *options: Any) -> Array:
+    """torchax's mixes up the groups of a transposed one."""
+    *sizes, is_transposed, output_padding, groups = options
+    sizes = [
+        np.resize(size, kernel.ndim - 2).tolist() for size in (*sizes, output_padding)
+    ]
+    if is_transposed and groups > 1:
+        # It only reshapes (groups * in, out) to (in, groups * out).
+        parts = kernel.reshape(groups, -1, *kernel.shape[1:])
+        kernel = parts.swapaxes(0, 1).reshape(kernel.shape)
+    convolve = all_aten_ops[aten.convolution].func
+    return convolve(x, kernel, bias, *sizes[:3], is_transposed, sizes[3], groups)
+
+
+@_replaces(ON_TENSORS, F.dropout)
+def _dropout(
+    input: Any,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    env: Any,
+) -> Any:
+    if not training or p == 0:
+        return input
+    result = env.j2t_iso(dropped(array_of(input), p, env.get_and_rotate_prng_key()))
+    return input.copy_(result) if inplace else result
+
+
+@_replaces(ON_TENSORS, F.scaled_dot_product_attention)
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    env: Any,
+) -> Any:
+    """torchax's gives NaN for a query that may see nothing, as left padding does."""
+    q, k, v, mask = env.t2j_iso((query, key, value, attn_mask))
+    if enable_gqa:
+        k, v = (jnp.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+    seed = env.get_and_rotate_prng_key() if dropout_p else None
+    return env.j2t_iso(attention(q * scale, k, v, mask, is_causal, dropout_p, seed))
+
+
+@_replaces(ON_ARRAYS, aten._grouped_mm)
+def _grouped_mm(x: Array, weights: Array, offs: Array) -> Array:
+    """The experts of a mixture, each on its own rows. `offs` is where those end."""
+    sizes = jnp.diff(offs, prepend=0).astype(jnp.int32)
+    return lax.ragged_dot(x, weights, sizes)
