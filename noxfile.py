@@ -155,6 +155,36 @@ def upgrades(session):
 
 
 @nox.session(python="3.12")
+def outside(session):
+    """Run a sample of optax's and JAX's tests under `quaxify`. `QUAX_SEED` picks it."""
+    sync(session, "test")
+    paths = (
+        ROOT / "integration/outside",
+        ROOT / "packages/quax-core/tests",
+        ROOT / "tests",
+    )
+    session.env["PYTHONPATH"] = os.pathsep.join(map(str, paths))
+    pytest = "python", "-m", "pytest", "-q", "--tb=short"
+    session.run(*pytest, "integration/outside/check_harnesses.py")
+
+    # The source distributions of Equinox and lineax leave their tests out.
+    program = "import optax; print(optax.__version__)"
+    version = session.run("python", "-c", program, silent=True).strip()
+    with tempfile.TemporaryDirectory() as scratch, session.chdir(scratch):
+        download = "download", "-q", "--no-deps", "--no-binary=optax"
+        pip = sys.executable, "-m", "pip"
+        session.run(*pip, *download, f"optax=={version}", external=True)
+        shutil.unpack_archive(f"optax-{version}.tar.gz", filter="data")
+        session.chdir(f"optax-{version}")
+        pytest += "-p", "under_quaxify", "--passing=passing.txt", "optax"
+        pytest += ("--ignore=optax/_src/lbfgs_test.py",)  # It needs scikit-learn.
+        bare = "--mode=bare", *session.posargs
+        session.run(*pytest, *bare, success_codes=[0, 1], silent=True)
+        for mode in ("plain", "boxed"):
+            session.run(*pytest, f"--mode={mode}")
+
+
+@nox.session(python="3.12")
 def lint(session):
     """Run ruff on all code, and import-linter and pyright on the source."""
     sync(session, "lint")

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,6 +36,45 @@ def test_domain_package_imports_no_sibling_and_nothing_private(package):
 def test_one_module_of_core_holds_the_private_imports():
     assert {path.name for path, name in imports("quax") if "._" in name} == {
         "_compat.py"
+    }
+
+
+def files_that_match(pattern):
+    return {
+        path.relative_to(source).as_posix()
+        for source in ROOT.glob("packages/*/src")
+        for path in source.rglob("*.py")
+        if re.search(pattern, path.read_text(encoding="utf-8"))
+    }
+
+
+def test_few_files_read_the_call_stack():
+    readers = r"_getframe|currentframe|(walk_|extract_|inspect\.)stack|source_info_util"
+    assert files_that_match(readers) == {
+        "quax/_errors.py",  # To name the user's line,
+        "quax/_jax/_compat.py",  # and to read JAX's own record of it.
+        "quax_lora/_model/patterns.py",  # To point a warning at the user's line.
+        "quax_sparse/_storage/conversion.py",  # To refuse scipy's operators.
+        "quax_units/_convert/restacking.py",  # To tell `vmap` from other slicing.
+    }
+
+
+def test_few_files_patch_another_library():
+    patches = (
+        r"register_post_import_hook|mock\.patch|setattr\((owner|Axes)|\.__init__ ="
+        r"|^torchax\.[\w.]+ ="
+    )
+    assert files_that_match(f"(?m){patches}") == {
+        "quax/_jax/patches.py",
+        "quax/_nnx.py",
+        "quax/_values/foreign.py",
+        "quax/_values/serialization.py",
+        "quax_lora/_base/flax.py",
+        "quax_lora/_torch/environment.py",
+        "quax_lora/_torch/function.py",
+        "quax_units/_adapt/plots.py",
+        "quax_units/_quantity/adoption.py",
+        "quax_units/diffrax/_constructors.py",
     }
 
 

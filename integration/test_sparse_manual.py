@@ -72,7 +72,7 @@ def test_patterns_of_branches():
 def test_dense_factors_and_inverses_past_the_limit():
     a = eye(40_000)
     with pytest.raises(ValueError, match="Refusing"):
-        jax.eval_shape(quax.quaxify(jax.scipy.linalg.lu_factor), a)
+        jax.eval_shape(quax.quaxify(jax.scipy.linalg.lu), a)
     with pytest.raises(ValueError, match="6,400,000,000 bytes"):
         jax.eval_shape(quax.quaxify(jnp.linalg.inv), a)
 

@@ -190,6 +190,12 @@ def test_resuming_is_exact_and_devices_change_nothing(finetune, tmp_path, monkey
     ):
         with pytest.raises(SystemExit, match=f"made with {message}"):
             finetune(*options, parts, "--resume", *change)
+    config = tmp_path / "base" / "config.json"
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"scale_attn_weights": False})
+    )
+    with pytest.raises(SystemExit, match="made with another config"):
+        finetune(*options, parts, "--resume")
     (parts / "checkpoint.safetensors").write_bytes(b"Half of a file")
     with pytest.raises(SystemExit, match="damaged"):
         finetune(*options, parts, "--resume")

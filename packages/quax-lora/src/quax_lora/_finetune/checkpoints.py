@@ -19,6 +19,8 @@ FORMAT = 2
 # The settings that are checksums, and what it means when one differs.
 CHECKSUMS = {
     "base": "other weights",
+    "config": "another config.json",
+    "vocabulary": "another tokenizer",
     "text": "another text or tokenizer",
     "chats": "other chats or another chat template",
 }
@@ -56,7 +58,8 @@ def restore(
         sys.exit(f"{path} was written by a later version of quax-lora. Upgrade it.")
     if header["format"] == 1:
         base = format_1_checksum(stored_base(), settings["quantise"])
-        settings = settings | {"base": base}
+        unrecorded = dict.fromkeys(["config", "vocabulary"])
+        settings = settings | {"base": base} | unrecorded
     # A setting that one side lacks is an option that its run did not use.
     for name in settings | header["settings"]:
         before, now = header["settings"].get(name), settings.get(name)

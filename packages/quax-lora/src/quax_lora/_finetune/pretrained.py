@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import sys
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,16 @@ def read_vocabulary(name: str) -> Vocabulary:
     config = config.get_text_config()
     limits = [getattr(config, field, None) or 0 for field in CONTEXT_FIELDS]
     return Vocabulary(tokenizer, config.vocab_size, *[n for n in limits if n > 0][:1])
+
+
+def checksums(name: str, vocabulary: Vocabulary) -> dict[str, int]:
+    """What, beside its weights, tells this model from another."""
+    config = json.loads((folder_of(name) / "config.json").read_bytes())
+    config.pop("transformers_version", None)
+    parts = {"config": config, "vocabulary": vocabulary.tokenizer.get_vocab()}
+    return {
+        k: zlib.crc32(json.dumps(x, sort_keys=True).encode()) for k, x in parts.items()
+    }
 
 
 def read_module(name: str, compact: bool = False) -> Any:

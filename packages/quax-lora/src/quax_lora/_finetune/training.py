@@ -74,6 +74,8 @@ def run(args: argparse.Namespace, source: Any, name: str, scratch: Path) -> None
     options = "rank", "batch", "learning_rate", "quantise"
     settings = {option: vars(args)[option] for option in options}
     settings |= {"base": lm.checksum, "length": length, **task.identity}
+    if args.model:
+        settings |= pretrained.checksums(name, vocabulary)
     if args.resume:
         stored_base = functools.partial(pretrained.stored_tensors, name)
         (trainable, state), start = checkpoints.restore(

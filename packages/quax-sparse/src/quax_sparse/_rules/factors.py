@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 
 import quax
 
-from .._bcoo import BCOO
+from .._bcoo import BCOO, Implied
 from .._index.arrays import raise_if
 from .._index.limit import check_bytes, fits_dense
 from .._storage.alignment import is_zero
@@ -75,8 +75,12 @@ class Factor(quax.Operators, quax.ArrayValue):
         return _DENSE[self.part](self.matrix.materialise())
 
     def public_form(self) -> Any:
-        fits = fits_dense(self.matrix.shape, self.matrix.dtype)
-        return quax.materialise(self) if fits else self
+        if not fits_dense(self.matrix.shape, self.matrix.dtype):
+            return self
+        if isinstance(self.matrix, Implied):
+            return quax.materialise(self)
+        # `explain` and `strict` see only what is materialised for an operation.
+        return quax.quaxify(lambda factor: factor * 1)(self)
 
     def to_tangent(self, leaves: "Factor", *, cotangent: bool) -> Any:
         is_cheap = self.matrix.size < LARGE
