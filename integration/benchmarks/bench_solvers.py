@@ -171,7 +171,7 @@ def direct(sides, is_new, rival, target, rounds):
         runs["ours"]().block_until_ready()
     if rival == "splu":
         runs[rival] = lambda: scipy.sparse.linalg.splu(matrix).solve(b)
-    elif rival:
+    else:
         runs[rival] = lambda: by_cholmod(matrix, b)
     seconds, results = timed(runs, rounds)
     note = ", ".join(
@@ -188,6 +188,23 @@ def poisson(n=500, rounds=2):
 
 def solid(sides=(40, 40, 40)):
     direct(sides, True, *(("CHOLMOD", 1.3, 2) if FAST else ("splu", 0.2, 1)))
+
+
+def long_solid():
+    if FAST:
+        return direct((40, 40, 400), True, "CHOLMOD", 1.3, 1)
+    runs = {}  # At this size `splu` needs too much memory to compare with.
+    for length in (40, 400):
+        a = BCOO.from_scipy(poisson_matrix(40, 40, length)).plan()
+        runs[length] = forgetting(compiled(spsolve, a, np.ones(a.shape[0])), True)
+    seconds, _ = timed(runs, 1)
+    note = f"{seconds[400]:.0f} s, {peak()}"
+    report(
+        "Poisson, 3-D, 640,000 unknowns / 64,000",
+        seconds[400] / seconds[40],
+        None,
+        note,
+    )
 
 
 def logdet(n=500):
@@ -305,7 +322,7 @@ TEN_TIMES = {
     "gradient": lambda: gradient([316]),
     "stencil": lambda: stencil([405]),
     "poisson": lambda: poisson(1581, rounds=1),
-    "solid": lambda: solid((20, 20, 1600)),
+    "solid": long_solid,
     "logdet": lambda: logdet(1581),
     "small": lambda: small(40_000),
     "eigenpairs": lambda: eigenpairs((800, 1250), rounds=1),

@@ -144,10 +144,10 @@ class Factors:
             yield lu if lu is not None and lu.is_positive() else None
             return
         # Pivots on the diagonal keep our ordering, and take half the time or less.
+        if is_symmetric and has_heavy_diagonal:
+            yield self._on_diagonal(matrix, 0.001)
         if kind == "indefinite":
             yield self._on_diagonal(matrix, 1e-6, refines=True)
-        elif is_symmetric and has_heavy_diagonal:
-            yield self._on_diagonal(matrix, 0.001)
         # Pivoting compares entries of different rows, so we scale the rows to one size.
         # Scaling by a power of two does not round.
         exponents = np.frexp(magnitudes.max(axis=1).toarray())[1]

@@ -145,10 +145,26 @@ def _nested_dissection(graph: Any) -> np.ndarray:
 def _minimum_degree(graph: Any) -> np.ndarray:
     dominant = graph + scipy.sparse.diags_array(4.0 * np.diff(graph.indptr))
     # scipy gives the ordering only with a factorisation. This is the cheapest one.
-    return linalg.spilu(
+    ranks = linalg.spilu(
         dominant.tocsc(),
         drop_tol=1,
         fill_factor=1,
         permc_spec="MMD_AT_PLUS_A",
         options={"SymmetricMode": True},
     ).perm_c
+    order = np.argsort(ranks)
+    return _subtree_by_subtree(elimination_tree(graph[order][:, order].tocsc()))[ranks]
+
+
+def _subtree_by_subtree(parents: list[int]) -> np.ndarray:
+    """New ranks that fill in no more, and let SuperLU work on wider blocks."""
+    size = len(parents)
+    counts = [1] * (size + 1)
+    for node, parent in enumerate(parents):
+        counts[parent] += counts[node]
+    ranks, last_free = [0] * size, [0] * size + [size - 1]
+    for node in reversed(range(size)):
+        ranks[node] = last_free[parents[node]]
+        last_free[parents[node]] -= counts[node]
+        last_free[node] = ranks[node] - 1
+    return np.array(ranks)

@@ -18,8 +18,8 @@ from .factors import Kind
 
 MOST_ROWS = 64
 
-_AT_ONCE = 2**21
-"""A batch with more elements than this is solved in turns, to bound its temporaries."""
+_AT_ONCE = 2**17
+"""A batch with more elements than this is solved in turns, which stay in cache."""
 
 
 def attempt(
