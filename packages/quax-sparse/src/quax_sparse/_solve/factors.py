@@ -144,8 +144,9 @@ class Factors:
             yield lu if lu is not None and lu.is_positive() else None
             return
         # Pivots on the diagonal keep our ordering, and take half the time or less.
-        if is_symmetric and has_heavy_diagonal:
-            yield self._on_diagonal(matrix, 0.001)
+        # If the diagonal is light, that may come from how rows and columns are scaled.
+        if is_symmetric and matrix.diagonal().all():
+            yield self._on_diagonal(matrix, 0.001 if has_heavy_diagonal else 0.0)
         if kind == "indefinite":
             yield self._on_diagonal(matrix, 1e-6, refines=True)
         # Pivoting compares entries of different rows, so we scale the rows to one size.
