@@ -50,6 +50,8 @@ def pefts_options(module):
     left_out = ["classifier"]
     if kind == "wavlm":  # It never calls these, so they would not train.
         left_out += ["q_proj", "k_proj", "v_proj", "out_proj"]
+    if kind == "siglip":  # Nor does torch's own attention call this.
+        left_out += ["head.attention.out_proj"]
     return {"target_modules": "all-linear", "exclude_modules": left_out}
 
 
