@@ -124,6 +124,9 @@ def test_factorisations_and_their_gradients(name, kind, size, rng, tools):
 
     with quax.strict():
         got = jax.jit(jax.grad(quax.quaxify(loss), has_aux=True))(1.5, a)
+    if name in ("lower", "upper"):  # JAX 0.10's derivative reads both triangles.
+        part = np.tril(dense, -1) if name == "lower" else np.triu(dense, 1)
+        dense = part + part.conj().T + np.diag(dense.diagonal().real)
     near(got, jax.jit(jax.grad(loss, has_aux=True))(1.5, dense))
 
 
