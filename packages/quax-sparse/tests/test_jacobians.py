@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.sparse
 from jax import lax
 from tolerance import assert_near
 
@@ -158,8 +157,7 @@ def test_the_host_builds_the_same_matrix_from_the_steps(name):
         loops = {"while", "long_scan"}
         assert name in {"max_pool", "sparse_solve", "dense_solves", "fft", *loops}
         return
-    values, indices = matrix.source.entries(*map(np.asarray, matrix.operands))
-    got = scipy.sparse.coo_array((values, indices.T), linear.shape).toarray()
+    got = matrix.source.matrix(*map(np.asarray, matrix.operands)).toarray()
     expected = jax.jit(jax.jacfwd(function))(x)
     assert_near(got.astype(np.float32), expected.reshape(linear.shape))
 

@@ -96,9 +96,13 @@ class Steps:
         return all(s.name == "dot_general" for s in self.steps if node in s.inputs)
 
     def prepare(self, *operands: Any) -> Factors:
+        return Factors.of(self.matrix(*operands), "general")
+
+    def matrix(self, *operands: Any) -> Any:
+        """The function's matrix, as a COO array."""
         values: dict[Node, Any] = dict(zip(self.coefficients, operands))
         walk = Walk(self.inputs, values.__getitem__, self.limit, is_exact=True)
-        return Factors.of(walk.matrix(self.steps, self.outputs).tocoo(), "general")
+        return walk.matrix(self.steps, self.outputs).tocoo()
 
 
 def from_steps(linear: LinearMap) -> HostMatrix | None:
