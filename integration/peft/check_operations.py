@@ -64,6 +64,17 @@ def recurrent(layer):
 
 torch.manual_seed(0)
 SAME = {
+    "overhanging pool": lambda x: F.avg_pool2d(x, 2, ceil_mode=True),
+    "padded pool": lambda x: F.avg_pool2d(x, 3, (2, 3), 1, True),
+    "pool of the inside": lambda x: F.avg_pool3d(x, 3, 2, 1, True, False),
+    "short pool": lambda x: (
+        F.avg_pool1d(x[0], 3) + F.avg_pool2d(x[0], 3, 3, 0, False, True, 2).sum()
+    ),
+    "at zero": lambda x: sum(
+        f(x - x.detach()) for f in (F.logsigmoid, torch.abs, F.leaky_relu, F.elu)
+    ),
+    "at a bound": lambda x: (x - x.detach()).clamp(min=0) + x.clamp(-0.5, 0.5),
+    "far out": lambda x: sum(f(100 * x) for f in (F.softplus, F.elu, F.selu, F.mish)),
     "custom backward": lambda x: rounding(x, 3),
     "custom backward, no_grad": lambda x: x * torch.no_grad()(rounding)(x, 3),
     "custom backward, on the CPU": lambda x: x * rounding(torch.tensor([2.2]), 3),
@@ -109,6 +120,9 @@ SAME = {
     "LSTM": recurrent(nn.LSTM(7, 5)),
 }
 REFUSED = {
+    "ignores `padding_idx`": lambda x: F.embedding_bag(
+        LABELS[None, 2:6], x.view(8, 42), padding_idx=0
+    ),
     "_ctc_loss": lambda x: F.ctc_loss(x[0], torch.ones(6, 2).long(), [4] * 6, [2] * 6),
     "another view": changed(lambda y: y.flatten().mul_(2)),
     "in place": changed(lambda y: y.detach().zero_()),

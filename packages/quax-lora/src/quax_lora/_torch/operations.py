@@ -22,11 +22,12 @@ from torchax.ops.ops_registry import all_aten_ops
 from torchax.tensor import OperatorNotFound
 
 from .attention import attention, dropped
+from .slopes import SLOPES
 from .tensors import array_of, run
 
 aten = torch.ops.aten
 # Functions of JAX's arrays; and functions of torchax's tensors, which take `env`.
-ON_ARRAYS: dict[Any, Callable[..., Any]] = {}
+ON_ARRAYS: dict[Any, Callable[..., Any]] = dict(SLOPES)
 ON_TENSORS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -244,6 +245,50 @@ def _convolution(x: Array, kernel: Array, bias: Array | None, *options: Any) -> 
         kernel = parts.swapaxes(0, 1).reshape(kernel.shape)
     convolve = all_aten_ops[aten.convolution].func
     return convolve(x, kernel, bias, *sizes[:3], is_transposed, sizes[3], groups)
+
+
+def _average_pool(
+    rank: int,
+    x: Array,
+    kernel_size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Array:
+    """torchax's counts the part of a window that overhangs the padding."""
+    sizes, strides, pads = (
+        np.resize(n, rank).tolist()
+        for n in (kernel_size, stride or kernel_size, padding)
+    )
+    edges, counts = [], np.ones(())
+    for n, size, step, pad in zip(x.shape[-rank:], sizes, strides, pads):
+        end = min(n, n + pad - size + step) if ceil_mode else n + pad - size + 1
+        starts = np.arange(-pad, end, step)
+        edges.append((pad, int(starts[-1]) + size - n))
+        margin = pad if count_include_pad else 0
+        inside = np.minimum(starts + size, n + margin) - np.maximum(starts, -margin)
+        counts = np.multiply.outer(counts, inside)
+    ones = [1] * (x.ndim - rank)
+    edges = [(0, 0)] * len(ones) + [(low, max(high, 0)) for low, high in edges]
+    sums = lax.reduce_window(
+        _wide(x), 0.0, lax.add, ones + sizes, ones + strides, edges
+    )
+    return (sums / (divisor_override or counts)).astype(x.dtype)
+
+
+ON_ARRAYS[aten.avg_pool2d.default] = functools.partial(_average_pool, 2)
+ON_ARRAYS[aten.avg_pool3d.default] = functools.partial(_average_pool, 3)
+
+
+@_replaces(ON_ARRAYS, F.embedding_bag)
+def _embedding_bag(*_: Any, padding_idx: int | None = None, **__: Any) -> Array:
+    if padding_idx is None:
+        raise OperatorNotFound  # torch then goes on to torchax's own.
+    raise NotImplementedError(
+        "torchax's `embedding_bag` ignores `padding_idx`. Use an embedding and a mask."
+    )
 
 
 @_replaces(ON_TENSORS, F.dropout)
