@@ -148,14 +148,16 @@ def _pairs_jvp(problem: _Problem, primals: Any, tangents: Any) -> Any:
     times_m = lambda x: times(m[0], x) if m else x
     along = lambda x: (v.conj() * x).sum(0, keepdims=True)
 
-    push = times(da, v) - w * times(dm[0], v) if m else times(da, v)
+    dm_v = times(dm[0], v) if m else None
+    push = times(da, v) if dm_v is None else times(da, v) - w * dm_v
+    dw = along(push)
     host = HostMatrix((a, *m, *shift), problem)
     dv = lax.custom_linear_solve(
         lambda x: times(a, x) - w * times_m(x) + times_m(v) * along(times_m(x)),
-        times_m(v) * along(push) - push,
+        times_m(v) * dw - push,
         lambda _, b: host.call("turns", b),
         lambda _, b: host.call("turns_or_raises", b.conj()).conj(),
     )
-    if m:
-        dv -= v * along(times(dm[0], v)) / 2
-    return (values, v), (along(push)[0].real, dv)
+    if dm_v is not None:
+        dv -= v * along(dm_v) / 2
+    return (values, v), (dw[0].real, dv)

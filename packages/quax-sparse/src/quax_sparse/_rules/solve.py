@@ -160,16 +160,12 @@ def lstsq(a: BCOO, b: BCOO | ArrayLike, *, call: quax.FunctionCall) -> Any:
         b = b if call.is_batched[1] else lax.broadcast(b, batch)  # pyright: ignore[reportOptionalSubscript]
         solve = member
         for _ in batch if len(a.shape) == 2 else ():
-            solve = _over_right_hand_sides(solve)
+            solve = jax.vmap(solve, (None, 0))  # One matrix, for a batch of `b`.
         return direct.for_each_matrix(solve, a, b)
 
     arrays = [unwrap(a), jnp.asarray(quax.materialise(b), dtype)]
     outs = with_automatic_sharding(on_storage, arrays, lambda: list(call.out_avals))
     return [*outs, Factor(a, "rank"), Factor(a, "spectrum")]
-
-
-def _over_right_hand_sides(solve: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda a, b: jax.vmap(functools.partial(solve, a))(b)
 
 
 @quax.register(lax.linear_solve_p)
