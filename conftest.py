@@ -6,8 +6,10 @@ import uuid
 from pathlib import Path
 
 import jax
+import jax.extend
 import pytest
-from jax._src import lru_cache
+from jax._src import compiler, lru_cache, util
+from jax._src.interpreters import mlir
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
@@ -24,7 +26,27 @@ def _put_atomically(cache, key, value):
     draft.replace(cache.path / f"{key}{lru_cache._CACHE_SUFFIX}")
 
 
+def _speed_up_jax_0_10():
+    """Halve the time that it takes to compile a small program."""
+    default_options = compiler.get_compile_options
+
+    def get_compile_options(*args, **kwargs):
+        options = default_options(*args, **kwargs)
+        if jax.config.read("jax_disable_most_optimizations"):
+            options.env_option_overrides += [
+                ("xla_cpu_use_fusion_emitters", False),
+                ("xla_cpu_parallel_codegen_split_count", 1),
+            ]
+        return options
+
+    compiler.get_compile_options = get_compile_options
+    # Later versions reuse MLIR's context by themselves.
+    mlir.make_ir_context = util.cache(trace_context_in_key=False)(mlir.make_ir_context)
+
+
 def pytest_configure(config):
+    if jax.__version_info__ < (0, 11):
+        _speed_up_jax_0_10()
     # Many tests compile the same small programs, so all workers and runs share them on
     # disk. JAX writes in place, where another worker could read half a file.
     lru_cache.LRUCache.put = _put_atomically
@@ -48,6 +70,10 @@ def pytest_ignore_collect(collection_path, config):
     return True if _is_left_out(collection_path, config) else None
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Neither the collector nor JAX's leak checker need walk the libraries.
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
         page = getattr(item, "callspec", None) and item.callspec.params.get("page")
@@ -57,9 +83,19 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="module", autouse=True)
 def _bounded_memory():
-    """Drop each module's compiled programs, which would add up to gigabytes."""
+    """Drop the compiled programs now and then. They would add up to gigabytes."""
     yield
-    jax.clear_caches()
+    if len(jax.extend.backend.get_backend().live_executables()) > 1500:
+        jax.clear_caches()
+
+
+@pytest.fixture(scope="module")
+def optimised():
+    """Turns XLA's optimisations on, which reorder arithmetic and test our barriers."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()  # The setting is no part of their keys.
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(scope="session")

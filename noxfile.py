@@ -51,6 +51,12 @@ nox.options.error_on_missing_interpreters = True
 nox.options.sessions = ["tests", "lint"]
 
 
+def project(name):
+    """The table `[project]` of one of the packages."""
+    path = ROOT / f"packages/quax-{name}/pyproject.toml"
+    return tomllib.loads(path.read_text("utf-8"))["project"]
+
+
 def sync(session, *groups):
     """Install the locked workspace and these dependency groups."""
     location = session.virtualenv.location
@@ -65,7 +71,8 @@ def sync(session, *groups):
         ),
         *(f"--group={group}" for group in groups),
         # Without bytecode, each of the tests' many processes would compile JAX anew.
-        env={"UV_PROJECT_ENVIRONMENT": location, "UV_COMPILE_BYTECODE": "1"},
+        *(["--compile-bytecode"] if "test" in groups else []),
+        env={"UV_PROJECT_ENVIRONMENT": location},
         external=True,
     )
 
@@ -76,7 +83,8 @@ def side_environment(session, name, *requirements):
     python = interpreter(folder)
     if not python.exists():
         session.run("python", "-m", "venv", folder)
-    session.run(python, "-m", "pip", "install", "-q", *requirements, external=True)
+    install = python, "-m", "pip", "install", "-q", "--no-compile"
+    session.run(*install, *requirements, external=True)
     return str(python)
 
 
@@ -127,8 +135,7 @@ def tests_between(session):
 def tests_newest(session):
     """Run the suite on the newest JAX that core admits, without the tests of Flax."""
     sync(session, "test")
-    core = tomllib.loads((ROOT / "packages/quax-core/pyproject.toml").read_text())
-    (jax,) = (x for x in core["project"]["dependencies"] if x.startswith("jax"))
+    (jax,) = (x for x in project("core")["dependencies"] if x.startswith("jax"))
     session.install("--quiet", "--upgrade-package=jax", jax)
     session.run(UV, "pip", "uninstall", "--quiet", "flax", external=True)
     run_tests(session, "--without=flax")
@@ -201,13 +208,18 @@ def docs(session):
     session.run("zensical", "build", "--clean", "--strict")
 
 
-PEFT = "torch==2.13.0", "peft==0.22.0", "transformers==5.27.1"
+TORCH = "torch==2.13.0"
 
 
 def torch_environment(session):
-    """An interpreter with torch. pip installs it, and so finds a local CPU build."""
+    """An interpreter with PEFT, and the lowest versions that `[torch]` admits.
+
+    pip installs it, and so finds a local CPU build of torch.
+    """
+    declared = project("lora")["optional-dependencies"]["torch"]
+    lowest = [requirement.replace(">=", "==") for requirement in declared]
     ours = "--editable=packages/quax-core", "--editable=packages/quax-lora[optax,torch]"
-    return side_environment(session, "torch", *PEFT, *ours, "pytest")
+    return side_environment(session, "torch", *lowest, "peft==0.22.0", *ours, "pytest")
 
 
 @nox.session(python="3.12")
@@ -247,25 +259,22 @@ def bench_torch(session):
     session.run(torch_environment(session), script, *session.posargs, external=True)
 
 
-JOBS = {
-    "units": ("[diffrax]", ["orbit.py"]),
-    "sparse": ("", ["sparse_solve.py", "--grid=30"]),
-    "lora": ("[optax]", ["finetune.py"]),
-}
-
-
 @nox.session
 @nox.parametrize("source", ["wheels", "git"])
 @nox.parametrize("installer", ["pip", "uv"])
 def install(session, installer, source):
-    """Install each package with core alone, outside the checkout, and run its job."""
+    """Install each package with core alone, then each extra, and run a job for each.
+
+    It works outside the checkout. The extra `[torch]` is large: add it with `-- torch`.
+    """
     with tempfile.TemporaryDirectory() as scratch, session.chdir(scratch):
         shutil.copytree(ROOT / "docs/examples", "examples")
         if source == "wheels":
             build = "build", "-q", "--all-packages", "--wheel", "--project", ROOT
             session.run(UV, *build, "--out-dir", Path(scratch, "wheels"), external=True)
 
-        def requirement(name, extras=""):
+        def requirement(name, extra=None):
+            extras = f"[{extra}]" if extra else ""
             if source == "wheels":
                 (wheel,) = Path(scratch).glob(f"wheels/quax_{name}-*.whl")
                 return f"{wheel}{extras}"
@@ -274,26 +283,24 @@ def install(session, installer, source):
             url = ROOT.as_uri().replace("file:///", "file://localhost/")
             return f"quax-{name}{extras} @ git+{url}#{folder}"
 
-        for name, (extras, (program, *arguments)) in JOBS.items():
+        for name in ("units", "sparse", "lora"):
             python = interpreter(Path(scratch, name))
-            wanted = [requirement(name, extras)]
-            # From a git URL, uv finds core by itself.
-            if (installer, source) != ("uv", "git"):
-                wanted.append(requirement("core"))
+            session.run("python", "-m", "venv", "--without-pip", name)
             if installer == "pip":
-                session.run("python", "-m", "venv", name)
-                command = python, "-m", "pip", "install", "-q", "--no-compile"
+                pip = sys.executable, "-m", "pip", "--python", python
+                command = *pip, "install", "-q", "--no-compile"
             else:
-                session.run("python", "-m", "venv", "--without-pip", name)
-                command = UV, "pip", "install", "-q", "--python", python
-            session.run(*command, *wanted, external=True)
-            session.run(
-                python, ROOT / "integration/packaging/alone.py", name, external=True
-            )
-            session.run(python, f"examples/{program}", *arguments, external=True)
-            if name == "lora":
-                command = python.with_name("quax-lora")
-                session.run(command, "finetune", "--help", silent=True, external=True)
+                command = UV, "pip", "install", "-q", "--exact", "--python", python
+            # From a git URL, uv finds core by itself.
+            core = [] if (installer, source) == ("uv", "git") else [requirement("core")]
+            for extra in (None, *project(name)["optional-dependencies"]):
+                if extra == "torch" and "torch" not in session.posargs:
+                    continue
+                pins = [TORCH] if extra == "torch" else []
+                wanted = requirement(name, extra), *core, *pins
+                session.run(*command, *wanted, external=True)
+                job = ROOT / "integration/packaging/jobs.py", name
+                session.run(python, *job, *([extra] if extra else []), external=True)
 
 
 if __name__ == "__main__":

@@ -5,9 +5,12 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
 DOMAINS = ["quax_units", "quax_sparse", "quax_lora"]
@@ -37,6 +40,18 @@ def test_one_module_of_core_holds_the_private_imports():
     assert {path.name for path, name in imports("quax") if "._" in name} == {
         "_compat.py"
     }
+
+
+def test_the_lock_holds_the_lowest_version_of_each_dependency():
+    """So that the tests run on it. `-s peft` pins those of `[torch]` by itself."""
+    locked = tomllib.loads((ROOT / "uv.lock").read_text("utf-8"))["package"]
+    for path in ROOT.glob("packages/*/pyproject.toml"):
+        project = tomllib.loads(path.read_text("utf-8"))["project"]
+        extras = project.get("optional-dependencies", {}) | {"torch": []}
+        for wanted in map(Requirement, sum(extras.values(), project["dependencies"])):
+            (bound,) = (x.version for x in wanted.specifier if x.operator == ">=")
+            versions = [x["version"] for x in locked if x["name"] == wanted.name]
+            assert min(map(Version, versions)) == Version(bound), wanted
 
 
 def files_that_match(pattern):
