@@ -49,6 +49,8 @@ nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
 nox.options.error_on_missing_interpreters = True
 nox.options.sessions = ["tests", "lint"]
+# Without bytecode, each of the many processes here would compile JAX's source anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def project(name):
@@ -70,8 +72,6 @@ def sync(session, *groups):
             f"--python={location}",
         ),
         *(f"--group={group}" for group in groups),
-        # Without bytecode, each of the tests' many processes would compile JAX anew.
-        *(["--compile-bytecode"] if "test" in groups else []),
         env={"UV_PROJECT_ENVIRONMENT": location},
         external=True,
     )
