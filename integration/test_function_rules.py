@@ -19,7 +19,7 @@ from tolerance import assert_near
 import quax
 import quax_units
 from quax._dispatch.registry import FUNCTION_RULES
-from quax._jax._compat import jitted_part
+from quax._jax.jits import jitted_part
 from quax_sparse import BCOO
 from quax_units import Quantity
 

@@ -15,7 +15,9 @@ from ._constants.zeros import known_zeros
 from ._dispatch.registry import register, register_function
 from ._explain.reports import Explanation, explain, strict
 from ._handlers.calls import FunctionCall
-from ._jax._compat import held_weakly, primitive, scan_depth
+from ._jax.context import scan_depth
+from ._jax.patches import held_weakly
+from ._jax.primitives import primitive
 from ._lift import lift
 from ._operators import Operators
 from ._quaxify import apply, quaxify

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ._jax import _compat
+from ._jax.context import current_traceback, frames_outside_jax
 from ._state import LIFTING, enter, state
 
 NOTE = "Quax was applying"
@@ -61,14 +62,14 @@ def _is_ours(path: str) -> bool:
 
 def user_frames(traceback: Any) -> Iterator[Any]:
     """The frames of a JAX traceback that lie outside Quax, innermost first."""
-    return (f for f in _compat.frames(traceback) if not _is_ours(f.file_name))
+    return (f for f in frames_outside_jax(traceback) if not _is_ours(f.file_name))
 
 
 def source_line() -> str:
     """The user's line behind an operation, and the library's line if one is between."""
     if state.line is not None:
         return state.line
-    frames = user_frames(_compat.current_traceback())
+    frames = user_frames(current_traceback())
     recorded = ((f.file_name, f.start_line, f.function_name) for f in frames)
     # JAX's record stops at the function being traced, which may be a library's.
     live = (

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from ._jax import _compat
+from ._jax.context import user_context
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -42,9 +43,9 @@ class Watch:
 
 # Both are part of JAX's cache keys, since they change what a function traces to.
 # A `Lifting` in quaxified code. None outside it, and inside rules.
-LIFTING = _compat.user_context(None)
+LIFTING = user_context(None)
 # A `Watch`, or None.
-WATCHING = _compat.user_context(None)
+WATCHING = user_context(None)
 
 
 class _State(threading.local):

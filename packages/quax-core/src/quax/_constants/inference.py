@@ -14,7 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax import _compat, primitives
+from .._jax import primitives
+from .._jax._compat import Params, Primitive
+from .._jax.hijax import is_ldexp
 from .._jax.primitives import table
 from .._state import state
 from .._values.base import is_value, typeof
@@ -39,11 +41,10 @@ from .facts import (
 )
 
 Facts = Sequence[Fact]
-Params = dict[str, Any]
 Inference = Callable[[Facts, Sequence[Any], Params], Fact]
 
 
-def infer(primitive: _compat.Primitive, args: Sequence[Any], params: Params) -> Fact:
+def infer(primitive: Primitive, args: Sequence[Any], params: Params) -> Fact:
     """The fact about a primitive's results."""
     if (inference := INFERENCES.get(primitive)) is None and not state.proposing:
         return None
@@ -58,7 +59,7 @@ def infer(primitive: _compat.Primitive, args: Sequence[Any], params: Params) -> 
 
 
 def _propose(
-    primitive: _compat.Primitive, facts: Facts, args: Sequence[Any], params: Params
+    primitive: Primitive, facts: Facts, args: Sequence[Any], params: Params
 ) -> Fact:
     """The fact about a result while a loop's carry is of unknown type.
 
@@ -244,7 +245,7 @@ def _zero_preserving(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
 
 
 def _hijax(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
-    scales = _compat.is_ldexp(params["_prim"])
+    scales = is_ldexp(params["_prim"])
     return _sum(slice(1))(facts, args, params) if scales else None
 
 
@@ -286,7 +287,7 @@ def _joined_tests(equal: bool) -> Inference:
 _ALL = slice(None)
 _BUFFER_AND_UPDATE = slice(0, 3, 2)
 
-_MERGING: dict[_compat.Primitive, Inference] = {
+_MERGING: dict[Primitive, Inference] = {
     **table(_among(_ALL), "concatenate", "max", "min", "pad", "stack"),
     **table(_among(slice(1, None)), "select_n"),
     **table(_among(slice(2)), "dynamic_update_slice"),
@@ -301,7 +302,7 @@ _MERGING: dict[_compat.Primitive, Inference] = {
 }
 """The primitives whose operands share a unit, which a fill takes from the rest."""
 
-INFERENCES: dict[_compat.Primitive, Inference] = {
+INFERENCES: dict[Primitive, Inference] = {
     **_MERGING,
     **dict.fromkeys(
         primitives.REARRANGING | primitives.IDENTITIES | primitives.PLACING,

@@ -12,7 +12,9 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .._jax import _compat, primitives
+from .._jax import primitives
+from .._jax._compat import Primitive, ShapedArray
+from .._jax.context import is_staging
 from .._state import state
 from .._values.array_value import ArrayValue
 from .._values.base import is_value, typeof
@@ -39,9 +41,9 @@ class LazyBroadcast(ArrayValue):
     dimensions: tuple[int, ...] = eqx.field(static=True)
     _poses_as_array: ClassVar[bool] = True
 
-    def aval(self) -> _compat.ShapedArray:
+    def aval(self) -> ShapedArray:
         source = typeof(self.source)
-        return _compat.ShapedArray(self.dimensions, source.dtype, source.weak_type)
+        return ShapedArray(self.dimensions, source.dtype, source.weak_type)
 
     def materialise(self) -> jax.Array:
         return LazyBroadcast.public_form(self)
@@ -104,14 +106,14 @@ def is_huge(shape: Sequence[Any], size: int | None = None) -> bool:
 
 
 def stays_lazy(
-    primitive: _compat.Primitive, items: Sequence[Any], params: dict[str, Any]
+    primitive: Primitive, items: Sequence[Any], params: dict[str, Any]
 ) -> bool:
     """Whether to put off a `broadcast_in_dim` or an `iota`."""
     shape = params["shape"]
     if params["sharding"] is not None or not is_huge(shape, 1):
         return False
     size = math.prod(shape)
-    is_large = is_huge(shape) and (_compat.is_staging() or size >= EAGER_LAZY_SIZE)
+    is_large = is_huge(shape) and (is_staging() or size >= EAGER_LAZY_SIZE)
     may_meet_sparse = any(size > budget.size // 2 for budget in state.budgets)
     if primitive is jax.lax.iota_p:
         return shape[params["dimension"]] < size and (is_large or may_meet_sparse)
@@ -123,7 +125,7 @@ def stays_lazy(
 
 
 def sources_for(
-    primitive: _compat.Primitive, items: Sequence[Any], params: dict[str, Any]
+    primitive: Primitive, items: Sequence[Any], params: dict[str, Any]
 ) -> list[Any] | None:
     """The lazy operands' sources, if the primitive commutes with broadcasting them."""
     sources = list(map(unbroadcast, items))
@@ -146,7 +148,7 @@ _COMMUTING = primitives.ELEMENTWISE - primitives.named("clamp", "select_n") | {
 
 
 def is_rearranged_scalar(
-    primitive: _compat.Primitive, items: Sequence[Any], params: dict[str, Any]
+    primitive: Primitive, items: Sequence[Any], params: dict[str, Any]
 ) -> bool:
     """Whether each result is another broadcast of the first operand's one number."""
     return (

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._jax import _compat, host, primitives
+from .._jax import host, primitives
+from .._jax._compat import Params, Primitive
 from .._jax.primitives import table
 
 NONE: Any = np.False_
@@ -33,8 +34,7 @@ class Known(NamedTuple):
 
 
 Operands = Sequence[Known]
-Params = dict[str, Any]
-Rule = Callable[[_compat.Primitive, Operands, Params], Any]
+Rule = Callable[[Primitive, Operands, Params], Any]
 
 
 def _first(_: Any, xs: Operands, params: Params) -> Any:
@@ -57,7 +57,7 @@ def _any(_: Any, xs: Operands, params: Params) -> Any:
 def _moving(count: int | None) -> Rule:
     """The first `count` operands give the entries, and the rest say where they go."""
 
-    def rule(primitive: _compat.Primitive, xs: Operands, params: Params) -> Any:
+    def rule(primitive: Primitive, xs: Operands, params: Params) -> Any:
         if count == 1 and xs[0].mask.all() and primitive is not lax.gather_p:
             return np.True_
         indices = [x.constant() for x in xs[count or len(xs) :]]
@@ -93,7 +93,7 @@ def _dot(_: Any, xs: Operands, params: Params) -> Any:
     return np.einsum(a, a_axes, b, b_axes, [*a_batch, *free], optimize=True) == 0
 
 
-def _scatter(primitive: _compat.Primitive, xs: Operands, params: Params) -> Any:
+def _scatter(primitive: Primitive, xs: Operands, params: Params) -> Any:
     buffer, indices, updates = xs[0].full, xs[1].constant(), xs[2].full
     overwrites = primitive is lax.scatter_p
     if indices is None or (overwrites and not primitives.replaces_entries(params)):
@@ -131,7 +131,7 @@ def _quotient(_: Any, xs: Operands, params: Params) -> Any:
     return xs[0].mask if jnp.issubdtype(xs[0].aval.dtype, jnp.inexact) else NONE
 
 
-MASK_RULES: dict[_compat.Primitive, Rule] = {
+MASK_RULES: dict[Primitive, Rule] = {
     **dict.fromkeys(primitives.ADDING, _all),
     **dict.fromkeys(primitives.IDENTITIES | primitives.PLACING, _first),
     **dict.fromkeys(primitives.REARRANGING, _moving(1)),

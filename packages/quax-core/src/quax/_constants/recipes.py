@@ -15,6 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax import _compat, host, primitives
+from .._jax._compat import Primitive, ShapedArray, Tracer
+from .._jax.context import is_staging
+from .._jax.hijax import is_library_hijax
 from .._values.base import is_value, typeof
 from .._values.stand_in import StandIn
 from .facts import Disguise, known, known_literal, portable
@@ -195,7 +198,7 @@ def as_arguments(operands: Sequence[Any]) -> list[Recipe | None]:
     In eager code each such call is compiled, and would be compiled again for each new
     value of a constant that it knew. So there we pass only those that cannot change.
     """
-    if _compat.is_staging():
+    if is_staging():
         return list(map(recipe_of, operands))
     return [recipe_of(x) if _is_portable(x) else None for x in operands]
 
@@ -217,14 +220,14 @@ def _is_portable(x: Any) -> bool:
 
 def given_recipe(x: Any, portable: bool) -> Recipe:
     """The recipe of an array whose entries are at hand."""
-    if isinstance(x, np.ndarray) and x.flags.writeable and _compat.is_staging():
+    if isinstance(x, np.ndarray) and x.flags.writeable and is_staging():
         x = x.copy()  # Its owner may change it before a rule asks.
     return Recipe(lambda: _on_host(x), (), portable)
 
 
 def _on_host(x: Any) -> np.ndarray | None:
     aval = typeof(x)
-    is_array = type(aval) is _compat.ShapedArray and isinstance(aval.dtype, np.dtype)
+    is_array = type(aval) is ShapedArray and isinstance(aval.dtype, np.dtype)
     if not is_array or aval.dtype == jax.dtypes.float0:
         return None
     with np.errstate(all="ignore"):
@@ -244,7 +247,7 @@ def note_closed_over(operands: Sequence[Any]) -> None:
     They are often indices, which JAX turns into tracers before any rule sees them.
     """
     for x in operands:
-        if isinstance(x, _compat.Tracer) or not isinstance(x, jax.Array):
+        if isinstance(x, Tracer) or not isinstance(x, jax.Array):
             continue
         is_index = jnp.issubdtype(x.dtype, jnp.integer) and x.is_fully_addressable
         if is_index and _entry(x) is None:
@@ -265,7 +268,7 @@ def are_constants(operands: Sequence[Any]) -> bool:
 
 
 def note_results(
-    primitive: _compat.Primitive | None,
+    primitive: Primitive | None,
     operands: Sequence[Any],
     params: dict[str, Any],
     outs: Sequence[Any],
@@ -278,7 +281,7 @@ def note_results(
     for index, x in enumerate(outs):
         if isinstance(x, HOST) or not may_be_constant(x) or not has_fixed_shape(x):
             continue
-        if not isinstance(x, _compat.Tracer) and not is_value(x):
+        if not isinstance(x, Tracer) and not is_value(x):
             # It is its own recipe, so a long eager loop builds no chain of them.
             if primitive is None or _is_foldable(primitive, params):
                 record(x, "constant", is_portable)
@@ -294,7 +297,7 @@ def note_results(
 
 
 def derived_recipe(
-    primitive: _compat.Primitive,
+    primitive: Primitive,
     params: dict[str, Any],
     index: int,
     operands: Sequence[Any],
@@ -307,11 +310,11 @@ def derived_recipe(
     )
 
 
-def _is_foldable(primitive: _compat.Primitive, params: dict[str, Any]) -> bool:
+def _is_foldable(primitive: Primitive, params: dict[str, Any]) -> bool:
     """Whether the results depend on the operands alone, on any device."""
     if primitive not in primitives.SELF_CONTAINED:
         return False
-    if "_prim" in params and not _compat.is_library_hijax(params["_prim"]):
+    if "_prim" in params and not is_library_hijax(params["_prim"]):
         return False
     return all(
         _is_foldable(eqn.primitive, eqn.params)
@@ -321,7 +324,7 @@ def _is_foldable(primitive: _compat.Primitive, params: dict[str, Any]) -> bool:
 
 
 def _compute(
-    primitive: _compat.Primitive | None,
+    primitive: Primitive | None,
     params: dict[str, Any],
     index: int,
     *arrays: np.ndarray,

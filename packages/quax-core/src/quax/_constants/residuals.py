@@ -9,7 +9,8 @@ from typing import Any
 
 import jax
 
-from .._jax import _compat, primitives
+from .._jax import primitives
+from .._jax._compat import Jaxpr
 from .knowledge import has_fixed_shape, record
 from .lazy import is_custom
 from .recipes import Recipe, derived_recipe, given_recipe, note_recipe, recipe_of
@@ -21,7 +22,7 @@ _results: weakref.WeakKeyDictionary[Any, list[Recipe | None]]
 _results = weakref.WeakKeyDictionary()
 
 
-def note_residuals(closed: _compat.ClosedJaxpr, outs: Sequence[Any]) -> None:
+def note_residuals(closed: Jaxpr, outs: Sequence[Any]) -> None:
     """Record the recipes of those results of a `jit` that no operand can change."""
     for x, recipe in zip(outs, _of_results(closed.jaxpr)):
         if recipe in (None, _UNDEFINED) or is_custom(x) or not has_fixed_shape(x):

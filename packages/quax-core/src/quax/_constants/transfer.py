@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from .._jax import _compat, primitives
+from .._jax import primitives
+from .._jax._compat import Primitive
 from .inference import infer, remember_results
 from .recipes import are_constants, note_columns, note_results
 from .residuals import note_residuals
@@ -13,7 +14,7 @@ from .zeros import FOLLOWED, follow_zeros
 
 
 def transfer(
-    primitive: _compat.Primitive,
+    primitive: Primitive,
     items: Sequence[Any],
     avals: Sequence[Any],
     params: dict[str, Any],

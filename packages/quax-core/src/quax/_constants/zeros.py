@@ -14,7 +14,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._jax import _compat, primitives
+from .._jax import primitives
+from .._jax._compat import Jaxpr, Primitive, Tracer
+from .._jax.context import is_staging
 from .._values.base import typeof
 from .facts import ZERO_OR_NAN, Disguise, decided, is_fill, known
 from .knowledge import HOST, has_fixed_shape, knowledge, record
@@ -95,7 +97,7 @@ def known_zeros(x: Any, *, data: bool = False) -> np.ndarray | None:
 
 
 def _is_concrete(x: Any) -> bool:
-    if isinstance(x, _compat.Tracer) or not isinstance(x, jax.Array):
+    if isinstance(x, Tracer) or not isinstance(x, jax.Array):
         return False
     readable = not x.is_deleted() and x.is_fully_addressable
     return readable and isinstance(x.dtype, np.dtype)
@@ -115,7 +117,7 @@ def zeros_of(x: Any, size: float = math.inf, *, reads: bool = True) -> Zeros:
         return Zeros(lambda _: mask) if mask.any() else NO
     if (recipe := recipe_of(x)) is not None:
         return _of_constant(recipe)
-    if reads and not isinstance(x, _compat.Tracer):
+    if reads and not isinstance(x, Tracer):
         return Zeros(
             lambda data: np.asarray(x) == 0 if data and _is_concrete(x) else NONE
         )
@@ -139,14 +141,14 @@ def note_zeros(x: Any, zeros: Zeros) -> Any:
 
 
 def follow_zeros(
-    primitive: _compat.Primitive,
+    primitive: Primitive,
     items: Sequence[Any],
     avals: Sequence[Any],
     params: dict[str, Any],
     outs: Sequence[Any],
 ) -> None:
     """Note the zeros of the results of a primitive that is in `FOLLOWED`."""
-    staging = _compat.is_staging()
+    staging = is_staging()
     size = _STAGED_SIZE if staging else _EAGER_SIZE
     zeros = [zeros_of(x, size, reads=staging) for x in items]
     if _has_none(primitive, zeros) or not all(map(has_fixed_shape, [*avals, *outs])):
@@ -167,7 +169,7 @@ def follow_zeros(
 FOLLOWED = frozenset({*MASK_RULES, primitives.JIT})
 
 
-def _has_none(primitive: _compat.Primitive, zeros: Sequence[Zeros]) -> bool:
+def _has_none(primitive: Primitive, zeros: Sequence[Zeros]) -> bool:
     if primitive in primitives.ADDING:
         return NO in zeros
     return primitive is not primitives.JIT and zeros.count(NO) == len(zeros)
@@ -181,7 +183,7 @@ def _may_index(aval: Any) -> bool:
 
 
 def _derive(
-    primitive: _compat.Primitive,
+    primitive: Primitive,
     params: dict[str, Any],
     index: int,
     zeros: Sequence[Zeros],
@@ -210,7 +212,7 @@ def _derive(
 
 
 def of_results(
-    closed: _compat.ClosedJaxpr,
+    closed: Jaxpr,
     zeros: Sequence[Zeros],
     recipes: Sequence[Recipe | None],
 ) -> list[Zeros]:

@@ -10,7 +10,7 @@ from .._constants.lazy import LazyBroadcast
 from .._constants.recipes import are_constants, note_closed_over, note_results
 from .._errors import operation
 from .._jax import _compat
-from .._jax._compat import Primitive
+from .._jax._compat import Primitive, Tracer
 from .._state import state
 from .._values.base import is_value, typeof
 from .._values.checks import (
@@ -136,7 +136,7 @@ class BaseTrace(_compat.Trace):
             return val
         out = remember(self.parent_trace.stage_value(val), known(val))
         if out is not val:
-            if isinstance(out, _compat.Tracer):
+            if isinstance(out, Tracer):
                 note_closed_over([val])
             if are_constants([val]):
                 note_results(None, [val], {}, [out])

@@ -7,7 +7,8 @@ from typing import Any
 from .._constants.facts import is_constant, known
 from .._constants.lazy import is_custom
 from .._errors import source_line
-from .._jax import _compat, primitives
+from .._jax.jits import leaves_placement_alone
+from .._jax.programs import is_elementwise_program
 from .._values.base import is_value
 from .._values.deferred import is_deferred
 from .._values.value import Value
@@ -28,8 +29,8 @@ def is_spliced(items: Sequence[Any], params: dict[str, Any]) -> bool:
     """Whether to run a jit's steps in its caller, so that they can be deferred."""
     return (
         shared_hook(items) is not None
-        and _compat.leaves_placement_alone(params)
-        and primitives.is_elementwise_program(params["jaxpr"].jaxpr, picking=True)
+        and leaves_placement_alone(params)
+        and is_elementwise_program(params["jaxpr"].jaxpr, picking=True)
     )
 
 

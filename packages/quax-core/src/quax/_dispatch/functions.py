@@ -19,6 +19,9 @@ from typing import Any, NamedTuple
 import jax
 
 from .._jax import _compat, primitives
+from .._jax._compat import Jaxpr
+from .._jax.jaxprs import close, evaluate, keeping_results, stage
+from .._jax.jits import comes_from, original_traces, python_function, static_parameters
 from .._jax.programs import same_program
 from .._state import WATCHING, setting
 
@@ -31,7 +34,7 @@ class Match(NamedTuple):
         kept: Which of the results of `whole` the jit has.
     """
 
-    whole: _compat.ClosedJaxpr | None = None
+    whole: Jaxpr | None = None
     kept: tuple[bool, ...] = ()
 
 
@@ -43,7 +46,7 @@ _matches: weakref.WeakKeyDictionary[Any, dict[Any, Match | None]] = (
 )
 
 
-def match(jaxpr: _compat.ClosedJaxpr, jitted: Callable[..., Any]) -> Match | None:
+def match(jaxpr: Jaxpr, jitted: Callable[..., Any]) -> Match | None:
     """How a jit's jaxpr relates to a function with its source line, if it does."""
     found = _matches.setdefault(jaxpr, {})
     if jitted not in found:
@@ -51,31 +54,31 @@ def match(jaxpr: _compat.ClosedJaxpr, jitted: Callable[..., Any]) -> Match | Non
     return found[jitted]
 
 
-def _match(jaxpr: _compat.ClosedJaxpr, jitted: Callable[..., Any]) -> Match | None:
+def _match(jaxpr: Jaxpr, jitted: Callable[..., Any]) -> Match | None:
     info = jaxpr.jaxpr.debug_info
     if info.arg_names is None:  # Differentiation drops the names; batching does not.
         return None
-    is_own = _compat.comes_from(info, jitted)
+    is_own = comes_from(info, jitted)
     if is_own and _is_whole(jaxpr, jitted):
         return Match()
-    trimmed = _compat.keeping_results(jaxpr, [True] * len(jaxpr.out_avals))
+    trimmed = keeping_results(jaxpr, [True] * len(jaxpr.out_avals))
     for whole in _traces(jaxpr, jitted, is_own):
         # A batched jaxpr does not name its results, so we try each choice of them.
         positions = range(len(whole.out_avals))
         choices = itertools.combinations(positions, len(jaxpr.out_avals))
         for chosen in itertools.islice(choices, _CHOICES):
             kept = [position in chosen for position in positions]
-            if same_program(_compat.keeping_results(whole, kept), trimmed):
+            if same_program(keeping_results(whole, kept), trimmed):
                 return Match() if all(kept) else Match(whole, tuple(kept))
     return None
 
 
-def _is_whole(jaxpr: _compat.ClosedJaxpr, jitted: Callable[..., Any]) -> bool:
+def _is_whole(jaxpr: Jaxpr, jitted: Callable[..., Any]) -> bool:
     """Whether a jaxpr of the function's own has lost no argument and no result."""
     info, count = jaxpr.jaxpr.debug_info, len(jaxpr.out_avals)
     if info.result_paths == ("result",) and _is_a_call(jitted, info.arg_names):
         return True  # It returns one array.
-    originals = list(_compat.original_traces(info))
+    originals = list(original_traces(info))
     # Batching passes on the very tuple of names, and pruning makes a new one.
     origins = [x for x in originals if x[0] is info.arg_names] or [
         x for x in originals if set(x[0] or ()) >= set(info.arg_names)
@@ -89,25 +92,19 @@ def _is_a_call(jitted: Callable[..., Any], names: tuple[str, ...]) -> bool:
     """Whether these are parameters, and include every array that is required."""
     parameters = inspect.signature(jitted).parameters
     required = {name for name, p in parameters.items() if p.default is p.empty}
-    return (
-        required - set(_compat.static_parameters(jitted))
-        <= set(names)
-        <= set(parameters)
-    )
+    return required - set(static_parameters(jitted)) <= set(names) <= set(parameters)
 
 
-def _traces(
-    jaxpr: _compat.ClosedJaxpr, jitted: Callable[..., Any], is_own: bool
-) -> Iterator[_compat.ClosedJaxpr]:
+def _traces(jaxpr: Jaxpr, jitted: Callable[..., Any], is_own: bool) -> Iterator[Jaxpr]:
     """Traces of the function that a jaxpr may equal, or may be a part of."""
     info = jaxpr.jaxpr.debug_info
     yield from _unbatched_traces(info, jitted, jaxpr.in_avals)
 
-    def batched(depth: int) -> _compat.ClosedJaxpr:
+    def batched(depth: int) -> Jaxpr:
         fn = functools.partial(_call_by_name, jitted, jitted, info.arg_names)
         for _ in range(depth):
             fn = jax.vmap(fn)
-        eqns = _compat.stage(fn, jaxpr.in_avals)[0].eqns
+        eqns = stage(fn, jaxpr.in_avals)[0].eqns
         return {e.primitive: e for e in eqns}[primitives.JIT].params["jaxpr"]
 
     for depth in (1, 2) if is_own and _is_a_call(jitted, info.arg_names) else ():
@@ -118,16 +115,14 @@ def _traces(
 
 def _unbatched_traces(
     info: Any, jitted: Callable[..., Any], avals: Sequence[Any]
-) -> Iterator[_compat.ClosedJaxpr]:
+) -> Iterator[Jaxpr]:
     """Each trace that we can find or make of the function, on these operands."""
-    originals = (
-        _compat.original_traces(info) if _compat.comes_from(info, jitted) else ()
-    )
+    originals = original_traces(info) if comes_from(info, jitted) else ()
     makers = [trace for names, trace in originals if names == info.arg_names]
     if _is_a_call(jitted, info.arg_names):
-        body = _compat.python_function(jitted)
+        body = python_function(jitted)
         call = functools.partial(_call_by_name, jitted, body, info.arg_names)
-        makers.append(lambda: _compat.closed(*_compat.stage(call, avals)))
+        makers.append(lambda: close(*stage(call, avals)))
     for whole in map(_attempt, makers):
         if whole is not None and list(whole.in_avals) == list(avals):
             yield whole
@@ -152,7 +147,7 @@ _MOST_BATCH_AXES = 4
 
 
 @_compat.cached_by_jaxpr
-def batching(jaxpr: _compat.ClosedJaxpr, jitted: Callable[..., Any]) -> Batching | None:
+def batching(jaxpr: Jaxpr, jitted: Callable[..., Any]) -> Batching | None:
     """How `vmap` has batched a function's jaxpr; `None` unless on leading axes.
 
     A jaxpr does not say, and nor do the shapes of square arrays. So we batch the
@@ -175,7 +170,7 @@ def batching(jaxpr: _compat.ClosedJaxpr, jitted: Callable[..., Any]) -> Batching
 
 
 def _is_batched_so(
-    jaxpr: _compat.ClosedJaxpr,
+    jaxpr: Jaxpr,
     jitted: Callable[..., Any],
     rank: int,
     mapped: Sequence[bool],
@@ -187,18 +182,18 @@ def _is_batched_so(
             for a, flag in zip(avals, mapped)
         ]
 
-    def batched(whole: _compat.ClosedJaxpr) -> _compat.ClosedJaxpr:
-        fn = functools.partial(_compat.evaluate, whole)
+    def batched(whole: Jaxpr) -> Jaxpr:
+        fn = functools.partial(evaluate, whole)
         in_axes = tuple(0 if flag else None for flag in mapped)
         # A result that no batched operand reaches stays as it was.
         pairs = zip(jaxpr.out_avals, whole.out_avals)
         out_axes = [0 if a.ndim > b.ndim else None for a, b in pairs]
         for _ in range(rank):
             fn = jax.vmap(fn, in_axes, out_axes)
-        return _compat.closed(*_compat.stage(fn, jaxpr.in_avals))
+        return close(*stage(fn, jaxpr.in_avals))
 
-    def trimmed(program: _compat.ClosedJaxpr) -> _compat.ClosedJaxpr:
-        return _compat.keeping_results(program, [True] * len(program.out_avals))
+    def trimmed(program: Jaxpr) -> Jaxpr:
+        return keeping_results(program, [True] * len(program.out_avals))
 
     wholes = _unbatched_traces(jaxpr.jaxpr.debug_info, jitted, avals)
     programs = (_attempt(functools.partial(batched, whole)) for whole in wholes)
@@ -209,7 +204,7 @@ def _is_batched_so(
     )
 
 
-def _attempt(trace: Callable[[], _compat.ClosedJaxpr]) -> _compat.ClosedJaxpr | None:
+def _attempt(trace: Callable[[], Jaxpr]) -> Jaxpr | None:
     """A trace of the function, or `None` if it does not take such arguments here."""
     try:
         with setting(WATCHING, None):

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from .._constants.facts import is_fill, known
 from .._constants.lazy import is_custom
 from .._jax import _compat
+from .._jax.jaxprs import close, keeping_results, stage
 from .._state import sees_leaves
 from .._values.base import is_static, materialise, typeof
 from .._values.entries import wraps_one_array
@@ -51,8 +52,8 @@ def on_ratios(
 
 def _starts_with_r(fun: Any, args: Sequence[Any]) -> bool:
     """JAX may have pruned unused results. Only `r` is found without a division."""
-    staged = _compat.stage(_compat.call_afresh(fun), list(map(typeof, args)))
-    jaxpr = _compat.closed(*staged)
+    staged = stage(_compat.call_afresh(fun), list(map(typeof, args)))
+    jaxpr = close(*staged)
     kept = [index == 0 for index in range(len(jaxpr.out_avals))]
-    eqns = _compat.keeping_results(jaxpr, kept).jaxpr.eqns
+    eqns = keeping_results(jaxpr, kept).jaxpr.eqns
     return all(eqn.primitive is not jax.lax.div_p for eqn in eqns)

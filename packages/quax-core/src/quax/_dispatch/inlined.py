@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from .._jax import _compat
+from .._jax import _compat, primitives
+from .._jax._compat import Jaxpr
 
 
 @_compat.cached_by_jaxpr
-def summarise(closed: _compat.ClosedJaxpr) -> tuple[str, Any]:
+def summarise(closed: Jaxpr) -> tuple[str, Any]:
     """An inlined jit's source line, and its only step if it has just one.
 
     The step, as in `jnp.add`, is a primitive, its parameters and its result's type.
@@ -15,6 +16,6 @@ def summarise(closed: _compat.ClosedJaxpr) -> tuple[str, Any]:
     if len(jaxpr.eqns) == 1:
         (eqn,) = jaxpr.eqns
         direct = eqn.invars == jaxpr.invars and eqn.outvars == jaxpr.outvars
-        if direct and _compat.binds_plainly(eqn.primitive):
+        if direct and primitives.has_default_bind(eqn.primitive):
             only = eqn.primitive, eqn.params, eqn.outvars[0].aval
     return jaxpr.debug_info.func_src_info, only

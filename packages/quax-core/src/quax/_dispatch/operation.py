@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from .._constants.facts import known, remember
 from .._constants.lazy import allocated, is_custom
 from .._jax import _compat, primitives
-from .._jax._compat import Primitive
+from .._jax._compat import Primitive, ShapedArray
 from .._state import Lifting
 from .._values.base import check_same_type, is_value, materialise_as, typeof
 from .._values.entries import only_leaf, wraps_one_array
@@ -116,9 +116,9 @@ def handler_for(primitive: Primitive) -> Handler | None:
     """A primitive's handler. All that Equinox's `create_vprim` makes share one."""
     if (handler := HANDLERS.get(primitive)) is not None:
         return handler
-    if _compat.python_implementation(primitive) is None:
+    if primitives.python_implementation(primitive) is None:
         return None
-    return HANDLERS[_compat.EQUINOX_BATCHED]
+    return HANDLERS[primitives.EQUINOX_BATCHED]
 
 
 def lifts(params: dict[str, Any]) -> bool:
@@ -153,7 +153,7 @@ def revealed(x: Any, aval: Any) -> Any:
 
 def _typed(out: Any, aval: Any, x: Any) -> Any:
     """What a hook made of `x`, as weak and as varying as the program took `x` to be."""
-    if is_value(out) or not isinstance(aval, _compat.ShapedArray):
+    if is_value(out) or not isinstance(aval, ShapedArray):
         return out
     if typeof(out).weak_type != aval.weak_type:
         out = jax.lax.convert_element_type_p.bind(

@@ -17,6 +17,8 @@ from .._constants import lazy
 from .._constants.recipes import are_constants
 from .._errors import source_line
 from .._jax import _compat, primitives
+from .._jax._compat import Primitive
+from .._jax.context import is_staging
 from .._state import WATCHING, state
 from .._values.base import is_value
 from .._values.value import Value
@@ -62,7 +64,7 @@ def guarding(apply: Callable[[Operation], Any]) -> Callable[[Operation], Any]:
 
 def check_ahead(name: str, avals: Callable[[], Sequence[Any]]) -> None:
     """In eager code, refuse arrays of these types before they are allocated."""
-    if any(b.limit < math.inf for b in state.budgets) and not _compat.is_staging():
+    if any(b.limit < math.inf for b in state.budgets) and not is_staging():
         for aval in avals():
             checked_array(aval, name)
 
@@ -83,11 +85,11 @@ def _is_over(x: Any, budget: Budget) -> bool:
     return alike and size * x.dtype.itemsize > budget.limit
 
 
-def _checked(primitive: _compat.Primitive, items: Sequence[Any], out: Any) -> Any:
+def _checked(primitive: Primitive, items: Sequence[Any], out: Any) -> Any:
     budget = next((b for b in state.budgets if _is_over(out, b)), None)
     if budget is None:
         return out
-    if _compat.is_staging() and primitive in _FUSED:
+    if is_staging() and primitive in _FUSED:
         # XLA works out a mask, such as that of `triu`, only where it is read. It does
         # so for a broadcast too, but not for the broadcast's cotangent.
         if not jnp.issubdtype(out.dtype, jnp.inexact) or are_constants(items):

@@ -14,6 +14,8 @@ import jax
 import plum
 
 from .._jax import _compat
+from .._jax._compat import Primitive
+from .._jax.jits import jitted_part, python_function
 from .._values.value import Value
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -156,7 +158,7 @@ def _is_decided_by_type(annotation: Any) -> bool:
     return check in ordinary or bool(plum.is_faithful(annotation))
 
 
-PRIMITIVE_RULES: dict[_compat.Primitive, Rules] = {}
+PRIMITIVE_RULES: dict[Primitive, Rules] = {}
 FUNCTION_RULES: dict[str, dict[Any, Rules]] = {}
 """By source line, which several functions may share, and then by jitted function."""
 BATCHED_RULES: set[Callable[..., Any]] = set()
@@ -183,7 +185,7 @@ def generation() -> int:
 
 
 def register(
-    *primitives: _compat.Primitive | Iterable[_compat.Primitive], precedence: int = 0
+    *primitives: Primitive | Iterable[Primitive], precedence: int = 0
 ) -> Callable[[Rule], Rule]:
     """Add a rule for primitives, chosen by its positional arguments' annotations.
 
@@ -200,7 +202,7 @@ def register(
     """
     groups = [x if isinstance(x, Iterable) else [x] for x in primitives]
     chosen: list[Any] = [primitive for group in groups for primitive in group]
-    if not primitives or not all(isinstance(x, _compat.Primitive) for x in chosen):
+    if not primitives or not all(isinstance(x, Primitive) for x in chosen):
         raise TypeError(
             f"`register` takes a JAX primitive such as `jax.lax.add_p`, or several, "
             f"not {', '.join(map(repr, primitives))}. For a library function, use "
@@ -216,7 +218,7 @@ def register(
     return add
 
 
-def _told(rule: Callable[..., Any], primitive: _compat.Primitive) -> Callable[..., Any]:
+def _told(rule: Callable[..., Any], primitive: Primitive) -> Callable[..., Any]:
     """A rule that is given its primitive, if it asks for that."""
     wanted = inspect.signature(rule).parameters.get("primitive")
     if wanted is None or wanted.kind is not wanted.KEYWORD_ONLY:
@@ -252,15 +254,15 @@ def register_function(
             rule either works wherever the batch axes are, or reads
             `FunctionCall.batch_rank`.
     """
-    if (jitted := _compat.jitted_part(function)) is None:
+    if (jitted := jitted_part(function)) is None:
         raise TypeError(
             f"{function!r} is not a `jax.jit` function, so Quax never sees it called. "
             "Register rules for the jitted function or the primitives that it uses."
         )
     source = _compat.function_source(jitted)
-    table, body = FUNCTION_RULES.setdefault(source, {}), _compat.python_function(jitted)
+    table, body = FUNCTION_RULES.setdefault(source, {}), python_function(jitted)
     # Two jits of one Python function share their rules.
-    shared = (rules for f, rules in table.items() if _compat.python_function(f) is body)
+    shared = (rules for f, rules in table.items() if python_function(f) is body)
     rules = next(shared, Rules(source.split()[0]))
 
     def add(rule: Rule) -> Rule:

@@ -23,7 +23,10 @@ from .._constants.transfer import SOURCES, transfer
 from .._constants.zeros import note_zeros, zeros_of
 from .._errors import annotate, operation
 from .._jax import _compat, primitives
-from .._jax._compat import Primitive, trace_state
+from .._jax._compat import Jaxpr, Params, Primitive, trace_state
+from .._jax.context import is_staging
+from .._jax.jaxprs import evaluate
+from .._jax.jits import is_inlined
 from .._state import LIFTING, WATCHING, state
 from .._values.base import is_value, typeof
 from .._values.checks import check_static, overridden_default
@@ -47,8 +50,6 @@ from .oversize import check_ahead, checked_array, guarding
 from .registry import FUNCTION_RULES, PRIMITIVE_RULES, Rules
 from .tracer import QuaxTracer, StandInTracer
 
-Params = dict[str, Any]
-
 
 class QuaxTrace(BaseTrace):
     """Dispatches each primitive, and leaves the work to the trace below."""
@@ -60,7 +61,7 @@ class QuaxTrace(BaseTrace):
     ) -> Any:
         # Operators and most of `jax.numpy` arrive as a small inlined jit. Unless a rule
         # wants the whole call, we dispatch its steps here and skip tracing it again.
-        if primitive is primitives.JIT and _compat.is_inlined(params):
+        if primitive is primitives.JIT and is_inlined(params):
             jaxpr = params["jaxpr"]
             source, only = summarise(jaxpr)
             if source not in FUNCTION_RULES and primitive not in PRIMITIVE_RULES:
@@ -73,9 +74,9 @@ class QuaxTrace(BaseTrace):
                 return out
         return self._apply(primitive, tracers, params, None)
 
-    def _inline(self, jaxpr: _compat.ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+    def _inline(self, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
         with _compat.set_current_trace(self):
-            return _compat.evaluate(jaxpr, *args, inline=True)
+            return evaluate(jaxpr, *args, inline=True)
 
     def _apply(
         self, primitive: Primitive, args: Sequence[Any], params: Params, out_aval: Any
@@ -101,7 +102,7 @@ class QuaxTrace(BaseTrace):
         trace, lifting = trace_state.trace, LIFTING.swap_local(None)
         trace_state.set_trace(self.parent_trace)
         try:
-            if not custom and _compat.is_staging():
+            if not custom and is_staging():
                 note_closed_over(items)
             apply = self._on_values if custom or stand_ins else self._on_arrays
             if custom and stand_ins and overridden_default(items) is not None:
@@ -259,9 +260,9 @@ class QuaxTrace(BaseTrace):
             if out is not NotImplemented:
                 return out
             # A function's rules never see a deferred operand, so its steps may.
-            is_inlined = primitive is primitives.JIT and _compat.is_inlined(params)
+            inlines = primitive is primitives.JIT and is_inlined(params)
             alone = all(is_deferred(x) or not is_custom(x) for x in op.items)
-            if is_inlined and alone and primitive not in PRIMITIVE_RULES:
+            if inlines and alone and primitive not in PRIMITIVE_RULES:
                 return self._inline(params["jaxpr"], args)
         return self._apply(primitive, list(map(self.undeferred, args)), params, None)
 

@@ -10,6 +10,8 @@ import jax
 from .._constants.facts import Disguise
 from .._errors import as_operation
 from .._jax import _compat
+from .._jax._compat import Tracer
+from .._jax.context import is_staging
 from .._state import sees_leaves
 from .._values.base import is_value
 from .._values.deferred import is_deferred
@@ -17,7 +19,7 @@ from .._values.value import Value
 from .operation import dense, revealed
 
 
-class QuaxTracer(_compat.Tracer, Disguise):
+class QuaxTracer(Tracer, Disguise):
     """A Value inside quaxified code. Plain arrays are never wrapped."""
 
     __slots__ = ("value",)
@@ -59,7 +61,7 @@ class QuaxTracer(_compat.Tracer, Disguise):
         # JAX often asks only whether there is one, so we answer with the tracer, which
         # NumPy can read. Not for a scalar, which JAX would then read without need.
         is_concrete = getattr(self.aval, "shape", ()) and not (
-            _compat.is_staging() or _is_traced(self.value)
+            is_staging() or _is_traced(self.value)
         )
         return self if is_concrete else None
 
@@ -110,7 +112,7 @@ class StandInTracer(QuaxTracer):
         return ""
 
     def _concrete(self, name: str) -> Any:
-        if _is_traced(self.value) or isinstance(self.as_array(), _compat.Tracer):
+        if _is_traced(self.value) or isinstance(self.as_array(), Tracer):
             return None
         if is_value(self.array):
             return _below(_compat.eval_trace, name, dense, self)
@@ -119,7 +121,7 @@ class StandInTracer(QuaxTracer):
     def to_concrete_value(self) -> Any:
         # `jnp.asarray` asks only whether there is one, which must not allocate it.
         is_lazy = not is_deferred(self.value) and self.array is None
-        if is_lazy and self.ndim and not _compat.is_staging():
+        if is_lazy and self.ndim and not is_staging():
             return None if _is_traced(self.value) else self
         return self._concrete("deferred")
 
@@ -141,7 +143,7 @@ def _is_running(trace: Any) -> bool:
 
 @sees_leaves
 def _is_traced(value: Value) -> bool:
-    return any(isinstance(x, _compat.Tracer) for x in jax.tree.leaves(value))
+    return any(isinstance(x, Tracer) for x in jax.tree.leaves(value))
 
 
 def _below(trace: Any, name: str, convert: Callable[..., Any], x: QuaxTracer) -> Any:
@@ -156,7 +158,7 @@ def _from_concrete(kind: type[QuaxTracer], name: str) -> Any:
     def get(self: QuaxTracer) -> Any:
         if (array := self._concrete(name)) is not None:
             return getattr(array, name)
-        if hasattr(_compat.Tracer, name):
+        if hasattr(Tracer, name):
             return getattr(super(kind, self), name)
         return self.__getattr__(name)
 

@@ -24,7 +24,9 @@ from .._constants.lazy import is_compact
 from .._dispatch.operation import Operation
 from .._dispatch.tracer import QuaxTracer
 from .._errors import operation, user_frames
-from .._jax import _compat, primitives
+from .._jax import primitives
+from .._jax._compat import Primitive
+from .._jax.context import current_traceback, is_transposing
 from .._state import changed, state
 from .._values.base import typeof
 from .._values.value import Value
@@ -42,7 +44,7 @@ class _Use:
 
     kind: type | None
     extent: tuple[int, int]
-    primitive: _compat.Primitive
+    primitive: Primitive
     traceback: Any
     partners: list[Any]
 
@@ -59,7 +61,7 @@ def observing(apply: Callable[[Operation], Any]) -> Callable[[Operation], Any]:
 
     def observed(op: Operation) -> Any:
         primitive, items = op.primitive, op.items
-        backward = state.transposing or _compat.is_transposing()
+        backward = state.transposing or is_transposing()
         with changed(transposing=backward), operation(primitive.name):
             out = apply(op)
         compact = list(filter(is_compact, items))
@@ -72,10 +74,8 @@ def observing(apply: Callable[[Operation], Any]) -> Callable[[Operation], Any]:
     return observed
 
 
-def _note_uses(
-    primitive: _compat.Primitive, used: Sequence[Any], items: Sequence[Any]
-) -> None:
-    traceback = _compat.current_traceback()
+def _note_uses(primitive: Primitive, used: Sequence[Any], items: Sequence[Any]) -> None:
+    traceback = current_traceback()
     arrays = [x for x in items if isinstance(x, jax.Array | np.ndarray | Value)]
     for x in used:
         if is_compact(x) or getattr(x, "shape", ()):
@@ -84,10 +84,10 @@ def _note_uses(
             state.uses[_Use(kind, _extent(x), primitive, traceback, partners)] = None
 
 
-def _report(primitive: _compat.Primitive, items: Sequence[Any], out: Any) -> Any:
+def _report(primitive: Primitive, items: Sequence[Any], out: Any) -> Any:
     if isinstance(out, QuaxTracer):
         return out
-    extent, traceback = _extent(out), _compat.current_traceback()
+    extent, traceback = _extent(out), current_traceback()
     uses = [use for use in state.uses if use.extent == extent]
     if not any(use.kind for use in uses):
         return out

@@ -11,7 +11,7 @@ from .._constants.recipes import as_arguments, recipe_of
 from .._constants.zeros import of_results, zeros_of
 from .._dispatch.operation import Operation, handles, predicate
 from .._dispatch.trace import hiding_laziness
-from .._jax import _compat
+from .._jax.jaxprs import evaluate, hoist_constants, stage
 from .._subprograms.joining import common_spec, conform, join
 from .._subprograms.retrace import Program, retrace, with_zeros
 from .._subprograms.specs import OperandSpec, avals_of, build, specs_of, split
@@ -85,11 +85,11 @@ def _taking_all_consts(programs: Sequence[Program], index: int) -> Any:
 
     def call(*args: Any) -> list[Any]:
         *consts, leaves = split(args, *counts)
-        return _compat.evaluate(program.jaxpr, *consts[index], *leaves)
+        return evaluate(program.jaxpr, *consts[index], *leaves)
 
     def make() -> Any:
-        jaxpr, _ = _compat.stage(call, [*avals, *avals_of(program.inputs)])
-        return _compat.hoist_constants(jaxpr)
+        jaxpr, _ = stage(call, [*avals, *avals_of(program.inputs)])
+        return hoist_constants(jaxpr)
 
     return program.variants.get((index, tuple(counts), tuple(avals)), make)
 

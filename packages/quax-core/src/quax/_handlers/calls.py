@@ -16,6 +16,9 @@ from .._dispatch.registry import BATCHED_RULES, FUNCTION_RULES
 from .._dispatch.trace import hiding_laziness
 from .._errors import operation
 from .._jax import _compat
+from .._jax.context import is_staging
+from .._jax.jaxprs import close
+from .._jax.jits import is_from_jax, is_inlined, leaves_placement_alone
 from .._subprograms.axes import leaf_shardings
 from .._subprograms.joining import conform, try_convert
 from .._subprograms.retrace import Program, ask_about, interpret, retrace, trace
@@ -127,7 +130,7 @@ def _run_function_rule(
     """Run the last rule on the function's whole program; keep the results in use."""
     rule, names = rules[-1], op.params["jaxpr"].jaxpr.debug_info.arg_names
     if found.whole is not None:
-        if not _compat.leaves_placement_alone(op.params):
+        if not leaves_placement_alone(op.params):
             return NotImplemented
         restored = {
             "jaxpr": found.whole,
@@ -153,18 +156,16 @@ def _run_function_rule(
 
 def _call_jit(op: Operation) -> list[Any]:
     params = op.params
-    if _compat.is_inlined(params):
+    if is_inlined(params):
         return interpret(op.scope, params["jaxpr"], op.items)
     # JAX's own functions are small. Called eagerly with a constant that a rule needs,
     # one runs step by step, so that no value of that constant costs a compilation.
-    is_small = _compat.is_from_jax(params["jaxpr"]) and _compat.leaves_placement_alone(
-        params
-    )
+    is_small = is_from_jax(params["jaxpr"]) and leaves_placement_alone(params)
     constants = None if is_small else as_arguments(op.items)
     program = retrace(
         op.scope, params["jaxpr"], specs_of(op.items), op.items, constants
     )
-    if program.reads_constants and is_small and not _compat.is_staging():
+    if program.reads_constants and is_small and not is_staging():
         return interpret(op.scope, params["jaxpr"], op.items)
     program = _keep_shardable(
         program, params["out_shardings"], params["jaxpr"].out_avals
@@ -274,7 +275,7 @@ def forward_rule(op: Operation) -> Any:
     residuals, outputs = split(forward.outputs, params["num_res"])
 
     def function(*items: Any) -> list[Any]:
-        outs = interpret(scope, _compat.closed(*params["fun_jaxpr_thunk"]()), items)
+        outs = interpret(scope, close(*params["fun_jaxpr_thunk"]()), items)
         outs = list(map(try_convert, outs, outputs))
         if any(x is NotImplemented for x in outs):
             raise _OtherStructure

@@ -18,7 +18,10 @@ from .._constants.lazy import is_custom
 from .._dispatch.operation import Operation, handles
 from .._dispatch.run import run
 from .._errors import as_operation
-from .._jax import _compat
+from .._jax import _compat, primitives
+from .._jax._compat import Jaxpr
+from .._jax.hijax import hijax_derivatives, hijax_primitive_class
+from .._jax.jaxprs import close, evaluate, stage
 from .._subprograms.specs import avals_of, build, group, split
 from .._subprograms.tangents import (
     Boundary,
@@ -65,7 +68,7 @@ class _Expansion:
     name: str
     boundary: Boundary
     bind: Flat
-    jaxpr: _compat.ClosedJaxpr
+    jaxpr: Jaxpr
 
     def __repr__(self) -> str:
         return self.name
@@ -135,7 +138,7 @@ class _Expansion:
 
 _expansion_p = eqxi.create_vprim(
     "quax_expansion",
-    lambda *leaves, of: _compat.evaluate(of.jaxpr, *leaves),
+    lambda *leaves, of: evaluate(of.jaxpr, *leaves),
     lambda *avals, of: of.jaxpr.out_avals,
     lambda leaves, tangents, *, of: as_operation(of.name, of.jvp)(leaves, tangents),
     lambda cts, *leaves, of: as_operation(of.name, of.transpose)(cts, leaves),
@@ -152,8 +155,8 @@ def _forward_mode(
 ) -> Flat:
     """A function of the leaves that has the primitive's JVP and transpose."""
     fn = on_leaves(boundary, definition, name)
-    jaxpr, consts = _compat.stage(fn, avals_of(boundary.inputs))
-    expansion = _Expansion(name, boundary, _binder(op), _compat.closed(jaxpr, consts))
+    jaxpr, consts = stage(fn, avals_of(boundary.inputs))
+    expansion = _Expansion(name, boundary, _binder(op), close(jaxpr, consts))
     return functools.partial(_expansion_p.bind, of=expansion)
 
 
@@ -181,10 +184,10 @@ def _in_place(op: Operation, definition: Flat) -> list[Any]:
     return run(op.scope, definition, op.items, op.avals)[0]
 
 
-@handles(_compat.EQUINOX_BATCHED)
+@handles(primitives.EQUINOX_BATCHED)
 def python_primitive(op: Operation) -> list[Any]:
     """A primitive from `equinox.internal.create_vprim`, or a batched one."""
-    implementation = _compat.python_implementation(op.primitive)
+    implementation = primitives.python_implementation(op.primitive)
     assert implementation is not None
     definition = functools.partial(implementation, **op.params)
     # Keeping the primitive's own derivatives is needless if nothing can differentiate
@@ -204,7 +207,7 @@ def hijax_primitive(op: Operation) -> Any:
         return NotImplemented
     prim = op.params["_prim"]
     definition = functools.partial(op.primitive.to_lojax, **op.params)
-    has_jvp, has_vjp = _compat.hijax_derivatives(prim)
+    has_jvp, has_vjp = hijax_derivatives(prim)
     if _compat.trace_state.trace is _compat.eval_trace or not (has_jvp or has_vjp):
         return _in_place(op, definition)
     if getattr(prim, "effects", None):
@@ -231,10 +234,10 @@ def _two_mode_class() -> Any:
     def instantiated(xs: Sequence[Any]) -> list[Any]:
         return [ad.instantiate_zeros(x) for x in xs]
 
-    class TwoModes(_compat.hijax_primitive_class()):
+    class TwoModes(hijax_primitive_class()):
         def __init__(self, forward: Flat, reverse: Flat, args: Sequence[Any]) -> None:
             self.in_avals = tuple(map(typeof, args))
-            jaxpr, _ = _compat.stage(forward, self.in_avals)
+            jaxpr, _ = stage(forward, self.in_avals)
             self.out_aval = [var.aval for var in jaxpr.outvars]
             self.params = {"forward": forward, "reverse": reverse}
             super().__init__()

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._dispatch.operation import Operation, Scope
-from .._jax import _compat, equinox
+from .._jax import equinox
+from .._jax.jaxprs import prefix
 from .._subprograms.joining import conform
 from .._subprograms.retrace import Program, ask_about, interpret, retrace, trace
 from .._subprograms.specs import OperandSpec, avals_of, build, is_custom_spec, specs_of
@@ -69,7 +70,7 @@ def _call_back(
 ) -> Any:
     """Run a branch as far as one of its callbacks, which is given any Values whole."""
     eqn = branch.jaxpr.eqns[position]
-    operands = interpret(scope, _compat.prefix(branch, position, eqn.invars), items)
+    operands = interpret(scope, prefix(branch, position, eqn.invars), items)
     specs = [spec.knowing(None) for spec in specs_of(operands)]
     callback = eqn.params["callback"]
     return jax.pure_callback(

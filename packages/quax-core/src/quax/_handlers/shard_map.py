@@ -8,6 +8,7 @@ from .._dispatch.operation import Operation, TypedResults, dense, handles
 from .._dispatch.run import run
 from .._errors import operation
 from .._jax import _compat
+from .._jax._compat import ShapedArray
 from .._subprograms.axes import axes_of, leaf_partitions, reshaped_spec, shard_count
 from .._subprograms.specs import OperandSpec, build
 from .._values.leaves import leaves_of
@@ -39,7 +40,7 @@ def _across(
     if shape == x.shape:
         return spec, partitions
     avals = [
-        _compat.ShapedArray(_resized(a.shape, s, mesh, whole), a.dtype, a.weak_type)
+        ShapedArray(_resized(a.shape, s, mesh, whole), a.dtype, a.weak_type)
         for a, s in zip(spec.avals, partitions)
     ]
     other = reshaped_spec(spec, avals, shape)

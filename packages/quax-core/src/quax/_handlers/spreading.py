@@ -14,7 +14,8 @@ from .._constants.facts import known
 from .._constants.zeros import zeros_of
 from .._dispatch.operation import Scope
 from .._dispatch.run import run
-from .._jax import _compat
+from .._jax._compat import Jaxpr
+from .._jax.jaxprs import apply_equation
 from .._subprograms.retrace import trace
 from .._subprograms.specs import OperandSpec
 from .._values.refusal import attempt
@@ -25,7 +26,7 @@ Meet = Callable[[dict[int, OperandSpec]], dict[int, OperandSpec]]
 
 def spread(
     scope: Scope,
-    body: _compat.ClosedJaxpr,
+    body: Jaxpr,
     consts: Sequence[Any],
     slices: Sequence[OperandSpec],
     carried: Sequence[OperandSpec],
@@ -69,7 +70,7 @@ def spread(
             waiting.remove(index := heapq.heappop(steps))
             eqn = jaxpr.eqns[index]
             operands, avals = list(map(read, eqn.invars)), [v.aval for v in eqn.invars]
-            step = lambda *xs, eqn=eqn: _compat.apply_equation(eqn, xs)
+            step = lambda *xs, eqn=eqn: apply_equation(eqn, xs)
             outs, _ = run(scope, step, operands, avals, defer=True)
             for var, item in zip(eqn.outvars, outs):
                 write(var, item)

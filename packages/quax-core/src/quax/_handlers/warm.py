@@ -14,6 +14,7 @@ from .._constants.zeros import NO, of_results, zeros_of
 from .._dispatch.operation import SHORTCUTS, Scope
 from .._dispatch.registry import PRIMITIVE_RULES
 from .._jax import _compat, primitives
+from .._jax._compat import Tracer
 from .._state import LIFTING, WATCHING, setting, state
 from .._subprograms.cache import LRUCache
 from .._subprograms.retrace import VARIANTS, retrace
@@ -46,7 +47,7 @@ SHORTCUTS[primitives.JIT] = _call
 
 def _tells_nothing(x: Any) -> bool:
     """Whether a jitted function would know nothing of this operand but its type."""
-    if isinstance(x, _compat.Tracer) or portable(known(x)) is not None:
+    if isinstance(x, Tracer) or portable(known(x)) is not None:
         return False
     return zeros_of(x, reads=False) is NO and as_arguments([x]) == [None]
 

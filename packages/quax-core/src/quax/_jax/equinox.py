@@ -15,7 +15,8 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from . import _compat, primitives
+from . import primitives
+from .context import calling_code
 
 _ROOT = pathlib.Path(eqx.__file__).parent
 _ERRORS = str(_ROOT / "_errors.py")
@@ -34,13 +35,13 @@ def has_true_derivative() -> bool:
     That is so for Equinox's `error_if` and checkpointed loop, whose rules only save
     time and memory. We look for them in the call stack.
     """
-    files = (code.co_filename for code in _compat.calling_code())
+    files = (code.co_filename for code in calling_code())
     return next((f for f in files if not f.startswith(_GO_BETWEENS)), "") in _FAITHFUL
 
 
 def is_error_if() -> bool:
     """Whether the `cond` that is being bound now is that of `equinox.error_if`."""
-    return any(_is_equinox(code, "_error") for code in _compat.calling_code())
+    return any(_is_equinox(code, "_error") for code in calling_code())
 
 
 def find_raise(jaxpr: Any) -> int | None:

@@ -13,7 +13,8 @@ import jax
 import jax.core
 import numpy as np
 
-from . import _compat, primitives
+from . import primitives
+from ._compat import Primitive
 
 
 @contextlib.contextmanager
@@ -28,9 +29,7 @@ def on_host() -> Iterator[None]:
         yield
 
 
-def bind_now(
-    primitive: _compat.Primitive, args: Sequence[Any], params: dict[str, Any]
-) -> Any:
+def bind_now(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
     """The results of a primitive on NumPy arrays."""
     fn = _MOVES.get(primitive)
     if fn is None and all(x.dtype.kind in "biu" for x in args):
@@ -87,7 +86,7 @@ def _select(which: Any, *cases: Any) -> Any:
     )
 
 
-def _table(**functions: Any) -> dict[_compat.Primitive, Callable[..., Any]]:
+def _table(**functions: Any) -> dict[Primitive, Callable[..., Any]]:
     return {p: fn for name, fn in functions.items() for p in primitives.named(name)}
 
 

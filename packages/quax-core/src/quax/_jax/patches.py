@@ -8,24 +8,27 @@ None of them affects code that is outside `quaxify` and uses no Value.
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
+from equinox._module import _module
+from jax._src import api, core, dtypes, tree_util, util
+from jax._src.export import _export
 
-from . import _compat
-
+T = TypeVar("T")
 Function = Callable[..., Any]
 
-_REGISTRY = type(_compat.tree_util.default_registry)
+_REGISTRY = type(tree_util.default_registry)
 # Each function's name, and where callers look it up: at home, and as it is exported.
 _PLACES: dict[str, tuple[str, list[Any]]] = {
-    "tree_map": ("tree_map", [_compat.tree_util, jax.tree_util]),
+    "tree_map": ("tree_map", [tree_util, jax.tree_util]),
     "flatten": ("flatten", [_REGISTRY]),
     "flatten_with_path": ("flatten_with_path", [_REGISTRY]),
-    "jvp": ("_jvp", [_compat.api]),
+    "jvp": ("_jvp", [api]),
     "get_mesh": ("get_mesh", [jax.sharding]),
     "set_mesh": ("__init__", [jax.set_mesh]),
-    "register_module": ("generate_flatten_functions", [_compat.equinox_module]),
+    "register_module": ("generate_flatten_functions", [_module]),
 }
 
 
@@ -49,7 +52,7 @@ def _replacement(original: Function, wrapper: Function) -> Function:
     return replacement
 
 
-_unfinished = _compat.equinox_module._currently_initialising._dict
+_unfinished = _module._currently_initialising._dict
 
 
 def allow_initialising(module: Any) -> None:
@@ -60,3 +63,40 @@ def allow_initialising(module: Any) -> None:
     """
     key, forget = id(module), _unfinished.pop
     _unfinished[key] = weakref.ref(module, lambda _: forget(key, None))  # pyright: ignore[reportArgumentType]
+
+
+def check_arguments_of_type(kind: type, check: Callable[[Any], None]) -> None:
+    """Have JAX call `check` before it takes an instance of this class for an array."""
+
+    def checked(handler: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return lambda x: check(x) or handler(x)
+
+    if issubclass(kind, np.ndarray):
+        core.pytype_aval_mappings[kind] = checked(core.pytype_aval_mappings[np.ndarray])
+        canonical = lambda x: dtypes.canonicalize_value(np.asarray(x))
+        dtypes.register_canonicalize_value_handler(kind, checked(canonical))
+
+
+def held_weakly(kind: type[T]) -> type[T]:
+    """A class decorator for a large parameter of a primitive.
+
+    JAX caches what it has worked out for a primitive's parameters, and so keeps
+    thousands of them alive. It lets go of an instance of this class.
+    """
+    util.weakref_cache_key_types.add(kind)
+    return kind
+
+
+def allow_in_exports(
+    kind: type, dump: Callable[[Any], bytes], load: Callable[[bytes], Any]
+) -> None:
+    """Tell `jax.export` how to serialise a pytree class's static data.
+
+    JAX's own function for this refuses a class that has been defined again.
+    """
+    name = f"{kind.__module__}.{kind.__qualname__}"
+    unflatten = lambda static, children: tree_util._registry[kind].from_iter(
+        static, children
+    )
+    _export.serialization_registry[kind] = name, dump
+    _export.deserialization_registry[name] = kind, load, unflatten  # pyright: ignore[reportArgumentType]

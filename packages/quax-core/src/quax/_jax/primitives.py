@@ -1,16 +1,19 @@
 """JAX's primitives, in groups named for the property that their members share."""
 
-from collections.abc import Sequence
+import functools
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import equinox.internal as eqxi
 import jax
+from equinox.internal import _primitive as equinox_primitive
 from jax.interpreters import batching, mlir
 
-from . import _compat
+from ._compat import Primitive
 
 T = TypeVar("T")
-Group = frozenset[_compat.Primitive]
+Group = frozenset[Primitive]
 
 IN_SOME_VERSIONS = frozenset({
     "acospi", "asinpi", "atan2pi", "atanpi", "closed_call", "cospi", "exp2m1", "fma",
@@ -19,9 +22,49 @@ IN_SOME_VERSIONS = frozenset({
 """The names that only some of the supported releases of JAX have."""
 
 
+# The parts of `jax._src` with primitives that any program may use. `import jax` loads
+# them all. Others, such as Pallas, reuse these names for primitives of their own.
+_PRIMITIVE_HOMES = frozenset({
+    "ad_checkpoint", "ad_util", "callback", "checkify", "core", "cudnn",
+    "custom_batching", "custom_derivatives", "custom_partitioning", "debugging",
+    "dispatch", "export", "ffi", "hijax", "interpreters", "lax", "pjit", "random",
+    "shard_map", "state",
+})  # fmt: skip
+
+
+@functools.cache
+def _primitives() -> dict[str, set[Primitive]]:
+    found: dict[str, set[Primitive]] = {}
+    for name, module in list(sys.modules.items()):
+        if name.startswith("jax._src.") and name.split(".")[2] in _PRIMITIVE_HOMES:
+            for item in list(vars(module).values()):
+                if issubclass(type(item), Primitive):
+                    found.setdefault(item.name, set()).add(item)
+    return found
+
+
+def primitive(name: str) -> Primitive | None:
+    """Return JAX's primitive of this name, or `None` if this version has none.
+
+    JAX exports only some of its primitives, and the set changes between releases.
+
+    Examples:
+        >>> import jax, quax
+        >>> quax.primitive("add") is jax.lax.add_p
+        True
+    """
+    first, *others = _primitives().get(name) or [None]
+    if others:
+        raise LookupError(
+            f"JAX {jax.__version__} has several primitives named {name!r}. Import the "
+            "one that you mean from the module that defines it."
+        )
+    return first
+
+
 def named(*names: str) -> Group:
     """The primitives of these names. One that JAX has renamed is an error."""
-    found = {name: _compat.primitive(name) for name in names}
+    found = {name: primitive(name) for name in names}
     lost = {name for name in names if found[name] is None} - IN_SOME_VERSIONS
     if lost:
         raise ImportError(
@@ -31,7 +74,7 @@ def named(*names: str) -> Group:
     return frozenset(filter(None, found.values()))
 
 
-def table(entry: T, *names: str) -> dict[_compat.Primitive, T]:
+def table(entry: T, *names: str) -> dict[Primitive, T]:
     """A table that gives the same entry to each primitive of these names."""
     return dict.fromkeys(named(*names), entry)
 
@@ -115,59 +158,12 @@ SELF_CONTAINED = _OTHER_FUNCTIONS.union(
 )
 """The results follow from the operands, with no callback and no other device."""
 
-_TRANSPARENT = named("custom_jvp_call", "jit", "pvary")
-_PICKING = named("slice", "squeeze")
 
-
-def is_elementwise(
-    primitive: _compat.Primitive, avals: Sequence[Any], params: Any
-) -> bool:
+def is_elementwise(primitive: Primitive, avals: Sequence[Any], params: Any) -> bool:
     """Whether each entry of the result depends only on the operands' entries there."""
     if primitive is BITCAST:
         return avals[0].dtype.itemsize == params["new_dtype"].itemsize
     return primitive in ELEMENTWISE
-
-
-def is_elementwise_program(jaxpr: Any, *, picking: bool = False) -> bool:
-    """Whether every step of a jaxpr is elementwise, or broadcasts a scalar.
-
-    With `picking`, a step may also pick one number, such as a coefficient.
-    """
-    for eqn in jaxpr.eqns:
-        primitive, avals = eqn.primitive, [var.aval for var in eqn.invars]
-        if primitive is jax.lax.broadcast_in_dim_p:
-            fits = not avals[0].ndim
-        elif primitive in _PICKING:
-            fits = picking and eqn.outvars[0].aval.size == 1
-        else:
-            fits = primitive in _TRANSPARENT
-            fits = fits or is_elementwise(primitive, avals, eqn.params)
-        inner = _compat.jaxprs_in_params(eqn.params)
-        if not fits or not all(
-            is_elementwise_program(j, picking=picking) for j in inner
-        ):
-            return False
-    return True
-
-
-_COPYING = named("convert_element_type", "copy", "name", "sharding_constraint")
-
-
-def only_copies(jaxpr: Any, may_scale: bool = False) -> bool:
-    """Whether a jaxpr returns its one argument; if it may, times a constant number."""
-    (array,) = jaxpr.invars
-    for eqn in jaxpr.eqns:
-        uses = [var is array for var in eqn.invars]
-        if not any(uses):
-            continue
-        scalars = all(var is array or not var.aval.ndim for var in eqn.invars)
-        scales = (eqn.primitive is jax.lax.mul_p and sum(uses) == 1) or (
-            eqn.primitive is jax.lax.div_p and uses == [True, False]
-        )
-        if eqn.primitive not in _COPYING and not (may_scale and scales and scalars):
-            return False
-        (array,) = eqn.outvars
-    return jaxpr.outvars[0] is array
 
 
 def replaces_entries(params: dict[str, Any]) -> bool:
@@ -178,11 +174,29 @@ def replaces_entries(params: dict[str, Any]) -> bool:
     return not combine.eqns and list(combine.outvars) == list(combine.invars[1:])
 
 
-def identity(name: str) -> _compat.Primitive:
+def identity(name: str) -> Primitive:
     """A new primitive that returns its operand. The caller gives it derivatives."""
-    primitive = _compat.Primitive(name)
+    primitive = Primitive(name)
     primitive.def_impl(lambda x, **_: x)
     primitive.def_abstract_eval(lambda x, **_: x)
     batching.defvectorized(primitive)
     mlir.register_lowering(primitive, lambda _, x, **__: [x])
     return primitive
+
+
+EQUINOX_BATCHED = equinox_primitive._vprim_p
+"""What a primitive from `equinox.internal.create_vprim` becomes under `vmap`."""
+
+
+def has_default_bind(candidate: Primitive) -> bool:
+    """Whether binding this primitive just asks `process_primitive` for one result."""
+    overrides = {"bind", "bind_with_trace", "get_bind_params"}
+    simple = type(candidate) is Primitive and overrides.isdisjoint(vars(candidate))
+    return simple and not candidate.multiple_results
+
+
+def python_implementation(candidate: Primitive) -> Callable[..., Any] | None:
+    """The JAX function that an Equinox-style primitive, like lineax's, lowers to."""
+    if candidate is EQUINOX_BATCHED:
+        return candidate.impl
+    return equinox_primitive._vprim_impl_registry.get(candidate)

@@ -1,12 +1,14 @@
-"""Comparing two jaxprs."""
+"""Questions about what a jaxpr computes."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.extend.core
 import numpy as np
 
-from . import _compat
+from . import _compat, primitives
+from ._compat import Tracer
 
 
 def same_program(a: Any, b: Any, *, rules: bool = True) -> bool:
@@ -59,7 +61,7 @@ def _same(a: Any, b: Any, rules: bool = True) -> bool:
     """Whether two parameters, or two constants, are equal."""
     if a is b:
         return True
-    if isinstance(a, _compat.Tracer) or isinstance(b, _compat.Tracer):
+    if isinstance(a, Tracer) or isinstance(b, Tracer):
         return False
     if isinstance(a, list | tuple):
         alike = isinstance(b, list | tuple) and len(a) == len(b)
@@ -70,3 +72,53 @@ def _same(a: Any, b: Any, rules: bool = True) -> bool:
         a, b = np.asarray(a), np.asarray(b)
         return (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
     return (a == b) is True
+
+
+_TRANSPARENT = primitives.named("custom_jvp_call", "jit", "pvary")
+
+
+_PICKING = primitives.named("slice", "squeeze")
+
+
+def is_elementwise_program(jaxpr: Any, *, picking: bool = False) -> bool:
+    """Whether every step of a jaxpr is elementwise, or broadcasts a scalar.
+
+    With `picking`, a step may also pick one number, such as a coefficient.
+    """
+    for eqn in jaxpr.eqns:
+        primitive, avals = eqn.primitive, [var.aval for var in eqn.invars]
+        if primitive is jax.lax.broadcast_in_dim_p:
+            fits = not avals[0].ndim
+        elif primitive in _PICKING:
+            fits = picking and eqn.outvars[0].aval.size == 1
+        else:
+            fits = primitive in _TRANSPARENT
+            fits = fits or primitives.is_elementwise(primitive, avals, eqn.params)
+        inner = _compat.jaxprs_in_params(eqn.params)
+        if not fits or not all(
+            is_elementwise_program(j, picking=picking) for j in inner
+        ):
+            return False
+    return True
+
+
+_COPYING = primitives.named(
+    "convert_element_type", "copy", "name", "sharding_constraint"
+)
+
+
+def only_copies(jaxpr: Any, may_scale: bool = False) -> bool:
+    """Whether a jaxpr returns its one argument; if it may, times a constant number."""
+    (array,) = jaxpr.invars
+    for eqn in jaxpr.eqns:
+        uses = [var is array for var in eqn.invars]
+        if not any(uses):
+            continue
+        scalars = all(var is array or not var.aval.ndim for var in eqn.invars)
+        scales = (eqn.primitive is jax.lax.mul_p and sum(uses) == 1) or (
+            eqn.primitive is jax.lax.div_p and uses == [True, False]
+        )
+        if eqn.primitive not in _COPYING and not (may_scale and scales and scalars):
+            return False
+        (array,) = eqn.outvars
+    return jaxpr.outvars[0] is array

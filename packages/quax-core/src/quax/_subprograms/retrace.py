@@ -12,6 +12,9 @@ from .._constants.zeros import Mask, Zeros, note_zeros, zeros_of
 from .._dispatch.operation import Scope
 from .._dispatch.run import run
 from .._jax import _compat
+from .._jax._compat import Jaxpr, Tracer
+from .._jax.context import scan_depth
+from .._jax.jaxprs import as_closed, close, evaluate, hoist_constants, stage
 from .._state import state
 from .._values.leaves import leaves_of
 from .cache import LRUCache, full_key
@@ -42,22 +45,22 @@ class Program:
     variants: LRUCache = dataclasses.field(default_factory=lambda: LRUCache(VARIANTS))
 
     @functools.cached_property
-    def jaxpr(self) -> _compat.ClosedJaxpr:
+    def jaxpr(self) -> Jaxpr:
         """A jaxpr that takes `consts` and then the leaves."""
-        return _compat.hoist_constants(self.open_jaxpr)
+        return hoist_constants(self.open_jaxpr)
 
     @functools.cached_property
-    def closed_jaxpr(self) -> _compat.ClosedJaxpr:
+    def closed_jaxpr(self) -> Jaxpr:
         """A jaxpr that holds `consts` itself, and takes only the leaves."""
-        return _compat.closed(self.open_jaxpr, self.consts)
+        return close(self.open_jaxpr, self.consts)
 
     @property
     def is_reusable(self) -> bool:
         """Whether it may outlive the transformations that are running now."""
-        return not any(isinstance(const, _compat.Tracer) for const in self.consts)
+        return not any(isinstance(const, Tracer) for const in self.consts)
 
     def __call__(self, *items: Any) -> list[Any]:
-        leaves = _compat.evaluate(self.jaxpr, *self.consts, *leaves_of(items))
+        leaves = evaluate(self.jaxpr, *self.consts, *leaves_of(items))
         return build(self.outputs, leaves)
 
     def then(self, key: Hashable, finish: Callable[[list[Any]], Any]) -> "Program":
@@ -82,7 +85,7 @@ def trace(
         return leaves_of(outs)
 
     start = len(state.uses)
-    jaxpr, consts = _compat.stage(on_leaves, avals_of(inputs), debug_info)
+    jaxpr, consts = stage(on_leaves, avals_of(inputs), debug_info)
     uses = list(itertools.islice(state.uses, start, None))
     return Program(jaxpr, consts, tuple(inputs), tuple(outputs), uses)
 
@@ -118,7 +121,7 @@ def retrace(
     first inputs. Those join the key of the cache only once a rule has asked for them.
     `constants` has the operands' recipes, if not all of them may be used.
     """
-    closed = _compat.as_closed(jaxpr)
+    closed = as_closed(jaxpr)
     inputs = tuple(
         OperandSpec(None, (aval,), (), spec.fact, spec.zeros)
         if spec.tree is None
@@ -130,7 +133,7 @@ def retrace(
     if (cache := _programs.get(jaxpr)) is None:
         cache = _programs[jaxpr] = LRUCache(VARIANTS)
     types = (inputs, scope.lifting, scope.outer_held, tuple(given), len(operands))
-    types += (*state.budgets, state.probing, state.proposing, _compat.scan_depth())
+    types += (*state.budgets, state.probing, state.proposing, scan_depth())
     asked, asked_zeros = cache.get(types, lambda: (set(), set()))
     zeros: dict[int, Zeros] = {}
 
@@ -185,7 +188,7 @@ def retrace(
     return program
 
 
-def _debug_info(closed: _compat.ClosedJaxpr, inputs: Sequence[OperandSpec]) -> Any:
+def _debug_info(closed: Jaxpr, inputs: Sequence[OperandSpec]) -> Any:
     """Function rules in an enclosing `quaxify` need the names of an unchanged call."""
     info = closed.jaxpr.debug_info._replace(result_paths=None)
     if all(spec.tree is None for spec in inputs):
@@ -195,6 +198,5 @@ def _debug_info(closed: _compat.ClosedJaxpr, inputs: Sequence[OperandSpec]) -> A
 
 def interpret(scope: Scope, jaxpr: Any, items: Sequence[Any]) -> list[Any]:
     """Run a jaxpr here and now, with its primitives dispatching."""
-    closed = _compat.as_closed(jaxpr)
-    evaluate = functools.partial(_compat.evaluate, closed)
-    return run(scope, evaluate, items, closed.in_avals)[0]
+    closed = as_closed(jaxpr)
+    return run(scope, functools.partial(evaluate, closed), items, closed.in_avals)[0]

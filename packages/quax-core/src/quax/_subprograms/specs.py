@@ -12,6 +12,7 @@ from .._constants.facts import ZERO_OR_NAN, Fact, is_fill, known, portable, reme
 from .._constants.lazy import LazyBroadcast
 from .._constants.zeros import ALL, NO, Mask, Zeros, note_zeros
 from .._jax import _compat
+from .._jax._compat import ShapedArray
 from .._values.base import is_static, is_value, typeof
 from .._values.leaves import leaves_of, struct
 
@@ -108,7 +109,7 @@ class OperandSpec:
 
 
 def _same_leaf_type(a: Any, b: Any) -> bool:
-    if isinstance(a, _compat.ShapedArray) and isinstance(b, _compat.ShapedArray):
+    if isinstance(a, ShapedArray) and isinstance(b, ShapedArray):
         return a.shape == b.shape and a.dtype == b.dtype
     return a == b
 

@@ -22,7 +22,7 @@ from .._constants.lazy import LazyBroadcast, allocated, broadcast_lazily, is_cus
 from .._dispatch.operation import Scope, dense
 from .._dispatch.run import run
 from .._jax import _compat
-from .._jax._compat import SymbolicZero
+from .._jax._compat import ShapedArray, SymbolicZero
 from .._values.base import materialise, typeof
 from .._values.deferred import is_deferred
 from .._values.entries import entries, holds_entries
@@ -54,7 +54,7 @@ def zero_tangent(aval: Any, *, cotangent: bool = False) -> Any:
     aval = aval.to_ct_aval() if cotangent else aval.to_tangent_aval()
     if getattr(aval, "dtype", None) == jax.dtypes.float0:
         return np.zeros(aval.shape, jax.dtypes.float0)
-    if not isinstance(aval, _compat.ShapedArray):
+    if not isinstance(aval, ShapedArray):
         return _compat.zeros_like_aval(aval)
     if not aval.sharding.mesh.empty:
         return remember(_compat.zeros_like_aval(aval), ZERO)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._jax import _compat
+from .._jax._compat import ShapedArray
 from .._state import LIFTING
 from .value import Value
 
@@ -17,7 +17,7 @@ class ArrayValue(Value):
     """A `Value` that looks like an array: its `aval` is a `jax.core.ShapedArray`."""
 
     @abc.abstractmethod
-    def aval(self) -> _compat.ShapedArray:
+    def aval(self) -> ShapedArray:
         """The shape and dtype of the array that this stands for."""
 
     # `type(self).aval` skips the bound-method Module that Equinox would build.

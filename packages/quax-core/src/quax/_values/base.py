@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._jax import _compat, patches
+from .._jax._compat import ShapedArray, Tracer
 from .._state import LIFTING, sees_leaves
 from . import pytrees as pytrees
 from .serialization import allow_in_flax
@@ -98,7 +99,7 @@ def materialise_as(x: Any, aval: Any) -> Any:
 def check_same_type(out: Any, aval: Any, value: Any, hook: str) -> None:
     """Check that what a hook made of a Value has that Value's shape and dtype."""
     got = typeof(out)
-    if isinstance(aval, _compat.ShapedArray) and not same_type(got, aval):
+    if isinstance(aval, ShapedArray) and not same_type(got, aval):
         raise BadResultError(
             f"{type(value).__name__}.{hook}() returned {got.str_short()}, but its "
             f"aval() is {aval.str_short()}. The two must agree in shape and dtype, "
@@ -131,7 +132,7 @@ def family(base: type) -> Iterator[Any]:
         yield from family(kind)
 
 
-_TRACEABLE = (_compat.Tracer, jax.Array, np.ndarray, BaseValue, jax.ShapeDtypeStruct)
+_TRACEABLE = (Tracer, jax.Array, np.ndarray, BaseValue, jax.ShapeDtypeStruct)
 
 
 def is_static(leaf: Any) -> bool:
@@ -152,5 +153,5 @@ def with_children(value: Any, parts: Sequence[Any]) -> Any:
 
 
 def same_type(a: Any, b: Any) -> bool:
-    shaped = isinstance(a, _compat.ShapedArray) and isinstance(b, _compat.ShapedArray)
+    shaped = isinstance(a, ShapedArray) and isinstance(b, ShapedArray)
     return shaped and a.shape == b.shape and a.dtype == b.dtype

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .._jax import _compat
+from .._jax._compat import Aval, Primitive, ShapedArray, Tracer
 from .array_value import ArrayValue
 from .base import is_value, typeof
 from .value import Value
@@ -24,7 +25,7 @@ def aval_of(value: Value) -> Any:
         if fields := _integer_fields(value):
             raise _not_static(kind, fields[0]) from error
         raise
-    if kind not in _shape_is_static or type(aval) is not _compat.ShapedArray:
+    if kind not in _shape_is_static or type(aval) is not ShapedArray:
         _check_aval(value, aval)
     return aval
 
@@ -38,9 +39,7 @@ def check_static(items: Sequence[Any]) -> None:
 
 def _check_aval(value: Value, aval: Any) -> None:
     kind = type(value)
-    wanted = (
-        _compat.ShapedArray if ArrayValue in kind.__mro__ else _compat.AbstractValue
-    )
+    wanted = ShapedArray if ArrayValue in kind.__mro__ else Aval
     if not isinstance(aval, wanted):
         raise TypeError(
             f"{kind.__name__}.aval() returned {type(aval).__name__}, which is not "
@@ -50,7 +49,7 @@ def _check_aval(value: Value, aval: Any) -> None:
     if shape := getattr(aval, "shape", ()):
         for name in _integer_fields(value):
             stored = getattr(value, name)
-            traced = any(isinstance(n, _compat.Tracer) for n in shape)
+            traced = any(isinstance(n, Tracer) for n in shape)
             if traced or (isinstance(stored, tuple | list) and tuple(stored) == shape):
                 raise _not_static(kind, name)
         _shape_is_static.add(kind)
@@ -60,7 +59,7 @@ def _integer_fields(value: Value) -> list[str]:
     """The non-static fields that hold only Python integers, or once did."""
 
     def is_size(leaf: Any) -> bool:
-        if isinstance(leaf, _compat.Tracer):
+        if isinstance(leaf, Tracer):
             return leaf.shape == () and jnp.issubdtype(leaf.dtype, jnp.integer)
         return type(leaf) is int
 
@@ -97,7 +96,7 @@ def overridden_default(items: Sequence[Any]) -> Callable[..., Any] | None:
 
 
 def expected_results(
-    primitive: _compat.Primitive, avals: Sequence[Any], params: dict[str, Any]
+    primitive: Primitive, avals: Sequence[Any], params: dict[str, Any]
 ) -> Any:
     """The types that a primitive gives on plain arrays."""
     try:
@@ -140,11 +139,7 @@ def checked_result(
             f"{_title(rule, name)} returned {type(result).__name__}. It must return "
             "an array, a Value or NotImplemented."
         )
-    if (
-        got is wanted
-        or type(got) is not _compat.ShapedArray
-        or type(wanted) is not _compat.ShapedArray
-    ):
+    if got is wanted or type(got) is not ShapedArray or type(wanted) is not ShapedArray:
         return got
     if got.shape == wanted.shape:
         if got.dtype == wanted.dtype:

@@ -7,7 +7,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._jax import _compat, primitives
+from .._jax import _compat
+from .._jax._compat import ShapedArray
+from .._jax.jaxprs import stage
+from .._jax.programs import is_elementwise_program, only_copies
 from .._state import LIFTING, setting
 from .base import (
     children,
@@ -36,7 +39,7 @@ def leaves_line_up(value: Any, parts: Sequence[Any]) -> bool:
         return len(parts) == 1
     jaxpr, consts = program
     has_arrays = any(typeof(const).ndim for const in consts)
-    if has_arrays or not primitives.is_elementwise_program(jaxpr):
+    if has_arrays or not is_elementwise_program(jaxpr):
         return False
     # A size that `materialise` reads off a leaf looks like a literal. So try another.
     shape = typeof(value).shape
@@ -71,9 +74,9 @@ def _dense_program(
 
     avals = [typeof(leaf) for leaf in leaves if not is_static(leaf)]
     if shape is not None:
-        avals = [_compat.ShapedArray(shape, aval.dtype) for aval in avals]
+        avals = [ShapedArray(shape, aval.dtype) for aval in avals]
     with setting(LIFTING, None):
-        return attempt(lambda: _compat.stage(dense, avals))[0]
+        return attempt(lambda: stage(dense, avals))[0]
 
 
 def wraps_one_array(value: Any) -> bool:
@@ -95,7 +98,7 @@ def holds_entries(value: Any) -> bool:
     # A Value as the leaf answers for itself, unless `materialise` needs it to be one.
     program = _dense_program(value, nested=False) or _dense_program(value)
     may_scale = overrides(type(value), "to_tangent")
-    if program is not None and not primitives.only_copies(program[0], may_scale):
+    if program is not None and not only_copies(program[0], may_scale):
         return False
     return all(map(holds_entries, filter(is_value, children(value))))
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import wrapt
 
-from .._jax import _compat
+from .._jax import patches
+from .._jax._compat import Tracer
 from .._state import LIFTING
 from .base import family, is_value
 
@@ -40,7 +41,7 @@ def register_foreign(module: str, name: str, convert: Convert) -> None:
         for owner in family(kind) if issubclass(kind, np.ndarray) else ():
             if original := vars(owner).get("__array_ufunc__"):
                 owner.__array_ufunc__ = _yielding_to_tracers(original)
-        _compat.check_arguments_of_type(kind, _refuse)
+        patches.check_arguments_of_type(kind, _refuse)
 
     wrapt.register_post_import_hook(adopt, module)
 
@@ -62,7 +63,7 @@ def _yielding_to_tracers(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def apply(self: Any, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         is_ours = LIFTING.value is not None and method == "__call__" and not kwargs
-        if is_ours and any(isinstance(x, _compat.Tracer) for x in inputs):
+        if is_ours and any(isinstance(x, Tracer) for x in inputs):
             return getattr(jnp, ufunc.__name__)(*map(_lifted, inputs))
         return original(self, ufunc, method, *inputs, **kwargs)
 
@@ -92,7 +93,7 @@ def is_foreign_wrapper(x: Any) -> bool:
     """Whether `x` is of another registered class, and has wrapped a tracer."""
     if _converter(type(x)) is None or isinstance(x, np.ndarray):
         return False
-    return any(isinstance(y, _compat.Tracer) for y in jax.tree.leaves(vars(x)))
+    return any(isinstance(y, Tracer) for y in jax.tree.leaves(vars(x)))
 
 
 def converted(x: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from .._jax import _compat
+from .._jax._compat import ShapedArray
 from .base import is_static, is_value, typeof
 
 
@@ -27,5 +27,5 @@ def skeleton(x: Any) -> Any:
 
 def struct(aval: Any) -> Any:
     """An array's type as a `jax.ShapeDtypeStruct`; any other type as it is."""
-    is_array = type(aval) is _compat.ShapedArray
+    is_array = type(aval) is ShapedArray
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype) if is_array else aval

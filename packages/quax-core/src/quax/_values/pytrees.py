@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 
-from .._jax import _compat, patches
+from .._jax import patches
 from .._state import LIFTING, sees_leaves, state
 
 
@@ -61,7 +61,7 @@ def _functions_for(original: Any, kind: Any, fields: Sequence[Any]) -> Any:
     """Equinox registers the three functions that this gives for each new class."""
     if not hasattr(kind, "_poses_as_array"):  # It is no Value.
         return original(kind, fields)
-    _compat.allow_in_exports(kind, pickle.dumps, pickle.loads)
+    patches.allow_in_exports(kind, pickle.dumps, pickle.loads)
     return _pytree_functions(kind, fields)
 
 

@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 from jax.typing import ArrayLike
 
-from .._jax import _compat
+from .._jax._compat import Aval, Primitive
 from .base import (
     BaseValue,
     children,
@@ -49,7 +49,7 @@ class Value(BaseValue):
     substitutes: ClassVar[Mapping[str, str]] = {}
 
     @abc.abstractmethod
-    def aval(self) -> _compat.AbstractValue:
+    def aval(self) -> Aval:
         """The abstract value that JAX sees in this one's place.
 
         It must be pure: Quax keeps what it read when it built the tracer. A stored
@@ -65,7 +65,7 @@ class Value(BaseValue):
 
     @staticmethod
     def default(
-        primitive: _compat.Primitive,
+        primitive: Primitive,
         values: Sequence["ArrayLike | Value"],
         params: dict[str, Any],
     ) -> Any:
@@ -79,7 +79,7 @@ class Value(BaseValue):
 
     @staticmethod
     def defer_elementwise(
-        primitive: _compat.Primitive,
+        primitive: Primitive,
         values: Sequence["ArrayLike | Value"],
         params: dict[str, Any],
     ) -> Any:

@@ -14,7 +14,8 @@ from jax.experimental.hijax import HiType, ShapedArray
 from jax.typing import ArrayLike
 
 from .._dispatch.registry import register
-from .._jax._compat import Primitive, hijax, hijax_primitive_class
+from .._jax._compat import Primitive
+from .._jax.hijax import hijax_module, hijax_primitive_class
 from .._values.array_value import ArrayValue
 
 __all__ = ["HiPrimitive", "HiValue", "MappingSpec", "register_rules"]
@@ -22,7 +23,7 @@ __all__ = ["HiPrimitive", "HiValue", "MappingSpec", "register_rules"]
 HiPrimitive: Any = hijax_primitive_class()
 """The base class of hijax primitives, under one name for all versions of JAX."""
 
-MappingSpec: Any = hijax().MappingSpec
+MappingSpec: Any = hijax_module().MappingSpec
 """The base class of a hijax value's `vmap` axes, which JAX 0.10 does not export."""
 
 

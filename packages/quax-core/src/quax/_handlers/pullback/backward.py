@@ -12,6 +12,8 @@ from ..._dispatch.oversize import note_size
 from ..._dispatch.registry import PRIMITIVE_RULES
 from ..._dispatch.run import run
 from ..._jax import _compat
+from ..._jax._compat import ShapedArray, Tracer
+from ..._jax.jaxprs import close, evaluate, stage
 from ..._state import WATCHING, changed, state
 from ..._subprograms.specs import OperandSpec
 from ..._subprograms.tangents import from_tangent, is_inexact, is_zero_item
@@ -74,7 +76,7 @@ def backward_on_leaves(
 
     if WATCHING.value is not None:
         with contextlib.suppress(*_NEEDS_CONCRETE), changed(uses={}):
-            _compat.stage(trace_for_report, [])
+            stage(trace_for_report, [])
     return flat(backward), logs[0]
 
 
@@ -122,7 +124,7 @@ def _has_product(x: Any) -> bool:
     rules = PRIMITIVE_RULES.get(jax.lax.dot_general_p)
     if rules is None or not _reads_cotangents(x):
         return False
-    array = _compat.zeros_like_aval(_compat.ShapedArray((), x.dtype))
+    array = _compat.zeros_like_aval(ShapedArray((), x.dtype))
     return rules.choose([x, array], False) is not None
 
 
@@ -146,11 +148,11 @@ def _pulling(
         trees.append(tree)
         return list(filter(_is_staged, leaves))
 
-    jaxpr, consts = _compat.stage(staged, [])
-    jaxpr, _ = rewrite(_compat.closed(jaxpr, consts), demands)
-    outs = iter(_compat.evaluate(jaxpr))
+    jaxpr, consts = stage(staged, [])
+    jaxpr, _ = rewrite(close(jaxpr, consts), demands)
+    outs = iter(evaluate(jaxpr))
     return trees[0].unflatten(next(outs) if x is None else x for x in static)
 
 
 def _is_staged(x: Any) -> bool:
-    return isinstance(x, _compat.Tracer)
+    return isinstance(x, Tracer)

@@ -7,6 +7,7 @@ import equinox.internal as eqxi
 from jax import lax
 
 from ..._jax import _compat, primitives
+from ..._jax.jaxprs import with_equations
 from ..._subprograms.specs import split
 from .pulled import SUMS, Need, product_p
 
@@ -46,7 +47,7 @@ def rewrite(jaxpr: Any, demands: Sequence[Demand]) -> tuple[Any, list[Demand]]:
         eqns.append(new)
     eqns.reverse()
     if any(new is not old for new, old in zip(eqns, inner.eqns)):
-        jaxpr = _compat.with_equations(jaxpr, eqns)
+        jaxpr = with_equations(jaxpr, eqns)
     return jaxpr, [table.get(id(var)) for var in inner.invars]
 
 

@@ -13,7 +13,8 @@ from jax import lax
 
 from ..._constants.lazy import allocated, is_custom
 from ..._dispatch.operation import Operation, handles
-from ..._jax import _compat, primitives
+from ..._jax import primitives
+from ..._jax._compat import Primitive, ShapedArray
 from ..._quaxify import call
 from ..._subprograms.specs import OperandSpec
 from ..._subprograms.tangents import from_tangent, is_inexact, is_zero_item
@@ -58,10 +59,10 @@ class Pulled(ArrayValue):
     parts: list[jax.Array]
     need: Need = eqx.field(static=True)
 
-    def aval(self) -> _compat.ShapedArray:
+    def aval(self) -> ShapedArray:
         value = self.need.target.value
         shape = tuple(value.shape[axis] for axis in self.need.axes)
-        return _compat.ShapedArray(shape, value.dtype)
+        return ShapedArray(shape, value.dtype)
 
     def materialise(self) -> Any:
         raise CannotPull(
@@ -73,7 +74,7 @@ class Pulled(ArrayValue):
 
     @staticmethod
     def default(
-        primitive: _compat.Primitive, values: Sequence[Any], params: dict[str, Any]
+        primitive: Primitive, values: Sequence[Any], params: dict[str, Any]
     ) -> Any:
         need = next(x.need for x in values if isinstance(x, Pulled))
         if primitive is lax.transpose_p:
@@ -116,7 +117,7 @@ def _pull(x: Any, need: Need) -> Pulled:
 
 
 # Takes the place of a `dot_general` whose result has a `Need`.
-product_p = _compat.Primitive("quax_pulled_product")
+product_p = Primitive("quax_pulled_product")
 product_p.def_abstract_eval(lambda *_, aval, **__: aval)
 
 

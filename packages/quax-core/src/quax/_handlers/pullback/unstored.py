@@ -18,7 +18,9 @@ from ..._constants.lazy import is_custom
 from ..._dispatch.operation import Scope
 from ..._dispatch.run import run
 from ..._errors import source_line
-from ..._jax import _compat, primitives
+from ..._jax import primitives
+from ..._jax._compat import Primitive, ShapedArray
+from ..._jax.jaxprs import stage
 from ..._quaxify import apply
 from ..._state import WATCHING, changed, setting
 from ..._subprograms.specs import OperandSpec
@@ -38,7 +40,7 @@ class _Unmasked(ArrayValue):
     array: Any
     is_pooled: bool = eqx.field(static=True, default=False)
 
-    def aval(self) -> _compat.ShapedArray:
+    def aval(self) -> ShapedArray:
         return typeof(self.array)
 
     def materialise(self) -> Any:
@@ -53,7 +55,7 @@ class _Unmasked(ArrayValue):
 
     @staticmethod
     def default(
-        primitive: _compat.Primitive, values: Sequence[Any], params: dict[str, Any]
+        primitive: Primitive, values: Sequence[Any], params: dict[str, Any]
     ) -> Any:
         own = [x for x in values if isinstance(x, _Unmasked)]
         is_pooled = (
@@ -101,7 +103,7 @@ def refuse_if_read_everywhere(
 
     try:
         with setting(WATCHING, None), changed(probing=True, uses={}):
-            _compat.stage(probe, [avals[i] for i in sparse])
+            stage(probe, [avals[i] for i in sparse])
     except (IndexError, TypeError, ValueError):
         # The rule needs concrete numbers, or would make a huge operand dense.
         reads.extend(exposed)
