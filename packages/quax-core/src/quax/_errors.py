@@ -18,7 +18,7 @@ _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 
 
-class operation:
+class applying:
     """Run a block as part of one operation: lifting is off and errors name it."""
 
     def __init__(self, name: str) -> None:
@@ -42,7 +42,7 @@ def as_operation(name: str, fn: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def within(args: Sequence[Any]) -> Any:
-        with operation(name):
+        with applying(name):
             return fn(*args)
 
     def call(*args: Any) -> Any:

@@ -170,7 +170,8 @@ def _scope(inputs: Any, filter_spec: Any) -> Scope | None:
             taken.add(type(x))
     if outer is not None and not taken and held <= outer.held:
         return None
-    return Scope(Lifting(frozenset(held), lift_value), outer and outer.held | taken)
+    outer_held = None if outer is None else outer.held | taken
+    return Scope(Lifting(frozenset(held), lift_value), outer_held)
 
 
 def _is_chosen(value: Any, spec: Any) -> bool:

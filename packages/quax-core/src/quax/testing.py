@@ -201,7 +201,7 @@ def _problem(
         # An accelerator's default would round the two sides differently.
         with jax.default_matmul_precision("highest"):
             ours, theirs = map(jax.tree.leaves, compare())
-    except Exception as error:  # Listed with the other failures, not lost.
+    except Exception as error:  # `check_value` prints or raises each one, by name.
         refused = _is_refusal(error, value)
         return error if refused else f"raised {type(error).__name__}: {error}"
     for got, wanted in zip(ours, theirs, strict=True):

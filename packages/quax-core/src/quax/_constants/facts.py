@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -84,7 +84,7 @@ def _canonical(value: Any) -> Any:
     return 0.0 if value == 0 else value
 
 
-def known(x: Any) -> Fact:
+def fact_of(x: Any) -> Fact:
     """The fact about an array, a tracer or a Value."""
     if (fact := knowledge(x).fact) is not None:
         return fact
@@ -98,7 +98,7 @@ def known(x: Any) -> Fact:
         dtype = jax.dtypes.canonicalize_dtype(getattr(x, "dtype", array.dtype))
         return literal(array.item(), dtype)
     if issubclass(kind, Disguise):
-        return known(x.value)
+        return fact_of(x.value)
     return None
 
 
@@ -156,7 +156,7 @@ def either(a: Fact, b: Fact) -> Fact:
     return None
 
 
-def is_fill(fact: Fact) -> bool:
+def is_fill(fact: Fact) -> TypeGuard[frozenset[Any]]:
     """Whether a fact says that every entry is zero, infinite or NaN."""
     return isinstance(fact, frozenset) and fact <= _ANY_FILL
 
@@ -202,10 +202,10 @@ def known_fill(x: Any) -> frozenset[float] | None:
         A non-empty subset of `{0.0, inf, -inf, math.nan}`, or `None` if `x` is not
         a fill. `{0.0}` means exactly zero; `0 * y` gives `{0.0, nan}`.
     """
-    fact = known(x)
-    if isinstance(fact, frozenset) and is_fill(fact):
-        return fact - UNDECIDED or ZERO
-    return None
+    fact = fact_of(x)
+    if not is_fill(fact):
+        return None
+    return (fact - UNDECIDED) or ZERO  # Uninitialised memory may as well be zeros.
 
 
 def known_literal(x: Any) -> bool | int | float | complex | None:
@@ -214,7 +214,7 @@ def known_literal(x: Any) -> bool | int | float | complex | None:
     As an operand of a non-inlined jit, a branch or a loop, a literal stays known
     only if it is a fill, ±1, or ± the smallest normal number of a float type.
     """
-    fact = known(x)
+    fact = fact_of(x)
     return next(iter(fact)) if isinstance(fact, frozenset) and len(fact) == 1 else None
 
 
@@ -223,5 +223,5 @@ def known_equality(x: Any) -> Equality | None:
 
     Of several `==` joined by `|`, or `!=` joined by `&`, this gives the first.
     """
-    fact = known(x)
+    fact = fact_of(x)
     return fact if isinstance(fact, Equality) else None

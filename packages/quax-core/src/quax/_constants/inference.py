@@ -21,6 +21,7 @@ from .._jax.primitives import table
 from .._state import state
 from .._values.base import is_value, typeof
 from .._values.leaves import skeleton
+from .._values.value import Item
 from .facts import (
     FILLS,
     NOT_FINITE,
@@ -32,9 +33,9 @@ from .facts import (
     Fact,
     decided,
     either,
+    fact_of,
     is_fill,
     is_undecided,
-    known,
     literal,
     possibly,
     remember,
@@ -48,7 +49,7 @@ def infer(primitive: Primitive, args: Sequence[Any], params: Params) -> Fact:
     """The fact about a primitive's results."""
     if (inference := INFERENCES.get(primitive)) is None and not state.proposing:
         return None
-    facts = list(map(known, args))
+    facts = list(map(fact_of, args))
     if state.proposing and any(map(is_undecided, facts)):
         return _propose(primitive, list(map(decided, facts)), args, params)
     if inference is None:
@@ -67,29 +68,25 @@ def _propose(
     In `solve(a, carry) + x` the solution is undecided, and the sum has the type of `x`.
     """
     inference = INFERENCES.get(primitive)
-    fact = inference and inference(facts, args, params)
-    if isinstance(fact, frozenset) and is_fill(fact):
+    fact = None if inference is None else inference(facts, args, params)
+    if is_fill(fact):
         return (fact or ZERO) | UNDECIDED
-    if (
-        fact is not None
-        or primitive in _MERGING
-        or primitive in primitives.CONTROL_FLOW
-    ):
-        return fact
-    return FILLS | UNDECIDED
+    merges = primitive in _MERGING or primitive in primitives.CONTROL_FLOW
+    return fact if merges or fact is not None else FILLS | UNDECIDED
 
 
 def remember_results(outs: Sequence[Any], fact: Fact, args: Sequence[Any]) -> None:
     """Record what `infer` found. Only a new floating array can be undecided."""
     for x in outs:
-        if is_undecided(fact) and (
-            any(x is y for y in args) or not _is(x, jnp.inexact)
-        ):
-            continue
-        remember(x, fact)
+        if not is_undecided(fact) or _is_new_and_inexact(x, args):
+            remember(x, fact)
 
 
-def _is(x: Any, kind: Any) -> bool:
+def _is_new_and_inexact(x: Item, args: Sequence[Item]) -> bool:
+    return _has_dtype(x, jnp.inexact) and not any(x is y for y in args)
+
+
+def _has_dtype(x: Any, kind: Any) -> bool:
     return jnp.issubdtype(getattr(typeof(x), "dtype", bool), kind)
 
 
@@ -119,8 +116,7 @@ def _scatter(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
 def _cast(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
     (fact,), dtype = facts, params["new_dtype"]
     if not isinstance(fact, frozenset):
-        keeps = dtype == np.bool_ if isinstance(fact, Equality) else True
-        return fact if keeps else None
+        return fact if dtype == np.bool_ else None  # An `Equality`, or nothing.
     if any(isinstance(value, complex) for value in fact):
         return None
     if jnp.issubdtype(dtype, jnp.inexact):
@@ -181,7 +177,7 @@ def _product(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
         return ZERO
     if not (is_fill(a) or is_fill(b)):
         return None
-    is_complex = any(_is(x, jnp.complexfloating) for x in args)
+    is_complex = any(_has_dtype(x, jnp.complexfloating) for x in args)
     fact = _scaled(a, b, is_complex) or _scaled(b, a, is_complex)
     if 0 in typeof(args[0]).shape:
         return either(fact, ZERO)  # A sum of no products.
@@ -190,9 +186,9 @@ def _product(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
     # In a narrower dtype the other factor may be infinite; in an integer, anything.
     dtype = params.get("out_dtype") or params.get("preferred_element_type")
     is_integer = dtype is not None and not jnp.issubdtype(dtype, jnp.inexact)
-    return (
-        None if is_integer and _is(args[0], jnp.inexact) else either(fact, ZERO_OR_NAN)
-    )
+    if is_integer and _has_dtype(args[0], jnp.inexact):
+        return None
+    return either(fact, ZERO_OR_NAN)
 
 
 def _may_cast(args: Sequence[Any], params: Params) -> bool:
@@ -207,9 +203,9 @@ def _may_cast(args: Sequence[Any], params: Params) -> bool:
 
 
 def _quotient(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
-    if not _is(args[0], jnp.inexact):
+    if not _has_dtype(args[0], jnp.inexact):
         return None  # Integer division by zero gives -1.
-    return _scaled(facts[0], facts[1], _is(args[0], jnp.complexfloating))
+    return _scaled(facts[0], facts[1], _has_dtype(args[0], jnp.complexfloating))
 
 
 def _arithmetic(fn: Callable[[Any, Any], Any], on_fills: Inference) -> Inference:
@@ -222,10 +218,8 @@ def _arithmetic(fn: Callable[[Any, Any], Any], on_fills: Inference) -> Inference
         if not isinstance(a, frozenset) or not isinstance(b, frozenset):
             return None
         dtype = typeof(args[0]).dtype
-        if not _is(args[0], jnp.floating) or params.get("out_dtype") not in (
-            None,
-            dtype,
-        ):
+        is_cast = params.get("out_dtype") not in (None, dtype)
+        if is_cast or not _has_dtype(args[0], jnp.floating):
             return None
         (x,), (y,) = a, b
         with np.errstate(all="ignore"):
@@ -240,7 +234,7 @@ def _zero_preserving(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
     if params.get("y", 1) <= 0:
         return None
     fact = _sum(_ALL)(facts, args, params)
-    is_complex = len(args) == 2 or _is(args[0], jnp.complexfloating)
+    is_complex = len(args) == 2 or _has_dtype(args[0], jnp.complexfloating)
     return None if is_complex and fact == FILLS else fact
 
 
@@ -276,7 +270,7 @@ def _joined_tests(equal: bool) -> Inference:
     """`or` of two `==`, or `and` of two `!=`; or one operand that settles it."""
 
     def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
-        if _is(args[0], np.bool_) and {equal} in facts:
+        if _has_dtype(args[0], np.bool_) and {equal} in facts:
             return frozenset({equal})
         alike = all(isinstance(x, Equality) and x.equal == equal for x in facts)
         return facts[0] if alike else None

@@ -25,12 +25,13 @@ class Knowledge(weakref.ref):
         zeros: How to find which entries are zero: see `zeros.py`.
     """
 
+    # The types of these four are defined in those modules, which import this one.
     fact: Any = None
     constant: Any = None
     columns: Any = None
     zeros: Any = None
     key: int
-    table: dict[int, Any]
+    table: dict[int, "Knowledge"]
 
     def remove(self) -> None:
         self.table.pop(self.key, None)

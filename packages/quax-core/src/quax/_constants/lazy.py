@@ -6,7 +6,7 @@ sparse array, any array.
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 import equinox as eqx
 import jax
@@ -19,7 +19,8 @@ from .._state import state
 from .._values.array_value import ArrayValue
 from .._values.base import is_value, typeof
 from .._values.entries import wraps_one_array
-from .facts import Disguise, known, remember
+from .._values.value import Value
+from .facts import Disguise, fact_of, remember
 from .inference import INFERENCES
 from .knowledge import knowledge, record
 
@@ -55,17 +56,15 @@ class LazyBroadcast(ArrayValue):
         )
         if constant := knowledge(self).constant:
             record(array, "constant", constant)
-        return remember(array, known(self))
+        return remember(array, fact_of(self))
 
     def leaf_axes(self, axis: int) -> Any:
         return NotImplemented if np.ndim(self.source) else (None,)
 
     def with_shape(self, shape: tuple[int, ...]) -> Any:
-        return (
-            NotImplemented
-            if np.ndim(self.source)
-            else LazyBroadcast(self.source, shape)
-        )
+        if np.ndim(self.source):
+            return NotImplemented
+        return LazyBroadcast(self.source, shape)
 
 
 def allocated(x: Any) -> Any:
@@ -83,14 +82,14 @@ def unbroadcast(x: Any) -> Any:
     return lazy.source if type(lazy) is LazyBroadcast else x
 
 
-def is_custom(x: Any) -> bool:
+def is_custom(x: object) -> TypeGuard[Value]:
     """Whether `x` is a Value of some user's type."""
     return is_value(x) and type(x) is not LazyBroadcast
 
 
 def broadcast_lazily(scalar: Any, shape: tuple[int, ...]) -> Any:
     """A scalar broadcast to a shape, lazily if that is huge."""
-    lazy = remember(LazyBroadcast(scalar, shape), known(scalar))
+    lazy = remember(LazyBroadcast(scalar, shape), fact_of(scalar))
     return lazy if is_huge(shape) else allocated(lazy)
 
 
@@ -118,7 +117,7 @@ def stays_lazy(
     if primitive is jax.lax.iota_p:
         return shape[params["dimension"]] < size and (is_large or may_meet_sparse)
     aval, axes = typeof(items[0]), list(params["broadcast_dimensions"])
-    if not aval.ndim and isinstance(known(items[0]), frozenset):
+    if not aval.ndim and isinstance(fact_of(items[0]), frozenset):
         return is_large or may_meet_sparse
     is_simple = aval.sharding.mesh.empty and axes == sorted(axes)
     return may_meet_sparse and is_simple and aval.size < size
@@ -134,7 +133,7 @@ def sources_for(
     if any(x is not source and np.ndim(source) for x, source in zip(items, sources)):
         return sources if primitive in _COMMUTING else None
     are_literals = all(
-        isinstance(known(x), frozenset) and not typeof(source).ndim
+        isinstance(fact_of(x), frozenset) and not typeof(source).ndim
         for x, source in zip(items, sources)
     )
     keeps_fact = primitive in primitives.ELEMENTWISE and primitive in INFERENCES
@@ -159,7 +158,8 @@ def is_rearranged_scalar(
     )
 
 
-def is_compact(x: Any) -> bool:
+def is_compact(x: object) -> TypeGuard[ArrayValue]:
     """Whether `x` is a Value, such as a sparse one, that does not store its array."""
-    stored = is_custom(x) and isinstance(x, ArrayValue) and not x.is_dense
-    return stored and not wraps_one_array(x)
+    if not is_custom(x) or not isinstance(x, ArrayValue):
+        return False
+    return not x.is_dense and not wraps_one_array(x)

@@ -20,7 +20,7 @@ NONE: Any = np.False_
 SCATTERS = primitives.named("scatter", "scatter-add", "scatter-sub")
 
 
-class Known(NamedTuple):
+class Operand(NamedTuple):
     """What is known of one operand. `constant()` gives its entries, or `None`."""
 
     mask: np.ndarray
@@ -33,7 +33,7 @@ class Known(NamedTuple):
         return np.broadcast_to(self.mask, self.aval.shape)
 
 
-Operands = Sequence[Known]
+Operands = Sequence[Operand]
 Rule = Callable[[Primitive, Operands, Params], Any]
 
 
@@ -71,15 +71,15 @@ def _moving(count: int | None) -> Rule:
     return rule
 
 
-def _select(_: Any, xs: Operands, params: Params) -> Any:
+def _select(primitive: Primitive, xs: Operands, params: Params) -> Any:
     which, masks = xs[0].constant(), [x.full for x in xs[1:]]
     if which is None or not ((which >= 0) & (which < len(masks))).all():
-        return _all(_, xs[1:], params)
+        return _all(primitive, xs[1:], params)
     return np.select([which == i for i in range(len(masks))], masks, False)
 
 
 def _reduce(_: Any, xs: Operands, params: Params) -> Any:
-    return xs[0].full.all(tuple(params["axes"]))
+    return xs[0].full.all(axis=tuple(params["axes"]))
 
 
 def _dot(_: Any, xs: Operands, params: Params) -> Any:

@@ -20,7 +20,7 @@ from .._jax.context import is_staging
 from .._jax.hijax import is_library_hijax
 from .._values.base import is_value, typeof
 from .._values.stand_in import StandIn
-from .facts import Disguise, known, known_literal, portable
+from .facts import Disguise, fact_of, known_literal, portable
 from .knowledge import HOST, has_fixed_shape, knowledge, record
 from .lazy import is_custom
 
@@ -65,10 +65,11 @@ class Recipe:
             if waiting := [x for x in recipe.operands if x.compute is not None]:
                 pending += waiting
                 continue
-            if pending.pop().compute is not None:
+            pending.pop()
+            if recipe.compute is not None:
                 arrays = [x.array for x in recipe.operands]
                 if all(array is not None for array in arrays):
-                    recipe.array = recipe.compute(*arrays)  # pyright: ignore[reportOptionalCall]
+                    recipe.array = recipe.compute(*arrays)
                 recipe.compute, recipe.operands = None, ()
         return self.array
 
@@ -127,16 +128,15 @@ def known_constant(
         x = x.value
     if is_custom(x) or not has_fixed_shape(x):
         return None
-    recipe = recipe_of(x)
-    array = recipe and (recipe.evaluate() if at is None else recipe.entries_at(at))
+    array = None
+    if (recipe := recipe_of(x)) is not None:
+        array = recipe.evaluate() if at is None else recipe.entries_at(at)
     if array is None:
         # A literal may be known instead, but does not tell 0.0 from -0.0.
-        array = known_literal(x)
-        if array is None or (
-            array == 0 and jnp.issubdtype(typeof(x).dtype, jnp.inexact)
-        ):
+        literal, dtype = known_literal(x), typeof(x).dtype
+        if literal is None or (literal == 0 and jnp.issubdtype(dtype, jnp.inexact)):
             return None
-        array = np.asarray(array).astype(typeof(x).dtype)
+        array = np.asarray(literal).astype(dtype)
     return np.broadcast_to(array, typeof(x).shape if at is None else at[0].shape)
 
 
@@ -161,26 +161,24 @@ def note_columns(x: Any, operands: Sequence[Any], axis: int) -> None:
     """If `x` joins index arrays along its last axis, record how to compute it."""
     aval = typeof(x)
     is_index = jnp.issubdtype(aval.dtype, jnp.integer) and has_fixed_shape(aval)
-    if (
-        is_index
-        and aval.shape[-1] <= _MAX_RANK
-        and axis == aval.ndim - 1
-        and not is_value(x)
-    ):
-        parts = [(recipe_of(y), typeof(y).shape) for y in operands]
+    if not is_index or is_value(x):
+        return
+    if axis != aval.ndim - 1 or aval.shape[-1] > _MAX_RANK:
+        return
+    parts = [(recipe_of(y), typeof(y).shape) for y in operands]
 
-        def join() -> np.ndarray:
-            arrays = [recipe and recipe.evaluate() for recipe, _ in parts]
-            arrays = [
-                np.ma.masked_all(shape, aval.dtype) if array is None else array
-                for array, (_, shape) in zip(arrays, parts)
-            ]
-            return np.ma.concatenate(arrays, axis)
+    def entries(recipe: Recipe | None, shape: tuple[int, ...]) -> np.ndarray:
+        array = None if recipe is None else recipe.evaluate()
+        return np.ma.masked_all(shape, aval.dtype) if array is None else array
 
-        record(x, "columns", Recipe(join, (), False))
+    def join() -> np.ndarray:
+        return np.ma.concatenate([entries(*part) for part in parts], axis)
+
+    record(x, "columns", Recipe(join, (), False))
 
 
 _MAX_RANK = 32
+"""An array of indices has a column for each axis, so a wider one is something else."""
 
 
 def recipe_of(x: Any) -> Recipe | None:
@@ -214,7 +212,7 @@ def _entry(x: Any) -> Recipe | bool | None:
 def _is_portable(x: Any) -> bool:
     entry = _entry(x)
     if entry is None:
-        return issubclass(type(x), HOST) and portable(known(x)) is not None
+        return issubclass(type(x), HOST) and portable(fact_of(x)) is not None
     return entry.is_portable if type(entry) is Recipe else bool(entry)
 
 
@@ -286,9 +284,10 @@ def note_results(
             if primitive is None or _is_foldable(primitive, params):
                 record(x, "constant", is_portable)
         elif _entry(x) is None:
-            recipes = recipes or list(map(recipe_of, operands))
+            if recipes is None:
+                recipes = list(filter(None, map(recipe_of, operands)))
             compute = functools.partial(_compute, primitive, params, index)
-            recipe = Recipe(compute, recipes, is_portable)  # pyright: ignore[reportArgumentType]
+            recipe = Recipe(compute, recipes, is_portable)
             recipe.is_elementwise = primitive in primitives.ELEMENTWISE
             recipe.is_huge = getattr(x, "size", 1) >= HUGE or any(
                 operand.is_huge for operand in recipe.operands
@@ -303,11 +302,10 @@ def derived_recipe(
     operands: Sequence[Any],
 ) -> Recipe | None:
     """The recipe of one result of a primitive, if all its operands have recipes."""
-    if None in operands:
+    recipes = list(filter(None, operands))
+    if len(recipes) < len(operands):
         return None
-    return Recipe(
-        functools.partial(_compute, primitive, params, index), operands, False
-    )
+    return Recipe(functools.partial(_compute, primitive, params, index), recipes, False)
 
 
 def _is_foldable(primitive: Primitive, params: dict[str, Any]) -> bool:

@@ -3,23 +3,21 @@
 Differentiating a `jit` makes it return the indices and masks that its derivative needs.
 """
 
-import weakref
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from .._jax import primitives
+from .._jax import _compat, primitives
 from .._jax._compat import Jaxpr
+from .._jax.jaxprs import propagate
 from .knowledge import has_fixed_shape, record
 from .lazy import is_custom
 from .recipes import Recipe, derived_recipe, given_recipe, note_recipe, recipe_of
 
 _UNDEFINED = Recipe(lambda: None, (), False)
 """In a branch, the slot for a residual that only another branch computes."""
-
-_results: weakref.WeakKeyDictionary[Any, list[Recipe | None]]
-_results = weakref.WeakKeyDictionary()
 
 
 def note_residuals(closed: Jaxpr, outs: Sequence[Any]) -> None:
@@ -32,22 +30,15 @@ def note_residuals(closed: Jaxpr, outs: Sequence[Any]) -> None:
             record(x, "zeros", None)  # The recipe tells them all.
 
 
-def _of_results(jaxpr: Any) -> list[Recipe | None]:
+@_compat.cached_by_jaxpr
+def _of_results(jaxpr: Jaxpr) -> list[Recipe | None]:
     """The recipes of those results of a jaxpr that depend on none of its inputs."""
-    if jaxpr not in _results:
-        _results[jaxpr] = _follow(jaxpr, [])
-    return _results[jaxpr]
+    return _follow(jaxpr, [])
 
 
-def _follow(jaxpr: Any, inputs: list[Recipe | None]) -> list[Recipe | None]:
-    found = dict(zip(jaxpr.invars[::-1], inputs[::-1]))
-
-    def read(var: Any) -> Recipe | None:
-        return given_recipe(var.val, False) if hasattr(var, "val") else found.get(var)
-
-    for eqn in jaxpr.eqns:
-        found.update(zip(eqn.outvars, _of_equation(eqn, list(map(read, eqn.invars)))))
-    return list(map(read, jaxpr.outvars))
+def _follow(jaxpr: Jaxpr, inputs: list[Recipe | None]) -> list[Recipe | None]:
+    of_literal = functools.partial(given_recipe, portable=False)
+    return propagate(jaxpr, inputs, of_literal, _of_equation, None)
 
 
 def _of_equation(eqn: Any, operands: list[Recipe | None]) -> Sequence[Recipe | None]:

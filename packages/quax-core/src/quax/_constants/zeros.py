@@ -13,14 +13,17 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from .._jax import primitives
-from .._jax._compat import Jaxpr, Primitive, Tracer
+from .._jax._compat import Equation, Jaxpr, Primitive, Tracer
 from .._jax.context import is_staging
+from .._jax.jaxprs import array_types, propagate
 from .._values.base import typeof
-from .facts import ZERO_OR_NAN, Disguise, decided, is_fill, known
+from .._values.value import Item
+from .facts import UNDECIDED, ZERO_OR_NAN, Disguise, fact_of
 from .knowledge import HOST, has_fixed_shape, knowledge, record
-from .masks import MASK_RULES, NONE, SCATTERS, Known
+from .masks import MASK_RULES, NONE, SCATTERS, Operand
 from .recipes import (
     Recipe,
     columns_of,
@@ -50,16 +53,16 @@ class Zeros:
     ) -> None:
         self.compute, self.operands = compute, operands
         self.depth = 1 + max([x.depth for x in operands], default=0)
-        self.masks: list[Any] = [None, None]
+        self.masks: dict[bool, np.ndarray] = {}
 
     def evaluate(self, data: bool) -> np.ndarray:
         """The mask, worked out once."""
         pending: list[Zeros] = [self]
         while pending:
             node = pending[-1]
-            if node.masks[data] is not None:
+            if data in node.masks:
                 pending.pop()
-            elif waiting := [x for x in node.operands if x.masks[data] is None]:
+            elif waiting := [x for x in node.operands if data not in x.masks]:
                 pending += waiting
             else:
                 mask = node.compute(data, *(x.masks[data] for x in node.operands))
@@ -90,9 +93,7 @@ def known_zeros(x: Any, *, data: bool = False) -> np.ndarray | None:
         x = x.value
     if not has_fixed_shape(x):
         return None
-    mask = zeros_of(x).evaluate(data)
-    if data and _is_concrete(x):
-        mask = mask | (np.asarray(x) == 0)
+    mask = zeros_of(x).evaluate(data) | _of_contents(x, data)
     return np.broadcast_to(mask, typeof(x).shape) if mask.any() else None
 
 
@@ -104,9 +105,14 @@ def _is_concrete(x: Any) -> bool:
 
 
 def zeros_of(x: Any, size: float = math.inf, *, reads: bool = True) -> Zeros:
-    """The zeros of an array or a Value. A constant counts if it is at most `size`."""
-    if (fact := known(x)) is not None and isinstance(fact, frozenset):
-        return ALL if is_fill(fact) and decided(fact) <= ZERO_OR_NAN else NO  # pyright: ignore[reportOptionalOperand, reportOperatorIssue]
+    """The zeros of an array or a Value.
+
+    Args:
+        size: A constant with more entries than this is passed over.
+        reads: Whether the result may keep a concrete `x` alive, to read it if asked.
+    """
+    if isinstance(fact := fact_of(x), frozenset):
+        return ALL if fact - UNDECIDED <= ZERO_OR_NAN else NO
     if (zeros := knowledge(x).zeros) is not None:
         return zeros
     if not may_be_constant(x) or not has_fixed_shape(x) or getattr(x, "size", 1) > size:
@@ -118,10 +124,12 @@ def zeros_of(x: Any, size: float = math.inf, *, reads: bool = True) -> Zeros:
     if (recipe := recipe_of(x)) is not None:
         return _of_constant(recipe)
     if reads and not isinstance(x, Tracer):
-        return Zeros(
-            lambda data: np.asarray(x) == 0 if data and _is_concrete(x) else NONE
-        )
+        return Zeros(functools.partial(_of_contents, x))
     return NO
+
+
+def _of_contents(x: Item, data: bool) -> np.ndarray:
+    return np.asarray(x) == 0 if data and _is_concrete(x) else NONE
 
 
 def _of_constant(recipe: Recipe) -> Zeros:
@@ -176,10 +184,8 @@ def _has_none(primitive: Primitive, zeros: Sequence[Zeros]) -> bool:
 
 
 def _may_index(aval: Any) -> bool:
-    return (
-        isinstance(dtype := getattr(aval, "dtype", None), np.dtype)
-        and dtype.kind in "biu"
-    )
+    dtype = getattr(aval, "dtype", None)
+    return isinstance(dtype, np.dtype) and dtype.kind in "biu"
 
 
 def _derive(
@@ -202,7 +208,7 @@ def _derive(
         if all(mask is NONE for mask in masks):
             return NONE
         operands = [
-            Known(mask, aval, recipe.evaluate if recipe else lambda: None)
+            Operand(mask, aval, recipe.evaluate if recipe else lambda: None)
             for mask, aval, recipe in zip(masks, avals, recipes)
         ]
         out = MASK_RULES[primitive](primitive, operands, params)
@@ -217,31 +223,36 @@ def of_results(
     recipes: Sequence[Recipe | None],
 ) -> list[Zeros]:
     """The zeros of a jaxpr's results, from what is known of its arguments."""
-    jaxpr = closed.jaxpr
-    found = dict(zip(jaxpr.invars[::-1], zip(zeros[::-1], recipes[::-1])))
-    for var, const in zip(jaxpr.constvars, closed.consts):
-        found[var] = zeros_of(const), recipe_of(const)
+    inputs = [(zeros_of(const), recipe_of(const)) for const in closed.consts]
+    inputs += zip(zeros, recipes, strict=True)
+    results = propagate(closed.jaxpr, inputs, _of_literal, _of_equation, (NO, None))
+    return [found for found, _ in results]
 
-    def read(var: Any) -> tuple[Zeros, Recipe | None]:
-        if not hasattr(var, "val"):
-            return found.get(var, (NO, None))
-        recipe = given_recipe(var.val, False)
-        return _of_constant(recipe) if np.any(var.val == 0) else NO, recipe
 
-    for eqn in jaxpr.eqns:
-        pairs = list(map(read, eqn.invars))
-        zeros, recipes = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        avals = [var.aval for var in eqn.invars]
-        if not all(has_fixed_shape(var.aval) for var in (*eqn.invars, *eqn.outvars)):
-            continue
-        for index, var in enumerate(eqn.outvars):
-            recipe = derived_recipe(eqn.primitive, eqn.params, index, recipes)
-            if eqn.primitive in FOLLOWED and not _has_none(eqn.primitive, zeros):
-                parts = eqn.primitive, eqn.params, index, zeros, recipes, avals
-                found[var] = _derive(*parts), recipe
-            else:
-                found[var] = _of_constant(recipe) if recipe else NO, recipe
-    return [read(var)[0] for var in jaxpr.outvars]
+_Pair = tuple[Zeros, Recipe | None]
+"""A variable's zeros, and its recipe, since it may be another step's indices."""
+
+
+def _of_literal(value: ArrayLike) -> _Pair:
+    recipe = given_recipe(value, False)
+    return _of_constant(recipe) if np.any(value == 0) else NO, recipe
+
+
+def _of_equation(eqn: Equation, operands: list[_Pair]) -> list[_Pair]:
+    if not all(has_fixed_shape(var.aval) for var in (*eqn.invars, *eqn.outvars)):
+        return []
+    primitive, params, avals = eqn.primitive, eqn.params, array_types(eqn.invars)
+    zeros, recipes = [pair[0] for pair in operands], [pair[1] for pair in operands]
+    is_followed = primitive in FOLLOWED and not _has_none(primitive, zeros)
+    results = []
+    for index in range(len(eqn.outvars)):
+        recipe = derived_recipe(primitive, params, index, recipes)
+        if is_followed:
+            found = _derive(primitive, params, index, zeros, recipes, avals)
+        else:
+            found = NO if recipe is None else _of_constant(recipe)
+        results.append((found, recipe))
+    return results
 
 
 @dataclasses.dataclass(frozen=True)

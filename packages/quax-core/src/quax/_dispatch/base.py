@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from .._constants.facts import known, remember
+from .._constants.facts import fact_of, remember
 from .._constants.lazy import LazyBroadcast
 from .._constants.recipes import are_constants, note_closed_over, note_results
-from .._errors import operation
+from .._errors import applying
 from .._jax import _compat
 from .._jax._compat import Primitive, Tracer
 from .._state import state
@@ -134,7 +134,7 @@ class BaseTrace(_compat.Trace):
     def stage_value(self, val: Any) -> Any:
         if self.owns(val):
             return val
-        out = remember(self.parent_trace.stage_value(val), known(val))
+        out = remember(self.parent_trace.stage_value(val), fact_of(val))
         if out is not val:
             if isinstance(out, Tracer):
                 note_closed_over([val])
@@ -192,5 +192,5 @@ class BaseTrace(_compat.Trace):
         self, primitive: Primitive, args: Sequence[Any], params: Any, *functions: Any
     ) -> Any:
         op = self.operation(primitive, args, {**params, "functions": functions})
-        with _compat.set_current_trace(self.parent_trace), operation(primitive.name):
+        with _compat.set_current_trace(self.parent_trace), applying(primitive.name):
             return self.handle(HANDLERS[primitive], op)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._constants.facts import is_constant, known
+from .._constants.facts import fact_of, is_constant
 from .._constants.lazy import is_custom
 from .._errors import source_line
 from .._jax.jits import leaves_placement_alone
@@ -18,11 +18,9 @@ from .._values.watch import Origin
 def shared_hook(items: Sequence[Any]) -> Callable[..., Any] | None:
     """The `defer_elementwise` that all the Values among these override, if any."""
     hooks = {type(x).defer_elementwise for x in items if is_custom(x)}
-    return (
-        hooks.pop()
-        if len(hooks) == 1 and Value.defer_elementwise not in hooks
-        else None
-    )
+    if len(hooks) != 1 or Value.defer_elementwise in hooks:
+        return None
+    return hooks.pop()
 
 
 def is_spliced(items: Sequence[Any], params: dict[str, Any]) -> bool:
@@ -41,7 +39,9 @@ def stays_deferred(items: Sequence[Any]) -> bool:
     result's tangent dense, which a deferred result has no place for.
     """
     plain = (x for x in items if not is_value(x))
-    return shared_hook(items) is not None and all(is_constant(known(x)) for x in plain)
+    return shared_hook(items) is not None and all(
+        is_constant(fact_of(x)) for x in plain
+    )
 
 
 def with_origin(out: Any, name: str, items: Sequence[Any]) -> Any:

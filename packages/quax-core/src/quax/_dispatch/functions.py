@@ -20,7 +20,7 @@ import jax
 
 from .._jax import _compat, primitives
 from .._jax._compat import Jaxpr
-from .._jax.jaxprs import close, evaluate, keeping_results, stage
+from .._jax.jaxprs import close, evaluate, keeping_results, stage, without_dead_code
 from .._jax.jits import comes_from, original_traces, python_function, static_parameters
 from .._jax.programs import same_program
 from .._state import WATCHING, setting
@@ -61,7 +61,7 @@ def _match(jaxpr: Jaxpr, jitted: Callable[..., Any]) -> Match | None:
     is_own = comes_from(info, jitted)
     if is_own and _is_whole(jaxpr, jitted):
         return Match()
-    trimmed = keeping_results(jaxpr, [True] * len(jaxpr.out_avals))
+    trimmed = without_dead_code(jaxpr)
     for whole in _traces(jaxpr, jitted, is_own):
         # A batched jaxpr does not name its results, so we try each choice of them.
         positions = range(len(whole.out_avals))
@@ -80,10 +80,10 @@ def _is_whole(jaxpr: Jaxpr, jitted: Callable[..., Any]) -> bool:
         return True  # It returns one array.
     originals = list(original_traces(info))
     # Batching passes on the very tuple of names, and pruning makes a new one.
-    origins = [x for x in originals if x[0] is info.arg_names] or [
-        x for x in originals if set(x[0] or ()) >= set(info.arg_names)
-    ]
-    traces = [(names, _attempt(trace)) for names, trace in origins]
+    origins = [x for x in originals if x[0] is info.arg_names]
+    if not origins:
+        origins = [x for x in originals if set(x[0] or ()) >= set(info.arg_names)]
+    traces = [(names, _try_tracing(trace)) for names, trace in origins]
     counts = [(names, len(t.out_avals)) for names, t in traces if t is not None]
     return (info.arg_names, count) in counts and all(n <= count for _, n in counts)
 
@@ -107,8 +107,10 @@ def _traces(jaxpr: Jaxpr, jitted: Callable[..., Any], is_own: bool) -> Iterator[
         eqns = stage(fn, jaxpr.in_avals)[0].eqns
         return {e.primitive: e for e in eqns}[primitives.JIT].params["jaxpr"]
 
-    for depth in (1, 2) if is_own and _is_a_call(jitted, info.arg_names) else ():
-        whole = _attempt(functools.partial(batched, depth))
+    if not is_own or not _is_a_call(jitted, info.arg_names):
+        return
+    for depth in (1, 2):
+        whole = _try_tracing(functools.partial(batched, depth))
         if whole is not None and whole.in_avals == jaxpr.in_avals:
             yield whole
 
@@ -123,7 +125,7 @@ def _unbatched_traces(
         body = python_function(jitted)
         call = functools.partial(_call_by_name, jitted, body, info.arg_names)
         makers.append(lambda: close(*stage(call, avals)))
-    for whole in map(_attempt, makers):
+    for whole in map(_try_tracing, makers):
         if whole is not None and list(whole.in_avals) == list(avals):
             yield whole
 
@@ -158,13 +160,12 @@ def batching(jaxpr: Jaxpr, jitted: Callable[..., Any]) -> Batching | None:
         return Batching(0, (False,) * len(avals))
     shape = max((aval.shape for aval in jaxpr.out_avals), key=len)
     for rank in range(min(_MOST_BATCH_AXES, len(shape)) + 1):
-        fits = [rank and aval.shape[:rank] == shape[:rank] for aval in avals]
-        for mapped in itertools.product(
-            *((True, False) if x else (False,) for x in fits)
-        ):
-            if any(mapped) == bool(rank) and _is_batched_so(
-                jaxpr, jitted, rank, mapped
-            ):
+        fits = [rank > 0 and aval.shape[:rank] == shape[:rank] for aval in avals]
+        choices = [(True, False) if fit else (False,) for fit in fits]
+        for mapped in itertools.product(*choices):
+            if rank > 0 and not any(mapped):
+                continue
+            if _is_batched_so(jaxpr, jitted, rank, mapped):
                 return Batching(rank, mapped)
     return None
 
@@ -192,19 +193,16 @@ def _is_batched_so(
             fn = jax.vmap(fn, in_axes, out_axes)
         return close(*stage(fn, jaxpr.in_avals))
 
-    def trimmed(program: Jaxpr) -> Jaxpr:
-        return keeping_results(program, [True] * len(program.out_avals))
-
     wholes = _unbatched_traces(jaxpr.jaxpr.debug_info, jitted, avals)
-    programs = (_attempt(functools.partial(batched, whole)) for whole in wholes)
+    programs = (_try_tracing(functools.partial(batched, whole)) for whole in wholes)
     return any(
-        program is not None
-        and same_program(trimmed(program), trimmed(jaxpr), rules=False)
+        same_program(without_dead_code(program), without_dead_code(jaxpr), rules=False)
         for program in programs
+        if program is not None
     )
 
 
-def _attempt(trace: Callable[[], Jaxpr]) -> Jaxpr | None:
+def _try_tracing(trace: Callable[[], Jaxpr]) -> Jaxpr | None:
     """A trace of the function, or `None` if it does not take such arguments here."""
     try:
         with setting(WATCHING, None):

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._constants.facts import is_fill, known
+from .._constants.facts import fact_of, is_fill
 from .._constants.lazy import is_custom
 from .._jax import _compat
 from .._jax.jaxprs import close, keeping_results, stage
@@ -43,7 +43,7 @@ def on_ratios(
     starts_with_r = _starts_with_r(fun, args)
     with _compat.set_current_trace(trace):
         scale = abs(trace.wrap(ones)[(0,) * ones.ndim])
-        ratios = [x if is_fill(known(x)) else x / scale for x in args]
+        ratios = [x if is_fill(fact_of(x)) else x / scale for x in args]
         if any(is_custom(trace.peek(x)) for x in ratios):
             return NotImplemented
         first, *rest = call(ratios)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._constants.facts import known, remember
+from .._constants.facts import fact_of, remember
 from .._constants.lazy import allocated, is_custom
 from .._jax import _compat, primitives
 from .._jax._compat import Primitive, ShapedArray
@@ -159,7 +159,7 @@ def _typed(out: Any, aval: Any, x: Any) -> Any:
         out = jax.lax.convert_element_type_p.bind(
             out, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
         )
-    return remember(_compat.vary(out, _compat.varying_axes(aval)), known(x))
+    return remember(_compat.vary(out, _compat.varying_axes(aval)), fact_of(x))
 
 
 def predicate(x: Any, aval: Any) -> Any:

@@ -21,7 +21,6 @@ from .._values.value import Value
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 _lock = threading.RLock()
-_MISSING = object()
 
 
 class Rules:
@@ -51,13 +50,16 @@ class Rules:
     def choose(self, operands: Sequence[Any], plain: bool) -> Callable[..., Any] | None:
         """The most specific rule that matches; `plain` if no operand is a Value."""
         key = tuple(map(type, operands))
-        if (rule := self._chosen.get(key, _MISSING)) is not _MISSING:
-            return rule  # pyright: ignore[reportReturnType]
+        chosen = self._chosen  # Another thread's `add` may replace it.
+        if key in chosen:
+            return chosen[key]
         with _lock:
             if plain not in self._tables:
                 self._tables[plain] = self._table(plain)
             function, by_type = self._tables[plain]
-            rule = function and self._resolve(function, tuple(operands))
+            rule = None
+            if function is not None:
+                rule = self._resolve(function, tuple(operands))
             if by_type:
                 self._chosen[key] = rule
             return rule
@@ -88,7 +90,8 @@ class Rules:
             # `*xs: Mine | ArrayLike` must not capture every plain operation.
             if plain and any(map(_is_value_type, mentioned)):
                 continue
-            function = function or plum.Function(rules)
+            if function is None:
+                function = plum.Function(rules)
             function.register(rule, signature, precedence=None)
             annotations += mentioned
         return function, all(map(_is_decided_by_type, annotations))

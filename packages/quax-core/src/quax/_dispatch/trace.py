@@ -21,7 +21,7 @@ from .._constants.lazy import (
 from .._constants.recipes import note_closed_over, note_recipe, recipe_of
 from .._constants.transfer import SOURCES, transfer
 from .._constants.zeros import note_zeros, zeros_of
-from .._errors import annotate, operation
+from .._errors import annotate, applying
 from .._jax import _compat, primitives
 from .._jax._compat import Jaxpr, Params, Primitive, trace_state
 from .._jax.context import is_staging
@@ -82,7 +82,9 @@ class QuaxTrace(BaseTrace):
         self, primitive: Primitive, args: Sequence[Any], params: Params, out_aval: Any
     ) -> Any:
         """Take off the disguises, dispatch, and note what is known of the results."""
-        items, avals, custom, stand_ins = [], [], 0, 0
+        # Every operation comes this way, so `peek` and `applying` are written out here.
+        items, avals = [], []
+        custom = stand_ins = 0  # How many are users' Values; how many are `StandIn`s.
         for x in args:
             kind = type(x)
             if kind is QuaxTracer and x._trace.scope is self.scope:
@@ -92,7 +94,8 @@ class QuaxTrace(BaseTrace):
                 if is_deferred(x.value):
                     return self._on_deferred(primitive, args, params)
                 item, aval = x.value, x.aval
-                stand_ins += is_custom(item)
+                if is_custom(item):
+                    stand_ins += 1
             else:
                 item, aval = x, _compat.array_type(x)
             items.append(item)
@@ -188,7 +191,7 @@ class QuaxTrace(BaseTrace):
 
         if lazy and (sources := sources_for(primitive, items, params)) is not None:
             out = self._apply(primitive, sources, params, None)
-            return self._spread(out, op.out_avals()[0].shape)
+            return self._broadcast(out, op.out_avals()[0].shape)
 
         # 1. A rule that names no Value.
         if (rules := PRIMITIVE_RULES.get(primitive)) is not None:
@@ -208,11 +211,11 @@ class QuaxTrace(BaseTrace):
             outs = list(map(self.wrap, outs))
             return outs if primitive.multiple_results else outs[0]
         elif (
-            primitive in _SPREADING
+            primitive in _BROADCASTING
             and not lazy
             and stays_lazy(primitive, items, params)
         ):
-            return self._spread(self._source(op), tuple(params["shape"]))
+            return self._broadcast(self._source(op), tuple(params["shape"]))
         elif primitive in primitives.UNINITIALISED:
             # Nothing reads these entries, so we may choose zeros, which suit any type.
             aval, _ = primitive.abstract_eval(**params)
@@ -237,7 +240,7 @@ class QuaxTrace(BaseTrace):
         shape = tuple(lengths.get(axis, 1) for axis in range(len(op.params["shape"])))
         return self._apply(op.primitive, op.items, op.params | {"shape": shape}, None)
 
-    def _spread(self, source: Any, shape: tuple[int, ...]) -> Any:
+    def _broadcast(self, source: Any, shape: tuple[int, ...]) -> Any:
         """Broadcast axes of length one, lazily unless a rule has made a Value."""
         if typeof(source).shape == shape:
             return source
@@ -254,7 +257,7 @@ class QuaxTrace(BaseTrace):
         if any(map(is_deferred, op.items)):
             with (
                 _compat.set_current_trace(self.parent_trace),
-                operation(primitive.name),
+                applying(primitive.name),
             ):
                 out = self._defer(op, args)
             if out is not NotImplemented:
@@ -288,7 +291,7 @@ class QuaxTrace(BaseTrace):
         return self.accept(hook, op, with_origin(out, primitive.name, items))
 
 
-_SPREADING = primitives.named("broadcast_in_dim", "iota")
+_BROADCASTING = primitives.named("broadcast_in_dim", "iota")
 
 
 def _as_array(op: Operation, x: Any, aval: Any) -> Any:
@@ -317,14 +320,15 @@ def _kind(x: Any) -> str:
 
 def _ask_lazily(rules: Rules, items: list[Any], params: Params) -> tuple[Any, Any]:
     """The rule for operands that include a lazy broadcast, and its result."""
-    chosen = []
+    rule = None
 
     def ask(*operands: Any) -> Any:
-        chosen.append(rule := rules.choose(operands, False))
+        nonlocal rule
+        rule = rules.choose(operands, False)
         return NotImplemented if rule is None else rule(*operands, **params)
 
     out = hiding_laziness(ask, items)
-    return chosen[0], out
+    return rule, out
 
 
 def hiding_laziness(fn: Callable[..., Any], items: Sequence[Any]) -> Any:

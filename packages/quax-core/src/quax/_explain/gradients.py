@@ -23,7 +23,7 @@ import numpy as np
 from .._constants.lazy import is_compact
 from .._dispatch.operation import Operation
 from .._dispatch.tracer import QuaxTracer
-from .._errors import operation, user_frames
+from .._errors import applying, user_frames
 from .._jax import primitives
 from .._jax._compat import Primitive
 from .._jax.context import current_traceback, is_transposing
@@ -62,7 +62,7 @@ def observing(apply: Callable[[Operation], Any]) -> Callable[[Operation], Any]:
     def observed(op: Operation) -> Any:
         primitive, items = op.primitive, op.items
         backward = state.transposing or is_transposing()
-        with changed(transposing=backward), operation(primitive.name):
+        with changed(transposing=backward), applying(primitive.name):
             out = apply(op)
         compact = list(filter(is_compact, items))
         if not backward and not primitive.multiple_results:

@@ -45,7 +45,7 @@ def _join_branches(
 ) -> tuple[list[OperandSpec], list[Program]]:
     """The specs that the results share, and the branches converted to them."""
 
-    def attempt(programs: list[Program]) -> tuple[list[OperandSpec], list[Program]]:
+    def joined(programs: list[Program]) -> tuple[list[OperandSpec], list[Program]]:
         outputs = [
             _common([program.outputs[i] for program in programs], aval)
             for i, aval in enumerate(branches[0].out_avals)
@@ -53,15 +53,15 @@ def _join_branches(
         return outputs, [conform(program, outputs) for program in programs]
 
     try:
-        return attempt(programs)
+        return joined(programs)
     except TypeError:
         # A type may refuse to join `[x, 0]` with `[x, v]` until it knows of the zero.
-        known = list(map(zeros_of, operands)), list(map(recipe_of, operands))
-        zeros = [of_results(branch, *known) for branch in branches]
+        given, recipes = list(map(zeros_of, operands)), list(map(recipe_of, operands))
+        zeros = [of_results(branch, given, recipes) for branch in branches]
         programs = list(map(with_zeros, programs, zeros))
         if not any(spec.zeros for program in programs for spec in program.outputs):
             raise
-    return attempt(programs)
+    return joined(programs)
 
 
 def _common(specs: Sequence[OperandSpec], aval: Any) -> OperandSpec:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._constants.facts import FILLS, UNDECIDED, is_undecided, known
+from .._constants.facts import FILLS, UNDECIDED, fact_of, is_undecided
 from .._constants.inference import remember_results
 from .._constants.lazy import is_custom
 from .._constants.recipes import as_arguments
@@ -14,7 +14,7 @@ from .._dispatch.functions import Match, batching, match
 from .._dispatch.operation import Operation, handles
 from .._dispatch.registry import BATCHED_RULES, FUNCTION_RULES
 from .._dispatch.trace import hiding_laziness
-from .._errors import operation
+from .._errors import applying
 from .._jax import _compat
 from .._jax.context import is_staging
 from .._jax.jaxprs import close
@@ -113,9 +113,9 @@ def _apply_function_rule(op: Operation, running: tuple[Any, ...] = ()) -> Any:
                 return _run_function_rule(op, (*running, rule), operands, jitted, found)
         return NotImplemented
 
-    with operation(op.params["name"]):
+    with applying(op.params["name"]):
         outs = hiding_laziness(ask, op.items)
-    if outs is not NotImplemented and any(is_undecided(known(x)) for x in op.items):
+    if outs is not NotImplemented and any(is_undecided(fact_of(x)) for x in op.items):
         remember_results(outs, FILLS | UNDECIDED, op.items)
     return outs
 
@@ -155,21 +155,17 @@ def _run_function_rule(
 
 
 def _call_jit(op: Operation) -> list[Any]:
-    params = op.params
+    params, jaxpr = op.params, op.params["jaxpr"]
     if is_inlined(params):
-        return interpret(op.scope, params["jaxpr"], op.items)
+        return interpret(op.scope, jaxpr, op.items)
     # JAX's own functions are small. Called eagerly with a constant that a rule needs,
     # one runs step by step, so that no value of that constant costs a compilation.
-    is_small = is_from_jax(params["jaxpr"]) and leaves_placement_alone(params)
+    is_small = is_from_jax(jaxpr) and leaves_placement_alone(params)
     constants = None if is_small else as_arguments(op.items)
-    program = retrace(
-        op.scope, params["jaxpr"], specs_of(op.items), op.items, constants
-    )
+    program = retrace(op.scope, jaxpr, specs_of(op.items), op.items, constants)
     if program.reads_constants and is_small and not is_staging():
-        return interpret(op.scope, params["jaxpr"], op.items)
-    program = _keep_shardable(
-        program, params["out_shardings"], params["jaxpr"].out_avals
-    )
+        return interpret(op.scope, jaxpr, op.items)
+    program = _keep_shardable(program, params["out_shardings"], jaxpr.out_avals)
     consts = [] if program.is_reusable else program.consts
     inputs = (*specs_of(consts), *program.inputs)
 
@@ -240,18 +236,12 @@ def _donations(
 
 @handles("remat2", always=True)
 def checkpoint(op: Operation) -> list[Any]:
-    program = retrace(
-        op.scope,
-        op.params["jaxpr"],
-        specs_of(op.items),
-        op.items,
-        as_arguments(op.items),
-    )
+    specs, constants = specs_of(op.items), as_arguments(op.items)
+    program = retrace(op.scope, op.params["jaxpr"], specs, op.items, constants)
     prevent_cse = op.params["prevent_cse"]
     if isinstance(prevent_cse, tuple):
-        prevent_cse = (False,) * len(program.consts) + per_leaf(
-            program.inputs, prevent_cse
-        )
+        for_leaves = per_leaf(program.inputs, prevent_cse)
+        prevent_cse = (False,) * len(program.consts) + for_leaves
     leaves = op.bind(
         *program.consts,
         *leaves_of(op.items),
@@ -303,8 +293,7 @@ class _OtherStructure(Exception):
 @handles("composite", "eval_jaxpr", always=True)
 def call_in_place(op: Operation) -> Any:
     """Run the body without its wrapper, whose label would not describe the leaves."""
-    names = ("call_jaxpr", "jaxpr")
-    jaxpr = next(op.params[name] for name in names if name in op.params)
     if op.is_plain():
         return NotImplemented
-    return interpret(op.scope, jaxpr, op.items)
+    name = "call_jaxpr" if "call_jaxpr" in op.params else "jaxpr"
+    return interpret(op.scope, op.params[name], op.items)

@@ -68,10 +68,8 @@ class Loop:
             return body
         zeros = [*map(zeros_of, self.consts), *(spec.known_zeros for spec in specs)]
         zeros += [NO] * len(self.slices)
-        recipes = [
-            *map(recipe_of, self.consts),
-            *[None] * (len(inputs) - len(self.consts)),
-        ]
+        recipes = list(map(recipe_of, self.consts))
+        recipes += [None] * (len(inputs) - len(self.consts))
         return with_zeros(body, of_results(self.step, zeros, recipes)[: len(specs)])
 
 
@@ -118,10 +116,8 @@ class _Carry:
                 both(before.known_zeros, result.known_zeros, self.aval.shape)
             )
         self.spec = after
-        return not after.matches(before) or (after.fact, after.zeros) != (
-            before.fact,
-            before.zeros,
-        )
+        knows_the_same = after.fact == before.fact and after.zeros == before.zeros
+        return not (knows_the_same and after.matches(before))
 
     def can_wait(self, result: OperandSpec) -> bool:
         """Whether the result is still a fill, whose type a later pass may replace.
@@ -154,7 +150,7 @@ class _Carry:
         """The initial value, in the spec that the carry ended up with."""
         try:
             return convert(x, self.spec)
-        except Exception as error:
+        except Exception as error:  # A type may refuse with an error of any class.
             if self.drift is None:
                 raise
             raise self.error("has no form that fits every iteration") from error
@@ -195,7 +191,7 @@ def _find(loop: Loop) -> Found:
     carries = _fresh(loop)
     try:
         return _iterate(loop, carries)
-    except Exception as error:
+    except Exception as error:  # A type may refuse with an error of any class.
         # Growing without end shows as too many passes, or as a type's own size limit.
         grown = any(carry.has_grown() for carry in carries)
         grown = grown and isinstance(error, TypeError | ValueError)
@@ -225,7 +221,7 @@ def _propose(loop: Loop, carries: Sequence[_Carry]) -> None:
     """
     for carry in carries:
         if is_fill(fact := carry.spec.fact) and _has_inexact_dtype(carry.aval):
-            carry.spec = carry.spec.knowing(fact | UNDECIDED)  # pyright: ignore
+            carry.spec = carry.spec.knowing(fact | UNDECIDED)
     facts = [carry.spec.fact for carry in carries]
     with changed(proposing=True):
         for count in itertools.count():
@@ -240,8 +236,9 @@ def _propose(loop: Loop, carries: Sequence[_Carry]) -> None:
 
 
 def _iterate(loop: Loop, carries: Sequence[_Carry]) -> Found:
-    passes = (_one_pass(loop, carries, count) for count in itertools.count())
-    body = next(body for body in passes if body is not None)
+    count = 0
+    while (body := _one_pass(loop, carries, count)) is None:
+        count += 1
     body = fitted(body, [c.spec if c.is_full() else None for c in carries])
     converted = [carry.start(x) for carry, x in zip(carries, loop.initial)]
     return converted, [carry.spec for carry in carries], body
@@ -283,9 +280,9 @@ def _spread(loop: Loop, carries: Sequence[_Carry], follows_zeros: bool) -> None:
     def meet(results: dict[int, OperandSpec]) -> dict[int, OperandSpec]:
         pairs = [(carries[i], spec) for i, spec in results.items()]
         changed = [c for c, spec in pairs if not c.can_wait(spec) and c.meet(spec)]
-        return (
-            {c.position: c.spec for c in changed} if all(map(is_usual, changed)) else {}
-        )
+        if not all(map(is_usual, changed)):
+            return {}
+        return {carry.position: carry.spec for carry in changed}
 
     if all(map(is_usual, carries)):
         specs = [carry.spec for carry in carries]

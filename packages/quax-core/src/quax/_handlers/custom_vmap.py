@@ -76,10 +76,11 @@ class _BatchRule:
             return jax.tree.leaves(outs)
 
         outs, avals = run(self.scope, apply, items, [None] * len(items))
-        outs = [
-            dense(x, aval)
-            if spec.tree is None
-            else convert(x, (flag and stacked_spec(spec, size)) or spec)
-            for x, aval, spec, flag in zip(outs, avals, self.outputs, out_batched)
-        ]
-        return leaves_of(outs), list(per_leaf(self.outputs, out_batched))
+        results = []
+        for x, aval, spec, is_batched in zip(outs, avals, self.outputs, out_batched):
+            if spec.tree is None:
+                results.append(dense(x, aval))
+            else:
+                stacked = stacked_spec(spec, size) if is_batched else None
+                results.append(convert(x, stacked or spec))
+        return leaves_of(results), list(per_leaf(self.outputs, out_batched))

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from .._constants.facts import is_constant, known, remember
+from .._constants.facts import fact_of, is_constant, remember
 from .._constants.lazy import allocated, is_custom
 from .._dispatch.deferral import stays_deferred
 from .._dispatch.operation import Operation, TypedResults, handles
@@ -39,7 +39,7 @@ def on_leaves(boundary: Boundary, fn: Flat, name: str) -> Callable[..., list[Any
 
 def differentiable(items: Sequence[Any]) -> list[Any]:
     """Allocate the lazy broadcasts that may have a tangent, such as one of `0 * x`."""
-    return [x if is_constant(known(x)) else allocated(x) for x in items]
+    return [x if is_constant(fact_of(x)) else allocated(x) for x in items]
 
 
 @handles("custom_jvp_call", always=True)
@@ -111,18 +111,17 @@ def with_vjp(
     def fwd(*args: Any) -> tuple[list[Any], Any]:
         perturbed = tuple(any(x.perturbed for x in xs) for xs in group(inputs, args))
         primals = build(inputs, [x.value for x in args])
-        count = []
+        n_residuals = 0
 
         def flat(*disguised: Any) -> list[Any]:
+            nonlocal n_residuals
             residuals, outs = forward(disguised, perturbed)
-            count.append(len(residuals))
+            n_residuals = len(residuals)
             return [*residuals, *outs]
 
         results, avals = run(scope, flat, primals, boundary.avals)
-        (residuals, outs), (avals, out_avals) = (
-            split(results, *count),
-            split(avals, *count),
-        )
+        residuals, outs = split(results, n_residuals)
+        avals, out_avals = split(avals, n_residuals)
         outs = boundary.leave(outs, out_avals)
         saved = [*residuals, *filter(is_custom, [*primals, *outs])]
         static = _Saved(specs_of(saved), tuple(avals), perturbed)
@@ -137,7 +136,7 @@ def with_vjp(
             for specs in (inputs, boundary.outputs)
         )
         out_avals = boundary.out_avals or ()
-        meant = [
+        translated = [
             to_tangent(out, aval, part, symbolic=symbolic, cotangent=True)
             for out, aval, part in zip(outs, out_avals, group(boundary.outputs, cts))
         ]
@@ -146,7 +145,7 @@ def with_vjp(
             primal if needed and not is_constant(spec.fact) else None
             for primal, spec, needed in zip(primals, inputs, static.perturbed)
         ]
-        items = [*residuals, *meant]
+        items = [*residuals, *translated]
         results, log = backward_on_leaves(scope, backward, items, types, wanted)
         if not boundary.faithful:
             refuse_if_read_everywhere(

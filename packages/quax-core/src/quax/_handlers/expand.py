@@ -50,7 +50,7 @@ def _chosen(xs: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
     return [x for x, flag in zip(xs, mask) if flag]
 
 
-def _spread(xs: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
+def _put_back(xs: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
     """The reverse of `_chosen`, with `None` where the mask is false."""
     rest = iter(xs)
     return [next(rest) if flag else None for flag in mask]
@@ -98,17 +98,16 @@ class _Expansion:
             for xs in group(boundary.inputs, leaves)
         ]
         used = [not all(map(is_zero, part)) for part in group(boundary.outputs, cts)]
-        known = [
+        # A Value needs arrays for leaves, so zeros take the place of the linear ones.
+        arrays = [
             _compat.zeros_like_aval(x.aval) if ad.is_undefined_primal(x) else x
             for x in leaves
         ]
-        items = build(
-            [
-                spec.knowing(None) if flag else spec
-                for spec, flag in zip(boundary.inputs, mask)
-            ],
-            known,
-        )
+        specs = [
+            spec.knowing(None) if is_linear else spec
+            for spec, is_linear in zip(boundary.inputs, mask)
+        ]
+        items = build(specs, arrays)
         out_avals = _chosen(boundary.out_avals or (), used)
 
         def rule(*args: Any) -> Sequence[Any]:
@@ -117,8 +116,8 @@ class _Expansion:
             linear = lambda *xs: _chosen(fn(*xs), used)
             return jax.linear_transpose(linear, *_chosen(operands, mask))(cotangents)
 
-        meant = [
-            to_tangent(spec.stand_in(), aval, part, symbolic=False, cotangent=True)
+        translated = [
+            to_tangent(spec.dummy(), aval, part, symbolic=False, cotangent=True)
             for spec, aval, part in zip(
                 _chosen(boundary.outputs, used),
                 out_avals,
@@ -126,9 +125,9 @@ class _Expansion:
             )
         ]
         types = [*boundary.avals, *(aval.to_tangent_aval() for aval in out_avals)]
-        results, _ = run(boundary.scope, rule, [*items, *meant], types)
+        results, _ = run(boundary.scope, rule, [*items, *translated], types)
         cts_in = []
-        for item, spec, ct in zip(items, boundary.inputs, _spread(results, mask)):
+        for item, spec, ct in zip(items, boundary.inputs, _put_back(results, mask)):
             zeros = [None] * len(spec.avals)
             cts_in += zeros if ct is None else from_tangent(item, ct, cotangent=True)
         return [
@@ -175,7 +174,7 @@ def _reverse_mode(
 
     def backward(*args: Any) -> tuple[list[Any], None]:
         residuals, cts = split(args, trees[0].num_leaves)
-        return _spread(trees[0].unflatten(residuals)(cts), mask), None
+        return _put_back(trees[0].unflatten(residuals)(cts), mask), None
 
     return with_vjp(boundary, name, definition, forward, backward, symbolic=False)
 

@@ -14,6 +14,7 @@ from .._constants.lazy import allocated, is_custom
 from .._dispatch.operation import Operation, Scope, dense, handles
 from .._errors import as_operation
 from .._jax import _compat
+from .._jax._compat import Jaxpr
 from .._subprograms.cache import LRUCache
 from .._subprograms.joining import conform
 from .._subprograms.retrace import Program, ask_about, interpret, retrace, trace
@@ -46,35 +47,35 @@ def _as_leaves(
         # Only derivatives use these results. Where the primal is plain, we convert as
         # for a cotangent, which lets a Value such as a Quantity drop its label.
         dual = cotangent or spec.tree is None
-        (leaf,) = from_tangent(spec.stand_in(), result, cotangent=dual)
+        (leaf,) = from_tangent(spec.dummy(), result, cotangent=dual)
         leaves.append(allocated(zero_tangent(spec.avals[0])) if leaf is None else leaf)
     return leaves
 
 
 def _cotangents(leaves: Sequence[Any], specs: Sequence[OperandSpec]) -> list[Any]:
     return [
-        to_tangent(
-            spec.stand_in(), spec.avals[0], [leaf], symbolic=False, cotangent=True
-        )
+        to_tangent(spec.dummy(), spec.avals[0], [leaf], symbolic=False, cotangent=True)
         for leaf, spec in zip(leaves, specs)
     ]
 
 
 def _transposed(
     scope: Scope,
-    jaxpr: Any,
+    jaxpr: Jaxpr | None,
     consts: Sequence[OperandSpec],
     results: Sequence[OperandSpec],
     operands: Sequence[OperandSpec],
-) -> Program:
+) -> Program | None:
     """A transposed program: from the leaves' cotangents for `results` to `operands`."""
+    if jaxpr is None:  # The user gave no `transpose_solve`.
+        return None
     plain = [OperandSpec.plain(spec.avals[0]) for spec in results]
-    meant = trace(lambda *leaves: _cotangents(leaves, results), plain)
-    program = retrace(scope, jaxpr, [*consts, *meant.outputs])
+    translated = trace(lambda *leaves: _cotangents(leaves, results), plain)
+    program = retrace(scope, jaxpr, [*consts, *translated.outputs])
 
     def call(*items: Any) -> list[Any]:
         fixed, leaves = split(items, len(consts))
-        linear, aux = split(program(*fixed, *meant(*leaves)), len(operands))
+        linear, aux = split(program(*fixed, *translated(*leaves)), len(operands))
         aux = [_discarded(x, a) for x, a in zip(aux, jaxpr.out_avals[len(operands) :])]
         return [*_as_leaves(linear, operands, cotangent=True), *aux]
 
@@ -104,15 +105,12 @@ def custom_linear_solve(op: Operation) -> Any:
     outputs = list(map(_linear_spec, solve.outputs, jaxprs.solve.out_avals))
     x_specs = outputs[: len(b)]
     matvec = retrace(scope, jaxprs.matvec, [*fixed.matvec, *x_specs])
+    to_b = lambda ys: _as_leaves(ys, b_specs, cotangent=False)
     programs = [
-        matvec.then(
-            ("as", tuple(b_specs)), lambda ys: _as_leaves(ys, b_specs, cotangent=False)
-        ),
-        jaxprs.vecmat
-        and _transposed(scope, jaxprs.vecmat, fixed.vecmat, b_specs, x_specs),
+        matvec.then(("as", tuple(b_specs)), to_b),
+        _transposed(scope, jaxprs.vecmat, fixed.vecmat, b_specs, x_specs),
         conform(solve, outputs),
-        jaxprs.transpose_solve
-        and _transposed(
+        _transposed(
             scope, jaxprs.transpose_solve, fixed.transpose_solve, x_specs, b_specs
         ),
     ]
@@ -123,7 +121,7 @@ def custom_linear_solve(op: Operation) -> Any:
         *(leaf for part in operands for leaf in part),
         *leaves_of(b),
         const_lengths=type(lengths)(*map(len, operands)),
-        jaxprs=type(jaxprs)(*(program and program.jaxpr for program in programs)),
+        jaxprs=type(jaxprs)(*(None if p is None else p.jaxpr for p in programs)),
     )
     return build(outputs, leaves)
 

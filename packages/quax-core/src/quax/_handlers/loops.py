@@ -33,9 +33,8 @@ def while_loop(op: Operation) -> list[Any]:
 
     def allowed(spec: OperandSpec) -> bool:
         # Under `vmap` the loop selects on each leaf's leading axes.
-        return not verdict.ndim or ask_about(
-            spec, lambda x: is_batched(x, verdict.ndim)
-        )
+        n_axes = verdict.ndim
+        return n_axes == 0 or ask_about(spec, lambda x: is_batched(x, n_axes))
 
     loop = Loop("while_loop", op.scope, step, step_consts, initial, allowed=allowed)
     initial, specs, body = find_carries(loop)
@@ -95,10 +94,9 @@ def _slice(x: Any, aval: Any, slice_aval: Any) -> _Sliced:
 def scan(op: Operation) -> list[Any]:
     step, length = op.params["jaxpr"], op.params["length"]
     num_consts, num_carry = _compat.scan_counts(op.params)
-    consts, initial, xs = split(op.items, num_consts, num_carry)
+    consts, initial, stacked_xs = split(op.items, num_consts, num_carry)
     start = num_consts + num_carry
-    stacked_xs = xs
-    xs = list(map(_slice, xs, op.avals[start:], step.in_avals[start:]))
+    xs = list(map(_slice, stacked_xs, op.avals[start:], step.in_avals[start:]))
     slices = [x.spec for x in xs]
 
     def find(slices: list[OperandSpec]) -> Found:
@@ -142,7 +140,7 @@ def _note_zeros_of_ys(step: Any, consts: Sequence[Any], ys: Sequence[Any]) -> No
     given += [NO] * (len(step.in_avals) - len(consts))
     recipes = [None] * len(given)
     results = functools.cache(lambda: of_results(step, given, recipes))
-    for i, y in enumerate(ys, -len(ys)):
+    for i, y in enumerate(ys, start=len(step.out_avals) - len(ys)):
         note_zeros(y, Zeros(lambda data, *_, i=i: results()[i].evaluate(data), given))
 
 

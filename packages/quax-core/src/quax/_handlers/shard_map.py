@@ -6,7 +6,7 @@ from typing import Any
 from .._constants.lazy import is_custom
 from .._dispatch.operation import Operation, TypedResults, dense, handles
 from .._dispatch.run import run
-from .._errors import operation
+from .._errors import applying
 from .._jax import _compat
 from .._jax._compat import ShapedArray
 from .._subprograms.axes import axes_of, leaf_partitions, reshaped_spec, shard_count
@@ -44,7 +44,7 @@ def _across(
         for a, s in zip(spec.avals, partitions)
     ]
     other = reshaped_spec(spec, avals, shape)
-    return other and (other, partitions)
+    return None if other is None else (other, partitions)
 
 
 def _cross(
@@ -87,12 +87,12 @@ def shard_map(op: Operation) -> TypedResults:
             returned.extend([outs.map(lambda _: None), out_specs])
             return list(outs)
 
-        with operation("shard_map"):
+        with applying("shard_map"):
             shards = list(map(_varying_as, build(inputs, leaves), shard_avals))
             outs, out_avals = run(scope, flat, shards, shard_avals)
             tree, out_specs = returned
             leaves_out, specs, partitions = _cross(
-                outs, out_avals, out_specs, mesh, True
+                outs, out_avals, out_specs, mesh, whole=True
             )
         shards_out = tuple(zip(out_specs, out_avals))
         flat_out = _compat.flat_tree(leaves_out).with_aux((tree, specs, shards_out))
@@ -105,7 +105,10 @@ def shard_map(op: Operation) -> TypedResults:
         debug_info=debug_info.with_unknown_names(),
         **params,
     ).unpack_aux()
-    out_avals = [a and _compat.unshard_aval(mesh, check, s, a) for s, a in shards_out]
+    out_avals = [
+        None if aval is None else _compat.unshard_aval(mesh, check, partition, aval)
+        for partition, aval in shards_out
+    ]
     return TypedResults(build(specs, list(outs)), out_avals, tree)
 
 

@@ -10,7 +10,7 @@ import heapq
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._constants.facts import known
+from .._constants.facts import fact_of
 from .._constants.zeros import zeros_of
 from .._dispatch.operation import Scope
 from .._dispatch.run import run
@@ -53,7 +53,7 @@ def spread(
 
     def is_alike(a: Any, b: Any) -> bool:
         first, second = spec_of(a), spec_of(b)
-        same_knowledge = known(a) == known(b) and first.zeros == second.zeros
+        same_knowledge = fact_of(a) == fact_of(b) and first.zeros == second.zeros
         return same_knowledge and first.matches(second)
 
     def write(var: Any, item: Any) -> None:
@@ -89,7 +89,7 @@ def spread(
             # If a step fails, the next ordinary pass raises the same error.
             while found := attempt(one_pass)[0]:
                 for position, spec in meet(found).items():
-                    write(jaxpr.invars[len(consts) + position], spec.stand_in())
+                    write(jaxpr.invars[len(consts) + position], spec.dummy())
         finally:
             items.clear()  # Its tracers must not outlive their trace.
         return []

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from .._constants.facts import known, portable
+from .._constants.facts import fact_of, portable
 from .._constants.recipes import are_constants, as_arguments
 from .._constants.zeros import NO, of_results, zeros_of
 from .._dispatch.operation import SHORTCUTS, Scope
@@ -36,8 +36,8 @@ def _call(scope: Scope, args: Sequence[Any], params: dict[str, Any]) -> Any:
         cache = _programs[jaxpr] = LRUCache(VARIANTS)
     with _compat.set_current_trace(_compat.eval_trace), setting(LIFTING, None):
         key = scope.lifting, scope.outer_held
-        program = cache.get(key, lambda: _plain_program(scope, jaxpr))
-        if program is False:
+        program = cache.get(key, lambda: _program_on_arrays(scope, jaxpr))
+        if program is NotImplemented:
             return NotImplemented
         return primitives.JIT.impl(*args, **params | {"jaxpr": program})
 
@@ -47,19 +47,20 @@ SHORTCUTS[primitives.JIT] = _call
 
 def _tells_nothing(x: Any) -> bool:
     """Whether a jitted function would know nothing of this operand but its type."""
-    if isinstance(x, Tracer) or portable(known(x)) is not None:
+    if isinstance(x, Tracer) or portable(fact_of(x)) is not None:
         return False
     return zeros_of(x, reads=False) is NO and as_arguments([x]) == [None]
 
 
-def _plain_program(scope: Scope, jaxpr: Any) -> Any:
-    """The program to run if nothing is known of its results either; else False."""
+def _program_on_arrays(scope: Scope, jaxpr: Any) -> Any:
+    """The program to run, unless something is known of its results."""
     count = len(jaxpr.in_avals)
     if jaxpr.jaxpr.is_high:
-        return False
+        return NotImplemented
     program = retrace(scope, jaxpr, list(map(OperandSpec.plain, jaxpr.in_avals)))
     if any(spec.tree is not None or spec.fact is not None for spec in program.outputs):
-        return False
+        return NotImplemented
     zeros = of_results(jaxpr, [NO] * count, [None] * count)
-    is_plain = program.is_reusable and zeros.count(NO) == len(zeros)
-    return is_plain and program.closed_jaxpr
+    if not program.is_reusable or any(found is not NO for found in zeros):
+        return NotImplemented
+    return program.closed_jaxpr

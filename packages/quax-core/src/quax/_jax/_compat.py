@@ -123,7 +123,7 @@ def vary(x: Any, axes: Iterable[Any]) -> Any:
 
 
 def call_afresh(fn: WrappedFun) -> Callable[..., Any]:
-    """A derivative rule that may run again: JAX's wrappers fill write-once stores."""
+    """A derivative rule that may run again: JAX's wrappers have write-once stores."""
 
     def call(*args: Any) -> Any:
         for store in fn.stores:

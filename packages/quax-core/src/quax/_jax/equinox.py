@@ -60,7 +60,8 @@ def _find(jaxpr: Any, name: str) -> int | None:
     for position, eqn in enumerate(jaxpr.eqns):
         if eqn.primitive is primitives.PURE_CALLBACK:
             function = getattr(eqn.params["callback"], "callback_func", None)
-            if hasattr(function, "__code__") and _is_equinox(function.__code__, name):  # pyright: ignore[reportOptionalMemberAccess]
+            code = getattr(function, "__code__", None)
+            if code is not None and _is_equinox(code, name):
                 return position
     return None
 

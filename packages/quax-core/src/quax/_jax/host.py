@@ -79,11 +79,10 @@ def _reshape(x: Any, *, new_sizes: Any, dimensions: Any, **_: Any) -> Any:
 
 
 def _select(which: Any, *cases: Any) -> Any:
-    return (
-        np.where(which, *cases[::-1])
-        if which.dtype == bool and len(cases) == 2
-        else None
-    )
+    if which.dtype != bool or len(cases) != 2:
+        return None
+    if_false, if_true = cases
+    return np.where(which, if_true, if_false)
 
 
 def _table(**functions: Any) -> dict[Primitive, Callable[..., Any]]:

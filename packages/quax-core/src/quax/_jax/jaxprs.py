@@ -3,14 +3,17 @@
 # pyright: reportPrivateImportUsage=false
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax.extend.core
 from jax._src import core
 from jax._src import linear_util as lu
 from jax._src.interpreters import partial_eval as pe
+from jax.typing import ArrayLike
 
-from ._compat import Aval, Jaxpr, constant_folding
+from ._compat import Atom, Aval, Equation, Jaxpr, ShapedArray, constant_folding
+
+T = TypeVar("T")
 
 
 def close(jaxpr: Any, consts: Sequence[Any] = ()) -> Jaxpr:
@@ -63,11 +66,48 @@ def prefix(jaxpr: Jaxpr, count: int, outvars: Sequence[Any]) -> Jaxpr:
     return close(jaxpr.jaxpr.replace(eqns=eqns, outvars=outvars, debug_info=debug_info))
 
 
+def propagate(
+    jaxpr: Jaxpr,
+    inputs: Sequence[T],
+    of_array: Callable[[ArrayLike], T],
+    of_equation: Callable[[Equation, list[T]], Sequence[T]],
+    unknown: T,
+) -> list[T]:
+    """Follow what is known of a jaxpr's last inputs through to its results.
+
+    Args:
+        of_array: What is known of a literal.
+        of_equation: What is known of an equation's results, given its operands'.
+        unknown: Stands for each variable of which the others say nothing.
+    """
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    found = dict(zip(reversed(variables), reversed(inputs)))
+
+    def read(atom: Atom) -> T:
+        if isinstance(atom, core.Literal):
+            return of_array(atom.val)
+        return found.get(atom, unknown)
+
+    for eqn in jaxpr.eqns:
+        found.update(zip(eqn.outvars, of_equation(eqn, list(map(read, eqn.invars)))))
+    return list(map(read, jaxpr.outvars))
+
+
+def array_types(atoms: Sequence[Atom]) -> list[ShapedArray]:
+    """The types of some of a jaxpr's variables, for code that takes them for arrays."""
+    return cast(list[ShapedArray], [atom.aval for atom in atoms])
+
+
 def with_equations(jaxpr: Any, eqns: Sequence[Any]) -> Any:
     """A jaxpr, closed or not, with other equations for the same variables."""
     if getattr(jaxpr, "jaxpr", jaxpr) is jaxpr:
         return jaxpr.replace(eqns=list(eqns))
     return close(jaxpr.jaxpr.replace(eqns=list(eqns)), jaxpr.consts)
+
+
+def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
+    """A jaxpr with the same inputs and results, and only the steps that those need."""
+    return keeping_results(jaxpr, [True] * len(jaxpr.out_avals))
 
 
 def keeping_results(jaxpr: Jaxpr, kept: Sequence[bool]) -> Jaxpr:

@@ -50,7 +50,8 @@ def python_function(jitted: Callable[..., Any]) -> Callable[..., Any]:
 
 def static_parameters(jitted: Callable[..., Any]) -> Sequence[str]:
     """The names of a jitted function's static parameters."""
-    return jitted._jit_info.static_argnames if hasattr(jitted, "_jit_info") else ()  # pyright: ignore[reportFunctionMemberAccess]
+    info = getattr(jitted, "_jit_info", None)
+    return () if info is None else info.static_argnames
 
 
 def comes_from(info: Any, jitted: Callable[..., Any]) -> bool:
@@ -60,8 +61,8 @@ def comes_from(info: Any, jitted: Callable[..., Any]) -> bool:
     comes from it holds that one string. A wrapper or a closure with the same line
     has an equal string, but not the same one.
     """
-    if hasattr(jitted, "_jit_info"):
-        return info.func_src_info is jitted._jit_info.fun_sourceinfo  # pyright: ignore[reportFunctionMemberAccess]
+    if (own := getattr(jitted, "_jit_info", None)) is not None:
+        return info.func_src_info is own.fun_sourceinfo
     # One of JAX's private functions, which only its public function ever jits.
     is_private = not hasattr(jitted, "lower")
     return is_private and info.func_src_info == function_source(jitted)

@@ -68,8 +68,12 @@ def allow_initialising(module: Any) -> None:
 def check_arguments_of_type(kind: type, check: Callable[[Any], None]) -> None:
     """Have JAX call `check` before it takes an instance of this class for an array."""
 
-    def checked(handler: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        return lambda x: check(x) or handler(x)
+    def checked(handler: Callable[[Any], T]) -> Callable[[object], T]:
+        def handle(x: object) -> T:
+            check(x)
+            return handler(x)
+
+        return handle
 
     if issubclass(kind, np.ndarray):
         core.pytype_aval_mappings[kind] = checked(core.pytype_aval_mappings[np.ndarray])

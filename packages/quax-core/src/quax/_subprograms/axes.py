@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from .._constants.facts import known, remember
+from .._constants.facts import fact_of, remember
 from .._dispatch.operation import Scope
 from .._dispatch.run import run
 from .._jax import _compat
@@ -50,7 +50,7 @@ def with_shape(value: Any, stale: Value, shape: Sequence[int]) -> Value | None:
     mended = type(stale).with_shape(stale, tuple(shape))
     if not isinstance(mended, ArrayValue) or mended.shape != tuple(shape):
         return None
-    return remember(mended, known(stale))
+    return remember(mended, fact_of(stale))
 
 
 def _may_go_stale(value: Value) -> bool:
@@ -174,13 +174,13 @@ def leaf_shardings(value: Value, sharding: Any) -> list[Any] | None:
     """A Value's sharding, or device, as one for each leaf; `None` if it has no such."""
     if isinstance(sharding, NamedSharding):
         partitions = leaf_partitions(value, sharding.spec, sharding.mesh)
-        return partitions and [
-            sharding.update(spec=partition) for partition in partitions
-        ]
+        if partitions is None:
+            return None
+        return [sharding.update(spec=partition) for partition in partitions]
     leaves = leaves_of([value])
     splits = (
         isinstance(sharding, jax.sharding.Sharding) and not sharding.is_fully_replicated
     )
-    if splits and any(x.shape != value.aval().shape for x in leaves):  # pyright: ignore[reportAttributeAccessIssue]
+    if splits and any(x.shape != typeof(value).shape for x in leaves):
         return None
     return [sharding] * len(leaves)

@@ -1,16 +1,17 @@
 """Giving one structure to values that meet at a branch or a loop's carry."""
 
 from collections.abc import Sequence
+from types import NotImplementedType
 from typing import Any
 
-from .._constants.facts import UNDEFINED, either, known, remember
+from .._constants.facts import UNDEFINED, either, fact_of, remember
 from .._constants.lazy import allocated, is_custom
 from .._dispatch.operation import dense
 from .._dispatch.trace import hiding_laziness
 from .._jax import _compat
 from .._values.base import materialise
 from .._values.leaves import leaves_of
-from .._values.value import needing_hook
+from .._values.value import Item, needing_hook
 from .cache import LRUCache
 from .retrace import Program, ask_about, trace
 from .specs import OperandSpec, is_custom_spec
@@ -24,24 +25,31 @@ _JOINING = (
 
 def _ask_hooks(a: Any, b: Any) -> Any:
     """Both values converted by the first `join` hook to answer, or NotImplemented."""
-    for first, second, order in ((a, b, 1), (b, a, -1)):
-        if not is_custom(first):
-            continue
-        pair = hiding_laziness(type(first).join, (first, second))
-        if pair is NotImplemented:
-            continue
-        name = f"{type(first).__name__}.join"
-        if not isinstance(pair, list | tuple) or len(pair) != 2:
-            raise TypeError(f"{name} must return two values, or NotImplemented.")
-        pair = [allocated(x) for x in pair]
-        left, right = map(OperandSpec.of, pair)
-        if not left.matches(right):
-            raise TypeError(
-                f"{name} must give its two results one structure, but returned "
-                f"{left} and {right}."
-            )
-        return pair[::order]
+    if (pair := _ask_hook(a, b)) is not NotImplemented:
+        return pair
+    if (pair := _ask_hook(b, a)) is not NotImplemented:
+        return pair[1], pair[0]
     return NotImplemented
+
+
+def _ask_hook(x: Item, other: Item) -> tuple[Item, Item] | NotImplementedType:
+    """`x.join(other)`, checked."""
+    if not is_custom(x):
+        return NotImplemented
+    pair = hiding_laziness(type(x).join, (x, other))
+    if pair is NotImplemented:
+        return NotImplemented
+    name = f"{type(x).__name__}.join"
+    if not isinstance(pair, list | tuple) or len(pair) != 2:
+        raise TypeError(f"{name} must return two values, or NotImplemented.")
+    first, second = map(allocated, pair)
+    left, right = OperandSpec.of(first), OperandSpec.of(second)
+    if not left.matches(right):
+        raise TypeError(
+            f"{name} must give its two results one structure, but returned "
+            f"{left} and {right}."
+        )
+    return first, second
 
 
 def join(a: Any, b: Any) -> tuple[Any, Any]:
@@ -53,7 +61,7 @@ def join(a: Any, b: Any) -> tuple[Any, Any]:
     if OperandSpec.of(a).matches(OperandSpec.of(b)):
         return a, b
     if (pair := _ask_hooks(a, b)) is not NotImplemented:
-        return pair[0], pair[1]
+        return pair
     with needing_hook(a if is_custom(a) else b, *_JOINING):
         return materialise(a), materialise(b)
 
@@ -68,7 +76,7 @@ def common_spec(a: OperandSpec, b: OperandSpec, aval: Any) -> OperandSpec | None
 
     def ask(x: Any, y: Any) -> list[Any]:
         pair = _ask_hooks(x, y)
-        return [] if pair is NotImplemented else pair[:1]
+        return [] if pair is NotImplemented else [pair[0]]
 
     outputs = _joined.get((a, b), lambda: trace(ask, (a, b)).outputs)
     return outputs[0].knowing(fact) if outputs else None
@@ -91,12 +99,12 @@ def try_convert(x: Any, spec: OperandSpec) -> Any:
     if spec.tree is None:
         with needing_hook(x, *_JOINING):
             return dense(x, spec.avals[0])
-    if known(x) == UNDEFINED:
-        return spec.stand_in()
-    pair = _ask_hooks(x, spec.stand_in())
+    if fact_of(x) == UNDEFINED:
+        return spec.dummy()
+    pair = _ask_hooks(x, spec.dummy())
     if pair is NotImplemented or not OperandSpec.of(pair[0]).matches(spec):
         return NotImplemented
-    return remember(_vary_like(pair[0], spec), known(x))
+    return remember(_vary_like(pair[0], spec), fact_of(x))
 
 
 def _vary_like(x: Any, spec: OperandSpec) -> Any:
@@ -123,7 +131,7 @@ def can_fit(spec: OperandSpec, capacity: OperandSpec) -> bool:
 
 
 def _fit(x: Any, capacity: OperandSpec) -> Any:
-    out = type(x).fit_into(x, capacity.stand_in())
+    out = type(x).fit_into(x, capacity.dummy())
     if out is not NotImplemented and not OperandSpec.of(out).matches(capacity):
         raise TypeError(
             f"{type(x).__name__}.fit_into must return the structure that it is given, "

@@ -17,6 +17,7 @@ from .._jax.context import scan_depth
 from .._jax.jaxprs import as_closed, close, evaluate, hoist_constants, stage
 from .._state import state
 from .._values.leaves import leaves_of
+from .._values.value import Item, Value
 from .cache import LRUCache, full_key
 from .specs import OperandSpec, avals_of, build, specs_of
 
@@ -100,7 +101,12 @@ def with_zeros(program: Program, zeros: Sequence[Zeros]) -> Program:
 def ask_about(spec: OperandSpec, question: Callable[[Any], T]) -> T:
     """A static answer about a value of this spec, which has no data yet."""
     answers: list[T] = []
-    trace(lambda value: answers.append(question(value)) or [], [spec])
+
+    def ask(value: Value) -> list[Item]:
+        answers.append(question(value))
+        return []
+
+    trace(ask, [spec])
     return answers[0]
 
 
@@ -134,6 +140,7 @@ def retrace(
         cache = _programs[jaxpr] = LRUCache(VARIANTS)
     types = (inputs, scope.lifting, scope.outer_held, tuple(given), len(operands))
     types += (*state.budgets, state.probing, state.proposing, scan_depth())
+    # The operands whose entries, and whose zeros, a rule has asked for in any trace.
     asked, asked_zeros = cache.get(types, lambda: (set(), set()))
     zeros: dict[int, Zeros] = {}
 

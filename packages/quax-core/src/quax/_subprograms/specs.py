@@ -8,12 +8,11 @@ from typing import Any, Self, TypeVar
 import equinox as eqx
 import jax
 
-from .._constants.facts import ZERO_OR_NAN, Fact, is_fill, known, portable, remember
+from .._constants.facts import ZERO_OR_NAN, Fact, fact_of, is_fill, portable, remember
 from .._constants.lazy import LazyBroadcast
 from .._constants.zeros import ALL, NO, Mask, Zeros, note_zeros
 from .._jax import _compat
-from .._jax._compat import ShapedArray
-from .._values.base import is_static, is_value, typeof
+from .._values.base import is_static, is_value, same_type, typeof
 from .._values.leaves import leaves_of, struct
 
 T = TypeVar("T")
@@ -41,7 +40,7 @@ class OperandSpec:
     @classmethod
     def of(cls, x: Any) -> Self:
         """The spec of an array or a Value."""
-        fact = portable(known(x))
+        fact = portable(fact_of(x))
         if not is_value(x):
             return cls(None, (typeof(x),), (), fact)
         leaves, tree = jax.tree.flatten(x)
@@ -59,7 +58,8 @@ class OperandSpec:
     @property
     def kind(self) -> type | None:
         """The Value's class; `None` for a plain array."""
-        return self.tree and self.tree.node_data()[0]
+        node = None if self.tree is None else self.tree.node_data()
+        return None if node is None else node[0]
 
     def knowing(self, fact: Fact) -> Self:
         """The same structure with another fact, and nothing else known."""
@@ -73,7 +73,7 @@ class OperandSpec:
     @property
     def known_zeros(self) -> Zeros:
         """The zeros of an operand of this spec: all, if it is a fill of zeros."""
-        if is_fill(self.fact) and self.fact <= ZERO_OR_NAN:  # pyright: ignore
+        if is_fill(self.fact) and self.fact <= ZERO_OR_NAN:
             return ALL
         return NO if self.zeros is None else self.zeros.zeros
 
@@ -97,7 +97,7 @@ class OperandSpec:
             note_zeros(x, self.zeros.zeros)
         return remember(x, self.fact)
 
-    def stand_in(self) -> Any:
+    def dummy(self) -> Any:
         """A value of this spec whose data means nothing."""
         return self.build([_compat.zeros_like_aval(aval) for aval in self.avals])
 
@@ -109,9 +109,7 @@ class OperandSpec:
 
 
 def _same_leaf_type(a: Any, b: Any) -> bool:
-    if isinstance(a, ShapedArray) and isinstance(b, ShapedArray):
-        return a.shape == b.shape and a.dtype == b.dtype
-    return a == b
+    return same_type(a, b) or a == b
 
 
 def specs_of(items: Iterable[Any]) -> tuple[OperandSpec, ...]:

@@ -12,10 +12,10 @@ from .._constants.facts import (
     FILLS,
     NOT_FINITE,
     ZERO,
+    fact_of,
     forget,
     is_fill,
     is_undecided,
-    known,
     remember,
 )
 from .._constants.lazy import LazyBroadcast, allocated, broadcast_lazily, is_custom
@@ -90,7 +90,7 @@ def to_tangent(
     if zero:
         return remember(tangent, ZERO)
     # If the primal is a literal or a fill, its tangent is a fill too.
-    constant = not cotangent and isinstance(known(primal), frozenset)
+    constant = not cotangent and isinstance(fact_of(primal), frozenset)
     return remember(tangent, FILLS) if constant else tangent
 
 
@@ -106,7 +106,7 @@ def from_tangent(primal: Any, tangent: Any, *, cotangent: bool) -> list[Any]:
         # as a unit, unless the type's own `from_tangent` shows that the label matters.
         # Even then we may if the primal is a fill, which has no unit to get wrong.
         labelled = getattr(type(tangent), "from_tangent", None) is Value.from_tangent
-        relabel = cotangent and (labelled or is_fill(known(primal)))
+        relabel = cotangent and (labelled or is_fill(fact_of(primal)))
         return [
             None
             if is_zero_item(tangent)
@@ -128,9 +128,8 @@ def from_tangent(primal: Any, tangent: Any, *, cotangent: bool) -> list[Any]:
 
 def is_zero_item(tangent: Any) -> bool:
     """Whether a rule's (co)tangent is known to be zero."""
-    return (not isinstance(tangent, Value) and is_zero(tangent)) or known(
-        tangent
-    ) == ZERO
+    is_symbolic = not isinstance(tangent, Value) and is_zero(tangent)
+    return is_symbolic or fact_of(tangent) == ZERO
 
 
 def can_leave_rule(value: Value) -> bool:
@@ -181,14 +180,14 @@ class Boundary:
         """
         # A rule is linear, so from the tangents of fills it can only make a fill.
         self.keeps_fills = faithful or all(
-            isinstance(known(x), frozenset) or not is_inexact(aval)
+            isinstance(fact_of(x), frozenset) or not is_inexact(aval)
             for x, aval in zip(items, avals)
         )
         self.scope, self.faithful = scope, faithful
         self.inputs = specs_of(items)
         if defer:  # Keep every literal: `exp(a) - 1` is sparse, `exp(a) - 2` is not.
             self.inputs = tuple(
-                map(OperandSpec.knowing, self.inputs, map(known, items))
+                map(OperandSpec.knowing, self.inputs, map(fact_of, items))
             )
         self.avals = tuple(avals)
         self.outputs: tuple[OperandSpec, ...] = ()
@@ -240,12 +239,12 @@ class Boundary:
         `function` supplies the primal outputs if the rule's have another structure.
         """
         primals = build(self.inputs, leaves)
-        meant = [
+        translated = [
             to_tangent(x, aval, part, symbolic=symbolic, cotangent=False)
             for x, aval, part in zip(primals, self.avals, group(self.inputs, tangents))
         ]
         types = [*self.avals, *(aval.to_tangent_aval() for aval in self.avals)]
-        outs, avals = self._run(rule, [*primals, *meant], types)
+        outs, avals = self._run(rule, [*primals, *translated], types)
         half = len(outs) // 2
         try:
             primals_out = self.leave(outs[:half], avals[:half])
@@ -281,7 +280,7 @@ def _cast(x: Any, spec: OperandSpec) -> Any:
     """Convert a rule's primal output to the spec that the function gave it."""
     if (converted := try_convert(x, spec)) is not NotImplemented:
         return converted
-    like = spec.stand_in()
+    like = spec.dummy()
     if holds_entries(like):
         return type(like).from_tangent(like, allocated(x), cotangent=False)
     raise _Mismatch(

@@ -85,7 +85,8 @@ def materialise(x: "ArrayLike | BaseValue") -> Any:
 
 def materialise_as(x: Any, aval: Any) -> Any:
     """Materialise a Value whose `aval()` has been read already."""
-    while isinstance(value := x, BaseValue):
+    while isinstance(x, BaseValue):
+        value: Any = x
         x = watched(value, functools.partial(type(value).materialise, value))
         if x is value or not (isinstance(x, BaseValue) or _compat.valid_jaxtype(x)):
             raise BadResultError(

@@ -1,6 +1,6 @@
 """Putting off a materialisation for as long as only elementwise operations follow."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 import equinox as eqx
 
@@ -39,6 +39,6 @@ class Deferred(ArrayValue):
         return materialise(self)
 
 
-def is_deferred(x: Any) -> bool:
+def is_deferred(x: object) -> TypeGuard[Deferred]:
     """Whether `x` is a `Deferred`."""
     return Deferred in type(x).__mro__

@@ -69,8 +69,8 @@ def _dense_program(
 
     def dense(*arrays: Any) -> list[Any]:
         rest = iter(arrays)
-        filled = [leaf if is_static(leaf) else next(rest) for leaf in leaves]
-        return [materialise_as(tree.unflatten(filled), None)]
+        parts = [leaf if is_static(leaf) else next(rest) for leaf in leaves]
+        return [materialise_as(tree.unflatten(parts), None)]
 
     avals = [typeof(leaf) for leaf in leaves if not is_static(leaf)]
     if shape is not None:

@@ -77,7 +77,7 @@ def _pytree_functions(
         if LIFTING.value is not None and stays_whole(value):
             state.flattened_whole += 1
             return [LIFTING.value.lift(value)], _WHOLE
-        # Plain loops, since every call of a jitted function comes this way.
+        # No comprehensions, since every call of a jitted function comes this way.
         stored, children, data = _attribute(value, "__dict__"), [], ()
         for name in dynamic:
             children.append(stored.get(name, _UNSET))

@@ -10,8 +10,10 @@ from .watch import BadResultError
 def attempt(fn: Callable[[], Any]) -> tuple[Any, Exception | None]:
     """Call a function that materialises a Value; give its result, or the refusal.
 
-    A type may refuse with an error of any class. `strict` is off, since its error is
-    no refusal.
+    A type may refuse with an error of any class, so a fault in its `materialise` looks
+    like a refusal too. Callers therefore use the answer only to keep a Value or to take
+    a general path, where that error is raised again if the array is needed. `strict`
+    is off, since its error is no refusal.
     """
     try:
         with setting(WATCHING, None):

@@ -280,6 +280,10 @@ class Value(BaseValue):
         return eqx.combine(leaves, self)
 
 
+Item = ArrayLike | Value
+"""An operand or a result without its disguise: a plain array or a Value."""
+
+
 @contextlib.contextmanager
 def needing_hook(value: Any, hook: str, purpose: str) -> Iterator[None]:
     """If a Value refuses to materialise in this block, name the hook that it lacks."""

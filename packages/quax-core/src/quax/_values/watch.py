@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jax.interpreters import ad
 
-from .._errors import operation, source_line
+from .._errors import applying, source_line
 from .._jax import _compat, primitives
 from .._state import WATCHING, changed, state
 
@@ -53,7 +53,9 @@ class PlainArray(Materialisation):
     __slots__ = ()
 
     def __str__(self) -> str:
-        step = f"{'the backward pass of ' * self.gradient}`{self.primitive}`"
+        step = f"`{self.primitive}`"
+        if self.gradient:
+            step = f"the backward pass of {step}"
         return (
             f"A plain array as large as a dense {self.type.__name__} is built for "
             f"{step} ({self.bytes:,} bytes) at {self.source}"
@@ -103,7 +105,7 @@ def watched(value: Any, materialise: Callable[[], Any]) -> Any:
     """Materialise a value, and report it once if that is part of an operation."""
     if type(origin := vars(value).get("_origin")) is not Origin:
         return _reported(type(value), value, materialise)
-    with changed(line=origin.line), operation(origin.name):
+    with changed(line=origin.line), applying(origin.name):
         return _reported(origin.kind, value, materialise)
 
 

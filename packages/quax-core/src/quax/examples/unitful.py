@@ -164,7 +164,7 @@ def _selecting(which: ArrayLike, *cases: Unitful, primitive: Any) -> Unitful:
 
 
 @_rules("dynamic_update_slice", "pad")
-def _filling_in(
+def _writing_into(
     x: Unitful, y: Unitful, *indices: ArrayLike, primitive: Any, **params: Any
 ) -> Unitful:
     units = _same_units(primitive.name, x, y)

@@ -35,14 +35,14 @@ def backward_on_leaves(
 
     `primals` has `None` where no cotangent is needed.
     """
-    logs = []
+    logs = None
     for primal in filter(is_value, primals):
         note_size(primal, typeof(primal))
 
     def flat(rule: Callable[..., Any]) -> list[Any]:
         def call(*disguised: Any) -> Sequence[Any]:
-            results, log = rule(*disguised)
-            logs[:] = [log]
+            nonlocal logs
+            results, logs = rule(*disguised)
             return results
 
         return run(scope, call, items, avals)[0]
@@ -65,7 +65,7 @@ def backward_on_leaves(
     sizes = [x.shape for x in primals if _has_product(x)]
     is_eager = _compat.trace_state.trace is _compat.eval_trace
     if not is_eager or not sizes or any(map(is_huge, sizes)):
-        return reported(), logs[0]
+        return reported(), logs
 
     # Rewriting traces the rule, and eager code may need concrete arrays, so a small
     # rule runs as it is written. `strict` should still say the same as for a large one,
@@ -77,7 +77,7 @@ def backward_on_leaves(
     if WATCHING.value is not None:
         with contextlib.suppress(*_NEEDS_CONCRETE), changed(uses={}):
             stage(trace_for_report, [])
-    return flat(backward), logs[0]
+    return flat(backward), logs
 
 
 _NEEDS_CONCRETE = (

@@ -7,7 +7,8 @@ import equinox.internal as eqxi
 from jax import lax
 
 from ..._jax import _compat, primitives
-from ..._jax.jaxprs import with_equations
+from ..._jax._compat import Primitive, ShapedArray
+from ..._jax.jaxprs import array_types, with_equations
 from ..._subprograms.specs import split
 from .pulled import SUMS, Need, product_p
 
@@ -53,7 +54,9 @@ def rewrite(jaxpr: Any, demands: Sequence[Demand]) -> tuple[Any, list[Demand]]:
 
 def _both(a: Demand, b: Demand) -> Demand:
     """The demand on a variable with two users. If they differ, it is needed whole."""
-    return a or b if a is None or b is None or a == b else WHOLE
+    if a is None:
+        return b
+    return a if b is None or a == b else WHOLE
 
 
 def _visit(eqn: Any, demands: list[Demand]) -> tuple[Any, Sequence[Demand]]:
@@ -70,9 +73,9 @@ def _visit(eqn: Any, demands: list[Demand]) -> tuple[Any, Sequence[Demand]]:
     if eqn.primitive.multiple_results:
         return eqn, whole
 
-    (need,), aval = demands, eqn.outvars[0].aval
+    (need,), (aval,) = demands, array_types(eqn.outvars)
     assert isinstance(need, Need)
-    avals = [var.aval for var in eqn.invars]
+    avals = array_types(eqn.invars)
     if primitive is eqxi.select_if_vmap_p:
         return eqn, [WHOLE, need, need]
     if any(getattr(operand, "dtype", None) != aval.dtype for operand in avals):
@@ -81,26 +84,33 @@ def _visit(eqn: Any, demands: list[Demand]) -> tuple[Any, Sequence[Demand]]:
         new = {"need": need, "aval": aval, "params": tuple(params.items())}
         return eqn.replace(primitive=product_p, params=new), whole
     if primitive is lax.mul_p and aval.ndim == 2:
-        column, row = sorted(eqn.invars, key=lambda var: var.aval.shape[1:] != (1,))
         n, m = aval.shape
-        if (column.aval.shape, row.aval.shape) == ((n, 1), (1, m)):
-            new = {"need": need, "aval": aval, "params": _OUTER_PRODUCT}
-            product = eqn.replace(primitive=product_p, invars=[column, row], params=new)
-            return product, whole
+        for column, row in ((0, 1), (1, 0)):
+            if (avals[column].shape, avals[row].shape) == ((n, 1), (1, m)):
+                new = {"need": need, "aval": aval, "params": _OUTER_PRODUCT}
+                invars = [eqn.invars[column], eqn.invars[row]]
+                product = eqn.replace(primitive=product_p, invars=invars, params=new)
+                return product, whole
     if primitive is lax.transpose_p:
         return eqn, [need.before_transpose(params["permutation"])]
     full = [operand.shape == aval.shape for operand in avals]
-    scales = (
-        primitive in (lax.mul_p, lax.div_p)
-        and full == [True, False]
-        and not avals[1].ndim
-    )
-    scaled = primitive is lax.mul_p and full == [False, True] and not avals[0].ndim
-    # A complex factor need not commute with the way to the leaves, which may be real.
-    scalar = (scales or scaled) and aval.dtype.kind != "c"
-    if scalar or (primitive in _SAME and all(full)):
+    if _is_scaling(primitive, avals, full) or (primitive in _SAME and all(full)):
         return eqn, [need if flag else WHOLE for flag in full]
     return eqn, whole
+
+
+def _is_scaling(
+    primitive: Primitive, avals: Sequence[ShapedArray], full: list[bool]
+) -> bool:
+    """Whether a step multiplies or divides its one `full` operand by a real scalar."""
+    if primitive in (lax.mul_p, lax.div_p) and full == [True, False]:
+        factor = avals[1]
+    elif primitive is lax.mul_p and full == [False, True]:
+        factor = avals[0]
+    else:
+        return False
+    # A complex factor need not commute with the way to the leaves, which may be real.
+    return factor.ndim == 0 and factor.dtype.kind != "c"
 
 
 def _with(eqn: Any, **changes: Any) -> Any:

@@ -81,7 +81,9 @@ class Pulled(ArrayValue):
             axes = tuple(need.axes[axis] for axis in params["permutation"])
             return Pulled(values[0].parts, Need(need.target, axes))
         if primitive in (lax.mul_p, lax.div_p):
-            x, scale = values if isinstance(values[0], Pulled) else values[::-1]
+            x, scale = values
+            if not isinstance(x, Pulled):
+                x, scale = scale, x
             apply = jnp.multiply if primitive is lax.mul_p else jnp.divide
             return Pulled([apply(p, scale).astype(p.dtype) for p in x.parts], need)
         if primitive in SUMS:

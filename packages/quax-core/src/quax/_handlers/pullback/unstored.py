@@ -49,9 +49,8 @@ class _Unmasked(ArrayValue):
     def join(self, other: Any) -> tuple[Any, Any]:
         is_pooled = self.is_pooled or (type(other) is _Unmasked and other.is_pooled)
         # Only the types of the results are used.
-        return _Unmasked(self.array, is_pooled), _Unmasked(
-            jnp.zeros_like(self.array), is_pooled
-        )
+        zeros = jnp.zeros_like(self.array)
+        return _Unmasked(self.array, is_pooled), _Unmasked(zeros, is_pooled)
 
     @staticmethod
     def default(
@@ -84,13 +83,13 @@ def refuse_if_read_everywhere(
         for i, x in enumerate(items)
         if i >= n_residuals and has_implicit_entries(x)
     }
+    if not sparse:
+        return
     layout = lambda x: OperandSpec.of(x).knowing(None) if is_custom(x) else None
     layouts = set(map(layout, sparse.values()))
     # An input that is laid out like the result needs no more than the result has,
     # unless the rule pools the cotangent's entries.
     exposed = [x is not None and {layout(x)} != layouts for x in primals]
-    if not sparse:
-        return
     reads = []
 
     def probe(*cotangents: Any) -> list[Any]:
