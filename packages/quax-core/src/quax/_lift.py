@@ -13,10 +13,11 @@ from ._dispatch.operation import Operation, handles, lift_p
 from ._jax import _compat
 from ._state import LIFTING, sees_leaves
 from ._subprograms.axes import stacked_spec
+from ._subprograms.linearity import holds_entries
 from ._subprograms.specs import OperandSpec
 from ._values.base import is_static, is_value, materialise
 from ._values.checks import aval_of, check_nesting
-from ._values.entries import holds_entries, wraps_one_array
+from ._values.entries import wraps_one_array
 from ._values.leaves import leaves_of, struct
 from ._values.value import Value
 

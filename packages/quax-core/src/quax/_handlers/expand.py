@@ -22,6 +22,7 @@ from .._jax import _compat, primitives
 from .._jax._compat import Jaxpr
 from .._jax.hijax import hijax_derivatives, hijax_primitive_class
 from .._jax.jaxprs import close, evaluate, stage
+from .._subprograms.linearity import holds_entries
 from .._subprograms.specs import avals_of, build, group, split
 from .._subprograms.tangents import (
     Boundary,
@@ -31,7 +32,6 @@ from .._subprograms.tangents import (
     to_tangent,
 )
 from .._values.base import typeof
-from .._values.entries import holds_entries
 from .._values.leaves import leaves_of
 from .derivatives import Flat, differentiable, on_leaves, with_vjp
 

@@ -17,10 +17,10 @@ from .._jax import _compat
 from .._jax._compat import Jaxpr
 from .._subprograms.cache import LRUCache
 from .._subprograms.joining import conform
+from .._subprograms.linearity import holds_entries
 from .._subprograms.retrace import Program, ask_about, interpret, retrace, trace
 from .._subprograms.specs import OperandSpec, build, is_custom_spec, specs_of, split
 from .._subprograms.tangents import from_tangent, to_tangent, zero_tangent
-from .._values.entries import holds_entries
 from .._values.leaves import leaves_of
 
 _one_array = LRUCache(256)

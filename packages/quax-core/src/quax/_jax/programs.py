@@ -8,7 +8,8 @@ import jax.extend.core
 import numpy as np
 
 from . import _compat, primitives
-from ._compat import Tracer
+from ._compat import Equation, Jaxpr, Tracer
+from .jaxprs import propagate
 
 
 def same_program(a: Any, b: Any, *, rules: bool = True) -> bool:
@@ -105,6 +106,32 @@ def is_elementwise_program(jaxpr: Any, *, picking: bool = False) -> bool:
 _COPYING = primitives.named(
     "convert_element_type", "copy", "name", "sharding_constraint"
 )
+
+
+_ADDITIVE = _COPYING | primitives.ADDING | primitives.REARRANGING | primitives.PLACING
+
+
+def is_linear(jaxpr: Jaxpr, chosen: Sequence[bool]) -> bool:
+    """Whether a jaxpr's results are sums of multiples of these of its inputs."""
+
+    # A variable's degree in those inputs: 0 or 1, or `None` for any other dependence.
+    def degrees(jaxpr: Jaxpr, inputs: Sequence[int | None]) -> list[int | None]:
+        given = [*[0] * len(jaxpr.constvars), *inputs]
+        return propagate(jaxpr, given, lambda _: 0, of_equation, None)
+
+    def of_equation(eqn: Equation, operands: list[int | None]) -> list[int | None]:
+        primitive, found = eqn.primitive, set(operands)
+        if primitive is primitives.JIT:
+            return degrees(eqn.params["jaxpr"].jaxpr, operands)
+        keeps_degree = (
+            (primitive in _ADDITIVE and found == {1})
+            or (primitive is jax.lax.mul_p and found == {0, 1})
+            or (primitive is jax.lax.div_p and operands == [1, 0])
+        )
+        degree = 0 if found <= {0} else 1 if keeps_degree else None
+        return [degree] * len(eqn.outvars)
+
+    return set(degrees(jaxpr, list(map(int, chosen)))) == {1}
 
 
 def only_copies(jaxpr: Any, may_scale: bool = False) -> bool:

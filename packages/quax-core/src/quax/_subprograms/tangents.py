@@ -25,12 +25,13 @@ from .._jax import _compat
 from .._jax._compat import ShapedArray, SymbolicZero
 from .._values.base import materialise, typeof
 from .._values.deferred import is_deferred
-from .._values.entries import entries, holds_entries
+from .._values.entries import entries
 from .._values.leaves import leaves_of
 from .._values.refusal import attempt
-from .._values.value import Value, lacking_tangent_hooks
+from .._values.value import Item, Value, lacking_tangent_hooks
 from .cache import LRUCache
 from .joining import try_convert
+from .linearity import check_default_hook, holds_entries
 from .retrace import ask_about
 from .specs import OperandSpec, build, group, specs_of
 
@@ -80,6 +81,7 @@ def to_tangent(
             for leaf, leaf_aval in zip(leaves, spec.avals)
         ]
         parts = spec.knowing(None).build(leaves)
+        check_default_hook(primal, "to_tangent")
         tangent = type(primal).to_tangent(primal, parts, cotangent=cotangent)
         if tangent is NotImplemented:
             raise lacking_tangent_hooks(primal)
@@ -102,19 +104,14 @@ def _has_own_zero(value: Value) -> bool:
 def from_tangent(primal: Any, tangent: Any, *, cotangent: bool) -> list[Any]:
     """A rule's (co)tangent as those of the primal's leaves, with `None` for zero."""
     if not is_custom(primal):
-        # The primal is plain, so its cotangent must be too. We may drop a label such
-        # as a unit, unless the type's own `from_tangent` shows that the label matters.
-        # Even then we may if the primal is a fill, which has no unit to get wrong.
-        labelled = getattr(type(tangent), "from_tangent", None) is Value.from_tangent
-        relabel = cotangent and (labelled or is_fill(fact_of(primal)))
-        return [
-            None
-            if is_zero_item(tangent)
-            else entries(allocated(tangent), relabel=relabel)
-        ]
+        if is_zero_item(tangent):
+            return [None]
+        relabel = cotangent and is_custom(tangent) and _may_drop_label(tangent, primal)
+        return [entries(allocated(tangent), relabel=relabel)]
     spec = OperandSpec.of(primal)
     if is_zero_item(tangent):
         return [None] * len(spec.avals)
+    check_default_hook(primal, "from_tangent")
     result = type(primal).from_tangent(primal, allocated(tangent), cotangent=cotangent)
     leaves = leaves_of([result])
     shapes = [getattr(typeof(leaf), "shape", ()) for leaf in leaves]
@@ -124,6 +121,16 @@ def from_tangent(primal: Any, tangent: Any, *, cotangent: bool) -> list[Any]:
             f"of {spec}, but gave {shapes}."
         )
     return [x if is_inexact(aval) else None for x, aval in zip(leaves, spec.avals)]
+
+
+def _may_drop_label(cotangent: Value, primal: Item) -> bool:
+    """Whether the leaf of this Value will do as the cotangent of a plain array.
+
+    We may drop a label such as a unit, unless the type's own `from_tangent` shows that
+    it matters. Even then we may if the primal is a fill, which has no unit.
+    """
+    matters = type(cotangent).from_tangent is not Value.from_tangent
+    return (not matters or is_fill(fact_of(primal))) and holds_entries(cotangent)
 
 
 def is_zero_item(tangent: Any) -> bool:

@@ -87,11 +87,12 @@ def wraps_one_array(value: Any) -> bool:
     return not is_value(parts[0]) or wraps_one_array(parts[0])
 
 
-def holds_entries(value: Any) -> bool:
-    """Whether a Value's one leaf is its entries, and not their logarithms, say.
+def may_hold_entries(value: Any) -> bool:
+    """Whether a Value has one leaf, which `materialise` does not show to be a code.
 
-    We look at the steps of `materialise`. A type that says what its tangents mean may
-    scale the leaf there, as by a unit. Of one that refuses, we can only assume it.
+    It might hold the logarithms of the entries, say. A type that says what its tangents
+    mean may scale the leaf there, as by a unit. One that refuses passes this test, and
+    `linearity.holds_entries` looks further.
     """
     if not wraps_one_array(value):
         return False
@@ -100,7 +101,7 @@ def holds_entries(value: Any) -> bool:
     may_scale = overrides(type(value), "to_tangent")
     if program is not None and not only_copies(program[0], may_scale):
         return False
-    return all(map(holds_entries, filter(is_value, children(value))))
+    return all(map(may_hold_entries, filter(is_value, children(value))))
 
 
 def entries(tangent: Any, *, relabel: bool) -> Any:

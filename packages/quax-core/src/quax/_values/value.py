@@ -24,9 +24,9 @@ from .base import (
 from .entries import (
     dense_form,
     entries,
-    holds_entries,
     inexact_part,
     leaves_line_up,
+    may_hold_entries,
     only_leaf,
 )
 
@@ -234,7 +234,9 @@ class Value(BaseValue):
         Quax asks at a custom derivative rule when `grad` or `jvp` is outside
         `quaxify`: for the tangents of its inputs and the cotangents of its outputs.
         By default a type whose one leaf holds its entries is its own tangent. For any
-        other, a tangent is the derivative of `materialise`.
+        other, a tangent is the derivative of `materialise`. If that refuses, Quax looks
+        at the type's rules for sums and scalings, and raises unless they are linear in
+        the leaf.
 
         Args:
             leaves: Structured like `self`, holding each leaf's (co)tangent.
@@ -246,7 +248,7 @@ class Value(BaseValue):
             `NotImplemented` makes Quax materialise this value wherever such a
             rule returns it.
         """
-        if holds_entries(self):
+        if may_hold_entries(self):
             return leaves
         if cotangent:
             return NotImplemented
@@ -264,7 +266,7 @@ class Value(BaseValue):
         Returns:
             A value structured like `self`. Its integer leaves are ignored.
         """
-        if holds_entries(self):
+        if may_hold_entries(self):
             if jax.tree.structure(tangent) == jax.tree.structure(self):
                 leaf = only_leaf(tangent)
             else:

@@ -1,0 +1,85 @@
+"""Finding out whether a Value's one leaf holds its entries.
+
+If it does, the tangent of the Value is the same Value around the tangent of the leaf.
+If the leaf holds their logarithms, say, that would give a wrong derivative. Usually
+`materialise` tells the two apart. Of a type that refuses, we ask its `to_tangent` hook,
+or else its rules: only a leaf that holds the entries is linear in sums and scalings.
+"""
+
+import operator
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._constants.lazy import is_custom
+from .._dispatch.operation import Scope
+from .._dispatch.run import run
+from .._jax._compat import ShapedArray
+from .._jax.programs import is_linear
+from .._state import LIFTING, enter, setting
+from .._values.base import children, materialise, typeof
+from .._values.entries import may_hold_entries, wraps_one_array
+from .._values.refusal import attempt
+from .._values.value import Item, Value
+from .cache import LRUCache
+from .retrace import ask_about, trace
+from .specs import OperandSpec
+
+_answers = LRUCache(256)
+
+
+def holds_entries(value: Value) -> bool:
+    """Whether a Value's one leaf is shown to be its entries, or a multiple of them."""
+    if not wraps_one_array(value):
+        return False
+    spec = OperandSpec.of(value).knowing(None)
+    with setting(LIFTING, None):
+        return _answers.get(spec, lambda: enter(ask_about, spec, _holds_entries))
+
+
+def _holds_entries(value: Value) -> bool:
+    if not may_hold_entries(value):
+        return False
+    _, refusal = attempt(lambda: materialise(value))
+    dtype = typeof(value).dtype
+    if refusal is None or not jnp.issubdtype(dtype, jnp.inexact):
+        return True
+    spec = OperandSpec.of(value)
+    if type(value).to_tangent is not Value.to_tangent:
+        tangent = lambda x, t: [type(x).to_tangent(x, t, cotangent=False)]
+        inner = filter(is_custom, children(value))
+        return _is_linear(tangent, [spec, spec], 2) and all(map(holds_entries, inner))
+    scalar = OperandSpec.plain(ShapedArray((), dtype))
+    return (
+        _is_linear(_by_rules(operator.add), [spec, spec], 2)
+        or _is_linear(_by_rules(operator.mul), [scalar, spec], 1)
+        or _is_linear(_by_rules(lambda factor, x: x * factor), [scalar, spec], 1)
+    )
+
+
+def _by_rules(fn: Callable[[Array, Array], Array]) -> Callable[..., list[Item]]:
+    """A function of two arrays as one that dispatches on two items."""
+    return lambda *xs: run(Scope(None), lambda a, b: [fn(a, b)], xs, [None, None])[0]
+
+
+def _is_linear(
+    fn: Callable[..., list[Item]], inputs: list[OperandSpec], count: int
+) -> bool:
+    """Whether a function's leaves are linear in those of its first `count` inputs."""
+    program, _ = attempt(lambda: trace(fn, inputs))
+    chosen = [position < count for position in range(len(inputs))]
+    return program is not None and is_linear(program.open_jaxpr, chosen)
+
+
+def check_default_hook(value: Value, hook: str) -> None:
+    """Refuse to call a default tangent hook that would take a leaf on trust."""
+    is_default = getattr(type(value), hook) is getattr(Value, hook)
+    if is_default and not holds_entries(value) and may_hold_entries(value):
+        raise TypeError(
+            f"A {type(value).__name__} meets a custom derivative rule, and is "
+            "differentiated outside `quaxify`. It refuses to materialise, and nothing "
+            "shows that its leaf holds its entries, rather than their logarithms, say. "
+            "Give it the hooks `to_tangent` and `from_tangent`; or, if the leaf does "
+            "hold the entries, a rule for `add`."
+        )
