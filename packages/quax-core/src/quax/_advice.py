@@ -2,7 +2,6 @@
 
 import gc
 import types
-from typing import Any
 
 import jax
 
@@ -35,7 +34,7 @@ def advise(error: Exception) -> None:
             error.add_note(note)
 
 
-def check_no_tracer_inside(result: Any, trace: BaseTrace) -> None:
+def check_no_tracer_inside(result: object, trace: BaseTrace) -> None:
     """Refuse a result that is no pytree, and holds a disguised Value."""
     pending, seen = [result], {}
     while pending:
@@ -53,7 +52,7 @@ def check_no_tracer_inside(result: Any, trace: BaseTrace) -> None:
             pending += _held_by(x)
 
 
-def _held_by(x: Any) -> list[Any]:
+def _held_by(x: object) -> list[object]:
     """What an object refers to, short of whole modules and JAX's caches."""
     if isinstance(x, jax.Array | type | types.ModuleType | types.FrameType):
         return []

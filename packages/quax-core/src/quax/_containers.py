@@ -9,7 +9,7 @@ import copy
 import dataclasses
 import operator
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -17,6 +17,7 @@ import jax
 
 from . import _nnx
 from ._jax import _compat
+from ._jax._compat import PyTree
 from ._values.base import is_value
 from ._values.foreign import is_foreign_array
 
@@ -25,7 +26,7 @@ Contents = dict[Any, Any]
 _DICTS = frozenset({dict, OrderedDict, defaultdict})
 
 
-def _children(x: Any) -> Contents | None:
+def _children(x: PyTree) -> Contents | None:
     """A container's children, by key or position; `None` for a leaf or a Value."""
     kind = type(x)
     if kind in _DICTS:
@@ -39,7 +40,7 @@ def _children(x: Any) -> Contents | None:
     return dict(enumerate(node[0]))
 
 
-def _with_children(x: Any, children: Contents) -> Any:
+def _with_children(x: PyTree, children: Contents) -> PyTree:
     if type(x) in _DICTS:
         new = copy.copy(x)
         new.update(children)
@@ -52,7 +53,7 @@ def _with_children(x: Any, children: Contents) -> Any:
     return jax.tree.structure(x, lambda y: y is not x).unflatten(children.values())
 
 
-def _specs_for(children: Contents, spec: Any) -> Contents:
+def _specs_for(children: Contents, spec: PyTree) -> Contents:
     """The part of a filter spec that applies to each child."""
     parts = None if spec is True else _children(spec)
     if parts is None:
@@ -60,7 +61,9 @@ def _specs_for(children: Contents, spec: Any) -> Contents:
     return {name: parts.get(name, True) for name in children}
 
 
-def leaves_with_specs(x: Any, spec: Any, seen: dict[Any, Any]) -> Iterator[Any]:
+def leaves_with_specs(
+    x: PyTree, spec: PyTree, seen: dict[tuple[int, int], PyTree]
+) -> Iterator[tuple[object, PyTree]]:
     """Each leaf and Value of a tree, with the part of a filter spec that is for it."""
     if (children := _children(x)) is None:
         yield x, spec
@@ -70,7 +73,7 @@ def leaves_with_specs(x: Any, spec: Any, seen: dict[Any, Any]) -> Iterator[Any]:
             yield from leaves_with_specs(children[name], part, seen)
 
 
-def _state(x: Any) -> Contents | None:
+def _state(x: PyTree) -> Contents | None:
     """All that code could change in a container; `None` if it is frozen."""
     if type(x) is list:
         return dict(enumerate(x))
@@ -81,14 +84,14 @@ def _state(x: Any) -> Contents | None:
     return attributes(x)
 
 
-def attributes(x: Any) -> Contents:
+def attributes(x: object) -> Contents:
     """The attributes that an object holds itself."""
     if dataclasses.is_dataclass(x) and not hasattr(x, "__dict__"):
         return {f.name: getattr(x, f.name, None) for f in dataclasses.fields(x)}
     return dict(getattr(x, "__dict__", ()))
 
 
-def _store(x: Any, state: Contents) -> None:
+def _store(x: PyTree, state: Contents) -> None:
     """Give a container this state, writing only if it has another."""
     old = _state(x) or {}
     if _is_same(state, old):
@@ -115,8 +118,8 @@ def _is_same(a: Contents, b: Contents) -> bool:
 class _Copy(NamedTuple):
     """A container and what took its place, perhaps itself, with their first states."""
 
-    original: Any
-    result: Any
+    original: PyTree
+    result: PyTree
     original_state: Contents
     result_state: Contents
 
@@ -126,8 +129,8 @@ class Substitution:
 
     def __init__(
         self,
-        replace: Callable[[Any, Any], Any],
-        finish: Callable[[Any], Any] = lambda x: x,
+        replace: Callable[[object, PyTree], object],
+        finish: Callable[[PyTree], PyTree] = lambda x: x,
     ) -> None:
         """Take `replace(leaf, spec)`, and a last step for each container copied."""
         self._replace, self._finish = replace, finish
@@ -136,7 +139,7 @@ class Substitution:
         self._met_again: set[int] = set()
         self._mutable: list[_Copy] = []
 
-    def __call__(self, x: Any, spec: Any = True) -> Any:
+    def __call__(self, x: PyTree, spec: PyTree = True) -> PyTree:
         if (children := _children(x)) is None:
             return self._replace(x, spec)
         is_stateful = _nnx.is_stateful(x)
@@ -162,7 +165,7 @@ class Substitution:
         self._watch(x, out)
         return out
 
-    def _watch(self, original: Any, result: Any) -> None:
+    def _watch(self, original: PyTree, result: PyTree) -> None:
         if (state := _state(result)) is None:
             return
         first = state if original is result else _state(original) or {}
@@ -204,7 +207,7 @@ class Substitution:
         return {k: own[k] for k in [*now, *own] if k in own and k not in deleted}
 
 
-def _changed(before: Contents, now: Contents) -> set[Any]:
+def _changed(before: Contents, now: Contents) -> set[Hashable]:
     """The names that have been added, deleted or given other contents."""
     same = {name for name in before.keys() & now.keys() if before[name] is now[name]}
     return (before.keys() | now.keys()) - same

@@ -6,11 +6,13 @@ import re
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
 from ._jax import _compat
-from ._jax.context import current_traceback, frames_outside_jax
+from ._jax.context import Frame, Traceback, current_traceback, frames_outside_jax
 from ._state import LIFTING, enter, state
+
+T = TypeVar("T")
 
 NOTE = "Quax was applying"
 _OURS = re.compile(r"[/\\](quax(_\w+)?|equinox|plum)[/\\]")
@@ -35,17 +37,17 @@ class applying:
             annotate(error, self.name)
 
 
-def as_operation(name: str, fn: Callable[..., Any]) -> Callable[..., Any]:
+def as_operation(name: str, fn: Callable[..., T]) -> Callable[..., T]:
     """Wrap a function that JAX may call after `quaxify` has returned.
 
     A derivative rule is one: under `grad(jit(quaxify(f)))` it runs long after `f`.
     """
 
-    def within(args: Sequence[Any]) -> Any:
+    def within(args: Sequence[object]) -> T:
         with applying(name):
             return fn(*args)
 
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> T:
         return enter(within, args)
 
     call.__name__ = call.__qualname__ = name
@@ -60,7 +62,7 @@ def _is_ours(path: str) -> bool:
     return _OURS.match(in_package[-1]) is not None
 
 
-def user_frames(traceback: Any) -> Iterator[Any]:
+def user_frames(traceback: Traceback | None) -> Iterator[Frame]:
     """The frames of a JAX traceback that lie outside Quax, innermost first."""
     return (f for f in frames_outside_jax(traceback) if not _is_ours(f.file_name))
 

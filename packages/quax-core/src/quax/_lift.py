@@ -2,15 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from types import NotImplementedType
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.interpreters import ad, batching, mlir
 
 from ._constants.lazy import allocated
 from ._dispatch.operation import Operation, handles, lift_p
 from ._jax import _compat
+from ._jax._compat import ShapedArray
 from ._state import LIFTING, sees_leaves
 from ._subprograms.axes import stacked_spec
 from ._subprograms.linearity import holds_entries
@@ -19,7 +22,7 @@ from ._values.base import is_static, is_value, materialise
 from ._values.checks import aval_of, check_nesting
 from ._values.entries import wraps_one_array
 from ._values.leaves import leaves_of, struct
-from ._values.value import Value
+from ._values.value import Item, Value
 
 T = TypeVar("T")
 
@@ -34,7 +37,7 @@ class _Assembly:
     """
 
     spec: OperandSpec
-    aval: Any
+    aval: ShapedArray
     batches: tuple[tuple[int, tuple[bool, ...]], ...] = ()
 
     def __repr__(self) -> str:
@@ -45,7 +48,7 @@ class _Assembly:
         """Whether a test of structure holds for the Value, without its batch axes."""
         return test(self.spec.build(list(map(struct, self.spec.avals))))
 
-    def dense(self, *leaves: Any) -> Any:
+    def dense(self, *leaves: Item) -> Array:
         """The Value's plain array."""
         fn = lambda *xs: materialise(self.spec.build(xs))
         for size, flags in self.batches:
@@ -62,7 +65,9 @@ lift_p.def_impl(lambda *leaves, assembly: assembly.dense(*leaves))
 mlir.register_lowering(lift_p, mlir.lower_fun(lift_p.impl, multiple_results=False))
 
 
-def _lift_jvp(leaves: Any, tangents: Any, *, assembly: _Assembly) -> tuple[Any, Any]:
+def _lift_jvp(
+    leaves: Sequence[Array], tangents: Sequence[Array], *, assembly: _Assembly
+) -> tuple[Array, Array]:
     out = lift_p.bind(*leaves, assembly=assembly)
     if assembly.holds(holds_entries):
         # The tangent is the same Value around the leaf's tangent. JAX cannot transpose
@@ -73,7 +78,9 @@ def _lift_jvp(leaves: Any, tangents: Any, *, assembly: _Assembly) -> tuple[Any, 
     return out, jax.jvp(assembly.dense, tuple(leaves), tangents)[1]
 
 
-def _lift_batch(leaves: Any, axes: Any, *, assembly: _Assembly) -> tuple[Any, int]:
+def _lift_batch(
+    leaves: Sequence[Array], axes: Sequence[int | None], *, assembly: _Assembly
+) -> tuple[Array, int]:
     size = next(x.shape[axis] for x, axis in zip(leaves, axes) if axis is not None)
     leaves = [x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(leaves, axes)]
     assembly = dataclasses.replace(
@@ -89,7 +96,7 @@ batching.primitive_batchers[lift_p] = _lift_batch
 
 
 @handles(lift_p, always=True)
-def _rebuild(op: Operation) -> Any:
+def _rebuild(op: Operation) -> list[Item] | NotImplementedType:
     assembly, items = op.params["assembly"], list(map(allocated, op.items))
     nested, outer_held = any(map(is_value, items)), op.scope.outer_held
     if not nested and outer_held is not None and assembly.spec.kind not in outer_held:
@@ -102,7 +109,7 @@ def _rebuild(op: Operation) -> Any:
     return [value]
 
 
-def _stacked(assembly: _Assembly, items: Sequence[Any]) -> Any:
+def _stacked(assembly: _Assembly, items: Sequence[Item]) -> Item:
     """Rebuild a Value whose leaves `vmap` has batched; dense if it cannot stack."""
     if is_value(items[0]) and assembly.holds(wraps_one_array):
         stale = assembly.spec.build(items)
@@ -151,7 +158,7 @@ def lift(tree: T) -> T:
 
 
 @sees_leaves
-def lift_value(value: Value) -> Any:
+def lift_value(value: Value) -> Array:
     """Bind one Value's leaves to the primitive that the trace turns back into it."""
     assembly = _Assembly(OperandSpec.of(value).knowing(None), aval_of(value))
     with _compat.constant_folding(False):

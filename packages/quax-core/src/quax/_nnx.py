@@ -15,6 +15,8 @@ import jax
 import jax.core
 import wrapt
 
+from ._jax._compat import PyTree
+
 _KINDS: set[type] = set()
 _VALUE = "value"
 _STATE = "_pytree__state"  # A module's record of the trace that made it.
@@ -24,16 +26,16 @@ wrapt.register_post_import_hook(
 )
 
 
-def is_stateful(x: Any) -> bool:
+def is_stateful(x: object) -> bool:
     """Whether `x` is an NNX module or variable."""
     return not _KINDS.isdisjoint(type(x).__mro__)
 
 
-def _is_variable(node: Any) -> bool:
+def _is_variable(node: object) -> bool:
     return isinstance(node, sys.modules["flax.nnx"].Variable)
 
 
-def contents(node: Any) -> dict[str, Any]:
+def contents(node: Any) -> dict[str, object]:
     """A variable's value and metadata, or a module's attributes."""
     if _is_variable(node):
         return {_VALUE: node.get_raw_value(), **node.get_metadata()}
@@ -56,7 +58,7 @@ def local_copy(node: Any) -> Any:
     return new
 
 
-def store(node: Any, changed: dict[str, Any], deleted: set[str]) -> None:
+def store(node: Any, changed: dict[str, object], deleted: set[str]) -> None:
     """Change a node. Flax raises if it belongs to an enclosing transformation."""
     try:
         if not _is_variable(node):
@@ -84,7 +86,7 @@ def store(node: Any, changed: dict[str, Any], deleted: set[str]) -> None:
         raise
 
 
-def _is_same(new: Any, old: Any) -> bool:
+def _is_same(new: PyTree, old: PyTree) -> bool:
     is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((new, old)))
     with jax.core.eval_context():
         return not is_traced and bool(eqx.tree_equal(new, old))

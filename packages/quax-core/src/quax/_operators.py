@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from ._quaxify import call
 from ._values.array_value import ArrayValue
@@ -17,8 +18,8 @@ from ._values.value import Value
 _OPERANDS = (Value, jax.Array, np.ndarray, np.generic, numbers.Number)
 
 
-def _binary(fn: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-    def method(self: Any, other: Any) -> Any:
+def _binary(fn: Callable[..., object]) -> Callable[[Any, Any], Any]:
+    def method(self: Value, other: object) -> Any:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
         return call(fn, (self, other), {})
@@ -26,21 +27,23 @@ def _binary(fn: Callable[..., Any]) -> Callable[[Any, Any], Any]:
     return method
 
 
-def _reflected(fn: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+def _reflected(fn: Callable[..., object]) -> Callable[[Any, Any], Any]:
     return _binary(lambda self, other: fn(other, self))
 
 
-def _apply(fn: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def _apply(
+    fn: Callable[..., object], self: Value, *args: object, **kwargs: object
+) -> Any:
     return call(fn, (self, *args), kwargs)
 
 
 def _method(name: str) -> Callable[..., Any]:
     """An array's method, called on the disguised Value."""
 
-    def on_array(x: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_array(x: Array, *args: object, **kwargs: object) -> object:
         return getattr(x, name)(*args, **kwargs)
 
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Value, *args: object, **kwargs: object) -> Any:
         return call(on_array, (self, *args), kwargs)
 
     method.__name__ = name
@@ -56,17 +59,17 @@ def _attribute(name: str) -> Any:
 class _At:
     """`value.at`, and `value.at[index]`."""
 
-    def __init__(self, value: Value, *index: Any) -> None:
+    def __init__(self, value: Value, *index: object) -> None:
         self._value, self._index = value, index
 
-    def __getitem__(self, index: Any) -> "_At":
+    def __getitem__(self, index: object) -> "_At":
         return _At(self._value, index)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_") or not self._index:
             raise AttributeError(name)
 
-        def update(x: Any, index: Any, *args: Any, **kwargs: Any) -> Any:
+        def update(x: Array, index: object, *args: object, **kwargs: object) -> Array:
             return getattr(x.at[index], name)(*args, **kwargs)
 
         return lambda *a, **kw: _apply(update, self._value, *self._index, *a, **kw)

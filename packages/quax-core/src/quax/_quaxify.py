@@ -2,8 +2,8 @@
 
 import functools
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -14,12 +14,15 @@ from ._dispatch.operation import Scope
 from ._dispatch.trace import QuaxTrace
 from ._dispatch.tracer import QuaxTracer
 from ._jax import _compat, patches
-from ._jax._compat import set_current_trace, trace_state
+from ._jax._compat import PyTree, set_current_trace, trace_state
 from ._lift import lift_value
 from ._state import LIFTING, Lifting, enter, sees_leaves, setting, state
 from ._values.base import is_value
 from ._values.foreign import converted, is_foreign_array, is_foreign_wrapper
+from ._values.value import Value
 from ._values.watch import note_quaxify
+
+T = TypeVar("T")
 
 _KEPT = "_quaxified"
 """The attribute under which a function keeps its wrapper."""
@@ -27,7 +30,7 @@ _KEPT = "_quaxified"
 
 class _Quaxified(eqx.Module):
     fn: Callable[..., Any]
-    filter_spec: Any = eqx.field(static=True)
+    filter_spec: PyTree = eqx.field(static=True)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -48,13 +51,13 @@ class _Quaxified(eqx.Module):
         return call(self.fn, args, kwargs, self.filter_spec)
 
 
-def _can_keep(fn: Any) -> bool:
+def _can_keep(fn: object) -> bool:
     is_function = isinstance(fn, types.FunctionType | functools.partial)
     is_jaxs = type(fn).__module__.startswith(("jax.", "jaxlib."))
     return (is_function or is_jaxs) and hasattr(fn, "__dict__")
 
 
-def _kept(fn: Any) -> _Quaxified | None:
+def _kept(fn: object) -> _Quaxified | None:
     wrapper = vars(fn).get(_KEPT) if _can_keep(fn) else None
     # `functools.wraps` copies a function's attributes to another.
     return wrapper if wrapper is not None and wrapper.fn is fn else None
@@ -106,7 +109,11 @@ def apply(fn: Callable[..., Any], /, *operands: Any) -> Any:
 
 
 def call(
-    fn: Any, args: Any, kwargs: Any, filter_spec: Any = True, in_rule: bool = False
+    fn: Callable[..., Any],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    filter_spec: PyTree = True,
+    in_rule: bool = False,
 ) -> Any:
     """`quaxify(fn, filter_spec)(*args, **kwargs)`, without building the wrapper."""
     # Lifting is in the keys of JAX's caches, so a `jit` of this call may rely on it.
@@ -114,13 +121,13 @@ def call(
     return enter(_call, (fn, args, kwargs), filter_spec, outermost)
 
 
-def _call(inputs: Any, filter_spec: Any, outermost: bool) -> Any:
+def _call(inputs: PyTree, filter_spec: PyTree, outermost: bool) -> Any:
     below, outer = trace_state.trace, LIFTING.value
     scope = _scope(inputs, filter_spec)
     trace = None if scope is None else QuaxTrace(below, scope)
     lifting = outer._replace(whole=True) if scope is None else scope.lifting
 
-    def disguise(x: Any, spec: Any) -> Any:
+    def disguise(x: object, spec: PyTree) -> object:
         if is_foreign_array(x):
             with set_current_trace(below), setting(LIFTING, outer):
                 x = converted(x)
@@ -128,7 +135,7 @@ def _call(inputs: Any, filter_spec: Any, outermost: bool) -> Any:
             return x
         return lift_value(x) if trace is None or _joins(x, outer) else trace.wrap(x)
 
-    def release(x: Any, _: Any = None) -> Any:
+    def release(x: object, _: PyTree = None) -> object:
         if trace is None:
             return x
         if is_foreign_wrapper(x):
@@ -155,7 +162,7 @@ def _call(inputs: Any, filter_spec: Any, outermost: bool) -> Any:
         return coming_out(out)
 
 
-def _scope(inputs: Any, filter_spec: Any) -> Scope | None:
+def _scope(inputs: PyTree, filter_spec: PyTree) -> Scope | None:
     """The scope of a call; `None` if it can run on the trace of an enclosing one."""
     outer = LIFTING.value
     if filter_spec is not True:
@@ -174,11 +181,11 @@ def _scope(inputs: Any, filter_spec: Any) -> Scope | None:
     return Scope(Lifting(frozenset(held), lift_value), outer_held)
 
 
-def _is_chosen(value: Any, spec: Any) -> bool:
+def _is_chosen(value: Value, spec: PyTree) -> bool:
     return spec if isinstance(spec, bool) else bool(spec(value))
 
 
-def _joins(value: Any, outer: Lifting | None) -> bool:
+def _joins(value: Value, outer: Lifting | None) -> bool:
     """Whether an argument goes to the trace of an enclosing call.
 
     One with our operators does, to meet that trace's Values as equals instead of
@@ -189,7 +196,7 @@ def _joins(value: Any, outer: Lifting | None) -> bool:
 
 
 @sees_leaves
-def _check_filter_spec(inputs: Any, filter_spec: Any) -> None:
+def _check_filter_spec(inputs: PyTree, filter_spec: PyTree) -> None:
     specs, prefix = jax.tree.flatten(filter_spec)
     for spec in specs:
         if not isinstance(spec, bool) and not callable(spec):
@@ -205,7 +212,7 @@ def _check_filter_spec(inputs: Any, filter_spec: Any) -> None:
         ) from error
 
 
-def _callable(result: Any) -> Any:
+def _callable(result: PyTree) -> PyTree:
     """A result that now holds Values. A closure takes arrays, so needs `quaxify`."""
     if type(result) is jax.tree_util.Partial:
         return type(result)(quaxify(result.func), *result.args, **result.keywords)
@@ -213,7 +220,7 @@ def _callable(result: Any) -> Any:
 
 
 @patches.around("set_mesh", "get_mesh")
-def _in_eager_code(original: Any, *args: Any, **kwargs: Any) -> Any:
+def _in_eager_code(original: Callable[..., T], *args: object, **kwargs: object) -> T:
     """`jax.set_mesh` refuses to run under any trace, but only ours is harmless."""
     trace = trace_state.trace
     while isinstance(trace, QuaxTrace):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from ._jax import _compat
@@ -67,7 +67,7 @@ class _State(threading.local):
     # These last as long as the outermost call of `enter`.
     known: dict[int, Any] | None = None
     """By the `id` of an array or a Value, its `Knowledge`."""
-    refusals: dict[Any, Exception]
+    refusals: dict[Hashable, Exception]
     """The error from each sub-program that could not be traced."""
     uses: dict[Any, None]
     """While watching: each operation that has consumed an array or a Value."""
@@ -79,7 +79,7 @@ state = _State()
 _CONTEXTS = LIFTING, WATCHING, _compat.disable_jit
 
 
-def enter(fn: Callable[..., T], *args: Any) -> T:
+def enter(fn: Callable[..., T], *args: object) -> T:
     """Call a function that dispatches on Values. Every way into Quax comes here.
 
     The outermost call makes the tables of `state`, and afterwards puts back all that
@@ -122,7 +122,7 @@ def enter(fn: Callable[..., T], *args: Any) -> T:
 class setting:
     """Set `LIFTING` or `WATCHING` for a block."""
 
-    def __init__(self, context: Any, value: Any) -> None:
+    def __init__(self, context: Any, value: object) -> None:
         self.context, self.value = context, value
 
     def __enter__(self) -> None:
@@ -135,7 +135,7 @@ class setting:
 class changed:
     """Set some fields of `state` for a block."""
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, **fields: object) -> None:
         self.fields = fields
 
     def __enter__(self) -> None:

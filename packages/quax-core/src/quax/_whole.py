@@ -5,26 +5,33 @@ with one child. Then a closed-over weight would differ in structure from its gra
 and `jvp`, `jacrev` or `tree.map` would refuse the two. JAX has no hook for this.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from ._jax import patches
+from ._jax._compat import PyTree
 from ._lift import lift_value
 from ._state import LIFTING, sees_leaves, state
 from ._values.base import is_value
 from ._values.leaves import leaves_of
 from ._values.pytrees import stays_whole
+from ._values.value import Value
 
 
-def _is_whole(x: Any) -> bool:
+def _is_whole(x: object) -> bool:
     return is_value(x) and stays_whole(x)
 
 
 @patches.around("flatten")
 def _flatten(
-    original: Any, registry: Any, tree: Any, leaf_predicate: Any = None
-) -> Any:
+    original: Callable[..., Any],
+    registry: object,
+    tree: PyTree,
+    leaf_predicate: Callable[..., bool] | None = None,
+) -> tuple[list[object], PyTreeDef]:
     count = state.flattened_whole
     leaves, structure = original(registry, tree, leaf_predicate)
     if state.flattened_whole == count:
@@ -35,8 +42,11 @@ def _flatten(
 
 @patches.around("flatten_with_path")
 def _flatten_with_path(
-    original: Any, registry: Any, tree: Any, leaf_predicate: Any = None
-) -> Any:
+    original: Callable[..., Any],
+    registry: object,
+    tree: PyTree,
+    leaf_predicate: Callable[..., bool] | None = None,
+) -> tuple[list[object], PyTreeDef]:
     count = state.flattened_whole
     pairs, structure = original(registry, tree, leaf_predicate)
     # Flax opens each node by itself in this way, and expects it to have children.
@@ -48,7 +58,12 @@ def _flatten_with_path(
 
 
 @patches.around("jvp")
-def _jvp(original: Any, fun: Any, *args: Any, **options: Any) -> Any:
+def _jvp(
+    original: Callable[..., Any],
+    fun: Callable[..., PyTree],
+    *args: PyTree,
+    **options: object,
+) -> PyTree:
     """`jvp` flattens its results where no trace is current, too late to lift them."""
     if LIFTING.value is None:
         return original(fun, *args, **options)
@@ -57,14 +72,20 @@ def _jvp(original: Any, fun: Any, *args: Any, **options: Any) -> Any:
 
 
 @patches.around("tree_map")
-def _map(original: Any, f: Any, tree: Any, *rest: Any, is_leaf: Any = None) -> Any:
+def _map(
+    original: Callable[..., Any],
+    f: Callable[..., object],
+    tree: PyTree,
+    *rest: PyTree,
+    is_leaf: Callable[[object], bool] | None = None,
+) -> PyTree:
     """JAX flattens only the first tree, so here we lift the Values of the others."""
     if not rest or LIFTING.value is None or not LIFTING.value.whole:
         return original(f, tree, *rest, is_leaf=is_leaf)
     is_kept = is_leaf or (lambda _: False)
     is_open = lambda x: is_value(x) and not is_kept(x)
 
-    def apply(*xs: Any) -> Any:
+    def apply(*xs: Any) -> object:
         values = list(filter(is_open, xs))
         if is_open(xs[0]) and (_are_halves(values) or not all(map(_is_whole, values))):
             return sees_leaves(original)(f, *xs, is_leaf=is_leaf)
@@ -77,13 +98,13 @@ def _map(original: Any, f: Any, tree: Any, *rest: Any, is_leaf: Any = None) -> A
 
 
 @sees_leaves
-def _are_halves(values: list[Any]) -> bool:
+def _are_halves(values: list[Value]) -> bool:
     """Whether Values differ only in where they hold `None`, as from `eqx.partition`."""
     with_nones = {jax.tree.structure(x, lambda y: y is None) for x in values}
     return len(with_nones) == 1 and len(set(map(jax.tree.structure, values))) > 1
 
 
-def _check_not_a_half(value: Any) -> None:
+def _check_not_a_half(value: Value) -> None:
     """`eqx.combine` would drop the arrays of a half whose partner has been lifted."""
     if _is_whole(value) or type(value) in LIFTING.value.held:
         return

@@ -7,8 +7,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import DTypeLike
 
+from ._jax._compat import PyTree
 from ._quaxify import quaxify
 from ._values.array_value import ArrayValue
 from ._values.base import is_value, materialise
@@ -73,7 +75,7 @@ def _control_flow(value: ArrayValue) -> dict[str, Function]:
     return programs
 
 
-def _weights(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def _weights(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     return jnp.asarray(np.random.default_rng(0).uniform(1, 3, shape), dtype)
 
 
@@ -83,7 +85,7 @@ def _checks(
     """Named comparisons of `fn` on the Value with `fn` on its dense form."""
     leaves, rest = eqx.partition(value, eqx.is_inexact_array)
 
-    def flat(tree: Any) -> list[Any]:
+    def flat(tree: PyTree) -> list[Array]:
         parts = jax.tree.leaves(tree, is_leaf=is_value)
         return [dense(x) if is_value(x) else x for x in parts]
 
@@ -187,14 +189,16 @@ def check_value(
         )
 
 
-def _named(functions: Any) -> Mapping[str, Function]:
+def _named(
+    functions: Iterable[Function] | Mapping[str, Function],
+) -> Mapping[str, Function]:
     if isinstance(functions, Mapping):
         return functions
     return {f"{i}: {getattr(f, '__name__', f)}": f for i, f in enumerate(functions)}
 
 
 def _problem(
-    compare: Callable[[], Any], value: Value, tolerance: float
+    compare: Callable[[], PyTree], value: Value, tolerance: float
 ) -> str | Exception | None:
     """What went wrong in one check, or the type's refusal to take part in it."""
     try:

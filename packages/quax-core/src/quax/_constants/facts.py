@@ -11,14 +11,18 @@ No fact comes from an array's contents.
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable
-from typing import Any, TypeGuard
+from collections.abc import Hashable, Iterable
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from .._values.value import Value
 from .knowledge import HOST, knowledge, record
+
+T = TypeVar("T")
 
 NAN = math.nan  # Sets find NaN by identity, so every fact uses this one object.
 ZERO = frozenset({0.0})
@@ -56,7 +60,7 @@ class Equality:
     equal: bool
     operands: tuple[Any, Any]
 
-    def _key(self) -> tuple[Any, ...]:
+    def _key(self) -> tuple[Hashable, ...]:
         leaves, tree = jax.tree.flatten(self.operands)
         return self.equal, tuple(leaves), tree
 
@@ -84,7 +88,7 @@ def _canonical(value: Any) -> Any:
     return 0.0 if value == 0 else value
 
 
-def fact_of(x: Any) -> Fact:
+def fact_of(x: object) -> Fact:
     """The fact about an array, a tracer or a Value."""
     if (fact := knowledge(x).fact) is not None:
         return fact
@@ -103,7 +107,7 @@ def fact_of(x: Any) -> Fact:
 
 
 @functools.lru_cache(128, typed=True)
-def literal(value: Any, dtype: Any) -> Fact:
+def literal(value: complex, dtype: DTypeLike) -> Fact:
     """The fact that every entry is a Python number, once that is held in a dtype.
 
     Nothing is known if the dtype turns it into something else: 1e300 is infinite in
@@ -129,17 +133,17 @@ class Disguise:
     """A tracer that stands for `value`, and so shares its fact."""
 
     __slots__ = ()
-    value: Any
+    value: Value
 
 
-def remember(x: Any, fact: Fact) -> Any:
+def remember(x: T, fact: Fact) -> T:
     """Record a fact about `x` for as long as `x` lives, and return `x`."""
     if fact is not None:
         record(x, "fact", fact)
     return x
 
 
-def forget(x: Any) -> None:
+def forget(x: object) -> None:
     """Drop the fact about `x`."""
     if knowledge(x).fact is not None:
         record(x, "fact", None)

@@ -7,7 +7,6 @@ It must read each parameter that bears on the entries, and gives `None` when in 
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import equinox.internal as eqxi
 import jax
@@ -42,10 +41,10 @@ from .facts import (
 )
 
 Facts = Sequence[Fact]
-Inference = Callable[[Facts, Sequence[Any], Params], Fact]
+Inference = Callable[[Facts, Sequence[Item], Params], Fact]
 
 
-def infer(primitive: Primitive, args: Sequence[Any], params: Params) -> Fact:
+def infer(primitive: Primitive, args: Sequence[Item], params: Params) -> Fact:
     """The fact about a primitive's results."""
     if (inference := INFERENCES.get(primitive)) is None and not state.proposing:
         return None
@@ -60,7 +59,7 @@ def infer(primitive: Primitive, args: Sequence[Any], params: Params) -> Fact:
 
 
 def _propose(
-    primitive: Primitive, facts: Facts, args: Sequence[Any], params: Params
+    primitive: Primitive, facts: Facts, args: Sequence[Item], params: Params
 ) -> Fact:
     """The fact about a result while a loop's carry is of unknown type.
 
@@ -75,7 +74,7 @@ def _propose(
     return fact if merges or fact is not None else FILLS | UNDECIDED
 
 
-def remember_results(outs: Sequence[Any], fact: Fact, args: Sequence[Any]) -> None:
+def remember_results(outs: Sequence[Item], fact: Fact, args: Sequence[Item]) -> None:
     """Record what `infer` found. Only a new floating array can be undecided."""
     for x in outs:
         if not is_undecided(fact) or _is_new_and_inexact(x, args):
@@ -86,7 +85,7 @@ def _is_new_and_inexact(x: Item, args: Sequence[Item]) -> bool:
     return _has_dtype(x, jnp.inexact) and not any(x is y for y in args)
 
 
-def _has_dtype(x: Any, kind: Any) -> bool:
+def _has_dtype(x: Item, kind: type) -> bool:
     return jnp.issubdtype(getattr(typeof(x), "dtype", bool), kind)
 
 
@@ -95,11 +94,11 @@ def _among(operands: slice) -> Inference:
     return lambda facts, args, params: functools.reduce(either, facts[operands])
 
 
-def _only(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+def _only(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
     return facts[0] if len(facts) == 1 else None
 
 
-def _gather(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+def _gather(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
     modes = jax.lax.GatherScatterMode
     if params["mode"] in (modes.CLIP, modes.PROMISE_IN_BOUNDS):
         return facts[0]
@@ -109,11 +108,11 @@ def _gather(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
     return either(facts[0], outside)
 
 
-def _scatter(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+def _scatter(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
     return either(facts[0], facts[2]) if primitives.replaces_entries(params) else None
 
 
-def _cast(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+def _cast(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
     (fact,), dtype = facts, params["new_dtype"]
     if not isinstance(fact, frozenset):
         return fact if dtype == np.bool_ else None  # An `Equality`, or nothing.
@@ -132,10 +131,10 @@ def _cast(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
     return functools.reduce(either, (literal(x, dtype) for x in cast), UNDEFINED)
 
 
-def _signed(fn: Callable[[Any], Any]) -> Inference:
+def _signed(fn: Callable[[float], float]) -> Inference:
     """`neg` or `abs`. Nothing is known if an integer overflows, as -(-128) may."""
 
-    def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+    def inference(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
         (fact,) = facts
         if not isinstance(fact, frozenset):
             return None
@@ -151,7 +150,7 @@ def _signed(fn: Callable[[Any], Any]) -> Inference:
 def _sum(operands: slice) -> Inference:
     """Each entry of the result is a sum of entries of these operands."""
 
-    def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+    def inference(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
         fact = functools.reduce(either, facts[operands])
         if not isinstance(fact, frozenset) or not fact <= FILLS:
             return None
@@ -171,7 +170,7 @@ def _scaled(fill: Fact, factor: Fact, is_complex: bool) -> Fact:
     return (fill | ZERO) if ordinary else ZERO_OR_NAN
 
 
-def _product(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+def _product(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
     a, b = facts
     if a == b == ZERO:
         return ZERO
@@ -191,7 +190,7 @@ def _product(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
     return either(fact, ZERO_OR_NAN)
 
 
-def _may_cast(args: Sequence[Any], params: Params) -> bool:
+def _may_cast(args: Sequence[Item], params: Params) -> bool:
     """Whether a product is computed in a dtype that may not hold its operands."""
     dtype = params.get("out_dtype") or params.get("preferred_element_type")
     algorithms = jax.lax.DotAlgorithm, jax.lax.DotAlgorithmPreset
@@ -202,16 +201,16 @@ def _may_cast(args: Sequence[Any], params: Params) -> bool:
     )
 
 
-def _quotient(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+def _quotient(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
     if not _has_dtype(args[0], jnp.inexact):
         return None  # Integer division by zero gives -1.
     return _scaled(facts[0], facts[1], _has_dtype(args[0], jnp.complexfloating))
 
 
-def _arithmetic(fn: Callable[[Any, Any], Any], on_fills: Inference) -> Inference:
+def _arithmetic(fn: Callable[[float, float], float], on_fills: Inference) -> Inference:
     """Fold two ordinary float literals, as in the exponent of a power's derivative."""
 
-    def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+    def inference(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
         a, b = facts
         if is_fill(a) or is_fill(b):
             return on_fills(facts, args, params)
@@ -229,7 +228,7 @@ def _arithmetic(fn: Callable[[Any, Any], Any], on_fills: Inference) -> Inference
     return inference
 
 
-def _zero_preserving(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+def _zero_preserving(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
     """A function such as `sqrt` or `real`, which takes fills to fills and 0 to 0."""
     if params.get("y", 1) <= 0:
         return None
@@ -238,19 +237,19 @@ def _zero_preserving(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
     return None if is_complex and fact == FILLS else fact
 
 
-def _hijax(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+def _hijax(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
     scales = is_ldexp(params["_prim"])
     return _sum(slice(1))(facts, args, params) if scales else None
 
 
-def _extremum(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+def _extremum(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
     # Of no integers at all, the largest is the smallest that the dtype holds.
     is_empty = 0 in typeof(args[0]).shape
     return FILLS if is_fill(facts[0]) and not is_empty else None
 
 
 def _comparison(equal: bool) -> Inference:
-    def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+    def inference(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
         if any(map(is_value, args)):
             left, right = map(skeleton, args)
             return Equality(equal, (left, right))
@@ -269,7 +268,7 @@ def _comparison(equal: bool) -> Inference:
 def _joined_tests(equal: bool) -> Inference:
     """`or` of two `==`, or `and` of two `!=`; or one operand that settles it."""
 
-    def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+    def inference(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
         if _has_dtype(args[0], np.bool_) and {equal} in facts:
             return frozenset({equal})
         alike = all(isinstance(x, Equality) and x.equal == equal for x in facts)

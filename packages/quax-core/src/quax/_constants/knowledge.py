@@ -40,14 +40,14 @@ class Knowledge(weakref.ref):
 _NOTHING = Knowledge(Knowledge)
 
 
-def knowledge(x: Any) -> Knowledge:
+def knowledge(x: object) -> Knowledge:
     """What is known of `x`, to read."""
     entry = state.known.get(id(x)) if state.known else None
     # Ctrl-C can cut a removal short, and another object may then get the same `id`.
     return entry if entry is not None and entry() is x else _NOTHING
 
 
-def record(x: Any, field: str, content: Any) -> None:
+def record(x: object, field: str, content: object) -> None:
     """Set one field of what is known of `x`. Outside `quaxify`, do nothing."""
     if state.known is None or issubclass(type(x), HOST):
         return
@@ -59,6 +59,6 @@ def record(x: Any, field: str, content: Any) -> None:
     setattr(entry, field, content)
 
 
-def has_fixed_shape(aval: Any) -> bool:
+def has_fixed_shape(aval: object) -> bool:
     """False for a symbolic shape of `jax.export`, which NumPy's arrays cannot have."""
     return all(type(n) is int for n in getattr(aval, "shape", ()))

@@ -6,20 +6,22 @@ sparse array, any array.
 
 import math
 from collections.abc import Sequence
+from types import NotImplementedType
 from typing import Any, ClassVar, TypeGuard
 
 import equinox as eqx
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from .._jax import primitives
-from .._jax._compat import Primitive, ShapedArray
+from .._jax._compat import Params, Primitive, ShapedArray
 from .._jax.context import is_staging
 from .._state import state
 from .._values.array_value import ArrayValue
 from .._values.base import is_value, typeof
 from .._values.entries import wraps_one_array
-from .._values.value import Value
+from .._values.value import Item, Value
 from .facts import Disguise, fact_of, remember
 from .inference import INFERENCES
 from .knowledge import knowledge, record
@@ -58,16 +60,18 @@ class LazyBroadcast(ArrayValue):
             record(array, "constant", constant)
         return remember(array, fact_of(self))
 
-    def leaf_axes(self, axis: int) -> Any:
+    def leaf_axes(self, axis: int) -> tuple[None] | NotImplementedType:
         return NotImplemented if np.ndim(self.source) else (None,)
 
-    def with_shape(self, shape: tuple[int, ...]) -> Any:
+    def with_shape(
+        self, shape: tuple[int, ...]
+    ) -> "LazyBroadcast | NotImplementedType":
         if np.ndim(self.source):
             return NotImplemented
         return LazyBroadcast(self.source, shape)
 
 
-def allocated(x: Any) -> Any:
+def allocated(x: Item) -> Item:
     """Allocate `x` if it is a lazy broadcast."""
     return LazyBroadcast.public_form(x) if type(x) is LazyBroadcast else x
 
@@ -87,13 +91,13 @@ def is_custom(x: object) -> TypeGuard[Value]:
     return is_value(x) and type(x) is not LazyBroadcast
 
 
-def broadcast_lazily(scalar: Any, shape: tuple[int, ...]) -> Any:
+def broadcast_lazily(scalar: ArrayLike, shape: tuple[int, ...]) -> Item:
     """A scalar broadcast to a shape, lazily if that is huge."""
     lazy = remember(LazyBroadcast(scalar, shape), fact_of(scalar))
     return lazy if is_huge(shape) else allocated(lazy)
 
 
-def is_huge(shape: Sequence[Any], size: int | None = None) -> bool:
+def is_huge(shape: Sequence[int], size: int | None = None) -> bool:
     """Whether an array of this shape has `size` entries, or by default `LAZY_SIZE`.
 
     On a mesh none counts as huge, since a lazy broadcast cannot have a sharding.
@@ -104,9 +108,7 @@ def is_huge(shape: Sequence[Any], size: int | None = None) -> bool:
     return jax.sharding.get_abstract_mesh().empty
 
 
-def stays_lazy(
-    primitive: Primitive, items: Sequence[Any], params: dict[str, Any]
-) -> bool:
+def stays_lazy(primitive: Primitive, items: Sequence[Item], params: Params) -> bool:
     """Whether to put off a `broadcast_in_dim` or an `iota`."""
     shape = params["shape"]
     if params["sharding"] is not None or not is_huge(shape, 1):
@@ -124,8 +126,8 @@ def stays_lazy(
 
 
 def sources_for(
-    primitive: Primitive, items: Sequence[Any], params: dict[str, Any]
-) -> list[Any] | None:
+    primitive: Primitive, items: Sequence[Item], params: Params
+) -> list[Item] | None:
     """The lazy operands' sources, if the primitive commutes with broadcasting them."""
     sources = list(map(unbroadcast, items))
     if params.get("sharding") is not None:
@@ -147,7 +149,7 @@ _COMMUTING = primitives.ELEMENTWISE - primitives.named("clamp", "select_n") | {
 
 
 def is_rearranged_scalar(
-    primitive: Primitive, items: Sequence[Any], params: dict[str, Any]
+    primitive: Primitive, items: Sequence[Item], params: Params
 ) -> bool:
     """Whether each result is another broadcast of the first operand's one number."""
     return (

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from .._jax import host, primitives
-from .._jax._compat import Params, Primitive
+from .._jax._compat import Params, Primitive, ShapedArray
 from .._jax.primitives import table
 
 NONE: Any = np.False_
@@ -24,7 +24,7 @@ class Operand(NamedTuple):
     """What is known of one operand. `constant()` gives its entries, or `None`."""
 
     mask: np.ndarray
-    aval: Any
+    aval: ShapedArray
     constant: Callable[[], np.ndarray | None]
 
     @property
@@ -37,20 +37,20 @@ Operands = Sequence[Operand]
 Rule = Callable[[Primitive, Operands, Params], Any]
 
 
-def _first(_: Any, xs: Operands, params: Params) -> Any:
+def _first(_: Primitive, xs: Operands, params: Params) -> np.ndarray:
     # A power that is not positive turns a zero into one, or into infinity.
     return xs[0].mask if params.get("y", 1) > 0 else NONE
 
 
-def _each(_: Any, xs: Operands, params: Params) -> Any:
+def _each(_: Primitive, xs: Operands, params: Params) -> list[np.ndarray]:
     return [x.mask for x in xs]
 
 
-def _all(_: Any, xs: Operands, params: Params) -> Any:
+def _all(_: Primitive, xs: Operands, params: Params) -> np.ndarray:
     return functools.reduce(np.logical_and, [x.mask for x in xs])
 
 
-def _any(_: Any, xs: Operands, params: Params) -> Any:
+def _any(_: Primitive, xs: Operands, params: Params) -> np.ndarray:
     return xs[0].mask | xs[1].mask
 
 
@@ -71,18 +71,18 @@ def _moving(count: int | None) -> Rule:
     return rule
 
 
-def _select(primitive: Primitive, xs: Operands, params: Params) -> Any:
+def _select(primitive: Primitive, xs: Operands, params: Params) -> np.ndarray:
     which, masks = xs[0].constant(), [x.full for x in xs[1:]]
     if which is None or not ((which >= 0) & (which < len(masks))).all():
         return _all(primitive, xs[1:], params)
     return np.select([which == i for i in range(len(masks))], masks, False)
 
 
-def _reduce(_: Any, xs: Operands, params: Params) -> Any:
+def _reduce(_: Primitive, xs: Operands, params: Params) -> Any:
     return xs[0].full.all(axis=tuple(params["axes"]))
 
 
-def _dot(_: Any, xs: Operands, params: Params) -> Any:
+def _dot(_: Primitive, xs: Operands, params: Params) -> np.ndarray:
     (a_sum, b_sum), (a_batch, b_batch) = params["dimension_numbers"]
     a, b = (~x.full for x in xs)
     a_axes, b_axes = list(range(a.ndim)), list(range(a.ndim, a.ndim + b.ndim))
@@ -93,7 +93,7 @@ def _dot(_: Any, xs: Operands, params: Params) -> Any:
     return np.einsum(a, a_axes, b, b_axes, [*a_batch, *free], optimize=True) == 0
 
 
-def _scatter(primitive: Primitive, xs: Operands, params: Params) -> Any:
+def _scatter(primitive: Primitive, xs: Operands, params: Params) -> np.ndarray:
     buffer, indices, updates = xs[0].full, xs[1].constant(), xs[2].full
     overwrites = primitive is lax.scatter_p
     if indices is None or (overwrites and not primitives.replaces_entries(params)):
@@ -119,14 +119,14 @@ def _scatter(primitive: Primitive, xs: Operands, params: Params) -> Any:
     return np.where(written == 0, buffer, (written == 1) & (clears | buffer))
 
 
-def _cast(_: Any, xs: Operands, params: Params) -> Any:
+def _cast(_: Primitive, xs: Operands, params: Params) -> np.ndarray:
     # A known zero may be NaN, which no integer holds.
     from_float = jnp.issubdtype(xs[0].aval.dtype, jnp.inexact)
     kind = jnp.inexact if from_float else jnp.number
     return xs[0].mask if jnp.issubdtype(params["new_dtype"], kind) else NONE
 
 
-def _quotient(_: Any, xs: Operands, params: Params) -> Any:
+def _quotient(_: Primitive, xs: Operands, params: Params) -> np.ndarray:
     # Integer division by zero gives -1.
     return xs[0].mask if jnp.issubdtype(xs[0].aval.dtype, jnp.inexact) else NONE
 

@@ -8,21 +8,24 @@ the host only if a rule asks.
 import functools
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._jax import _compat, host, primitives
-from .._jax._compat import Primitive, ShapedArray, Tracer
+from .._jax._compat import Params, Primitive, ShapedArray, Tracer
 from .._jax.context import is_staging
 from .._jax.hijax import is_library_hijax
 from .._values.base import is_value, typeof
 from .._values.stand_in import StandIn
+from .._values.value import Item
 from .facts import Disguise, fact_of, known_literal, portable
 from .knowledge import HOST, has_fixed_shape, knowledge, record
 from .lazy import is_custom
+
+T = TypeVar("T")
 
 HUGE = 2**24
 """A rule that wants a few entries of a constant never makes us compute this many."""
@@ -50,9 +53,12 @@ class Recipe:
     )
 
     def __init__(
-        self, compute: Callable[..., Any], operands: Sequence["Recipe"], portable: bool
+        self,
+        compute: Callable[..., np.ndarray | None],
+        operands: Sequence["Recipe"],
+        portable: bool,
     ) -> None:
-        self.compute: Callable[..., Any] | None = compute
+        self.compute: Callable[..., np.ndarray | None] | None = compute
         self.operands, self.is_portable = operands, portable
         self.array: np.ndarray | None = None
         self.is_huge = self.is_elementwise = False
@@ -140,7 +146,7 @@ def known_constant(
     return np.broadcast_to(array, typeof(x).shape if at is None else at[0].shape)
 
 
-def _column(x: Any, column: int) -> np.ndarray | None:
+def _column(x: Item, column: int) -> np.ndarray | None:
     recipe = columns_of(x)
     if recipe is None or (array := recipe.evaluate()) is None:
         return None
@@ -148,7 +154,7 @@ def _column(x: Any, column: int) -> np.ndarray | None:
     return None if np.ma.is_masked(part) else np.asarray(np.ma.getdata(part))
 
 
-def columns_of(x: Any) -> Recipe | None:
+def columns_of(x: Item) -> Recipe | None:
     """The recipe of an array of indices, in which unknown columns are masked."""
     found = knowledge(x).columns
     if found is not None or (recipe := recipe_of(x)) is None:
@@ -157,7 +163,7 @@ def columns_of(x: Any) -> Recipe | None:
     return Recipe(lambda array: np.broadcast_to(array, shape), [recipe], False)
 
 
-def note_columns(x: Any, operands: Sequence[Any], axis: int) -> None:
+def note_columns(x: Item, operands: Sequence[Item], axis: int) -> None:
     """If `x` joins index arrays along its last axis, record how to compute it."""
     aval = typeof(x)
     is_index = jnp.issubdtype(aval.dtype, jnp.integer) and has_fixed_shape(aval)
@@ -181,7 +187,7 @@ _MAX_RANK = 32
 """An array of indices has a column for each axis, so a wider one is something else."""
 
 
-def recipe_of(x: Any) -> Recipe | None:
+def recipe_of(x: Item) -> Recipe | None:
     """How to compute a plain array or a lazy broadcast, if it is a constant."""
     if (entry := _entry(x)) is not None:
         return entry if type(entry) is Recipe else given_recipe(x, bool(entry))
@@ -190,7 +196,7 @@ def recipe_of(x: Any) -> Recipe | None:
     return None
 
 
-def as_arguments(operands: Sequence[Any]) -> list[Recipe | None]:
+def as_arguments(operands: Sequence[Item]) -> list[Recipe | None]:
     """The recipes that pass with these operands into a `jit`, `cond` or `checkpoint`.
 
     In eager code each such call is compiled, and would be compiled again for each new
@@ -201,7 +207,7 @@ def as_arguments(operands: Sequence[Any]) -> list[Recipe | None]:
     return [recipe_of(x) if _is_portable(x) else None for x in operands]
 
 
-def _entry(x: Any) -> Recipe | bool | None:
+def _entry(x: Item) -> Recipe | bool | None:
     """What the table holds for a constant: a tracer's recipe, or else a bool.
 
     A concrete array needs no recipe, so we keep only its `Recipe.is_portable`.
@@ -209,21 +215,21 @@ def _entry(x: Any) -> Recipe | bool | None:
     return knowledge(x).constant
 
 
-def _is_portable(x: Any) -> bool:
+def _is_portable(x: Item) -> bool:
     entry = _entry(x)
     if entry is None:
         return issubclass(type(x), HOST) and portable(fact_of(x)) is not None
     return entry.is_portable if type(entry) is Recipe else bool(entry)
 
 
-def given_recipe(x: Any, portable: bool) -> Recipe:
+def given_recipe(x: Item, portable: bool) -> Recipe:
     """The recipe of an array whose entries are at hand."""
     if isinstance(x, np.ndarray) and x.flags.writeable and is_staging():
         x = x.copy()  # Its owner may change it before a rule asks.
     return Recipe(lambda: _on_host(x), (), portable)
 
 
-def _on_host(x: Any) -> np.ndarray | None:
+def _on_host(x: Item) -> np.ndarray | None:
     aval = typeof(x)
     is_array = type(aval) is ShapedArray and isinstance(aval.dtype, np.dtype)
     if not is_array or aval.dtype == jax.dtypes.float0:
@@ -232,14 +238,14 @@ def _on_host(x: Any) -> np.ndarray | None:
         return np.asarray(x).astype(aval.dtype, copy=False)
 
 
-def note_recipe(x: Any, recipe: Recipe | None) -> Any:
+def note_recipe(x: T, recipe: Recipe | None) -> T:
     """Record how to compute `x` for as long as `x` lives, and return `x`."""
     if recipe is not None:
         record(x, "constant", recipe)
     return x
 
 
-def note_closed_over(operands: Sequence[Any]) -> None:
+def note_closed_over(operands: Sequence[Item]) -> None:
     """While staging: count concrete JAX arrays of integers as constants.
 
     They are often indices, which JAX turns into tracers before any rule sees them.
@@ -252,12 +258,12 @@ def note_closed_over(operands: Sequence[Any]) -> None:
             record(x, "constant", False)
 
 
-def may_be_constant(x: Any) -> bool:
+def may_be_constant(x: Item) -> bool:
     """Whether `x` is plain, or stands in for an array that we can afford."""
     return not is_custom(x) or (isinstance(x, StandIn) and x.size < HUGE)
 
 
-def are_constants(operands: Sequence[Any]) -> bool:
+def are_constants(operands: Sequence[Item]) -> bool:
     """Whether all of these have recipes."""
     for x in operands:
         if not issubclass(type(x), HOST) and _entry(x) is None:
@@ -267,9 +273,9 @@ def are_constants(operands: Sequence[Any]) -> bool:
 
 def note_results(
     primitive: Primitive | None,
-    operands: Sequence[Any],
-    params: dict[str, Any],
-    outs: Sequence[Any],
+    operands: Sequence[Item],
+    params: Params,
+    outs: Sequence[Item],
 ) -> None:
     """Record recipes for the results of a primitive on constants.
 
@@ -297,9 +303,9 @@ def note_results(
 
 def derived_recipe(
     primitive: Primitive,
-    params: dict[str, Any],
+    params: Params,
     index: int,
-    operands: Sequence[Any],
+    operands: Sequence[Recipe | None],
 ) -> Recipe | None:
     """The recipe of one result of a primitive, if all its operands have recipes."""
     recipes = list(filter(None, operands))
@@ -308,7 +314,7 @@ def derived_recipe(
     return Recipe(functools.partial(_compute, primitive, params, index), recipes, False)
 
 
-def _is_foldable(primitive: Primitive, params: dict[str, Any]) -> bool:
+def _is_foldable(primitive: Primitive, params: Params) -> bool:
     """Whether the results depend on the operands alone, on any device."""
     if primitive not in primitives.SELF_CONTAINED:
         return False
@@ -323,7 +329,7 @@ def _is_foldable(primitive: Primitive, params: dict[str, Any]) -> bool:
 
 def _compute(
     primitive: Primitive | None,
-    params: dict[str, Any],
+    params: Params,
     index: int,
     *arrays: np.ndarray,
 ) -> np.ndarray | None:

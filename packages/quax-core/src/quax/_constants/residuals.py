@@ -5,13 +5,13 @@ Differentiating a `jit` makes it return the indices and masks that its derivativ
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
 from .._jax import _compat, primitives
-from .._jax._compat import Jaxpr
+from .._jax._compat import Equation, Jaxpr
 from .._jax.jaxprs import propagate
+from .._values.value import Item
 from .knowledge import has_fixed_shape, record
 from .lazy import is_custom
 from .recipes import Recipe, derived_recipe, given_recipe, note_recipe, recipe_of
@@ -20,7 +20,7 @@ _UNDEFINED = Recipe(lambda: None, (), False)
 """In a branch, the slot for a residual that only another branch computes."""
 
 
-def note_residuals(closed: Jaxpr, outs: Sequence[Any]) -> None:
+def note_residuals(closed: Jaxpr, outs: Sequence[Item]) -> None:
     """Record the recipes of those results of a `jit` that no operand can change."""
     for x, recipe in zip(outs, _of_results(closed.jaxpr)):
         if recipe in (None, _UNDEFINED) or is_custom(x) or not has_fixed_shape(x):
@@ -41,7 +41,9 @@ def _follow(jaxpr: Jaxpr, inputs: list[Recipe | None]) -> list[Recipe | None]:
     return propagate(jaxpr, inputs, of_literal, _of_equation, None)
 
 
-def _of_equation(eqn: Any, operands: list[Recipe | None]) -> Sequence[Recipe | None]:
+def _of_equation(
+    eqn: Equation, operands: list[Recipe | None]
+) -> Sequence[Recipe | None]:
     primitive, params = eqn.primitive, eqn.params
     if primitive in primitives.UNINITIALISED or (
         primitive is jax.lax.broadcast_in_dim_p and operands == [_UNDEFINED]

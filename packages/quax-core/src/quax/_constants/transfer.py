@@ -1,12 +1,12 @@
 """Passing what is known of a primitive's operands on to its results."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
 from .._jax import primitives
-from .._jax._compat import Primitive
+from .._jax._compat import Params, Primitive, ShapedArray
+from .._values.value import Item
 from .inference import infer, remember_results
 from .recipes import are_constants, note_columns, note_results
 from .residuals import note_residuals
@@ -15,10 +15,10 @@ from .zeros import FOLLOWED, follow_zeros
 
 def transfer(
     primitive: Primitive,
-    items: Sequence[Any],
-    avals: Sequence[Any],
-    params: dict[str, Any],
-    outs: Sequence[Any],
+    items: Sequence[Item],
+    avals: Sequence[ShapedArray],
+    params: Params,
+    outs: Sequence[Item],
     *,
     plain: bool,
 ) -> None:

@@ -9,14 +9,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
 from .._jax import primitives
-from .._jax._compat import Equation, Jaxpr, Primitive, Tracer
+from .._jax._compat import Aval, Equation, Jaxpr, Params, Primitive, ShapedArray, Tracer
 from .._jax.context import is_staging
 from .._jax.jaxprs import array_types, propagate
 from .._values.base import typeof
@@ -32,6 +32,8 @@ from .recipes import (
     may_be_constant,
     recipe_of,
 )
+
+T = TypeVar("T")
 
 # An array keeps alive the constants that its zeros come from. In eager code nothing
 # else would, so we follow only small ones there, and only so far back.
@@ -49,7 +51,7 @@ class Zeros:
     __slots__ = ("compute", "depth", "masks", "operands")
 
     def __init__(
-        self, compute: Callable[..., Any], operands: Sequence["Zeros"] = ()
+        self, compute: Callable[..., np.ndarray], operands: Sequence["Zeros"] = ()
     ) -> None:
         self.compute, self.operands = compute, operands
         self.depth = 1 + max([x.depth for x in operands], default=0)
@@ -97,14 +99,14 @@ def known_zeros(x: Any, *, data: bool = False) -> np.ndarray | None:
     return np.broadcast_to(mask, typeof(x).shape) if mask.any() else None
 
 
-def _is_concrete(x: Any) -> bool:
+def _is_concrete(x: object) -> bool:
     if isinstance(x, Tracer) or not isinstance(x, jax.Array):
         return False
     readable = not x.is_deleted() and x.is_fully_addressable
     return readable and isinstance(x.dtype, np.dtype)
 
 
-def zeros_of(x: Any, size: float = math.inf, *, reads: bool = True) -> Zeros:
+def zeros_of(x: Item, size: float = math.inf, *, reads: bool = True) -> Zeros:
     """The zeros of an array or a Value.
 
     Args:
@@ -141,7 +143,7 @@ def both(a: Zeros, b: Zeros, shape: tuple[int, ...]) -> Zeros:
     return Zeros(lambda _, x, y: np.broadcast_to(x & y, shape), [a, b])
 
 
-def note_zeros(x: Any, zeros: Zeros) -> Any:
+def note_zeros(x: T, zeros: Zeros) -> T:
     """Record how to find the zeros of `x` for as long as `x` lives, and return `x`."""
     if zeros is not NO:
         record(x, "zeros", zeros)
@@ -150,10 +152,10 @@ def note_zeros(x: Any, zeros: Zeros) -> Any:
 
 def follow_zeros(
     primitive: Primitive,
-    items: Sequence[Any],
-    avals: Sequence[Any],
-    params: dict[str, Any],
-    outs: Sequence[Any],
+    items: Sequence[Item],
+    avals: Sequence[ShapedArray],
+    params: Params,
+    outs: Sequence[Item],
 ) -> None:
     """Note the zeros of the results of a primitive that is in `FOLLOWED`."""
     staging = is_staging()
@@ -183,23 +185,23 @@ def _has_none(primitive: Primitive, zeros: Sequence[Zeros]) -> bool:
     return primitive is not primitives.JIT and zeros.count(NO) == len(zeros)
 
 
-def _may_index(aval: Any) -> bool:
+def _may_index(aval: Aval) -> bool:
     dtype = getattr(aval, "dtype", None)
     return isinstance(dtype, np.dtype) and dtype.kind in "biu"
 
 
 def _derive(
     primitive: Primitive,
-    params: dict[str, Any],
+    params: Params,
     index: int,
     zeros: Sequence[Zeros],
     recipes: Sequence[Recipe | None],
-    avals: Sequence[Any],
+    avals: Sequence[ShapedArray],
 ) -> Zeros:
     """The zeros of one result of a primitive, from what is known of its operands."""
     if primitive is primitives.JIT:
 
-        def through(data: bool, *_: Any) -> np.ndarray:
+        def through(data: bool, *_: np.ndarray) -> np.ndarray:
             return of_results(params["jaxpr"], zeros, recipes)[index].evaluate(data)
 
         return Zeros(through, zeros)

@@ -1,7 +1,8 @@
 """The half of the trace that faces JAX: tracers going in and out, and its callbacks."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import NotImplementedType
+from typing import Any, TypeGuard
 
 import jax
 
@@ -10,7 +11,7 @@ from .._constants.lazy import LazyBroadcast
 from .._constants.recipes import are_constants, note_closed_over, note_results
 from .._errors import applying
 from .._jax import _compat
-from .._jax._compat import Primitive, Tracer
+from .._jax._compat import Aval, Params, Primitive, Trace, Tracer, WrappedFun
 from .._state import state
 from .._values.base import is_value, typeof
 from .._values.checks import (
@@ -21,10 +22,18 @@ from .._values.checks import (
     expected_results,
 )
 from .._values.deferred import is_deferred
-from .._values.value import Value
+from .._values.value import Item, Value
 from . import hypot
 from .deferral import stays_deferred
-from .operation import HANDLERS, Handler, Operation, Scope, TypedResults, revealed
+from .operation import (
+    HANDLERS,
+    Handler,
+    Operation,
+    Results,
+    Scope,
+    TypedResults,
+    revealed,
+)
 from .oversize import check_ahead, checked_array, note_size
 from .registry import TRACED, has_function_rules
 from .tracer import QuaxTracer, StandInTracer
@@ -35,14 +44,14 @@ class BaseTrace(_compat.Trace):
 
     __slots__ = ("parent_trace", "scope")
 
-    def __init__(self, parent_trace: Any, scope: Scope) -> None:
+    def __init__(self, parent_trace: Trace, scope: Scope) -> None:
         super().__init__()
         self.parent_trace = parent_trace
         self.scope = scope
         # Otherwise JAX expands hijax primitives for us, and drops their derivatives.
         self.requires_low = False
 
-    def wrap(self, x: Any, aval: Any = None) -> Any:
+    def wrap(self, x: Item, aval: Aval | None = None) -> Any:
         """Disguise `x` as an array, if it is a Value."""
         if not is_value(x):
             return x
@@ -56,27 +65,27 @@ class BaseTrace(_compat.Trace):
             _compat.disable_jit.set_local(not has_function_rules(kind))
         return (StandInTracer if kind._poses_as_array else QuaxTracer)(self, x, aval)
 
-    def owns(self, x: Any) -> bool:
+    def owns(self, x: object) -> TypeGuard[QuaxTracer]:
         """Whether `x` is a disguise that this scope put on."""
         return isinstance(x, QuaxTracer) and x._trace.scope is self.scope  # pyright: ignore[reportAttributeAccessIssue]
 
-    def peek(self, x: Any) -> Any:
+    def peek(self, x: Item) -> Item:
         """Take off the disguise. A `Deferred` stays so, unless it has been computed."""
         if not self.owns(x):
             return x
         is_computed = type(x) is StandInTracer and x.array is not None
         return x.array if is_computed and is_deferred(x.value) else x.value
 
-    def unwrap(self, x: Any) -> Any:
+    def unwrap(self, x: Item) -> Item:
         """Take off the disguise, and compute a `Deferred`."""
         return self.peek(self.undeferred(x))
 
-    def undeferred(self, x: Any) -> Any:
+    def undeferred(self, x: Item) -> Item:
         """The plain array of a deferred tracer; anything else keeps its disguise."""
         waits = type(x) is StandInTracer and is_deferred(x.value) and self.owns(x)
         return checked_array(x.as_array(), "broadcast_in_dim") if waits else x
 
-    def release(self, x: Any, *, outermost: bool = False) -> Any:
+    def release(self, x: Item, *, outermost: bool = False) -> Item:
         """What the caller of `quaxify` gets for one result."""
         if self.owns(x):
             if type(x) is StandInTracer:
@@ -95,7 +104,7 @@ class BaseTrace(_compat.Trace):
             check_nesting(x)
         return revealed(x, None) if outermost else x
 
-    def accept(self, rule: Any, op: Operation, out: Any) -> Any:
+    def accept(self, rule: Callable[..., object], op: Operation, out: Any) -> Results:
         """Check what a rule returned, and disguise it."""
         primitive, expected = op.primitive, op.out_aval
         if expected is None:
@@ -107,7 +116,7 @@ class BaseTrace(_compat.Trace):
         avals = checked_results(rule, primitive.name, out, expected)
         return list(map(self.wrap, out, avals))
 
-    def handle(self, handler: Handler, op: Operation) -> Any:
+    def handle(self, handler: Handler, op: Operation) -> Results | NotImplementedType:
         """Run one of core's handlers, and disguise its results."""
         if (outs := handler.apply(op)) is NotImplemented:
             return NotImplemented
@@ -119,19 +128,19 @@ class BaseTrace(_compat.Trace):
         return outs if op.primitive.multiple_results else outs[0]
 
     def operation(
-        self, primitive: Primitive, args: Sequence[Any], params: dict[str, Any]
+        self, primitive: Primitive, args: Sequence[Item], params: Params
     ) -> Operation:
         """A primitive's application to these operands, as JAX gave them."""
         items, avals = list(map(self.peek, args)), tuple(map(typeof, args))
         return Operation(self.scope, primitive, items, avals, params)
 
-    def _wrap_as(self, x: Any, aval: Any) -> Any:
+    def _wrap_as(self, x: Item, aval: Aval) -> Item:
         """Disguise a handler's result, whose dtype a rule inside may have widened."""
         if is_value(x) and getattr(aval_of(x), "dtype", 0) != getattr(aval, "dtype", 0):
             aval = None
         return self.wrap(x, aval)
 
-    def stage_value(self, val: Any) -> Any:
+    def stage_value(self, val: Item) -> Item:
         if self.owns(val):
             return val
         out = remember(self.parent_trace.stage_value(val), fact_of(val))
@@ -146,15 +155,21 @@ class BaseTrace(_compat.Trace):
     # Python functions. Their handlers find those in the parameter `functions`.
 
     def process_call(
-        self, _: Any, fun: Any, args: Sequence[Any], params: Any, /
-    ) -> Any:
+        self, _: Primitive, fun: WrappedFun, args: Sequence[Item], params: Params, /
+    ) -> Sequence[Item]:
         with _compat.set_current_trace(self):
             return _compat.call_afresh(fun)(*args)
 
     def process_custom_jvp_call(
-        self, primitive: Any, fun: Any, jvp: Any, args: Sequence[Any], /, **params: Any
-    ) -> Any:
-        def call(args: Sequence[Any]) -> Any:
+        self,
+        primitive: Primitive,
+        fun: WrappedFun,
+        jvp: WrappedFun,
+        args: Sequence[Item],
+        /,
+        **params: Any,
+    ) -> Sequence[Item]:
+        def call(args: Sequence[Item]) -> Sequence[Item]:
             if self.parent_trace is _compat.eval_trace:  # Nothing can differentiate it.
                 return self.process_call(primitive, fun, args, params)
             if not stays_deferred(list(map(self.peek, args))):
@@ -169,27 +184,35 @@ class BaseTrace(_compat.Trace):
 
     def process_custom_vjp_call(
         self,
-        primitive: Any,
-        fun: Any,
-        fwd: Any,
-        bwd: Any,
-        args: Sequence[Any],
+        primitive: Primitive,
+        fun: WrappedFun,
+        fwd: WrappedFun,
+        bwd: WrappedFun,
+        args: Sequence[Item],
         /,
         **params: Any,
-    ) -> Any:
+    ) -> Sequence[Item]:
         if self.parent_trace is _compat.eval_trace:
             return self.process_call(primitive, fun, args, params)
         args = list(map(self.undeferred, args))
         return self._handle_functions(primitive, args, params, fun, fwd, bwd)
 
     def process_shard_map(
-        self, primitive: Primitive, fun: Any, args: Sequence[Any], **params: Any
+        self,
+        primitive: Primitive,
+        fun: Callable[..., object],
+        args: Sequence[Item],
+        **params: Any,
     ) -> Any:
         args = list(map(self.undeferred, args))
         return self._handle_functions(primitive, args, params, fun)
 
     def _handle_functions(
-        self, primitive: Primitive, args: Sequence[Any], params: Any, *functions: Any
+        self,
+        primitive: Primitive,
+        args: Sequence[Item],
+        params: Params,
+        *functions: object,
     ) -> Any:
         op = self.operation(primitive, args, {**params, "functions": functions})
         with _compat.set_current_trace(self.parent_trace), applying(primitive.name):

@@ -17,11 +17,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax import Array
 
 from .._jax import _compat, primitives
-from .._jax._compat import Jaxpr
+from .._jax._compat import Aval, DebugInfo, Jaxpr, PyTree
 from .._jax.jaxprs import close, evaluate, keeping_results, stage, without_dead_code
-from .._jax.jits import comes_from, original_traces, python_function, static_parameters
+from .._jax.jits import (
+    Jitted,
+    comes_from,
+    original_traces,
+    python_function,
+    static_parameters,
+)
 from .._jax.programs import same_program
 from .._state import WATCHING, setting
 
@@ -41,12 +48,12 @@ class Match(NamedTuple):
 _CHOICES = 256
 """How many subsets of a function's results we compare with a pruned jaxpr."""
 
-_matches: weakref.WeakKeyDictionary[Any, dict[Any, Match | None]] = (
+_matches: weakref.WeakKeyDictionary[Jaxpr, dict[Jitted, Match | None]] = (
     weakref.WeakKeyDictionary()
 )
 
 
-def match(jaxpr: Jaxpr, jitted: Callable[..., Any]) -> Match | None:
+def match(jaxpr: Jaxpr, jitted: Jitted) -> Match | None:
     """How a jit's jaxpr relates to a function with its source line, if it does."""
     found = _matches.setdefault(jaxpr, {})
     if jitted not in found:
@@ -54,7 +61,7 @@ def match(jaxpr: Jaxpr, jitted: Callable[..., Any]) -> Match | None:
     return found[jitted]
 
 
-def _match(jaxpr: Jaxpr, jitted: Callable[..., Any]) -> Match | None:
+def _match(jaxpr: Jaxpr, jitted: Jitted) -> Match | None:
     info = jaxpr.jaxpr.debug_info
     if info.arg_names is None:  # Differentiation drops the names; batching does not.
         return None
@@ -73,7 +80,7 @@ def _match(jaxpr: Jaxpr, jitted: Callable[..., Any]) -> Match | None:
     return None
 
 
-def _is_whole(jaxpr: Jaxpr, jitted: Callable[..., Any]) -> bool:
+def _is_whole(jaxpr: Jaxpr, jitted: Jitted) -> bool:
     """Whether a jaxpr of the function's own has lost no argument and no result."""
     info, count = jaxpr.jaxpr.debug_info, len(jaxpr.out_avals)
     if info.result_paths == ("result",) and _is_a_call(jitted, info.arg_names):
@@ -88,14 +95,14 @@ def _is_whole(jaxpr: Jaxpr, jitted: Callable[..., Any]) -> bool:
     return (info.arg_names, count) in counts and all(n <= count for _, n in counts)
 
 
-def _is_a_call(jitted: Callable[..., Any], names: tuple[str, ...]) -> bool:
+def _is_a_call(jitted: Jitted, names: tuple[str, ...]) -> bool:
     """Whether these are parameters, and include every array that is required."""
     parameters = inspect.signature(jitted).parameters
     required = {name for name, p in parameters.items() if p.default is p.empty}
     return required - set(static_parameters(jitted)) <= set(names) <= set(parameters)
 
 
-def _traces(jaxpr: Jaxpr, jitted: Callable[..., Any], is_own: bool) -> Iterator[Jaxpr]:
+def _traces(jaxpr: Jaxpr, jitted: Jitted, is_own: bool) -> Iterator[Jaxpr]:
     """Traces of the function that a jaxpr may equal, or may be a part of."""
     info = jaxpr.jaxpr.debug_info
     yield from _unbatched_traces(info, jitted, jaxpr.in_avals)
@@ -116,7 +123,7 @@ def _traces(jaxpr: Jaxpr, jitted: Callable[..., Any], is_own: bool) -> Iterator[
 
 
 def _unbatched_traces(
-    info: Any, jitted: Callable[..., Any], avals: Sequence[Any]
+    info: DebugInfo, jitted: Jitted, avals: Sequence[Aval]
 ) -> Iterator[Jaxpr]:
     """Each trace that we can find or make of the function, on these operands."""
     originals = original_traces(info) if comes_from(info, jitted) else ()
@@ -131,8 +138,11 @@ def _unbatched_traces(
 
 
 def _call_by_name(
-    jitted: Callable[..., Any], function: Any, names: Sequence[str], *arrays: Any
-) -> list[Any]:
+    jitted: Jitted,
+    function: Callable[..., PyTree],
+    names: Sequence[str],
+    *arrays: Array,
+) -> list[Array]:
     bound = inspect.signature(jitted).bind_partial()
     bound.arguments.update(zip(names, arrays))
     return jax.tree.leaves(function(*bound.args, **bound.kwargs))
@@ -149,7 +159,7 @@ _MOST_BATCH_AXES = 4
 
 
 @_compat.cached_by_jaxpr
-def batching(jaxpr: Jaxpr, jitted: Callable[..., Any]) -> Batching | None:
+def batching(jaxpr: Jaxpr, jitted: Jitted) -> Batching | None:
     """How `vmap` has batched a function's jaxpr; `None` unless on leading axes.
 
     A jaxpr does not say, and nor do the shapes of square arrays. So we batch the
@@ -172,7 +182,7 @@ def batching(jaxpr: Jaxpr, jitted: Callable[..., Any]) -> Batching | None:
 
 def _is_batched_so(
     jaxpr: Jaxpr,
-    jitted: Callable[..., Any],
+    jitted: Jitted,
     rank: int,
     mapped: Sequence[bool],
 ) -> bool:

@@ -6,25 +6,32 @@ function rule can take it. Scaling both operands scales only `r`, so it runs on 
 """
 
 from collections.abc import Callable, Sequence
+from types import NotImplementedType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from .._constants.facts import fact_of, is_fill
 from .._constants.lazy import is_custom
 from .._jax import _compat
+from .._jax._compat import WrappedFun
 from .._jax.jaxprs import close, keeping_results, stage
 from .._state import sees_leaves
 from .._values.base import is_static, materialise, typeof
 from .._values.entries import wraps_one_array
 from .._values.refusal import attempt
+from .._values.value import Item
 
 
 @sees_leaves
 def on_ratios(
-    trace: Any, fun: Any, args: Sequence[Any], call: Callable[..., Any]
-) -> Any:
+    trace: Any,
+    fun: WrappedFun,
+    args: Sequence[Any],
+    call: Callable[[list[Array]], Sequence[Item]],
+) -> list[Item] | NotImplementedType:
     """The results of a call of that `hypot`, or NotImplemented to run it as it is."""
     values = list(filter(is_custom, map(trace.peek, args)))
     if (
@@ -50,7 +57,7 @@ def on_ratios(
         return [first * scale if starts_with_r else first, *rest]
 
 
-def _starts_with_r(fun: Any, args: Sequence[Any]) -> bool:
+def _starts_with_r(fun: WrappedFun, args: Sequence[Any]) -> bool:
     """JAX may have pruned unused results. Only `r` is found without a division."""
     staged = stage(_compat.call_afresh(fun), list(map(typeof, args)))
     jaxpr = close(*staged)

@@ -1,13 +1,11 @@
 """What the trace needs to know of a jit that JAX would splice into its caller."""
 
-from typing import Any
-
 from .._jax import _compat, primitives
-from .._jax._compat import Jaxpr
+from .._jax._compat import Aval, Jaxpr, Params, Primitive
 
 
 @_compat.cached_by_jaxpr
-def summarise(closed: Jaxpr) -> tuple[str, Any]:
+def summarise(closed: Jaxpr) -> tuple[str, tuple[Primitive, Params, Aval] | None]:
     """An inlined jit's source line, and its only step if it has just one.
 
     The step, as in `jnp.add`, is a primitive, its parameters and its result's type.

@@ -2,19 +2,22 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from types import NotImplementedType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from .._constants.facts import fact_of, remember
 from .._constants.lazy import allocated, is_custom
 from .._jax import _compat, primitives
-from .._jax._compat import Primitive, ShapedArray
+from .._jax._compat import Aval, Params, Primitive, ShapedArray
 from .._state import Lifting
 from .._values.base import check_same_type, is_value, materialise_as, typeof
 from .._values.entries import only_leaf, wraps_one_array
 from .._values.refusal import unless_refused
+from .._values.value import Item
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,12 +47,12 @@ class Operation:
 
     scope: Scope
     primitive: Primitive
-    items: list[Any]
-    avals: Sequence[Any]
-    params: dict[str, Any]
-    out_aval: Any = None
+    items: list[Item]
+    avals: Sequence[ShapedArray]
+    params: Params
+    out_aval: Aval | None = None
 
-    def bind(self, *leaves: Any, **changes: Any) -> list[Any]:
+    def bind(self, *leaves: Item, **changes: Any) -> list[Array]:
         """Bind the primitive to plain operands, with some parameters changed."""
         out = self.primitive.bind(*leaves, **{**self.params, **changes})
         return list(out) if self.primitive.multiple_results else [out]
@@ -58,10 +61,18 @@ class Operation:
         """Whether no Value is among the operands or is lifted in a sub-program."""
         return not any(map(is_custom, self.items)) and not lifts(self.params)
 
-    def out_avals(self) -> list[Any]:
+    def out_avals(self) -> list[ShapedArray]:
         """The types that the program expects of the results."""
         out, _ = self.primitive.abstract_eval(*self.avals, **self.params)
         return list(out) if self.primitive.multiple_results else [out]
+
+
+Results = Item | Sequence[Item]
+"""What binding a primitive gives: a list if it has `multiple_results`."""
+Dispatch = Callable[[Operation], Results]
+"""The trace's application of one primitive."""
+Apply = Callable[[Operation], "Sequence[Item] | TypedResults | NotImplementedType"]
+"""A handler's function."""
 
 
 class Handler(NamedTuple):
@@ -74,7 +85,7 @@ class Handler(NamedTuple):
             need the operands' facts.
     """
 
-    apply: Callable[[Operation], Any]
+    apply: Apply
     always: bool
 
 
@@ -86,24 +97,24 @@ class TypedResults(NamedTuple):
         container: What JAX wants the results back in, if not a list.
     """
 
-    outs: Sequence[Any]
-    avals: Any
+    outs: Sequence[Item]
+    avals: Sequence[Aval | None]
     container: Any = None
 
 
 HANDLERS: dict[Primitive, Handler] = {}
 
-SHORTCUTS: dict[Primitive, Callable[[Scope, Sequence[Any], dict[str, Any]], Any]] = {}
+SHORTCUTS: dict[Primitive, Callable[[Scope, Sequence[Item], Params], Results]] = {}
 """For eager code: functions that may apply a primitive at once, or NotImplemented."""
 
 lift_p = Primitive("quax_lift")
 """Builds a Value from its leaves. `quax.lift` binds it, and gives it its rules."""
 
 
-def handles(*names: Primitive | str, always: bool = False) -> Callable[[Any], Any]:
+def handles(*names: Primitive | str, always: bool = False) -> Callable[[Apply], Apply]:
     """Make a function core's handler for some of JAX's primitives, or others'."""
 
-    def add(apply: Callable[[Operation], Any]) -> Any:
+    def add(apply: Apply) -> Apply:
         for name in names:
             found = primitives.named(name) if isinstance(name, str) else [name]
             HANDLERS.update(dict.fromkeys(found, Handler(apply, always)))
@@ -121,7 +132,7 @@ def handler_for(primitive: Primitive) -> Handler | None:
     return HANDLERS[primitives.EQUINOX_BATCHED]
 
 
-def lifts(params: dict[str, Any]) -> bool:
+def lifts(params: Params) -> bool:
     """Whether a sub-program brings in a Value, though the operands are plain."""
     return any(
         eqn.primitive is lift_p or lifts(eqn.params)
@@ -130,14 +141,14 @@ def lifts(params: dict[str, Any]) -> bool:
     )
 
 
-def dense(x: Any, aval: Any) -> Any:
+def dense(x: Item, aval: Aval | None) -> Array:
     """`x` as a plain array of the type that the program gave it."""
     if not is_custom(x):
         return allocated(x)
     return _typed(materialise_as(x, aval or typeof(x)), aval, x)
 
 
-def revealed(x: Any, aval: Any) -> Any:
+def revealed(x: Item, aval: Aval | None) -> Item:
     """`x` as code outside the trace gets it: see `Value.public_form`."""
     if not is_value(x) or (out := type(x).public_form(x)) is x:
         return x
@@ -151,7 +162,7 @@ def revealed(x: Any, aval: Any) -> Any:
     return _typed(out, aval, x)
 
 
-def _typed(out: Any, aval: Any, x: Any) -> Any:
+def _typed(out: Any, aval: Aval, x: Item) -> Any:
     """What a hook made of `x`, as weak and as varying as the program took `x` to be."""
     if is_value(out) or not isinstance(aval, ShapedArray):
         return out
@@ -162,7 +173,7 @@ def _typed(out: Any, aval: Any, x: Any) -> Any:
     return remember(_compat.vary(out, _compat.varying_axes(aval)), fact_of(x))
 
 
-def predicate(x: Any, aval: Any) -> Any:
+def predicate(x: Item, aval: ShapedArray) -> Array:
     """The plain array that decides a branch or a loop.
 
     JAX reads only true, false or an index from it, so nothing is lost by taking the

@@ -7,24 +7,27 @@ has a `dense_budget`, and look at the plain results that follow.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.interpreters import ad
 
 from .._constants import lazy
 from .._constants.recipes import are_constants
 from .._errors import source_line
 from .._jax import _compat, primitives
-from .._jax._compat import Primitive
+from .._jax._compat import Primitive, ShapedArray
 from .._jax.context import is_staging
 from .._state import WATCHING, state
 from .._values.base import is_value
-from .._values.value import Value
+from .._values.value import Item, Value
 from .._values.watch import PlainArray, mark_p
-from .operation import Operation
+from .operation import Dispatch, Operation, Results
 from .tracer import QuaxTracer
+
+T = TypeVar("T")
 
 
 class Budget(NamedTuple):
@@ -36,7 +39,7 @@ class Budget(NamedTuple):
     remedy: str
 
 
-def note_size(x: Value, aval: Any) -> None:
+def note_size(x: Value, aval: ShapedArray) -> None:
     """From now on, watch for plain arrays of this Value's size, if it is huge."""
     if (answer := type(x).dense_budget(x)) is None or state.known is None:
         return
@@ -50,10 +53,10 @@ def note_size(x: Value, aval: Any) -> None:
         state.budgets[Budget(type(x), size, math.inf, "")] = None
 
 
-def guarding(apply: Callable[[Operation], Any]) -> Callable[[Operation], Any]:
+def guarding(apply: Dispatch) -> Dispatch:
     """Wrap the trace's application of one primitive."""
 
-    def guarded(op: Operation) -> Any:
+    def guarded(op: Operation) -> Results:
         out = apply(op)
         if not op.primitive.multiple_results:
             return _checked(op.primitive, op.items, out)
@@ -69,7 +72,7 @@ def check_ahead(name: str, avals: Callable[[], Sequence[Any]]) -> None:
             checked_array(aval, name)
 
 
-def checked_array(x: Any, name: str) -> Any:
+def checked_array(x: T, name: str) -> T:
     """An array that was built outside any primitive's dispatch."""
     budget = next((b for b in state.budgets if _is_over(x, b)), None)
     return x if budget is None else _report(x, _entry(x, budget, name), budget)
@@ -85,7 +88,7 @@ def _is_over(x: Any, budget: Budget) -> bool:
     return alike and size * x.dtype.itemsize > budget.limit
 
 
-def _checked(primitive: Primitive, items: Sequence[Any], out: Any) -> Any:
+def _checked(primitive: Primitive, items: Sequence[Item], out: Any) -> Any:
     budget = next((b for b in state.budgets if _is_over(out, b)), None)
     if budget is None:
         return out
@@ -112,7 +115,7 @@ _FUSED = primitives.named("iota").union(
 )
 
 
-def _entry(x: Any, budget: Budget, name: str) -> PlainArray:
+def _entry(x: Array | ShapedArray, budget: Budget, name: str) -> PlainArray:
     return PlainArray(budget.kind, name, x.size * x.dtype.itemsize, source_line())
 
 

@@ -15,10 +15,11 @@ import plum
 
 from .._jax import _compat
 from .._jax._compat import Primitive
-from .._jax.jits import jitted_part, python_function
-from .._values.value import Value
+from .._jax.jits import Jitted, jitted_part, python_function
+from .._values.value import Item, Value
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+AnyRule = Callable[..., Any]
+Rule = TypeVar("Rule", bound=AnyRule)
 
 _lock = threading.RLock()
 
@@ -28,11 +29,11 @@ class Rules:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._added: list[tuple[Callable[..., Any], int]] = []
-        self._tables: dict[bool, tuple[Any, bool]] = {}
-        self._chosen: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
+        self._added: list[tuple[AnyRule, int]] = []
+        self._tables: dict[bool, tuple[plum.Function | None, bool]] = {}
+        self._chosen: dict[tuple[type, ...], AnyRule | None] = {}
 
-    def add(self, rule: Callable[..., Any], precedence: int) -> None:
+    def add(self, rule: AnyRule, precedence: int) -> None:
         """Add a rule. Its annotations are read at first use, so may be forward ones."""
         global _generation
         with _lock:
@@ -47,7 +48,7 @@ class Rules:
         named = (x for rule, _ in self._added for x in _value_types(rule))
         return any(issubclass(kind, x) and not inspect.isabstract(x) for x in named)
 
-    def choose(self, operands: Sequence[Any], plain: bool) -> Callable[..., Any] | None:
+    def choose(self, operands: Sequence[object], plain: bool) -> AnyRule | None:
         """The most specific rule that matches; `plain` if no operand is a Value."""
         key = tuple(map(type, operands))
         chosen = self._chosen  # Another thread's `add` may replace it.
@@ -64,7 +65,9 @@ class Rules:
                 self._chosen[key] = rule
             return rule
 
-    def _resolve(self, function: Any, operands: tuple[Any, ...]) -> Any:
+    def _resolve(
+        self, function: plum.Function, operands: tuple[object, ...]
+    ) -> AnyRule | None:
         try:
             return function.resolve_method(operands)[0]
         except plum.NotFoundLookupError:
@@ -77,7 +80,7 @@ class Rules:
             )
             raise
 
-    def _table(self, plain: bool) -> tuple[Any, bool]:
+    def _table(self, plain: bool) -> tuple[plum.Function | None, bool]:
         """A plum function of the rules, and whether types alone decide among them."""
 
         def rules() -> None: ...
@@ -97,14 +100,14 @@ class Rules:
         return function, all(map(_is_decided_by_type, annotations))
 
 
-def _signature(rule: Callable[..., Any], precedence: int) -> plum.Signature:
+def _signature(rule: AnyRule, precedence: int) -> plum.Signature:
     """The types of a rule's positional arguments."""
     # Plum reports any annotation that cannot be resolved.
     with contextlib.suppress(AttributeError, NameError, TypeError):
         rule.__annotations__.update(typing.get_type_hints(rule, include_extras=True))
     given = plum.Signature.from_callable(rule)
 
-    def respelled(annotation: Any) -> Any:
+    def respelled(annotation: object) -> object:
         # Beartype, under plum, caches `A | B` by its text, and so would mistake a
         # redefined class for the old one. It does not do that to a `Union`.
         return typing.Union[tuple(_alternatives(annotation))]  # noqa: UP007
@@ -115,17 +118,17 @@ def _signature(rule: Callable[..., Any], precedence: int) -> plum.Signature:
     )
 
 
-def _mentioned(signature: plum.Signature) -> list[Any]:
+def _mentioned(signature: plum.Signature) -> list[object]:
     varargs = [signature.varargs] if signature.has_varargs else []
     return list(_alternatives(*signature.types, *varargs))
 
 
-def _value_types(rule: Callable[..., Any]) -> list[type]:
+def _value_types(rule: AnyRule) -> list[type]:
     mentioned = filter(_is_value_type, _mentioned(_signature(rule, 0)))
     return [typing.get_origin(x) or x for x in mentioned]
 
 
-def _may_change_a_trace(rule: Callable[..., Any]) -> bool:
+def _may_change_a_trace(rule: AnyRule) -> bool:
     """Whether a new rule could apply to a program that has been traced already."""
     if not TRACED:
         return False
@@ -137,7 +140,7 @@ def _may_change_a_trace(rule: Callable[..., Any]) -> bool:
     return not named or any(issubclass(kind, named) for kind in list(TRACED))
 
 
-def _alternatives(*annotations: Any) -> Iterator[Any]:
+def _alternatives(*annotations: object) -> Iterator[object]:
     """The annotations, with unions taken apart."""
     for annotation in annotations:
         if typing.get_origin(annotation) in (typing.Union, types.UnionType):
@@ -148,12 +151,12 @@ def _alternatives(*annotations: Any) -> Iterator[Any]:
             yield annotation
 
 
-def _is_value_type(annotation: Any) -> bool:
+def _is_value_type(annotation: object) -> bool:
     annotation = typing.get_origin(annotation) or annotation
     return isinstance(annotation, type) and Value in annotation.__mro__
 
 
-def _is_decided_by_type(annotation: Any) -> bool:
+def _is_decided_by_type(annotation: object) -> bool:
     if annotation is jax.Array or annotation is Any:
         return True
     check = type(annotation).__instancecheck__ if isinstance(annotation, type) else None
@@ -162,9 +165,9 @@ def _is_decided_by_type(annotation: Any) -> bool:
 
 
 PRIMITIVE_RULES: dict[Primitive, Rules] = {}
-FUNCTION_RULES: dict[str, dict[Any, Rules]] = {}
+FUNCTION_RULES: dict[str, dict[Jitted, Rules]] = {}
 """By source line, which several functions may share, and then by jitted function."""
-BATCHED_RULES: set[Callable[..., Any]] = set()
+BATCHED_RULES: set[AnyRule] = set()
 """The function rules that take calls which `vmap` has batched."""
 TRACED: set[type] = set()
 """Every Value type that has been on a trace."""
@@ -221,14 +224,14 @@ def register(
     return add
 
 
-def _told(rule: Callable[..., Any], primitive: Primitive) -> Callable[..., Any]:
+def _told(rule: AnyRule, primitive: Primitive) -> AnyRule:
     """A rule that is given its primitive, if it asks for that."""
     wanted = inspect.signature(rule).parameters.get("primitive")
     if wanted is None or wanted.kind is not wanted.KEYWORD_ONLY:
         return rule
 
     @functools.wraps(rule)
-    def told(*operands: Any, **params: Any) -> Any:
+    def told(*operands: Item, **params: Any) -> object:
         return rule(*operands, primitive=primitive, **params)
 
     return told

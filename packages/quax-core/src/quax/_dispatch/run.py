@@ -1,23 +1,26 @@
 """Running a function on a new trace."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from .._jax._compat import set_current_trace, trace_state
+from .._jax._compat import Aval, set_current_trace, trace_state
 from .._state import LIFTING, setting
+from .._values.value import Item
 from .operation import Scope
 from .trace import QuaxTrace
 from .tracer import QuaxTracer
 
+Flat = Callable[..., Sequence[Item]]
+"""A function from positional arrays or Values to a list of them, with no pytrees."""
+
 
 def run(
     scope: Scope,
-    fn: Callable[..., Sequence[Any]],
-    items: Sequence[Any],
-    avals: Sequence[Any],
+    fn: Flat,
+    items: Sequence[Item],
+    avals: Sequence[Aval | None],
     *,
     defer: bool = False,
-) -> tuple[list[Any], list[Any]]:
+) -> tuple[list[Item], list[Aval | None]]:
     """Call a flat function on disguised items.
 
     Gives its results, and the type that the program gave each one that is a Value.

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from types import NotImplementedType
 from typing import Any
 
 import jax
@@ -23,7 +24,7 @@ from .._constants.transfer import SOURCES, transfer
 from .._constants.zeros import note_zeros, zeros_of
 from .._errors import annotate, applying
 from .._jax import _compat, primitives
-from .._jax._compat import Jaxpr, Params, Primitive, trace_state
+from .._jax._compat import Aval, Jaxpr, Params, Primitive, trace_state
 from .._jax.context import is_staging
 from .._jax.jaxprs import evaluate
 from .._jax.jits import is_inlined
@@ -32,7 +33,7 @@ from .._values.base import is_value, typeof
 from .._values.checks import check_static, overridden_default
 from .._values.deferred import is_deferred
 from .._values.stand_in import StandIn
-from .._values.value import Value
+from .._values.value import Item, Value
 from .base import BaseTrace
 from .deferral import is_spliced, shared_hook, with_origin
 from .inlined import summarise
@@ -40,6 +41,7 @@ from .operation import (
     HANDLERS,
     SHORTCUTS,
     Operation,
+    Results,
     Scope,
     dense,
     handler_for,
@@ -57,8 +59,8 @@ class QuaxTrace(BaseTrace):
     __slots__ = ()
 
     def process_primitive(
-        self, primitive: Primitive, tracers: Sequence[Any], params: Params, /
-    ) -> Any:
+        self, primitive: Primitive, tracers: Sequence[Item], params: Params, /
+    ) -> Results:
         # Operators and most of `jax.numpy` arrive as a small inlined jit. Unless a rule
         # wants the whole call, we dispatch its steps here and skip tracing it again.
         if primitive is primitives.JIT and is_inlined(params):
@@ -74,12 +76,16 @@ class QuaxTrace(BaseTrace):
                 return out
         return self._apply(primitive, tracers, params, None)
 
-    def _inline(self, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
+    def _inline(self, jaxpr: Jaxpr, args: Sequence[Item]) -> list[Item]:
         with _compat.set_current_trace(self):
             return evaluate(jaxpr, *args, inline=True)
 
     def _apply(
-        self, primitive: Primitive, args: Sequence[Any], params: Params, out_aval: Any
+        self,
+        primitive: Primitive,
+        args: Sequence[Item],
+        params: Params,
+        out_aval: Aval | None,
     ) -> Any:
         """Take off the disguises, dispatch, and note what is known of the results."""
         # Every operation comes this way, so `peek` and `applying` are written out here.
@@ -130,7 +136,7 @@ class QuaxTrace(BaseTrace):
             trace_state.set_trace(trace)
             LIFTING.set_local(lifting)
 
-    def _on_values(self, op: Operation) -> Any:
+    def _on_values(self, op: Operation) -> Results:
         """Apply a primitive to operands of which some are Values."""
         primitive, params = op.primitive, op.params
         if primitive in primitives.CALLBACKS:  # Their operands leave the trace.
@@ -174,7 +180,7 @@ class QuaxTrace(BaseTrace):
         # 6. JAX's own primitive, on materialised operands.
         return primitive.bind(*map(dense, items, op.avals), **params)
 
-    def _again(self, op: Operation, kind: type = Value) -> Any:
+    def _again(self, op: Operation, kind: type = Value) -> Results:
         """Dispatch anew, with each `is_dense` Value of a kind as its array."""
         args = [
             self.wrap(_as_array(op, x, aval), aval)
@@ -184,7 +190,7 @@ class QuaxTrace(BaseTrace):
         ]
         return self._apply(op.primitive, args, op.params, op.out_aval)
 
-    def _on_arrays(self, op: Operation) -> Any:
+    def _on_arrays(self, op: Operation) -> Results:
         """Apply a primitive to plain arrays, some of which may be lazy broadcasts."""
         primitive, items, params = op.primitive, op.items, op.params
         lazy = LazyBroadcast in map(type, items)
@@ -228,7 +234,7 @@ class QuaxTrace(BaseTrace):
             check_ahead(primitive.name, lambda: [*lazies, *op.out_avals()])
         return primitive.bind(*map(allocated, items), **params)
 
-    def _source(self, op: Operation) -> Any:
+    def _source(self, op: Operation) -> Item:
         """The result of an `iota` or a broadcast, with no axis that only repeats."""
         if op.primitive is jax.lax.iota_p:
             axis = op.params["dimension"]
@@ -240,7 +246,7 @@ class QuaxTrace(BaseTrace):
         shape = tuple(lengths.get(axis, 1) for axis in range(len(op.params["shape"])))
         return self._apply(op.primitive, op.items, op.params | {"shape": shape}, None)
 
-    def _broadcast(self, source: Any, shape: tuple[int, ...]) -> Any:
+    def _broadcast(self, source: Item, shape: tuple[int, ...]) -> Item:
         """Broadcast axes of length one, lazily unless a rule has made a Value."""
         if typeof(source).shape == shape:
             return source
@@ -250,8 +256,8 @@ class QuaxTrace(BaseTrace):
             return jnp.broadcast_to(source, shape)
 
     def _on_deferred(
-        self, primitive: Primitive, args: Sequence[Any], params: Params
-    ) -> Any:
+        self, primitive: Primitive, args: Sequence[Item], params: Params
+    ) -> Results:
         """Take one more deferred step, or else go on with plain arrays."""
         op = self.operation(primitive, args, params)
         if any(map(is_deferred, op.items)):
@@ -269,7 +275,9 @@ class QuaxTrace(BaseTrace):
                 return self._inline(params["jaxpr"], args)
         return self._apply(primitive, list(map(self.undeferred, args)), params, None)
 
-    def _defer(self, op: Operation, args: Sequence[Any] | None = None) -> Any:
+    def _defer(
+        self, op: Operation, args: Sequence[Item] | None = None
+    ) -> Results | NotImplementedType:
         """Offer a step to `defer_elementwise`, or to `Deferred.reduce`.
 
         `args` are the operands' tracers, if some hold an array once it is computed.
@@ -294,7 +302,7 @@ class QuaxTrace(BaseTrace):
 _BROADCASTING = primitives.named("broadcast_in_dim", "iota")
 
 
-def _as_array(op: Operation, x: Any, aval: Any) -> Any:
+def _as_array(op: Operation, x: Item, aval: Aval) -> Item:
     """The array of an `is_dense` Value, which a `StandIn` has yet to allocate."""
     if not isinstance(x, StandIn):
         return dense(x, aval)
@@ -314,15 +322,15 @@ def _changes_nothing(cast: Operation) -> bool:
     return is_same and params["sharding"] is None
 
 
-def _kind(x: Any) -> str:
+def _kind(x: Item) -> str:
     return type(x).__name__ if is_custom(x) else "array"
 
 
-def _ask_lazily(rules: Rules, items: list[Any], params: Params) -> tuple[Any, Any]:
+def _ask_lazily(rules: Rules, items: list[Item], params: Params) -> tuple[Any, Any]:
     """The rule for operands that include a lazy broadcast, and its result."""
     rule = None
 
-    def ask(*operands: Any) -> Any:
+    def ask(*operands: Item) -> object:
         nonlocal rule
         rule = rules.choose(operands, False)
         return NotImplemented if rule is None else rule(*operands, **params)
@@ -331,7 +339,7 @@ def _ask_lazily(rules: Rules, items: list[Any], params: Params) -> tuple[Any, An
     return rule, out
 
 
-def hiding_laziness(fn: Callable[..., Any], items: Sequence[Any]) -> Any:
+def hiding_laziness(fn: Callable[..., Any], items: Sequence[Item]) -> Any:
     """Call a rule or a hook, with each lazy broadcast looking like a plain array.
 
     The call runs on a trace of its own, which allocates one only if it is used.
@@ -342,7 +350,7 @@ def hiding_laziness(fn: Callable[..., Any], items: Sequence[Any]) -> Any:
     with _compat.set_current_trace(trace):
         out = fn(*(trace.wrap(x) if type(x) is LazyBroadcast else x for x in items))
 
-    def unwrap(x: Any) -> Any:
+    def unwrap(x: Item) -> Item:
         return trace.release(x) if is_value(x) else trace.unwrap(x)
 
     return list(map(unwrap, out)) if isinstance(out, list | tuple) else unwrap(out)

@@ -3,14 +3,15 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 import jax
+from jax import Array
 
 from .._constants.facts import Disguise
 from .._errors import as_operation
 from .._jax import _compat
-from .._jax._compat import Tracer
+from .._jax._compat import Trace, Tracer
 from .._jax.context import is_staging
 from .._state import sees_leaves
 from .._values.base import is_value
@@ -24,7 +25,7 @@ class QuaxTracer(Tracer, Disguise):
 
     __slots__ = ("value",)
 
-    def __init__(self, trace: Any, value: Value, aval: Any) -> None:
+    def __init__(self, trace: Trace, value: Value, aval: Any) -> None:
         self._trace = trace
         self.aval = aval
         self.value = value
@@ -42,7 +43,7 @@ class QuaxTracer(Tracer, Disguise):
         )
         raise AttributeError(message, name=name, obj=self)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         steps = type(self.value).index_in_steps(self.value, index)
         if steps is NotImplemented:
             return super().__getitem__(index)
@@ -70,13 +71,13 @@ class QuaxTracer(Tracer, Disguise):
             raise TypeError("Only an integer scalar can be converted to an index.")
         return super().__index__()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if _is_traced(self.value):
             return super().__reduce_ex__(protocol)
         value = _below(_compat.eval_trace, "pickle", revealed, self)
         return operator.getitem, ((value,), 0)
 
-    def _concrete(self, name: str) -> Any:
+    def _concrete(self, name: str) -> Array | None:
         """The array that this stands for, if no transformation is tracing it."""
         if _is_traced(self.value):
             return None
@@ -95,7 +96,7 @@ class StandInTracer(QuaxTracer):
 
     __slots__ = ("array",)
 
-    def __init__(self, trace: Any, value: Value, aval: Any) -> None:
+    def __init__(self, trace: Trace, value: Value, aval: Any) -> None:
         super().__init__(trace, value, aval)
         self.array = None
 
@@ -111,7 +112,7 @@ class StandInTracer(QuaxTracer):
     def _origin_msg(self) -> str:
         return ""
 
-    def _concrete(self, name: str) -> Any:
+    def _concrete(self, name: str) -> Array | None:
         if _is_traced(self.value) or isinstance(self.as_array(), Tracer):
             return None
         if is_value(self.array):
@@ -146,13 +147,13 @@ def _is_traced(value: Value) -> bool:
     return any(isinstance(x, Tracer) for x in jax.tree.leaves(value))
 
 
-def _below(trace: Any, name: str, convert: Callable[..., Any], x: QuaxTracer) -> Any:
+def _below(trace: Trace, name: str, convert: Callable[..., Any], x: QuaxTracer) -> Any:
     """Convert a tracer's Value to an array, as an operation on another trace."""
     with _compat.set_current_trace(trace):
         return as_operation(name, convert)(x.value, x.aval)
 
 
-def _from_concrete(kind: type[QuaxTracer], name: str) -> Any:
+def _from_concrete(kind: type[QuaxTracer], name: str) -> Callable[[QuaxTracer], Any]:
     """A getter for an attribute, such as `tolist`, that only a concrete array has."""
 
     def get(self: QuaxTracer) -> Any:
@@ -165,7 +166,7 @@ def _from_concrete(kind: type[QuaxTracer], name: str) -> Any:
     return get
 
 
-def _method(kind: type[QuaxTracer], name: str) -> Any:
+def _method(kind: type[QuaxTracer], name: str) -> Callable[..., object]:
     get = _from_concrete(kind, name)
     return lambda self, *args, **kwargs: get(self)(*args, **kwargs)
 

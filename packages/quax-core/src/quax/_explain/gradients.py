@@ -14,23 +14,26 @@ import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from .._constants.lazy import is_compact
-from .._dispatch.operation import Operation
+from .._dispatch.operation import Dispatch, Operation, Results
 from .._dispatch.tracer import QuaxTracer
 from .._errors import applying, user_frames
 from .._jax import primitives
 from .._jax._compat import Primitive
-from .._jax.context import current_traceback, is_transposing
+from .._jax.context import Traceback, current_traceback, is_transposing
 from .._state import changed, state
 from .._values.base import typeof
-from .._values.value import Value
+from .._values.value import Item, Value
 from .._values.watch import describe, mark_p
+
+Position = tuple[tuple[str, int, int], ...]
+"""The file, line and column of each of the user's frames."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,21 +48,21 @@ class _Use:
     kind: type | None
     extent: tuple[int, int]
     primitive: Primitive
-    traceback: Any
-    partners: list[Any]
+    traceback: Traceback | None
+    partners: list[weakref.ref[Item]]
 
     @functools.cached_property
-    def position(self) -> tuple[Any, ...]:
+    def position(self) -> Position:
         return _position(self.traceback)
 
-    def met_any(self, operands: Sequence[Any]) -> bool:
+    def met_any(self, operands: Sequence[Item]) -> bool:
         return any(partner() is x for partner in self.partners for x in operands)
 
 
-def observing(apply: Callable[[Operation], Any]) -> Callable[[Operation], Any]:
+def observing(apply: Dispatch) -> Dispatch:
     """Wrap the trace's application of one primitive."""
 
-    def observed(op: Operation) -> Any:
+    def observed(op: Operation) -> Results:
         primitive, items = op.primitive, op.items
         backward = state.transposing or is_transposing()
         with changed(transposing=backward), applying(primitive.name):
@@ -74,7 +77,9 @@ def observing(apply: Callable[[Operation], Any]) -> Callable[[Operation], Any]:
     return observed
 
 
-def _note_uses(primitive: Primitive, used: Sequence[Any], items: Sequence[Any]) -> None:
+def _note_uses(
+    primitive: Primitive, used: Sequence[Item], items: Sequence[Item]
+) -> None:
     traceback = current_traceback()
     arrays = [x for x in items if isinstance(x, jax.Array | np.ndarray | Value)]
     for x in used:
@@ -84,7 +89,7 @@ def _note_uses(primitive: Primitive, used: Sequence[Any], items: Sequence[Any]) 
             state.uses[_Use(kind, _extent(x), primitive, traceback, partners)] = None
 
 
-def _report(primitive: Primitive, items: Sequence[Any], out: Any) -> Any:
+def _report(primitive: Primitive, items: Sequence[Item], out: Any) -> Any:
     if isinstance(out, QuaxTracer):
         return out
     extent, traceback = _extent(out), current_traceback()
@@ -112,6 +117,6 @@ def _extent(x: Any) -> tuple[int, int]:
     return math.prod(x.shape), max(x.shape, default=1)
 
 
-def _position(traceback: Any) -> tuple[Any, ...]:
+def _position(traceback: Traceback | None) -> Position:
     frames = user_frames(traceback)
     return tuple((f.file_name, f.start_line, f.start_column) for f in frames)

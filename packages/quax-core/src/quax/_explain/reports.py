@@ -10,6 +10,7 @@ import jax
 
 from .._errors import is_annotated
 from .._jax import _compat
+from .._jax._compat import Jaxpr, PyTree
 from .._quaxify import call
 from .._state import WATCHING, Watch
 from .._values.watch import Materialisation, PlainArray, mark_p
@@ -53,8 +54,8 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
     def explained(*args: Any, **kwargs: Any) -> Explanation:
         arrays, rest = eqx.partition((fn, args, kwargs), _is_traced)
 
-        def trace(apply: Callable[..., Any]) -> Explanation:
-            def run(arrays: Any) -> None:
+        def trace(apply: Callable[..., object]) -> Explanation:
+            def run(arrays: PyTree) -> None:
                 apply(*eqx.combine(arrays, rest))
 
             with _watching(watch):
@@ -82,11 +83,11 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
     return explained
 
 
-def _is_traced(x: Any) -> bool:
+def _is_traced(x: object) -> bool:
     return eqx.is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
 
 
-def _explanation(jaxpr: Any) -> Explanation:
+def _explanation(jaxpr: Jaxpr) -> Explanation:
     """A jaxpr's entries, with a plain array only if its line has no other entry."""
     entries = list(_entries(jaxpr))
     lines = {entry.source for entry in entries if type(entry) is not PlainArray}
@@ -98,7 +99,7 @@ def _explanation(jaxpr: Any) -> Explanation:
     return Explanation(kept)
 
 
-def _entries(jaxpr: Any) -> Iterator[Materialisation]:
+def _entries(jaxpr: Jaxpr) -> Iterator[Materialisation]:
     for eqn in jaxpr.eqns:
         if eqn.primitive is mark_p:
             yield eqn.params["entry"]

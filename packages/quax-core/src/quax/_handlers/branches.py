@@ -1,9 +1,9 @@
 """`cond` and `switch`, and Equinox's primitives that choose between two values."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import equinox.internal as eqxi
+from jax import Array
 
 from .._constants.facts import UNDEFINED, either
 from .._constants.lazy import allocated
@@ -11,17 +11,19 @@ from .._constants.recipes import as_arguments, recipe_of
 from .._constants.zeros import of_results, zeros_of
 from .._dispatch.operation import Operation, handles, predicate
 from .._dispatch.trace import hiding_laziness
+from .._jax._compat import Aval, Jaxpr
 from .._jax.jaxprs import evaluate, hoist_constants, stage
 from .._subprograms.joining import common_spec, conform, join
 from .._subprograms.retrace import Program, retrace, with_zeros
 from .._subprograms.specs import OperandSpec, avals_of, build, specs_of, split
 from .._values.base import is_value, typeof
 from .._values.leaves import leaves_of
+from .._values.value import Item
 from .failure import keeping_types
 
 
 @handles("cond", always=True)
-def cond(op: Operation) -> list[Any]:
+def cond(op: Operation) -> list[Item]:
     index, *operands = op.items
     branches, inputs = op.params["branches"], specs_of(operands)
     constants = as_arguments(operands)
@@ -41,7 +43,7 @@ def cond(op: Operation) -> list[Any]:
 
 
 def _join_branches(
-    programs: list[Program], branches: Sequence[Any], operands: Sequence[Any]
+    programs: list[Program], branches: Sequence[Jaxpr], operands: Sequence[Item]
 ) -> tuple[list[OperandSpec], list[Program]]:
     """The specs that the results share, and the branches converted to them."""
 
@@ -64,7 +66,7 @@ def _join_branches(
     return joined(programs)
 
 
-def _common(specs: Sequence[OperandSpec], aval: Any) -> OperandSpec:
+def _common(specs: Sequence[OperandSpec], aval: Aval) -> OperandSpec:
     """The spec of one output, given what each branch makes of it."""
     # Differentiation pads each branch with slots for the others' residuals.
     first, *others = [spec for spec in specs if spec.fact != UNDEFINED] or specs
@@ -76,18 +78,18 @@ def _common(specs: Sequence[OperandSpec], aval: Any) -> OperandSpec:
     return first
 
 
-def _taking_all_consts(programs: Sequence[Program], index: int) -> Any:
+def _taking_all_consts(programs: Sequence[Program], index: int) -> Jaxpr:
     """One branch's jaxpr, ignoring the constants of the others."""
     program, counts = programs[index], [len(p.consts) for p in programs]
     if sum(counts) == counts[index]:
         return program.jaxpr
     avals = [typeof(const) for p in programs for const in p.consts]
 
-    def call(*args: Any) -> list[Any]:
+    def call(*args: Array) -> list[Array]:
         *consts, leaves = split(args, *counts)
         return evaluate(program.jaxpr, *consts[index], *leaves)
 
-    def make() -> Any:
+    def make() -> Jaxpr:
         jaxpr, _ = stage(call, [*avals, *avals_of(program.inputs)])
         return hoist_constants(jaxpr)
 
@@ -95,7 +97,7 @@ def _taking_all_consts(programs: Sequence[Program], index: int) -> Any:
 
 
 @handles(eqxi.select_if_vmap_p)
-def select_if_vmap(op: Operation) -> list[Any]:
+def select_if_vmap(op: Operation) -> list[Item]:
     """A choice on a scalar, so it applies leaf by leaf once the two are joined."""
     pred = predicate(op.items[0], op.avals[0])
     x, y = map(allocated, hiding_laziness(join, op.items[1:]))

@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from types import NotImplementedType
 from typing import Any
 
 from .._constants.facts import FILLS, UNDECIDED, fact_of, is_undecided
@@ -12,14 +13,15 @@ from .._constants.recipes import as_arguments
 from .._dispatch.deferral import is_spliced
 from .._dispatch.functions import Match, batching, match
 from .._dispatch.operation import Operation, handles
-from .._dispatch.registry import BATCHED_RULES, FUNCTION_RULES
+from .._dispatch.registry import BATCHED_RULES, FUNCTION_RULES, AnyRule
 from .._dispatch.trace import hiding_laziness
 from .._errors import applying
 from .._jax import _compat
+from .._jax._compat import Aval
 from .._jax.context import is_staging
 from .._jax.jaxprs import close
-from .._jax.jits import is_from_jax, is_inlined, leaves_placement_alone
-from .._subprograms.axes import leaf_shardings
+from .._jax.jits import Jitted, is_from_jax, is_inlined, leaves_placement_alone
+from .._subprograms.axes import Placement, leaf_shardings
 from .._subprograms.joining import conform, try_convert
 from .._subprograms.retrace import Program, ask_about, interpret, retrace, trace
 from .._subprograms.specs import (
@@ -34,6 +36,7 @@ from .._subprograms.specs import (
 from .._values.base import is_value
 from .._values.checks import checked_results
 from .._values.leaves import leaves_of
+from .._values.value import Item
 
 
 class _UnknownBatching(Exception):
@@ -55,8 +58,8 @@ class FunctionCall:
     in_avals: tuple[Any, ...]
     out_avals: tuple[Any, ...]
     _op: Operation = dataclasses.field(repr=False)
-    _function: Callable[..., Any] = dataclasses.field(repr=False)
-    _rules: tuple[Callable[..., Any], ...] = dataclasses.field(repr=False)
+    _function: Jitted = dataclasses.field(repr=False)
+    _rules: tuple[AnyRule, ...] = dataclasses.field(repr=False)
 
     @property
     def batch_rank(self) -> int:
@@ -92,20 +95,22 @@ class FunctionCall:
 
 
 @handles("jit", always=True)
-def jit(op: Operation) -> list[Any]:
+def jit(op: Operation) -> list[Item]:
     if (outs := _apply_function_rule(op)) is not NotImplemented:
         return outs
     # The trace itself runs the steps of one that may be deferred.
     return NotImplemented if is_spliced(op.items, op.params) else _call_jit(op)
 
 
-def _apply_function_rule(op: Operation, running: tuple[Any, ...] = ()) -> Any:
+def _apply_function_rule(
+    op: Operation, running: tuple[AnyRule, ...] = ()
+) -> list[Item] | NotImplementedType:
     jaxpr = op.params["jaxpr"]
     candidates = FUNCTION_RULES.get(jaxpr.jaxpr.debug_info.func_src_info)
     if not candidates or not any(map(is_custom, op.items)):
         return NotImplemented
 
-    def ask(*operands: Any) -> Any:
+    def ask(*operands: Item) -> list[Item] | NotImplementedType:
         for jitted, rules in list(candidates.items()):
             if (rule := rules.choose(operands, False)) is None or rule in running:
                 continue
@@ -122,11 +127,11 @@ def _apply_function_rule(op: Operation, running: tuple[Any, ...] = ()) -> Any:
 
 def _run_function_rule(
     op: Operation,
-    rules: tuple[Callable[..., Any], ...],
-    operands: Sequence[Any],
-    jitted: Callable[..., Any],
+    rules: tuple[AnyRule, ...],
+    operands: Sequence[Item],
+    jitted: Jitted,
     found: Match,
-) -> Any:
+) -> list[Item] | NotImplementedType:
     """Run the last rule on the function's whole program; keep the results in use."""
     rule, names = rules[-1], op.params["jaxpr"].jaxpr.debug_info.arg_names
     if found.whole is not None:
@@ -154,7 +159,7 @@ def _run_function_rule(
     return outs if found.whole is None else list(itertools.compress(outs, found.kept))
 
 
-def _call_jit(op: Operation) -> list[Any]:
+def _call_jit(op: Operation) -> list[Item]:
     params, jaxpr = op.params, op.params["jaxpr"]
     if is_inlined(params):
         return interpret(op.scope, jaxpr, op.items)
@@ -169,7 +174,7 @@ def _call_jit(op: Operation) -> list[Any]:
     consts = [] if program.is_reusable else program.consts
     inputs = (*specs_of(consts), *program.inputs)
 
-    def given(name: str, default: Any) -> tuple[Any, ...]:
+    def given(name: str, default: object) -> tuple[Any, ...]:
         return (*[default] * len(consts), *params[name])
 
     leaves = op.bind(
@@ -186,7 +191,7 @@ def _call_jit(op: Operation) -> list[Any]:
 
 
 def _keep_shardable(
-    program: Program, shardings: Sequence[Any], avals: Sequence[Any]
+    program: Program, shardings: Sequence[Placement], avals: Sequence[Aval]
 ) -> Program:
     """Allocate those of a jit's lazy results that were given a sharding."""
     return conform(
@@ -201,12 +206,12 @@ def _keep_shardable(
 
 
 def _shardings(
-    specs: Sequence[OperandSpec], shardings: Sequence[Any]
-) -> tuple[Any, ...]:
+    specs: Sequence[OperandSpec], shardings: Sequence[Placement]
+) -> tuple[Placement, ...]:
     return tuple(s for pair in zip(specs, shardings) for s in _for_leaves(*pair))
 
 
-def _for_leaves(spec: OperandSpec, sharding: Any) -> list[Any]:
+def _for_leaves(spec: OperandSpec, sharding: Placement) -> list[Placement]:
     """A sharding for each leaf; the compiler's choice where a type cannot say."""
     if spec.tree is None or sharding is _compat.UNSPECIFIED:
         return [sharding] * len(spec.avals)
@@ -214,7 +219,9 @@ def _for_leaves(spec: OperandSpec, sharding: Any) -> list[Any]:
     return found or [_compat.UNSPECIFIED] * len(spec.avals)
 
 
-def _layouts(specs: Sequence[OperandSpec], layouts: Sequence[Any]) -> tuple[Any, ...]:
+def _layouts(
+    specs: Sequence[OperandSpec], layouts: Sequence[object]
+) -> tuple[object, ...]:
     kept = [
         layout if layout is None or len(spec.avals) == 1 else None
         for spec, layout in zip(specs, layouts)
@@ -223,7 +230,7 @@ def _layouts(specs: Sequence[OperandSpec], layouts: Sequence[Any]) -> tuple[Any,
 
 
 def _donations(
-    items: Sequence[Any], specs: Sequence[OperandSpec], donated: Sequence[bool]
+    items: Sequence[Item], specs: Sequence[OperandSpec], donated: Sequence[bool]
 ) -> tuple[bool, ...]:
     """Donate a Value's leaves, but not one that another operand shares."""
     flags = per_leaf(specs, donated)
@@ -235,7 +242,7 @@ def _donations(
 
 
 @handles("remat2", always=True)
-def checkpoint(op: Operation) -> list[Any]:
+def checkpoint(op: Operation) -> list[Item]:
     specs, constants = specs_of(op.items), as_arguments(op.items)
     program = retrace(op.scope, op.params["jaxpr"], specs, op.items, constants)
     prevent_cse = op.params["prevent_cse"]
@@ -252,7 +259,7 @@ def checkpoint(op: Operation) -> list[Any]:
 
 
 @handles("remat_opt", always=True)
-def forward_rule(op: Operation) -> Any:
+def forward_rule(op: Operation) -> list[Item] | NotImplementedType:
     """The forward rule of a `custom_vjp` with `optimize_remat`.
 
     If nothing uses its residuals, JAX puts the function itself in its place.
@@ -264,7 +271,7 @@ def forward_rule(op: Operation) -> Any:
     closed_over, inputs = split(specs, params["num_consts"])
     residuals, outputs = split(forward.outputs, params["num_res"])
 
-    def function(*items: Any) -> list[Any]:
+    def function(*items: Item) -> list[Item]:
         outs = interpret(scope, close(*params["fun_jaxpr_thunk"]()), items)
         outs = list(map(try_convert, outs, outputs))
         if any(x is NotImplemented for x in outs):
@@ -291,7 +298,7 @@ class _OtherStructure(Exception):
 
 
 @handles("composite", "eval_jaxpr", always=True)
-def call_in_place(op: Operation) -> Any:
+def call_in_place(op: Operation) -> list[Item] | NotImplementedType:
     """Run the body without its wrapper, whose label would not describe the leaves."""
     if op.is_plain():
         return NotImplemented

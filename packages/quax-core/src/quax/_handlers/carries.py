@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 
@@ -25,11 +24,12 @@ from .._constants.recipes import recipe_of
 from .._constants.zeros import NO, both, of_results, zeros_of
 from .._dispatch.operation import Scope
 from .._errors import is_annotated
+from .._jax._compat import Aval, Jaxpr, ShapedArray
 from .._state import changed, state
 from .._subprograms.joining import can_fit, common_spec, convert, fitted
 from .._subprograms.retrace import Program, retrace, trace, with_zeros
 from .._subprograms.specs import OperandSpec, specs_of
-from .._values.value import Value
+from .._values.value import Item, Value
 from .._values.watch import MaterialisationError
 from .spreading import spread
 
@@ -39,7 +39,7 @@ PASSES = 8
 MANY_CARRIES = 8
 """With more, a loop that has not settled in three passes goes on by `spread`."""
 
-Found = tuple[list[Any], list[OperandSpec], Program]
+Found = tuple[list[Item], list[OperandSpec], Program]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +54,9 @@ class Loop:
 
     name: str
     scope: Scope
-    step: Any
-    consts: Sequence[Any]
-    initial: Sequence[Any]
+    step: Jaxpr
+    consts: Sequence[Item]
+    initial: Sequence[Item]
     slices: Sequence[OperandSpec] = ()
     allowed: Callable[[OperandSpec], bool] = lambda _: True
 
@@ -77,7 +77,12 @@ class _Carry:
     """What is known so far of the spec in which one value goes round a loop."""
 
     def __init__(
-        self, loop: str, position: int, initial: OperandSpec, aval: Any, capped: bool
+        self,
+        loop: str,
+        position: int,
+        initial: OperandSpec,
+        aval: ShapedArray,
+        capped: bool,
     ) -> None:
         self.loop, self.position, self.aval = loop, position, aval
         self.capped = capped
@@ -146,7 +151,7 @@ class _Carry:
             "return the metadata that it was given, or unroll the loop in Python."
         )
 
-    def start(self, x: Any) -> Any:
+    def start(self, x: Item) -> Item:
         """The initial value, in the spec that the carry ended up with."""
         try:
             return convert(x, self.spec)
@@ -156,7 +161,7 @@ class _Carry:
             raise self.error("has no form that fits every iteration") from error
 
 
-def _has_inexact_dtype(aval: Any) -> bool:
+def _has_inexact_dtype(aval: Aval) -> bool:
     return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 

@@ -2,14 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from types import NotImplementedType
 
 import jax
+from jax import Array
 
 from .._constants.lazy import allocated
 from .._dispatch.operation import Operation, Scope, dense, handles
 from .._dispatch.run import run
 from .._errors import as_operation
+from .._jax._compat import Aval, Params
 from .._subprograms.axes import stack, stacked_spec
 from .._subprograms.joining import conform, convert
 from .._subprograms.retrace import retrace
@@ -22,10 +24,11 @@ from .._subprograms.specs import (
     specs_of,
 )
 from .._values.leaves import leaves_of
+from .._values.value import Item
 
 
 @handles("custom_vmap_call", always=True)
-def custom_vmap(op: Operation) -> Any:
+def custom_vmap(op: Operation) -> list[Item] | NotImplementedType:
     """Keep a `custom_vmap` rule for a `vmap` outside, which batches the leaves."""
     if op.is_plain():
         return NotImplemented
@@ -54,14 +57,14 @@ class _BatchRule:
     """A `custom_vmap` rule, run on Values stacked from batched leaves."""
 
     scope: Scope
-    params: dict[str, Any]
+    params: Params
     inputs: Sequence[OperandSpec]
     outputs: Sequence[OperandSpec]
-    avals: Sequence[Any]
+    avals: Sequence[Aval]
 
     def __call__(
-        self, size: int, batched: Sequence[bool], *leaves: Any
-    ) -> tuple[list[Any], list[bool]]:
+        self, size: int, batched: Sequence[bool], *leaves: Array
+    ) -> tuple[list[Array], list[bool]]:
         flags = group(self.inputs, batched)
         items = [
             stack(spec, part, flag, size) if any(flag) else spec.build(part)
@@ -69,7 +72,7 @@ class _BatchRule:
         ]
         in_tree, out_batched = self.params["in_tree"], []
 
-        def apply(*args: Any) -> list[Any]:
+        def apply(*args: Array) -> list[Array]:
             in_batched = list(in_tree.unflatten([any(flag) for flag in flags]))
             outs, mask = self.params["rule"](size, in_batched, *in_tree.unflatten(args))
             out_batched.extend(jax.tree.leaves(mask))

@@ -1,25 +1,28 @@
 """`jax.debug.print` and `jax.debug.callback`."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from .._dispatch.operation import Operation, dense, handles
 from .._jax import _compat, primitives
+from .._jax._compat import Aval
 from .._state import WATCHING
 from .._subprograms.specs import OperandSpec, build
 from .._values.base import is_value
 from .._values.leaves import leaves_of
 from .._values.refusal import unless_refused
+from .._values.value import Item
 
 (_PRINT,) = primitives.named("debug_print")
 
 
 @handles(_PRINT, "debug_callback")
-def debug(op: Operation) -> Any:
+def debug(op: Operation) -> Sequence[Item]:
     """Show a Value's dense form, or the Value itself if it refuses."""
     items, prints = op.items, op.primitive is _PRINT
     # Under `strict` nothing may become dense, but printing the Value will do as well.
@@ -30,7 +33,7 @@ def debug(op: Operation) -> Any:
     specs = [OperandSpec.of(x).knowing(None) for x in items]
     primitive, params = op.primitive, op.params
 
-    def show(*leaves: Any) -> None:
+    def show(*leaves: Array) -> None:
         values = build(specs, list(map(jnp.asarray, leaves)))
         if prints:
             values = list(map(_printable, values))
@@ -52,13 +55,13 @@ class _Text:
         return self.text
 
 
-def _printable(x: Any) -> Any:
+def _printable(x: object) -> object:
     """Equinox's own repr would show the shapes of the arrays, not their numbers."""
     if is_value(x) and type(x).__repr__ is eqx.Module.__repr__:
         return _Text(eqx.tree_pformat(x, short_arrays=False))
     return x
 
 
-def _dense_if_willing(x: Any, aval: Any) -> Any:
+def _dense_if_willing(x: Item, aval: Aval) -> Item:
     array = unless_refused(lambda: dense(x, aval))
     return x if array is None else array

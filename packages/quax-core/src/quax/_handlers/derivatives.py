@@ -2,18 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
+from jax import Array
 
 from .._constants.facts import fact_of, is_constant, remember
 from .._constants.lazy import allocated, is_custom
 from .._dispatch.deferral import stays_deferred
 from .._dispatch.operation import Operation, TypedResults, handles
-from .._dispatch.run import run
+from .._dispatch.run import Flat, run
 from .._errors import as_operation
 from .._jax import _compat, equinox
-from .._jax._compat import SymbolicZero
+from .._jax._compat import Aval, SymbolicZero
 from .._subprograms.specs import (
     OperandSpec,
     build,
@@ -22,22 +22,25 @@ from .._subprograms.specs import (
     specs_of,
     split,
 )
-from .._subprograms.tangents import Boundary, to_tangent
+from .._subprograms.tangents import Boundary, Tangent, to_tangent
 from .._values.base import typeof
 from .._values.leaves import leaves_of
-from .pullback.backward import backward_on_leaves, leaf_cotangents
+from .._values.value import Item
+from .pullback.backward import Backward, backward_on_leaves, leaf_cotangents
 from .pullback.unstored import refuse_if_read_everywhere
 
-Flat = Callable[..., Sequence[Any]]
-"""A function from positional arrays or Values to a list of them, with no pytrees."""
+Forward = Callable[
+    [Sequence[Item], Sequence[bool]], tuple[Sequence[Item], Sequence[Item]]
+]
+"""A forward rule: from primals, and which are perturbed, to residuals and outputs."""
 
 
-def on_leaves(boundary: Boundary, fn: Flat, name: str) -> Callable[..., list[Any]]:
+def on_leaves(boundary: Boundary, fn: Flat, name: str) -> Callable[..., list[Array]]:
     """A function of the boundary's inputs as a function of their leaves."""
     return as_operation(name, lambda *leaves: boundary.call(fn, leaves))
 
 
-def differentiable(items: Sequence[Any]) -> list[Any]:
+def differentiable(items: Sequence[Item]) -> list[Item]:
     """Allocate the lazy broadcasts that may have a tangent, such as one of `0 * x`."""
     return [x if is_constant(fact_of(x)) else allocated(x) for x in items]
 
@@ -51,7 +54,9 @@ def custom_jvp_call(op: Operation) -> TypedResults:
     flat_function, flat_rule = map(_compat.call_afresh, (fun, jvp))
     function = jax.custom_jvp(on_leaves(boundary, flat_function, name))
 
-    def rule(leaves: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
+    def rule(
+        leaves: Sequence[Array], tangents: Sequence[Tangent]
+    ) -> tuple[list[Array], list[Tangent]]:
         outs, tangents = boundary.push_forward(
             flat_rule,
             leaves,
@@ -81,7 +86,7 @@ class _Saved:
     """
 
     specs: tuple[OperandSpec, ...]
-    avals: tuple[Any, ...]
+    avals: tuple[Aval | None, ...]
     perturbed: tuple[bool, ...]
 
 
@@ -96,24 +101,22 @@ def with_vjp(
     boundary: Boundary,
     name: str,
     fun: Flat,
-    forward: Callable[[Sequence[Any], Sequence[bool]], tuple[Any, Any]],
-    backward: Callable[..., tuple[Sequence[Any], Any]],
+    forward: Forward,
+    backward: Backward,
     *,
     symbolic: bool,
-) -> Callable[..., list[Any]]:
-    """A `custom_vjp` function of leaves, from flat rules on disguised values.
-
-    `forward(primals, perturbed)` gives residuals and outputs, and
-    `backward(*residuals, *cotangents)` gives cotangents and logs.
-    """
+) -> Callable[..., list[Array]]:
+    """A `custom_vjp` function of leaves, from flat rules on disguised values."""
     scope, inputs = boundary.scope, boundary.inputs
 
-    def fwd(*args: Any) -> tuple[list[Any], Any]:
+    def fwd(
+        *args: jax.custom_derivatives.CustomVJPPrimal,
+    ) -> tuple[list[Array], tuple[list[Array], _Saved]]:
         perturbed = tuple(any(x.perturbed for x in xs) for xs in group(inputs, args))
         primals = build(inputs, [x.value for x in args])
         n_residuals = 0
 
-        def flat(*disguised: Any) -> list[Any]:
+        def flat(*disguised: Array) -> list[Item]:
             nonlocal n_residuals
             residuals, outs = forward(disguised, perturbed)
             n_residuals = len(residuals)
@@ -127,7 +130,9 @@ def with_vjp(
         static = _Saved(specs_of(saved), tuple(avals), perturbed)
         return leaves_of(outs), (leaves_of(saved), static)
 
-    def bwd(saved: Any, cts: Sequence[Any]) -> tuple[tuple[Any, ...], Any]:
+    def bwd(
+        saved: tuple[list[Array], _Saved], cts: Sequence[Tangent]
+    ) -> tuple[tuple[Array | None, ...], object]:
         leaves, static = saved
         residuals, values = split(build(static.specs, leaves), len(static.avals))
         values = iter(values)
@@ -167,7 +172,9 @@ def custom_vjp_call(op: Operation) -> TypedResults:
     (fun, fwd, bwd), items = op.params["functions"], differentiable(op.items)
     out_trees = op.params["out_trees"]
 
-    def forward(primals: Sequence[Any], perturbed: Sequence[bool]) -> tuple[Any, Any]:
+    def forward(
+        primals: Sequence[Item], perturbed: Sequence[bool]
+    ) -> tuple[Sequence[Item], Sequence[Item]]:
         results = _compat.call_afresh(fwd)(
             *(x for p in zip(primals, perturbed) for x in p)
         )

@@ -7,25 +7,28 @@ are the original's, taken on the Values.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import NotImplementedType
+from typing import Any, TypeVar
 
 import equinox.internal as eqxi
 import jax
+from jax import Array
 from jax.interpreters import ad
 
 from .._constants.lazy import is_custom
 from .._dispatch.operation import Operation, handles
-from .._dispatch.run import run
+from .._dispatch.run import Flat, run
 from .._errors import as_operation
 from .._jax import _compat, primitives
-from .._jax._compat import Jaxpr
+from .._jax._compat import Jaxpr, PyTree
 from .._jax.hijax import hijax_derivatives, hijax_primitive_class
 from .._jax.jaxprs import close, evaluate, stage
 from .._subprograms.linearity import holds_entries
 from .._subprograms.specs import avals_of, build, group, split
 from .._subprograms.tangents import (
     Boundary,
+    Tangent,
     from_tangent,
     is_inexact,
     is_zero,
@@ -33,24 +36,27 @@ from .._subprograms.tangents import (
 )
 from .._values.base import typeof
 from .._values.leaves import leaves_of
-from .derivatives import Flat, differentiable, on_leaves, with_vjp
+from .._values.value import Item
+from .derivatives import differentiable, on_leaves, with_vjp
+
+T = TypeVar("T")
 
 
-def _varying(fn: Flat, args: Sequence[Any], mask: Sequence[bool]) -> Flat:
+def _varying(fn: Flat, args: Sequence[Item], mask: Sequence[bool]) -> Flat:
     """`fn` as a function of the masked arguments alone."""
 
-    def partial(*chosen: Any) -> Sequence[Any]:
+    def partial(*chosen: Item) -> Sequence[Item]:
         rest = iter(chosen)
         return fn(*(next(rest) if flag else x for x, flag in zip(args, mask)))
 
     return partial
 
 
-def _chosen(xs: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
+def _chosen(xs: Sequence[T], mask: Sequence[bool]) -> list[T]:
     return [x for x, flag in zip(xs, mask) if flag]
 
 
-def _put_back(xs: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
+def _put_back(xs: Sequence[T], mask: Sequence[bool]) -> list[T | None]:
     """The reverse of `_chosen`, with `None` where the mask is false."""
     rest = iter(xs)
     return [next(rest) if flag else None for flag in mask]
@@ -73,8 +79,10 @@ class _Expansion:
     def __repr__(self) -> str:
         return self.name
 
-    def jvp(self, leaves: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-        def rule(*args: Any) -> list[Any]:
+    def jvp(
+        self, leaves: Sequence[Array], tangents: Sequence[Tangent]
+    ) -> tuple[list[Array], list[Tangent]]:
+        def rule(*args: Item) -> list[Item]:
             primals, tangents = split(args, len(args) // 2)
             mask = [not is_zero(t) for t in tangents]
             fn = _varying(self.bind, primals, mask)
@@ -91,7 +99,9 @@ class _Expansion:
             for out, t in zip(outs, tangents)
         ]
 
-    def transpose(self, cts: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
+    def transpose(
+        self, cts: Sequence[Tangent], leaves: Sequence[Any]
+    ) -> list[Array | None]:
         boundary = self.boundary
         mask = [
             any(map(ad.is_undefined_primal, xs))
@@ -110,7 +120,7 @@ class _Expansion:
         items = build(specs, arrays)
         out_avals = _chosen(boundary.out_avals or (), used)
 
-        def rule(*args: Any) -> Sequence[Any]:
+        def rule(*args: Item) -> Sequence[Item]:
             operands, cotangents = split(args, len(items))
             fn = _varying(self.bind, operands, mask)
             linear = lambda *xs: _chosen(fn(*xs), used)
@@ -166,25 +176,27 @@ def _reverse_mode(
     bind, trees = _binder(op), []
     mask = [is_inexact(aval) for aval in op.avals]
 
-    def forward(primals: Sequence[Any], perturbed: Sequence[bool]) -> tuple[Any, Any]:
+    def forward(
+        primals: Sequence[Item], perturbed: Sequence[bool]
+    ) -> tuple[Sequence[Item], Sequence[Item]]:
         outs, pullback = jax.vjp(_varying(bind, primals, mask), *_chosen(primals, mask))
         residuals, tree = jax.tree.flatten(pullback)
         trees[:] = [tree]
         return residuals, outs
 
-    def backward(*args: Any) -> tuple[list[Any], None]:
+    def backward(*args: Item) -> tuple[list[Item | None], None]:
         residuals, cts = split(args, trees[0].num_leaves)
         return _put_back(trees[0].unflatten(residuals)(cts), mask), None
 
     return with_vjp(boundary, name, definition, forward, backward, symbolic=False)
 
 
-def _in_place(op: Operation, definition: Flat) -> list[Any]:
+def _in_place(op: Operation, definition: Flat) -> list[Item]:
     return run(op.scope, definition, op.items, op.avals)[0]
 
 
 @handles(primitives.EQUINOX_BATCHED)
-def python_primitive(op: Operation) -> list[Any]:
+def python_primitive(op: Operation) -> list[Item]:
     """A primitive from `equinox.internal.create_vprim`, or a batched one."""
     implementation = primitives.python_implementation(op.primitive)
     assert implementation is not None
@@ -201,7 +213,7 @@ def python_primitive(op: Operation) -> list[Any]:
 
 
 @handles("call_hi_primitive", always=True)
-def hijax_primitive(op: Operation) -> Any:
+def hijax_primitive(op: Operation) -> list[Item] | NotImplementedType:
     if not any(map(is_custom, op.items)):
         return NotImplemented
     prim = op.params["_prim"]
@@ -230,30 +242,36 @@ def _both_modes(forward: Flat, reverse: Flat) -> Flat:
 def _two_mode_class() -> Any:
     """Only a hijax primitive can have both rules. Built late, to import hijax late."""
 
-    def instantiated(xs: Sequence[Any]) -> list[Any]:
+    def instantiated(xs: Sequence[Tangent]) -> list[Array]:
         return [ad.instantiate_zeros(x) for x in xs]
 
     class TwoModes(hijax_primitive_class()):
-        def __init__(self, forward: Flat, reverse: Flat, args: Sequence[Any]) -> None:
+        def __init__(self, forward: Flat, reverse: Flat, args: Sequence[Array]) -> None:
             self.in_avals = tuple(map(typeof, args))
             jaxpr, _ = stage(forward, self.in_avals)
             self.out_aval = [var.aval for var in jaxpr.outvars]
             self.params = {"forward": forward, "reverse": reverse}
             super().__init__()
 
-        def expand(self, *args: Any) -> list[Any]:
+        def expand(self, *args: Array) -> list[Item]:
             return list(self.forward(*args))
 
-        def jvp(self, primals: Any, tangents: Any) -> Any:
+        def jvp(
+            self, primals: Sequence[Array], tangents: Sequence[Tangent]
+        ) -> tuple[list[Array], list[Tangent]]:
             return jax.jvp(self.expand, list(primals), instantiated(tangents))
 
-        def vjp_fwd(self, nonzeros: Any, *args: Any) -> Any:
+        def vjp_fwd(self, nonzeros: Sequence[bool], *args: Array) -> PyTree:
             return jax.vjp(lambda *xs: list(self.reverse(*xs)), *args)
 
-        def vjp_bwd_retval(self, pullback: Any, cts: Any) -> Any:
+        def vjp_bwd_retval(
+            self, pullback: Callable[..., PyTree], cts: Sequence[Tangent]
+        ) -> PyTree:
             return pullback(instantiated(cts))
 
-        def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+        def batch(
+            self, axis_data: Any, args: Sequence[Array], dims: Sequence[int | None]
+        ) -> tuple[Sequence[Item], list[int]]:
             size = axis_data.size
             both = [
                 jax.vmap(f, tuple(dims), axis_size=size)

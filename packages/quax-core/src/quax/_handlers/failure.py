@@ -7,14 +7,16 @@ failing branch is rewritten to return what the passing one does.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from .._dispatch.operation import Operation, Scope
 from .._jax import equinox
+from .._jax._compat import Aval, Jaxpr
 from .._jax.jaxprs import prefix
 from .._subprograms.joining import conform
 from .._subprograms.retrace import Program, ask_about, interpret, retrace, trace
@@ -23,7 +25,7 @@ from .._subprograms.tangents import is_inexact
 from .._values.base import is_value, typeof
 from .._values.entries import wraps_one_array
 from .._values.leaves import leaves_of, skeleton, struct
-from .._values.value import has_implicit_entries
+from .._values.value import Item, has_implicit_entries
 
 
 def keeping_types(
@@ -56,7 +58,7 @@ def keeping_types(
     return outputs, [passing, rewritten]
 
 
-def _holding_nans(spec: OperandSpec, aval: Any) -> OperandSpec:
+def _holding_nans(spec: OperandSpec, aval: Aval) -> OperandSpec:
     """A result's spec if it has a leaf to put NaN in; else that of a plain array."""
     shows = is_custom_spec(spec) and (
         any(is_inexact(a) and a.size for a in spec.avals)
@@ -66,8 +68,12 @@ def _holding_nans(spec: OperandSpec, aval: Any) -> OperandSpec:
 
 
 def _call_back(
-    scope: Scope, branch: Any, position: int, items: Sequence[Any], structs: Any = None
-) -> Any:
+    scope: Scope,
+    branch: Jaxpr,
+    position: int,
+    items: Sequence[Item],
+    structs: list[jax.ShapeDtypeStruct] | None = None,
+) -> list[Array]:
     """Run a branch as far as one of its callbacks, which is given any Values whole."""
     eqn = branch.jaxpr.eqns[position]
     operands = interpret(scope, prefix(branch, position, eqn.invars), items)
@@ -80,7 +86,7 @@ def _call_back(
     )
 
 
-def _raise(scope: Scope, passing: Program, failing: Any, *items: Any) -> list[Any]:
+def _raise(scope: Scope, passing: Program, failing: Jaxpr, *items: Item) -> list[Item]:
     """Call back to raise, claiming to return the passing branch's leaves."""
     position: Any = equinox.find_raise(failing.jaxpr)
     structs = list(map(struct, avals_of(passing.outputs)))
@@ -88,8 +94,8 @@ def _raise(scope: Scope, passing: Program, failing: Any, *items: Any) -> list[An
 
 
 def _return_nans(
-    scope: Scope, passing: Program, failing: Any, *items: Any
-) -> list[Any]:
+    scope: Scope, passing: Program, failing: Jaxpr, *items: Item
+) -> list[Item]:
     """The passing branch's results with NaN in their numbers, but not their indices."""
     outs = passing(*items)
     leaves = []
@@ -109,7 +115,7 @@ def _return_nans(
     return build([spec.knowing(None) for spec in passing.outputs], leaves)
 
 
-def _refuse(_: Any) -> Any:
+def _refuse(_: object) -> NoReturn:
     raise RuntimeError(
         "An `error_if` has failed, and cannot make the implicit zeros of a sparse "
         "array NaN. Check a dense result, such as `a @ x`, or for its own message use "
@@ -117,7 +123,7 @@ def _refuse(_: Any) -> Any:
     )
 
 
-def _spoilt(leaf: Any) -> Any:
+def _spoilt(leaf: Array) -> Array:
     """What Equinox puts in an array on failure: NaN, the largest integer, or True."""
     dtype = typeof(leaf).dtype
     if jnp.issubdtype(dtype, jnp.integer):

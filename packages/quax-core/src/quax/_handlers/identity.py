@@ -1,6 +1,6 @@
 """Primitives that change no value, and so keep any type without a rule."""
 
-from typing import Any
+from types import NotImplementedType
 
 from .._constants.lazy import is_custom
 from .._dispatch.operation import Operation, dense, handles
@@ -10,27 +10,28 @@ from .._subprograms.specs import build, per_leaf, specs_of
 from .._values.base import is_value
 from .._values.entries import wraps_one_array
 from .._values.leaves import leaves_of
+from .._values.value import Item
 
 
 @handles(*primitives.IDENTITIES)
-def each_leaf(op: Operation) -> list[Any]:
+def each_leaf(op: Operation) -> list[Item]:
     leaves = [op.bind(leaf)[0] for leaf in leaves_of(op.items)]
     return build(specs_of(op.items), leaves)
 
 
 @handles("pvary")
-def pvary(op: Operation) -> list[Any]:
+def pvary(op: Operation) -> list[Item]:
     leaves = [_compat.vary(leaf, op.params["axes"]) for leaf in leaves_of(op.items)]
     return build(specs_of(op.items), leaves)
 
 
 @handles("optimization_barrier")
-def all_leaves(op: Operation) -> list[Any]:
+def all_leaves(op: Operation) -> list[Item]:
     return build(specs_of(op.items), op.bind(*leaves_of(op.items)))
 
 
 @handles("convert_element_type")
-def change_weak_type(op: Operation) -> Any:
+def change_weak_type(op: Operation) -> list[Item] | NotImplementedType:
     (x,), (aval,) = op.items, op.avals
     if aval.dtype != op.params["new_dtype"] or op.params["sharding"] is not None:
         return NotImplemented
@@ -38,7 +39,7 @@ def change_weak_type(op: Operation) -> Any:
 
 
 @handles("sharding_constraint", "reshard")
-def constrain(op: Operation) -> Any:
+def constrain(op: Operation) -> list[Item] | NotImplementedType:
     (x,) = op.items
     name = "sharding" if "sharding" in op.params else "dst_sharding"
     shardings = leaf_shardings(x, op.params[name])
@@ -49,7 +50,7 @@ def constrain(op: Operation) -> Any:
 
 
 @handles("device_put")
-def device_put(op: Operation) -> list[Any]:
+def device_put(op: Operation) -> list[Item]:
     items, devices = [], []
     for x, aval, device in zip(op.items, op.avals, op.params["devices"]):
         placed = leaf_shardings(x, device) if is_custom(x) else None

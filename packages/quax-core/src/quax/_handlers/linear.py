@@ -6,15 +6,16 @@ cotangents.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from types import NotImplementedType
 
+from jax import Array
 from jax.custom_derivatives import linear_call
 
 from .._constants.lazy import allocated, is_custom
 from .._dispatch.operation import Operation, Scope, dense, handles
 from .._errors import as_operation
 from .._jax import _compat
-from .._jax._compat import Jaxpr
+from .._jax._compat import Aval, Jaxpr
 from .._subprograms.cache import LRUCache
 from .._subprograms.joining import conform
 from .._subprograms.linearity import holds_entries
@@ -22,15 +23,16 @@ from .._subprograms.retrace import Program, ask_about, interpret, retrace, trace
 from .._subprograms.specs import OperandSpec, build, is_custom_spec, specs_of, split
 from .._subprograms.tangents import from_tangent, to_tangent, zero_tangent
 from .._values.leaves import leaves_of
+from .._values.value import Item
 
 _one_array = LRUCache(256)
 
 
-def _linear_operand(x: Any, aval: Any) -> Any:
+def _linear_operand(x: Item, aval: Aval) -> Item:
     return x if is_custom(x) and holds_entries(x) else dense(x, aval)
 
 
-def _linear_spec(spec: OperandSpec, aval: Any) -> OperandSpec:
+def _linear_spec(spec: OperandSpec, aval: Aval) -> OperandSpec:
     """The spec in which a linear operand or result crosses. It is never a fill."""
     if not is_custom_spec(spec):
         return OperandSpec.plain(aval)
@@ -39,8 +41,8 @@ def _linear_spec(spec: OperandSpec, aval: Any) -> OperandSpec:
 
 
 def _as_leaves(
-    results: Sequence[Any], specs: Sequence[OperandSpec], *, cotangent: bool
-) -> list[Any]:
+    results: Sequence[Item], specs: Sequence[OperandSpec], *, cotangent: bool
+) -> list[Array]:
     """The one leaf that each result has when converted to a primal's spec."""
     leaves = []
     for result, spec in zip(results, specs):
@@ -52,7 +54,7 @@ def _as_leaves(
     return leaves
 
 
-def _cotangents(leaves: Sequence[Any], specs: Sequence[OperandSpec]) -> list[Any]:
+def _cotangents(leaves: Sequence[Item], specs: Sequence[OperandSpec]) -> list[Item]:
     return [
         to_tangent(spec.dummy(), spec.avals[0], [leaf], symbolic=False, cotangent=True)
         for leaf, spec in zip(leaves, specs)
@@ -73,7 +75,7 @@ def _transposed(
     translated = trace(lambda *leaves: _cotangents(leaves, results), plain)
     program = retrace(scope, jaxpr, [*consts, *translated.outputs])
 
-    def call(*items: Any) -> list[Any]:
+    def call(*items: Item) -> list[Item]:
         fixed, leaves = split(items, len(consts))
         linear, aux = split(program(*fixed, *translated(*leaves)), len(operands))
         aux = [_discarded(x, a) for x, a in zip(aux, jaxpr.out_avals[len(operands) :])]
@@ -85,13 +87,13 @@ def _transposed(
     )
 
 
-def _discarded(x: Any, aval: Any) -> Any:
+def _discarded(x: Item, aval: Aval) -> Item:
     """A transposed solve's auxiliary result, which JAX never reads."""
     return _compat.zeros_like_aval(aval) if is_custom(x) else allocated(x)
 
 
 @handles("custom_linear_solve", always=True)
-def custom_linear_solve(op: Operation) -> Any:
+def custom_linear_solve(op: Operation) -> list[Item] | NotImplementedType:
     if op.is_plain():
         return NotImplemented
     lengths, jaxprs, scope = op.params["const_lengths"], op.params["jaxprs"], op.scope
@@ -127,7 +129,7 @@ def custom_linear_solve(op: Operation) -> Any:
 
 
 @handles("linear_call", always=True)
-def call_linear(op: Operation) -> Any:
+def call_linear(op: Operation) -> list[Item] | NotImplementedType:
     if op.is_plain():
         return NotImplemented
     callee, scope, thunk = op.params["callee"], op.scope, op.params["transpose_thunk"]
@@ -141,12 +143,12 @@ def call_linear(op: Operation) -> Any:
     results = list(map(_linear_spec, program.outputs, callee.out_avals))
     program = conform(program, results)
 
-    def forward(residuals: list[Any], leaves: list[Any]) -> list[Any]:
+    def forward(residuals: list[Array], leaves: list[Array]) -> list[Array]:
         return leaves_of(
             program(*build(fixed_specs, residuals), *build(operands, leaves))
         )
 
-    def backward(residuals: list[Any], leaves: list[Any]) -> list[Any]:
+    def backward(residuals: list[Array], leaves: list[Array]) -> list[Array]:
         jaxpr, consts = thunk()
         given = build(fixed_specs, residuals)[num_consts:]
         outs = interpret(scope, jaxpr, [*consts, *given, *_cotangents(leaves, results)])

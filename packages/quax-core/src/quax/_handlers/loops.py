@@ -3,21 +3,22 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from .._constants.zeros import NO, Zeros, note_zeros, of_results, zeros_of
 from .._dispatch.operation import Operation, dense, handles, predicate
 from .._jax import _compat
+from .._jax._compat import Jaxpr, ShapedArray
 from .._subprograms.axes import axes_of, is_batched, reshaped_spec, stacked_spec
 from .._subprograms.joining import conform
 from .._subprograms.retrace import ask_about, retrace
 from .._subprograms.specs import OperandSpec, build, is_custom_spec, specs_of, split
 from .._values.base import is_value, typeof
 from .._values.leaves import leaves_of
-from .._values.value import needing_hook
+from .._values.value import Item, needing_hook
 from .carries import Found, Loop, find_carries
 
 _MOST_FOLLOWED = 2**12
@@ -25,7 +26,7 @@ _MOST_FOLLOWED = 2**12
 
 
 @handles("while", always=True)
-def while_loop(op: Operation) -> list[Any]:
+def while_loop(op: Operation) -> list[Item]:
     test, step = op.params["cond_jaxpr"], op.params["body_jaxpr"]
     counts = op.params["cond_nconsts"], op.params["body_nconsts"]
     test_consts, step_consts, initial = split(op.items, *counts)
@@ -67,11 +68,11 @@ class _Sliced:
     """
 
     spec: OperandSpec
-    leaves: list[Any]
+    leaves: list[Array]
     shared: list[bool]
 
 
-def _slice(x: Any, aval: Any, slice_aval: Any) -> _Sliced:
+def _slice(x: Item, aval: ShapedArray, slice_aval: ShapedArray) -> _Sliced:
     if is_value(x) and (axes := axes_of(x, 0)) is not None:
         leaves = [
             jnp.moveaxis(leaf, axis, 0) if axis else leaf
@@ -91,7 +92,7 @@ def _slice(x: Any, aval: Any, slice_aval: Any) -> _Sliced:
 
 
 @handles("scan", always=True)
-def scan(op: Operation) -> list[Any]:
+def scan(op: Operation) -> list[Item]:
     step, length = op.params["jaxpr"], op.params["length"]
     num_consts, num_carry = _compat.scan_counts(op.params)
     consts, initial, stacked_xs = split(op.items, num_consts, num_carry)
@@ -134,7 +135,7 @@ def scan(op: Operation) -> list[Any]:
     return outs
 
 
-def _note_zeros_of_ys(step: Any, consts: Sequence[Any], ys: Sequence[Any]) -> None:
+def _note_zeros_of_ys(step: Jaxpr, consts: Sequence[Item], ys: Sequence[Item]) -> None:
     """Record the zeros that a scan's body returns whatever its carry and its `xs`."""
     given = [zeros_of(x, _MOST_FOLLOWED, reads=False) for x in consts]
     given += [NO] * (len(step.in_avals) - len(consts))
@@ -144,6 +145,6 @@ def _note_zeros_of_ys(step: Any, consts: Sequence[Any], ys: Sequence[Any]) -> No
         note_zeros(y, Zeros(lambda data, *_, i=i: results()[i].evaluate(data), given))
 
 
-def _zeros_of_every_slice(x: Any) -> Zeros:
+def _zeros_of_every_slice(x: Item) -> Zeros:
     shape = typeof(x).shape
     return Zeros(lambda _, mask: np.broadcast_to(mask, shape).all(0), [zeros_of(x)])

@@ -3,20 +3,29 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jax import Array
+from jax.sharding import PartitionSpec
+
 from .._constants.lazy import is_custom
 from .._dispatch.operation import Operation, TypedResults, dense, handles
 from .._dispatch.run import run
 from .._errors import applying
 from .._jax import _compat
-from .._jax._compat import ShapedArray
-from .._subprograms.axes import axes_of, leaf_partitions, reshaped_spec, shard_count
+from .._jax._compat import Aval, ShapedArray
+from .._subprograms.axes import (
+    AnyMesh,
+    axes_of,
+    leaf_partitions,
+    reshaped_spec,
+    shard_count,
+)
 from .._subprograms.specs import OperandSpec, build
 from .._values.leaves import leaves_of
-from .._values.value import needing_hook
+from .._values.value import Item, needing_hook
 
 
 def _resized(
-    shape: Sequence[int], partition: Any, mesh: Any, whole: bool
+    shape: Sequence[int], partition: PartitionSpec, mesh: AnyMesh, whole: bool
 ) -> tuple[int, ...]:
     """The whole's shape from a shard's, or a shard's from the whole's."""
     entries = [*partition, *[None] * (len(shape) - len(partition))]
@@ -25,8 +34,8 @@ def _resized(
 
 
 def _across(
-    x: Any, partition: Any, mesh: Any, whole: bool
-) -> tuple[OperandSpec, list[Any]] | None:
+    x: Item, partition: PartitionSpec, mesh: AnyMesh, whole: bool
+) -> tuple[OperandSpec, list[PartitionSpec]] | None:
     """A Value's spec on the other side of the boundary, and how to split its leaves."""
     if not is_custom(x):
         return None
@@ -48,12 +57,12 @@ def _across(
 
 
 def _cross(
-    items: Sequence[Any],
-    avals: Sequence[Any],
-    partitions: Sequence[Any],
-    mesh: Any,
+    items: Sequence[Item],
+    avals: Sequence[Aval | None],
+    partitions: Sequence[PartitionSpec],
+    mesh: AnyMesh,
     whole: bool,
-) -> tuple[list[Any], tuple[OperandSpec, ...], tuple[Any, ...]]:
+) -> tuple[list[Array], tuple[OperandSpec, ...], tuple[PartitionSpec, ...]]:
     """The leaves to send across, the specs to rebuild, and how to split each leaf."""
     leaves, specs, all_partitions = [], [], []
     for x, aval, partition in zip(items, avals, partitions):
@@ -79,10 +88,10 @@ def shard_map(op: Operation) -> TypedResults:
         for partition, aval in zip(in_specs, avals)
     ]
 
-    def body(*leaves: Any) -> Any:
+    def body(*leaves: Array) -> Any:
         returned = []
 
-        def flat(*disguised: Any) -> list[Any]:
+        def flat(*disguised: Array) -> list[Item]:
             outs, out_specs = fun(*disguised).unpack_aux()
             returned.extend([outs.map(lambda _: None), out_specs])
             return list(outs)
@@ -112,7 +121,7 @@ def shard_map(op: Operation) -> TypedResults:
     return TypedResults(build(specs, list(outs)), out_avals, tree)
 
 
-def _varying_as(x: Any, aval: Any) -> Any:
+def _varying_as(x: Item, aval: Aval) -> Item:
     """A shard whose leaves all vary over the mesh as the dense shard would."""
     if not is_custom(x):
         return x

@@ -8,17 +8,17 @@ passes apply only the equations whose operands have changed.
 import collections
 import heapq
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from .._constants.facts import fact_of
 from .._constants.zeros import zeros_of
 from .._dispatch.operation import Scope
 from .._dispatch.run import run
-from .._jax._compat import Jaxpr
+from .._jax._compat import Atom, Jaxpr
 from .._jax.jaxprs import apply_equation
 from .._subprograms.retrace import trace
 from .._subprograms.specs import OperandSpec
 from .._values.refusal import attempt
+from .._values.value import Item
 
 Meet = Callable[[dict[int, OperandSpec]], dict[int, OperandSpec]]
 """From some carries' results, by position, to the specs of those that then change."""
@@ -27,7 +27,7 @@ Meet = Callable[[dict[int, OperandSpec]], dict[int, OperandSpec]]
 def spread(
     scope: Scope,
     body: Jaxpr,
-    consts: Sequence[Any],
+    consts: Sequence[Item],
     slices: Sequence[OperandSpec],
     carried: Sequence[OperandSpec],
     meet: Meet,
@@ -41,22 +41,22 @@ def spread(
             readers[id(var)].append(index)
     for position, var in enumerate(jaxpr.outvars[: len(carried)]):
         carriers[id(var)].append(position)
-    items: dict[int, Any] = {}
+    items: dict[int, Item] = {}
     steps, waiting, results = [], set(), set()
 
-    def read(var: Any) -> Any:
+    def read(var: Atom) -> Item:
         return var.val if hasattr(var, "val") else items[id(var)]
 
-    def spec_of(item: Any) -> OperandSpec:
+    def spec_of(item: Item) -> OperandSpec:
         spec = OperandSpec.of(item)
         return spec.with_zeros(zeros_of(item)) if follows_zeros else spec
 
-    def is_alike(a: Any, b: Any) -> bool:
+    def is_alike(a: Item, b: Item) -> bool:
         first, second = spec_of(a), spec_of(b)
         same_knowledge = fact_of(a) == fact_of(b) and first.zeros == second.zeros
         return same_knowledge and first.matches(second)
 
-    def write(var: Any, item: Any) -> None:
+    def write(var: Atom, item: Item) -> None:
         is_new = id(var) not in items or not is_alike(items[id(var)], item)
         items[id(var)] = item
         if is_new:
@@ -79,7 +79,7 @@ def spread(
         finished, _ = run(scope, lambda *xs: xs, [*found.values()], [None] * len(found))
         return dict(zip(found, map(spec_of, finished)))
 
-    def passes(*inputs: Any) -> list[Any]:
+    def passes(*inputs: Item) -> list[Item]:
         steps.extend(range(len(jaxpr.eqns)))
         waiting.update(steps)
         given = [*body.consts, *consts, *inputs]

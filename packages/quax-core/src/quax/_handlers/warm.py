@@ -6,7 +6,9 @@ add to such a call, it should not spend time on each of them.
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from types import NotImplementedType
+
+from jax import Array
 
 from .._constants.facts import fact_of, portable
 from .._constants.recipes import are_constants, as_arguments
@@ -14,16 +16,19 @@ from .._constants.zeros import NO, of_results, zeros_of
 from .._dispatch.operation import SHORTCUTS, Scope
 from .._dispatch.registry import PRIMITIVE_RULES
 from .._jax import _compat, primitives
-from .._jax._compat import Tracer
+from .._jax._compat import Jaxpr, Params, Tracer
 from .._state import LIFTING, WATCHING, setting, state
 from .._subprograms.cache import LRUCache
 from .._subprograms.retrace import VARIANTS, retrace
 from .._subprograms.specs import OperandSpec
+from .._values.value import Item
 
-_programs: weakref.WeakKeyDictionary[Any, LRUCache] = weakref.WeakKeyDictionary()
+_programs: weakref.WeakKeyDictionary[Jaxpr, LRUCache] = weakref.WeakKeyDictionary()
 
 
-def _call(scope: Scope, args: Sequence[Any], params: dict[str, Any]) -> Any:
+def _call(
+    scope: Scope, args: Sequence[Item], params: Params
+) -> list[Array] | NotImplementedType:
     is_observed = WATCHING.value is not None or state.budgets
     if is_observed or primitives.JIT in PRIMITIVE_RULES or are_constants(args):
         return NotImplemented
@@ -45,14 +50,14 @@ def _call(scope: Scope, args: Sequence[Any], params: dict[str, Any]) -> Any:
 SHORTCUTS[primitives.JIT] = _call
 
 
-def _tells_nothing(x: Any) -> bool:
+def _tells_nothing(x: Item) -> bool:
     """Whether a jitted function would know nothing of this operand but its type."""
     if isinstance(x, Tracer) or portable(fact_of(x)) is not None:
         return False
     return zeros_of(x, reads=False) is NO and as_arguments([x]) == [None]
 
 
-def _program_on_arrays(scope: Scope, jaxpr: Any) -> Any:
+def _program_on_arrays(scope: Scope, jaxpr: Jaxpr) -> Jaxpr | NotImplementedType:
     """The program to run, unless something is known of its results."""
     count = len(jaxpr.in_avals)
     if jaxpr.jaxpr.is_high:

@@ -4,11 +4,12 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.extend.core
+from jax import Array
 from jax._src import (
     ad_util,
     api,
@@ -36,6 +37,7 @@ ShapedArray = core.ShapedArray
 SymbolicZero = ad_util.SymbolicZero
 Trace = core.Trace
 Tracer = core.Tracer
+Unspecified = sharding_impls.UnspecifiedValue
 UNSPECIFIED = sharding_impls.UNSPECIFIED
 WrappedFun = lu.WrappedFun
 Zero = ad_util.Zero
@@ -83,7 +85,7 @@ EARLY_INLINE = api.Inline.JAX_EARLY if hasattr(api, "Inline") else True
 """The `inline` parameter of a `jit` that JAX splices into its caller."""
 
 
-def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+def scan_counts(params: Params) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "ft_in" not in params:
         return params["num_consts"], params["num_carry"]
@@ -92,8 +94,8 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
 
 
 def scan_params(
-    params: dict[str, Any], jaxpr: Jaxpr, num_consts: int, num_carry: int
-) -> dict[str, Any]:
+    params: Params, jaxpr: Jaxpr, num_consts: int, num_carry: int
+) -> Params:
     """A scan's parameters, for a new body."""
     if "ft_in" not in params:
         return dict(params, jaxpr=jaxpr, num_consts=num_consts, num_carry=num_carry)
@@ -105,19 +107,19 @@ def scan_params(
     return dict(params, jaxpr=jaxpr, ft_in=ft_in, ft_out=ft_out)
 
 
-def flat_tree(leaves: Sequence[Any]) -> Any:
+def flat_tree(leaves: Sequence[Array]) -> Any:
     """A list as the container that `shard_map`'s body returns."""
     if _VERSION < (0, 11):
         return sys.modules["jax._src.tree_util"].FlatTree.flatten(list(leaves))
     return sys.modules["jax._src.flattree"].flatten(list(leaves))
 
 
-def varying_axes(aval: Aval) -> frozenset[Any]:
+def varying_axes(aval: Aval) -> frozenset[Hashable]:
     """The mesh axes over which a value inside `shard_map` differs between devices."""
     return getattr(getattr(aval, "mat", None), "varying", frozenset())
 
 
-def vary(x: Any, axes: Iterable[Any]) -> Any:
+def vary(x: Array, axes: Iterable[Hashable]) -> Array:
     """Mark `x` as varying over those of these mesh axes that it does not yet."""
     return core.pvary(x, tuple(set(axes) - varying_axes(core.typeof(x))))
 
@@ -137,13 +139,13 @@ def call_afresh(fn: WrappedFun) -> Callable[..., Any]:
 _HAS_BACKWARD_LOGS = hasattr(jax.custom_vjp, "defvjp_with_logs")
 
 
-def call_backward(bwd: WrappedFun, *args: Any) -> tuple[Sequence[Any], Any]:
+def call_backward(bwd: WrappedFun, *args: object) -> tuple[Sequence[Any], Any]:
     """Run the backward rule of a `custom_vjp`, giving its cotangents and its logs."""
     result = bwd.call_wrapped(*args)
     return result if _HAS_BACKWARD_LOGS else (result, None)
 
 
-def define_vjp(fn: Any, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
+def define_vjp(fn: Any, fwd: Callable[..., object], bwd: Callable[..., Any]) -> None:
     """`fn.defvjp` with symbolic zeros, for a `bwd` that also returns logs."""
     if _HAS_BACKWARD_LOGS:
         fn.defvjp_with_logs(fwd, bwd, symbolic_zeros=True)
@@ -151,7 +153,7 @@ def define_vjp(fn: Any, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> Non
         fn.defvjp(fwd, lambda *args: bwd(*args)[0], symbolic_zeros=True)
 
 
-def is_ordered(params: dict[str, Any]) -> bool:
+def is_ordered(params: Params) -> bool:
     """Whether a `debug_print` or `debug_callback` was asked to keep its order."""
     if "ordered" in params:
         return params["ordered"]

@@ -1,6 +1,7 @@
 """Where JAX is now: under which traces, and at which line of the program."""
 
 from collections.abc import Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 import jax
@@ -9,10 +10,11 @@ from jax._src.interpreters import partial_eval as pe
 
 from ._compat import trace_state
 
+Frame = source_info_util.Frame
 Traceback = source_info_util.Traceback
 
 
-def user_context(default: Any) -> Any:
+def user_context(default: object) -> Any:
     """A thread-local in every JAX cache key, with `swap_local` and `set_local`."""
     return jax.make_user_context(default)._obj
 
@@ -48,17 +50,17 @@ def is_transposing() -> bool:
     )
 
 
-def current_traceback() -> Any:
+def current_traceback() -> Traceback | None:
     """JAX's record of the current operation's origin; one object for each equation."""
     return source_info_util.current().traceback
 
 
-def frames_outside_jax(traceback: Any) -> Iterator[Any]:
+def frames_outside_jax(traceback: Traceback | None) -> Iterator[Frame]:
     """The frames of a traceback that lie outside JAX, innermost first."""
     return source_info_util.user_frames(traceback)
 
 
-def calling_code() -> Sequence[Any]:
+def calling_code() -> Sequence[CodeType]:
     """The code of each function that led to the current operation, innermost first."""
     traceback = current_traceback()
     return () if traceback is None else traceback.raw_frames()[0]

@@ -10,12 +10,13 @@ any other code, which refuses some programs, and a test fails.
 
 import os
 import pathlib
-from typing import Any
+from types import CodeType
 
 import equinox as eqx
 import jax
 
 from . import primitives
+from ._compat import Jaxpr
 from .context import calling_code
 
 _ROOT = pathlib.Path(eqx.__file__).parent
@@ -44,19 +45,19 @@ def is_error_if() -> bool:
     return any(_is_equinox(code, "_error") for code in calling_code())
 
 
-def find_raise(jaxpr: Any) -> int | None:
+def find_raise(jaxpr: Jaxpr) -> int | None:
     """The position in a branch of the callback that raises, if there is one."""
     return _find(jaxpr, "raises")
 
 
-def find_debugger(jaxpr: Any) -> int | None:
+def find_debugger(jaxpr: Jaxpr) -> int | None:
     """The position in a branch of the callback that opens the debugger, if any."""
     before = jaxpr.eqns[: _find(jaxpr, "to_nan") or 0]
     calls = [i for i, e in enumerate(before) if e.primitive is primitives.PURE_CALLBACK]
     return max(calls, default=None)
 
 
-def _find(jaxpr: Any, name: str) -> int | None:
+def _find(jaxpr: Jaxpr, name: str) -> int | None:
     for position, eqn in enumerate(jaxpr.eqns):
         if eqn.primitive is primitives.PURE_CALLBACK:
             function = getattr(eqn.params["callback"], "callback_func", None)
@@ -66,5 +67,5 @@ def _find(jaxpr: Any, name: str) -> int | None:
     return None
 
 
-def _is_equinox(code: Any, name: str) -> bool:
+def _is_equinox(code: CodeType, name: str) -> bool:
     return code.co_name == name and code.co_filename == _ERRORS

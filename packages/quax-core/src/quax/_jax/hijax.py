@@ -15,12 +15,12 @@ def hijax_primitive_class() -> Any:
     return getattr(hijax_module(), "HiPrim", None) or hijax_module().VJPHiPrimitive
 
 
-def is_ldexp(prim: Any) -> bool:
+def is_ldexp(prim: object) -> bool:
     """Whether a hijax primitive is that of `jax.numpy.ldexp`."""
     return type(prim) is getattr(sys.modules["jax._src.numpy.ufuncs"], "Ldexp", None)
 
 
-def is_library_hijax(prim: Any) -> bool:
+def is_library_hijax(prim: object) -> bool:
     """Whether a hijax primitive is that of a `jax.numpy` function, like `einsum`."""
     return type(prim).__module__.startswith("jax._src.numpy.")
 

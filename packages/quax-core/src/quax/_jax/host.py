@@ -14,7 +14,10 @@ import jax.core
 import numpy as np
 
 from . import primitives
-from ._compat import Primitive
+from ._compat import Params, Primitive
+
+OnHost = Callable[..., np.ndarray | None]
+"""A primitive in NumPy. It gives `None` for a case that it leaves to JAX."""
 
 
 @contextlib.contextmanager
@@ -29,7 +32,7 @@ def on_host() -> Iterator[None]:
         yield
 
 
-def bind_now(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
+def bind_now(primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
     """The results of a primitive on NumPy arrays."""
     fn = _MOVES.get(primitive)
     if fn is None and all(x.dtype.kind in "biu" for x in args):
@@ -44,7 +47,13 @@ def bind_now(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) 
         return primitive.bind(*args, **params)
 
 
-def _broadcast(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
+def _broadcast(
+    x: np.ndarray,
+    *,
+    shape: Sequence[int],
+    broadcast_dimensions: Sequence[int],
+    **_: object,
+) -> np.ndarray | None:
     if list(broadcast_dimensions) != sorted(broadcast_dimensions):
         return None
     sizes = dict(zip(broadcast_dimensions, x.shape))
@@ -53,14 +62,16 @@ def _broadcast(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> An
     )
 
 
-def _iota(*, dtype: Any, shape: Any, dimension: int, **_: Any) -> Any:
+def _iota(
+    *, dtype: np.dtype, shape: Sequence[int], dimension: int, **_: object
+) -> np.ndarray | None:
     if np.dtype(dtype) not in (np.int32, np.int64):
         return None
     steps = np.arange(shape[dimension], dtype=dtype)
     return _broadcast(steps, shape=shape, broadcast_dimensions=(dimension,))
 
 
-def _convert(x: Any, *, new_dtype: Any, **_: Any) -> Any:
+def _convert(x: np.ndarray, *, new_dtype: object, **_: object) -> np.ndarray | None:
     if not isinstance(new_dtype, np.dtype):
         return None
     is_exact = x.dtype == new_dtype or (
@@ -69,27 +80,39 @@ def _convert(x: Any, *, new_dtype: Any, **_: Any) -> Any:
     return x.astype(new_dtype) if is_exact else None
 
 
-def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
+def _slice(
+    x: np.ndarray,
+    *,
+    start_indices: Sequence[int],
+    limit_indices: Sequence[int],
+    strides: Sequence[int] | None,
+) -> np.ndarray:
     steps = strides or itertools.repeat(1)
     return x[tuple(map(slice, start_indices, limit_indices, steps))]
 
 
-def _reshape(x: Any, *, new_sizes: Any, dimensions: Any, **_: Any) -> Any:
+def _reshape(
+    x: np.ndarray,
+    *,
+    new_sizes: Sequence[int],
+    dimensions: Sequence[int] | None,
+    **_: object,
+) -> np.ndarray | None:
     return x.reshape(new_sizes) if dimensions is None else None
 
 
-def _select(which: Any, *cases: Any) -> Any:
+def _select(which: np.ndarray, *cases: np.ndarray) -> np.ndarray | None:
     if which.dtype != bool or len(cases) != 2:
         return None
     if_false, if_true = cases
     return np.where(which, if_true, if_false)
 
 
-def _table(**functions: Any) -> dict[Primitive, Callable[..., Any]]:
+def _table(**functions: OnHost) -> dict[Primitive, OnHost]:
     return {p: fn for name, fn in functions.items() for p in primitives.named(name)}
 
 
-def _without_params(fn: Any) -> Any:
+def _without_params(fn: np.ufunc) -> OnHost:
     return lambda *xs, **params: None if any(params.values()) else fn(*xs)
 
 

@@ -3,37 +3,46 @@
 # pyright: reportPrivateImportUsage=false
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax.extend.core
+from jax import Array
 from jax._src import core
 from jax._src import linear_util as lu
 from jax._src.interpreters import partial_eval as pe
 from jax.typing import ArrayLike
 
-from ._compat import Atom, Aval, Equation, Jaxpr, ShapedArray, constant_folding
+from ._compat import (
+    Atom,
+    Aval,
+    DebugInfo,
+    Equation,
+    Jaxpr,
+    ShapedArray,
+    constant_folding,
+)
 
 T = TypeVar("T")
 
 
-def close(jaxpr: Any, consts: Sequence[Any] = ()) -> Jaxpr:
+def close(jaxpr: Jaxpr, consts: Sequence[object] = ()) -> Jaxpr:
     """Attach constants to a jaxpr that takes them as its first inputs."""
     return jax.extend.core.ClosedJaxpr(jaxpr, list(consts))
 
 
-def as_closed(jaxpr: Any) -> Jaxpr:
+def as_closed(jaxpr: Jaxpr) -> Jaxpr:
     """The jaxpr in a primitive's parameter, whether or not that was closed."""
     return jaxpr if hasattr(jaxpr, "consts") else pe.close_jaxpr(jaxpr)
 
 
-def evaluate(jaxpr: Jaxpr, *args: Any, inline: bool = False) -> list[Any]:
+def evaluate(jaxpr: Jaxpr, *args: object, inline: bool = False) -> list[Array]:
     """Bind a jaxpr's equations in turn; inlined, they take the caller's source line."""
     return core.eval_jaxpr(
         jaxpr.jaxpr, jaxpr.consts, *args, propagate_source_info=not inline
     )
 
 
-def apply_equation(eqn: Any, args: Sequence[Any]) -> list[Any]:
+def apply_equation(eqn: Equation, args: Sequence[object]) -> list[Array]:
     """Bind one equation's primitive to other operands."""
     with eqn.ctx.manager:
         out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
@@ -41,10 +50,10 @@ def apply_equation(eqn: Any, args: Sequence[Any]) -> list[Any]:
 
 
 def stage(
-    fn: Callable[..., Sequence[Any]],
+    fn: Callable[..., Sequence[object]],
     avals: Sequence[Aval],
-    debug_info: Any = None,
-) -> tuple[Any, list[Any]]:
+    debug_info: DebugInfo | None = None,
+) -> tuple[Jaxpr, list[Array]]:
     """Trace a function of flat arguments, giving an open jaxpr and its constants."""
     if debug_info is None:
         debug_info = core.DebugInfo("quax", "<quax>", None, None)
@@ -54,12 +63,12 @@ def stage(
     return jaxpr, list(consts)
 
 
-def hoist_constants(jaxpr: Any) -> Jaxpr:
+def hoist_constants(jaxpr: Jaxpr) -> Jaxpr:
     """An open jaxpr from `stage`, taking its constants as its first inputs."""
     return pe.close_jaxpr(pe.convert_constvars_jaxpr(jaxpr))
 
 
-def prefix(jaxpr: Jaxpr, count: int, outvars: Sequence[Any]) -> Jaxpr:
+def prefix(jaxpr: Jaxpr, count: int, outvars: Sequence[Atom]) -> Jaxpr:
     """A jaxpr's first `count` equations, returning these variables."""
     debug_info = jaxpr.jaxpr.debug_info.with_unknown_names()
     eqns = jaxpr.jaxpr.eqns[:count]
@@ -98,7 +107,7 @@ def array_types(atoms: Sequence[Atom]) -> list[ShapedArray]:
     return cast(list[ShapedArray], [atom.aval for atom in atoms])
 
 
-def with_equations(jaxpr: Any, eqns: Sequence[Any]) -> Any:
+def with_equations(jaxpr: Jaxpr, eqns: Sequence[Equation]) -> Jaxpr:
     """A jaxpr, closed or not, with other equations for the same variables."""
     if getattr(jaxpr, "jaxpr", jaxpr) is jaxpr:
         return jaxpr.replace(eqns=list(eqns))

@@ -5,20 +5,30 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from jax._src.interpreters import partial_eval as pe
 
 from . import _compat
-from ._compat import UNSPECIFIED, Jaxpr, function_source, is_user_file
+from ._compat import (
+    UNSPECIFIED,
+    DebugInfo,
+    Jaxpr,
+    Params,
+    PyTree,
+    function_source,
+    is_user_file,
+)
+
+Jitted = Callable[..., PyTree]
+"""A `jax.jit` object, or a private function of JAX's that its public one jits."""
 
 
-def is_inlined(params: dict[str, Any]) -> bool:
+def is_inlined(params: Params) -> bool:
     """Whether JAX would splice this `jit` into its caller."""
     return params["inline"] is _compat.EARLY_INLINE and leaves_placement_alone(params)
 
 
-def leaves_placement_alone(params: dict[str, Any]) -> bool:
+def leaves_placement_alone(params: Params) -> bool:
     """Whether a `jit` asks for no sharding and no layout."""
     shardings = params["in_shardings"] + params["out_shardings"]
     if shardings.count(UNSPECIFIED) != len(shardings):
@@ -31,7 +41,7 @@ def is_from_jax(jaxpr: Jaxpr) -> bool:
     return not is_user_file(jaxpr.jaxpr.debug_info.func_filename or "")
 
 
-def jitted_part(function: Callable[..., Any]) -> Callable[..., Any] | None:
+def jitted_part(function: Jitted) -> Jitted | None:
     """A jitted function itself, or the private one that a JAX function wraps."""
     function = getattr(function, "_func", function)  # What a `jnp.ufunc` calls.
     if hasattr(function, "lower"):
@@ -43,18 +53,18 @@ def jitted_part(function: Callable[..., Any]) -> Callable[..., Any] | None:
     return names.get(f"_{function.__name__}")
 
 
-def python_function(jitted: Callable[..., Any]) -> Callable[..., Any]:
+def python_function(jitted: Jitted) -> Callable[..., PyTree]:
     """The Python function under a result of `jitted_part`."""
     return getattr(jitted, "_fun", jitted)
 
 
-def static_parameters(jitted: Callable[..., Any]) -> Sequence[str]:
+def static_parameters(jitted: Jitted) -> Sequence[str]:
     """The names of a jitted function's static parameters."""
     info = getattr(jitted, "_jit_info", None)
     return () if info is None else info.static_argnames
 
 
-def comes_from(info: Any, jitted: Callable[..., Any]) -> bool:
+def comes_from(info: DebugInfo, jitted: Jitted) -> bool:
     """Whether a jaxpr's debug information was made by this very `jax.jit` object.
 
     Each such object formats its function's source line once, and every jaxpr that
@@ -68,7 +78,9 @@ def comes_from(info: Any, jitted: Callable[..., Any]) -> bool:
     return is_private and info.func_src_info == function_source(jitted)
 
 
-def original_traces(info: Any) -> Iterator[tuple[Any, Callable[[], Jaxpr]]]:
+def original_traces(
+    info: DebugInfo,
+) -> Iterator[tuple[tuple[str, ...] | None, Callable[[], Jaxpr]]]:
     """Each call that JAX has traced of the `jax.jit` object behind a jaxpr.
 
     A jaxpr does not record its static arguments, but the keys of JAX's cache of

@@ -55,7 +55,7 @@ def _replacement(original: Function, wrapper: Function) -> Function:
 _unfinished = _module._currently_initialising._dict
 
 
-def allow_initialising(module: Any) -> None:
+def allow_initialising(module: object) -> None:
     """Let an Equinox module's fields be set, without keeping the module alive.
 
     `Module.__new__` holds each module until its `__init__` returns. For a copy, an
@@ -65,7 +65,7 @@ def allow_initialising(module: Any) -> None:
     _unfinished[key] = weakref.ref(module, lambda _: forget(key, None))  # pyright: ignore[reportArgumentType]
 
 
-def check_arguments_of_type(kind: type, check: Callable[[Any], None]) -> None:
+def check_arguments_of_type(kind: type, check: Callable[[object], None]) -> None:
     """Have JAX call `check` before it takes an instance of this class for an array."""
 
     def checked(handler: Callable[[Any], T]) -> Callable[[object], T]:
@@ -92,7 +92,7 @@ def held_weakly(kind: type[T]) -> type[T]:
 
 
 def allow_in_exports(
-    kind: type, dump: Callable[[Any], bytes], load: Callable[[bytes], Any]
+    kind: type, dump: Callable[[object], bytes], load: Callable[[bytes], object]
 ) -> None:
     """Tell `jax.export` how to serialise a pytree class's static data.
 

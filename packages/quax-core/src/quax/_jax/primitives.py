@@ -3,14 +3,15 @@
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import equinox.internal as eqxi
 import jax
 from equinox.internal import _primitive as equinox_primitive
+from jax import Array
 from jax.interpreters import batching, mlir
 
-from ._compat import Primitive
+from ._compat import Params, Primitive, ShapedArray
 
 T = TypeVar("T")
 Group = frozenset[Primitive]
@@ -159,14 +160,16 @@ SELF_CONTAINED = _OTHER_FUNCTIONS.union(
 """The results follow from the operands, with no callback and no other device."""
 
 
-def is_elementwise(primitive: Primitive, avals: Sequence[Any], params: Any) -> bool:
+def is_elementwise(
+    primitive: Primitive, avals: Sequence[ShapedArray], params: Params
+) -> bool:
     """Whether each entry of the result depends only on the operands' entries there."""
     if primitive is BITCAST:
         return avals[0].dtype.itemsize == params["new_dtype"].itemsize
     return primitive in ELEMENTWISE
 
 
-def replaces_entries(params: dict[str, Any]) -> bool:
+def replaces_entries(params: Params) -> bool:
     """Whether a `scatter` writes its updates. `.at[i].apply(f)` is a `scatter` too."""
     combine = params["update_jaxpr"]
     if combine is None:
@@ -195,7 +198,9 @@ def has_default_bind(candidate: Primitive) -> bool:
     return simple and not candidate.multiple_results
 
 
-def python_implementation(candidate: Primitive) -> Callable[..., Any] | None:
+def python_implementation(
+    candidate: Primitive,
+) -> Callable[..., Sequence[Array]] | None:
     """The JAX function that an Equinox-style primitive, like lineax's, lowers to."""
     if candidate is EQUINOX_BATCHED:
         return candidate.impl

@@ -8,11 +8,11 @@ import jax.extend.core
 import numpy as np
 
 from . import _compat, primitives
-from ._compat import Equation, Jaxpr, Tracer
+from ._compat import Atom, Equation, Jaxpr, Tracer
 from .jaxprs import propagate
 
 
-def same_program(a: Any, b: Any, *, rules: bool = True) -> bool:
+def same_program(a: Jaxpr, b: Jaxpr, *, rules: bool = True) -> bool:
     """Whether two jaxprs take the same steps, on the same constants.
 
     A parameter that cannot be compared, such as a derivative rule, is taken to differ.
@@ -23,16 +23,16 @@ def same_program(a: Any, b: Any, *, rules: bool = True) -> bool:
     if not _same(getattr(a, "consts", ()), getattr(b, "consts", ())):
         return False
     a, b = getattr(a, "jaxpr", a), getattr(b, "jaxpr", b)
-    twins: dict[Any, Any] = {}
+    twins: dict[Atom, Atom] = {}
 
-    def params(eqn: Any) -> list[Any]:
+    def params(eqn: Equation) -> list[tuple[str, object]]:
         return sorted(
             (name, value)
             for name, value in eqn.params.items()
             if rules or not (callable(value) or hasattr(value, "call_wrapped"))
         )
 
-    def define(xs: Sequence[Any], ys: Sequence[Any]) -> bool:
+    def define(xs: Sequence[Atom], ys: Sequence[Atom]) -> bool:
         twins.update(zip(xs, ys))
         return [x.aval for x in xs] == [y.aval for y in ys]
 
@@ -81,7 +81,7 @@ _TRANSPARENT = primitives.named("custom_jvp_call", "jit", "pvary")
 _PICKING = primitives.named("slice", "squeeze")
 
 
-def is_elementwise_program(jaxpr: Any, *, picking: bool = False) -> bool:
+def is_elementwise_program(jaxpr: Jaxpr, *, picking: bool = False) -> bool:
     """Whether every step of a jaxpr is elementwise, or broadcasts a scalar.
 
     With `picking`, a step may also pick one number, such as a coefficient.
@@ -134,7 +134,7 @@ def is_linear(jaxpr: Jaxpr, chosen: Sequence[bool]) -> bool:
     return set(degrees(jaxpr, list(map(int, chosen)))) == {1}
 
 
-def only_copies(jaxpr: Any, may_scale: bool = False) -> bool:
+def only_copies(jaxpr: Jaxpr, may_scale: bool = False) -> bool:
     """Whether a jaxpr returns its one argument; if it may, times a constant number."""
     (array,) = jaxpr.invars
     for eqn in jaxpr.eqns:

@@ -7,20 +7,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
+from jax import Array
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from .._constants.facts import fact_of, remember
 from .._dispatch.operation import Scope
 from .._dispatch.run import run
 from .._jax import _compat
+from .._jax._compat import Aval
 from .._values.array_value import ArrayValue
 from .._values.base import children, is_static, is_value, materialise, typeof
 from .._values.leaves import leaves_of
 from .._values.refusal import attempt
-from .._values.value import Value
+from .._values.value import Item, Value
 from .cache import LRUCache
 from .retrace import trace
 from .specs import OperandSpec
+
+AnyMesh = Mesh | AbstractMesh
+Placement = jax.sharding.Sharding | jax.Device | _compat.Unspecified | None
+"""Where a `jit` or a `device_put` is asked to put an array."""
 
 _reshaped = LRUCache(256)
 
@@ -40,7 +46,7 @@ def axes_of(value: Value, axis: int) -> list[int | None] | None:
     return [a for a, leaf in zip(axes, leaves) if not is_static(leaf)]
 
 
-def with_shape(value: Any, stale: Value, shape: Sequence[int]) -> Value | None:
+def with_shape(value: Value, stale: Value, shape: Sequence[int]) -> Value | None:
     """Update a Value's static fields to suit new leaves; `None` if it cannot.
 
     `stale` has the new leaves, and the static fields of `value`.
@@ -80,7 +86,7 @@ def _rules_keep_fields(value: ArrayValue, shape: Sequence[int]) -> bool:
 
 
 def reshaped_spec(
-    spec: OperandSpec, avals: Sequence[Any], shape: Sequence[int]
+    spec: OperandSpec, avals: Sequence[Aval], shape: Sequence[int]
 ) -> OperandSpec | None:
     """The spec of a Value once its leaves have these types; `None` if it has none."""
     stale = dataclasses.replace(spec, avals=tuple(avals))
@@ -114,8 +120,8 @@ def stacked_spec(spec: OperandSpec, length: int) -> OperandSpec | None:
 
 
 def stack(
-    spec: OperandSpec, leaves: Sequence[Any], batched: Sequence[bool], size: int
-) -> Any:
+    spec: OperandSpec, leaves: Sequence[Array], batched: Sequence[bool], size: int
+) -> Item:
     """One array or Value from leaves of which some have a leading batch axis."""
     if spec.tree is None:
         return leaves[0]
@@ -141,14 +147,14 @@ def is_batched(value: Value, num_axes: int) -> bool:
     return all(axes_of(value, axis) == [axis] * count for axis in range(num_axes))
 
 
-def shard_count(entry: Any, mesh: Any) -> int:
+def shard_count(entry: str | tuple[str, ...] | None, mesh: AnyMesh) -> int:
     """Into how many shards one entry of a partition spec cuts its axis."""
     names = entry if isinstance(entry, tuple) else (entry,)
     return math.prod(mesh.shape.get(name, 1) for name in names)
 
 
 def leaf_partitions(
-    value: Value, partition: Any, mesh: Any
+    value: Value, partition: PartitionSpec, mesh: AnyMesh | None
 ) -> list[PartitionSpec] | None:
     """A Value's partition spec as one for each leaf; `None` if it has no such.
 
@@ -170,7 +176,7 @@ def leaf_partitions(
     return [partition.update(partitions=tuple(entry)) for entry in entries]
 
 
-def leaf_shardings(value: Value, sharding: Any) -> list[Any] | None:
+def leaf_shardings(value: Value, sharding: Placement) -> list[Placement] | None:
     """A Value's sharding, or device, as one for each leaf; `None` if it has no such."""
     if isinstance(sharding, NamedSharding):
         partitions = leaf_partitions(value, sharding.spec, sharding.mesh)

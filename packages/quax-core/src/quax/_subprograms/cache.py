@@ -34,7 +34,7 @@ class LRUCache:
                 self._entries.move_to_end(key)
             return entry
 
-    def put(self, key: Hashable, entry: Any) -> None:
+    def put(self, key: Hashable, entry: object) -> None:
         """Store an entry, which must not be `None`."""
         with self._lock:
             self._entries[full_key(key)] = entry

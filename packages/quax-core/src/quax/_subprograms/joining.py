@@ -9,6 +9,7 @@ from .._constants.lazy import allocated, is_custom
 from .._dispatch.operation import dense
 from .._dispatch.trace import hiding_laziness
 from .._jax import _compat
+from .._jax._compat import Aval
 from .._values.base import materialise
 from .._values.leaves import leaves_of
 from .._values.value import Item, needing_hook
@@ -23,7 +24,7 @@ _JOINING = (
 )
 
 
-def _ask_hooks(a: Any, b: Any) -> Any:
+def _ask_hooks(a: Item, b: Item) -> tuple[Item, Item] | NotImplementedType:
     """Both values converted by the first `join` hook to answer, or NotImplemented."""
     if (pair := _ask_hook(a, b)) is not NotImplemented:
         return pair
@@ -66,7 +67,7 @@ def join(a: Any, b: Any) -> tuple[Any, Any]:
         return materialise(a), materialise(b)
 
 
-def common_spec(a: OperandSpec, b: OperandSpec, aval: Any) -> OperandSpec | None:
+def common_spec(a: OperandSpec, b: OperandSpec, aval: Aval) -> OperandSpec | None:
     """The spec that two have in common; `None` if only materialising gives one."""
     fact = either(a.fact, b.fact)
     if a.matches(b):
@@ -74,7 +75,7 @@ def common_spec(a: OperandSpec, b: OperandSpec, aval: Any) -> OperandSpec | None
     if not (is_custom_spec(a) or is_custom_spec(b)):
         return OperandSpec.plain(aval, fact)
 
-    def ask(x: Any, y: Any) -> list[Any]:
+    def ask(x: Item, y: Item) -> list[Item]:
         pair = _ask_hooks(x, y)
         return [] if pair is NotImplemented else [pair[0]]
 
@@ -82,7 +83,7 @@ def common_spec(a: OperandSpec, b: OperandSpec, aval: Any) -> OperandSpec | None
     return outputs[0].knowing(fact) if outputs else None
 
 
-def convert(x: Any, spec: OperandSpec) -> Any:
+def convert(x: Item, spec: OperandSpec) -> Item:
     """Bring `x` to a spec that `common_spec` found for it, or to a plain array."""
     if (converted := try_convert(x, spec)) is NotImplemented:
         raise TypeError(
@@ -92,7 +93,7 @@ def convert(x: Any, spec: OperandSpec) -> Any:
     return converted
 
 
-def try_convert(x: Any, spec: OperandSpec) -> Any:
+def try_convert(x: Item, spec: OperandSpec) -> Item | NotImplementedType:
     """As `convert`, but NotImplemented where no hook leads to that spec."""
     if OperandSpec.of(x).matches(spec):
         return x
@@ -107,7 +108,7 @@ def try_convert(x: Any, spec: OperandSpec) -> Any:
     return remember(_vary_like(pair[0], spec), fact_of(x))
 
 
-def _vary_like(x: Any, spec: OperandSpec) -> Any:
+def _vary_like(x: Item, spec: OperandSpec) -> Item:
     """Inside `shard_map`, leaves that meet must vary over the same mesh axes."""
     if not any(map(_compat.varying_axes, spec.avals)):
         return x
@@ -130,7 +131,7 @@ def can_fit(spec: OperandSpec, capacity: OperandSpec) -> bool:
     return ask_about(spec, lambda x: _fit(x, capacity) is not NotImplemented)
 
 
-def _fit(x: Any, capacity: OperandSpec) -> Any:
+def _fit(x: Any, capacity: OperandSpec) -> Item | NotImplementedType:
     out = type(x).fit_into(x, capacity.dummy())
     if out is not NotImplemented and not OperandSpec.of(out).matches(capacity):
         raise TypeError(

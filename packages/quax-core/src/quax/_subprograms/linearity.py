@@ -14,14 +14,14 @@ from jax import Array
 
 from .._constants.lazy import is_custom
 from .._dispatch.operation import Scope
-from .._dispatch.run import run
+from .._dispatch.run import Flat, run
 from .._jax._compat import ShapedArray
 from .._jax.programs import is_linear
 from .._state import LIFTING, enter, setting
 from .._values.base import children, materialise, typeof
 from .._values.entries import may_hold_entries, wraps_one_array
 from .._values.refusal import attempt
-from .._values.value import Item, Value
+from .._values.value import Value
 from .cache import LRUCache
 from .retrace import ask_about, trace
 from .specs import OperandSpec
@@ -58,14 +58,12 @@ def _holds_entries(value: Value) -> bool:
     )
 
 
-def _by_rules(fn: Callable[[Array, Array], Array]) -> Callable[..., list[Item]]:
+def _by_rules(fn: Callable[[Array, Array], Array]) -> Flat:
     """A function of two arrays as one that dispatches on two items."""
     return lambda *xs: run(Scope(None), lambda a, b: [fn(a, b)], xs, [None, None])[0]
 
 
-def _is_linear(
-    fn: Callable[..., list[Item]], inputs: list[OperandSpec], count: int
-) -> bool:
+def _is_linear(fn: Flat, inputs: list[OperandSpec], count: int) -> bool:
     """Whether a function's leaves are linear in those of its first `count` inputs."""
     program, _ = attempt(lambda: trace(fn, inputs))
     chosen = [position < count for position in range(len(inputs))]

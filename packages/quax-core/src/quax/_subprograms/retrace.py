@@ -7,12 +7,15 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+from jax import Array
+
 from .._constants.recipes import Recipe, note_recipe, recipe_of
 from .._constants.zeros import Mask, Zeros, note_zeros, zeros_of
 from .._dispatch.operation import Scope
-from .._dispatch.run import run
+from .._dispatch.run import Flat, run
 from .._jax import _compat
-from .._jax._compat import Jaxpr, Tracer
+from .._jax._compat import DebugInfo, Jaxpr, Tracer
 from .._jax.context import scan_depth
 from .._jax.jaxprs import as_closed, close, evaluate, hoist_constants, stage
 from .._state import state
@@ -37,11 +40,11 @@ class Program:
         reads_constants: Whether it is right only for the constants that it was given.
     """
 
-    open_jaxpr: Any
-    consts: list[Any]
+    open_jaxpr: Jaxpr
+    consts: list[Array]
     inputs: tuple[OperandSpec, ...]
     outputs: tuple[OperandSpec, ...]
-    uses: list[Any]
+    uses: list[Hashable]
     reads_constants: bool = False
     variants: LRUCache = dataclasses.field(default_factory=lambda: LRUCache(VARIANTS))
 
@@ -60,11 +63,13 @@ class Program:
         """Whether it may outlive the transformations that are running now."""
         return not any(isinstance(const, Tracer) for const in self.consts)
 
-    def __call__(self, *items: Any) -> list[Any]:
+    def __call__(self, *items: Item) -> list[Item]:
         leaves = evaluate(self.jaxpr, *self.consts, *leaves_of(items))
         return build(self.outputs, leaves)
 
-    def then(self, key: Hashable, finish: Callable[[list[Any]], Any]) -> "Program":
+    def then(
+        self, key: Hashable, finish: Callable[[list[Item]], Sequence[Item]]
+    ) -> "Program":
         """This program with one more step on its results, which `key` identifies."""
         debug_info = self.open_jaxpr.debug_info.with_unknown_names()
         return self.variants.get(
@@ -73,14 +78,14 @@ class Program:
 
 
 def trace(
-    fn: Callable[..., Sequence[Any]],
+    fn: Flat,
     inputs: Sequence[OperandSpec],
-    debug_info: Any = None,
+    debug_info: DebugInfo | None = None,
 ) -> Program:
     """Trace a flat function of undisguised arrays and Values."""
     outputs: list[OperandSpec] = []
 
-    def on_leaves(*leaves: Any) -> list[Any]:
+    def on_leaves(*leaves: Array) -> list[Array]:
         outs = fn(*build(inputs, leaves))
         outputs.extend(specs_of(outs))
         return leaves_of(outs)
@@ -111,14 +116,14 @@ def ask_about(spec: OperandSpec, question: Callable[[Any], T]) -> T:
 
 
 # Keyed weakly, and no entry refers to its key, so a dropped function's traces go too.
-_programs: weakref.WeakKeyDictionary[Any, LRUCache] = weakref.WeakKeyDictionary()
+_programs: weakref.WeakKeyDictionary[Jaxpr, LRUCache] = weakref.WeakKeyDictionary()
 
 
 def retrace(
     scope: Scope,
-    jaxpr: Any,
+    jaxpr: Jaxpr,
     inputs: Sequence[OperandSpec],
-    operands: Sequence[Any] = (),
+    operands: Sequence[Item] = (),
     constants: Sequence[Recipe | None] | None = None,
 ) -> Program:
     """Trace a jaxpr with its primitives dispatching on inputs of these specs.
@@ -154,15 +159,15 @@ def retrace(
         masks = [(i, d, Mask.of(zeros_at(i), d)) for i, d in sorted(asked_zeros)]
         return types, tuple(entries), tuple(masks)
 
-    def read(position: int) -> Any:
+    def read(position: int) -> np.ndarray | None:
         asked.add(position)
         return given[position].evaluate()
 
-    def read_zeros(position: int, data: bool) -> Any:
+    def read_zeros(position: int, data: bool) -> np.ndarray:
         asked_zeros.add((position, data))
         return zeros_at(position).evaluate(data)
 
-    def call(*items: Any) -> list[Any]:
+    def call(*items: Item) -> list[Item]:
         for i, recipe in given.items():
             reading = Recipe(functools.partial(read, i), (), recipe.is_portable)
             reading.is_huge = recipe.is_huge
@@ -195,7 +200,7 @@ def retrace(
     return program
 
 
-def _debug_info(closed: Jaxpr, inputs: Sequence[OperandSpec]) -> Any:
+def _debug_info(closed: Jaxpr, inputs: Sequence[OperandSpec]) -> DebugInfo:
     """Function rules in an enclosing `quaxify` need the names of an unchanged call."""
     info = closed.jaxpr.debug_info._replace(result_paths=None)
     if all(spec.tree is None for spec in inputs):
@@ -203,7 +208,7 @@ def _debug_info(closed: Jaxpr, inputs: Sequence[OperandSpec]) -> Any:
     return info.with_unknown_names()
 
 
-def interpret(scope: Scope, jaxpr: Any, items: Sequence[Any]) -> list[Any]:
+def interpret(scope: Scope, jaxpr: Jaxpr, items: Sequence[Item]) -> list[Item]:
     """Run a jaxpr here and now, with its primitives dispatching."""
     closed = as_closed(jaxpr)
     return run(scope, functools.partial(evaluate, closed), items, closed.in_avals)[0]

@@ -7,13 +7,16 @@ from typing import Any, Self, TypeVar
 
 import equinox as eqx
 import jax
+from jax.tree_util import PyTreeDef
 
 from .._constants.facts import ZERO_OR_NAN, Fact, fact_of, is_fill, portable, remember
 from .._constants.lazy import LazyBroadcast
 from .._constants.zeros import ALL, NO, Mask, Zeros, note_zeros
 from .._jax import _compat
+from .._jax._compat import Aval, ShapedArray
 from .._values.base import is_static, is_value, same_type, typeof
 from .._values.leaves import leaves_of, struct
+from .._values.value import Item
 
 T = TypeVar("T")
 
@@ -31,14 +34,14 @@ class OperandSpec:
             sets this, for another attempt.
     """
 
-    tree: Any
-    avals: tuple[Any, ...]
-    statics: tuple[tuple[int, Any], ...] = ()
+    tree: PyTreeDef | None
+    avals: tuple[ShapedArray, ...]
+    statics: tuple[tuple[int, object], ...] = ()
     fact: Fact = None
     zeros: Mask | None = None
 
     @classmethod
-    def of(cls, x: Any) -> Self:
+    def of(cls, x: Item) -> Self:
         """The spec of an array or a Value."""
         fact = portable(fact_of(x))
         if not is_value(x):
@@ -87,7 +90,7 @@ class OperandSpec:
             and all(map(_same_leaf_type, self.avals, other.avals))
         )
 
-    def build(self, leaves: Sequence[Any]) -> Any:
+    def build(self, leaves: Sequence[object]) -> Any:
         """The array or Value of this spec that has these traceable leaves."""
         leaves = list(leaves)
         for position, leaf in self.statics:
@@ -108,16 +111,16 @@ class OperandSpec:
         return eqx.tree_pformat(shown, width=200, struct_as_array=True)
 
 
-def _same_leaf_type(a: Any, b: Any) -> bool:
+def _same_leaf_type(a: Aval, b: Aval) -> bool:
     return same_type(a, b) or a == b
 
 
-def specs_of(items: Iterable[Any]) -> tuple[OperandSpec, ...]:
+def specs_of(items: Iterable[Item]) -> tuple[OperandSpec, ...]:
     """The spec of each array or Value."""
     return tuple(map(OperandSpec.of, items))
 
 
-def avals_of(specs: Iterable[OperandSpec]) -> list[Any]:
+def avals_of(specs: Iterable[OperandSpec]) -> list[ShapedArray]:
     """The types of all the leaves of some specs."""
     return [aval for spec in specs for aval in spec.avals]
 
@@ -133,7 +136,7 @@ def group(specs: Sequence[OperandSpec], leaves: Iterable[T]) -> list[list[T]]:
     return split(leaves, *(len(spec.avals) for spec in specs))[:-1]
 
 
-def build(specs: Sequence[OperandSpec], leaves: Iterable[Any]) -> list[Any]:
+def build(specs: Sequence[OperandSpec], leaves: Iterable[object]) -> list[Any]:
     """The inverse of `specs_of` and `leaves_of`."""
     return [spec.build(part) for spec, part in zip(specs, group(specs, leaves))]
 

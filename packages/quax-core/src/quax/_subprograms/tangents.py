@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from .._constants.facts import (
     FILLS,
@@ -20,9 +21,9 @@ from .._constants.facts import (
 )
 from .._constants.lazy import LazyBroadcast, allocated, broadcast_lazily, is_custom
 from .._dispatch.operation import Scope, dense
-from .._dispatch.run import run
+from .._dispatch.run import Flat, run
 from .._jax import _compat
-from .._jax._compat import ShapedArray, SymbolicZero
+from .._jax._compat import Aval, ShapedArray, SymbolicZero
 from .._values.base import materialise, typeof
 from .._values.deferred import is_deferred
 from .._values.entries import entries
@@ -35,10 +36,13 @@ from .linearity import check_default_hook, holds_entries
 from .retrace import ask_about
 from .specs import OperandSpec, build, group, specs_of
 
+Tangent = Array | SymbolicZero | _compat.Zero | None
+"""The tangent or cotangent of one leaf, as JAX passes it."""
+
 _capable = LRUCache(256)
 
 
-def is_zero(tangent: Any) -> bool:
+def is_zero(tangent: object) -> bool:
     """Whether a tangent is symbolically zero, or is that of an integer."""
     if type(tangent) in (SymbolicZero, _compat.Zero) or tangent is None:
         return True
@@ -50,7 +54,7 @@ def is_inexact(aval: Any) -> bool:
     return not hasattr(aval, "dtype") or jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
-def zero_tangent(aval: Any, *, cotangent: bool = False) -> Any:
+def zero_tangent(aval: Any, *, cotangent: bool = False) -> Item:
     """An array of zeros for a (co)tangent, as a fill."""
     aval = aval.to_ct_aval() if cotangent else aval.to_tangent_aval()
     if getattr(aval, "dtype", None) == jax.dtypes.float0:
@@ -64,7 +68,12 @@ def zero_tangent(aval: Any, *, cotangent: bool = False) -> Any:
 
 
 def to_tangent(
-    primal: Any, aval: Any, leaves: Sequence[Any], *, symbolic: bool, cotangent: bool
+    primal: Item,
+    aval: Any,
+    leaves: Sequence[Tangent],
+    *,
+    symbolic: bool,
+    cotangent: bool,
 ) -> Any:
     """What the (co)tangents of a primal's leaves mean to a derivative rule."""
     zero = all(map(is_zero, leaves))
@@ -101,7 +110,7 @@ def _has_own_zero(value: Value) -> bool:
     return type(value).to_tangent is not Value.to_tangent or holds_entries(value)
 
 
-def from_tangent(primal: Any, tangent: Any, *, cotangent: bool) -> list[Any]:
+def from_tangent(primal: Item, tangent: Item, *, cotangent: bool) -> list[Array | None]:
     """A rule's (co)tangent as those of the primal's leaves, with `None` for zero."""
     if not is_custom(primal):
         if is_zero_item(tangent):
@@ -133,7 +142,7 @@ def _may_drop_label(cotangent: Value, primal: Item) -> bool:
     return (not matters or is_fill(fact_of(primal))) and holds_entries(cotangent)
 
 
-def is_zero_item(tangent: Any) -> bool:
+def is_zero_item(tangent: object) -> bool:
     """Whether a rule's (co)tangent is known to be zero."""
     is_symbolic = not isinstance(tangent, Value) and is_zero(tangent)
     return is_symbolic or fact_of(tangent) == ZERO
@@ -171,8 +180,8 @@ class Boundary:
     def __init__(
         self,
         scope: Scope,
-        items: Sequence[Any],
-        avals: Sequence[Any],
+        items: Sequence[Item],
+        avals: Sequence[Aval],
         keeps: Callable[[Value], bool] = can_leave_rule,
         *,
         defer: bool = False,
@@ -203,14 +212,12 @@ class Boundary:
         self._keeps = lambda x: is_deferred(x) or keeps(x) or _refuses(x)
         self._run = functools.partial(run, scope, defer=defer)
 
-    def call(
-        self, fn: Callable[..., Sequence[Any]], leaves: Sequence[Any]
-    ) -> list[Any]:
+    def call(self, fn: Flat, leaves: Sequence[Array]) -> list[Array]:
         """Run a function of the inputs, from leaves to leaves."""
         outs, avals = self._run(fn, build(self.inputs, leaves), self.avals)
         return leaves_of(self.leave(outs, avals))
 
-    def leave(self, outs: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
+    def leave(self, outs: Sequence[Item], avals: Sequence[Aval | None]) -> list[Item]:
         """Convert primal outputs to the specs in which they leave the function."""
         if self.out_avals is not None:
             return list(map(_cast, outs, self.outputs))
@@ -226,7 +233,7 @@ class Boundary:
         )
         return outs
 
-    def results(self, leaves: Sequence[Any]) -> list[Any]:
+    def results(self, leaves: Sequence[Array]) -> list[Item]:
         """Rebuild the outputs, dropping any fact that a derivative may make untrue."""
         for leaf in leaves:
             forget(leaf)
@@ -234,13 +241,13 @@ class Boundary:
 
     def push_forward(
         self,
-        rule: Callable[..., Sequence[Any]],
-        leaves: Sequence[Any],
-        tangents: Sequence[Any],
+        rule: Flat,
+        leaves: Sequence[Array],
+        tangents: Sequence[Tangent],
         *,
         symbolic: bool,
-        function: Callable[..., Sequence[Any]] | None = None,
-    ) -> tuple[list[Any], list[Any]]:
+        function: Flat | None = None,
+    ) -> tuple[list[Array], list[Array | None]]:
         """Run a flat JVP rule, from leaves to leaves, with `None` for zero.
 
         `function` supplies the primal outputs if the rule's have another structure.
@@ -267,7 +274,7 @@ class Boundary:
         return leaves_of(primals_out), tangents_out
 
 
-def _perturbed(spec: OperandSpec, aval: Any) -> OperandSpec:
+def _perturbed(spec: OperandSpec, aval: Aval) -> OperandSpec:
     """The spec of an output to which a derivative rule may give any tangent.
 
     `0 * x` with a derivative of 1 is all zeros, yet its unit matters: it is no fill.
@@ -283,7 +290,7 @@ class _Mismatch(TypeError):
     """A derivative rule and its function give one output different structures."""
 
 
-def _cast(x: Any, spec: OperandSpec) -> Any:
+def _cast(x: Item, spec: OperandSpec) -> Item:
     """Convert a rule's primal output to the spec that the function gave it."""
     if (converted := try_convert(x, spec)) is not NotImplemented:
         return converted

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Iterator, Sequence
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -12,11 +12,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._jax import _compat, patches
-from .._jax._compat import ShapedArray, Tracer
+from .._jax._compat import Aval, ShapedArray, Tracer
 from .._state import LIFTING, sees_leaves
 from . import pytrees as pytrees
 from .serialization import allow_in_flax
 from .watch import BadResultError, watched
+
+T = TypeVar("T")
 
 
 class BaseValue(eqx.Module):
@@ -28,7 +30,7 @@ class BaseValue(eqx.Module):
     # True for lazy broadcasts, `Deferred` and `StandIn`, which users see as arrays.
     _poses_as_array: ClassVar[bool] = False
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         # A rule may call `materialise` itself; `explain` and `strict` must see that.
         if callable(method := vars(cls).get("materialise")):
@@ -43,7 +45,7 @@ class BaseValue(eqx.Module):
 
     if not TYPE_CHECKING:
 
-        def __new__(cls, *_: Any, **__: Any) -> Self:
+        def __new__(cls, *_: object, **__: object) -> Self:
             self = object.__new__(cls)
             patches.allow_initialising(self)
             return self
@@ -83,7 +85,7 @@ def materialise(x: "ArrayLike | BaseValue") -> Any:
     return materialise_as(x, typeof(x)) if isinstance(x, BaseValue) else x
 
 
-def materialise_as(x: Any, aval: Any) -> Any:
+def materialise_as(x: object, aval: Aval | None) -> Any:
     """Materialise a Value whose `aval()` has been read already."""
     while isinstance(x, BaseValue):
         value: Any = x
@@ -97,7 +99,9 @@ def materialise_as(x: Any, aval: Any) -> Any:
     return x
 
 
-def check_same_type(out: Any, aval: Any, value: Any, hook: str) -> None:
+def check_same_type(
+    out: ArrayLike | BaseValue, aval: Aval | None, value: object, hook: str
+) -> None:
     """Check that what a hook made of a Value has that Value's shape and dtype."""
     got = typeof(out)
     if isinstance(aval, ShapedArray) and not same_type(got, aval):
@@ -108,7 +112,7 @@ def check_same_type(out: Any, aval: Any, value: Any, hook: str) -> None:
         )
 
 
-def is_value(x: Any) -> bool:
+def is_value(x: object) -> bool:
     """Whether `x` is a Value: a fast `is_leaf` that keeps Values whole in a pytree."""
     return BaseValue in type(x).__mro__
 
@@ -126,7 +130,7 @@ def typeof(x: "ArrayLike | BaseValue") -> Any:
     return kind.aval(x) if BaseValue in kind.__mro__ else _compat.array_type(x)
 
 
-def family(base: type) -> Iterator[Any]:
+def family(base: type) -> Iterator[type]:
     """A class and all its subclasses."""
     yield base
     for kind in base.__subclasses__():
@@ -136,23 +140,23 @@ def family(base: type) -> Iterator[Any]:
 _TRACEABLE = (Tracer, jax.Array, np.ndarray, BaseValue, jax.ShapeDtypeStruct)
 
 
-def is_static(leaf: Any) -> bool:
+def is_static(leaf: object) -> bool:
     """Whether a leaf is something, like a string, that JAX cannot trace."""
     if isinstance(leaf, _TRACEABLE):
         return False
     return not _compat.valid_jaxtype(leaf)
 
 
-def children(value: Any) -> list[Any]:
+def children(value: object) -> list[Any]:
     """A value's leaves, with nested Values left whole."""
     return jax.tree.leaves(value, is_leaf=lambda x: x is not value and is_value(x))
 
 
-def with_children(value: Any, parts: Sequence[Any]) -> Any:
+def with_children(value: T, parts: Sequence[object]) -> T:
     tree = jax.tree.structure(value, is_leaf=lambda x: x is not value and is_value(x))
     return jax.tree.unflatten(tree, parts)
 
 
-def same_type(a: Any, b: Any) -> bool:
+def same_type(a: Aval, b: Aval) -> bool:
     shaped = isinstance(a, ShapedArray) and isinstance(b, ShapedArray)
     return shaped and a.shape == b.shape and a.dtype == b.dtype

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from .._jax import _compat
-from .._jax._compat import Aval, Primitive, ShapedArray, Tracer
+from .._jax._compat import Aval, Params, Primitive, ShapedArray, Tracer
 from .array_value import ArrayValue
 from .base import is_value, typeof
-from .value import Value
+from .value import Item, Value
 
 _shape_is_static: set[type] = set()
 
@@ -30,14 +30,14 @@ def aval_of(value: Value) -> Any:
     return aval
 
 
-def check_static(items: Sequence[Any]) -> None:
+def check_static(items: Sequence[Item]) -> None:
     """After an error: raise a clearer one if a Value's shape field was traced."""
     for x in items:
         if is_value(x) and _integer_fields(x):
             _check_aval(x, aval_of(x))
 
 
-def _check_aval(value: Value, aval: Any) -> None:
+def _check_aval(value: Value, aval: Aval) -> None:
     kind = type(value)
     wanted = ShapedArray if ArrayValue in kind.__mro__ else Aval
     if not isinstance(aval, wanted):
@@ -58,7 +58,7 @@ def _check_aval(value: Value, aval: Any) -> None:
 def _integer_fields(value: Value) -> list[str]:
     """The non-static fields that hold only Python integers, or once did."""
 
-    def is_size(leaf: Any) -> bool:
+    def is_size(leaf: object) -> bool:
         if isinstance(leaf, Tracer):
             return leaf.shape == () and jnp.issubdtype(leaf.dtype, jnp.integer)
         return type(leaf) is int
@@ -80,7 +80,7 @@ def _not_static(kind: type, name: str) -> TypeError:
     )
 
 
-def overridden_default(items: Sequence[Any]) -> Callable[..., Any] | None:
+def overridden_default(items: Sequence[Item]) -> Callable[..., Any] | None:
     """The `default` that one type among the operands overrides, if any."""
     default, owner = None, None
     for x in items:
@@ -96,7 +96,7 @@ def overridden_default(items: Sequence[Any]) -> Callable[..., Any] | None:
 
 
 def expected_results(
-    primitive: Primitive, avals: Sequence[Any], params: dict[str, Any]
+    primitive: Primitive, avals: Sequence[ShapedArray], params: Params
 ) -> Any:
     """The types that a primitive gives on plain arrays."""
     try:
@@ -114,8 +114,8 @@ def expected_results(
 
 
 def checked_results(
-    rule: Callable[..., Any], name: str, results: Any, expected: Sequence[Any]
-) -> list[Any]:
+    rule: Callable[..., object], name: str, results: object, expected: Sequence[Aval]
+) -> list[Aval]:
     """The type to give each of a rule's results, which must be the primitive's."""
     if not isinstance(results, list | tuple) or len(results) != len(expected):
         got = len(results) if isinstance(results, list | tuple) else "no list"
@@ -127,8 +127,8 @@ def checked_results(
 
 
 def checked_result(
-    rule: Callable[..., Any], name: str, result: Any, wanted: Any
-) -> Any:
+    rule: Callable[..., object], name: str, result: Any, wanted: Aval
+) -> Aval:
     """The type to give one result of a rule."""
     if is_value(result):
         got = aval_of(result)
@@ -156,7 +156,7 @@ def checked_result(
     )
 
 
-def _title(rule: Callable[..., Any], name: str) -> str:
+def _title(rule: Callable[..., object], name: str) -> str:
     return f"The rule `{getattr(rule, '__qualname__', rule)}` for `{name}`"
 
 

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, TypeGuard
 
 import equinox as eqx
 
-from .._jax._compat import Primitive
+from .._jax._compat import Params, Primitive
 from .array_value import ArrayValue
 from .base import materialise
 from .watch import Origin
@@ -26,7 +26,7 @@ class Deferred(ArrayValue):
     _origin: Origin | None = eqx.field(static=True, default=None, kw_only=True)
     _poses_as_array: ClassVar[bool] = True
 
-    def reduce(self, primitive: Primitive, params: dict[str, Any]) -> Any:
+    def reduce(self, primitive: Primitive, params: Params) -> Any:
         """Apply `reduce_sum`, `reduce_max`, `reduce_min`, `reduce_and` or `reduce_or`.
 
         Returns:

@@ -6,13 +6,16 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
 
 from .._jax import _compat
-from .._jax._compat import ShapedArray
+from .._jax._compat import Jaxpr, PyTree, ShapedArray
 from .._jax.jaxprs import stage
 from .._jax.programs import is_elementwise_program, only_copies
 from .._state import LIFTING, setting
 from .base import (
+    BaseValue,
     children,
     is_static,
     is_value,
@@ -25,7 +28,7 @@ from .pytrees import overrides
 from .refusal import attempt, unless_refused
 
 
-def leaves_line_up(value: Any, parts: Sequence[Any]) -> bool:
+def leaves_line_up(value: BaseValue, parts: Sequence[ArrayLike | BaseValue]) -> bool:
     """Whether each entry of a value depends only on its leaves' entries there.
 
     Having the value's shape does not show that: so do the factors of a square matrix.
@@ -47,7 +50,7 @@ def leaves_line_up(value: Any, parts: Sequence[Any]) -> bool:
     return other is None or _literals(other[0]) == _literals(jaxpr)
 
 
-def _literals(jaxpr: Any) -> list[str]:
+def _literals(jaxpr: Jaxpr) -> list[str]:
     found = []
     for eqn in jaxpr.eqns:
         found += [str(var.val) for var in eqn.invars if hasattr(var, "val")]
@@ -57,8 +60,8 @@ def _literals(jaxpr: Any) -> list[str]:
 
 
 def _dense_program(
-    value: Any, *, nested: bool = True, shape: Any = None
-) -> tuple[Any, Any] | None:
+    value: BaseValue, *, nested: bool = True, shape: tuple[int, ...] | None = None
+) -> tuple[Jaxpr, list[Array]] | None:
     """`materialise` as a jaxpr of the leaves, and its constants; `None` if refused.
 
     Unless `nested`, a plain array takes the place of each Value among the leaves.
@@ -67,7 +70,7 @@ def _dense_program(
     is_leaf = None if nested else lambda x: x is not value and is_value(x)
     leaves, tree = jax.tree.flatten(value, is_leaf)
 
-    def dense(*arrays: Any) -> list[Any]:
+    def dense(*arrays: Array) -> list[Array]:
         rest = iter(arrays)
         parts = [leaf if is_static(leaf) else next(rest) for leaf in leaves]
         return [materialise_as(tree.unflatten(parts), None)]
@@ -79,7 +82,7 @@ def _dense_program(
         return attempt(lambda: stage(dense, avals))[0]
 
 
-def wraps_one_array(value: Any) -> bool:
+def wraps_one_array(value: BaseValue) -> bool:
     """Whether a value is one leaf of its own shape and dtype, however wrapped."""
     parts = [part for part in children(value) if not is_static(part)]
     if len(parts) != 1 or not same_type(typeof(parts[0]), typeof(value)):
@@ -87,7 +90,7 @@ def wraps_one_array(value: Any) -> bool:
     return not is_value(parts[0]) or wraps_one_array(parts[0])
 
 
-def may_hold_entries(value: Any) -> bool:
+def may_hold_entries(value: BaseValue) -> bool:
     """Whether a Value has one leaf, which `materialise` does not show to be a code.
 
     It might hold the logarithms of the entries, say. A type that says what its tangents
@@ -104,7 +107,7 @@ def may_hold_entries(value: Any) -> bool:
     return all(map(may_hold_entries, filter(is_value, children(value))))
 
 
-def entries(tangent: Any, *, relabel: bool) -> Any:
+def entries(tangent: Any, *, relabel: bool) -> Array:
     """A tangent or a cotangent as a plain array.
 
     A Value such as a Quantity refuses to become one. JAX labels a gradient with its
@@ -116,19 +119,19 @@ def entries(tangent: Any, *, relabel: bool) -> Any:
     return only_leaf(tangent) if array is None else array
 
 
-def only_leaf(value: Any) -> Any:
+def only_leaf(value: BaseValue) -> Array:
     """The array in a Value for which `wraps_one_array` holds."""
     (leaf,) = [x for x in jax.tree.leaves(value) if not is_static(x)]
     return leaf
 
 
-def inexact_part(value: Any) -> Any:
+def inexact_part(value: PyTree) -> PyTree:
     def is_inexact(x: Any) -> bool:
         return not is_static(x) and jnp.issubdtype(jnp.result_type(x), jnp.inexact)
 
     return eqx.filter(value, is_inexact)
 
 
-def dense_form(value: Any) -> tuple[Callable[[Any], Any], Any]:
+def dense_form(value: BaseValue) -> tuple[Callable[[PyTree], Array], PyTree]:
     """`materialise` as a function of the differentiable leaves, and those leaves."""
     return lambda part: materialise(eqx.combine(part, value)), inexact_part(value)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -33,7 +34,7 @@ def register_foreign(module: str, name: str, convert: Convert) -> None:
         convert: From an instance to a Value or an array.
     """
 
-    def adopt(imported: Any) -> None:
+    def adopt(imported: ModuleType) -> None:
         kind = getattr(imported, name)
         _converters[kind] = convert
         _converter.cache_clear()
@@ -46,22 +47,24 @@ def register_foreign(module: str, name: str, convert: Convert) -> None:
     wrapt.register_post_import_hook(adopt, module)
 
 
-def _lifted(x: Any) -> Any:
+def _lifted(x: object) -> object:
     """A foreign object as what quaxified code takes for an array; others unchanged."""
     x = converted(x)
     return LIFTING.value.lift(x) if is_value(x) else x
 
 
-def _as_array(x: Any) -> Callable[[], Any]:
+def _as_array(x: object) -> Callable[[], object]:
     if LIFTING.value is None:
         raise AttributeError("__jax_array__")
     return functools.partial(_lifted, x)
 
 
-def _yielding_to_tracers(original: Callable[..., Any]) -> Callable[..., Any]:
+def _yielding_to_tracers(original: Callable[..., object]) -> Callable[..., object]:
     """An `__array_ufunc__` that leaves `foreign * tracer` to JAX in quaxified code."""
 
-    def apply(self: Any, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def apply(
+        self: object, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object
+    ) -> object:
         is_ours = LIFTING.value is not None and method == "__call__" and not kwargs
         if is_ours and any(isinstance(x, Tracer) for x in inputs):
             return getattr(jnp, ufunc.__name__)(*map(_lifted, inputs))
@@ -70,7 +73,7 @@ def _yielding_to_tracers(original: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
-def _refuse(x: Any) -> None:
+def _refuse(x: object) -> None:
     if LIFTING.value is not None:
         kind = type(x)
         raise TypeError(
@@ -84,19 +87,19 @@ def _converter(kind: type) -> Convert | None:
     return next((_converters[k] for k in kind.__mro__ if k in _converters), None)
 
 
-def is_foreign_array(x: Any) -> bool:
+def is_foreign_array(x: object) -> bool:
     """Whether `x` is of a registered class, and JAX would take it for an array."""
     return _converter(type(x)) is not None and isinstance(x, np.ndarray)
 
 
-def is_foreign_wrapper(x: Any) -> bool:
+def is_foreign_wrapper(x: object) -> bool:
     """Whether `x` is of another registered class, and has wrapped a tracer."""
     if _converter(type(x)) is None or isinstance(x, np.ndarray):
         return False
     return any(isinstance(y, Tracer) for y in jax.tree.leaves(vars(x)))
 
 
-def converted(x: Any) -> Any:
+def converted(x: object) -> Any:
     """A foreign object as a Value or an array; anything else as it is."""
     convert = _converter(type(x))
     return x if convert is None else convert(x)

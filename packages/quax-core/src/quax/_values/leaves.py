@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+from jax import Array
 
-from .._jax._compat import ShapedArray
+from .._jax._compat import Aval, PyTree, ShapedArray
 from .base import is_static, is_value, typeof
 
 
-def leaves_of(items: Iterable[Any]) -> list[Any]:
+def leaves_of(items: Iterable[object]) -> list[Array]:
     """The traceable leaves of some arrays and Values, in order."""
     leaves = []
     for x in items:
@@ -20,12 +21,12 @@ def leaves_of(items: Iterable[Any]) -> list[Any]:
     return leaves
 
 
-def skeleton(x: Any) -> Any:
+def skeleton(x: PyTree) -> PyTree:
     """An array or a Value with a `jax.ShapeDtypeStruct` for every array."""
     return jax.tree.map(lambda y: y if is_static(y) else struct(typeof(y)), x)
 
 
-def struct(aval: Any) -> Any:
+def struct(aval: Aval) -> Any:
     """An array's type as a `jax.ShapeDtypeStruct`; any other type as it is."""
     is_array = type(aval) is ShapedArray
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype) if is_array else aval

@@ -57,7 +57,11 @@ def _stands_for_an_array(value: Any) -> bool:
 
 
 @patches.around("register_module")
-def _functions_for(original: Any, kind: Any, fields: Sequence[Any]) -> Any:
+def _functions_for(
+    original: Callable[..., object],
+    kind: type,
+    fields: Sequence[dataclasses.Field[object]],
+) -> object:
     """Equinox registers the three functions that this gives for each new class."""
     if not hasattr(kind, "_poses_as_array"):  # It is no Value.
         return original(kind, fields)
@@ -66,14 +70,14 @@ def _functions_for(original: Any, kind: Any, fields: Sequence[Any]) -> Any:
 
 
 def _pytree_functions(
-    kind: Any, fields: Sequence[dataclasses.Field[Any]]
-) -> tuple[Callable[..., Any], ...]:
+    kind: type, fields: Sequence[dataclasses.Field[object]]
+) -> tuple[Callable[..., object], ...]:
     dynamic = [field.name for field in fields if not field.metadata.get("static")]
     static = [field.name for field in fields if field.metadata.get("static")]
     keys = list(map(jax.tree_util.GetAttrKey, dynamic))
     has_key = overrides(kind, "checkpoint_key")
 
-    def flatten(value: Any) -> tuple[list[Any], Any]:
+    def flatten(value: object) -> tuple[list[object], object]:
         if LIFTING.value is not None and stays_whole(value):
             state.flattened_whole += 1
             return [LIFTING.value.lift(value)], _WHOLE
@@ -87,14 +91,14 @@ def _pytree_functions(
             children.append(stored.get(_KEYED, {}))
         return children, data
 
-    def flatten_with_keys(value: Any) -> tuple[list[Any], Any]:
+    def flatten_with_keys(value: object) -> tuple[list[tuple[object, object]], object]:
         children, data = flatten(value)
         if data is _WHOLE:
             return [(jax.tree_util.SequenceKey(0), children[0])], data
         last = [jax.tree_util.GetAttrKey(kind.checkpoint_key(value))] if has_key else []
         return list(zip([*keys, *last], children)), data
 
-    def unflatten(kind: Any, data: Any, children: Any) -> Any:
+    def unflatten(kind: type, data: Any, children: Sequence[object]) -> object:
         if data is _WHOLE:
             return children[0]
         value = object.__new__(kind)

@@ -1,13 +1,15 @@
 """Finding out whether a type refuses to materialise."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from .._state import WATCHING, setting
 from .watch import BadResultError
 
+T = TypeVar("T")
 
-def attempt(fn: Callable[[], Any]) -> tuple[Any, Exception | None]:
+
+def attempt(fn: Callable[[], T]) -> tuple[T | None, Exception | None]:
     """Call a function that materialises a Value; give its result, or the refusal.
 
     A type may refuse with an error of any class, so a fault in its `materialise` looks
@@ -24,7 +26,7 @@ def attempt(fn: Callable[[], Any]) -> tuple[Any, Exception | None]:
         return None, error
 
 
-def unless_refused(fn: Callable[[], Any]) -> Any:
+def unless_refused(fn: Callable[[], T]) -> T | None:
     """Call a function that materialises a Value; give `None` if the Value refuses."""
     out, refusal = attempt(fn)
     # A second call lets `strict` or `explain` see what happens.

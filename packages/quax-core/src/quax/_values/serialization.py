@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+from types import ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 import wrapt
 
+from .._jax._compat import PyTree
 from .._state import sees_leaves
 from .pytrees import overrides
 
@@ -23,24 +25,24 @@ def allow_in_flax(kind: type) -> None:
     wrapt.register_post_import_hook(register, "flax.serialization")
 
 
-def _parts(value: Any) -> dict[str, Any]:
+def _parts(value: Any) -> dict[str, PyTree]:
     names = (f.name for f in dataclasses.fields(value) if not f.metadata.get("static"))
     parts = {name: vars(value).get(name) for name in names}
     return {name: part for name, part in parts.items() if part is not None}
 
 
-def _key(value: Any) -> dict[str, Any]:
+def _key(value: Any) -> dict[str, np.ndarray]:
     """The checkpoint key, as an entry's name. `flatten_dict` drops an empty entry."""
     has_key = overrides(type(value), "checkpoint_key")
     return {value.checkpoint_key(): np.array(True)} if has_key else {}
 
 
-def _to_state(flax: Any, value: Any) -> dict[str, Any]:
+def _to_state(flax: ModuleType, value: object) -> dict[str, PyTree]:
     return flax.to_state_dict(_parts(value)) | _key(value)
 
 
 @sees_leaves
-def _from_state(flax: Any, target: Any, state: Any) -> Any:
+def _from_state(flax: ModuleType, target: PyTree, state: PyTree) -> PyTree:
     """`target` with the saved arrays, if they mean what its own do."""
     parts, where = _parts(target), f"{type(target).__name__} at {flax.current_path()}"
     if isinstance(state, dict):

@@ -287,7 +287,7 @@ Item = ArrayLike | Value
 
 
 @contextlib.contextmanager
-def needing_hook(value: Any, hook: str, purpose: str) -> Iterator[None]:
+def needing_hook(value: object, hook: str, purpose: str) -> Iterator[None]:
     """If a Value refuses to materialise in this block, name the hook that it lacks."""
     try:
         yield
@@ -309,7 +309,7 @@ def lacking_tangent_hooks(value: Value) -> TypeError:
     )
 
 
-def has_implicit_entries(x: Any) -> bool:
+def has_implicit_entries(x: object) -> bool:
     """Whether `x`, or a Value in it, leaves entries unstored: see `dense_budget`."""
     if not is_value(x):
         return False

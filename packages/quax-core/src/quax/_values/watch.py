@@ -101,7 +101,7 @@ def describe(
     return entry
 
 
-def watched(value: Any, materialise: Callable[[], Any]) -> Any:
+def watched(value: object, materialise: Callable[[], Any]) -> Any:
     """Materialise a value, and report it once if that is part of an operation."""
     if type(origin := vars(value).get("_origin")) is not Origin:
         return _reported(type(value), value, materialise)

@@ -16,9 +16,11 @@ import functools
 from typing import Any
 
 import jax
+import jax.core
 import jax.extend.core
 import jax.numpy as jnp
 from jax.experimental import hijax
+from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
 import quax
@@ -35,7 +37,7 @@ Powers = tuple[tuple[Dimension, float], ...]
 class _Measured:
     """The hijax value. It is no pytree: JAX sees it whole."""
 
-    array: Any
+    array: jax.Array
     powers: Powers
 
 
@@ -48,7 +50,7 @@ class LeadingAxis(MappingSpec):
 class _MeasuredType(hijax.HiType):
     """An array's type, sharding included, with units."""
 
-    array: Any
+    array: jax.core.ShapedArray
     powers: Powers
 
     shape = property(lambda self: self.array.shape)
@@ -57,20 +59,22 @@ class _MeasuredType(hijax.HiType):
     mat = property(lambda self: self.array.mat)
     memory_space = property(lambda self: self.array.memory_space)
 
-    def str_short(self, short_dtypes: bool = False, *args: Any, **kwargs: Any) -> str:
+    def str_short(
+        self, short_dtypes: bool = False, *args: object, **kwargs: object
+    ) -> str:
         units = " ".join(f"{d}" if p == 1 else f"{d}^{p}" for d, p in self.powers)
         return f"{self.array.str_short(short_dtypes)}{{{units}}}"
 
     def __repr__(self) -> str:
         return self.str_short()
 
-    def lo_ty(self) -> list[Any]:
+    def lo_ty(self) -> list[jax.core.ShapedArray]:
         return [self.array]
 
-    def lower_val(self, value: _Measured, /) -> list[Any]:
+    def lower_val(self, value: _Measured, /) -> list[jax.Array]:
         return [value.array]
 
-    def raise_val(self, *arrays: Any) -> _Measured:
+    def raise_val(self, *arrays: jax.Array) -> _Measured:
         return _Measured(arrays[0], self.powers)
 
     def to_tangent_aval(self) -> "_MeasuredType":
@@ -85,15 +89,15 @@ class _MeasuredType(hijax.HiType):
     def vspace_add(self, x: Any, y: Any) -> Any:
         return _wrap(_unwrap(x) + _unwrap(y), self.powers)
 
-    def leading_axis_spec(self) -> Any:
+    def leading_axis_spec(self) -> LeadingAxis:
         return LeadingAxis()
 
-    def dec_rank(self, size: Any, spec: Any) -> "_MeasuredType":
+    def dec_rank(self, size: int, spec: object) -> "_MeasuredType":
         return _MeasuredType(
             jax.extend.core.mapped_aval(size, 0, self.array), self.powers
         )
 
-    def inc_rank(self, size: Any, spec: Any) -> "_MeasuredType":
+    def inc_rank(self, size: int, spec: object) -> "_MeasuredType":
         return _MeasuredType(
             jax.extend.core.unmapped_aval(size, 0, self.array), self.powers
         )
@@ -119,7 +123,7 @@ class _Linear(HiPrimitive):
     def jvp(self, primals: Any, tangents: Any) -> Any:
         return self(*primals), self(hijax.instantiate_zeros(tangents[0]))
 
-    def lin(self, nonzeros: Any, x: Any) -> Any:
+    def lin(self, nonzeros: object, x: Any) -> Any:
         return self(x), None
 
     def linearized(self, residuals: None, tangent: Any) -> Any:
@@ -146,7 +150,7 @@ class _Wrap(_Linear):
     def backward(self, cotangent: Any) -> Any:
         return _unwrap(cotangent)
 
-    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+    def batch(self, axis_data: object, args: Any, dims: Any) -> Any:
         if dims[0] is None:
             return self(*args), None
         return _wrap(jnp.moveaxis(args[0], dims[0], 0), self.powers), LeadingAxis()
@@ -163,11 +167,11 @@ class _Unwrap(_Linear):
     def backward(self, cotangent: Any) -> Any:
         return _wrap(cotangent, _inverse(self.in_avals[0].powers))
 
-    def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
+    def batch(self, axis_data: object, args: Any, dims: Any) -> Any:
         return _unwrap(args[0]), None if dims[0] is None else 0
 
 
-def _wrap(array: Any, powers: Powers) -> Any:
+def _wrap(array: ArrayLike, powers: Powers) -> Any:
     array = jnp.asarray(array, jnp.result_type(array))
     return _Wrap(jax.typeof(array), powers)(array)
 
@@ -197,7 +201,7 @@ class Unitful(HiValue):
         return dict(jax.typeof(self.leaf).powers)
 
 
-def _apply(primitive: Any, *operands: Any, **params: Any) -> Any:
+def _apply(primitive: Primitive, *operands: Any, **params: Any) -> Any:
     """Apply a primitive to hijax values, by the rules of the plain `Unitful`."""
     operands = tuple(
         unitful.Unitful(_unwrap(x), dict(kind.powers))

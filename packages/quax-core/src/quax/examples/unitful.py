@@ -12,6 +12,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
 import quax
@@ -89,7 +90,7 @@ class Unitful(quax.Operators, quax.ArrayValue):
 Operand = Unitful | ArrayLike
 
 
-def _array(x: Operand) -> Any:
+def _array(x: Operand) -> ArrayLike:
     return x.array if isinstance(x, Unitful) else x
 
 
@@ -125,47 +126,51 @@ def _rules(*names: str) -> Callable[[Callable[..., Any]], Any]:
     "slice", "split", "squeeze", "tile", "transpose", "unstack",
 )  # fmt: skip
 def _keeping_units(
-    x: Unitful, *indices: ArrayLike, primitive: Any, **params: Any
-) -> Any:
+    x: Unitful, *indices: ArrayLike, primitive: Primitive, **params: Any
+) -> Unitful | list[Unitful]:
     out = primitive.bind(x.array, *indices, **params)
     return jax.tree.map(lambda array: Unitful(array, x.units), out)
 
 
 @_rules("add", "add_any", "concatenate", "max", "min", "stack", "sub")
-def _needing_one_unit(*xs: Unitful, primitive: Any, **params: Any) -> Unitful:
+def _needing_one_unit(*xs: Unitful, primitive: Primitive, **params: Any) -> Unitful:
     units = _same_units(primitive.name, *xs)
     return Unitful(primitive.bind(*map(_array, xs), **params), units)
 
 
 @_rules("eq", "ge", "gt", "le", "lt", "ne")
-def _comparing(x: Unitful, y: Unitful, *, primitive: Any, **params: Any) -> jax.Array:
+def _comparing(
+    x: Unitful, y: Unitful, *, primitive: Primitive, **params: Any
+) -> jax.Array:
     _same_units(primitive.name, x, y)
     return primitive.bind(x.array, y.array, **params)
 
 
 @_rules("div", "dot_general", "mul")
-def _multiplying(x: Operand, y: Operand, *, primitive: Any, **params: Any) -> Unitful:
+def _multiplying(
+    x: Operand, y: Operand, *, primitive: Primitive, **params: Any
+) -> Unitful:
     left, right = _units(x), _power(_units(y), -1 if primitive is lax.div_p else 1)
     units = {d: left.get(d, 0) + right.get(d, 0) for d in {**left, **right}}
     return Unitful(primitive.bind(_array(x), _array(y), **params), units)
 
 
 @_rules("integer_pow", "rsqrt", "sqrt", "square")
-def _raising(x: Unitful, *, primitive: Any, **params: Any) -> Unitful:
+def _raising(x: Unitful, *, primitive: Primitive, **params: Any) -> Unitful:
     exponents = {"rsqrt": -0.5, "sqrt": 0.5, "square": 2}
     units = _power(x.units, exponents.get(primitive.name) or params["y"])
     return Unitful(primitive.bind(x.array, **params), units)
 
 
 @_rules("select_n")
-def _selecting(which: ArrayLike, *cases: Unitful, primitive: Any) -> Unitful:
+def _selecting(which: ArrayLike, *cases: Unitful, primitive: Primitive) -> Unitful:
     units = _same_units(primitive.name, *cases)
     return Unitful(primitive.bind(which, *map(_array, cases)), units)
 
 
 @_rules("dynamic_update_slice", "pad")
 def _writing_into(
-    x: Unitful, y: Unitful, *indices: ArrayLike, primitive: Any, **params: Any
+    x: Unitful, y: Unitful, *indices: ArrayLike, primitive: Primitive, **params: Any
 ) -> Unitful:
     units = _same_units(primitive.name, x, y)
     return Unitful(primitive.bind(x.array, y.array, *indices, **params), units)
@@ -173,7 +178,12 @@ def _writing_into(
 
 @_rules("scatter", "scatter-add")
 def _scattering(
-    x: Unitful, indices: ArrayLike, update: Unitful, *, primitive: Any, **params: Any
+    x: Unitful,
+    indices: ArrayLike,
+    update: Unitful,
+    *,
+    primitive: Primitive,
+    **params: Any,
 ) -> Unitful:
     units = _same_units(primitive.name, x, update)
     return Unitful(primitive.bind(x.array, indices, update.array, **params), units)

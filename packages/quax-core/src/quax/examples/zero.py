@@ -5,6 +5,7 @@ hooks that let Quax slice and stack it.
 """
 
 from collections.abc import Sequence
+from types import NotImplementedType
 from typing import Any
 
 import equinox as eqx
@@ -13,6 +14,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive
 from jax.interpreters import ad
 from jax.typing import ArrayLike, DTypeLike
 
@@ -49,17 +51,21 @@ class Zero(quax.Operators, quax.ArrayValue):
         return Zero(shape, self._dtype)
 
     # At a branch or a carry, a buffer from `jnp.zeros` is as good as a Zero.
-    def join(self, other: Any) -> Any:
+    def join(
+        self, other: ArrayLike | quax.Value
+    ) -> "tuple[Zero, Zero] | NotImplementedType":
         return (self, self) if quax.known_fill(other) == {0.0} else NotImplemented
 
 
-def _struct(x: Any) -> jax.ShapeDtypeStruct:
+def _struct(x: ArrayLike | quax.Value) -> jax.ShapeDtypeStruct:
     aval = quax.typeof(x)
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
 
 
 def _zero_result(
-    primitive: Any, operands: Sequence[Any], params: dict[str, Any]
+    primitive: Primitive,
+    operands: Sequence[ArrayLike | quax.Value],
+    params: dict[str, Any],
 ) -> Any:
     """A Zero of the shape and dtype that the primitive would return."""
     out = jax.eval_shape(
@@ -70,7 +76,9 @@ def _zero_result(
 
 @quax.register(quax.families.REARRANGING, lax.abs_p, lax.neg_p, lax.reduce_sum_p)
 @quax.register(lax.convert_element_type_p)
-def _stays_zero(x: Zero, *indices: ArrayLike, primitive: Any, **params: Any) -> Any:
+def _stays_zero(
+    x: Zero, *indices: ArrayLike, primitive: Primitive, **params: Any
+) -> Zero | list[Zero]:
     return _zero_result(primitive, (x, *indices), params)
 
 
@@ -78,12 +86,14 @@ Operand = Zero | ArrayLike
 
 
 @quax.register(lax.dot_general_p, lax.mul_p)
-def _product(x: Operand, y: Operand, *, primitive: Any, **params: Any) -> Zero:
+def _product(x: Operand, y: Operand, *, primitive: Primitive, **params: Any) -> Zero:
     return _zero_result(primitive, (x, y), params)
 
 
 @quax.register(lax.add_p, lax.sub_p, ad.add_jaxvals_p)
-def _sum(x: Operand, y: Operand, *, primitive: Any, **params: Any) -> Any:
+def _sum(
+    x: Operand, y: Operand, *, primitive: Primitive, **params: Any
+) -> Zero | jax.Array:
     zero = _zero_result(primitive, (x, y), params)
     if isinstance(x, Zero) and isinstance(y, Zero):
         return zero

@@ -7,7 +7,7 @@ it. This follows hijax, which JAX may change in any release.
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 from jax.experimental.hijax import HiType, ShapedArray
@@ -53,7 +53,7 @@ class HiValue(ArrayValue):
         whole = not others and (first.shape, first.dtype) == (shape, dtype)
         return first if whole else ShapedArray(shape, dtype)
 
-    def materialise(self) -> Any:
+    def materialise(self) -> NoReturn:
         raise ValueError(f"Refusing to materialise {type(self).__name__} array.")
 
     # JAX has already given each tangent and cotangent leaf its proper type.
@@ -93,10 +93,10 @@ def _rule(
     accepted = inspect.signature(fn).parameters
     takes_all = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
 
-    def wrap(x: Any) -> Any:
+    def wrap(x: object) -> object:
         return cls.from_leaf(x) if isinstance(jax.typeof(x), HiType) else x
 
-    def rule(*operands: cls | ArrayLike, **params: Any) -> Any:  # pyright: ignore[reportInvalidTypeForm]
+    def rule(*operands: cls | ArrayLike, **params: Any) -> object:  # pyright: ignore[reportInvalidTypeForm]
         if not takes_all:
             params = {name: p for name, p in params.items() if name in accepted}
         out = fn(*(x.leaf if isinstance(x, cls) else x for x in operands), **params)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 
 from ..._constants.lazy import is_compact, is_huge
 from ..._dispatch.operation import Scope
@@ -12,25 +13,28 @@ from ..._dispatch.oversize import note_size
 from ..._dispatch.registry import PRIMITIVE_RULES
 from ..._dispatch.run import run
 from ..._jax import _compat
-from ..._jax._compat import ShapedArray, Tracer
+from ..._jax._compat import Aval, ShapedArray, Tracer
 from ..._jax.jaxprs import close, evaluate, stage
 from ..._state import WATCHING, changed, state
 from ..._subprograms.specs import OperandSpec
 from ..._subprograms.tangents import from_tangent, is_inexact, is_zero_item
 from ..._values.base import is_value, typeof
-from ..._values.value import Value
+from ..._values.value import Item, Value
 from ..._values.watch import describe, mark_p
 from .demand import WHOLE, rewrite
 from .pulled import CannotPull, Need, Pulled, Target
 
+Backward = Callable[..., tuple[Sequence[Any], object]]
+"""A backward rule: from residuals and then cotangents, to cotangents and logs."""
+
 
 def backward_on_leaves(
     scope: Scope,
-    backward: Callable[..., tuple[Sequence[Any], Any]],
-    items: Sequence[Any],
-    avals: Sequence[Any],
-    primals: Sequence[Any],
-) -> tuple[list[Any], Any]:
+    backward: Backward,
+    items: Sequence[Item],
+    avals: Sequence[Aval | None],
+    primals: Sequence[Item | None],
+) -> tuple[list[Item], object]:
     """The cotangents and logs of `backward(*items)`, for `leaf_cotangents` to read.
 
     `primals` has `None` where no cotangent is needed.
@@ -39,15 +43,15 @@ def backward_on_leaves(
     for primal in filter(is_value, primals):
         note_size(primal, typeof(primal))
 
-    def flat(rule: Callable[..., Any]) -> list[Any]:
-        def call(*disguised: Any) -> Sequence[Any]:
+    def flat(rule: Backward) -> list[Item]:
+        def call(*disguised: Array) -> Sequence[Item]:
             nonlocal logs
             results, logs = rule(*disguised)
             return results
 
         return run(scope, call, items, avals)[0]
 
-    def rewritten() -> list[Any]:
+    def rewritten() -> list[Item]:
         targets = [Target(x) if _has_product(x) else None for x in primals]
         try:
             if any(targets):
@@ -59,7 +63,7 @@ def backward_on_leaves(
                 target.value = None
         return flat(backward)
 
-    def reported() -> list[Any]:
+    def reported() -> list[Item]:
         return list(map(_reported, primals, rewritten()))
 
     sizes = [x.shape for x in primals if _has_product(x)]
@@ -70,7 +74,7 @@ def backward_on_leaves(
     # Rewriting traces the rule, and eager code may need concrete arrays, so a small
     # rule runs as it is written. `strict` should still say the same as for a large one,
     # so for its sake we trace the rewritten rule and discard the result.
-    def trace_for_report() -> list[Any]:
+    def trace_for_report() -> list[Array]:
         reported()
         return []
 
@@ -89,7 +93,7 @@ _NEEDS_CONCRETE = (
 _CANNOT_REWRITE = (CannotPull, *_NEEDS_CONCRETE)
 
 
-def _reported(primal: Any, cotangent: Any) -> Any:
+def _reported(primal: Item | None, cotangent: Item) -> Item:
     """Tell `explain` and `strict` if a rule gave a compact Value a dense cotangent."""
     if WATCHING.value is None or not _reads_cotangents(primal):
         return cotangent
@@ -101,7 +105,7 @@ def _reported(primal: Any, cotangent: Any) -> Any:
     return mark_p.bind(cotangent, entry=entry)
 
 
-def _reads_cotangents(x: Any) -> bool:
+def _reads_cotangents(x: object) -> bool:
     """Whether `x` is compact, and takes its leaves' cotangents from a dense one itself.
 
     The default `from_tangent` materialises the Value, which is reported as such.
@@ -109,7 +113,7 @@ def _reads_cotangents(x: Any) -> bool:
     return is_compact(x) and type(x).from_tangent is not Value.from_tangent
 
 
-def leaf_cotangents(primal: Any, cotangent: Any) -> list[Any]:
+def leaf_cotangents(primal: Item, cotangent: Item) -> list[Array | None]:
     """A result of `backward_on_leaves` as one cotangent, or `None`, for each leaf."""
     if not isinstance(cotangent, Pulled):
         return from_tangent(primal, cotangent, cotangent=True)
@@ -119,7 +123,7 @@ def leaf_cotangents(primal: Any, cotangent: Any) -> list[Any]:
     ]
 
 
-def _has_product(x: Any) -> bool:
+def _has_product(x: object) -> bool:
     """Whether `x` reads its own cotangents, and has a rule for matrix products."""
     rules = PRIMITIVE_RULES.get(jax.lax.dot_general_p)
     if rules is None or not _reads_cotangents(x):
@@ -129,12 +133,12 @@ def _has_product(x: Any) -> bool:
 
 
 def _pulling(
-    backward: Callable[..., Any], args: Sequence[Any], targets: Sequence[Target | None]
-) -> Any:
+    backward: Backward, args: Sequence[Item], targets: Sequence[Target | None]
+) -> tuple[Sequence[Item], object]:
     """`backward(*args)`, by way of its rewritten jaxpr."""
     demands, static, trees = [], [], []
 
-    def staged() -> list[Any]:
+    def staged() -> list[Array]:
         results, log = backward(*args)
         leaves, tree = jax.tree.flatten((list(results), log))
         needs = [
@@ -154,5 +158,5 @@ def _pulling(
     return trees[0].unflatten(next(outs) if x is None else x for x in static)
 
 
-def _is_staged(x: Any) -> bool:
+def _is_staged(x: object) -> bool:
     return isinstance(x, Tracer)

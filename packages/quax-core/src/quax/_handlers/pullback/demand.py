@@ -1,13 +1,12 @@
 """Finding, from a jaxpr's results backwards, the products that feed a cotangent."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import equinox.internal as eqxi
 from jax import lax
 
 from ..._jax import _compat, primitives
-from ..._jax._compat import Primitive, ShapedArray
+from ..._jax._compat import Atom, Equation, Jaxpr, Primitive, ShapedArray
 from ..._jax.jaxprs import array_types, with_equations
 from ..._subprograms.specs import split
 from .pulled import SUMS, Need, product_p
@@ -29,14 +28,14 @@ _OUTER_PRODUCT = (
 """The parameters of the `dot_general` that multiplies a column by a row."""
 
 
-def rewrite(jaxpr: Any, demands: Sequence[Demand]) -> tuple[Any, list[Demand]]:
+def rewrite(jaxpr: Jaxpr, demands: Sequence[Demand]) -> tuple[Jaxpr, list[Demand]]:
     """The jaxpr with those products replaced, and the demands on its inputs.
 
     It is the same object if there is none.
     """
     inner, table = getattr(jaxpr, "jaxpr", jaxpr), {}
 
-    def note(variables: Sequence[Any], demands: Sequence[Demand]) -> None:
+    def note(variables: Sequence[Atom], demands: Sequence[Demand]) -> None:
         for var, demand in zip(variables, demands, strict=True):
             table[id(var)] = _both(table.get(id(var)), demand)
 
@@ -59,7 +58,7 @@ def _both(a: Demand, b: Demand) -> Demand:
     return a if b is None or a == b else WHOLE
 
 
-def _visit(eqn: Any, demands: list[Demand]) -> tuple[Any, Sequence[Demand]]:
+def _visit(eqn: Equation, demands: list[Demand]) -> tuple[Equation, Sequence[Demand]]:
     """An equation, rewritten if it is such a product, and its operands' demands."""
     primitive, params, whole = eqn.primitive, eqn.params, [WHOLE] * len(eqn.invars)
     if not any(isinstance(demand, Need) for demand in demands):
@@ -113,13 +112,13 @@ def _is_scaling(
     return factor.ndim == 0 and factor.dtype.kind != "c"
 
 
-def _with(eqn: Any, **changes: Any) -> Any:
+def _with(eqn: Equation, **changes: object) -> Equation:
     if all(eqn.params[name] == value for name, value in changes.items()):
         return eqn
     return eqn.replace(params={**eqn.params, **changes})
 
 
-def _cond(eqn: Any, demands: list[Demand]) -> tuple[Any, list[Demand]]:
+def _cond(eqn: Equation, demands: list[Demand]) -> tuple[Equation, list[Demand]]:
     branches, on_operands = [], [None] * (len(eqn.invars) - 1)
     for branch in eqn.params["branches"]:
         branch, on_inputs = rewrite(branch, demands)
@@ -129,8 +128,8 @@ def _cond(eqn: Any, demands: list[Demand]) -> tuple[Any, list[Demand]]:
 
 
 def _loop(
-    body: Any, consts: int, carried: list[Demand], stacked: int
-) -> tuple[Any, list[Demand]]:
+    body: Jaxpr, consts: int, carried: list[Demand], stacked: int
+) -> tuple[Jaxpr, list[Demand]]:
     """Rewrite a body once the demands on its carries have stopped changing."""
     while True:
         new, on_inputs = rewrite(body, [*carried, *[WHOLE] * stacked])
@@ -141,7 +140,7 @@ def _loop(
         carried = merged
 
 
-def _while(eqn: Any, demands: list[Demand]) -> tuple[Any, list[Demand]]:
+def _while(eqn: Equation, demands: list[Demand]) -> tuple[Equation, list[Demand]]:
     params, test = eqn.params, eqn.params["cond_jaxpr"]
     if test.out_avals[0].ndim:  # Under `vmap`, the loop selects along leading axes.
         return eqn, [WHOLE] * len(eqn.invars)
@@ -153,7 +152,7 @@ def _while(eqn: Any, demands: list[Demand]) -> tuple[Any, list[Demand]]:
     return _with(eqn, body_jaxpr=body), [*on_consts, *on_operands]
 
 
-def _scan(eqn: Any, demands: list[Demand]) -> tuple[Any, list[Demand]]:
+def _scan(eqn: Equation, demands: list[Demand]) -> tuple[Equation, list[Demand]]:
     consts, carries = _compat.scan_counts(eqn.params)
     stacked = len(demands) - carries
     body, on_operands = _loop(eqn.params["jaxpr"], consts, demands[:carries], stacked)

@@ -4,23 +4,25 @@ import dataclasses
 import functools
 import string
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from types import NotImplementedType
+from typing import Any, NamedTuple, NoReturn
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from ..._constants.lazy import allocated, is_custom
 from ..._dispatch.operation import Operation, handles
 from ..._jax import primitives
-from ..._jax._compat import Primitive, ShapedArray
+from ..._jax._compat import Params, Primitive, PyTree, ShapedArray
 from ..._quaxify import call
 from ..._subprograms.specs import OperandSpec
 from ..._subprograms.tangents import from_tangent, is_inexact, is_zero_item
 from ..._values.array_value import ArrayValue
 from ..._values.base import is_value, typeof
 from ..._values.leaves import leaves_of
+from ..._values.value import Item
 
 
 class CannotPull(Exception):
@@ -64,18 +66,18 @@ class Pulled(ArrayValue):
         shape = tuple(value.shape[axis] for axis in self.need.axes)
         return ShapedArray(shape, value.dtype)
 
-    def materialise(self) -> Any:
+    def materialise(self) -> NoReturn:
         raise CannotPull(
             "A cotangent that was pulled back to leaves has no dense form."
         )
 
-    def join(self, other: Any) -> tuple[Any, Any]:
+    def join(self, other: Item) -> tuple["Pulled", "Pulled"]:
         return self, _pull(other, self.need)
 
     @staticmethod
     def default(
-        primitive: Primitive, values: Sequence[Any], params: dict[str, Any]
-    ) -> Any:
+        primitive: Primitive, values: Sequence[Any], params: Params
+    ) -> "Pulled | NotImplementedType":
         need = next(x.need for x in values if isinstance(x, Pulled))
         if primitive is lax.transpose_p:
             axes = tuple(need.axes[axis] for axis in params["permutation"])
@@ -99,7 +101,7 @@ SUMS = {
 }
 
 
-def _pull(x: Any, need: Need) -> Pulled:
+def _pull(x: Item, need: Need) -> Pulled:
     """Convert a term of the target's cotangent to the cotangents of its leaves."""
     if isinstance(x, Pulled):
         if x.need != need:
@@ -124,7 +126,7 @@ product_p.def_abstract_eval(lambda *_, aval, **__: aval)
 
 
 @handles(product_p, always=True)
-def _pulled_product(op: Operation) -> list[Any]:
+def _pulled_product(op: Operation) -> list[Item]:
     """Pull back `x · y` as the gradient of its inner product with the target."""
     x, y = map(allocated, op.items)
     need, params = op.params["need"], dict(op.params["params"])
@@ -136,11 +138,11 @@ def _pulled_product(op: Operation) -> list[Any]:
     inexact, fixed = eqx.partition(leaves, [is_inexact(aval) for aval in spec.avals])
     formula = _formula(x.ndim, y.ndim, params["dimension_numbers"], need.axes)
 
-    def paired(value: Any) -> Any:
+    def paired(value: Array) -> Array:
         product = jnp.einsum(formula, value, y, precision=params["precision"])
         return jnp.sum(x * product)
 
-    def of_leaves(inexact: Any) -> Any:
+    def of_leaves(inexact: PyTree) -> Array:
         total = call(paired, (spec.build(eqx.combine(inexact, fixed)),), {})
         if is_value(total):
             raise CannotPull(f"A {type(total).__name__} has no plain gradient.")
@@ -150,7 +152,9 @@ def _pulled_product(op: Operation) -> list[Any]:
     return [Pulled(jax.tree.leaves(pullback(jnp.ones_like(total))), need)]
 
 
-def _formula(x_ndim: int, y_ndim: int, dimensions: Any, axes: Sequence[int]) -> str:
+def _formula(
+    x_ndim: int, y_ndim: int, dimensions: lax.DotDimensionNumbers, axes: Sequence[int]
+) -> str:
     """The einsum of the target and `y` that has the axes of `x`."""
     (x_sum, y_sum), (x_batch, y_batch) = dimensions
     letters = iter(string.ascii_letters)

@@ -7,26 +7,28 @@ once more on a dense cotangent, and follow that until a sparse operand masks it.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from ..._constants.lazy import is_custom
 from ..._dispatch.operation import Scope
 from ..._dispatch.run import run
 from ..._errors import source_line
 from ..._jax import primitives
-from ..._jax._compat import Primitive, ShapedArray
+from ..._jax._compat import Params, Primitive, ShapedArray
 from ..._jax.jaxprs import stage
 from ..._quaxify import apply
 from ..._state import WATCHING, changed, setting
 from ..._subprograms.specs import OperandSpec
 from ..._values.array_value import ArrayValue
 from ..._values.base import is_value, typeof
-from ..._values.value import has_implicit_entries
+from ..._values.value import Item, has_implicit_entries
+from .backward import Backward
 
 
 class _Unmasked(ArrayValue):
@@ -37,25 +39,23 @@ class _Unmasked(ArrayValue):
             to bear on all the others.
     """
 
-    array: Any
+    array: Array
     is_pooled: bool = eqx.field(static=True, default=False)
 
     def aval(self) -> ShapedArray:
         return typeof(self.array)
 
-    def materialise(self) -> Any:
+    def materialise(self) -> Array:
         return self.array
 
-    def join(self, other: Any) -> tuple[Any, Any]:
+    def join(self, other: Item) -> tuple["_Unmasked", "_Unmasked"]:
         is_pooled = self.is_pooled or (type(other) is _Unmasked and other.is_pooled)
         # Only the types of the results are used.
         zeros = jnp.zeros_like(self.array)
         return _Unmasked(self.array, is_pooled), _Unmasked(zeros, is_pooled)
 
     @staticmethod
-    def default(
-        primitive: Primitive, values: Sequence[Any], params: dict[str, Any]
-    ) -> Any:
+    def default(primitive: Primitive, values: Sequence[Any], params: Params) -> Any:
         own = [x for x in values if isinstance(x, _Unmasked)]
         is_pooled = (
             any(x.is_pooled for x in own)
@@ -71,10 +71,10 @@ class _Unmasked(ArrayValue):
 def refuse_if_read_everywhere(
     scope: Scope,
     name: str,
-    backward: Callable[..., tuple[Sequence[Any], Any]],
-    items: Sequence[Any],
+    backward: Backward,
+    items: Sequence[Item],
     avals: Sequence[Any],
-    primals: Sequence[Any],
+    primals: Sequence[Item | None],
     n_residuals: int,
 ) -> None:
     """Check `backward(*items)`, whose arguments are as for `backward_on_leaves`."""
@@ -92,7 +92,7 @@ def refuse_if_read_everywhere(
     exposed = [x is not None and {layout(x)} != layouts for x in primals]
     reads = []
 
-    def probe(*cotangents: Any) -> list[Any]:
+    def probe(*cotangents: Array) -> list[Array]:
         given = dict(enumerate(items)) | dict(zip(sparse, map(_Unmasked, cotangents)))
         results = run(scope, lambda *xs: backward(*xs)[0], [*given.values()], avals)[0]
         for x, primal, is_exposed in zip(results, primals, exposed):
