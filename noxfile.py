@@ -151,7 +151,8 @@ def upgrades(session):
     # JAX's own `scan3` has no `grad` or `vmap` yet, and gives wrong answers under
     # `jit`. So it is on only for tests whose reference needs no compiled loop.
     session.env["JAX_SCAN3"] = "1"
-    run_tests(session, paths=["integration/test_core_cases.py"])
+    features = "error_if", "fills", "function_matching", "gradients", "upgrade_flags"
+    run_tests(session, paths=[f"integration/test_core_{name}.py" for name in features])
 
 
 @nox.session(python="3.12")

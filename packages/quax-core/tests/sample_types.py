@@ -126,6 +126,18 @@ def _(w: LowRank, *, permutation):
     return type(w)(w.base.T, w.b.T, w.a.T) if permutation == (1, 0) else NotImplemented
 
 
+class Diagonal(quax.Operators):
+    """A square matrix that stores its diagonal."""
+
+    entries: jax.Array
+
+    def aval(self):
+        return jax.core.ShapedArray(self.entries.shape * 2, self.entries.dtype)
+
+    def materialise(self):
+        return jnp.diag(self.entries)
+
+
 class Scaled(quax.ArrayValue):
     """An array with one scale for each entry of its last axis."""
 

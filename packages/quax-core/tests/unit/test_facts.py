@@ -173,3 +173,8 @@ def test_huge_fill_is_concrete_in_eager_code():
         return np.asarray(big).sum(), big.tolist()[0], float(big[3]), bool(big.any())
 
     assert quax.quaxify(fn)() == (2**20, 1, 1, True)
+
+
+def test_literal_that_wraps_around():
+    found = quax.quaxify(lambda: quax.known_literal(-jnp.ones(2, jnp.uint8)))()
+    assert found in (255, None)
