@@ -1,4 +1,8 @@
-"""Tracing a sub-program again, as a function of its operands' leaves."""
+"""Tracing a sub-program again, as a function of its operands' leaves.
+
+The result is cached by the jaxpr, the operands' specs, the number of rules and JAX's
+settings, so a second call with Values of the same structure compiles nothing.
+"""
 
 import dataclasses
 import functools

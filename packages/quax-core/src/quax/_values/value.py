@@ -61,6 +61,7 @@ class Value(BaseValue):
         """The plain array that this stands for, used when no rule applies.
 
         Raise instead if dropping the type would lose something, such as a unit.
+        An exception of any class counts as that refusal.
         """
 
     @staticmethod
@@ -131,7 +132,8 @@ class Value(BaseValue):
         Quax asks in order to slice, stack or shard a value: for scan's `xs` and
         `ys`, `shard_map` and shardings. The default knows the answer only where
         every leaf has the value's own shape and `materialise` works entry by entry.
-        A type that refuses to materialise needs this hook if it has several leaves.
+        A type that refuses to materialise needs this hook, unless it has one leaf whose
+        entries line up with its own.
 
         Returns:
             An entry for each of `jax.tree.leaves(self)`: its axis, or `None` if
