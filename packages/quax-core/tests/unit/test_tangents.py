@@ -181,3 +181,13 @@ def test_logarithms_built_under_an_inner_derivative_are_refused(kind):
     slope = lambda x: jax.jvp(lambda y: quax.lift(kind(y)), (x,), (x,))[1]
     with pytest.raises(ValueError, match="Logs refuses"):
         quax.quaxify(slope)(X)
+
+
+def test_logarithms_inside_a_type_that_passes_its_hooks_on():
+    class Passing(Holder):
+        def to_tangent(self, leaves, *, cotangent):
+            return self.inner.to_tangent(leaves.inner, cotangent=cotangent)
+
+    x = Passing(Logs(X))
+    with pytest.raises(TypeError, match="A Logs meets a custom derivative"):
+        jax.jvp(quax.quaxify(doubled_forwards), (x,), (x,))

@@ -136,9 +136,10 @@ class BaseTrace(_compat.Trace):
 
     def _wrap_as(self, x: Item, aval: Aval) -> Item:
         """Disguise a handler's result, whose dtype a rule inside may have widened."""
-        if is_value(x) and getattr(aval_of(x), "dtype", 0) != getattr(aval, "dtype", 0):
-            aval = None
-        return self.wrap(x, aval)
+        if not isinstance(x, Value):
+            return x
+        is_same = getattr(aval_of(x), "dtype", None) == getattr(aval, "dtype", None)
+        return self.wrap(x, aval if is_same else None)
 
     def stage_value(self, val: Item) -> Item:
         if self.owns(val):

@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.extend.core
 from jax import Array
 from jax._src import (
     ad_util,
@@ -161,7 +160,7 @@ def is_ordered(params: Params) -> bool:
 
 
 _HYPOT = getattr(sys.modules["jax._src.lax.lax"], "hypot", None)
-_HYPOT_SOURCE = _HYPOT and function_source(_HYPOT.fun)
+_HYPOT_SOURCE = None if _HYPOT is None else function_source(_HYPOT.fun)
 
 
 def is_lax_hypot(fun: WrappedFun) -> bool:

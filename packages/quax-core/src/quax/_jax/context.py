@@ -37,7 +37,8 @@ def scan_depth() -> int:
     while trace is not None:
         if isinstance(trace, pe.DynamicJaxprTrace):
             info = trace.frame.debug_info
-            depth += info is not None and info.traced_for in ("scan", "fori_loop")
+            if info is not None and info.traced_for in ("scan", "fori_loop"):
+                depth += 1
         trace = getattr(trace, "parent_trace", None)
     return depth
 

@@ -82,9 +82,10 @@ def propagate(
     of_equation: Callable[[Equation, list[T]], Sequence[T]],
     unknown: T,
 ) -> list[T]:
-    """Follow what is known of a jaxpr's last inputs through to its results.
+    """Follow what is known of a jaxpr's inputs through to its results.
 
     Args:
+        inputs: For its last inputs. Its constants count as the first.
         of_array: What is known of a literal.
         of_equation: What is known of an equation's results, given its operands'.
         unknown: Stands for each variable of which the others say nothing.

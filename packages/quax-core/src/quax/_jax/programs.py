@@ -114,7 +114,8 @@ _ADDITIVE = _COPYING | primitives.ADDING | primitives.REARRANGING | primitives.P
 def is_linear(jaxpr: Jaxpr, chosen: Sequence[bool]) -> bool:
     """Whether a jaxpr's results are sums of multiples of these of its inputs."""
 
-    # A variable's degree in those inputs: 0 or 1, or `None` for any other dependence.
+    # A variable's degree is 0 if it does not depend on those inputs, 1 if it is linear
+    # in them, and otherwise `None`.
     def degrees(jaxpr: Jaxpr, inputs: Sequence[int | None]) -> list[int | None]:
         given = [*[0] * len(jaxpr.constvars), *inputs]
         return propagate(jaxpr, given, lambda _: 0, of_equation, None)
@@ -128,8 +129,9 @@ def is_linear(jaxpr: Jaxpr, chosen: Sequence[bool]) -> bool:
             or (primitive is jax.lax.mul_p and found == {0, 1})
             or (primitive is jax.lax.div_p and operands == [1, 0])
         )
-        degree = 0 if found <= {0} else 1 if keeps_degree else None
-        return [degree] * len(eqn.outvars)
+        if found <= {0}:
+            return [0] * len(eqn.outvars)
+        return [1 if keeps_degree else None] * len(eqn.outvars)
 
     return set(degrees(jaxpr, list(map(int, chosen)))) == {1}
 

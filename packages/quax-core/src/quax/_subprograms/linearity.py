@@ -51,6 +51,7 @@ def _holds_entries(value: Value) -> bool:
         inner = filter(is_custom, children(value))
         return _is_linear(tangent, [spec, spec], 2) and all(map(holds_entries, inner))
     scalar = OperandSpec.plain(ShapedArray((), dtype))
+    # A type may have a rule for only one of these.
     return (
         _is_linear(_by_rules(operator.add), [spec, spec], 2)
         or _is_linear(_by_rules(operator.mul), [scalar, spec], 1)
@@ -67,11 +68,13 @@ def _is_linear(fn: Flat, inputs: list[OperandSpec], count: int) -> bool:
     """Whether a function's leaves are linear in those of its first `count` inputs."""
     program, _ = attempt(lambda: trace(fn, inputs))
     chosen = [position < count for position in range(len(inputs))]
-    return program is not None and is_linear(program.open_jaxpr, chosen)
+    return program is not None and is_linear(program.closed_jaxpr.jaxpr, chosen)
 
 
 def check_default_hook(value: Value, hook: str) -> None:
     """Refuse to call a default tangent hook that would take a leaf on trust."""
+    for inner in filter(is_custom, children(value)):  # An outer hook may call theirs.
+        check_default_hook(inner, hook)
     is_default = getattr(type(value), hook) is getattr(Value, hook)
     if is_default and not holds_entries(value) and may_hold_entries(value):
         raise TypeError(

@@ -158,5 +158,7 @@ def with_children(value: T, parts: Sequence[object]) -> T:
 
 
 def same_type(a: Aval, b: Aval) -> bool:
-    shaped = isinstance(a, ShapedArray) and isinstance(b, ShapedArray)
-    return shaped and a.shape == b.shape and a.dtype == b.dtype
+    """Whether two types are arrays' of one shape and dtype."""
+    if not isinstance(a, ShapedArray) or not isinstance(b, ShapedArray):
+        return False
+    return a.shape == b.shape and a.dtype == b.dtype

@@ -91,11 +91,11 @@ def wraps_one_array(value: BaseValue) -> bool:
 
 
 def may_hold_entries(value: BaseValue) -> bool:
-    """Whether a Value has one leaf, which `materialise` does not show to be a code.
+    """Whether a Value's one leaf is its entries, as far as `materialise` shows.
 
-    It might hold the logarithms of the entries, say. A type that says what its tangents
-    mean may scale the leaf there, as by a unit. One that refuses passes this test, and
-    `linearity.holds_entries` looks further.
+    It might hold their logarithms instead. A type that says what its tangents mean may
+    scale the leaf there, as by a unit. One that refuses passes this test, so
+    `linearity.py` looks further.
     """
     if not wraps_one_array(value):
         return False
