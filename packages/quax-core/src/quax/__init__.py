@@ -3,12 +3,7 @@
 from . import _handlers as _handlers
 from . import _whole as _whole
 from . import families, numpy
-from ._constants.facts import (
-    Equality,
-    known_equality,
-    known_fill,
-    known_literal,
-)
+from ._constants.facts import Equality, known_equality, known_fill, known_literal
 from ._constants.lazy import unbroadcast
 from ._constants.recipes import known_constant
 from ._constants.zeros import known_zeros

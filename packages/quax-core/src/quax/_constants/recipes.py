@@ -302,10 +302,7 @@ def note_results(
 
 
 def derived_recipe(
-    primitive: Primitive,
-    params: Params,
-    index: int,
-    operands: Sequence[Recipe | None],
+    primitive: Primitive, params: Params, index: int, operands: Sequence[Recipe | None]
 ) -> Recipe | None:
     """The recipe of one result of a primitive, if all its operands have recipes."""
     recipes = list(filter(None, operands))
@@ -328,10 +325,7 @@ def _is_foldable(primitive: Primitive, params: Params) -> bool:
 
 
 def _compute(
-    primitive: Primitive | None,
-    params: Params,
-    index: int,
-    *arrays: np.ndarray,
+    primitive: Primitive | None, params: Params, index: int, *arrays: np.ndarray
 ) -> np.ndarray | None:
     if primitive is None or primitive in primitives.MOVING:
         return arrays[index]

@@ -220,9 +220,7 @@ def _derive(
 
 
 def of_results(
-    closed: Jaxpr,
-    zeros: Sequence[Zeros],
-    recipes: Sequence[Recipe | None],
+    closed: Jaxpr, zeros: Sequence[Zeros], recipes: Sequence[Recipe | None]
 ) -> list[Zeros]:
     """The zeros of a jaxpr's results, from what is known of its arguments."""
     inputs = [(zeros_of(const), recipe_of(const)) for const in closed.consts]

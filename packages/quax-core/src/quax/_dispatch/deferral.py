@@ -38,10 +38,8 @@ def stays_deferred(items: Sequence[Item]) -> bool:
     Only if the plain operands are constants. The tangent of any other could make the
     result's tangent dense, which a deferred result has no place for.
     """
-    plain = (x for x in items if not is_value(x))
-    return shared_hook(items) is not None and all(
-        is_constant(fact_of(x)) for x in plain
-    )
+    facts = (fact_of(x) for x in items if not is_value(x))
+    return shared_hook(items) is not None and all(map(is_constant, facts))
 
 
 def with_origin(out: Item, name: str, items: Sequence[Item]) -> Item:

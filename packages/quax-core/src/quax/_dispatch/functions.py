@@ -99,7 +99,8 @@ def _is_a_call(jitted: Jitted, names: tuple[str, ...]) -> bool:
     """Whether these are parameters, and include every array that is required."""
     parameters = inspect.signature(jitted).parameters
     required = {name for name, p in parameters.items() if p.default is p.empty}
-    return required - set(static_parameters(jitted)) <= set(names) <= set(parameters)
+    required -= set(static_parameters(jitted))
+    return required <= set(names) <= set(parameters)
 
 
 def _traces(jaxpr: Jaxpr, jitted: Jitted, is_own: bool) -> Iterator[Jaxpr]:
@@ -181,10 +182,7 @@ def batching(jaxpr: Jaxpr, jitted: Jitted) -> Batching | None:
 
 
 def _is_batched_so(
-    jaxpr: Jaxpr,
-    jitted: Jitted,
-    rank: int,
-    mapped: Sequence[bool],
+    jaxpr: Jaxpr, jitted: Jitted, rank: int, mapped: Sequence[bool]
 ) -> bool:
     avals: list[Any] = list(jaxpr.in_avals)
     for _ in range(rank):

@@ -261,10 +261,7 @@ class QuaxTrace(BaseTrace):
         """Take one more deferred step, or else go on with plain arrays."""
         op = self.operation(primitive, args, params)
         if any(map(is_deferred, op.items)):
-            with (
-                _compat.set_current_trace(self.parent_trace),
-                applying(primitive.name),
-            ):
+            with _compat.set_current_trace(self.parent_trace), applying(primitive.name):
                 out = self._defer(op, args)
             if out is not NotImplemented:
                 return out

@@ -61,10 +61,9 @@ class QuaxTracer(Tracer, Disguise):
     def to_concrete_value(self) -> Any:
         # JAX often asks only whether there is one, so we answer with the tracer, which
         # NumPy can read. Not for a scalar, which JAX would then read without need.
-        is_concrete = getattr(self.aval, "shape", ()) and not (
-            is_staging() or _is_traced(self.value)
-        )
-        return self if is_concrete else None
+        if not getattr(self.aval, "shape", ()) or is_staging():
+            return None
+        return None if _is_traced(self.value) else self
 
     def __index__(self) -> int:
         if getattr(self.aval, "shape", ()):

@@ -11,7 +11,7 @@ A rule serves one type, and a handler serves them all. To add one:
    refuses to materialise, so it passes only if the type was kept.
 """
 
-from . import (
+from . import (  # noqa: F401
     branches,
     calls,
     custom_vmap,
@@ -24,17 +24,3 @@ from . import (
     shard_map,
     warm,
 )
-
-__all__ = [
-    "branches",
-    "calls",
-    "custom_vmap",
-    "debug",
-    "derivatives",
-    "expand",
-    "identity",
-    "linear",
-    "loops",
-    "shard_map",
-    "warm",
-]

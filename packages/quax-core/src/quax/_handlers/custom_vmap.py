@@ -11,7 +11,7 @@ from .._constants.lazy import allocated
 from .._dispatch.operation import Operation, Scope, dense, handles
 from .._dispatch.run import run
 from .._errors import as_operation
-from .._jax._compat import Aval, Params
+from .._jax._compat import Params
 from .._subprograms.axes import stack, stacked_spec
 from .._subprograms.joining import conform, convert
 from .._subprograms.retrace import retrace
@@ -40,7 +40,7 @@ def custom_vmap(op: Operation) -> list[Item] | NotImplementedType:
         for spec, aval in zip(program.outputs, call.out_avals)
     ]
     program = conform(program, outputs)
-    rule = _BatchRule(scope, op.params, program.inputs, outputs, op.avals)
+    rule = _BatchRule(scope, op.params, program.inputs, outputs)
     function = jax.custom_batching.custom_vmap(
         lambda *leaves: leaves_of(program(*build(program.inputs, leaves)))
     )
@@ -60,7 +60,6 @@ class _BatchRule:
     params: Params
     inputs: Sequence[OperandSpec]
     outputs: Sequence[OperandSpec]
-    avals: Sequence[Aval]
 
     def __call__(
         self, size: int, batched: Sequence[bool], *leaves: Array

@@ -16,7 +16,6 @@ from .._dispatch.operation import Operation, Scope, dense, handles
 from .._errors import as_operation
 from .._jax import _compat
 from .._jax._compat import Aval, Jaxpr
-from .._subprograms.cache import LRUCache
 from .._subprograms.joining import conform
 from .._subprograms.linearity import holds_entries
 from .._subprograms.retrace import Program, ask_about, interpret, retrace, trace
@@ -25,8 +24,6 @@ from .._subprograms.tangents import from_tangent, to_tangent, zero_tangent
 from .._values.leaves import leaves_of
 from .._values.value import Item
 
-_one_array = LRUCache(256)
-
 
 def _linear_operand(x: Item, aval: Aval) -> Item:
     return x if is_custom(x) and holds_entries(x) else dense(x, aval)
@@ -34,9 +31,7 @@ def _linear_operand(x: Item, aval: Aval) -> Item:
 
 def _linear_spec(spec: OperandSpec, aval: Aval) -> OperandSpec:
     """The spec in which a linear operand or result crosses. It is never a fill."""
-    if not is_custom_spec(spec):
-        return OperandSpec.plain(aval)
-    keeps = _one_array.get(spec, lambda: ask_about(spec, holds_entries))
+    keeps = is_custom_spec(spec) and ask_about(spec, holds_entries)
     return spec.knowing(None) if keeps else OperandSpec.plain(aval)
 
 

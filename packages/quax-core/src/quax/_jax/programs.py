@@ -9,7 +9,7 @@ import numpy as np
 
 from . import _compat, primitives
 from ._compat import Atom, Equation, Jaxpr, Tracer
-from .jaxprs import propagate
+from .jaxprs import array_types, propagate
 
 
 def same_program(a: Jaxpr, b: Jaxpr, *, rules: bool = True) -> bool:
@@ -76,8 +76,6 @@ def _same(a: Any, b: Any, rules: bool = True) -> bool:
 
 
 _TRANSPARENT = primitives.named("custom_jvp_call", "jit", "pvary")
-
-
 _PICKING = primitives.named("slice", "squeeze")
 
 
@@ -87,18 +85,17 @@ def is_elementwise_program(jaxpr: Jaxpr, *, picking: bool = False) -> bool:
     With `picking`, a step may also pick one number, such as a coefficient.
     """
     for eqn in jaxpr.eqns:
-        primitive, avals = eqn.primitive, [var.aval for var in eqn.invars]
+        primitive, avals = eqn.primitive, array_types(eqn.invars)
         if primitive is jax.lax.broadcast_in_dim_p:
             fits = not avals[0].ndim
         elif primitive in _PICKING:
-            fits = picking and eqn.outvars[0].aval.size == 1
+            fits = picking and array_types(eqn.outvars)[0].size == 1
         else:
             fits = primitive in _TRANSPARENT
             fits = fits or primitives.is_elementwise(primitive, avals, eqn.params)
         inner = _compat.jaxprs_in_params(eqn.params)
-        if not fits or not all(
-            is_elementwise_program(j, picking=picking) for j in inner
-        ):
+        fits = fits and all(is_elementwise_program(j, picking=picking) for j in inner)
+        if not fits:
             return False
     return True
 
@@ -106,8 +103,6 @@ def is_elementwise_program(jaxpr: Jaxpr, *, picking: bool = False) -> bool:
 _COPYING = primitives.named(
     "convert_element_type", "copy", "name", "sharding_constraint"
 )
-
-
 _ADDITIVE = _COPYING | primitives.ADDING | primitives.REARRANGING | primitives.PLACING
 
 
@@ -143,7 +138,8 @@ def only_copies(jaxpr: Jaxpr, may_scale: bool = False) -> bool:
         uses = [var is array for var in eqn.invars]
         if not any(uses):
             continue
-        scalars = all(var is array or not var.aval.ndim for var in eqn.invars)
+        avals = array_types(eqn.invars)
+        scalars = all(used or aval.ndim == 0 for used, aval in zip(uses, avals))
         scales = (eqn.primitive is jax.lax.mul_p and sum(uses) == 1) or (
             eqn.primitive is jax.lax.div_p and uses == [True, False]
         )

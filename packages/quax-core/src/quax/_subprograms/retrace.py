@@ -82,9 +82,7 @@ class Program:
 
 
 def trace(
-    fn: Flat,
-    inputs: Sequence[OperandSpec],
-    debug_info: DebugInfo | None = None,
+    fn: Flat, inputs: Sequence[OperandSpec], debug_info: DebugInfo | None = None
 ) -> Program:
     """Trace a flat function of undisguised arrays and Values."""
     outputs: list[OperandSpec] = []

@@ -28,5 +28,6 @@ def skeleton(x: PyTree) -> PyTree:
 
 def struct(aval: Aval) -> Any:
     """An array's type as a `jax.ShapeDtypeStruct`; any other type as it is."""
-    is_array = type(aval) is ShapedArray
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype) if is_array else aval
+    if type(aval) is not ShapedArray:
+        return aval
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
