@@ -63,7 +63,7 @@ def _specs_for(children: Contents, spec: PyTree) -> Contents:
 
 def leaves_with_specs(
     x: PyTree, spec: PyTree, seen: dict[tuple[int, int], PyTree]
-) -> Iterator[tuple[object, PyTree]]:
+) -> Iterator[tuple[Any, PyTree]]:
     """Each leaf and Value of a tree, with the part of a filter spec that is for it."""
     if (children := _children(x)) is None:
         yield x, spec

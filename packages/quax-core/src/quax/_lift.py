@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from types import NotImplementedType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -104,12 +104,12 @@ def _rebuild(op: Operation) -> list[Item] | NotImplementedType:
     value = (
         _stacked(assembly, items) if assembly.batches else assembly.spec.build(items)
     )
-    if is_value(value) and nested:
+    if isinstance(value, Value) and nested:
         check_nesting(value)
     return [value]
 
 
-def _stacked(assembly: _Assembly, items: Sequence[Item]) -> Item:
+def _stacked(assembly: _Assembly, items: Sequence[Any]) -> Item:
     """Rebuild a Value whose leaves `vmap` has batched; dense if it cannot stack."""
     if is_value(items[0]) and assembly.holds(wraps_one_array):
         stale = assembly.spec.build(items)

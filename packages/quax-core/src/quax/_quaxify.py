@@ -127,7 +127,7 @@ def _call(inputs: PyTree, filter_spec: PyTree, outermost: bool) -> Any:
     trace = None if scope is None else QuaxTrace(below, scope)
     lifting = outer._replace(whole=True) if scope is None else scope.lifting
 
-    def disguise(x: object, spec: PyTree) -> object:
+    def disguise(x: Any, spec: PyTree) -> object:
         if is_foreign_array(x):
             with set_current_trace(below), setting(LIFTING, outer):
                 x = converted(x)
@@ -135,7 +135,7 @@ def _call(inputs: PyTree, filter_spec: PyTree, outermost: bool) -> Any:
             return x
         return lift_value(x) if trace is None or _joins(x, outer) else trace.wrap(x)
 
-    def release(x: object, _: PyTree = None) -> object:
+    def release(x: Any, _: PyTree = None) -> object:
         if trace is None:
             return x
         if is_foreign_wrapper(x):
@@ -171,9 +171,11 @@ def _scope(inputs: PyTree, filter_spec: PyTree) -> Scope | None:
         return Scope(Lifting(frozenset(), lift_value))
     taken, held = set(), set()
     for x, spec in leaves_with_specs(inputs, filter_spec, {}):
-        if is_value(x) and not _is_chosen(x, spec):
+        if not is_value(x):
+            continue
+        if not _is_chosen(x, spec):
             held.add(type(x))
-        elif is_value(x) and not _joins(x, outer):
+        elif not _joins(x, outer):
             taken.add(type(x))
     if outer is not None and not taken and held <= outer.held:
         return None

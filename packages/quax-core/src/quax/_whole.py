@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.tree_util import PyTreeDef
 
 from ._jax import patches
 from ._jax._compat import PyTree
@@ -31,7 +30,7 @@ def _flatten(
     registry: object,
     tree: PyTree,
     leaf_predicate: Callable[..., bool] | None = None,
-) -> tuple[list[object], PyTreeDef]:
+) -> tuple[list[object], object]:
     count = state.flattened_whole
     leaves, structure = original(registry, tree, leaf_predicate)
     if state.flattened_whole == count:
@@ -46,7 +45,7 @@ def _flatten_with_path(
     registry: object,
     tree: PyTree,
     leaf_predicate: Callable[..., bool] | None = None,
-) -> tuple[list[object], PyTreeDef]:
+) -> tuple[list[object], object]:
     count = state.flattened_whole
     pairs, structure = original(registry, tree, leaf_predicate)
     # Flax opens each node by itself in this way, and expects it to have children.

@@ -189,9 +189,7 @@ def check_value(
         )
 
 
-def _named(
-    functions: Iterable[Function] | Mapping[str, Function],
-) -> Mapping[str, Function]:
+def _named(functions: Any) -> Mapping[str, Function]:
     if isinstance(functions, Mapping):
         return functions
     return {f"{i}: {getattr(f, '__name__', f)}": f for i, f in enumerate(functions)}

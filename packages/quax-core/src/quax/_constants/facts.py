@@ -88,7 +88,7 @@ def _canonical(value: Any) -> Any:
     return 0.0 if value == 0 else value
 
 
-def fact_of(x: object) -> Fact:
+def fact_of(x: Any) -> Fact:
     """The fact about an array, a tracer or a Value."""
     if (fact := knowledge(x).fact) is not None:
         return fact

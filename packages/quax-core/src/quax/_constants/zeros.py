@@ -72,7 +72,7 @@ class Zeros:
         return self.masks[data]
 
 
-ALL, NO = Zeros(lambda _: np.True_), Zeros(lambda _: NONE)
+ALL, NO = Zeros(lambda _: ~NONE), Zeros(lambda _: NONE)
 
 
 def known_zeros(x: Any, *, data: bool = False) -> np.ndarray | None:

@@ -51,7 +51,7 @@ class BaseTrace(_compat.Trace):
         # Otherwise JAX expands hijax primitives for us, and drops their derivatives.
         self.requires_low = False
 
-    def wrap(self, x: Item, aval: Aval | None = None) -> Any:
+    def wrap(self, x: Any, aval: Aval | None = None) -> Any:
         """Disguise `x` as an array, if it is a Value."""
         if not is_value(x):
             return x
@@ -73,8 +73,9 @@ class BaseTrace(_compat.Trace):
         """Take off the disguise. A `Deferred` stays so, unless it has been computed."""
         if not self.owns(x):
             return x
-        is_computed = type(x) is StandInTracer and x.array is not None
-        return x.array if is_computed and is_deferred(x.value) else x.value
+        if type(x) is StandInTracer and x.array is not None and is_deferred(x.value):
+            return x.array
+        return x.value
 
     def unwrap(self, x: Item) -> Item:
         """Take off the disguise, and compute a `Deferred`."""
@@ -82,8 +83,9 @@ class BaseTrace(_compat.Trace):
 
     def undeferred(self, x: Item) -> Item:
         """The plain array of a deferred tracer; anything else keeps its disguise."""
-        waits = type(x) is StandInTracer and is_deferred(x.value) and self.owns(x)
-        return checked_array(x.as_array(), "broadcast_in_dim") if waits else x
+        if type(x) is StandInTracer and is_deferred(x.value) and self.owns(x):
+            return checked_array(x.as_array(), "broadcast_in_dim")
+        return x
 
     def release(self, x: Item, *, outermost: bool = False) -> Item:
         """What the caller of `quaxify` gets for one result."""
@@ -93,26 +95,26 @@ class BaseTrace(_compat.Trace):
                     check_ahead("broadcast_in_dim", lambda: [x.aval])
                 return checked_array(x.as_array(), "broadcast_in_dim")
             return revealed(x.value, x.aval) if outermost else x.value
-        if not is_value(x):
+        if not isinstance(x, Value):
             return x
         # A Value that was built in quaxified code may have tracers for leaves.
         leaves, tree = jax.tree.flatten(x)
-        items = list(map(self.release, leaves))
+        value, items = x, list(map(self.release, leaves))
         if any(item is not leaf for item, leaf in zip(items, leaves)):
-            x = tree.unflatten(items)
+            value = tree.unflatten(items)
         if any(map(is_value, items)):
-            check_nesting(x)
-        return revealed(x, None) if outermost else x
+            check_nesting(value)
+        return revealed(value, None) if outermost else value
 
     def accept(self, rule: Callable[..., object], op: Operation, out: Any) -> Results:
         """Check what a rule returned, and disguise it."""
-        primitive, expected = op.primitive, op.out_aval
-        if expected is None:
-            expected = expected_results(primitive, op.avals, op.params)
+        primitive = op.primitive
         if not primitive.multiple_results:
+            expected = op.out_aval or expected_results(primitive, op.avals, op.params)
             return self.wrap(out, checked_result(rule, primitive.name, out, expected))
         if is_value(out) and not out._joins_nested_calls and hasattr(out, "__iter__"):
             out = list(out)  # unxt returns its results as one Value that yields them.
+        expected = expected_results(primitive, op.avals, op.params)
         avals = checked_results(rule, primitive.name, out, expected)
         return list(map(self.wrap, out, avals))
 

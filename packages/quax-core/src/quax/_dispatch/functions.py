@@ -21,7 +21,14 @@ from jax import Array
 
 from .._jax import _compat, primitives
 from .._jax._compat import Aval, DebugInfo, Jaxpr, PyTree
-from .._jax.jaxprs import close, evaluate, keeping_results, stage, without_dead_code
+from .._jax.jaxprs import (
+    array_types,
+    close,
+    evaluate,
+    keeping_results,
+    stage,
+    without_dead_code,
+)
 from .._jax.jits import (
     Jitted,
     comes_from,
@@ -83,24 +90,25 @@ def _match(jaxpr: Jaxpr, jitted: Jitted) -> Match | None:
 def _is_whole(jaxpr: Jaxpr, jitted: Jitted) -> bool:
     """Whether a jaxpr of the function's own has lost no argument and no result."""
     info, count = jaxpr.jaxpr.debug_info, len(jaxpr.out_avals)
-    if info.result_paths == ("result",) and _is_a_call(jitted, info.arg_names):
+    wanted = set(info.arg_names or ())
+    if info.result_paths == ("result",) and _is_a_call(jitted, info):
         return True  # It returns one array.
     originals = list(original_traces(info))
     # Batching passes on the very tuple of names, and pruning makes a new one.
     origins = [x for x in originals if x[0] is info.arg_names]
     if not origins:
-        origins = [x for x in originals if set(x[0] or ()) >= set(info.arg_names)]
+        origins = [x for x in originals if set(x[0] or ()) >= wanted]
     traces = [(names, _try_tracing(trace)) for names, trace in origins]
     counts = [(names, len(t.out_avals)) for names, t in traces if t is not None]
     return (info.arg_names, count) in counts and all(n <= count for _, n in counts)
 
 
-def _is_a_call(jitted: Jitted, names: tuple[str, ...]) -> bool:
-    """Whether these are parameters, and include every array that is required."""
+def _is_a_call(jitted: Jitted, info: DebugInfo) -> bool:
+    """Whether a jaxpr's arguments are parameters, and include each required array."""
     parameters = inspect.signature(jitted).parameters
     required = {name for name, p in parameters.items() if p.default is p.empty}
     required -= set(static_parameters(jitted))
-    return required <= set(names) <= set(parameters)
+    return required <= set(info.arg_names or ()) <= set(parameters)
 
 
 def _traces(jaxpr: Jaxpr, jitted: Jitted, is_own: bool) -> Iterator[Jaxpr]:
@@ -109,13 +117,13 @@ def _traces(jaxpr: Jaxpr, jitted: Jitted, is_own: bool) -> Iterator[Jaxpr]:
     yield from _unbatched_traces(info, jitted, jaxpr.in_avals)
 
     def batched(depth: int) -> Jaxpr:
-        fn = functools.partial(_call_by_name, jitted, jitted, info.arg_names)
+        fn = functools.partial(_call_by_name, jitted, jitted, info)
         for _ in range(depth):
             fn = jax.vmap(fn)
         eqns = stage(fn, jaxpr.in_avals)[0].eqns
         return {e.primitive: e for e in eqns}[primitives.JIT].params["jaxpr"]
 
-    if not is_own or not _is_a_call(jitted, info.arg_names):
+    if not is_own or not _is_a_call(jitted, info):
         return
     for depth in (1, 2):
         whole = _try_tracing(functools.partial(batched, depth))
@@ -129,9 +137,9 @@ def _unbatched_traces(
     """Each trace that we can find or make of the function, on these operands."""
     originals = original_traces(info) if comes_from(info, jitted) else ()
     makers = [trace for names, trace in originals if names == info.arg_names]
-    if _is_a_call(jitted, info.arg_names):
+    if _is_a_call(jitted, info):
         body = python_function(jitted)
-        call = functools.partial(_call_by_name, jitted, body, info.arg_names)
+        call = functools.partial(_call_by_name, jitted, body, info)
         makers.append(lambda: close(*stage(call, avals)))
     for whole in map(_try_tracing, makers):
         if whole is not None and list(whole.in_avals) == list(avals):
@@ -141,11 +149,11 @@ def _unbatched_traces(
 def _call_by_name(
     jitted: Jitted,
     function: Callable[..., PyTree],
-    names: Sequence[str],
+    info: DebugInfo,
     *arrays: Array,
 ) -> list[Array]:
     bound = inspect.signature(jitted).bind_partial()
-    bound.arguments.update(zip(names, arrays))
+    bound.arguments.update(zip(info.arg_names or (), arrays))
     return jax.tree.leaves(function(*bound.args, **bound.kwargs))
 
 
@@ -166,10 +174,10 @@ def batching(jaxpr: Jaxpr, jitted: Jitted) -> Batching | None:
     A jaxpr does not say, and nor do the shapes of square arrays. So we batch the
     function in each way that fits the shapes, and compare the programs.
     """
-    info, avals = jaxpr.jaxpr.debug_info, jaxpr.in_avals
+    info, avals = jaxpr.jaxpr.debug_info, array_types(jaxpr.jaxpr.invars)
     if info.result_paths is not None:  # Batching drops the names of the results.
         return Batching(0, (False,) * len(avals))
-    shape = max((aval.shape for aval in jaxpr.out_avals), key=len)
+    shape = max((aval.shape for aval in array_types(jaxpr.jaxpr.outvars)), key=len)
     for rank in range(min(_MOST_BATCH_AXES, len(shape)) + 1):
         fits = [rank > 0 and aval.shape[:rank] == shape[:rank] for aval in avals]
         choices = [(True, False) if fit else (False,) for fit in fits]
@@ -195,7 +203,7 @@ def _is_batched_so(
         fn = functools.partial(evaluate, whole)
         in_axes = tuple(0 if flag else None for flag in mapped)
         # A result that no batched operand reaches stays as it was.
-        pairs = zip(jaxpr.out_avals, whole.out_avals)
+        pairs = zip(array_types(jaxpr.jaxpr.outvars), array_types(whole.jaxpr.outvars))
         out_axes = [0 if a.ndim > b.ndim else None for a, b in pairs]
         for _ in range(rank):
             fn = jax.vmap(fn, in_axes, out_axes)

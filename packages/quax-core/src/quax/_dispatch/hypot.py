@@ -34,11 +34,8 @@ def on_ratios(
 ) -> list[Item] | NotImplementedType:
     """The results of a call of that `hypot`, or NotImplemented to run it as it is."""
     values = list(filter(is_custom, map(trace.peek, args)))
-    if (
-        len(args) != 2
-        or not values
-        or not all(wraps_one_array(x) and x.size for x in values)
-    ):
+    are_simple = all(wraps_one_array(x) and typeof(x).size for x in values)
+    if len(args) != 2 or not values or not are_simple:
         return NotImplemented
     with _compat.set_current_trace(trace.parent_trace):
         _, refusal = attempt(lambda: list(map(materialise, values)))

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from types import NotImplementedType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from .._state import Lifting
 from .._values.base import check_same_type, is_value, materialise_as, typeof
 from .._values.entries import only_leaf, wraps_one_array
 from .._values.refusal import unless_refused
-from .._values.value import Item
+from .._values.value import Item, Value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -144,13 +144,13 @@ def lifts(params: Params) -> bool:
 def dense(x: Item, aval: Aval | None) -> Array:
     """`x` as a plain array of the type that the program gave it."""
     if not is_custom(x):
-        return allocated(x)
+        return cast(Array, allocated(x))
     return _typed(materialise_as(x, aval or typeof(x)), aval, x)
 
 
 def revealed(x: Item, aval: Aval | None) -> Item:
     """`x` as code outside the trace gets it: see `Value.public_form`."""
-    if not is_value(x) or (out := type(x).public_form(x)) is x:
+    if not isinstance(x, Value) or (out := type(x).public_form(x)) is x:
         return x
     if not is_value(out) and not _compat.valid_jaxtype(out):
         raise TypeError(
@@ -162,7 +162,7 @@ def revealed(x: Item, aval: Aval | None) -> Item:
     return _typed(out, aval, x)
 
 
-def _typed(out: Any, aval: Aval, x: Item) -> Any:
+def _typed(out: Any, aval: Aval | None, x: Item) -> Any:
     """What a hook made of `x`, as weak and as varying as the program took `x` to be."""
     if is_value(out) or not isinstance(aval, ShapedArray):
         return out

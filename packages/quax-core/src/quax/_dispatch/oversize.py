@@ -11,14 +11,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.interpreters import ad
 
 from .._constants import lazy
 from .._constants.recipes import are_constants
 from .._errors import source_line
 from .._jax import _compat, primitives
-from .._jax._compat import Primitive, ShapedArray
+from .._jax._compat import Primitive
 from .._jax.context import is_staging
 from .._state import WATCHING, state
 from .._values.base import is_value
@@ -39,7 +38,7 @@ class Budget(NamedTuple):
     remedy: str
 
 
-def note_size(x: Value, aval: ShapedArray) -> None:
+def note_size(x: Value, aval: Any) -> None:
     """From now on, watch for plain arrays of this Value's size, if it is huge."""
     if (answer := type(x).dense_budget(x)) is None or state.known is None:
         return
@@ -58,7 +57,7 @@ def guarding(apply: Dispatch) -> Dispatch:
 
     def guarded(op: Operation) -> Results:
         out = apply(op)
-        if not op.primitive.multiple_results:
+        if not isinstance(out, list | tuple):
             return _checked(op.primitive, op.items, out)
         return [_checked(op.primitive, op.items, x) for x in out]
 
@@ -115,7 +114,7 @@ _FUSED = primitives.named("iota").union(
 )
 
 
-def _entry(x: Array | ShapedArray, budget: Budget, name: str) -> PlainArray:
+def _entry(x: Any, budget: Budget, name: str) -> PlainArray:
     return PlainArray(budget.kind, name, x.size * x.dtype.itemsize, source_line())
 
 

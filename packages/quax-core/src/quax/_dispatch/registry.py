@@ -118,7 +118,7 @@ def _signature(rule: AnyRule, precedence: int) -> plum.Signature:
     )
 
 
-def _mentioned(signature: plum.Signature) -> list[object]:
+def _mentioned(signature: plum.Signature) -> list[Any]:
     varargs = [signature.varargs] if signature.has_varargs else []
     return list(_alternatives(*signature.types, *varargs))
 
@@ -140,7 +140,7 @@ def _may_change_a_trace(rule: AnyRule) -> bool:
     return not named or any(issubclass(kind, named) for kind in list(TRACED))
 
 
-def _alternatives(*annotations: object) -> Iterator[object]:
+def _alternatives(*annotations: Any) -> Iterator[Any]:
     """The annotations, with unions taken apart."""
     for annotation in annotations:
         if typing.get_origin(annotation) in (typing.Union, types.UnionType):

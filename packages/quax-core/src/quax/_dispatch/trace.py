@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from .._constants.facts import UNDEFINED, remember
 from .._constants.lazy import (
@@ -18,6 +19,7 @@ from .._constants.lazy import (
     is_rearranged_scalar,
     sources_for,
     stays_lazy,
+    unbroadcast,
 )
 from .._constants.recipes import note_closed_over, note_recipe, recipe_of
 from .._constants.transfer import SOURCES, transfer
@@ -76,7 +78,7 @@ class QuaxTrace(BaseTrace):
                 return out
         return self._apply(primitive, tracers, params, None)
 
-    def _inline(self, jaxpr: Jaxpr, args: Sequence[Item]) -> list[Item]:
+    def _inline(self, jaxpr: Jaxpr, args: Sequence[Item]) -> list[Array]:
         with _compat.set_current_trace(self):
             return evaluate(jaxpr, *args, inline=True)
 
@@ -92,11 +94,10 @@ class QuaxTrace(BaseTrace):
         items, avals = [], []
         custom = stand_ins = 0  # How many are users' Values; how many are `StandIn`s.
         for x in args:
-            kind = type(x)
-            if kind is QuaxTracer and x._trace.scope is self.scope:
+            if type(x) is QuaxTracer and x._trace.scope is self.scope:
                 item, aval = x.value, x.aval
                 custom += 1
-            elif kind is StandInTracer and x._trace.scope is self.scope:
+            elif type(x) is StandInTracer and x._trace.scope is self.scope:
                 if is_deferred(x.value):
                     return self._on_deferred(primitive, args, params)
                 item, aval = x.value, x.aval
@@ -121,7 +122,7 @@ class QuaxTrace(BaseTrace):
                 apply = WATCHING.value.observe(apply)
             if state.budgets:
                 apply = guarding(apply)
-            out = apply(op)
+            out: Any = apply(op)
             # Most steps on Values alone have nothing to pass on.
             if state.known or custom < len(items) or not custom or primitive in SOURCES:
                 outs = map(self.peek, out if primitive.multiple_results else [out])
@@ -154,7 +155,7 @@ class QuaxTrace(BaseTrace):
             else:
                 rule = rules.choose(items, False)
                 out = NotImplemented if rule is None else rule(*items, **params)
-            if out is not NotImplemented:
+            if rule is not None and out is not NotImplemented:
                 return self.accept(rule, op, out)
 
         # 2. Core's handler, for control flow and for what changes no value.
@@ -168,7 +169,7 @@ class QuaxTrace(BaseTrace):
             return out
 
         # 4. All this again, with each `is_dense` Value as its array.
-        if any(is_value(x) and type(x).is_dense for x in items):
+        if any(is_custom(x) and type(x).is_dense for x in items):
             return self._again(op)
 
         # 5. The `default` that one of the operands' types overrides.
@@ -180,7 +181,7 @@ class QuaxTrace(BaseTrace):
         # 6. JAX's own primitive, on materialised operands.
         return primitive.bind(*map(dense, items, op.avals), **params)
 
-    def _again(self, op: Operation, kind: type = Value) -> Results:
+    def _again(self, op: Operation, kind: type[Value] = Value) -> Results:
         """Dispatch anew, with each `is_dense` Value of a kind as its array."""
         args = [
             self.wrap(_as_array(op, x, aval), aval)
@@ -213,7 +214,8 @@ class QuaxTrace(BaseTrace):
             if out is not NotImplemented:
                 return out
         elif lazy and is_rearranged_scalar(primitive, items, params):
-            outs = [broadcast_lazily(items[0].source, x.shape) for x in op.out_avals()]
+            scalar = unbroadcast(items[0])
+            outs = [broadcast_lazily(scalar, x.shape) for x in op.out_avals()]
             outs = list(map(self.wrap, outs))
             return outs if primitive.multiple_results else outs[0]
         elif (

@@ -14,7 +14,7 @@ import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -49,7 +49,7 @@ class _Use:
     extent: tuple[int, int]
     primitive: Primitive
     traceback: Traceback | None
-    partners: list[weakref.ref[Item]]
+    partners: Sequence[Callable[[], object]]
 
     @functools.cached_property
     def position(self) -> Position:

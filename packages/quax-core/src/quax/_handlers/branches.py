@@ -97,7 +97,7 @@ def _taking_all_consts(programs: Sequence[Program], index: int) -> Jaxpr:
 
 
 @handles(eqxi.select_if_vmap_p)
-def select_if_vmap(op: Operation) -> list[Item]:
+def select_if_vmap(op: Operation) -> Sequence[Item]:
     """A choice on a scalar, so it applies leaf by leaf once the two are joined."""
     pred = predicate(op.items[0], op.avals[0])
     x, y = map(allocated, hiding_laziness(join, op.items[1:]))

@@ -25,6 +25,7 @@ from .._constants.zeros import NO, both, of_results, zeros_of
 from .._dispatch.operation import Scope
 from .._errors import is_annotated
 from .._jax._compat import Aval, Jaxpr, ShapedArray
+from .._jax.jaxprs import array_types
 from .._state import changed, state
 from .._subprograms.joining import can_fit, common_spec, convert, fitted
 from .._subprograms.retrace import Program, retrace, trace, with_zeros
@@ -162,7 +163,7 @@ class _Carry:
 
 
 def _has_inexact_dtype(aval: Aval) -> bool:
-    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+    return jnp.issubdtype(getattr(aval, "dtype", bool), jnp.inexact)
 
 
 def find_carries(loop: Loop) -> Found:
@@ -183,7 +184,8 @@ def find_carries(loop: Loop) -> Found:
 
 
 def _fresh(loop: Loop, capped: bool = False) -> list[_Carry]:
-    specs = enumerate(zip(specs_of(loop.initial), loop.step.out_avals))
+    avals = array_types(loop.step.jaxpr.outvars)
+    specs = enumerate(zip(specs_of(loop.initial), avals))
     return [_Carry(loop.name, i, spec, aval, capped) for i, (spec, aval) in specs]
 
 

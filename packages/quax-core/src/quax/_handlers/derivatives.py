@@ -1,7 +1,8 @@
 """`custom_jvp` and `custom_vjp`, for differentiation outside `quaxify`."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 from jax import Array
@@ -13,7 +14,7 @@ from .._dispatch.operation import Operation, TypedResults, handles
 from .._dispatch.run import Flat, run
 from .._errors import as_operation
 from .._jax import _compat, equinox
-from .._jax._compat import Aval, SymbolicZero
+from .._jax._compat import Aval, PyTree, SymbolicZero
 from .._subprograms.specs import (
     OperandSpec,
     build,
@@ -25,7 +26,7 @@ from .._subprograms.specs import (
 from .._subprograms.tangents import Boundary, Tangent, to_tangent
 from .._values.base import typeof
 from .._values.leaves import leaves_of
-from .._values.value import Item
+from .._values.value import Item, Value
 from .pullback.backward import Backward, backward_on_leaves, leaf_cotangents
 from .pullback.unstored import refuse_if_read_everywhere
 
@@ -54,9 +55,7 @@ def custom_jvp_call(op: Operation) -> TypedResults:
     flat_function, flat_rule = map(_compat.call_afresh, (fun, jvp))
     function = jax.custom_jvp(on_leaves(boundary, flat_function, name))
 
-    def rule(
-        leaves: Sequence[Array], tangents: Sequence[Tangent]
-    ) -> tuple[list[Array], list[Tangent]]:
+    def rule(leaves: Sequence[Array], tangents: Sequence[Tangent]) -> PyTree:
         outs, tangents = boundary.push_forward(
             flat_rule,
             leaves,
@@ -71,7 +70,7 @@ def custom_jvp_call(op: Operation) -> TypedResults:
 
     function.defjvp(as_operation(name, rule), symbolic_zeros=True)
     outs = boundary.results(function(*leaves_of(items)))
-    return TypedResults(outs, boundary.out_avals)
+    return TypedResults(outs, boundary.out_avals or ())
 
 
 @jax.tree_util.register_static
@@ -93,8 +92,13 @@ class _Saved:
 class _Placeholder:
     """Stands for a plain primal in the backward pass, which needs only its fact."""
 
-    def __init__(self, spec: OperandSpec) -> None:
-        remember(self, spec.fact)
+
+def _primals(specs: Sequence[OperandSpec], values: Iterator[Value]) -> list[Any]:
+    """The saved Values in their places, with a placeholder for each plain array."""
+    return [
+        next(values) if is_custom_spec(spec) else remember(_Placeholder(), spec.fact)
+        for spec in specs
+    ]
 
 
 def with_vjp(
@@ -136,10 +140,7 @@ def with_vjp(
         leaves, static = saved
         residuals, values = split(build(static.specs, leaves), len(static.avals))
         values = iter(values)
-        primals, outs = (
-            [next(values) if is_custom_spec(f) else _Placeholder(f) for f in specs]
-            for specs in (inputs, boundary.outputs)
-        )
+        primals, outs = _primals(inputs, values), _primals(boundary.outputs, values)
         out_avals = boundary.out_avals or ()
         translated = [
             to_tangent(out, aval, part, symbolic=symbolic, cotangent=True)
@@ -196,4 +197,4 @@ def custom_vjp_call(op: Operation) -> TypedResults:
         symbolic=op.params["symbolic_zeros"],
     )
     outs = boundary.results(function(*leaves_of(items)))
-    return TypedResults(outs, boundary.out_avals)
+    return TypedResults(outs, boundary.out_avals or ())

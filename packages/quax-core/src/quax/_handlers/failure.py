@@ -22,10 +22,10 @@ from .._subprograms.joining import conform
 from .._subprograms.retrace import Program, ask_about, interpret, retrace, trace
 from .._subprograms.specs import OperandSpec, avals_of, build, is_custom_spec, specs_of
 from .._subprograms.tangents import is_inexact
-from .._values.base import is_value, typeof
+from .._values.base import typeof
 from .._values.entries import wraps_one_array
 from .._values.leaves import leaves_of, skeleton, struct
-from .._values.value import Item, has_implicit_entries
+from .._values.value import Item, Value, has_implicit_entries
 
 
 def keeping_types(
@@ -100,7 +100,7 @@ def _return_nans(
     outs = passing(*items)
     leaves = []
     for x in outs:
-        is_whole = not is_value(x) or wraps_one_array(x)
+        is_whole = not isinstance(x, Value) or wraps_one_array(x)
         leaves += [
             _spoilt(leaf) if is_whole or is_inexact(typeof(leaf)) else leaf
             for leaf in leaves_of([x])

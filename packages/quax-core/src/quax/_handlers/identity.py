@@ -10,7 +10,7 @@ from .._subprograms.specs import build, per_leaf, specs_of
 from .._values.base import is_value
 from .._values.entries import wraps_one_array
 from .._values.leaves import leaves_of
-from .._values.value import Item
+from .._values.value import Item, Value
 
 
 @handles(*primitives.IDENTITIES)
@@ -35,12 +35,13 @@ def change_weak_type(op: Operation) -> list[Item] | NotImplementedType:
     (x,), (aval,) = op.items, op.avals
     if aval.dtype != op.params["new_dtype"] or op.params["sharding"] is not None:
         return NotImplemented
-    return each_leaf(op) if wraps_one_array(x) else [x]
+    return each_leaf(op) if is_custom(x) and wraps_one_array(x) else [x]
 
 
 @handles("sharding_constraint", "reshard")
 def constrain(op: Operation) -> list[Item] | NotImplementedType:
     (x,) = op.items
+    assert isinstance(x, Value)
     name = "sharding" if "sharding" in op.params else "dst_sharding"
     shardings = leaf_shardings(x, op.params[name])
     if shardings is None or (op.params.get("layout") and not wraps_one_array(x)):

@@ -49,7 +49,7 @@ def _as_leaves(
     return leaves
 
 
-def _cotangents(leaves: Sequence[Item], specs: Sequence[OperandSpec]) -> list[Item]:
+def _cotangents(leaves: Sequence[Array], specs: Sequence[OperandSpec]) -> list[Item]:
     return [
         to_tangent(spec.dummy(), spec.avals[0], [leaf], symbolic=False, cotangent=True)
         for leaf, spec in zip(leaves, specs)

@@ -16,9 +16,9 @@ from .._subprograms.axes import axes_of, is_batched, reshaped_spec, stacked_spec
 from .._subprograms.joining import conform
 from .._subprograms.retrace import ask_about, retrace
 from .._subprograms.specs import OperandSpec, build, is_custom_spec, specs_of, split
-from .._values.base import is_value, typeof
+from .._values.base import typeof
 from .._values.leaves import leaves_of
-from .._values.value import Item, needing_hook
+from .._values.value import Item, Value, needing_hook
 from .carries import Found, Loop, find_carries
 
 _MOST_FOLLOWED = 2**12
@@ -73,7 +73,7 @@ class _Sliced:
 
 
 def _slice(x: Item, aval: ShapedArray, slice_aval: ShapedArray) -> _Sliced:
-    if is_value(x) and (axes := axes_of(x, 0)) is not None:
+    if isinstance(x, Value) and (axes := axes_of(x, 0)) is not None:
         leaves = [
             jnp.moveaxis(leaf, axis, 0) if axis else leaf
             for leaf, axis in zip(leaves_of([x]), axes)

@@ -20,6 +20,7 @@ from .._subprograms.axes import (
     shard_count,
 )
 from .._subprograms.specs import OperandSpec, build
+from .._values.base import typeof
 from .._values.leaves import leaves_of
 from .._values.value import Item, needing_hook
 
@@ -45,8 +46,8 @@ def _across(
     split_axes = [axis for axis, entry in enumerate(partition) if entry is not None]
     if whole and any(None in (axes_of(x, axis) or ()) for axis in split_axes):
         return None
-    spec, shape = OperandSpec.of(x), _resized(x.shape, partition, mesh, whole)
-    if shape == x.shape:
+    spec, shape = OperandSpec.of(x), _resized(typeof(x).shape, partition, mesh, whole)
+    if shape == typeof(x).shape:
         return spec, partitions
     avals = [
         ShapedArray(_resized(a.shape, s, mesh, whole), a.dtype, a.weak_type)

@@ -9,6 +9,8 @@ import collections
 import heapq
 from collections.abc import Callable, Sequence
 
+from jax.extend.core import Literal
+
 from .._constants.facts import fact_of
 from .._constants.zeros import zeros_of
 from .._dispatch.operation import Scope
@@ -45,7 +47,7 @@ def spread(
     steps, waiting, results = [], set(), set()
 
     def read(var: Atom) -> Item:
-        return var.val if hasattr(var, "val") else items[id(var)]
+        return var.val if isinstance(var, Literal) else items[id(var)]
 
     def spec_of(item: Item) -> OperandSpec:
         spec = OperandSpec.of(item)

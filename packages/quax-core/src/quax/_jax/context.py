@@ -7,11 +7,11 @@ from typing import Any
 import jax
 from jax._src import source_info_util
 from jax._src.interpreters import partial_eval as pe
+from jaxlib._jax import Traceback as Traceback
 
 from ._compat import trace_state
 
 Frame = source_info_util.Frame
-Traceback = source_info_util.Traceback
 
 
 def user_context(default: object) -> Any:

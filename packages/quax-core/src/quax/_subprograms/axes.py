@@ -70,7 +70,7 @@ def _may_go_stale(value: Value) -> bool:
     return not has_hook and (has_data or any(map(is_static, parts)))
 
 
-def _rules_keep_fields(value: ArrayValue, shape: Sequence[int]) -> bool:
+def _rules_keep_fields(value: Value, shape: Sequence[int]) -> bool:
     """Whether a type's own rules leave its static data alone in a change like this."""
 
     def change(x: jax.Array) -> list[jax.Array]:

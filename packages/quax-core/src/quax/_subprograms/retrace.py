@@ -21,7 +21,14 @@ from .._dispatch.run import Flat, run
 from .._jax import _compat
 from .._jax._compat import DebugInfo, Jaxpr, Tracer
 from .._jax.context import scan_depth
-from .._jax.jaxprs import as_closed, close, evaluate, hoist_constants, stage
+from .._jax.jaxprs import (
+    array_types,
+    as_closed,
+    close,
+    evaluate,
+    hoist_constants,
+    stage,
+)
 from .._state import state
 from .._values.leaves import leaves_of
 from .._values.value import Item, Value
@@ -139,7 +146,7 @@ def retrace(
         OperandSpec(None, (aval,), (), spec.fact, spec.zeros)
         if spec.tree is None
         else spec
-        for spec, aval in zip(inputs, closed.in_avals, strict=True)
+        for spec, aval in zip(inputs, array_types(closed.jaxpr.invars), strict=True)
     )
     constants = list(map(recipe_of, operands)) if constants is None else constants
     given = {i: recipe for i, recipe in enumerate(constants) if recipe is not None}

@@ -7,7 +7,6 @@ from typing import Any, Self, TypeVar
 
 import equinox as eqx
 import jax
-from jax.tree_util import PyTreeDef
 
 from .._constants.facts import ZERO_OR_NAN, Fact, fact_of, is_fill, portable, remember
 from .._constants.lazy import LazyBroadcast
@@ -34,7 +33,7 @@ class OperandSpec:
             sets this, for another attempt.
     """
 
-    tree: PyTreeDef | None
+    tree: Any
     avals: tuple[ShapedArray, ...]
     statics: tuple[tuple[int, object], ...] = ()
     fact: Fact = None

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -83,19 +83,19 @@ def to_tangent(
         return zero_tangent(aval, cotangent=cotangent)
     if is_custom(primal):
         spec = OperandSpec.of(primal)
-        leaves = [
+        arrays = [
             allocated(zero_tangent(leaf_aval, cotangent=cotangent))
             if is_zero(leaf)
             else leaf
             for leaf, leaf_aval in zip(leaves, spec.avals)
         ]
-        parts = spec.knowing(None).build(leaves)
+        parts = spec.knowing(None).build(arrays)
         check_default_hook(primal, "to_tangent")
         tangent = type(primal).to_tangent(primal, parts, cotangent=cotangent)
         if tangent is NotImplemented:
             raise lacking_tangent_hooks(primal)
     elif type(primal) is LazyBroadcast:
-        tangent = broadcast_lazily(leaves[0], aval.shape)
+        tangent = broadcast_lazily(cast(Array, leaves[0]), aval.shape)
     else:
         (tangent,) = leaves
     if zero:
@@ -217,7 +217,9 @@ class Boundary:
         outs, avals = self._run(fn, build(self.inputs, leaves), self.avals)
         return leaves_of(self.leave(outs, avals))
 
-    def leave(self, outs: Sequence[Item], avals: Sequence[Aval | None]) -> list[Item]:
+    def leave(
+        self, outs: Sequence[Item], avals: Sequence[Aval | None]
+    ) -> Sequence[Item]:
         """Convert primal outputs to the specs in which they leave the function."""
         if self.out_avals is not None:
             return list(map(_cast, outs, self.outputs))
@@ -233,7 +235,7 @@ class Boundary:
         )
         return outs
 
-    def results(self, leaves: Sequence[Array]) -> list[Item]:
+    def results(self, leaves: Sequence[Item]) -> list[Item]:
         """Rebuild the outputs, dropping any fact that a derivative may make untrue."""
         for leaf in leaves:
             forget(leaf)

@@ -85,7 +85,7 @@ def materialise(x: "ArrayLike | BaseValue") -> Any:
     return materialise_as(x, typeof(x)) if isinstance(x, BaseValue) else x
 
 
-def materialise_as(x: object, aval: Aval | None) -> Any:
+def materialise_as(x: Any, aval: Aval | None) -> Any:
     """Materialise a Value whose `aval()` has been read already."""
     while isinstance(x, BaseValue):
         value: Any = x

@@ -33,7 +33,7 @@ def aval_of(value: Value) -> Any:
 def check_static(items: Sequence[Item]) -> None:
     """After an error: raise a clearer one if a Value's shape field was traced."""
     for x in items:
-        if is_value(x) and _integer_fields(x):
+        if isinstance(x, Value) and _integer_fields(x):
             _check_aval(x, aval_of(x))
 
 
@@ -84,7 +84,7 @@ def overridden_default(items: Sequence[Item]) -> Callable[..., Any] | None:
     """The `default` that one type among the operands overrides, if any."""
     default, owner = None, None
     for x in items:
-        kind = type(x)
+        kind: Any = type(x)
         if is_value(x) and kind.default is not Value.default:
             if owner is not None and kind.default != default:
                 raise TypeError(

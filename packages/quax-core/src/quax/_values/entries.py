@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import Literal
 from jax.typing import ArrayLike
 
 from .._jax import _compat
@@ -53,7 +54,7 @@ def leaves_line_up(value: BaseValue, parts: Sequence[ArrayLike | BaseValue]) -> 
 def _literals(jaxpr: Jaxpr) -> list[str]:
     found = []
     for eqn in jaxpr.eqns:
-        found += [str(var.val) for var in eqn.invars if hasattr(var, "val")]
+        found += [str(var.val) for var in eqn.invars if isinstance(var, Literal)]
         for inner in _compat.jaxprs_in_params(eqn.params):
             found += _literals(inner)
     return found
@@ -119,7 +120,7 @@ def entries(tangent: Any, *, relabel: bool) -> Array:
     return only_leaf(tangent) if array is None else array
 
 
-def only_leaf(value: BaseValue) -> Array:
+def only_leaf(value: PyTree) -> Array:
     """The array in a Value for which `wraps_one_array` holds."""
     (leaf,) = [x for x in jax.tree.leaves(value) if not is_static(x)]
     return leaf

@@ -313,7 +313,7 @@ def lacking_tangent_hooks(value: Value) -> TypeError:
 
 def has_implicit_entries(x: object) -> bool:
     """Whether `x`, or a Value in it, leaves entries unstored: see `dense_budget`."""
-    if not is_value(x):
+    if not isinstance(x, Value):
         return False
     has_own = type(x).dense_budget(x) is not None
     return has_own or any(map(has_implicit_entries, children(x)))

@@ -16,7 +16,6 @@ import functools
 from typing import Any
 
 import jax
-import jax.core
 import jax.extend.core
 import jax.numpy as jnp
 from jax.experimental import hijax
@@ -50,7 +49,7 @@ class LeadingAxis(MappingSpec):
 class _MeasuredType(hijax.HiType):
     """An array's type, sharding included, with units."""
 
-    array: jax.core.ShapedArray
+    array: Any
     powers: Powers
 
     shape = property(lambda self: self.array.shape)
@@ -68,7 +67,7 @@ class _MeasuredType(hijax.HiType):
     def __repr__(self) -> str:
         return self.str_short()
 
-    def lo_ty(self) -> list[jax.core.ShapedArray]:
+    def lo_ty(self) -> list[Any]:
         return [self.array]
 
     def lower_val(self, value: _Measured, /) -> list[jax.Array]:
@@ -92,12 +91,12 @@ class _MeasuredType(hijax.HiType):
     def leading_axis_spec(self) -> LeadingAxis:
         return LeadingAxis()
 
-    def dec_rank(self, size: int, spec: object) -> "_MeasuredType":
+    def dec_rank(self, size: Any, spec: object) -> "_MeasuredType":
         return _MeasuredType(
             jax.extend.core.mapped_aval(size, 0, self.array), self.powers
         )
 
-    def inc_rank(self, size: int, spec: object) -> "_MeasuredType":
+    def inc_rank(self, size: Any, spec: object) -> "_MeasuredType":
         return _MeasuredType(
             jax.extend.core.unmapped_aval(size, 0, self.array), self.powers
         )

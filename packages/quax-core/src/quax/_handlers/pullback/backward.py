@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 from jax import Array
 
-from ..._constants.lazy import is_compact, is_huge
+from ..._constants.lazy import is_compact, is_custom, is_huge
 from ..._dispatch.operation import Scope
 from ..._dispatch.oversize import note_size
 from ..._dispatch.registry import PRIMITIVE_RULES
@@ -18,6 +18,7 @@ from ..._jax.jaxprs import close, evaluate, stage
 from ..._state import WATCHING, changed, state
 from ..._subprograms.specs import OperandSpec
 from ..._subprograms.tangents import from_tangent, is_inexact, is_zero_item
+from ..._values.array_value import ArrayValue
 from ..._values.base import is_value, typeof
 from ..._values.value import Item, Value
 from ..._values.watch import describe, mark_p
@@ -40,7 +41,7 @@ def backward_on_leaves(
     `primals` has `None` where no cotangent is needed.
     """
     logs = None
-    for primal in filter(is_value, primals):
+    for primal in filter(is_custom, primals):
         note_size(primal, typeof(primal))
 
     def flat(rule: Backward) -> list[Item]:
@@ -105,7 +106,7 @@ def _reported(primal: Item | None, cotangent: Item) -> Item:
     return mark_p.bind(cotangent, entry=entry)
 
 
-def _reads_cotangents(x: object) -> bool:
+def _reads_cotangents(x: object) -> TypeGuard[ArrayValue]:
     """Whether `x` is compact, and takes its leaves' cotangents from a dense one itself.
 
     The default `from_tangent` materialises the Value, which is reported as such.
@@ -123,7 +124,7 @@ def leaf_cotangents(primal: Item, cotangent: Item) -> list[Array | None]:
     ]
 
 
-def _has_product(x: object) -> bool:
+def _has_product(x: object) -> TypeGuard[ArrayValue]:
     """Whether `x` reads its own cotangents, and has a rule for matrix products."""
     rules = PRIMITIVE_RULES.get(jax.lax.dot_general_p)
     if rules is None or not _reads_cotangents(x):

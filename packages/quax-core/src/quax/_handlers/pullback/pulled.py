@@ -5,7 +5,7 @@ import functools
 import string
 from collections.abc import Sequence
 from types import NotImplementedType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import equinox as eqx
 import jax
@@ -128,7 +128,7 @@ product_p.def_abstract_eval(lambda *_, aval, **__: aval)
 @handles(product_p, always=True)
 def _pulled_product(op: Operation) -> list[Item]:
     """Pull back `x · y` as the gradient of its inner product with the target."""
-    x, y = map(allocated, op.items)
+    x, y = cast(list[Array], list(map(allocated, op.items)))
     need, params = op.params["need"], dict(op.params["params"])
     if is_custom(x) or is_custom(y):
         dot = functools.partial(lax.dot_general_p.bind, **params)
