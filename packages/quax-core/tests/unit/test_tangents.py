@@ -159,14 +159,14 @@ def slope_of_leaf(fn, kind):
 @DOUBLED
 @pytest.mark.parametrize("kind", [Logs, Shifted])
 def test_a_leaf_that_is_not_linear_in_its_rules_needs_the_hooks(kind, doubled):
-    with pytest.raises(TypeError, match="`to_tangent` and `from_tangent`"):
+    with pytest.raises(ValueError, match="`to_tangent` and `from_tangent`"):
         slope_of_leaf(doubled, kind)
 
 
 def test_logarithms_are_refused_only_where_they_are_differentiated():
     doubled = jax.jit(quax.quaxify(doubled_forwards))
     assert_close(doubled(Logs(X)).array, X + jnp.log(2))
-    with pytest.raises(TypeError, match="logarithms"):
+    with pytest.raises(ValueError, match="linear in its leaf"):
         jax.jvp(doubled, (Logs(X),), (Logs(X),))
 
 
@@ -189,5 +189,5 @@ def test_logarithms_inside_a_type_that_passes_its_hooks_on():
             return self.inner.to_tangent(leaves.inner, cotangent=cotangent)
 
     x = Passing(Logs(X))
-    with pytest.raises(TypeError, match="A Logs meets a custom derivative"):
+    with pytest.raises(ValueError, match="materialise a Logs for a derivative"):
         jax.jvp(quax.quaxify(doubled_forwards), (x,), (x,))

@@ -21,7 +21,7 @@ from .._state import LIFTING, enter, setting
 from .._values.base import children, materialise, typeof
 from .._values.entries import may_hold_entries, wraps_one_array
 from .._values.refusal import attempt
-from .._values.value import Value
+from .._values.value import Value, needing_hook
 from .cache import LRUCache
 from .retrace import ask_about, trace
 from .specs import OperandSpec
@@ -72,15 +72,11 @@ def _is_linear(fn: Flat, inputs: list[OperandSpec], count: int) -> bool:
 
 
 def check_default_hook(value: Value, hook: str) -> None:
-    """Refuse to call a default tangent hook that would take a leaf on trust."""
+    """Raise a type's refusal if a default tangent hook would take its leaf on trust."""
     for inner in filter(is_custom, children(value)):  # An outer hook may call theirs.
         check_default_hook(inner, hook)
     is_default = getattr(type(value), hook) is getattr(Value, hook)
     if is_default and not holds_entries(value) and may_hold_entries(value):
-        raise TypeError(
-            f"A {type(value).__name__} meets a custom derivative rule, and is "
-            "differentiated outside `quaxify`. It refuses to materialise, and nothing "
-            "shows that its leaf holds its entries, rather than their logarithms, say. "
-            "Give it the hooks `to_tangent` and `from_tangent`; or, if the leaf does "
-            "hold the entries, a rule for `add`."
-        )
+        remedy = "`to_tangent` and `from_tangent`, or an `add` rule linear in its leaf"
+        with needing_hook(value, remedy, "a derivative"):
+            ask_about(OperandSpec.of(value), materialise)
