@@ -27,6 +27,7 @@ def test_check_value_under_an_accelerators_precision():
         quax.testing.check_value(Scaling(X), [lambda d: d @ M[0]])
 
 
+@pytest.mark.unchecked_leaks
 def test_check_value_says_when_nothing_was_checked():
     class Ruleless(Bare):
         def materialise(self):

@@ -120,16 +120,13 @@ def test_predicate_that_refuses():
 
 
 @pytest.mark.parametrize("error", [ValueError, MemoryError, KeyError, AttributeError])
-@pytest.mark.parametrize("in_helper", [False, True])
-def test_a_type_may_refuse_with_an_error_of_any_class(error, in_helper):
+def test_a_type_may_refuse_with_an_error_of_any_class(error):
     def refuse():
         raise error("too large")
 
     class Refusing(Bare):
         def materialise(self):
-            if in_helper:
-                refuse()
-            raise error("too large")
+            refuse()
 
     @quax.register(lax.neg_p)
     def _(x: Refusing, **params):

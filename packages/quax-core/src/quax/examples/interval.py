@@ -1,14 +1,11 @@
 """`Interval`: bounds on each entry. It has two leaves, and refuses to materialise."""
 
 import itertools
-from types import NotImplementedType
 from typing import Any, NoReturn
 
 import jax
-import jax.core
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
 import quax
@@ -22,7 +19,7 @@ class Interval(quax.Operators, quax.ArrayValue):
     lo: jax.Array
     hi: jax.Array
 
-    def aval(self) -> jax.core.ShapedArray:
+    def aval(self) -> Any:
         return quax.typeof(self.lo)
 
     def materialise(self) -> NoReturn:
@@ -31,11 +28,11 @@ class Interval(quax.Operators, quax.ArrayValue):
     def leaf_axes(self, axis: int) -> tuple[int, int]:
         return axis, axis
 
-    def join(self, other: ArrayLike | quax.Value) -> tuple["Interval", "Interval"]:
+    def join(self, other: Any) -> tuple[Any, Any]:
         return self, Interval(*_bounds(other))
 
 
-def _bounds(x: ArrayLike | quax.Value) -> tuple[jax.Array, jax.Array]:
+def _bounds(x: Any) -> tuple[Any, Any]:
     return (x.lo, x.hi) if isinstance(x, Interval) else (quax.materialise(x),) * 2
 
 
@@ -44,9 +41,7 @@ _JOINING = lax.concatenate_p, lax.dynamic_update_slice_p, lax.scatter_p, lax.sel
 
 
 @quax.register(quax.families.REARRANGING, _RISING, _JOINING, lax.reduce_sum_p)
-def _each_bound(
-    *xs: Interval | ArrayLike, primitive: Primitive, **params: Any
-) -> Interval | list[Interval] | NotImplementedType:
+def _each_bound(*xs: Interval | ArrayLike, primitive: Any, **params: Any) -> Any:
     # A result need not rise with an index, nor with `x` in `x.at[i].apply(f)`.
     is_index = any(isinstance(x, Interval) and x.dtype.kind in "biu" for x in xs)
     if is_index or getattr(params.get("update_jaxpr"), "eqns", None):
@@ -56,9 +51,7 @@ def _each_bound(
 
 
 @quax.register(lax.mul_p, lax.neg_p, lax.sub_p)
-def _corners(
-    *xs: Interval | ArrayLike, primitive: Primitive, **params: Any
-) -> Interval:
+def _corners(*xs: Interval | ArrayLike, primitive: Any, **params: Any) -> Interval:
     corners = itertools.product(*map(_bounds, xs))
     results = jnp.stack([primitive.bind(*corner, **params) for corner in corners])
     return Interval(results.min(0), results.max(0))
