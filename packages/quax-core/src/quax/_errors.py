@@ -8,8 +8,13 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from ._jax import _compat
-from ._jax.context import Frame, Traceback, current_traceback, frames_outside_jax
+from ._jax.context import (
+    Frame,
+    Traceback,
+    current_traceback,
+    frames_outside_jax,
+    is_user_file,
+)
 from ._state import LIFTING, enter, state
 
 T = TypeVar("T")
@@ -77,7 +82,7 @@ def source_line() -> str:
     live = (
         (frame.f_code.co_filename, line, frame.f_code.co_name)
         for frame, line in traceback.walk_stack(inspect.currentframe())
-        if _compat.is_user_file(frame.f_code.co_filename)
+        if is_user_file(frame.f_code.co_filename)
     )
     library = None
     for path, number, function in itertools.chain(recorded, live):

@@ -19,7 +19,6 @@ from jax._src import (
     debugging,
     shard_map,
     sharding_impls,
-    source_info_util,
     tree_util,
     util,
 )
@@ -57,7 +56,6 @@ disable_jit = config.disable_jit
 eval_trace = core.eval_trace
 flatten_one_level = tree_util.default_registry.flatten_one_level
 function_source = api_util.fun_sourceinfo
-is_user_file = source_info_util.is_user_filename
 jaxprs_in_params = core.jaxprs_in_params
 shard_aval = shard_map.shard_aval
 unshard_aval = shard_map.unshard_aval

@@ -12,6 +12,7 @@ from jaxlib._jax import Traceback as Traceback
 from ._compat import trace_state
 
 Frame = source_info_util.Frame
+is_user_file = source_info_util.is_user_filename
 
 
 def user_context(default: object) -> Any:

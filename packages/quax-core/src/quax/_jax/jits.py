@@ -16,8 +16,8 @@ from ._compat import (
     Params,
     PyTree,
     function_source,
-    is_user_file,
 )
+from .context import is_user_file
 
 Jitted = Callable[..., PyTree]
 """A `jax.jit` object, or a private function of JAX's that its public one jits."""
