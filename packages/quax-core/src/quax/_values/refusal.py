@@ -13,9 +13,8 @@ def attempt(fn: Callable[[], T]) -> tuple[T | None, Exception | None]:
     """Call a function that materialises a Value; give its result, or the refusal.
 
     A type may refuse with an error of any class, so a fault in its `materialise` looks
-    like a refusal too. Callers therefore use the answer only to keep a Value or to take
-    a general path, where that error is raised again if the array is needed. `strict`
-    is off, since its error is no refusal.
+    like a refusal too. It is not lost: the same error is raised wherever the array is
+    needed, and `check_value` prints it. `strict` is off, since its error is no refusal.
     """
     try:
         with setting(WATCHING, None):
