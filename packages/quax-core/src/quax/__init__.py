@@ -3,19 +3,16 @@
 from . import _handlers as _handlers
 from . import _whole as _whole
 from . import families, numpy
-from ._constants.facts import (
-    Equality,
-    known_equality,
-    known_fill,
-    known_literal,
-)
+from ._constants.facts import Equality, known_equality, known_fill, known_literal
 from ._constants.lazy import unbroadcast
 from ._constants.recipes import known_constant
 from ._constants.zeros import known_zeros
 from ._dispatch.registry import register, register_function
 from ._explain.reports import Explanation, explain, strict
 from ._handlers.calls import FunctionCall
-from ._jax._compat import held_weakly, primitive, scan_depth
+from ._jax.context import scan_depth
+from ._jax.patches import held_weakly
+from ._jax.primitives import primitive
 from ._lift import lift
 from ._operators import Operators
 from ._quaxify import apply, quaxify

@@ -6,10 +6,18 @@ import re
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
-from ._jax import _compat
+from ._jax.context import (
+    Frame,
+    Traceback,
+    current_traceback,
+    frames_outside_jax,
+    is_user_file,
+)
 from ._state import LIFTING, enter, state
+
+T = TypeVar("T")
 
 NOTE = "Quax was applying"
 _OURS = re.compile(r"[/\\](quax(_\w+)?|equinox|plum)[/\\]")
@@ -17,7 +25,7 @@ _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 
 
-class operation:
+class applying:
     """Run a block as part of one operation: lifting is off and errors name it."""
 
     def __init__(self, name: str) -> None:
@@ -34,17 +42,17 @@ class operation:
             annotate(error, self.name)
 
 
-def as_operation(name: str, fn: Callable[..., Any]) -> Callable[..., Any]:
+def as_operation(name: str, fn: Callable[..., T]) -> Callable[..., T]:
     """Wrap a function that JAX may call after `quaxify` has returned.
 
     A derivative rule is one: under `grad(jit(quaxify(f)))` it runs long after `f`.
     """
 
-    def within(args: Sequence[Any]) -> Any:
-        with operation(name):
+    def within(args: Sequence[object]) -> T:
+        with applying(name):
             return fn(*args)
 
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> T:
         return enter(within, args)
 
     call.__name__ = call.__qualname__ = name
@@ -59,22 +67,22 @@ def _is_ours(path: str) -> bool:
     return _OURS.match(in_package[-1]) is not None
 
 
-def user_frames(traceback: Any) -> Iterator[Any]:
+def user_frames(traceback: Traceback | None) -> Iterator[Frame]:
     """The frames of a JAX traceback that lie outside Quax, innermost first."""
-    return (f for f in _compat.frames(traceback) if not _is_ours(f.file_name))
+    return (f for f in frames_outside_jax(traceback) if not _is_ours(f.file_name))
 
 
 def source_line() -> str:
     """The user's line behind an operation, and the library's line if one is between."""
     if state.line is not None:
         return state.line
-    frames = user_frames(_compat.current_traceback())
+    frames = user_frames(current_traceback())
     recorded = ((f.file_name, f.start_line, f.function_name) for f in frames)
     # JAX's record stops at the function being traced, which may be a library's.
     live = (
         (frame.f_code.co_filename, line, frame.f_code.co_name)
         for frame, line in traceback.walk_stack(inspect.currentframe())
-        if _compat.is_user_file(frame.f_code.co_filename)
+        if is_user_file(frame.f_code.co_filename)
     )
     library = None
     for path, number, function in itertools.chain(recorded, live):

@@ -7,18 +7,20 @@ It must read each parameter that bears on the entries, and gives `None` when in 
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax import _compat, primitives
+from .._jax import primitives
+from .._jax._compat import Params, Primitive
+from .._jax.hijax import is_ldexp
 from .._jax.primitives import table
 from .._state import state
 from .._values.base import is_value, typeof
 from .._values.leaves import skeleton
+from .._values.value import Item
 from .facts import (
     FILLS,
     NOT_FINITE,
@@ -30,24 +32,23 @@ from .facts import (
     Fact,
     decided,
     either,
+    fact_of,
     is_fill,
     is_undecided,
-    known,
     literal,
     possibly,
     remember,
 )
 
 Facts = Sequence[Fact]
-Params = dict[str, Any]
-Inference = Callable[[Facts, Sequence[Any], Params], Fact]
+Inference = Callable[[Facts, Sequence[Item], Params], Fact]
 
 
-def infer(primitive: _compat.Primitive, args: Sequence[Any], params: Params) -> Fact:
+def infer(primitive: Primitive, args: Sequence[Item], params: Params) -> Fact:
     """The fact about a primitive's results."""
     if (inference := INFERENCES.get(primitive)) is None and not state.proposing:
         return None
-    facts = list(map(known, args))
+    facts = list(map(fact_of, args))
     if state.proposing and any(map(is_undecided, facts)):
         return _propose(primitive, list(map(decided, facts)), args, params)
     if inference is None:
@@ -58,7 +59,7 @@ def infer(primitive: _compat.Primitive, args: Sequence[Any], params: Params) -> 
 
 
 def _propose(
-    primitive: _compat.Primitive, facts: Facts, args: Sequence[Any], params: Params
+    primitive: Primitive, facts: Facts, args: Sequence[Item], params: Params
 ) -> Fact:
     """The fact about a result while a loop's carry is of unknown type.
 
@@ -66,29 +67,25 @@ def _propose(
     In `solve(a, carry) + x` the solution is undecided, and the sum has the type of `x`.
     """
     inference = INFERENCES.get(primitive)
-    fact = inference and inference(facts, args, params)
-    if isinstance(fact, frozenset) and is_fill(fact):
+    fact = None if inference is None else inference(facts, args, params)
+    if is_fill(fact):
         return (fact or ZERO) | UNDECIDED
-    if (
-        fact is not None
-        or primitive in _MERGING
-        or primitive in primitives.CONTROL_FLOW
-    ):
-        return fact
-    return FILLS | UNDECIDED
+    merges = primitive in _MERGING or primitive in primitives.CONTROL_FLOW
+    return fact if merges or fact is not None else FILLS | UNDECIDED
 
 
-def remember_results(outs: Sequence[Any], fact: Fact, args: Sequence[Any]) -> None:
+def remember_results(outs: Sequence[Item], fact: Fact, args: Sequence[Item]) -> None:
     """Record what `infer` found. Only a new floating array can be undecided."""
     for x in outs:
-        if is_undecided(fact) and (
-            any(x is y for y in args) or not _is(x, jnp.inexact)
-        ):
-            continue
-        remember(x, fact)
+        if not is_undecided(fact) or _is_new_and_inexact(x, args):
+            remember(x, fact)
 
 
-def _is(x: Any, kind: Any) -> bool:
+def _is_new_and_inexact(x: Item, args: Sequence[Item]) -> bool:
+    return _has_dtype(x, jnp.inexact) and not any(x is y for y in args)
+
+
+def _has_dtype(x: Item, kind: type) -> bool:
     return jnp.issubdtype(getattr(typeof(x), "dtype", bool), kind)
 
 
@@ -97,11 +94,11 @@ def _among(operands: slice) -> Inference:
     return lambda facts, args, params: functools.reduce(either, facts[operands])
 
 
-def _only(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+def _only(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
     return facts[0] if len(facts) == 1 else None
 
 
-def _gather(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+def _gather(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
     modes = jax.lax.GatherScatterMode
     if params["mode"] in (modes.CLIP, modes.PROMISE_IN_BOUNDS):
         return facts[0]
@@ -111,15 +108,14 @@ def _gather(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
     return either(facts[0], outside)
 
 
-def _scatter(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+def _scatter(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
     return either(facts[0], facts[2]) if primitives.replaces_entries(params) else None
 
 
-def _cast(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+def _cast(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
     (fact,), dtype = facts, params["new_dtype"]
     if not isinstance(fact, frozenset):
-        keeps = dtype == np.bool_ if isinstance(fact, Equality) else True
-        return fact if keeps else None
+        return fact if dtype == np.bool_ else None  # An `Equality`, or nothing.
     if any(isinstance(value, complex) for value in fact):
         return None
     if jnp.issubdtype(dtype, jnp.inexact):
@@ -135,10 +131,10 @@ def _cast(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
     return functools.reduce(either, (literal(x, dtype) for x in cast), UNDEFINED)
 
 
-def _signed(fn: Callable[[Any], Any]) -> Inference:
+def _signed(fn: Callable[[float], float]) -> Inference:
     """`neg` or `abs`. Nothing is known if an integer overflows, as -(-128) may."""
 
-    def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+    def inference(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
         (fact,) = facts
         if not isinstance(fact, frozenset):
             return None
@@ -154,7 +150,7 @@ def _signed(fn: Callable[[Any], Any]) -> Inference:
 def _sum(operands: slice) -> Inference:
     """Each entry of the result is a sum of entries of these operands."""
 
-    def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+    def inference(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
         fact = functools.reduce(either, facts[operands])
         if not isinstance(fact, frozenset) or not fact <= FILLS:
             return None
@@ -174,13 +170,13 @@ def _scaled(fill: Fact, factor: Fact, is_complex: bool) -> Fact:
     return (fill | ZERO) if ordinary else ZERO_OR_NAN
 
 
-def _product(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+def _product(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
     a, b = facts
     if a == b == ZERO:
         return ZERO
     if not (is_fill(a) or is_fill(b)):
         return None
-    is_complex = any(_is(x, jnp.complexfloating) for x in args)
+    is_complex = any(_has_dtype(x, jnp.complexfloating) for x in args)
     fact = _scaled(a, b, is_complex) or _scaled(b, a, is_complex)
     if 0 in typeof(args[0]).shape:
         return either(fact, ZERO)  # A sum of no products.
@@ -189,12 +185,12 @@ def _product(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
     # In a narrower dtype the other factor may be infinite; in an integer, anything.
     dtype = params.get("out_dtype") or params.get("preferred_element_type")
     is_integer = dtype is not None and not jnp.issubdtype(dtype, jnp.inexact)
-    return (
-        None if is_integer and _is(args[0], jnp.inexact) else either(fact, ZERO_OR_NAN)
-    )
+    if is_integer and _has_dtype(args[0], jnp.inexact):
+        return None
+    return either(fact, ZERO_OR_NAN)
 
 
-def _may_cast(args: Sequence[Any], params: Params) -> bool:
+def _may_cast(args: Sequence[Item], params: Params) -> bool:
     """Whether a product is computed in a dtype that may not hold its operands."""
     dtype = params.get("out_dtype") or params.get("preferred_element_type")
     algorithms = jax.lax.DotAlgorithm, jax.lax.DotAlgorithmPreset
@@ -205,26 +201,24 @@ def _may_cast(args: Sequence[Any], params: Params) -> bool:
     )
 
 
-def _quotient(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
-    if not _is(args[0], jnp.inexact):
+def _quotient(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
+    if not _has_dtype(args[0], jnp.inexact):
         return None  # Integer division by zero gives -1.
-    return _scaled(facts[0], facts[1], _is(args[0], jnp.complexfloating))
+    return _scaled(facts[0], facts[1], _has_dtype(args[0], jnp.complexfloating))
 
 
-def _arithmetic(fn: Callable[[Any, Any], Any], on_fills: Inference) -> Inference:
+def _arithmetic(fn: Callable[[float, float], float], on_fills: Inference) -> Inference:
     """Fold two ordinary float literals, as in the exponent of a power's derivative."""
 
-    def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+    def inference(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
         a, b = facts
         if is_fill(a) or is_fill(b):
             return on_fills(facts, args, params)
         if not isinstance(a, frozenset) or not isinstance(b, frozenset):
             return None
         dtype = typeof(args[0]).dtype
-        if not _is(args[0], jnp.floating) or params.get("out_dtype") not in (
-            None,
-            dtype,
-        ):
+        is_cast = params.get("out_dtype") not in (None, dtype)
+        if is_cast or not _has_dtype(args[0], jnp.floating):
             return None
         (x,), (y,) = a, b
         with np.errstate(all="ignore"):
@@ -234,28 +228,28 @@ def _arithmetic(fn: Callable[[Any, Any], Any], on_fills: Inference) -> Inference
     return inference
 
 
-def _zero_preserving(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+def _zero_preserving(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
     """A function such as `sqrt` or `real`, which takes fills to fills and 0 to 0."""
     if params.get("y", 1) <= 0:
         return None
     fact = _sum(_ALL)(facts, args, params)
-    is_complex = len(args) == 2 or _is(args[0], jnp.complexfloating)
+    is_complex = len(args) == 2 or _has_dtype(args[0], jnp.complexfloating)
     return None if is_complex and fact == FILLS else fact
 
 
-def _hijax(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
-    scales = _compat.is_ldexp(params["_prim"])
+def _hijax(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
+    scales = is_ldexp(params["_prim"])
     return _sum(slice(1))(facts, args, params) if scales else None
 
 
-def _extremum(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+def _extremum(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
     # Of no integers at all, the largest is the smallest that the dtype holds.
     is_empty = 0 in typeof(args[0]).shape
     return FILLS if is_fill(facts[0]) and not is_empty else None
 
 
 def _comparison(equal: bool) -> Inference:
-    def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
+    def inference(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
         if any(map(is_value, args)):
             left, right = map(skeleton, args)
             return Equality(equal, (left, right))
@@ -274,8 +268,8 @@ def _comparison(equal: bool) -> Inference:
 def _joined_tests(equal: bool) -> Inference:
     """`or` of two `==`, or `and` of two `!=`; or one operand that settles it."""
 
-    def inference(facts: Facts, args: Sequence[Any], params: Params) -> Fact:
-        if _is(args[0], np.bool_) and {equal} in facts:
+    def inference(facts: Facts, args: Sequence[Item], params: Params) -> Fact:
+        if _has_dtype(args[0], np.bool_) and {equal} in facts:
             return frozenset({equal})
         alike = all(isinstance(x, Equality) and x.equal == equal for x in facts)
         return facts[0] if alike else None
@@ -286,7 +280,7 @@ def _joined_tests(equal: bool) -> Inference:
 _ALL = slice(None)
 _BUFFER_AND_UPDATE = slice(0, 3, 2)
 
-_MERGING: dict[_compat.Primitive, Inference] = {
+_MERGING: dict[Primitive, Inference] = {
     **table(_among(_ALL), "concatenate", "max", "min", "pad", "stack"),
     **table(_among(slice(1, None)), "select_n"),
     **table(_among(slice(2)), "dynamic_update_slice"),
@@ -301,7 +295,7 @@ _MERGING: dict[_compat.Primitive, Inference] = {
 }
 """The primitives whose operands share a unit, which a fill takes from the rest."""
 
-INFERENCES: dict[_compat.Primitive, Inference] = {
+INFERENCES: dict[Primitive, Inference] = {
     **_MERGING,
     **dict.fromkeys(
         primitives.REARRANGING | primitives.IDENTITIES | primitives.PLACING,

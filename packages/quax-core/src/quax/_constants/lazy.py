@@ -6,18 +6,23 @@ sparse array, any array.
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from types import NotImplementedType
+from typing import Any, ClassVar, TypeGuard
 
 import equinox as eqx
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
-from .._jax import _compat, primitives
+from .._jax import primitives
+from .._jax._compat import Params, Primitive, ShapedArray
+from .._jax.context import is_staging
 from .._state import state
 from .._values.array_value import ArrayValue
 from .._values.base import is_value, typeof
 from .._values.entries import wraps_one_array
-from .facts import Disguise, known, remember
+from .._values.value import Item, Value
+from .facts import Disguise, fact_of, remember
 from .inference import INFERENCES
 from .knowledge import knowledge, record
 
@@ -39,9 +44,9 @@ class LazyBroadcast(ArrayValue):
     dimensions: tuple[int, ...] = eqx.field(static=True)
     _poses_as_array: ClassVar[bool] = True
 
-    def aval(self) -> _compat.ShapedArray:
+    def aval(self) -> ShapedArray:
         source = typeof(self.source)
-        return _compat.ShapedArray(self.dimensions, source.dtype, source.weak_type)
+        return ShapedArray(self.dimensions, source.dtype, source.weak_type)
 
     def materialise(self) -> jax.Array:
         return LazyBroadcast.public_form(self)
@@ -53,20 +58,20 @@ class LazyBroadcast(ArrayValue):
         )
         if constant := knowledge(self).constant:
             record(array, "constant", constant)
-        return remember(array, known(self))
+        return remember(array, fact_of(self))
 
-    def leaf_axes(self, axis: int) -> Any:
+    def leaf_axes(self, axis: int) -> tuple[None] | NotImplementedType:
         return NotImplemented if np.ndim(self.source) else (None,)
 
-    def with_shape(self, shape: tuple[int, ...]) -> Any:
-        return (
-            NotImplemented
-            if np.ndim(self.source)
-            else LazyBroadcast(self.source, shape)
-        )
+    def with_shape(
+        self, shape: tuple[int, ...]
+    ) -> "LazyBroadcast | NotImplementedType":
+        if np.ndim(self.source):
+            return NotImplemented
+        return LazyBroadcast(self.source, shape)
 
 
-def allocated(x: Any) -> Any:
+def allocated(x: Item) -> Item:
     """Allocate `x` if it is a lazy broadcast."""
     return LazyBroadcast.public_form(x) if type(x) is LazyBroadcast else x
 
@@ -81,18 +86,18 @@ def unbroadcast(x: Any) -> Any:
     return lazy.source if type(lazy) is LazyBroadcast else x
 
 
-def is_custom(x: Any) -> bool:
+def is_custom(x: object) -> TypeGuard[Value]:
     """Whether `x` is a Value of some user's type."""
     return is_value(x) and type(x) is not LazyBroadcast
 
 
-def broadcast_lazily(scalar: Any, shape: tuple[int, ...]) -> Any:
+def broadcast_lazily(scalar: ArrayLike, shape: tuple[int, ...]) -> Item:
     """A scalar broadcast to a shape, lazily if that is huge."""
-    lazy = remember(LazyBroadcast(scalar, shape), known(scalar))
+    lazy = remember(LazyBroadcast(scalar, shape), fact_of(scalar))
     return lazy if is_huge(shape) else allocated(lazy)
 
 
-def is_huge(shape: Sequence[Any], size: int | None = None) -> bool:
+def is_huge(shape: Sequence[int], size: int | None = None) -> bool:
     """Whether an array of this shape has `size` entries, or by default `LAZY_SIZE`.
 
     On a mesh none counts as huge, since a lazy broadcast cannot have a sharding.
@@ -103,28 +108,26 @@ def is_huge(shape: Sequence[Any], size: int | None = None) -> bool:
     return jax.sharding.get_abstract_mesh().empty
 
 
-def stays_lazy(
-    primitive: _compat.Primitive, items: Sequence[Any], params: dict[str, Any]
-) -> bool:
+def stays_lazy(primitive: Primitive, items: Sequence[Item], params: Params) -> bool:
     """Whether to put off a `broadcast_in_dim` or an `iota`."""
     shape = params["shape"]
     if params["sharding"] is not None or not is_huge(shape, 1):
         return False
     size = math.prod(shape)
-    is_large = is_huge(shape) and (_compat.is_staging() or size >= EAGER_LAZY_SIZE)
+    is_large = is_huge(shape) and (is_staging() or size >= EAGER_LAZY_SIZE)
     may_meet_sparse = any(size > budget.size // 2 for budget in state.budgets)
     if primitive is jax.lax.iota_p:
         return shape[params["dimension"]] < size and (is_large or may_meet_sparse)
     aval, axes = typeof(items[0]), list(params["broadcast_dimensions"])
-    if not aval.ndim and isinstance(known(items[0]), frozenset):
+    if not aval.ndim and isinstance(fact_of(items[0]), frozenset):
         return is_large or may_meet_sparse
     is_simple = aval.sharding.mesh.empty and axes == sorted(axes)
     return may_meet_sparse and is_simple and aval.size < size
 
 
 def sources_for(
-    primitive: _compat.Primitive, items: Sequence[Any], params: dict[str, Any]
-) -> list[Any] | None:
+    primitive: Primitive, items: Sequence[Item], params: Params
+) -> list[Item] | None:
     """The lazy operands' sources, if the primitive commutes with broadcasting them."""
     sources = list(map(unbroadcast, items))
     if params.get("sharding") is not None:
@@ -132,7 +135,7 @@ def sources_for(
     if any(x is not source and np.ndim(source) for x, source in zip(items, sources)):
         return sources if primitive in _COMMUTING else None
     are_literals = all(
-        isinstance(known(x), frozenset) and not typeof(source).ndim
+        isinstance(fact_of(x), frozenset) and not typeof(source).ndim
         for x, source in zip(items, sources)
     )
     keeps_fact = primitive in primitives.ELEMENTWISE and primitive in INFERENCES
@@ -146,7 +149,7 @@ _COMMUTING = primitives.ELEMENTWISE - primitives.named("clamp", "select_n") | {
 
 
 def is_rearranged_scalar(
-    primitive: _compat.Primitive, items: Sequence[Any], params: dict[str, Any]
+    primitive: Primitive, items: Sequence[Item], params: Params
 ) -> bool:
     """Whether each result is another broadcast of the first operand's one number."""
     return (
@@ -157,7 +160,8 @@ def is_rearranged_scalar(
     )
 
 
-def is_compact(x: Any) -> bool:
+def is_compact(x: object) -> TypeGuard[ArrayValue]:
     """Whether `x` is a Value, such as a sparse one, that does not store its array."""
-    stored = is_custom(x) and isinstance(x, ArrayValue) and not x.is_dense
-    return stored and not wraps_one_array(x)
+    if not is_custom(x) or not isinstance(x, ArrayValue):
+        return False
+    return not x.is_dense and not wraps_one_array(x)

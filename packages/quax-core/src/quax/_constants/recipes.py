@@ -8,18 +8,24 @@ the host only if a rule asks.
 import functools
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._jax import _compat, host, primitives
+from .._jax._compat import Params, Primitive, ShapedArray, Tracer
+from .._jax.context import is_staging
+from .._jax.hijax import is_library_hijax
 from .._values.base import is_value, typeof
 from .._values.stand_in import StandIn
-from .facts import Disguise, known, known_literal, portable
+from .._values.value import Item
+from .facts import Disguise, fact_of, known_literal, portable
 from .knowledge import HOST, has_fixed_shape, knowledge, record
 from .lazy import is_custom
+
+T = TypeVar("T")
 
 HUGE = 2**24
 """A rule that wants a few entries of a constant never makes us compute this many."""
@@ -47,9 +53,12 @@ class Recipe:
     )
 
     def __init__(
-        self, compute: Callable[..., Any], operands: Sequence["Recipe"], portable: bool
+        self,
+        compute: Callable[..., np.ndarray | None],
+        operands: Sequence["Recipe"],
+        portable: bool,
     ) -> None:
-        self.compute: Callable[..., Any] | None = compute
+        self.compute: Callable[..., np.ndarray | None] | None = compute
         self.operands, self.is_portable = operands, portable
         self.array: np.ndarray | None = None
         self.is_huge = self.is_elementwise = False
@@ -62,10 +71,11 @@ class Recipe:
             if waiting := [x for x in recipe.operands if x.compute is not None]:
                 pending += waiting
                 continue
-            if pending.pop().compute is not None:
+            pending.pop()
+            if recipe.compute is not None:
                 arrays = [x.array for x in recipe.operands]
                 if all(array is not None for array in arrays):
-                    recipe.array = recipe.compute(*arrays)  # pyright: ignore[reportOptionalCall]
+                    recipe.array = recipe.compute(*arrays)
                 recipe.compute, recipe.operands = None, ()
         return self.array
 
@@ -124,20 +134,19 @@ def known_constant(
         x = x.value
     if is_custom(x) or not has_fixed_shape(x):
         return None
-    recipe = recipe_of(x)
-    array = recipe and (recipe.evaluate() if at is None else recipe.entries_at(at))
+    array = None
+    if (recipe := recipe_of(x)) is not None:
+        array = recipe.evaluate() if at is None else recipe.entries_at(at)
     if array is None:
         # A literal may be known instead, but does not tell 0.0 from -0.0.
-        array = known_literal(x)
-        if array is None or (
-            array == 0 and jnp.issubdtype(typeof(x).dtype, jnp.inexact)
-        ):
+        literal, dtype = known_literal(x), typeof(x).dtype
+        if literal is None or (literal == 0 and jnp.issubdtype(dtype, jnp.inexact)):
             return None
-        array = np.asarray(array).astype(typeof(x).dtype)
+        array = np.asarray(literal).astype(dtype)
     return np.broadcast_to(array, typeof(x).shape if at is None else at[0].shape)
 
 
-def _column(x: Any, column: int) -> np.ndarray | None:
+def _column(x: Item, column: int) -> np.ndarray | None:
     recipe = columns_of(x)
     if recipe is None or (array := recipe.evaluate()) is None:
         return None
@@ -145,7 +154,7 @@ def _column(x: Any, column: int) -> np.ndarray | None:
     return None if np.ma.is_masked(part) else np.asarray(np.ma.getdata(part))
 
 
-def columns_of(x: Any) -> Recipe | None:
+def columns_of(x: Item) -> Recipe | None:
     """The recipe of an array of indices, in which unknown columns are masked."""
     found = knowledge(x).columns
     if found is not None or (recipe := recipe_of(x)) is None:
@@ -154,33 +163,31 @@ def columns_of(x: Any) -> Recipe | None:
     return Recipe(lambda array: np.broadcast_to(array, shape), [recipe], False)
 
 
-def note_columns(x: Any, operands: Sequence[Any], axis: int) -> None:
+def note_columns(x: Item, operands: Sequence[Item], axis: int) -> None:
     """If `x` joins index arrays along its last axis, record how to compute it."""
     aval = typeof(x)
     is_index = jnp.issubdtype(aval.dtype, jnp.integer) and has_fixed_shape(aval)
-    if (
-        is_index
-        and aval.shape[-1] <= _MAX_RANK
-        and axis == aval.ndim - 1
-        and not is_value(x)
-    ):
-        parts = [(recipe_of(y), typeof(y).shape) for y in operands]
+    if not is_index or is_value(x):
+        return
+    if axis != aval.ndim - 1 or aval.shape[-1] > _MAX_RANK:
+        return
+    parts = [(recipe_of(y), typeof(y).shape) for y in operands]
 
-        def join() -> np.ndarray:
-            arrays = [recipe and recipe.evaluate() for recipe, _ in parts]
-            arrays = [
-                np.ma.masked_all(shape, aval.dtype) if array is None else array
-                for array, (_, shape) in zip(arrays, parts)
-            ]
-            return np.ma.concatenate(arrays, axis)
+    def entries(recipe: Recipe | None, shape: tuple[int, ...]) -> np.ndarray:
+        array = None if recipe is None else recipe.evaluate()
+        return np.ma.masked_all(shape, aval.dtype) if array is None else array
 
-        record(x, "columns", Recipe(join, (), False))
+    def join() -> np.ndarray:
+        return np.ma.concatenate([entries(*part) for part in parts], axis)
+
+    record(x, "columns", Recipe(join, (), False))
 
 
 _MAX_RANK = 32
+"""An array of indices has a column for each axis, so a wider one is something else."""
 
 
-def recipe_of(x: Any) -> Recipe | None:
+def recipe_of(x: Item) -> Recipe | None:
     """How to compute a plain array or a lazy broadcast, if it is a constant."""
     if (entry := _entry(x)) is not None:
         return entry if type(entry) is Recipe else given_recipe(x, bool(entry))
@@ -189,18 +196,18 @@ def recipe_of(x: Any) -> Recipe | None:
     return None
 
 
-def as_arguments(operands: Sequence[Any]) -> list[Recipe | None]:
+def as_arguments(operands: Sequence[Item]) -> list[Recipe | None]:
     """The recipes that pass with these operands into a `jit`, `cond` or `checkpoint`.
 
     In eager code each such call is compiled, and would be compiled again for each new
     value of a constant that it knew. So there we pass only those that cannot change.
     """
-    if _compat.is_staging():
+    if is_staging():
         return list(map(recipe_of, operands))
     return [recipe_of(x) if _is_portable(x) else None for x in operands]
 
 
-def _entry(x: Any) -> Recipe | bool | None:
+def _entry(x: Item) -> Recipe | bool | None:
     """What the table holds for a constant: a tracer's recipe, or else a bool.
 
     A concrete array needs no recipe, so we keep only its `Recipe.is_portable`.
@@ -208,55 +215,55 @@ def _entry(x: Any) -> Recipe | bool | None:
     return knowledge(x).constant
 
 
-def _is_portable(x: Any) -> bool:
+def _is_portable(x: Item) -> bool:
     entry = _entry(x)
     if entry is None:
-        return issubclass(type(x), HOST) and portable(known(x)) is not None
+        return issubclass(type(x), HOST) and portable(fact_of(x)) is not None
     return entry.is_portable if type(entry) is Recipe else bool(entry)
 
 
-def given_recipe(x: Any, portable: bool) -> Recipe:
+def given_recipe(x: Item, portable: bool) -> Recipe:
     """The recipe of an array whose entries are at hand."""
-    if isinstance(x, np.ndarray) and x.flags.writeable and _compat.is_staging():
+    if isinstance(x, np.ndarray) and x.flags.writeable and is_staging():
         x = x.copy()  # Its owner may change it before a rule asks.
     return Recipe(lambda: _on_host(x), (), portable)
 
 
-def _on_host(x: Any) -> np.ndarray | None:
+def _on_host(x: Item) -> np.ndarray | None:
     aval = typeof(x)
-    is_array = type(aval) is _compat.ShapedArray and isinstance(aval.dtype, np.dtype)
+    is_array = type(aval) is ShapedArray and isinstance(aval.dtype, np.dtype)
     if not is_array or aval.dtype == jax.dtypes.float0:
         return None
     with np.errstate(all="ignore"):
         return np.asarray(x).astype(aval.dtype, copy=False)
 
 
-def note_recipe(x: Any, recipe: Recipe | None) -> Any:
+def note_recipe(x: T, recipe: Recipe | None) -> T:
     """Record how to compute `x` for as long as `x` lives, and return `x`."""
     if recipe is not None:
         record(x, "constant", recipe)
     return x
 
 
-def note_closed_over(operands: Sequence[Any]) -> None:
+def note_closed_over(operands: Sequence[Item]) -> None:
     """While staging: count concrete JAX arrays of integers as constants.
 
     They are often indices, which JAX turns into tracers before any rule sees them.
     """
     for x in operands:
-        if isinstance(x, _compat.Tracer) or not isinstance(x, jax.Array):
+        if isinstance(x, Tracer) or not isinstance(x, jax.Array):
             continue
         is_index = jnp.issubdtype(x.dtype, jnp.integer) and x.is_fully_addressable
         if is_index and _entry(x) is None:
             record(x, "constant", False)
 
 
-def may_be_constant(x: Any) -> bool:
+def may_be_constant(x: Item) -> bool:
     """Whether `x` is plain, or stands in for an array that we can afford."""
     return not is_custom(x) or (isinstance(x, StandIn) and x.size < HUGE)
 
 
-def are_constants(operands: Sequence[Any]) -> bool:
+def are_constants(operands: Sequence[Item]) -> bool:
     """Whether all of these have recipes."""
     for x in operands:
         if not issubclass(type(x), HOST) and _entry(x) is None:
@@ -265,10 +272,10 @@ def are_constants(operands: Sequence[Any]) -> bool:
 
 
 def note_results(
-    primitive: _compat.Primitive | None,
-    operands: Sequence[Any],
-    params: dict[str, Any],
-    outs: Sequence[Any],
+    primitive: Primitive | None,
+    operands: Sequence[Item],
+    params: Params,
+    outs: Sequence[Item],
 ) -> None:
     """Record recipes for the results of a primitive on constants.
 
@@ -278,14 +285,15 @@ def note_results(
     for index, x in enumerate(outs):
         if isinstance(x, HOST) or not may_be_constant(x) or not has_fixed_shape(x):
             continue
-        if not isinstance(x, _compat.Tracer) and not is_value(x):
+        if not isinstance(x, Tracer) and not is_value(x):
             # It is its own recipe, so a long eager loop builds no chain of them.
             if primitive is None or _is_foldable(primitive, params):
                 record(x, "constant", is_portable)
         elif _entry(x) is None:
-            recipes = recipes or list(map(recipe_of, operands))
+            if recipes is None:
+                recipes = list(filter(None, map(recipe_of, operands)))
             compute = functools.partial(_compute, primitive, params, index)
-            recipe = Recipe(compute, recipes, is_portable)  # pyright: ignore[reportArgumentType]
+            recipe = Recipe(compute, recipes, is_portable)
             recipe.is_elementwise = primitive in primitives.ELEMENTWISE
             recipe.is_huge = getattr(x, "size", 1) >= HUGE or any(
                 operand.is_huge for operand in recipe.operands
@@ -294,24 +302,20 @@ def note_results(
 
 
 def derived_recipe(
-    primitive: _compat.Primitive,
-    params: dict[str, Any],
-    index: int,
-    operands: Sequence[Any],
+    primitive: Primitive, params: Params, index: int, operands: Sequence[Recipe | None]
 ) -> Recipe | None:
     """The recipe of one result of a primitive, if all its operands have recipes."""
-    if None in operands:
+    recipes = list(filter(None, operands))
+    if len(recipes) < len(operands):
         return None
-    return Recipe(
-        functools.partial(_compute, primitive, params, index), operands, False
-    )
+    return Recipe(functools.partial(_compute, primitive, params, index), recipes, False)
 
 
-def _is_foldable(primitive: _compat.Primitive, params: dict[str, Any]) -> bool:
+def _is_foldable(primitive: Primitive, params: Params) -> bool:
     """Whether the results depend on the operands alone, on any device."""
     if primitive not in primitives.SELF_CONTAINED:
         return False
-    if "_prim" in params and not _compat.is_library_hijax(params["_prim"]):
+    if "_prim" in params and not is_library_hijax(params["_prim"]):
         return False
     return all(
         _is_foldable(eqn.primitive, eqn.params)
@@ -321,10 +325,7 @@ def _is_foldable(primitive: _compat.Primitive, params: dict[str, Any]) -> bool:
 
 
 def _compute(
-    primitive: _compat.Primitive | None,
-    params: dict[str, Any],
-    index: int,
-    *arrays: np.ndarray,
+    primitive: Primitive | None, params: Params, index: int, *arrays: np.ndarray
 ) -> np.ndarray | None:
     if primitive is None or primitive in primitives.MOVING:
         return arrays[index]

@@ -9,16 +9,21 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
-from .._jax import _compat, primitives
+from .._jax import primitives
+from .._jax._compat import Aval, Equation, Jaxpr, Params, Primitive, ShapedArray, Tracer
+from .._jax.context import is_staging
+from .._jax.jaxprs import array_types, propagate
 from .._values.base import typeof
-from .facts import ZERO_OR_NAN, Disguise, decided, is_fill, known
+from .._values.value import Item
+from .facts import UNDECIDED, ZERO_OR_NAN, Disguise, fact_of
 from .knowledge import HOST, has_fixed_shape, knowledge, record
-from .masks import MASK_RULES, NONE, SCATTERS, Known
+from .masks import MASK_RULES, NONE, SCATTERS, Operand
 from .recipes import (
     Recipe,
     columns_of,
@@ -27,6 +32,8 @@ from .recipes import (
     may_be_constant,
     recipe_of,
 )
+
+T = TypeVar("T")
 
 # An array keeps alive the constants that its zeros come from. In eager code nothing
 # else would, so we follow only small ones there, and only so far back.
@@ -44,20 +51,20 @@ class Zeros:
     __slots__ = ("compute", "depth", "masks", "operands")
 
     def __init__(
-        self, compute: Callable[..., Any], operands: Sequence["Zeros"] = ()
+        self, compute: Callable[..., np.ndarray], operands: Sequence["Zeros"] = ()
     ) -> None:
         self.compute, self.operands = compute, operands
         self.depth = 1 + max([x.depth for x in operands], default=0)
-        self.masks: list[Any] = [None, None]
+        self.masks: dict[bool, np.ndarray] = {}
 
     def evaluate(self, data: bool) -> np.ndarray:
         """The mask, worked out once."""
         pending: list[Zeros] = [self]
         while pending:
             node = pending[-1]
-            if node.masks[data] is not None:
+            if data in node.masks:
                 pending.pop()
-            elif waiting := [x for x in node.operands if x.masks[data] is None]:
+            elif waiting := [x for x in node.operands if data not in x.masks]:
                 pending += waiting
             else:
                 mask = node.compute(data, *(x.masks[data] for x in node.operands))
@@ -65,7 +72,7 @@ class Zeros:
         return self.masks[data]
 
 
-ALL, NO = Zeros(lambda _: np.True_), Zeros(lambda _: NONE)
+ALL, NO = Zeros(lambda _: ~NONE), Zeros(lambda _: NONE)
 
 
 def known_zeros(x: Any, *, data: bool = False) -> np.ndarray | None:
@@ -88,23 +95,26 @@ def known_zeros(x: Any, *, data: bool = False) -> np.ndarray | None:
         x = x.value
     if not has_fixed_shape(x):
         return None
-    mask = zeros_of(x).evaluate(data)
-    if data and _is_concrete(x):
-        mask = mask | (np.asarray(x) == 0)
+    mask = zeros_of(x).evaluate(data) | _of_contents(x, data)
     return np.broadcast_to(mask, typeof(x).shape) if mask.any() else None
 
 
-def _is_concrete(x: Any) -> bool:
-    if isinstance(x, _compat.Tracer) or not isinstance(x, jax.Array):
+def _is_concrete(x: object) -> bool:
+    if isinstance(x, Tracer) or not isinstance(x, jax.Array):
         return False
     readable = not x.is_deleted() and x.is_fully_addressable
     return readable and isinstance(x.dtype, np.dtype)
 
 
-def zeros_of(x: Any, size: float = math.inf, *, reads: bool = True) -> Zeros:
-    """The zeros of an array or a Value. A constant counts if it is at most `size`."""
-    if (fact := known(x)) is not None and isinstance(fact, frozenset):
-        return ALL if is_fill(fact) and decided(fact) <= ZERO_OR_NAN else NO  # pyright: ignore[reportOptionalOperand, reportOperatorIssue]
+def zeros_of(x: Item, size: float = math.inf, *, reads: bool = True) -> Zeros:
+    """The zeros of an array or a Value.
+
+    Args:
+        size: A constant with more entries than this is passed over.
+        reads: Whether the result may keep a concrete `x` alive, to read it if asked.
+    """
+    if isinstance(fact := fact_of(x), frozenset):
+        return ALL if fact - UNDECIDED <= ZERO_OR_NAN else NO
     if (zeros := knowledge(x).zeros) is not None:
         return zeros
     if not may_be_constant(x) or not has_fixed_shape(x) or getattr(x, "size", 1) > size:
@@ -115,11 +125,13 @@ def zeros_of(x: Any, size: float = math.inf, *, reads: bool = True) -> Zeros:
         return Zeros(lambda _: mask) if mask.any() else NO
     if (recipe := recipe_of(x)) is not None:
         return _of_constant(recipe)
-    if reads and not isinstance(x, _compat.Tracer):
-        return Zeros(
-            lambda data: np.asarray(x) == 0 if data and _is_concrete(x) else NONE
-        )
+    if reads and not isinstance(x, Tracer):
+        return Zeros(functools.partial(_of_contents, x))
     return NO
+
+
+def _of_contents(x: Item, data: bool) -> np.ndarray:
+    return np.asarray(x) == 0 if data and _is_concrete(x) else NONE
 
 
 def _of_constant(recipe: Recipe) -> Zeros:
@@ -131,7 +143,7 @@ def both(a: Zeros, b: Zeros, shape: tuple[int, ...]) -> Zeros:
     return Zeros(lambda _, x, y: np.broadcast_to(x & y, shape), [a, b])
 
 
-def note_zeros(x: Any, zeros: Zeros) -> Any:
+def note_zeros(x: T, zeros: Zeros) -> T:
     """Record how to find the zeros of `x` for as long as `x` lives, and return `x`."""
     if zeros is not NO:
         record(x, "zeros", zeros)
@@ -139,14 +151,14 @@ def note_zeros(x: Any, zeros: Zeros) -> Any:
 
 
 def follow_zeros(
-    primitive: _compat.Primitive,
-    items: Sequence[Any],
-    avals: Sequence[Any],
-    params: dict[str, Any],
-    outs: Sequence[Any],
+    primitive: Primitive,
+    items: Sequence[Item],
+    avals: Sequence[ShapedArray],
+    params: Params,
+    outs: Sequence[Item],
 ) -> None:
     """Note the zeros of the results of a primitive that is in `FOLLOWED`."""
-    staging = _compat.is_staging()
+    staging = is_staging()
     size = _STAGED_SIZE if staging else _EAGER_SIZE
     zeros = [zeros_of(x, size, reads=staging) for x in items]
     if _has_none(primitive, zeros) or not all(map(has_fixed_shape, [*avals, *outs])):
@@ -167,31 +179,29 @@ def follow_zeros(
 FOLLOWED = frozenset({*MASK_RULES, primitives.JIT})
 
 
-def _has_none(primitive: _compat.Primitive, zeros: Sequence[Zeros]) -> bool:
+def _has_none(primitive: Primitive, zeros: Sequence[Zeros]) -> bool:
     if primitive in primitives.ADDING:
         return NO in zeros
     return primitive is not primitives.JIT and zeros.count(NO) == len(zeros)
 
 
-def _may_index(aval: Any) -> bool:
-    return (
-        isinstance(dtype := getattr(aval, "dtype", None), np.dtype)
-        and dtype.kind in "biu"
-    )
+def _may_index(aval: Aval) -> bool:
+    dtype = getattr(aval, "dtype", None)
+    return isinstance(dtype, np.dtype) and dtype.kind in "biu"
 
 
 def _derive(
-    primitive: _compat.Primitive,
-    params: dict[str, Any],
+    primitive: Primitive,
+    params: Params,
     index: int,
     zeros: Sequence[Zeros],
     recipes: Sequence[Recipe | None],
-    avals: Sequence[Any],
+    avals: Sequence[ShapedArray],
 ) -> Zeros:
     """The zeros of one result of a primitive, from what is known of its operands."""
     if primitive is primitives.JIT:
 
-        def through(data: bool, *_: Any) -> np.ndarray:
+        def through(data: bool, *_: np.ndarray) -> np.ndarray:
             return of_results(params["jaxpr"], zeros, recipes)[index].evaluate(data)
 
         return Zeros(through, zeros)
@@ -200,7 +210,7 @@ def _derive(
         if all(mask is NONE for mask in masks):
             return NONE
         operands = [
-            Known(mask, aval, recipe.evaluate if recipe else lambda: None)
+            Operand(mask, aval, recipe.evaluate if recipe else lambda: None)
             for mask, aval, recipe in zip(masks, avals, recipes)
         ]
         out = MASK_RULES[primitive](primitive, operands, params)
@@ -210,36 +220,39 @@ def _derive(
 
 
 def of_results(
-    closed: _compat.ClosedJaxpr,
-    zeros: Sequence[Zeros],
-    recipes: Sequence[Recipe | None],
+    closed: Jaxpr, zeros: Sequence[Zeros], recipes: Sequence[Recipe | None]
 ) -> list[Zeros]:
     """The zeros of a jaxpr's results, from what is known of its arguments."""
-    jaxpr = closed.jaxpr
-    found = dict(zip(jaxpr.invars[::-1], zip(zeros[::-1], recipes[::-1])))
-    for var, const in zip(jaxpr.constvars, closed.consts):
-        found[var] = zeros_of(const), recipe_of(const)
+    inputs = [(zeros_of(const), recipe_of(const)) for const in closed.consts]
+    inputs += zip(zeros, recipes, strict=True)
+    results = propagate(closed.jaxpr, inputs, _of_literal, _of_equation, (NO, None))
+    return [found for found, _ in results]
 
-    def read(var: Any) -> tuple[Zeros, Recipe | None]:
-        if not hasattr(var, "val"):
-            return found.get(var, (NO, None))
-        recipe = given_recipe(var.val, False)
-        return _of_constant(recipe) if np.any(var.val == 0) else NO, recipe
 
-    for eqn in jaxpr.eqns:
-        pairs = list(map(read, eqn.invars))
-        zeros, recipes = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        avals = [var.aval for var in eqn.invars]
-        if not all(has_fixed_shape(var.aval) for var in (*eqn.invars, *eqn.outvars)):
-            continue
-        for index, var in enumerate(eqn.outvars):
-            recipe = derived_recipe(eqn.primitive, eqn.params, index, recipes)
-            if eqn.primitive in FOLLOWED and not _has_none(eqn.primitive, zeros):
-                parts = eqn.primitive, eqn.params, index, zeros, recipes, avals
-                found[var] = _derive(*parts), recipe
-            else:
-                found[var] = _of_constant(recipe) if recipe else NO, recipe
-    return [read(var)[0] for var in jaxpr.outvars]
+_Pair = tuple[Zeros, Recipe | None]
+"""A variable's zeros, and its recipe, since it may be another step's indices."""
+
+
+def _of_literal(value: ArrayLike) -> _Pair:
+    recipe = given_recipe(value, False)
+    return _of_constant(recipe) if np.any(value == 0) else NO, recipe
+
+
+def _of_equation(eqn: Equation, operands: list[_Pair]) -> list[_Pair]:
+    if not all(has_fixed_shape(var.aval) for var in (*eqn.invars, *eqn.outvars)):
+        return []
+    primitive, params, avals = eqn.primitive, eqn.params, array_types(eqn.invars)
+    zeros, recipes = [pair[0] for pair in operands], [pair[1] for pair in operands]
+    is_followed = primitive in FOLLOWED and not _has_none(primitive, zeros)
+    results = []
+    for index in range(len(eqn.outvars)):
+        recipe = derived_recipe(primitive, params, index, recipes)
+        if is_followed:
+            found = _derive(primitive, params, index, zeros, recipes, avals)
+        else:
+            found = NO if recipe is None else _of_constant(recipe)
+        results.append((found, recipe))
+    return results
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,31 +6,36 @@ function rule can take it. Scaling both operands scales only `r`, so it runs on 
 """
 
 from collections.abc import Callable, Sequence
+from types import NotImplementedType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from .._constants.facts import is_fill, known
+from .._constants.facts import fact_of, is_fill
 from .._constants.lazy import is_custom
 from .._jax import _compat
+from .._jax._compat import WrappedFun
+from .._jax.jaxprs import close, keeping_results, stage
 from .._state import sees_leaves
 from .._values.base import is_static, materialise, typeof
 from .._values.entries import wraps_one_array
 from .._values.refusal import attempt
+from .._values.value import Item
 
 
 @sees_leaves
 def on_ratios(
-    trace: Any, fun: Any, args: Sequence[Any], call: Callable[..., Any]
-) -> Any:
+    trace: Any,
+    fun: WrappedFun,
+    args: Sequence[Any],
+    call: Callable[[list[Array]], Sequence[Item]],
+) -> list[Item] | NotImplementedType:
     """The results of a call of that `hypot`, or NotImplemented to run it as it is."""
     values = list(filter(is_custom, map(trace.peek, args)))
-    if (
-        len(args) != 2
-        or not values
-        or not all(wraps_one_array(x) and x.size for x in values)
-    ):
+    are_simple = all(wraps_one_array(x) and typeof(x).size for x in values)
+    if len(args) != 2 or not values or not are_simple:
         return NotImplemented
     with _compat.set_current_trace(trace.parent_trace):
         _, refusal = attempt(lambda: list(map(materialise, values)))
@@ -42,17 +47,17 @@ def on_ratios(
     starts_with_r = _starts_with_r(fun, args)
     with _compat.set_current_trace(trace):
         scale = abs(trace.wrap(ones)[(0,) * ones.ndim])
-        ratios = [x if is_fill(known(x)) else x / scale for x in args]
+        ratios = [x if is_fill(fact_of(x)) else x / scale for x in args]
         if any(is_custom(trace.peek(x)) for x in ratios):
             return NotImplemented
         first, *rest = call(ratios)
         return [first * scale if starts_with_r else first, *rest]
 
 
-def _starts_with_r(fun: Any, args: Sequence[Any]) -> bool:
+def _starts_with_r(fun: WrappedFun, args: Sequence[Any]) -> bool:
     """JAX may have pruned unused results. Only `r` is found without a division."""
-    staged = _compat.stage(_compat.call_afresh(fun), list(map(typeof, args)))
-    jaxpr = _compat.closed(*staged)
+    staged = stage(_compat.call_afresh(fun), list(map(typeof, args)))
+    jaxpr = close(*staged)
     kept = [index == 0 for index in range(len(jaxpr.out_avals))]
-    eqns = _compat.keeping_results(jaxpr, kept).jaxpr.eqns
+    eqns = keeping_results(jaxpr, kept).jaxpr.eqns
     return all(eqn.primitive is not jax.lax.div_p for eqn in eqns)

@@ -7,7 +7,7 @@ has a `dense_budget`, and look at the plain results that follow.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,16 @@ from .._constants import lazy
 from .._constants.recipes import are_constants
 from .._errors import source_line
 from .._jax import _compat, primitives
+from .._jax._compat import Primitive
+from .._jax.context import is_staging
 from .._state import WATCHING, state
 from .._values.base import is_value
-from .._values.value import Value
+from .._values.value import Item, Value
 from .._values.watch import PlainArray, mark_p
-from .operation import Operation
+from .operation import Dispatch, Operation, Results
 from .tracer import QuaxTracer
+
+T = TypeVar("T")
 
 
 class Budget(NamedTuple):
@@ -48,12 +52,12 @@ def note_size(x: Value, aval: Any) -> None:
         state.budgets[Budget(type(x), size, math.inf, "")] = None
 
 
-def guarding(apply: Callable[[Operation], Any]) -> Callable[[Operation], Any]:
+def guarding(apply: Dispatch) -> Dispatch:
     """Wrap the trace's application of one primitive."""
 
-    def guarded(op: Operation) -> Any:
+    def guarded(op: Operation) -> Results:
         out = apply(op)
-        if not op.primitive.multiple_results:
+        if not isinstance(out, list | tuple):
             return _checked(op.primitive, op.items, out)
         return [_checked(op.primitive, op.items, x) for x in out]
 
@@ -62,12 +66,12 @@ def guarding(apply: Callable[[Operation], Any]) -> Callable[[Operation], Any]:
 
 def check_ahead(name: str, avals: Callable[[], Sequence[Any]]) -> None:
     """In eager code, refuse arrays of these types before they are allocated."""
-    if any(b.limit < math.inf for b in state.budgets) and not _compat.is_staging():
+    if any(b.limit < math.inf for b in state.budgets) and not is_staging():
         for aval in avals():
             checked_array(aval, name)
 
 
-def checked_array(x: Any, name: str) -> Any:
+def checked_array(x: T, name: str) -> T:
     """An array that was built outside any primitive's dispatch."""
     budget = next((b for b in state.budgets if _is_over(x, b)), None)
     return x if budget is None else _report(x, _entry(x, budget, name), budget)
@@ -83,11 +87,11 @@ def _is_over(x: Any, budget: Budget) -> bool:
     return alike and size * x.dtype.itemsize > budget.limit
 
 
-def _checked(primitive: _compat.Primitive, items: Sequence[Any], out: Any) -> Any:
+def _checked(primitive: Primitive, items: Sequence[Item], out: Any) -> Any:
     budget = next((b for b in state.budgets if _is_over(out, b)), None)
     if budget is None:
         return out
-    if _compat.is_staging() and primitive in _FUSED:
+    if is_staging() and primitive in _FUSED:
         # XLA works out a mask, such as that of `triu`, only where it is read. It does
         # so for a broadcast too, but not for the broadcast's cotangent.
         if not jnp.issubdtype(out.dtype, jnp.inexact) or are_constants(items):

@@ -14,12 +14,14 @@ import jax
 import plum
 
 from .._jax import _compat
-from .._values.value import Value
+from .._jax._compat import Primitive
+from .._jax.jits import Jitted, jitted_part, python_function
+from .._values.value import Item, Value
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+AnyRule = Callable[..., Any]
+Rule = TypeVar("Rule", bound=AnyRule)
 
 _lock = threading.RLock()
-_MISSING = object()
 
 
 class Rules:
@@ -27,11 +29,11 @@ class Rules:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._added: list[tuple[Callable[..., Any], int]] = []
-        self._tables: dict[bool, tuple[Any, bool]] = {}
-        self._chosen: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
+        self._added: list[tuple[AnyRule, int]] = []
+        self._tables: dict[bool, tuple[plum.Function | None, bool]] = {}
+        self._chosen: dict[tuple[type, ...], AnyRule | None] = {}
 
-    def add(self, rule: Callable[..., Any], precedence: int) -> None:
+    def add(self, rule: AnyRule, precedence: int) -> None:
         """Add a rule. Its annotations are read at first use, so may be forward ones."""
         global _generation
         with _lock:
@@ -46,21 +48,26 @@ class Rules:
         named = (x for rule, _ in self._added for x in _value_types(rule))
         return any(issubclass(kind, x) and not inspect.isabstract(x) for x in named)
 
-    def choose(self, operands: Sequence[Any], plain: bool) -> Callable[..., Any] | None:
+    def choose(self, operands: Sequence[object], plain: bool) -> AnyRule | None:
         """The most specific rule that matches; `plain` if no operand is a Value."""
         key = tuple(map(type, operands))
-        if (rule := self._chosen.get(key, _MISSING)) is not _MISSING:
-            return rule  # pyright: ignore[reportReturnType]
+        chosen = self._chosen  # Another thread's `add` may replace it.
+        if key in chosen:
+            return chosen[key]
         with _lock:
             if plain not in self._tables:
                 self._tables[plain] = self._table(plain)
             function, by_type = self._tables[plain]
-            rule = function and self._resolve(function, tuple(operands))
+            rule = None
+            if function is not None:
+                rule = self._resolve(function, tuple(operands))
             if by_type:
                 self._chosen[key] = rule
             return rule
 
-    def _resolve(self, function: Any, operands: tuple[Any, ...]) -> Any:
+    def _resolve(
+        self, function: plum.Function, operands: tuple[object, ...]
+    ) -> AnyRule | None:
         try:
             return function.resolve_method(operands)[0]
         except plum.NotFoundLookupError:
@@ -73,7 +80,7 @@ class Rules:
             )
             raise
 
-    def _table(self, plain: bool) -> tuple[Any, bool]:
+    def _table(self, plain: bool) -> tuple[plum.Function | None, bool]:
         """A plum function of the rules, and whether types alone decide among them."""
 
         def rules() -> None: ...
@@ -86,20 +93,21 @@ class Rules:
             # `*xs: Mine | ArrayLike` must not capture every plain operation.
             if plain and any(map(_is_value_type, mentioned)):
                 continue
-            function = function or plum.Function(rules)
+            if function is None:
+                function = plum.Function(rules)
             function.register(rule, signature, precedence=None)
             annotations += mentioned
         return function, all(map(_is_decided_by_type, annotations))
 
 
-def _signature(rule: Callable[..., Any], precedence: int) -> plum.Signature:
+def _signature(rule: AnyRule, precedence: int) -> plum.Signature:
     """The types of a rule's positional arguments."""
     # Plum reports any annotation that cannot be resolved.
     with contextlib.suppress(AttributeError, NameError, TypeError):
         rule.__annotations__.update(typing.get_type_hints(rule, include_extras=True))
     given = plum.Signature.from_callable(rule)
 
-    def respelled(annotation: Any) -> Any:
+    def respelled(annotation: object) -> object:
         # Beartype, under plum, caches `A | B` by its text, and so would mistake a
         # redefined class for the old one. It does not do that to a `Union`.
         return typing.Union[tuple(_alternatives(annotation))]  # noqa: UP007
@@ -115,12 +123,12 @@ def _mentioned(signature: plum.Signature) -> list[Any]:
     return list(_alternatives(*signature.types, *varargs))
 
 
-def _value_types(rule: Callable[..., Any]) -> list[type]:
+def _value_types(rule: AnyRule) -> list[type]:
     mentioned = filter(_is_value_type, _mentioned(_signature(rule, 0)))
     return [typing.get_origin(x) or x for x in mentioned]
 
 
-def _may_change_a_trace(rule: Callable[..., Any]) -> bool:
+def _may_change_a_trace(rule: AnyRule) -> bool:
     """Whether a new rule could apply to a program that has been traced already."""
     if not TRACED:
         return False
@@ -143,12 +151,12 @@ def _alternatives(*annotations: Any) -> Iterator[Any]:
             yield annotation
 
 
-def _is_value_type(annotation: Any) -> bool:
+def _is_value_type(annotation: object) -> bool:
     annotation = typing.get_origin(annotation) or annotation
     return isinstance(annotation, type) and Value in annotation.__mro__
 
 
-def _is_decided_by_type(annotation: Any) -> bool:
+def _is_decided_by_type(annotation: object) -> bool:
     if annotation is jax.Array or annotation is Any:
         return True
     check = type(annotation).__instancecheck__ if isinstance(annotation, type) else None
@@ -156,10 +164,10 @@ def _is_decided_by_type(annotation: Any) -> bool:
     return check in ordinary or bool(plum.is_faithful(annotation))
 
 
-PRIMITIVE_RULES: dict[_compat.Primitive, Rules] = {}
-FUNCTION_RULES: dict[str, dict[Any, Rules]] = {}
+PRIMITIVE_RULES: dict[Primitive, Rules] = {}
+FUNCTION_RULES: dict[str, dict[Jitted, Rules]] = {}
 """By source line, which several functions may share, and then by jitted function."""
-BATCHED_RULES: set[Callable[..., Any]] = set()
+BATCHED_RULES: set[AnyRule] = set()
 """The function rules that take calls which `vmap` has batched."""
 TRACED: set[type] = set()
 """Every Value type that has been on a trace."""
@@ -183,7 +191,7 @@ def generation() -> int:
 
 
 def register(
-    *primitives: _compat.Primitive | Iterable[_compat.Primitive], precedence: int = 0
+    *primitives: Primitive | Iterable[Primitive], precedence: int = 0
 ) -> Callable[[Rule], Rule]:
     """Add a rule for primitives, chosen by its positional arguments' annotations.
 
@@ -200,7 +208,7 @@ def register(
     """
     groups = [x if isinstance(x, Iterable) else [x] for x in primitives]
     chosen: list[Any] = [primitive for group in groups for primitive in group]
-    if not primitives or not all(isinstance(x, _compat.Primitive) for x in chosen):
+    if not primitives or not all(isinstance(x, Primitive) for x in chosen):
         raise TypeError(
             f"`register` takes a JAX primitive such as `jax.lax.add_p`, or several, "
             f"not {', '.join(map(repr, primitives))}. For a library function, use "
@@ -216,14 +224,14 @@ def register(
     return add
 
 
-def _told(rule: Callable[..., Any], primitive: _compat.Primitive) -> Callable[..., Any]:
+def _told(rule: AnyRule, primitive: Primitive) -> AnyRule:
     """A rule that is given its primitive, if it asks for that."""
     wanted = inspect.signature(rule).parameters.get("primitive")
     if wanted is None or wanted.kind is not wanted.KEYWORD_ONLY:
         return rule
 
     @functools.wraps(rule)
-    def told(*operands: Any, **params: Any) -> Any:
+    def told(*operands: Item, **params: Any) -> object:
         return rule(*operands, primitive=primitive, **params)
 
     return told
@@ -252,15 +260,15 @@ def register_function(
             rule either works wherever the batch axes are, or reads
             `FunctionCall.batch_rank`.
     """
-    if (jitted := _compat.jitted_part(function)) is None:
+    if (jitted := jitted_part(function)) is None:
         raise TypeError(
             f"{function!r} is not a `jax.jit` function, so Quax never sees it called. "
             "Register rules for the jitted function or the primitives that it uses."
         )
     source = _compat.function_source(jitted)
-    table, body = FUNCTION_RULES.setdefault(source, {}), _compat.python_function(jitted)
+    table, body = FUNCTION_RULES.setdefault(source, {}), python_function(jitted)
     # Two jits of one Python function share their rules.
-    shared = (rules for f, rules in table.items() if _compat.python_function(f) is body)
+    shared = (rules for f, rules in table.items() if python_function(f) is body)
     rules = next(shared, Rules(source.split()[0]))
 
     def add(rule: Rule) -> Rule:

@@ -3,13 +3,16 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 import jax
+from jax import Array
 
 from .._constants.facts import Disguise
 from .._errors import as_operation
 from .._jax import _compat
+from .._jax._compat import Trace, Tracer
+from .._jax.context import is_staging
 from .._state import sees_leaves
 from .._values.base import is_value
 from .._values.deferred import is_deferred
@@ -17,12 +20,12 @@ from .._values.value import Value
 from .operation import dense, revealed
 
 
-class QuaxTracer(_compat.Tracer, Disguise):
+class QuaxTracer(Tracer, Disguise):
     """A Value inside quaxified code. Plain arrays are never wrapped."""
 
     __slots__ = ("value",)
 
-    def __init__(self, trace: Any, value: Value, aval: Any) -> None:
+    def __init__(self, trace: Trace, value: Value, aval: Any) -> None:
         self._trace = trace
         self.aval = aval
         self.value = value
@@ -40,7 +43,7 @@ class QuaxTracer(_compat.Tracer, Disguise):
         )
         raise AttributeError(message, name=name, obj=self)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         steps = type(self.value).index_in_steps(self.value, index)
         if steps is NotImplemented:
             return super().__getitem__(index)
@@ -58,23 +61,22 @@ class QuaxTracer(_compat.Tracer, Disguise):
     def to_concrete_value(self) -> Any:
         # JAX often asks only whether there is one, so we answer with the tracer, which
         # NumPy can read. Not for a scalar, which JAX would then read without need.
-        is_concrete = getattr(self.aval, "shape", ()) and not (
-            _compat.is_staging() or _is_traced(self.value)
-        )
-        return self if is_concrete else None
+        if not getattr(self.aval, "shape", ()) or is_staging():
+            return None
+        return None if _is_traced(self.value) else self
 
     def __index__(self) -> int:
         if getattr(self.aval, "shape", ()):
             raise TypeError("Only an integer scalar can be converted to an index.")
         return super().__index__()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if _is_traced(self.value):
             return super().__reduce_ex__(protocol)
         value = _below(_compat.eval_trace, "pickle", revealed, self)
         return operator.getitem, ((value,), 0)
 
-    def _concrete(self, name: str) -> Any:
+    def _concrete(self, name: str) -> Array | None:
         """The array that this stands for, if no transformation is tracing it."""
         if _is_traced(self.value):
             return None
@@ -93,7 +95,7 @@ class StandInTracer(QuaxTracer):
 
     __slots__ = ("array",)
 
-    def __init__(self, trace: Any, value: Value, aval: Any) -> None:
+    def __init__(self, trace: Trace, value: Value, aval: Any) -> None:
         super().__init__(trace, value, aval)
         self.array = None
 
@@ -109,8 +111,8 @@ class StandInTracer(QuaxTracer):
     def _origin_msg(self) -> str:
         return ""
 
-    def _concrete(self, name: str) -> Any:
-        if _is_traced(self.value) or isinstance(self.as_array(), _compat.Tracer):
+    def _concrete(self, name: str) -> Array | None:
+        if _is_traced(self.value) or isinstance(self.as_array(), Tracer):
             return None
         if is_value(self.array):
             return _below(_compat.eval_trace, name, dense, self)
@@ -119,7 +121,7 @@ class StandInTracer(QuaxTracer):
     def to_concrete_value(self) -> Any:
         # `jnp.asarray` asks only whether there is one, which must not allocate it.
         is_lazy = not is_deferred(self.value) and self.array is None
-        if is_lazy and self.ndim and not _compat.is_staging():
+        if is_lazy and self.ndim and not is_staging():
             return None if _is_traced(self.value) else self
         return self._concrete("deferred")
 
@@ -141,29 +143,29 @@ def _is_running(trace: Any) -> bool:
 
 @sees_leaves
 def _is_traced(value: Value) -> bool:
-    return any(isinstance(x, _compat.Tracer) for x in jax.tree.leaves(value))
+    return any(isinstance(x, Tracer) for x in jax.tree.leaves(value))
 
 
-def _below(trace: Any, name: str, convert: Callable[..., Any], x: QuaxTracer) -> Any:
+def _below(trace: Trace, name: str, convert: Callable[..., Any], x: QuaxTracer) -> Any:
     """Convert a tracer's Value to an array, as an operation on another trace."""
     with _compat.set_current_trace(trace):
         return as_operation(name, convert)(x.value, x.aval)
 
 
-def _from_concrete(kind: type[QuaxTracer], name: str) -> Any:
+def _from_concrete(kind: type[QuaxTracer], name: str) -> Callable[[QuaxTracer], Any]:
     """A getter for an attribute, such as `tolist`, that only a concrete array has."""
 
     def get(self: QuaxTracer) -> Any:
         if (array := self._concrete(name)) is not None:
             return getattr(array, name)
-        if hasattr(_compat.Tracer, name):
+        if hasattr(Tracer, name):
             return getattr(super(kind, self), name)
         return self.__getattr__(name)
 
     return get
 
 
-def _method(kind: type[QuaxTracer], name: str) -> Any:
+def _method(kind: type[QuaxTracer], name: str) -> Callable[..., object]:
     get = _from_concrete(kind, name)
     return lambda self, *args, **kwargs: get(self)(*args, **kwargs)
 

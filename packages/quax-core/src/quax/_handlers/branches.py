@@ -1,9 +1,9 @@
 """`cond` and `switch`, and Equinox's primitives that choose between two values."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import equinox.internal as eqxi
+from jax import Array
 
 from .._constants.facts import UNDEFINED, either
 from .._constants.lazy import allocated
@@ -11,17 +11,19 @@ from .._constants.recipes import as_arguments, recipe_of
 from .._constants.zeros import of_results, zeros_of
 from .._dispatch.operation import Operation, handles, predicate
 from .._dispatch.trace import hiding_laziness
-from .._jax import _compat
+from .._jax._compat import Aval, Jaxpr
+from .._jax.jaxprs import evaluate, hoist_constants, stage
 from .._subprograms.joining import common_spec, conform, join
 from .._subprograms.retrace import Program, retrace, with_zeros
 from .._subprograms.specs import OperandSpec, avals_of, build, specs_of, split
 from .._values.base import is_value, typeof
 from .._values.leaves import leaves_of
+from .._values.value import Item
 from .failure import keeping_types
 
 
 @handles("cond", always=True)
-def cond(op: Operation) -> list[Any]:
+def cond(op: Operation) -> list[Item]:
     index, *operands = op.items
     branches, inputs = op.params["branches"], specs_of(operands)
     constants = as_arguments(operands)
@@ -41,11 +43,11 @@ def cond(op: Operation) -> list[Any]:
 
 
 def _join_branches(
-    programs: list[Program], branches: Sequence[Any], operands: Sequence[Any]
+    programs: list[Program], branches: Sequence[Jaxpr], operands: Sequence[Item]
 ) -> tuple[list[OperandSpec], list[Program]]:
     """The specs that the results share, and the branches converted to them."""
 
-    def attempt(programs: list[Program]) -> tuple[list[OperandSpec], list[Program]]:
+    def joined(programs: list[Program]) -> tuple[list[OperandSpec], list[Program]]:
         outputs = [
             _common([program.outputs[i] for program in programs], aval)
             for i, aval in enumerate(branches[0].out_avals)
@@ -53,18 +55,18 @@ def _join_branches(
         return outputs, [conform(program, outputs) for program in programs]
 
     try:
-        return attempt(programs)
+        return joined(programs)
     except TypeError:
         # A type may refuse to join `[x, 0]` with `[x, v]` until it knows of the zero.
-        known = list(map(zeros_of, operands)), list(map(recipe_of, operands))
-        zeros = [of_results(branch, *known) for branch in branches]
+        given, recipes = list(map(zeros_of, operands)), list(map(recipe_of, operands))
+        zeros = [of_results(branch, given, recipes) for branch in branches]
         programs = list(map(with_zeros, programs, zeros))
         if not any(spec.zeros for program in programs for spec in program.outputs):
             raise
-    return attempt(programs)
+    return joined(programs)
 
 
-def _common(specs: Sequence[OperandSpec], aval: Any) -> OperandSpec:
+def _common(specs: Sequence[OperandSpec], aval: Aval) -> OperandSpec:
     """The spec of one output, given what each branch makes of it."""
     # Differentiation pads each branch with slots for the others' residuals.
     first, *others = [spec for spec in specs if spec.fact != UNDEFINED] or specs
@@ -76,26 +78,26 @@ def _common(specs: Sequence[OperandSpec], aval: Any) -> OperandSpec:
     return first
 
 
-def _taking_all_consts(programs: Sequence[Program], index: int) -> Any:
+def _taking_all_consts(programs: Sequence[Program], index: int) -> Jaxpr:
     """One branch's jaxpr, ignoring the constants of the others."""
     program, counts = programs[index], [len(p.consts) for p in programs]
     if sum(counts) == counts[index]:
         return program.jaxpr
     avals = [typeof(const) for p in programs for const in p.consts]
 
-    def call(*args: Any) -> list[Any]:
+    def call(*args: Array) -> list[Array]:
         *consts, leaves = split(args, *counts)
-        return _compat.evaluate(program.jaxpr, *consts[index], *leaves)
+        return evaluate(program.jaxpr, *consts[index], *leaves)
 
-    def make() -> Any:
-        jaxpr, _ = _compat.stage(call, [*avals, *avals_of(program.inputs)])
-        return _compat.hoist_constants(jaxpr)
+    def make() -> Jaxpr:
+        jaxpr, _ = stage(call, [*avals, *avals_of(program.inputs)])
+        return hoist_constants(jaxpr)
 
     return program.variants.get((index, tuple(counts), tuple(avals)), make)
 
 
 @handles(eqxi.select_if_vmap_p)
-def select_if_vmap(op: Operation) -> list[Any]:
+def select_if_vmap(op: Operation) -> Sequence[Item]:
     """A choice on a scalar, so it applies leaf by leaf once the two are joined."""
     pred = predicate(op.items[0], op.avals[0])
     x, y = map(allocated, hiding_laziness(join, op.items[1:]))

@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 
@@ -25,11 +24,13 @@ from .._constants.recipes import recipe_of
 from .._constants.zeros import NO, both, of_results, zeros_of
 from .._dispatch.operation import Scope
 from .._errors import is_annotated
+from .._jax._compat import Aval, Jaxpr, ShapedArray
+from .._jax.jaxprs import array_types
 from .._state import changed, state
 from .._subprograms.joining import can_fit, common_spec, convert, fitted
 from .._subprograms.retrace import Program, retrace, trace, with_zeros
 from .._subprograms.specs import OperandSpec, specs_of
-from .._values.value import Value
+from .._values.value import Item, Value
 from .._values.watch import MaterialisationError
 from .spreading import spread
 
@@ -39,7 +40,7 @@ PASSES = 8
 MANY_CARRIES = 8
 """With more, a loop that has not settled in three passes goes on by `spread`."""
 
-Found = tuple[list[Any], list[OperandSpec], Program]
+Found = tuple[list[Item], list[OperandSpec], Program]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +55,9 @@ class Loop:
 
     name: str
     scope: Scope
-    step: Any
-    consts: Sequence[Any]
-    initial: Sequence[Any]
+    step: Jaxpr
+    consts: Sequence[Item]
+    initial: Sequence[Item]
     slices: Sequence[OperandSpec] = ()
     allowed: Callable[[OperandSpec], bool] = lambda _: True
 
@@ -68,10 +69,8 @@ class Loop:
             return body
         zeros = [*map(zeros_of, self.consts), *(spec.known_zeros for spec in specs)]
         zeros += [NO] * len(self.slices)
-        recipes = [
-            *map(recipe_of, self.consts),
-            *[None] * (len(inputs) - len(self.consts)),
-        ]
+        recipes = list(map(recipe_of, self.consts))
+        recipes += [None] * (len(inputs) - len(self.consts))
         return with_zeros(body, of_results(self.step, zeros, recipes)[: len(specs)])
 
 
@@ -79,7 +78,12 @@ class _Carry:
     """What is known so far of the spec in which one value goes round a loop."""
 
     def __init__(
-        self, loop: str, position: int, initial: OperandSpec, aval: Any, capped: bool
+        self,
+        loop: str,
+        position: int,
+        initial: OperandSpec,
+        aval: ShapedArray,
+        capped: bool,
     ) -> None:
         self.loop, self.position, self.aval = loop, position, aval
         self.capped = capped
@@ -118,10 +122,8 @@ class _Carry:
                 both(before.known_zeros, result.known_zeros, self.aval.shape)
             )
         self.spec = after
-        return not after.matches(before) or (after.fact, after.zeros) != (
-            before.fact,
-            before.zeros,
-        )
+        knows_the_same = after.fact == before.fact and after.zeros == before.zeros
+        return not (knows_the_same and after.matches(before))
 
     def can_wait(self, result: OperandSpec) -> bool:
         """Whether the result is still a fill, whose type a later pass may replace.
@@ -150,18 +152,18 @@ class _Carry:
             "return the metadata that it was given, or unroll the loop in Python."
         )
 
-    def start(self, x: Any) -> Any:
+    def start(self, x: Item) -> Item:
         """The initial value, in the spec that the carry ended up with."""
         try:
             return convert(x, self.spec)
-        except Exception as error:
+        except Exception as error:  # A type may refuse with an error of any class.
             if self.drift is None:
                 raise
             raise self.error("has no form that fits every iteration") from error
 
 
-def _has_inexact_dtype(aval: Any) -> bool:
-    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+def _has_inexact_dtype(aval: Aval) -> bool:
+    return jnp.issubdtype(getattr(aval, "dtype", bool), jnp.inexact)
 
 
 def find_carries(loop: Loop) -> Found:
@@ -182,7 +184,8 @@ def find_carries(loop: Loop) -> Found:
 
 
 def _fresh(loop: Loop, capped: bool = False) -> list[_Carry]:
-    specs = enumerate(zip(specs_of(loop.initial), loop.step.out_avals))
+    avals = array_types(loop.step.jaxpr.outvars)
+    specs = enumerate(zip(specs_of(loop.initial), avals))
     return [_Carry(loop.name, i, spec, aval, capped) for i, (spec, aval) in specs]
 
 
@@ -195,7 +198,7 @@ def _find(loop: Loop) -> Found:
     carries = _fresh(loop)
     try:
         return _iterate(loop, carries)
-    except Exception as error:
+    except Exception as error:  # A type may refuse with an error of any class.
         # Growing without end shows as too many passes, or as a type's own size limit.
         grown = any(carry.has_grown() for carry in carries)
         grown = grown and isinstance(error, TypeError | ValueError)
@@ -225,7 +228,7 @@ def _propose(loop: Loop, carries: Sequence[_Carry]) -> None:
     """
     for carry in carries:
         if is_fill(fact := carry.spec.fact) and _has_inexact_dtype(carry.aval):
-            carry.spec = carry.spec.knowing(fact | UNDECIDED)  # pyright: ignore
+            carry.spec = carry.spec.knowing(fact | UNDECIDED)
     facts = [carry.spec.fact for carry in carries]
     with changed(proposing=True):
         for count in itertools.count():
@@ -240,8 +243,9 @@ def _propose(loop: Loop, carries: Sequence[_Carry]) -> None:
 
 
 def _iterate(loop: Loop, carries: Sequence[_Carry]) -> Found:
-    passes = (_one_pass(loop, carries, count) for count in itertools.count())
-    body = next(body for body in passes if body is not None)
+    count = 0
+    while (body := _one_pass(loop, carries, count)) is None:
+        count += 1
     body = fitted(body, [c.spec if c.is_full() else None for c in carries])
     converted = [carry.start(x) for carry, x in zip(carries, loop.initial)]
     return converted, [carry.spec for carry in carries], body
@@ -283,9 +287,9 @@ def _spread(loop: Loop, carries: Sequence[_Carry], follows_zeros: bool) -> None:
     def meet(results: dict[int, OperandSpec]) -> dict[int, OperandSpec]:
         pairs = [(carries[i], spec) for i, spec in results.items()]
         changed = [c for c, spec in pairs if not c.can_wait(spec) and c.meet(spec)]
-        return (
-            {c.position: c.spec for c in changed} if all(map(is_usual, changed)) else {}
-        )
+        if not all(map(is_usual, changed)):
+            return {}
+        return {carry.position: carry.spec for carry in changed}
 
     if all(map(is_usual, carries)):
         specs = [carry.spec for carry in carries]

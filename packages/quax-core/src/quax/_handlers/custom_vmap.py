@@ -2,14 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from types import NotImplementedType
 
 import jax
+from jax import Array
 
 from .._constants.lazy import allocated
 from .._dispatch.operation import Operation, Scope, dense, handles
 from .._dispatch.run import run
 from .._errors import as_operation
+from .._jax._compat import Params
 from .._subprograms.axes import stack, stacked_spec
 from .._subprograms.joining import conform, convert
 from .._subprograms.retrace import retrace
@@ -22,10 +24,11 @@ from .._subprograms.specs import (
     specs_of,
 )
 from .._values.leaves import leaves_of
+from .._values.value import Item
 
 
 @handles("custom_vmap_call", always=True)
-def custom_vmap(op: Operation) -> Any:
+def custom_vmap(op: Operation) -> list[Item] | NotImplementedType:
     """Keep a `custom_vmap` rule for a `vmap` outside, which batches the leaves."""
     if op.is_plain():
         return NotImplemented
@@ -37,7 +40,7 @@ def custom_vmap(op: Operation) -> Any:
         for spec, aval in zip(program.outputs, call.out_avals)
     ]
     program = conform(program, outputs)
-    rule = _BatchRule(scope, op.params, program.inputs, outputs, op.avals)
+    rule = _BatchRule(scope, op.params, program.inputs, outputs)
     function = jax.custom_batching.custom_vmap(
         lambda *leaves: leaves_of(program(*build(program.inputs, leaves)))
     )
@@ -54,14 +57,13 @@ class _BatchRule:
     """A `custom_vmap` rule, run on Values stacked from batched leaves."""
 
     scope: Scope
-    params: dict[str, Any]
+    params: Params
     inputs: Sequence[OperandSpec]
     outputs: Sequence[OperandSpec]
-    avals: Sequence[Any]
 
     def __call__(
-        self, size: int, batched: Sequence[bool], *leaves: Any
-    ) -> tuple[list[Any], list[bool]]:
+        self, size: int, batched: Sequence[bool], *leaves: Array
+    ) -> tuple[list[Array], list[bool]]:
         flags = group(self.inputs, batched)
         items = [
             stack(spec, part, flag, size) if any(flag) else spec.build(part)
@@ -69,17 +71,18 @@ class _BatchRule:
         ]
         in_tree, out_batched = self.params["in_tree"], []
 
-        def apply(*args: Any) -> list[Any]:
+        def apply(*args: Array) -> list[Array]:
             in_batched = list(in_tree.unflatten([any(flag) for flag in flags]))
             outs, mask = self.params["rule"](size, in_batched, *in_tree.unflatten(args))
             out_batched.extend(jax.tree.leaves(mask))
             return jax.tree.leaves(outs)
 
         outs, avals = run(self.scope, apply, items, [None] * len(items))
-        outs = [
-            dense(x, aval)
-            if spec.tree is None
-            else convert(x, (flag and stacked_spec(spec, size)) or spec)
-            for x, aval, spec, flag in zip(outs, avals, self.outputs, out_batched)
-        ]
-        return leaves_of(outs), list(per_leaf(self.outputs, out_batched))
+        results = []
+        for x, aval, spec, is_batched in zip(outs, avals, self.outputs, out_batched):
+            if spec.tree is None:
+                results.append(dense(x, aval))
+            else:
+                stacked = stacked_spec(spec, size) if is_batched else None
+                results.append(convert(x, stacked or spec))
+        return leaves_of(results), list(per_leaf(self.outputs, out_batched))

@@ -3,21 +3,22 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from .._constants.zeros import NO, Zeros, note_zeros, of_results, zeros_of
 from .._dispatch.operation import Operation, dense, handles, predicate
 from .._jax import _compat
+from .._jax._compat import Jaxpr, ShapedArray
 from .._subprograms.axes import axes_of, is_batched, reshaped_spec, stacked_spec
 from .._subprograms.joining import conform
 from .._subprograms.retrace import ask_about, retrace
 from .._subprograms.specs import OperandSpec, build, is_custom_spec, specs_of, split
-from .._values.base import is_value, typeof
+from .._values.base import typeof
 from .._values.leaves import leaves_of
-from .._values.value import needing_hook
+from .._values.value import Item, Value, needing_hook
 from .carries import Found, Loop, find_carries
 
 _MOST_FOLLOWED = 2**12
@@ -25,7 +26,7 @@ _MOST_FOLLOWED = 2**12
 
 
 @handles("while", always=True)
-def while_loop(op: Operation) -> list[Any]:
+def while_loop(op: Operation) -> list[Item]:
     test, step = op.params["cond_jaxpr"], op.params["body_jaxpr"]
     counts = op.params["cond_nconsts"], op.params["body_nconsts"]
     test_consts, step_consts, initial = split(op.items, *counts)
@@ -33,9 +34,8 @@ def while_loop(op: Operation) -> list[Any]:
 
     def allowed(spec: OperandSpec) -> bool:
         # Under `vmap` the loop selects on each leaf's leading axes.
-        return not verdict.ndim or ask_about(
-            spec, lambda x: is_batched(x, verdict.ndim)
-        )
+        n_axes = verdict.ndim
+        return n_axes == 0 or ask_about(spec, lambda x: is_batched(x, n_axes))
 
     loop = Loop("while_loop", op.scope, step, step_consts, initial, allowed=allowed)
     initial, specs, body = find_carries(loop)
@@ -68,12 +68,12 @@ class _Sliced:
     """
 
     spec: OperandSpec
-    leaves: list[Any]
+    leaves: list[Array]
     shared: list[bool]
 
 
-def _slice(x: Any, aval: Any, slice_aval: Any) -> _Sliced:
-    if is_value(x) and (axes := axes_of(x, 0)) is not None:
+def _slice(x: Item, aval: ShapedArray, slice_aval: ShapedArray) -> _Sliced:
+    if isinstance(x, Value) and (axes := axes_of(x, 0)) is not None:
         leaves = [
             jnp.moveaxis(leaf, axis, 0) if axis else leaf
             for leaf, axis in zip(leaves_of([x]), axes)
@@ -92,13 +92,12 @@ def _slice(x: Any, aval: Any, slice_aval: Any) -> _Sliced:
 
 
 @handles("scan", always=True)
-def scan(op: Operation) -> list[Any]:
+def scan(op: Operation) -> list[Item]:
     step, length = op.params["jaxpr"], op.params["length"]
     num_consts, num_carry = _compat.scan_counts(op.params)
-    consts, initial, xs = split(op.items, num_consts, num_carry)
+    consts, initial, stacked_xs = split(op.items, num_consts, num_carry)
     start = num_consts + num_carry
-    stacked_xs = xs
-    xs = list(map(_slice, xs, op.avals[start:], step.in_avals[start:]))
+    xs = list(map(_slice, stacked_xs, op.avals[start:], step.in_avals[start:]))
     slices = [x.spec for x in xs]
 
     def find(slices: list[OperandSpec]) -> Found:
@@ -136,16 +135,16 @@ def scan(op: Operation) -> list[Any]:
     return outs
 
 
-def _note_zeros_of_ys(step: Any, consts: Sequence[Any], ys: Sequence[Any]) -> None:
+def _note_zeros_of_ys(step: Jaxpr, consts: Sequence[Item], ys: Sequence[Item]) -> None:
     """Record the zeros that a scan's body returns whatever its carry and its `xs`."""
     given = [zeros_of(x, _MOST_FOLLOWED, reads=False) for x in consts]
     given += [NO] * (len(step.in_avals) - len(consts))
     recipes = [None] * len(given)
     results = functools.cache(lambda: of_results(step, given, recipes))
-    for i, y in enumerate(ys, -len(ys)):
+    for i, y in enumerate(ys, start=len(step.out_avals) - len(ys)):
         note_zeros(y, Zeros(lambda data, *_, i=i: results()[i].evaluate(data), given))
 
 
-def _zeros_of_every_slice(x: Any) -> Zeros:
+def _zeros_of_every_slice(x: Item) -> Zeros:
     shape = typeof(x).shape
     return Zeros(lambda _, mask: np.broadcast_to(mask, shape).all(0), [zeros_of(x)])

@@ -3,19 +3,30 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jax import Array
+from jax.sharding import PartitionSpec
+
 from .._constants.lazy import is_custom
 from .._dispatch.operation import Operation, TypedResults, dense, handles
 from .._dispatch.run import run
-from .._errors import operation
+from .._errors import applying
 from .._jax import _compat
-from .._subprograms.axes import axes_of, leaf_partitions, reshaped_spec, shard_count
+from .._jax._compat import Aval, ShapedArray
+from .._subprograms.axes import (
+    AnyMesh,
+    axes_of,
+    leaf_partitions,
+    reshaped_spec,
+    shard_count,
+)
 from .._subprograms.specs import OperandSpec, build
+from .._values.base import typeof
 from .._values.leaves import leaves_of
-from .._values.value import needing_hook
+from .._values.value import Item, needing_hook
 
 
 def _resized(
-    shape: Sequence[int], partition: Any, mesh: Any, whole: bool
+    shape: Sequence[int], partition: PartitionSpec, mesh: AnyMesh, whole: bool
 ) -> tuple[int, ...]:
     """The whole's shape from a shard's, or a shard's from the whole's."""
     entries = [*partition, *[None] * (len(shape) - len(partition))]
@@ -24,8 +35,8 @@ def _resized(
 
 
 def _across(
-    x: Any, partition: Any, mesh: Any, whole: bool
-) -> tuple[OperandSpec, list[Any]] | None:
+    x: Item, partition: PartitionSpec, mesh: AnyMesh, whole: bool
+) -> tuple[OperandSpec, list[PartitionSpec]] | None:
     """A Value's spec on the other side of the boundary, and how to split its leaves."""
     if not is_custom(x):
         return None
@@ -35,24 +46,24 @@ def _across(
     split_axes = [axis for axis, entry in enumerate(partition) if entry is not None]
     if whole and any(None in (axes_of(x, axis) or ()) for axis in split_axes):
         return None
-    spec, shape = OperandSpec.of(x), _resized(x.shape, partition, mesh, whole)
-    if shape == x.shape:
+    spec, shape = OperandSpec.of(x), _resized(typeof(x).shape, partition, mesh, whole)
+    if shape == typeof(x).shape:
         return spec, partitions
     avals = [
-        _compat.ShapedArray(_resized(a.shape, s, mesh, whole), a.dtype, a.weak_type)
+        ShapedArray(_resized(a.shape, s, mesh, whole), a.dtype, a.weak_type)
         for a, s in zip(spec.avals, partitions)
     ]
     other = reshaped_spec(spec, avals, shape)
-    return other and (other, partitions)
+    return None if other is None else (other, partitions)
 
 
 def _cross(
-    items: Sequence[Any],
-    avals: Sequence[Any],
-    partitions: Sequence[Any],
-    mesh: Any,
+    items: Sequence[Item],
+    avals: Sequence[Aval | None],
+    partitions: Sequence[PartitionSpec],
+    mesh: AnyMesh,
     whole: bool,
-) -> tuple[list[Any], tuple[OperandSpec, ...], tuple[Any, ...]]:
+) -> tuple[list[Array], tuple[OperandSpec, ...], tuple[PartitionSpec, ...]]:
     """The leaves to send across, the specs to rebuild, and how to split each leaf."""
     leaves, specs, all_partitions = [], [], []
     for x, aval, partition in zip(items, avals, partitions):
@@ -78,20 +89,20 @@ def shard_map(op: Operation) -> TypedResults:
         for partition, aval in zip(in_specs, avals)
     ]
 
-    def body(*leaves: Any) -> Any:
+    def body(*leaves: Array) -> Any:
         returned = []
 
-        def flat(*disguised: Any) -> list[Any]:
+        def flat(*disguised: Array) -> list[Item]:
             outs, out_specs = fun(*disguised).unpack_aux()
             returned.extend([outs.map(lambda _: None), out_specs])
             return list(outs)
 
-        with operation("shard_map"):
+        with applying("shard_map"):
             shards = list(map(_varying_as, build(inputs, leaves), shard_avals))
             outs, out_avals = run(scope, flat, shards, shard_avals)
             tree, out_specs = returned
             leaves_out, specs, partitions = _cross(
-                outs, out_avals, out_specs, mesh, True
+                outs, out_avals, out_specs, mesh, whole=True
             )
         shards_out = tuple(zip(out_specs, out_avals))
         flat_out = _compat.flat_tree(leaves_out).with_aux((tree, specs, shards_out))
@@ -104,11 +115,14 @@ def shard_map(op: Operation) -> TypedResults:
         debug_info=debug_info.with_unknown_names(),
         **params,
     ).unpack_aux()
-    out_avals = [a and _compat.unshard_aval(mesh, check, s, a) for s, a in shards_out]
+    out_avals = [
+        None if aval is None else _compat.unshard_aval(mesh, check, partition, aval)
+        for partition, aval in shards_out
+    ]
     return TypedResults(build(specs, list(outs)), out_avals, tree)
 
 
-def _varying_as(x: Any, aval: Any) -> Any:
+def _varying_as(x: Item, aval: Aval) -> Item:
     """A shard whose leaves all vary over the mesh as the dense shard would."""
     if not is_custom(x):
         return x

@@ -8,16 +8,19 @@ passes apply only the equations whose operands have changed.
 import collections
 import heapq
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from .._constants.facts import known
+from jax.extend.core import Literal
+
+from .._constants.facts import fact_of
 from .._constants.zeros import zeros_of
 from .._dispatch.operation import Scope
 from .._dispatch.run import run
-from .._jax import _compat
+from .._jax._compat import Atom, Jaxpr
+from .._jax.jaxprs import apply_equation
 from .._subprograms.retrace import trace
 from .._subprograms.specs import OperandSpec
 from .._values.refusal import attempt
+from .._values.value import Item
 
 Meet = Callable[[dict[int, OperandSpec]], dict[int, OperandSpec]]
 """From some carries' results, by position, to the specs of those that then change."""
@@ -25,8 +28,8 @@ Meet = Callable[[dict[int, OperandSpec]], dict[int, OperandSpec]]
 
 def spread(
     scope: Scope,
-    body: _compat.ClosedJaxpr,
-    consts: Sequence[Any],
+    body: Jaxpr,
+    consts: Sequence[Item],
     slices: Sequence[OperandSpec],
     carried: Sequence[OperandSpec],
     meet: Meet,
@@ -40,22 +43,22 @@ def spread(
             readers[id(var)].append(index)
     for position, var in enumerate(jaxpr.outvars[: len(carried)]):
         carriers[id(var)].append(position)
-    items: dict[int, Any] = {}
+    items: dict[int, Item] = {}
     steps, waiting, results = [], set(), set()
 
-    def read(var: Any) -> Any:
-        return var.val if hasattr(var, "val") else items[id(var)]
+    def read(var: Atom) -> Item:
+        return var.val if isinstance(var, Literal) else items[id(var)]
 
-    def spec_of(item: Any) -> OperandSpec:
+    def spec_of(item: Item) -> OperandSpec:
         spec = OperandSpec.of(item)
         return spec.with_zeros(zeros_of(item)) if follows_zeros else spec
 
-    def is_alike(a: Any, b: Any) -> bool:
+    def is_alike(a: Item, b: Item) -> bool:
         first, second = spec_of(a), spec_of(b)
-        same_knowledge = known(a) == known(b) and first.zeros == second.zeros
+        same_knowledge = fact_of(a) == fact_of(b) and first.zeros == second.zeros
         return same_knowledge and first.matches(second)
 
-    def write(var: Any, item: Any) -> None:
+    def write(var: Atom, item: Item) -> None:
         is_new = id(var) not in items or not is_alike(items[id(var)], item)
         items[id(var)] = item
         if is_new:
@@ -69,7 +72,7 @@ def spread(
             waiting.remove(index := heapq.heappop(steps))
             eqn = jaxpr.eqns[index]
             operands, avals = list(map(read, eqn.invars)), [v.aval for v in eqn.invars]
-            step = lambda *xs, eqn=eqn: _compat.apply_equation(eqn, xs)
+            step = lambda *xs, eqn=eqn: apply_equation(eqn, xs)
             outs, _ = run(scope, step, operands, avals, defer=True)
             for var, item in zip(eqn.outvars, outs):
                 write(var, item)
@@ -78,7 +81,7 @@ def spread(
         finished, _ = run(scope, lambda *xs: xs, [*found.values()], [None] * len(found))
         return dict(zip(found, map(spec_of, finished)))
 
-    def passes(*inputs: Any) -> list[Any]:
+    def passes(*inputs: Item) -> list[Item]:
         steps.extend(range(len(jaxpr.eqns)))
         waiting.update(steps)
         given = [*body.consts, *consts, *inputs]
@@ -88,7 +91,7 @@ def spread(
             # If a step fails, the next ordinary pass raises the same error.
             while found := attempt(one_pass)[0]:
                 for position, spec in meet(found).items():
-                    write(jaxpr.invars[len(consts) + position], spec.stand_in())
+                    write(jaxpr.invars[len(consts) + position], spec.dummy())
         finally:
             items.clear()  # Its tracers must not outlive their trace.
         return []

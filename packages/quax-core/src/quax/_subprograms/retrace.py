@@ -1,4 +1,8 @@
-"""Tracing a sub-program again, as a function of its operands' leaves."""
+"""Tracing a sub-program again, as a function of its operands' leaves.
+
+The result is cached by the jaxpr, the operands' specs, the number of rules and JAX's
+settings, so a second call with Values of the same structure compiles nothing.
+"""
 
 import dataclasses
 import functools
@@ -7,13 +11,27 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+from jax import Array
+
 from .._constants.recipes import Recipe, note_recipe, recipe_of
 from .._constants.zeros import Mask, Zeros, note_zeros, zeros_of
 from .._dispatch.operation import Scope
-from .._dispatch.run import run
+from .._dispatch.run import Flat, run
 from .._jax import _compat
+from .._jax._compat import DebugInfo, Jaxpr, Tracer
+from .._jax.context import scan_depth
+from .._jax.jaxprs import (
+    array_types,
+    as_closed,
+    close,
+    evaluate,
+    hoist_constants,
+    stage,
+)
 from .._state import state
 from .._values.leaves import leaves_of
+from .._values.value import Item, Value
 from .cache import LRUCache, full_key
 from .specs import OperandSpec, avals_of, build, specs_of
 
@@ -33,34 +51,36 @@ class Program:
         reads_constants: Whether it is right only for the constants that it was given.
     """
 
-    open_jaxpr: Any
-    consts: list[Any]
+    open_jaxpr: Jaxpr
+    consts: list[Array]
     inputs: tuple[OperandSpec, ...]
     outputs: tuple[OperandSpec, ...]
-    uses: list[Any]
+    uses: list[Hashable]
     reads_constants: bool = False
     variants: LRUCache = dataclasses.field(default_factory=lambda: LRUCache(VARIANTS))
 
     @functools.cached_property
-    def jaxpr(self) -> _compat.ClosedJaxpr:
+    def jaxpr(self) -> Jaxpr:
         """A jaxpr that takes `consts` and then the leaves."""
-        return _compat.hoist_constants(self.open_jaxpr)
+        return hoist_constants(self.open_jaxpr)
 
     @functools.cached_property
-    def closed_jaxpr(self) -> _compat.ClosedJaxpr:
+    def closed_jaxpr(self) -> Jaxpr:
         """A jaxpr that holds `consts` itself, and takes only the leaves."""
-        return _compat.closed(self.open_jaxpr, self.consts)
+        return close(self.open_jaxpr, self.consts)
 
     @property
     def is_reusable(self) -> bool:
         """Whether it may outlive the transformations that are running now."""
-        return not any(isinstance(const, _compat.Tracer) for const in self.consts)
+        return not any(isinstance(const, Tracer) for const in self.consts)
 
-    def __call__(self, *items: Any) -> list[Any]:
-        leaves = _compat.evaluate(self.jaxpr, *self.consts, *leaves_of(items))
+    def __call__(self, *items: Item) -> list[Item]:
+        leaves = evaluate(self.jaxpr, *self.consts, *leaves_of(items))
         return build(self.outputs, leaves)
 
-    def then(self, key: Hashable, finish: Callable[[list[Any]], Any]) -> "Program":
+    def then(
+        self, key: Hashable, finish: Callable[[list[Item]], Sequence[Item]]
+    ) -> "Program":
         """This program with one more step on its results, which `key` identifies."""
         debug_info = self.open_jaxpr.debug_info.with_unknown_names()
         return self.variants.get(
@@ -69,20 +89,18 @@ class Program:
 
 
 def trace(
-    fn: Callable[..., Sequence[Any]],
-    inputs: Sequence[OperandSpec],
-    debug_info: Any = None,
+    fn: Flat, inputs: Sequence[OperandSpec], debug_info: DebugInfo | None = None
 ) -> Program:
     """Trace a flat function of undisguised arrays and Values."""
     outputs: list[OperandSpec] = []
 
-    def on_leaves(*leaves: Any) -> list[Any]:
+    def on_leaves(*leaves: Array) -> list[Array]:
         outs = fn(*build(inputs, leaves))
         outputs.extend(specs_of(outs))
         return leaves_of(outs)
 
     start = len(state.uses)
-    jaxpr, consts = _compat.stage(on_leaves, avals_of(inputs), debug_info)
+    jaxpr, consts = stage(on_leaves, avals_of(inputs), debug_info)
     uses = list(itertools.islice(state.uses, start, None))
     return Program(jaxpr, consts, tuple(inputs), tuple(outputs), uses)
 
@@ -97,19 +115,24 @@ def with_zeros(program: Program, zeros: Sequence[Zeros]) -> Program:
 def ask_about(spec: OperandSpec, question: Callable[[Any], T]) -> T:
     """A static answer about a value of this spec, which has no data yet."""
     answers: list[T] = []
-    trace(lambda value: answers.append(question(value)) or [], [spec])
+
+    def ask(value: Value) -> list[Item]:
+        answers.append(question(value))
+        return []
+
+    trace(ask, [spec])
     return answers[0]
 
 
 # Keyed weakly, and no entry refers to its key, so a dropped function's traces go too.
-_programs: weakref.WeakKeyDictionary[Any, LRUCache] = weakref.WeakKeyDictionary()
+_programs: weakref.WeakKeyDictionary[Jaxpr, LRUCache] = weakref.WeakKeyDictionary()
 
 
 def retrace(
     scope: Scope,
-    jaxpr: Any,
+    jaxpr: Jaxpr,
     inputs: Sequence[OperandSpec],
-    operands: Sequence[Any] = (),
+    operands: Sequence[Item] = (),
     constants: Sequence[Recipe | None] | None = None,
 ) -> Program:
     """Trace a jaxpr with its primitives dispatching on inputs of these specs.
@@ -118,19 +141,20 @@ def retrace(
     first inputs. Those join the key of the cache only once a rule has asked for them.
     `constants` has the operands' recipes, if not all of them may be used.
     """
-    closed = _compat.as_closed(jaxpr)
+    closed = as_closed(jaxpr)
     inputs = tuple(
         OperandSpec(None, (aval,), (), spec.fact, spec.zeros)
         if spec.tree is None
         else spec
-        for spec, aval in zip(inputs, closed.in_avals, strict=True)
+        for spec, aval in zip(inputs, array_types(closed.jaxpr.invars), strict=True)
     )
     constants = list(map(recipe_of, operands)) if constants is None else constants
     given = {i: recipe for i, recipe in enumerate(constants) if recipe is not None}
     if (cache := _programs.get(jaxpr)) is None:
         cache = _programs[jaxpr] = LRUCache(VARIANTS)
     types = (inputs, scope.lifting, scope.outer_held, tuple(given), len(operands))
-    types += (*state.budgets, state.probing, state.proposing, _compat.scan_depth())
+    types += (*state.budgets, state.probing, state.proposing, scan_depth())
+    # The operands whose entries, and whose zeros, a rule has asked for in any trace.
     asked, asked_zeros = cache.get(types, lambda: (set(), set()))
     zeros: dict[int, Zeros] = {}
 
@@ -144,15 +168,15 @@ def retrace(
         masks = [(i, d, Mask.of(zeros_at(i), d)) for i, d in sorted(asked_zeros)]
         return types, tuple(entries), tuple(masks)
 
-    def read(position: int) -> Any:
+    def read(position: int) -> np.ndarray | None:
         asked.add(position)
         return given[position].evaluate()
 
-    def read_zeros(position: int, data: bool) -> Any:
+    def read_zeros(position: int, data: bool) -> np.ndarray:
         asked_zeros.add((position, data))
         return zeros_at(position).evaluate(data)
 
-    def call(*items: Any) -> list[Any]:
+    def call(*items: Item) -> list[Item]:
         for i, recipe in given.items():
             reading = Recipe(functools.partial(read, i), (), recipe.is_portable)
             reading.is_huge = recipe.is_huge
@@ -185,7 +209,7 @@ def retrace(
     return program
 
 
-def _debug_info(closed: _compat.ClosedJaxpr, inputs: Sequence[OperandSpec]) -> Any:
+def _debug_info(closed: Jaxpr, inputs: Sequence[OperandSpec]) -> DebugInfo:
     """Function rules in an enclosing `quaxify` need the names of an unchanged call."""
     info = closed.jaxpr.debug_info._replace(result_paths=None)
     if all(spec.tree is None for spec in inputs):
@@ -193,8 +217,7 @@ def _debug_info(closed: _compat.ClosedJaxpr, inputs: Sequence[OperandSpec]) -> A
     return info.with_unknown_names()
 
 
-def interpret(scope: Scope, jaxpr: Any, items: Sequence[Any]) -> list[Any]:
+def interpret(scope: Scope, jaxpr: Jaxpr, items: Sequence[Item]) -> list[Item]:
     """Run a jaxpr here and now, with its primitives dispatching."""
-    closed = _compat.as_closed(jaxpr)
-    evaluate = functools.partial(_compat.evaluate, closed)
-    return run(scope, evaluate, items, closed.in_avals)[0]
+    closed = as_closed(jaxpr)
+    return run(scope, functools.partial(evaluate, closed), items, closed.in_avals)[0]

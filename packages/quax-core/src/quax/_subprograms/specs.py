@@ -8,12 +8,14 @@ from typing import Any, Self, TypeVar
 import equinox as eqx
 import jax
 
-from .._constants.facts import ZERO_OR_NAN, Fact, is_fill, known, portable, remember
+from .._constants.facts import ZERO_OR_NAN, Fact, fact_of, is_fill, portable, remember
 from .._constants.lazy import LazyBroadcast
 from .._constants.zeros import ALL, NO, Mask, Zeros, note_zeros
 from .._jax import _compat
-from .._values.base import is_static, is_value, typeof
+from .._jax._compat import Aval, ShapedArray
+from .._values.base import is_static, is_value, same_type, typeof
 from .._values.leaves import leaves_of, struct
+from .._values.value import Item
 
 T = TypeVar("T")
 
@@ -32,15 +34,15 @@ class OperandSpec:
     """
 
     tree: Any
-    avals: tuple[Any, ...]
-    statics: tuple[tuple[int, Any], ...] = ()
+    avals: tuple[ShapedArray, ...]
+    statics: tuple[tuple[int, object], ...] = ()
     fact: Fact = None
     zeros: Mask | None = None
 
     @classmethod
-    def of(cls, x: Any) -> Self:
+    def of(cls, x: Item) -> Self:
         """The spec of an array or a Value."""
-        fact = portable(known(x))
+        fact = portable(fact_of(x))
         if not is_value(x):
             return cls(None, (typeof(x),), (), fact)
         leaves, tree = jax.tree.flatten(x)
@@ -58,7 +60,8 @@ class OperandSpec:
     @property
     def kind(self) -> type | None:
         """The Value's class; `None` for a plain array."""
-        return self.tree and self.tree.node_data()[0]
+        node = None if self.tree is None else self.tree.node_data()
+        return None if node is None else node[0]
 
     def knowing(self, fact: Fact) -> Self:
         """The same structure with another fact, and nothing else known."""
@@ -72,7 +75,7 @@ class OperandSpec:
     @property
     def known_zeros(self) -> Zeros:
         """The zeros of an operand of this spec: all, if it is a fill of zeros."""
-        if is_fill(self.fact) and self.fact <= ZERO_OR_NAN:  # pyright: ignore
+        if is_fill(self.fact) and self.fact <= ZERO_OR_NAN:
             return ALL
         return NO if self.zeros is None else self.zeros.zeros
 
@@ -86,7 +89,7 @@ class OperandSpec:
             and all(map(_same_leaf_type, self.avals, other.avals))
         )
 
-    def build(self, leaves: Sequence[Any]) -> Any:
+    def build(self, leaves: Sequence[object]) -> Any:
         """The array or Value of this spec that has these traceable leaves."""
         leaves = list(leaves)
         for position, leaf in self.statics:
@@ -96,7 +99,7 @@ class OperandSpec:
             note_zeros(x, self.zeros.zeros)
         return remember(x, self.fact)
 
-    def stand_in(self) -> Any:
+    def dummy(self) -> Any:
         """A value of this spec whose data means nothing."""
         return self.build([_compat.zeros_like_aval(aval) for aval in self.avals])
 
@@ -107,18 +110,16 @@ class OperandSpec:
         return eqx.tree_pformat(shown, width=200, struct_as_array=True)
 
 
-def _same_leaf_type(a: Any, b: Any) -> bool:
-    if isinstance(a, _compat.ShapedArray) and isinstance(b, _compat.ShapedArray):
-        return a.shape == b.shape and a.dtype == b.dtype
-    return a == b
+def _same_leaf_type(a: Aval, b: Aval) -> bool:
+    return same_type(a, b) or a == b
 
 
-def specs_of(items: Iterable[Any]) -> tuple[OperandSpec, ...]:
+def specs_of(items: Iterable[Item]) -> tuple[OperandSpec, ...]:
     """The spec of each array or Value."""
     return tuple(map(OperandSpec.of, items))
 
 
-def avals_of(specs: Iterable[OperandSpec]) -> list[Any]:
+def avals_of(specs: Iterable[OperandSpec]) -> list[ShapedArray]:
     """The types of all the leaves of some specs."""
     return [aval for spec in specs for aval in spec.avals]
 
@@ -134,7 +135,7 @@ def group(specs: Sequence[OperandSpec], leaves: Iterable[T]) -> list[list[T]]:
     return split(leaves, *(len(spec.avals) for spec in specs))[:-1]
 
 
-def build(specs: Sequence[OperandSpec], leaves: Iterable[Any]) -> list[Any]:
+def build(specs: Sequence[OperandSpec], leaves: Iterable[object]) -> list[Any]:
     """The inverse of `specs_of` and `leaves_of`."""
     return [spec.build(part) for spec, part in zip(specs, group(specs, leaves))]
 

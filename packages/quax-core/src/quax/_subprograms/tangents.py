@@ -2,42 +2,47 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from .._constants.facts import (
     FILLS,
     NOT_FINITE,
     ZERO,
+    fact_of,
     forget,
     is_fill,
     is_undecided,
-    known,
     remember,
 )
 from .._constants.lazy import LazyBroadcast, allocated, broadcast_lazily, is_custom
 from .._dispatch.operation import Scope, dense
-from .._dispatch.run import run
+from .._dispatch.run import Flat, run
 from .._jax import _compat
-from .._jax._compat import SymbolicZero
+from .._jax._compat import Aval, ShapedArray, SymbolicZero
 from .._values.base import materialise, typeof
 from .._values.deferred import is_deferred
-from .._values.entries import entries, holds_entries
+from .._values.entries import entries
 from .._values.leaves import leaves_of
 from .._values.refusal import attempt
-from .._values.value import Value, lacking_tangent_hooks
+from .._values.value import Item, Value, lacking_tangent_hooks
 from .cache import LRUCache
 from .joining import try_convert
+from .linearity import check_default_hook, holds_entries
 from .retrace import ask_about
 from .specs import OperandSpec, build, group, specs_of
+
+Tangent = Array | SymbolicZero | _compat.Zero | None
+"""The tangent or cotangent of one leaf, as JAX passes it."""
 
 _capable = LRUCache(256)
 
 
-def is_zero(tangent: Any) -> bool:
+def is_zero(tangent: object) -> bool:
     """Whether a tangent is symbolically zero, or is that of an integer."""
     if type(tangent) in (SymbolicZero, _compat.Zero) or tangent is None:
         return True
@@ -49,12 +54,12 @@ def is_inexact(aval: Any) -> bool:
     return not hasattr(aval, "dtype") or jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
-def zero_tangent(aval: Any, *, cotangent: bool = False) -> Any:
+def zero_tangent(aval: Any, *, cotangent: bool = False) -> Item:
     """An array of zeros for a (co)tangent, as a fill."""
     aval = aval.to_ct_aval() if cotangent else aval.to_tangent_aval()
     if getattr(aval, "dtype", None) == jax.dtypes.float0:
         return np.zeros(aval.shape, jax.dtypes.float0)
-    if not isinstance(aval, _compat.ShapedArray):
+    if not isinstance(aval, ShapedArray):
         return _compat.zeros_like_aval(aval)
     if not aval.sharding.mesh.empty:
         return remember(_compat.zeros_like_aval(aval), ZERO)
@@ -63,7 +68,12 @@ def zero_tangent(aval: Any, *, cotangent: bool = False) -> Any:
 
 
 def to_tangent(
-    primal: Any, aval: Any, leaves: Sequence[Any], *, symbolic: bool, cotangent: bool
+    primal: Item,
+    aval: Any,
+    leaves: Sequence[Tangent],
+    *,
+    symbolic: bool,
+    cotangent: bool,
 ) -> Any:
     """What the (co)tangents of a primal's leaves mean to a derivative rule."""
     zero = all(map(is_zero, leaves))
@@ -73,24 +83,25 @@ def to_tangent(
         return zero_tangent(aval, cotangent=cotangent)
     if is_custom(primal):
         spec = OperandSpec.of(primal)
-        leaves = [
+        arrays = [
             allocated(zero_tangent(leaf_aval, cotangent=cotangent))
             if is_zero(leaf)
             else leaf
             for leaf, leaf_aval in zip(leaves, spec.avals)
         ]
-        parts = spec.knowing(None).build(leaves)
+        parts = spec.knowing(None).build(arrays)
+        check_default_hook(primal, "to_tangent")
         tangent = type(primal).to_tangent(primal, parts, cotangent=cotangent)
         if tangent is NotImplemented:
             raise lacking_tangent_hooks(primal)
     elif type(primal) is LazyBroadcast:
-        tangent = broadcast_lazily(leaves[0], aval.shape)
+        tangent = broadcast_lazily(cast(Array, leaves[0]), aval.shape)
     else:
         (tangent,) = leaves
     if zero:
         return remember(tangent, ZERO)
     # If the primal is a literal or a fill, its tangent is a fill too.
-    constant = not cotangent and isinstance(known(primal), frozenset)
+    constant = not cotangent and isinstance(fact_of(primal), frozenset)
     return remember(tangent, FILLS) if constant else tangent
 
 
@@ -99,22 +110,17 @@ def _has_own_zero(value: Value) -> bool:
     return type(value).to_tangent is not Value.to_tangent or holds_entries(value)
 
 
-def from_tangent(primal: Any, tangent: Any, *, cotangent: bool) -> list[Any]:
+def from_tangent(primal: Item, tangent: Item, *, cotangent: bool) -> list[Array | None]:
     """A rule's (co)tangent as those of the primal's leaves, with `None` for zero."""
     if not is_custom(primal):
-        # The primal is plain, so its cotangent must be too. We may drop a label such
-        # as a unit, unless the type's own `from_tangent` shows that the label matters.
-        # Even then we may if the primal is a fill, which has no unit to get wrong.
-        labelled = getattr(type(tangent), "from_tangent", None) is Value.from_tangent
-        relabel = cotangent and (labelled or is_fill(known(primal)))
-        return [
-            None
-            if is_zero_item(tangent)
-            else entries(allocated(tangent), relabel=relabel)
-        ]
+        if is_zero_item(tangent):
+            return [None]
+        relabel = cotangent and is_custom(tangent) and _may_drop_label(tangent, primal)
+        return [entries(allocated(tangent), relabel=relabel)]
     spec = OperandSpec.of(primal)
     if is_zero_item(tangent):
         return [None] * len(spec.avals)
+    check_default_hook(primal, "from_tangent")
     result = type(primal).from_tangent(primal, allocated(tangent), cotangent=cotangent)
     leaves = leaves_of([result])
     shapes = [getattr(typeof(leaf), "shape", ()) for leaf in leaves]
@@ -126,11 +132,20 @@ def from_tangent(primal: Any, tangent: Any, *, cotangent: bool) -> list[Any]:
     return [x if is_inexact(aval) else None for x, aval in zip(leaves, spec.avals)]
 
 
-def is_zero_item(tangent: Any) -> bool:
+def _may_drop_label(cotangent: Value, primal: Item) -> bool:
+    """Whether the leaf of this Value will do as the cotangent of a plain array.
+
+    We may drop a label such as a unit, unless the type's own `from_tangent` shows that
+    it matters. Even then we may if the primal is a fill, which has no unit.
+    """
+    matters = type(cotangent).from_tangent is not Value.from_tangent
+    return (not matters or is_fill(fact_of(primal))) and holds_entries(cotangent)
+
+
+def is_zero_item(tangent: object) -> bool:
     """Whether a rule's (co)tangent is known to be zero."""
-    return (not isinstance(tangent, Value) and is_zero(tangent)) or known(
-        tangent
-    ) == ZERO
+    is_symbolic = not isinstance(tangent, Value) and is_zero(tangent)
+    return is_symbolic or fact_of(tangent) == ZERO
 
 
 def can_leave_rule(value: Value) -> bool:
@@ -165,8 +180,8 @@ class Boundary:
     def __init__(
         self,
         scope: Scope,
-        items: Sequence[Any],
-        avals: Sequence[Any],
+        items: Sequence[Item],
+        avals: Sequence[Aval],
         keeps: Callable[[Value], bool] = can_leave_rule,
         *,
         defer: bool = False,
@@ -181,14 +196,14 @@ class Boundary:
         """
         # A rule is linear, so from the tangents of fills it can only make a fill.
         self.keeps_fills = faithful or all(
-            isinstance(known(x), frozenset) or not is_inexact(aval)
+            isinstance(fact_of(x), frozenset) or not is_inexact(aval)
             for x, aval in zip(items, avals)
         )
         self.scope, self.faithful = scope, faithful
         self.inputs = specs_of(items)
         if defer:  # Keep every literal: `exp(a) - 1` is sparse, `exp(a) - 2` is not.
             self.inputs = tuple(
-                map(OperandSpec.knowing, self.inputs, map(known, items))
+                map(OperandSpec.knowing, self.inputs, map(fact_of, items))
             )
         self.avals = tuple(avals)
         self.outputs: tuple[OperandSpec, ...] = ()
@@ -197,14 +212,14 @@ class Boundary:
         self._keeps = lambda x: is_deferred(x) or keeps(x) or _refuses(x)
         self._run = functools.partial(run, scope, defer=defer)
 
-    def call(
-        self, fn: Callable[..., Sequence[Any]], leaves: Sequence[Any]
-    ) -> list[Any]:
+    def call(self, fn: Flat, leaves: Sequence[Array]) -> list[Array]:
         """Run a function of the inputs, from leaves to leaves."""
         outs, avals = self._run(fn, build(self.inputs, leaves), self.avals)
         return leaves_of(self.leave(outs, avals))
 
-    def leave(self, outs: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
+    def leave(
+        self, outs: Sequence[Item], avals: Sequence[Aval | None]
+    ) -> Sequence[Item]:
         """Convert primal outputs to the specs in which they leave the function."""
         if self.out_avals is not None:
             return list(map(_cast, outs, self.outputs))
@@ -220,7 +235,7 @@ class Boundary:
         )
         return outs
 
-    def results(self, leaves: Sequence[Any]) -> list[Any]:
+    def results(self, leaves: Sequence[Item]) -> list[Item]:
         """Rebuild the outputs, dropping any fact that a derivative may make untrue."""
         for leaf in leaves:
             forget(leaf)
@@ -228,24 +243,24 @@ class Boundary:
 
     def push_forward(
         self,
-        rule: Callable[..., Sequence[Any]],
-        leaves: Sequence[Any],
-        tangents: Sequence[Any],
+        rule: Flat,
+        leaves: Sequence[Array],
+        tangents: Sequence[Tangent],
         *,
         symbolic: bool,
-        function: Callable[..., Sequence[Any]] | None = None,
-    ) -> tuple[list[Any], list[Any]]:
+        function: Flat | None = None,
+    ) -> tuple[list[Array], list[Array | None]]:
         """Run a flat JVP rule, from leaves to leaves, with `None` for zero.
 
         `function` supplies the primal outputs if the rule's have another structure.
         """
         primals = build(self.inputs, leaves)
-        meant = [
+        translated = [
             to_tangent(x, aval, part, symbolic=symbolic, cotangent=False)
             for x, aval, part in zip(primals, self.avals, group(self.inputs, tangents))
         ]
         types = [*self.avals, *(aval.to_tangent_aval() for aval in self.avals)]
-        outs, avals = self._run(rule, [*primals, *meant], types)
+        outs, avals = self._run(rule, [*primals, *translated], types)
         half = len(outs) // 2
         try:
             primals_out = self.leave(outs[:half], avals[:half])
@@ -261,7 +276,7 @@ class Boundary:
         return leaves_of(primals_out), tangents_out
 
 
-def _perturbed(spec: OperandSpec, aval: Any) -> OperandSpec:
+def _perturbed(spec: OperandSpec, aval: Aval) -> OperandSpec:
     """The spec of an output to which a derivative rule may give any tangent.
 
     `0 * x` with a derivative of 1 is all zeros, yet its unit matters: it is no fill.
@@ -277,11 +292,11 @@ class _Mismatch(TypeError):
     """A derivative rule and its function give one output different structures."""
 
 
-def _cast(x: Any, spec: OperandSpec) -> Any:
+def _cast(x: Item, spec: OperandSpec) -> Item:
     """Convert a rule's primal output to the spec that the function gave it."""
     if (converted := try_convert(x, spec)) is not NotImplemented:
         return converted
-    like = spec.stand_in()
+    like = spec.dummy()
     if holds_entries(like):
         return type(like).from_tangent(like, allocated(x), cotangent=False)
     raise _Mismatch(

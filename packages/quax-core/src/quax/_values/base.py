@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Iterator, Sequence
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -12,10 +12,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._jax import _compat, patches
+from .._jax._compat import Aval, ShapedArray, Tracer
 from .._state import LIFTING, sees_leaves
 from . import pytrees as pytrees
 from .serialization import allow_in_flax
 from .watch import BadResultError, watched
+
+T = TypeVar("T")
 
 
 class BaseValue(eqx.Module):
@@ -27,7 +30,7 @@ class BaseValue(eqx.Module):
     # True for lazy broadcasts, `Deferred` and `StandIn`, which users see as arrays.
     _poses_as_array: ClassVar[bool] = False
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         # A rule may call `materialise` itself; `explain` and `strict` must see that.
         if callable(method := vars(cls).get("materialise")):
@@ -42,7 +45,7 @@ class BaseValue(eqx.Module):
 
     if not TYPE_CHECKING:
 
-        def __new__(cls, *_: Any, **__: Any) -> Self:
+        def __new__(cls, *_: object, **__: object) -> Self:
             self = object.__new__(cls)
             patches.allow_initialising(self)
             return self
@@ -82,9 +85,10 @@ def materialise(x: "ArrayLike | BaseValue") -> Any:
     return materialise_as(x, typeof(x)) if isinstance(x, BaseValue) else x
 
 
-def materialise_as(x: Any, aval: Any) -> Any:
+def materialise_as(x: Any, aval: Aval | None) -> Any:
     """Materialise a Value whose `aval()` has been read already."""
-    while isinstance(value := x, BaseValue):
+    while isinstance(x, BaseValue):
+        value: Any = x
         x = watched(value, functools.partial(type(value).materialise, value))
         if x is value or not (isinstance(x, BaseValue) or _compat.valid_jaxtype(x)):
             raise BadResultError(
@@ -95,10 +99,12 @@ def materialise_as(x: Any, aval: Any) -> Any:
     return x
 
 
-def check_same_type(out: Any, aval: Any, value: Any, hook: str) -> None:
+def check_same_type(
+    out: ArrayLike | BaseValue, aval: Aval | None, value: object, hook: str
+) -> None:
     """Check that what a hook made of a Value has that Value's shape and dtype."""
     got = typeof(out)
-    if isinstance(aval, _compat.ShapedArray) and not same_type(got, aval):
+    if isinstance(aval, ShapedArray) and not same_type(got, aval):
         raise BadResultError(
             f"{type(value).__name__}.{hook}() returned {got.str_short()}, but its "
             f"aval() is {aval.str_short()}. The two must agree in shape and dtype, "
@@ -106,7 +112,7 @@ def check_same_type(out: Any, aval: Any, value: Any, hook: str) -> None:
         )
 
 
-def is_value(x: Any) -> bool:
+def is_value(x: object) -> bool:
     """Whether `x` is a Value: a fast `is_leaf` that keeps Values whole in a pytree."""
     return BaseValue in type(x).__mro__
 
@@ -124,33 +130,35 @@ def typeof(x: "ArrayLike | BaseValue") -> Any:
     return kind.aval(x) if BaseValue in kind.__mro__ else _compat.array_type(x)
 
 
-def family(base: type) -> Iterator[Any]:
+def family(base: type) -> Iterator[type]:
     """A class and all its subclasses."""
     yield base
     for kind in base.__subclasses__():
         yield from family(kind)
 
 
-_TRACEABLE = (_compat.Tracer, jax.Array, np.ndarray, BaseValue, jax.ShapeDtypeStruct)
+_TRACEABLE = (Tracer, jax.Array, np.ndarray, BaseValue, jax.ShapeDtypeStruct)
 
 
-def is_static(leaf: Any) -> bool:
+def is_static(leaf: object) -> bool:
     """Whether a leaf is something, like a string, that JAX cannot trace."""
     if isinstance(leaf, _TRACEABLE):
         return False
     return not _compat.valid_jaxtype(leaf)
 
 
-def children(value: Any) -> list[Any]:
+def children(value: object) -> list[Any]:
     """A value's leaves, with nested Values left whole."""
     return jax.tree.leaves(value, is_leaf=lambda x: x is not value and is_value(x))
 
 
-def with_children(value: Any, parts: Sequence[Any]) -> Any:
+def with_children(value: T, parts: Sequence[object]) -> T:
     tree = jax.tree.structure(value, is_leaf=lambda x: x is not value and is_value(x))
     return jax.tree.unflatten(tree, parts)
 
 
-def same_type(a: Any, b: Any) -> bool:
-    shaped = isinstance(a, _compat.ShapedArray) and isinstance(b, _compat.ShapedArray)
-    return shaped and a.shape == b.shape and a.dtype == b.dtype
+def same_type(a: Aval, b: Aval) -> bool:
+    """Whether two types are arrays' of one shape and dtype."""
+    if not isinstance(a, ShapedArray) or not isinstance(b, ShapedArray):
+        return False
+    return a.shape == b.shape and a.dtype == b.dtype

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from .._jax import _compat
+from .._jax._compat import Aval, Params, Primitive, ShapedArray, Tracer
 from .array_value import ArrayValue
 from .base import is_value, typeof
-from .value import Value
+from .value import Item, Value
 
 _shape_is_static: set[type] = set()
 
@@ -24,23 +25,21 @@ def aval_of(value: Value) -> Any:
         if fields := _integer_fields(value):
             raise _not_static(kind, fields[0]) from error
         raise
-    if kind not in _shape_is_static or type(aval) is not _compat.ShapedArray:
+    if kind not in _shape_is_static or type(aval) is not ShapedArray:
         _check_aval(value, aval)
     return aval
 
 
-def check_static(items: Sequence[Any]) -> None:
+def check_static(items: Sequence[Item]) -> None:
     """After an error: raise a clearer one if a Value's shape field was traced."""
     for x in items:
-        if is_value(x) and _integer_fields(x):
+        if isinstance(x, Value) and _integer_fields(x):
             _check_aval(x, aval_of(x))
 
 
-def _check_aval(value: Value, aval: Any) -> None:
+def _check_aval(value: Value, aval: Aval) -> None:
     kind = type(value)
-    wanted = (
-        _compat.ShapedArray if ArrayValue in kind.__mro__ else _compat.AbstractValue
-    )
+    wanted = ShapedArray if ArrayValue in kind.__mro__ else Aval
     if not isinstance(aval, wanted):
         raise TypeError(
             f"{kind.__name__}.aval() returned {type(aval).__name__}, which is not "
@@ -50,7 +49,7 @@ def _check_aval(value: Value, aval: Any) -> None:
     if shape := getattr(aval, "shape", ()):
         for name in _integer_fields(value):
             stored = getattr(value, name)
-            traced = any(isinstance(n, _compat.Tracer) for n in shape)
+            traced = any(isinstance(n, Tracer) for n in shape)
             if traced or (isinstance(stored, tuple | list) and tuple(stored) == shape):
                 raise _not_static(kind, name)
         _shape_is_static.add(kind)
@@ -59,8 +58,8 @@ def _check_aval(value: Value, aval: Any) -> None:
 def _integer_fields(value: Value) -> list[str]:
     """The non-static fields that hold only Python integers, or once did."""
 
-    def is_size(leaf: Any) -> bool:
-        if isinstance(leaf, _compat.Tracer):
+    def is_size(leaf: object) -> bool:
+        if isinstance(leaf, Tracer):
             return leaf.shape == () and jnp.issubdtype(leaf.dtype, jnp.integer)
         return type(leaf) is int
 
@@ -81,11 +80,11 @@ def _not_static(kind: type, name: str) -> TypeError:
     )
 
 
-def overridden_default(items: Sequence[Any]) -> Callable[..., Any] | None:
+def overridden_default(items: Sequence[Item]) -> Callable[..., Any] | None:
     """The `default` that one type among the operands overrides, if any."""
     default, owner = None, None
     for x in items:
-        kind = type(x)
+        kind: Any = type(x)
         if is_value(x) and kind.default is not Value.default:
             if owner is not None and kind.default != default:
                 raise TypeError(
@@ -97,7 +96,7 @@ def overridden_default(items: Sequence[Any]) -> Callable[..., Any] | None:
 
 
 def expected_results(
-    primitive: _compat.Primitive, avals: Sequence[Any], params: dict[str, Any]
+    primitive: Primitive, avals: Sequence[ShapedArray], params: Params
 ) -> Any:
     """The types that a primitive gives on plain arrays."""
     try:
@@ -115,8 +114,8 @@ def expected_results(
 
 
 def checked_results(
-    rule: Callable[..., Any], name: str, results: Any, expected: Sequence[Any]
-) -> list[Any]:
+    rule: Callable[..., object], name: str, results: object, expected: Sequence[Aval]
+) -> list[Aval]:
     """The type to give each of a rule's results, which must be the primitive's."""
     if not isinstance(results, list | tuple) or len(results) != len(expected):
         got = len(results) if isinstance(results, list | tuple) else "no list"
@@ -128,8 +127,8 @@ def checked_results(
 
 
 def checked_result(
-    rule: Callable[..., Any], name: str, result: Any, wanted: Any
-) -> Any:
+    rule: Callable[..., object], name: str, result: Any, wanted: Aval
+) -> Aval:
     """The type to give one result of a rule."""
     if is_value(result):
         got = aval_of(result)
@@ -140,11 +139,7 @@ def checked_result(
             f"{_title(rule, name)} returned {type(result).__name__}. It must return "
             "an array, a Value or NotImplemented."
         )
-    if (
-        got is wanted
-        or type(got) is not _compat.ShapedArray
-        or type(wanted) is not _compat.ShapedArray
-    ):
+    if got is wanted or type(got) is not ShapedArray or type(wanted) is not ShapedArray:
         return got
     if got.shape == wanted.shape:
         if got.dtype == wanted.dtype:
@@ -161,7 +156,7 @@ def checked_result(
     )
 
 
-def _title(rule: Callable[..., Any], name: str) -> str:
+def _title(rule: Callable[..., object], name: str) -> str:
     return f"The rule `{getattr(rule, '__qualname__', rule)}` for `{name}`"
 
 

@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 from jax.typing import ArrayLike
 
-from .._jax import _compat
+from .._jax._compat import Aval, Primitive
 from .base import (
     BaseValue,
     children,
@@ -24,9 +24,9 @@ from .base import (
 from .entries import (
     dense_form,
     entries,
-    holds_entries,
     inexact_part,
     leaves_line_up,
+    may_hold_entries,
     only_leaf,
 )
 
@@ -49,7 +49,7 @@ class Value(BaseValue):
     substitutes: ClassVar[Mapping[str, str]] = {}
 
     @abc.abstractmethod
-    def aval(self) -> _compat.AbstractValue:
+    def aval(self) -> Aval:
         """The abstract value that JAX sees in this one's place.
 
         It must be pure: Quax keeps what it read when it built the tracer. A stored
@@ -61,11 +61,12 @@ class Value(BaseValue):
         """The plain array that this stands for, used when no rule applies.
 
         Raise instead if dropping the type would lose something, such as a unit.
+        An exception of any class counts as that refusal.
         """
 
     @staticmethod
     def default(
-        primitive: _compat.Primitive,
+        primitive: Primitive,
         values: Sequence["ArrayLike | Value"],
         params: dict[str, Any],
     ) -> Any:
@@ -79,7 +80,7 @@ class Value(BaseValue):
 
     @staticmethod
     def defer_elementwise(
-        primitive: _compat.Primitive,
+        primitive: Primitive,
         values: Sequence["ArrayLike | Value"],
         params: dict[str, Any],
     ) -> Any:
@@ -131,7 +132,8 @@ class Value(BaseValue):
         Quax asks in order to slice, stack or shard a value: for scan's `xs` and
         `ys`, `shard_map` and shardings. The default knows the answer only where
         every leaf has the value's own shape and `materialise` works entry by entry.
-        A type that refuses to materialise needs this hook if it has several leaves.
+        A type that refuses to materialise needs this hook, unless it has one leaf whose
+        entries line up with its own.
 
         Returns:
             An entry for each of `jax.tree.leaves(self)`: its axis, or `None` if
@@ -234,7 +236,9 @@ class Value(BaseValue):
         Quax asks at a custom derivative rule when `grad` or `jvp` is outside
         `quaxify`: for the tangents of its inputs and the cotangents of its outputs.
         By default a type whose one leaf holds its entries is its own tangent. For any
-        other, a tangent is the derivative of `materialise`.
+        other, a tangent is the derivative of `materialise`. If that refuses, Quax looks
+        at the type's rules for sums and scalings, and raises unless they are linear in
+        the leaf.
 
         Args:
             leaves: Structured like `self`, holding each leaf's (co)tangent.
@@ -246,7 +250,7 @@ class Value(BaseValue):
             `NotImplemented` makes Quax materialise this value wherever such a
             rule returns it.
         """
-        if holds_entries(self):
+        if may_hold_entries(self):
             return leaves
         if cotangent:
             return NotImplemented
@@ -264,7 +268,7 @@ class Value(BaseValue):
         Returns:
             A value structured like `self`. Its integer leaves are ignored.
         """
-        if holds_entries(self):
+        if may_hold_entries(self):
             if jax.tree.structure(tangent) == jax.tree.structure(self):
                 leaf = only_leaf(tangent)
             else:
@@ -280,8 +284,12 @@ class Value(BaseValue):
         return eqx.combine(leaves, self)
 
 
+Item = ArrayLike | Value
+"""An operand or a result without its disguise: a plain array or a Value."""
+
+
 @contextlib.contextmanager
-def needing_hook(value: Any, hook: str, purpose: str) -> Iterator[None]:
+def needing_hook(value: object, hook: str, purpose: str) -> Iterator[None]:
     """If a Value refuses to materialise in this block, name the hook that it lacks."""
     try:
         yield
@@ -303,9 +311,9 @@ def lacking_tangent_hooks(value: Value) -> TypeError:
     )
 
 
-def has_implicit_entries(x: Any) -> bool:
+def has_implicit_entries(x: object) -> bool:
     """Whether `x`, or a Value in it, leaves entries unstored: see `dense_budget`."""
-    if not is_value(x):
+    if not isinstance(x, Value):
         return False
     has_own = type(x).dense_budget(x) is not None
     return has_own or any(map(has_implicit_entries, children(x)))

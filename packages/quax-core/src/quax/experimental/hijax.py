@@ -7,14 +7,15 @@ it. This follows hijax, which JAX may change in any release.
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 from jax.experimental.hijax import HiType, ShapedArray
 from jax.typing import ArrayLike
 
 from .._dispatch.registry import register
-from .._jax._compat import Primitive, hijax, hijax_primitive_class
+from .._jax._compat import Primitive
+from .._jax.hijax import hijax_module, hijax_primitive_class
 from .._values.array_value import ArrayValue
 
 __all__ = ["HiPrimitive", "HiValue", "MappingSpec", "register_rules"]
@@ -22,7 +23,7 @@ __all__ = ["HiPrimitive", "HiValue", "MappingSpec", "register_rules"]
 HiPrimitive: Any = hijax_primitive_class()
 """The base class of hijax primitives, under one name for all versions of JAX."""
 
-MappingSpec: Any = hijax().MappingSpec
+MappingSpec: Any = hijax_module().MappingSpec
 """The base class of a hijax value's `vmap` axes, which JAX 0.10 does not export."""
 
 
@@ -52,7 +53,7 @@ class HiValue(ArrayValue):
         whole = not others and (first.shape, first.dtype) == (shape, dtype)
         return first if whole else ShapedArray(shape, dtype)
 
-    def materialise(self) -> Any:
+    def materialise(self) -> NoReturn:
         raise ValueError(f"Refusing to materialise {type(self).__name__} array.")
 
     # JAX has already given each tangent and cotangent leaf its proper type.
@@ -92,10 +93,10 @@ def _rule(
     accepted = inspect.signature(fn).parameters
     takes_all = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
 
-    def wrap(x: Any) -> Any:
+    def wrap(x: object) -> object:
         return cls.from_leaf(x) if isinstance(jax.typeof(x), HiType) else x
 
-    def rule(*operands: cls | ArrayLike, **params: Any) -> Any:  # pyright: ignore[reportInvalidTypeForm]
+    def rule(*operands: cls | ArrayLike, **params: Any) -> object:  # pyright: ignore[reportInvalidTypeForm]
         if not takes_all:
             params = {name: p for name, p in params.items() if name in accepted}
         out = fn(*(x.leaf if isinstance(x, cls) else x for x in operands), **params)

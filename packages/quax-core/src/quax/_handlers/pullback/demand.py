@@ -1,12 +1,13 @@
 """Finding, from a jaxpr's results backwards, the products that feed a cotangent."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import equinox.internal as eqxi
 from jax import lax
 
 from ..._jax import _compat, primitives
+from ..._jax._compat import Atom, Equation, Jaxpr, Primitive, ShapedArray
+from ..._jax.jaxprs import array_types, with_equations
 from ..._subprograms.specs import split
 from .pulled import SUMS, Need, product_p
 
@@ -27,14 +28,14 @@ _OUTER_PRODUCT = (
 """The parameters of the `dot_general` that multiplies a column by a row."""
 
 
-def rewrite(jaxpr: Any, demands: Sequence[Demand]) -> tuple[Any, list[Demand]]:
+def rewrite(jaxpr: Jaxpr, demands: Sequence[Demand]) -> tuple[Jaxpr, list[Demand]]:
     """The jaxpr with those products replaced, and the demands on its inputs.
 
     It is the same object if there is none.
     """
     inner, table = getattr(jaxpr, "jaxpr", jaxpr), {}
 
-    def note(variables: Sequence[Any], demands: Sequence[Demand]) -> None:
+    def note(variables: Sequence[Atom], demands: Sequence[Demand]) -> None:
         for var, demand in zip(variables, demands, strict=True):
             table[id(var)] = _both(table.get(id(var)), demand)
 
@@ -46,16 +47,18 @@ def rewrite(jaxpr: Any, demands: Sequence[Demand]) -> tuple[Any, list[Demand]]:
         eqns.append(new)
     eqns.reverse()
     if any(new is not old for new, old in zip(eqns, inner.eqns)):
-        jaxpr = _compat.with_equations(jaxpr, eqns)
+        jaxpr = with_equations(jaxpr, eqns)
     return jaxpr, [table.get(id(var)) for var in inner.invars]
 
 
 def _both(a: Demand, b: Demand) -> Demand:
     """The demand on a variable with two users. If they differ, it is needed whole."""
-    return a or b if a is None or b is None or a == b else WHOLE
+    if a is None:
+        return b
+    return a if b is None or a == b else WHOLE
 
 
-def _visit(eqn: Any, demands: list[Demand]) -> tuple[Any, Sequence[Demand]]:
+def _visit(eqn: Equation, demands: list[Demand]) -> tuple[Equation, Sequence[Demand]]:
     """An equation, rewritten if it is such a product, and its operands' demands."""
     primitive, params, whole = eqn.primitive, eqn.params, [WHOLE] * len(eqn.invars)
     if not any(isinstance(demand, Need) for demand in demands):
@@ -69,9 +72,9 @@ def _visit(eqn: Any, demands: list[Demand]) -> tuple[Any, Sequence[Demand]]:
     if eqn.primitive.multiple_results:
         return eqn, whole
 
-    (need,), aval = demands, eqn.outvars[0].aval
+    (need,), (aval,) = demands, array_types(eqn.outvars)
     assert isinstance(need, Need)
-    avals = [var.aval for var in eqn.invars]
+    avals = array_types(eqn.invars)
     if primitive is eqxi.select_if_vmap_p:
         return eqn, [WHOLE, need, need]
     if any(getattr(operand, "dtype", None) != aval.dtype for operand in avals):
@@ -80,35 +83,42 @@ def _visit(eqn: Any, demands: list[Demand]) -> tuple[Any, Sequence[Demand]]:
         new = {"need": need, "aval": aval, "params": tuple(params.items())}
         return eqn.replace(primitive=product_p, params=new), whole
     if primitive is lax.mul_p and aval.ndim == 2:
-        column, row = sorted(eqn.invars, key=lambda var: var.aval.shape[1:] != (1,))
         n, m = aval.shape
-        if (column.aval.shape, row.aval.shape) == ((n, 1), (1, m)):
-            new = {"need": need, "aval": aval, "params": _OUTER_PRODUCT}
-            product = eqn.replace(primitive=product_p, invars=[column, row], params=new)
-            return product, whole
+        for column, row in ((0, 1), (1, 0)):
+            if (avals[column].shape, avals[row].shape) == ((n, 1), (1, m)):
+                new = {"need": need, "aval": aval, "params": _OUTER_PRODUCT}
+                invars = [eqn.invars[column], eqn.invars[row]]
+                product = eqn.replace(primitive=product_p, invars=invars, params=new)
+                return product, whole
     if primitive is lax.transpose_p:
         return eqn, [need.before_transpose(params["permutation"])]
     full = [operand.shape == aval.shape for operand in avals]
-    scales = (
-        primitive in (lax.mul_p, lax.div_p)
-        and full == [True, False]
-        and not avals[1].ndim
-    )
-    scaled = primitive is lax.mul_p and full == [False, True] and not avals[0].ndim
-    # A complex factor need not commute with the way to the leaves, which may be real.
-    scalar = (scales or scaled) and aval.dtype.kind != "c"
-    if scalar or (primitive in _SAME and all(full)):
+    if _is_scaling(primitive, avals, full) or (primitive in _SAME and all(full)):
         return eqn, [need if flag else WHOLE for flag in full]
     return eqn, whole
 
 
-def _with(eqn: Any, **changes: Any) -> Any:
+def _is_scaling(
+    primitive: Primitive, avals: Sequence[ShapedArray], full: list[bool]
+) -> bool:
+    """Whether a step multiplies or divides its one `full` operand by a real scalar."""
+    if primitive in (lax.mul_p, lax.div_p) and full == [True, False]:
+        factor = avals[1]
+    elif primitive is lax.mul_p and full == [False, True]:
+        factor = avals[0]
+    else:
+        return False
+    # A complex factor need not commute with the way to the leaves, which may be real.
+    return factor.ndim == 0 and factor.dtype.kind != "c"
+
+
+def _with(eqn: Equation, **changes: object) -> Equation:
     if all(eqn.params[name] == value for name, value in changes.items()):
         return eqn
     return eqn.replace(params={**eqn.params, **changes})
 
 
-def _cond(eqn: Any, demands: list[Demand]) -> tuple[Any, list[Demand]]:
+def _cond(eqn: Equation, demands: list[Demand]) -> tuple[Equation, list[Demand]]:
     branches, on_operands = [], [None] * (len(eqn.invars) - 1)
     for branch in eqn.params["branches"]:
         branch, on_inputs = rewrite(branch, demands)
@@ -118,8 +128,8 @@ def _cond(eqn: Any, demands: list[Demand]) -> tuple[Any, list[Demand]]:
 
 
 def _loop(
-    body: Any, consts: int, carried: list[Demand], stacked: int
-) -> tuple[Any, list[Demand]]:
+    body: Jaxpr, consts: int, carried: list[Demand], stacked: int
+) -> tuple[Jaxpr, list[Demand]]:
     """Rewrite a body once the demands on its carries have stopped changing."""
     while True:
         new, on_inputs = rewrite(body, [*carried, *[WHOLE] * stacked])
@@ -130,7 +140,7 @@ def _loop(
         carried = merged
 
 
-def _while(eqn: Any, demands: list[Demand]) -> tuple[Any, list[Demand]]:
+def _while(eqn: Equation, demands: list[Demand]) -> tuple[Equation, list[Demand]]:
     params, test = eqn.params, eqn.params["cond_jaxpr"]
     if test.out_avals[0].ndim:  # Under `vmap`, the loop selects along leading axes.
         return eqn, [WHOLE] * len(eqn.invars)
@@ -142,7 +152,7 @@ def _while(eqn: Any, demands: list[Demand]) -> tuple[Any, list[Demand]]:
     return _with(eqn, body_jaxpr=body), [*on_consts, *on_operands]
 
 
-def _scan(eqn: Any, demands: list[Demand]) -> tuple[Any, list[Demand]]:
+def _scan(eqn: Equation, demands: list[Demand]) -> tuple[Equation, list[Demand]]:
     consts, carries = _compat.scan_counts(eqn.params)
     stacked = len(demands) - carries
     body, on_operands = _loop(eqn.params["jaxpr"], consts, demands[:carries], stacked)

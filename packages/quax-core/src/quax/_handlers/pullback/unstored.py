@@ -7,24 +7,28 @@ once more on a dense cotangent, and follow that until a sparse operand masks it.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from ..._constants.lazy import is_custom
 from ..._dispatch.operation import Scope
 from ..._dispatch.run import run
 from ..._errors import source_line
-from ..._jax import _compat, primitives
+from ..._jax import primitives
+from ..._jax._compat import Params, Primitive, ShapedArray
+from ..._jax.jaxprs import stage
 from ..._quaxify import apply
 from ..._state import WATCHING, changed, setting
 from ..._subprograms.specs import OperandSpec
 from ..._values.array_value import ArrayValue
 from ..._values.base import is_value, typeof
-from ..._values.value import has_implicit_entries
+from ..._values.value import Item, has_implicit_entries
+from .backward import Backward
 
 
 class _Unmasked(ArrayValue):
@@ -35,26 +39,23 @@ class _Unmasked(ArrayValue):
             to bear on all the others.
     """
 
-    array: Any
+    array: Array
     is_pooled: bool = eqx.field(static=True, default=False)
 
-    def aval(self) -> _compat.ShapedArray:
+    def aval(self) -> ShapedArray:
         return typeof(self.array)
 
-    def materialise(self) -> Any:
+    def materialise(self) -> Array:
         return self.array
 
-    def join(self, other: Any) -> tuple[Any, Any]:
+    def join(self, other: Item) -> tuple["_Unmasked", "_Unmasked"]:
         is_pooled = self.is_pooled or (type(other) is _Unmasked and other.is_pooled)
         # Only the types of the results are used.
-        return _Unmasked(self.array, is_pooled), _Unmasked(
-            jnp.zeros_like(self.array), is_pooled
-        )
+        zeros = jnp.zeros_like(self.array)
+        return _Unmasked(self.array, is_pooled), _Unmasked(zeros, is_pooled)
 
     @staticmethod
-    def default(
-        primitive: _compat.Primitive, values: Sequence[Any], params: dict[str, Any]
-    ) -> Any:
+    def default(primitive: Primitive, values: Sequence[Any], params: Params) -> Any:
         own = [x for x in values if isinstance(x, _Unmasked)]
         is_pooled = (
             any(x.is_pooled for x in own)
@@ -70,10 +71,10 @@ class _Unmasked(ArrayValue):
 def refuse_if_read_everywhere(
     scope: Scope,
     name: str,
-    backward: Callable[..., tuple[Sequence[Any], Any]],
-    items: Sequence[Any],
+    backward: Backward,
+    items: Sequence[Item],
     avals: Sequence[Any],
-    primals: Sequence[Any],
+    primals: Sequence[Item | None],
     n_residuals: int,
 ) -> None:
     """Check `backward(*items)`, whose arguments are as for `backward_on_leaves`."""
@@ -82,16 +83,16 @@ def refuse_if_read_everywhere(
         for i, x in enumerate(items)
         if i >= n_residuals and has_implicit_entries(x)
     }
+    if not sparse:
+        return
     layout = lambda x: OperandSpec.of(x).knowing(None) if is_custom(x) else None
     layouts = set(map(layout, sparse.values()))
     # An input that is laid out like the result needs no more than the result has,
     # unless the rule pools the cotangent's entries.
     exposed = [x is not None and {layout(x)} != layouts for x in primals]
-    if not sparse:
-        return
     reads = []
 
-    def probe(*cotangents: Any) -> list[Any]:
+    def probe(*cotangents: Array) -> list[Array]:
         given = dict(enumerate(items)) | dict(zip(sparse, map(_Unmasked, cotangents)))
         results = run(scope, lambda *xs: backward(*xs)[0], [*given.values()], avals)[0]
         for x, primal, is_exposed in zip(results, primals, exposed):
@@ -101,7 +102,7 @@ def refuse_if_read_everywhere(
 
     try:
         with setting(WATCHING, None), changed(probing=True, uses={}):
-            _compat.stage(probe, [avals[i] for i in sparse])
+            stage(probe, [avals[i] for i in sparse])
     except (IndexError, TypeError, ValueError):
         # The rule needs concrete numbers, or would make a huge operand dense.
         reads.extend(exposed)
