@@ -10,8 +10,8 @@ libraries, and are imported when first used.
 # label      Its static part: one `Unit` (`_unit/token.py`), or a `Mixed` that has a
 #            unit for each entry (`_unit/mixed.py`).
 # number     A value with no dimension and no angle. It is returned as a plain array.
-# fill       The `quax.known_fill` of an array that is known, when tracing, to hold only
-#            0, ±inf or NaN. Such an array is the same in any unit.
+# plain      Said of an array that is no Value.
+# fill       An array known to hold only 0, ±inf or NaN: see `Fill` in `_types.py`.
 # linear     Said of a unit that can be summed and multiplied, as °C and dB cannot.
 # meet       To be converted to one unit, as the operands of a sum are.
 #

@@ -12,13 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._quantity.value import Quantity, labelled, unit_in
+from ._quantity.value import Quantity, label_in, labelled
+from ._types import Magnitude
 from ._unit.mixed import Mixed, Units, label_from
 from ._unit.registry import application_registry, known_as
 from ._unit.token import Atom, Unit, unit_from
 
+Description = tuple[tuple[Any, ...], ...]
+"""For each factor of a unit, its exponent and the fields of its atom."""
 
-def describe(unit: Unit) -> tuple[Any, ...]:
+
+def describe(unit: Unit) -> Description:
     """A unit as nested tuples of strings and floats."""
     return tuple(
         (
@@ -34,7 +38,7 @@ def describe(unit: Unit) -> tuple[Any, ...]:
     )
 
 
-def unit_v1(description: tuple[Any, ...]) -> Unit:
+def unit_v1(description: Description) -> Unit:
     """The inverse of `describe`."""
     factors = []
     for exponent, name, symbol, scale, roots, kind, constants in description:
@@ -46,18 +50,24 @@ def unit_v1(description: tuple[Any, ...]) -> Unit:
     return unit_from(factors)
 
 
-def mixed_v1(table: tuple[Any, ...], codes: np.ndarray, exposed: bool) -> Any:
+def mixed_v1(
+    table: tuple[Description | None, ...], codes: np.ndarray, exposed: bool
+) -> Any:
     """The label with these descriptions of units, or `None`s, and these codes."""
     return label_from([x if x is None else unit_v1(x) for x in table], codes, exposed)
 
 
-def mixed_arguments(label: Mixed) -> tuple[Any, ...]:
+def mixed_arguments(
+    label: Mixed,
+) -> tuple[tuple[Description | None, ...], np.ndarray, bool]:
     """What `mixed_v1` takes."""
     table = tuple(unit and describe(unit) for unit in label.table)
     return table, label.codes.copy(), label.exposed
 
 
-def quantity_arguments(magnitude: Any, unit: Units) -> tuple[Any, ...]:
+def quantity_arguments(
+    magnitude: Magnitude, unit: Units
+) -> tuple[Magnitude, str, Description | Mixed]:
     """What `quantity_v1` takes. An array is stored as NumPy's, to outlive JAX's."""
     label = unit if isinstance(unit, Mixed) else describe(unit)
     if not isinstance(magnitude, jax.Array):
@@ -66,7 +76,7 @@ def quantity_arguments(magnitude: Any, unit: Units) -> tuple[Any, ...]:
     return np.asarray(magnitude), form, label
 
 
-def quantity_v1(magnitude: Any, form: str, label: Any) -> Any:
+def quantity_v1(magnitude: Any, form: str, label: Description | Mixed) -> Quantity:
     """The Quantity that `quantity_arguments` described."""
     if form != "object":
         magnitude = jnp.asarray(magnitude.item() if form == "weak" else magnitude)
@@ -76,5 +86,5 @@ def quantity_v1(magnitude: Any, form: str, label: Any) -> Any:
 copyreg.pickle(Unit, lambda unit: (unit_v1, (describe(unit),)))
 copyreg.pickle(Mixed, lambda label: (mixed_v1, mixed_arguments(label)))
 copyreg.pickle(
-    Quantity, lambda q: (quantity_v1, quantity_arguments(q.magnitude, unit_in(q)))
+    Quantity, lambda q: (quantity_v1, quantity_arguments(q.magnitude, label_in(q)))
 )

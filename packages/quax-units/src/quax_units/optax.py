@@ -1,7 +1,7 @@
 """optax optimisers whose steps do not depend on the units of the parameters."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -18,14 +18,10 @@ from ._adapt.derivatives import call_with_quantities
 from ._adapt.scales import Scales, typical_size
 from ._convert.boundary import with_true_zero
 from ._convert.conversion import check_linear
-from ._quantity.value import (
-    Quantity,
-    labelled,
-    magnitude_in,
-    unit_in,
-    without_entries,
-)
-from ._unit.mixed import Units, entries_of, mapped, mark_zeros_untrusted
+from ._quantity.value import Quantity, label_in, labelled, magnitude_in, without_entries
+from ._types import Item, Magnitude, PyTree
+from ._unit.errors import mismatch
+from ._unit.mixed import Units, entries_of, mapped, mark_zeros_untrusted, together
 from ._unit.token import ONE
 
 __all__ = ["scaled"]
@@ -39,7 +35,7 @@ class _State(eqx.Module):
 
 
 def scaled(
-    optimizer: optax.GradientTransformation, scales: Any, loss_scale: Any
+    optimizer: optax.GradientTransformation, scales: PyTree, loss_scale: Item
 ) -> optax.GradientTransformationExtraArgs:
     """Run an optimiser on parameters and a loss that are divided by typical sizes.
 
@@ -71,13 +67,15 @@ def scaled(
     """
     inner = optax.with_extra_args_support(optimizer)
 
-    def init(params: Any) -> Any:
+    def init(params: PyTree) -> PyTree:
         units = _own_units(trees.flatten(params)[0])
         scaling = _Scaling(params, units, scales, loss_scale)
         state = inner.init(scaling.parameters.strip(params))
         return _State(scaling.in_true_units(state), units)
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra: PyTree
+    ) -> tuple[PyTree, PyTree]:
         scaling = _Scaling(updates, state.units, scales, loss_scale)
         if "value" in extra:
             extra["value"] = scaling.loss.strip(extra["value"])
@@ -86,11 +84,10 @@ def scaled(
         if (value_fn := extra.get("value_fn")) is not None:
             # A line search picks the arguments for it by its signature.
             @functools.wraps(value_fn, assigned=(), updated=())
-            def on_numbers(numbers: Any, **kwargs: Any) -> Any:
+            def on_numbers(numbers: PyTree, **kwargs: PyTree) -> Magnitude:
                 inputs = [scaling.physical(numbers)]
-                return scaling.loss.strip(
-                    call_with_quantities(value_fn, inputs, kwargs)
-                )
+                loss = call_with_quantities(value_fn, inputs, kwargs)
+                return scaling.loss.strip(loss)
 
             extra["value_fn"] = on_numbers
         numbers = None if params is None else scaling.parameters.strip(params)
@@ -105,13 +102,17 @@ def scaled(
 _SEARCHES = optax.ScaleByBacktrackingLinesearchState, optax.ScaleByZoomLinesearchState
 
 
-def _searches(state: Any, on_value: Any, on_gradient: Any) -> Any:
+def _searches(
+    state: optax.OptState,
+    on_value: Callable[[Item], Item],
+    on_gradient: Callable[[PyTree], PyTree],
+) -> optax.OptState:
     """Convert the loss and gradient that line searches keep for the next step.
 
     Between steps they are in true units, for `optax.value_and_grad_from_state`.
     """
 
-    def convert(x: Any) -> Any:
+    def convert(x: object) -> object:
         if not isinstance(x, _SEARCHES):
             return x
         gradient = None if x.grad is None else on_gradient(x.grad)
@@ -126,7 +127,11 @@ class _Scaling:
     """The scales of the parameters, of the loss, and so of the gradients."""
 
     def __init__(
-        self, tree: Any, units: tuple[Units | None, ...], scales: Any, loss_scale: Any
+        self,
+        tree: PyTree,
+        units: tuple[Units | None, ...],
+        scales: PyTree,
+        loss_scale: Item,
     ) -> None:
         structure, names = trees.flatten(tree)[1], trees.paths(tree, "params")
         if len(units) != len(names):
@@ -138,7 +143,7 @@ class _Scaling:
         self._labels = [with_true_zero(unit or ONE) for unit in units]
         given = trees.broadcast_prefix(scales, tree, "scales", "params")
         sizes = list(map(_size, given, self._labels, names))
-        loss_unit = with_true_zero(unit_in(loss_scale))
+        loss_unit = with_true_zero(label_in(loss_scale))
         loss_size = _size(loss_scale, loss_unit, "the loss")
 
         self.parameters = Scales._of(structure, names, self._labels, sizes)
@@ -150,59 +155,74 @@ class _Scaling:
             [loss_size / size for size in sizes],
         )
 
-    def gradients(self, gradients: Any) -> Any:
+    def gradients(self, gradients: PyTree) -> PyTree:
         """Gradients in true units, as those of the scaled loss."""
         gradients = self._map(without_entries, gradients, self._labels)
         try:
+            self._map(_check_not_jax_grad, gradients, self._labels, self._slopes.labels)
             return self._slopes.strip(gradients, "the gradient of {}")
         except pint.DimensionalityError as error:
             error.add_note(
                 "`scaled` takes gradients in true units: use `quax_units.grad`, "
-                "not `jax.grad`, and give `loss_scale` the dimension of the loss."
+                "not `jax.grad`, and give `loss_scale` in units like the loss's."
             )
             raise
 
-    def in_true_units(self, state: Any) -> Any:
+    def in_true_units(self, state: optax.OptState) -> optax.OptState:
         """An optimiser's state, with what its line searches keep in true units."""
         return _searches(state, self.loss.attach, self._slopes.attach)
 
-    def physical(self, numbers: Any) -> Any:
+    def physical(self, numbers: PyTree) -> PyTree:
         """The parameters for these numbers, in their own units."""
         own = lambda x, unit: (
             x if unit is None else labelled(magnitude_in(x, unit), unit)
         )
         return self._map(own, self.parameters.attach(numbers), self._units)
 
-    def updates(self, steps: Any, params: Any) -> Any:
+    def updates(self, steps: PyTree, params: PyTree) -> PyTree:
         """The optimiser's steps, each in the unit of its parameter."""
         units = self._units
         if params is not None:
             units = _own_units(self.parameters.structure.flatten_up_to(params))
 
-        def own(step: Any, unit: Units | None) -> Any:
+        def own(step: Item, unit: Units | None) -> Item:
             step = magnitude_in(step, (unit or ONE).difference, "an update")
             return step if unit is None else labelled(step, unit)
 
         return self._map(own, self.parameters.attach(steps), units)
 
-    def _map(self, fn: Any, tree: Any, labels: Sequence[Any]) -> Any:
+    def _map(
+        self, fn: Callable[..., Any], tree: PyTree, *labels: Sequence[Units | None]
+    ) -> PyTree:
         structure = self.parameters.structure
-        return structure.unflatten(map(fn, structure.flatten_up_to(tree), labels))
+        return structure.unflatten(map(fn, structure.flatten_up_to(tree), *labels))
 
 
 _ONE_LEAF = jax.tree.structure(0)
 
 
-def _own_units(leaves: list[Any]) -> tuple[Units | None, ...]:
-    return tuple(unit_in(x) if isinstance(x, Quantity) else None for x in leaves)
+def _check_not_jax_grad(gradient: Item, parameter: Units, slope: Units) -> None:
+    """Refuse a gradient in its parameter's deg or %, which is how `jax.grad` gives it.
+
+    Neither has a dimension, so it would be converted to 1/deg or 1/% with no error.
+    """
+    for given, own, true in together(label_in(gradient), parameter, slope).table:
+        is_scaled_number = own and not own.dimension and own.scale != 1
+        is_relabelled = is_scaled_number and given is own and own is not true
+        if is_relabelled and (own.is_number or own.roots != true.roots):
+            raise mismatch(own, true, f"a gradient is in its parameter's unit, {own}.")
 
 
-def _size(scale: Any, label: Units, name: str) -> Any:
+def _own_units(leaves: list[Item]) -> tuple[Units | None, ...]:
+    return tuple(label_in(x) if isinstance(x, Quantity) else None for x in leaves)
+
+
+def _size(scale: Item, label: Units, name: str) -> jax.Array:
     """A typical size in a parameter's units. It is 1 for a zero that has none."""
-    check_linear(unit_in(scale), "scaled")
+    check_linear(label_in(scale), "scaled")
     has_unit = entries_of(label).array(bool)
     if has_unit.all():
         return typical_size(scale, label, name)
-    label = mapped(lambda ours, theirs: ours or theirs, label, unit_in(scale))
-    size = jnp.where(has_unit, magnitude_in(scale, label, f"the scale of {name}"), 1)
-    return typical_size(size, ONE, name)
+    label = mapped(lambda ours, theirs: ours or theirs, label, label_in(scale))
+    size = quax.materialise(magnitude_in(scale, label, f"the scale of {name}"))
+    return typical_size(jnp.where(has_unit, size, 1), ONE, name)

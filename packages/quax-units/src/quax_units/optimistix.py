@@ -34,9 +34,12 @@ from ._adapt.traced_labels import (
 )
 from ._convert.boundary import with_true_zero
 from ._quantity.adoption import adopted_in
+from ._types import Item, PyTree
 from ._unit.logarithm import logarithms_as_numbers
 
 __all__ = ["fixed_point", "least_squares", "minimise", "root_find"]
+
+_Solver = optimistix.AbstractIterativeSolver
 
 # The tags that still hold of a Jacobian once its rows and columns are rescaled: those
 # that say where its zeros are. Symmetry, for one, is lost.
@@ -58,7 +61,7 @@ class _Function(eqx.Module):
     has_aux: bool = eqx.field(static=True)
     what: str = eqx.field(static=True, default="{}")
 
-    def __call__(self, y: Any, args: Any) -> tuple[Any, Any]:
+    def __call__(self, y: PyTree, args: PyTree) -> tuple[PyTree, PyTree]:
         inputs = [self.unknowns.attach(y), trees.attach_all(args, self.arg_labels)]
         out = call_with_quantities(self.fn.whole(), inputs, {})
         out, aux = out if self.has_aux else (out, None)
@@ -68,43 +71,42 @@ class _Function(eqx.Module):
         return trees.dense(self.values.strip(out, self.what)), aux
 
 
-def _without_logarithms(x: Any) -> Any:
+def _without_logarithms(x: Item) -> Item:
     """A log-likelihood as its number in SI, which has the same optimum."""
     label = label_of(x)
     return attach(strip(x, label, "a result"), changed(label, logarithms_as_numbers))
 
 
-def _given(scales: Any, tree: Any, labels: Any, name: str, of: str) -> Scales:
+def _given(
+    scales: PyTree, tree: PyTree, labels: list[Label] | None, name: str, of: str
+) -> Scales:
     """The scales that the user gave, in these units or else in their own."""
-    given, names = (
-        trees.broadcast_prefix(scales, tree, name, of),
-        trees.paths(tree, of),
-    )
+    given = trees.broadcast_prefix(scales, tree, name, of)
+    names = trees.paths(tree, of)
     labels = labels or list(map(label_of, given))
     differences = [derived((label, 1)) for label in labels]
     sizes = list(map(typical_size, given, differences, names))
     return Scales._of(trees.flatten(tree)[1], names, labels, sizes)
 
 
-def _unknown_scales(y0: Any, scales: Any, options: dict[str, Any]) -> Scales:
+def _unknown_scales(y0: PyTree, scales: PyTree, options: dict[str, Any]) -> Scales:
     (leaves, structure), names = trees.flatten(y0), trees.paths(y0, "y0")
     labels = [changed(label_of(x), with_true_zero) for x in leaves]
     if scales is not None:
         return _given(lax.stop_gradient(scales), y0, labels, "scales", "y0")
     if options.get("y0_simplex"):
         raise ValueError("A simplex has no one starting point, so it needs `scales`.")
-    sizes = [jnp.abs(strip(x, u, name)) for x, u, name in zip(leaves, labels, names)]
+    size_of = lambda x, label, name: jnp.abs(quax.materialise(strip(x, label, name)))
+    sizes = list(map(size_of, leaves, labels, names))
     for bounds in _bounds(y0, options).values():
         for i, bound in enumerate(bounds):
-            reach = jnp.nan_to_num(
-                jnp.abs(strip(bound, labels[i], "a bound")), posinf=0
-            )
+            reach = jnp.nan_to_num(size_of(bound, labels[i], "a bound"), posinf=0)
             sizes[i] = jnp.where(sizes[i] == 0, reach, sizes[i])
     sizes = list(map(without_zeros, sizes, labels, names))
     return Scales._of(structure, names, labels, sizes)
 
 
-def _bounds(y0: Any, options: dict[str, Any]) -> dict[str, list[Any]]:
+def _bounds(y0: PyTree, options: dict[str, Any]) -> dict[str, list[Item]]:
     names = [name for name in ("lower", "upper") if options.get(name) is not None]
     return {
         name: trees.broadcast_prefix(options[name], y0, name, "y0") for name in names
@@ -112,7 +114,12 @@ def _bounds(y0: Any, options: dict[str, Any]) -> dict[str, list[Any]]:
 
 
 def _value_scales(
-    fn: _Function, start: Any, args: Any, scales: Any, shared: bool, tolerance: Any
+    fn: _Function,
+    start: PyTree,
+    args: PyTree,
+    scales: PyTree,
+    shared: bool,
+    tolerance: float | None,
 ) -> Scales:
     """The size of each result at the start, or of its change as the unknowns move.
 
@@ -169,10 +176,10 @@ def _value_scales(
 
 
 def _solve(
-    stock: Any, fn: Any, solver: Any, y0: Any, args: Any = None, options: Any = None, *,
-    scales: Any = None, value_scales: Any = None, has_aux: bool = False,
-    tags: frozenset[object] = frozenset(),
-    **settings: Any,
+    stock: Callable[..., optimistix.Solution], fn: Callable[..., Any], solver: _Solver,
+    y0: PyTree, args: PyTree = None, options: Any = None, *, scales: PyTree = None,
+    value_scales: PyTree = None, has_aux: bool = False,
+    tags: frozenset[object] = frozenset(), **settings: Any,
 ) -> optimistix.Solution:  # fmt: skip
     given = fn, y0, args, dict(options or {}), scales, value_scales
     fn, y0, args, options, scales, value_scales = adopted_in(given)
@@ -192,14 +199,8 @@ def _solve(
         )
         tolerance = None if scales is not None else 10 * getattr(solver, "rtol", 0)
         shared, what = stock is not optimistix.root_find, "{}"
-        values = _value_scales(
-            _Function(*parts, None, has_aux),
-            point,
-            args,
-            value_scales,
-            shared,
-            tolerance,
-        )
+        unscaled = _Function(*parts, None, has_aux)
+        values = _value_scales(unscaled, point, args, value_scales, shared, tolerance)
     is_symmetric = stock in (optimistix.minimise, optimistix.least_squares)
     tags = tags - {lineax.unit_diagonal_tag} if is_symmetric else tags & _PATTERNS
     solution = stock(
@@ -215,13 +216,13 @@ def _solve(
 
 def root_find(
     fn: Callable[..., Any],
-    solver: Any,
-    y0: Any,
-    args: Any = None,
+    solver: _Solver,
+    y0: PyTree,
+    args: PyTree = None,
     options: dict[str, Any] | None = None,
     *,
-    scales: Any = None,
-    value_scales: Any = None,
+    scales: PyTree = None,
+    value_scales: PyTree = None,
     **settings: Any,
 ) -> optimistix.Solution:
     """`optimistix.root_find`, with units.

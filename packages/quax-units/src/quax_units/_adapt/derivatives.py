@@ -1,7 +1,7 @@
 """Derivatives in their true units: the output's over the input's."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -12,6 +12,7 @@ import quax
 
 from .._quantity.adoption import adopted_in
 from .._quantity.value import Quantity, is_quaxified
+from .._types import Item, Magnitude, PyTree
 from .._unit.mixed import Mixed
 from .._unit.token import Unit
 from . import trees
@@ -29,9 +30,7 @@ Argnums = int | Sequence[int]
 
 # Inside `quaxify` a Quantity looks like an array, and lacks these attributes. If the
 # user's function asks for one, `call_with_quantities` runs it again outside.
-_PINT_INTERFACE = frozenset(name for name in vars(Quantity) if name[0] != "_") | {
-    "magnitude"
-}
+_PINT_INTERFACE = {"magnitude", *(name for name in vars(Quantity) if name[0] != "_")}
 
 
 def value_and_grad(
@@ -39,7 +38,7 @@ def value_and_grad(
 ) -> Callable[..., Any]:
     """`jax.value_and_grad` with the gradient in its true units. See `grad`."""
 
-    def derive(problem: _Problem) -> Any:
+    def derive(problem: _Problem) -> PyTree:
         transform = jax.value_and_grad(problem, has_aux=True)
         (value, (labels, aux)), gradient = transform(problem.inputs)
         gradient = problem.label_block(gradient, labels[0])
@@ -72,7 +71,7 @@ def grad(
     both = value_and_grad(fun, argnums, has_aux)
 
     @functools.wraps(fun)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
         value, gradient = both(*args, **kwargs)
         return (gradient, value[1]) if has_aux else gradient
 
@@ -98,10 +97,10 @@ def hessian(
 ) -> Callable[..., Any]:
     """`jax.hessian` with each block, zero or not, in its true units. See `grad`."""
 
-    def derive(problem: _Problem) -> Any:
+    def derive(problem: _Problem) -> PyTree:
         blocks, (labels, aux) = jax.hessian(problem, has_aux=True)(problem.inputs)
 
-        def label_rows(rows: Any, above: Label) -> Any:
+        def label_rows(rows: PyTree, above: Label) -> PyTree:
             return problem.map_inputs(
                 rows,
                 lambda row, below, ndim: problem.label_block(
@@ -116,9 +115,12 @@ def hessian(
 
 
 def _jacobian(
-    transform: Any, fun: Callable[..., Any], argnums: Argnums, has_aux: bool
+    transform: Callable[..., Any],
+    fun: Callable[..., Any],
+    argnums: Argnums,
+    has_aux: bool,
 ) -> Callable[..., Any]:
-    def derive(problem: _Problem) -> Any:
+    def derive(problem: _Problem) -> PyTree:
         blocks, (labels, aux) = transform(problem, has_aux=True)(problem.inputs)
         out = problem.map_outputs(blocks, labels, problem.label_block)
         return (out, aux) if has_aux else out
@@ -127,7 +129,7 @@ def _jacobian(
 
 
 def _transformed(
-    derive: Callable[["_Problem"], Any],
+    derive: Callable[["_Problem"], PyTree],
     fun: Callable[..., Any],
     argnums: Argnums,
     has_aux: bool,
@@ -135,7 +137,7 @@ def _transformed(
     """The function that users call, which gives its arguments' problem to `derive`."""
 
     @functools.wraps(fun)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
         problem = _Problem(fun, argnums, has_aux, args, kwargs)
         if not problem.has_unitless_entries or is_quaxified():
             return derive(problem)
@@ -166,8 +168,8 @@ class _Problem:
         fun: Callable[..., Any],
         argnums: Argnums,
         has_aux: bool,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: tuple[PyTree, ...],
+        kwargs: dict[str, PyTree],
     ) -> None:
         self._fun, self._has_aux, self._args, self._kwargs = fun, has_aux, args, kwargs
         self._single = isinstance(argnums, int)
@@ -189,7 +191,7 @@ class _Problem:
         )
         self._output_structure: Any = None
 
-    def __call__(self, inputs: Any) -> Any:
+    def __call__(self, inputs: PyTree) -> PyTree:
         chosen = trees.attach_all(inputs, self._labels)
         chosen = eqx.combine(chosen, self._rest, is_leaf=quax.is_value)
         args = list(self._args)
@@ -207,7 +209,7 @@ class _Problem:
         self._output_structure = trees.flatten(split.magnitudes)[1]
         return split.magnitudes, (list(map(resolved, split.labels)), aux)
 
-    def _split(self, out: Any) -> tuple[trees.Split, Any]:
+    def _split(self, out: PyTree) -> tuple[trees.Split, PyTree]:
         if self._has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
             raise TypeError(
                 "With `has_aux=True` the function must return `(result, aux)`, but it "
@@ -216,31 +218,38 @@ class _Problem:
         out, aux = out if self._has_aux else (out, None)
         return trees.split(out, lambda x: label_beside(x, self._labels)), aux
 
-    def map_inputs(self, tree: Any, fn: Callable[[Any, Label, int], Any]) -> Any:
+    def map_inputs(
+        self, tree: PyTree, fn: Callable[[Magnitude, Label, int], PyTree]
+    ) -> PyTree:
         """Apply `fn` to each input's part of a tree, and its label and its rank."""
         leaves, structure = trees.flatten(self.inputs)
         return _map(structure, tree, fn, self._labels, map(_rank, leaves))
 
     def map_outputs(
-        self, tree: Any, labels: list[Label], fn: Callable[[Any, Label], Any]
-    ) -> Any:
+        self, tree: PyTree, labels: list[Label], fn: Callable[[PyTree, Label], PyTree]
+    ) -> PyTree:
         """Apply `fn` to each output's part of a tree, and that output's label."""
         return _map(self._output_structure, tree, fn, labels)
 
-    def label_block(self, tree: Any, above: Label) -> Any:
+    def label_block(self, tree: PyTree, above: Label) -> PyTree:
         """Label the derivatives of one output with respect to every input."""
         return self.map_inputs(tree, lambda x, *below: attach_ratio(x, above, *below))
 
 
-def _map(structure: Any, tree: Any, fn: Callable[..., Any], *others: Any) -> Any:
+def _map(
+    structure: Any,
+    tree: PyTree,
+    fn: Callable[..., Any],
+    *others: Iterable[object],
+) -> PyTree:
     return structure.unflatten(map(fn, structure.flatten_up_to(tree), *others))
 
 
-def _is_model(x: Any) -> bool:
+def _is_model(x: object) -> bool:
     return isinstance(x, eqx.Module)
 
 
-def _partition(tree: Any) -> tuple[Any, Any]:
+def _partition(tree: PyTree) -> tuple[PyTree, PyTree]:
     """What is differentiated, and the rest: a model's activation functions, say."""
     is_float = lambda x: quax.is_value(x) or eqx.is_inexact_array_like(x)
     mark = lambda x: (
@@ -250,13 +259,13 @@ def _partition(tree: Any) -> tuple[Any, Any]:
     return eqx.partition(tree, chosen, is_leaf=quax.is_value)
 
 
-def _rank(x: Any) -> int:
+def _rank(x: Item) -> int:
     return quax.typeof(x).ndim
 
 
 def call_with_quantities(
-    fun: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
-) -> Any:
+    fun: Callable[..., Any], args: list[PyTree], kwargs: dict[str, PyTree]
+) -> PyTree:
     """Run `fun`, whether it was written for arrays or for Quantities."""
     try:
         return quax.quaxify(fun)(*args, **kwargs)

@@ -10,8 +10,10 @@ import quax
 
 from .._convert.boundary import in_si_units
 from .._convert.lists import UnitsLike, is_list, parse
+from .._convert.magnitudes import broadcast
 from .._foreign.read import is_foreign
-from .._quantity.value import Quantity, broadcast, is_quaxified, labelled, unit_in
+from .._quantity.value import Quantity, is_quaxified, label_in, labelled
+from .._types import Item, Magnitude, PyTree
 from .._unit.mixed import Units
 from .traced_labels import Label, attach, changed, label_of, resized, strip
 
@@ -50,12 +52,12 @@ def convert(x: Any, units: UnitsLike) -> Any:
     x, unit = with_label(x, units)
     label = resized(x, unit)
     numbers = _numbers(x, label, "convert")
-    return (
-        attach(quax.lift(numbers), label) if is_quaxified() else labelled(numbers, unit)
-    )
+    if is_quaxified():
+        return attach(quax.lift(numbers), label)
+    return labelled(numbers, unit)
 
 
-def in_si(x: Any) -> Any:
+def in_si(x: PyTree) -> PyTree:
     """The bare numbers of a quantity in SI, or of each quantity in a pytree.
 
     It works inside and outside `quax.quaxify`, on arrays with several units and on
@@ -76,16 +78,16 @@ def in_si(x: Any) -> Any:
     return jax.tree.map(numbers, x, is_leaf=quax.is_value)
 
 
-def _numbers(x: Any, label: Label, function: str) -> Any:
+def _numbers(x: Item, label: Label, function: str) -> Magnitude:
     out = strip(x, label, f"the argument of `{function}`", explicit=True)
     return out if isinstance(out, quax.Value) else jnp.asarray(out)
 
 
-def with_label(x: Any, units: UnitsLike) -> tuple[Any, Units]:
+def with_label(x: Any, units: UnitsLike) -> tuple[Item, Units]:
     """A value as a user gives it, broadcast against some units, and their label."""
     is_ours = isinstance(x, quax.Value | jax.Array | float | int) and not is_foreign(x)
     x = x if is_ours else Quantity(x)
     if not is_list(units):
-        return x, parse(units, (), unit_in(x))[0]
-    unit, shape = parse(units, quax.typeof(x).shape, unit_in(x))
+        return x, parse(units, (), label_in(x))[0]
+    unit, shape = parse(units, quax.typeof(x).shape, label_in(x))
     return broadcast(x, shape), unit

@@ -10,18 +10,23 @@ import collections
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pint
 
 from .._convert.conversion import check_angles_kept, conversion
 from .._foreign.read import is_foreign
-from .._quantity.value import Quantity
+from .._quantity.value import Quantity, label_in
 from .._unit import angles, errors
-from .._unit.registry import as_unit, to_pint_unit
+from .._unit.registry import UnitLike, as_unit, to_pint_unit
 from .._unit.token import ONE, Unit
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+    from matplotlib.units import AxisInfo
 
 # For each method that we wrap, the axis along which each parameter is measured. "x" is
 # a position, and "dx" a difference. A horizontal plot swaps x and y.
@@ -45,7 +50,7 @@ _ORIGINALS: dict[str, Callable[..., Any]] = {}
 
 # The unit of each axis on which those methods have drawn. They keep only bare numbers.
 # The key is the axis's `callbacks`, which matplotlib replaces when it clears the axis.
-_DRAWN_IN: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_DRAWN_IN: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
 
 
 def setup_matplotlib(enable: bool = True) -> None:
@@ -54,6 +59,9 @@ def setup_matplotlib(enable: bool = True) -> None:
     An axis is labelled with the unit of the first Quantity drawn on it, and converts
     the rest to that. `axes.xaxis.set_units("km")` chooses another. The angles of polar
     and map axes are drawn in radians, and percentages as fractions with ticks in %.
+    A bare limit, bin edge or bar width is read in the unit in which its axis is drawn.
+    An error or a width is a difference: give K or `delta_degC` on an axis in °C.
+    Draw a histogram with `density=True` before any curve in another unit.
 
     This registers a converter, and wraps some methods of `matplotlib.axes.Axes`.
 
@@ -80,7 +88,7 @@ class _Converter:
     """matplotlib's `ConversionInterface`, for a Quantity or a list of them."""
 
     @staticmethod
-    def default_units(x: Any, axis: Any) -> Any:
+    def default_units(x: object, axis: "Axis") -> UnitLike | None:
         if (first := _first_quantity(x)) is None:
             return None
         unit = _unit_of(first)
@@ -92,7 +100,7 @@ class _Converter:
         return axis.units
 
     @staticmethod
-    def axisinfo(unit: Any, axis: Any) -> Any:
+    def axisinfo(unit: UnitLike | None, axis: "Axis") -> "AxisInfo | None":
         from matplotlib.ticker import PercentFormatter
         from matplotlib.units import AxisInfo
 
@@ -115,24 +123,24 @@ class _Converter:
         return AxisInfo(majfmt=PercentFormatter(hundred, symbol=symbol))
 
     @staticmethod
-    def convert(obj: Any, unit: Any, axis: Any) -> Any:
+    def convert(obj: object, unit: UnitLike | None, axis: "Axis") -> object:
         if axis.units is None:
             axis.update_units(obj)
         return _each(_positions, obj, axis)
 
 
 def _unit_of(x: Quantity) -> Unit:
-    return Quantity._only_unit(x, "a plot")  # Equinox is slow to bind a method.
+    return errors.only_unit(label_in(x), "a plot")
 
 
-def _takes_radians(axis: Any) -> bool:
+def _takes_radians(axis: "Axis") -> bool:
     from matplotlib.projections.geo import GeoAxes
     from matplotlib.projections.polar import ThetaAxis
 
     return isinstance(axis, ThetaAxis) or isinstance(axis.axes, GeoAxes)
 
 
-def _unit_of_coordinates(axis: Any, source: Unit) -> Unit:
+def _unit_of_coordinates(axis: "Axis", source: Unit) -> Unit:
     """The unit in which matplotlib needs a value that is now in `source`."""
     if _takes_radians(axis):
         return as_unit("radian")
@@ -143,7 +151,7 @@ def _unit_of_coordinates(axis: Any, source: Unit) -> Unit:
     return ONE if unit.is_number else unit
 
 
-def _positions(x: Quantity, axis: Any) -> Any:
+def _positions(x: Quantity, axis: "Axis") -> np.ndarray:
     """The coordinates of some values along an axis."""
     from matplotlib.units import ConversionError
 
@@ -159,7 +167,7 @@ def _positions(x: Quantity, axis: Any) -> Any:
     return np.asarray(x.magnitude, float) * float(factor) + (shift or 0)
 
 
-def _differences(x: Quantity, axis: Any) -> Any:
+def _differences(x: Quantity, axis: "Axis") -> np.ndarray:
     """The lengths along an axis of some widths or errors."""
     source = _unit_of(x)
     target = _unit_of_coordinates(axis, source).difference
@@ -171,13 +179,14 @@ def _differences(x: Quantity, axis: Any) -> Any:
     return np.asarray(x.magnitude, float) * float(factor)
 
 
-def _is_sequence(x: Any) -> bool:
+def _is_sequence(x: object) -> bool:
     return isinstance(x, list | tuple) or (type(x) is np.ndarray and x.dtype == object)
 
 
 def _first_quantity(x: Any) -> Quantity | None:
     if not _is_sequence(x):
-        return x if isinstance(x, Quantity) else Quantity(x) if is_foreign(x) else None
+        x = Quantity(x) if is_foreign(x) else x
+        return x if isinstance(x, Quantity) else None
     entries = x.ravel() if isinstance(x, np.ndarray) else x
     if all(
         issubclass(kind, int | float | np.generic) for kind in {*map(type, entries)}
@@ -186,7 +195,9 @@ def _first_quantity(x: Any) -> Quantity | None:
     return next((q for q in map(_first_quantity, entries) if q is not None), None)
 
 
-def _each(convert: Callable[[Quantity, Any], Any], x: Any, axis: Any) -> Any:
+def _each(
+    convert: Callable[[Quantity, "Axis"], np.ndarray], x: Any, axis: "Axis"
+) -> Any:
     """Convert the quantities in `x`. Bare numbers, like limits, are coordinates."""
     if not _is_sequence(x):
         return x if (ours := _first_quantity(x)) is None else convert(ours, axis)
@@ -202,7 +213,7 @@ def _wrapped_plot(plot: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @functools.wraps(plot)
-    def wrapped(axes: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapped(axes: "Axes", *args: object, **kwargs: object) -> Any:
         if kwargs.get("data") is not None:  # Any string may then name an array.
             return plot(axes, *args, **kwargs)
         places = _places_in_plot(args)
@@ -230,7 +241,7 @@ def _wrapped_plot(plot: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def _places_in_plot(args: tuple[Any, ...]) -> list[tuple[int, str]]:
+def _places_in_plot(args: Sequence[object]) -> list[tuple[int, str]]:
     """For each argument of `plot`, the number of its group, and its axis."""
     places, group = [], 0
     while rest := args[len(places) :]:
@@ -243,7 +254,7 @@ def _places_in_plot(args: tuple[Any, ...]) -> list[tuple[int, str]]:
     return places
 
 
-def _drawn(x: Any, axis: Any) -> Any:
+def _drawn(x: object, axis: "Axis") -> object:
     """The coordinates of any quantities in `x`, for an artist that keeps only those."""
     if (first := _first_quantity(x)) is None:
         return x
@@ -256,13 +267,12 @@ def _wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
     """A method of `_PARAMETERS` that converts its arguments first."""
     parameters = inspect.signature(method).parameters
     names = list(parameters)[1:]
-    defaults = {
-        name: parameters[name].default for name in names if name == "orientation"
-    }
+    orientation = parameters.get("orientation")
+    defaults = {"orientation": orientation.default} if orientation else {}
 
     @functools.wraps(method)
-    def wrapped(axes: Any, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(names, args)) | kwargs
+    def wrapped(axes: "Axes", *args: object, **kwargs: object) -> Any:
+        given: dict[str, Any] = dict(zip(names, args)) | kwargs
         roles = _roles(method.__name__, defaults | given)
         values = {key: _looked_up(given.get(key), given.get("data")) for key in roles}
         _check_errors_have_units(values)
@@ -288,7 +298,7 @@ def _wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def _label_density(axes: Any, along: str, given: dict[str, Any]) -> None:
+def _label_density(axes: "Axes", along: str, given: dict[str, Any]) -> None:
     """A histogram with `density` has heights in the inverse of its bins' unit."""
     if not given.get("density") or given.get("cumulative"):
         return
@@ -305,10 +315,11 @@ def _label_density(axes: Any, along: str, given: dict[str, Any]) -> None:
         )
 
 
-def _looked_up(argument: Any, data: Any) -> Any:
+def _looked_up(argument: object, data: object) -> object:
     """An argument may be the name of an entry in a dictionary passed as `data`."""
-    is_name = isinstance(argument, str) and isinstance(data, dict)
-    return data.get(argument) if is_name else argument
+    if isinstance(argument, str) and isinstance(data, dict):
+        return data.get(argument)
+    return argument
 
 
 def _roles(name: str, given: dict[str, Any]) -> dict[str, str]:

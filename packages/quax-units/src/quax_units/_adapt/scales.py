@@ -2,12 +2,10 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
-import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -17,10 +15,11 @@ import quax
 
 from .._convert.boundary import with_true_zero
 from .._convert.conversion import converted
-from .._convert.magnitudes import floating
-from .._convert.overflow import is_known
+from .._convert.magnitudes import floating, is_concrete
+from .._convert.overflow import refused_if
 from .._quantity.adoption import adopted_in
 from .._quantity.value import is_quaxified
+from .._types import Item, Magnitude, PyTree
 from .._unit.mixed import Units, each, mapped, units_of
 from .._unit.token import ONE
 from . import trees
@@ -59,7 +58,7 @@ class Scales:
         {'dose': Quantity(250., 'mg')}
     """
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: PyTree) -> None:
         tree = adopted_in(tree)
         leaves, self.structure = trees.flatten(tree)
         self.names = tuple(trees.paths(tree, "tree"))
@@ -72,7 +71,7 @@ class Scales:
     def __repr__(self) -> str:
         return f"Scales({self.structure.unflatten(self.sizes)})"
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+    def tree_flatten_with_keys(self) -> tuple[PyTree, Hashable]:
         key = jax.tree_util.GetAttrKey
         children = (key("labels"), self.labels), (key("sizes"), self.sizes)
         return children, (self.structure, self.names)
@@ -87,7 +86,7 @@ class Scales:
         structure: Any,
         names: Sequence[str],
         labels: Sequence[Label],
-        sizes: Sequence[Any] | None = None,
+        sizes: Sequence[Magnitude] | None = None,
     ) -> Self:
         """For our adapters, which give units and bare sizes apart. No size means 1."""
         scales = object.__new__(cls)
@@ -99,7 +98,7 @@ class Scales:
         )
         return scales
 
-    def strip(self, quantities: Any, what: str = "{}") -> Any:
+    def strip(self, quantities: PyTree, what: str = "{}") -> PyTree:
         """Each quantity divided by its size, as a plain array.
 
         Args:
@@ -110,22 +109,28 @@ class Scales:
             pint.DimensionalityError: If a quantity and its size differ in dimension.
         """
 
-        def numbers(x: Any, label: Label, size: Any, name: str) -> Any:
+        def numbers(
+            x: Item, label: Label, size: Magnitude | None, name: str
+        ) -> Magnitude:
             return _scaled(jnp.divide, strip(x, label, what.format(name)), size)
 
         return self._map(numbers, adopted_in(quantities))
 
-    def attach(self, numbers: Any) -> Any:
+    def attach(self, numbers: PyTree) -> PyTree:
         """The inverse of `strip`: each array times its size, and in that unit."""
 
-        def quantity(x: Any, label: Label, size: Any, name: str) -> Any:
+        def quantity(
+            x: Magnitude, label: Label, size: Magnitude | None, name: str
+        ) -> Item:
             if size is None:
                 return x if label is ONE else attach(x, label)
             return attach(_scaled(jnp.multiply, x, size), label, name)
 
         return self._map(quantity, numbers)
 
-    def _map(self, fn: Callable[[Any, Label, Any, str], Any], tree: Any) -> Any:
+    def _map(
+        self, fn: Callable[[Item, Label, Magnitude | None, str], Item], tree: PyTree
+    ) -> PyTree:
         try:
             subtrees = self.structure.flatten_up_to(tree)
         except ValueError as error:
@@ -138,7 +143,8 @@ class Scales:
             subtrees, self.labels, self.sizes, self.names
         ):
             if label is None:
-                size = strip(size, label := label_of(size), name)
+                label = label_of(size)
+                size = strip(size, label, name)
             leaves, structure = trees.flatten(sub)
             paths = zip(leaves, trees.paths(sub, name))
             results.append(
@@ -147,12 +153,16 @@ class Scales:
         return self.structure.unflatten(results)
 
 
-def _scaled(op: Callable[[Any, Any], Any], x: Any, size: Any) -> Any:
+def _scaled(
+    op: Callable[[jax.Array, jax.Array], jax.Array],
+    x: Magnitude,
+    size: Magnitude | None,
+) -> Magnitude:
     """A magnitude times or over a size, in the magnitude's own dtype."""
     if size is None:
         return x
 
-    def scaled(x: Any) -> Any:
+    def scaled(x: jax.Array) -> jax.Array:
         with jax.numpy_rank_promotion("allow"):
             # float16 may hold the result, and not the size.
             wide = jnp.promote_types(x.dtype, jnp.float32)
@@ -161,51 +171,49 @@ def _scaled(op: Callable[[Any, Any], Any], x: Any, size: Any) -> Any:
     return quax.apply(scaled, x if quax.is_value(x) else floating(x))
 
 
-def typical_size(x: Any, label: Label, name: str) -> Any:
+def typical_size(x: Item, label: Label, name: str) -> jax.Array:
     """The magnitude of a size that the user gave for the leaf of this name."""
     size = jnp.asarray(quax.materialise(strip(x, label, f"the scale of {name}")))
     message = f"A typical size is positive and finite, but that of {name} is not."
     return checked(size, message)
 
 
-def without_zeros(sizes: Any, label: Label, name: str) -> Any:
+def without_zeros(sizes: jax.Array, label: Label, name: str) -> jax.Array:
     """Replace each zero among some typical sizes, since we will divide by them.
 
     It takes the largest size of the same dimension in the array. Failing that, a
     dimensionless entry takes 1, and any other is an error.
     """
     sizes, label = lax.stop_gradient(sizes), resolved(label)
-    if is_quaxified():
+    if is_quaxified() or not isinstance(label, Units):
         sizes = _replace_zeros_p.bind(sizes, scalar_for(label), ndim=jnp.ndim(sizes))
     else:
-        sizes = _replace_zeros(sizes, label, jnp.ndim(sizes))  # pyright: ignore[reportArgumentType]
+        sizes = _replace_zeros(sizes, label, jnp.ndim(sizes))
     message = f"{name} starts at zero, so its size is unknown. Give it in `scales`."
     return checked(sizes, message)
 
 
-def checked(sizes: Any, message: str) -> Any:
+def checked(sizes: jax.Array, message: str) -> jax.Array:
     """Raise, now or when the program runs, unless sizes are positive and finite."""
-    xp = np if is_known(sizes) else jnp
+    xp = np if is_concrete(sizes) else jnp
     is_bad = ~(xp.isfinite(sizes) & (xp.asarray(sizes) > 0)).all()
-    if isinstance(is_bad, jax.core.Tracer):
-        return eqx.error_if(sizes, is_bad, message)
-    if is_bad:
-        raise ValueError(message)
-    return sizes
+    return refused_if(is_bad, sizes, lambda: message, ValueError)
 
 
-def _replace_zeros(sizes: Any, label: Units, ndim: int) -> Any:
+def _replace_zeros(sizes: jax.Array, label: Units, ndim: int) -> jax.Array:
     axes = tuple(range(-ndim, 0))
     first = {unit.dimension: unit for unit in units_of(label)[::-1]} | {(): ONE}
     common = mapped(lambda unit: unit and first[unit.dimension], label)
-    alike, others = converted(sizes, label, common), jnp.ones_like(sizes)
+    alike = quax.materialise(converted(sizes, label, common))
+    others = jnp.ones_like(sizes)
     for unit in first.values():
         mask = each(functools.partial(operator.is_, unit), common).array(bool)
         mask = np.broadcast_to(mask, sizes.shape)
         largest = jnp.max(alike, axes, keepdims=True, where=mask, initial=0)
         largest = jnp.where(largest == 0, 1, largest) if unit is ONE else largest
         others = jnp.where(mask, largest, others)
-    return jnp.where(sizes == 0, converted(others, common, label), sizes)
+    others = quax.materialise(converted(others, common, label))
+    return jnp.where(sizes == 0, others, sizes)
 
 
 _replace_zeros_p = label_primitive("replace_zeros")
@@ -219,5 +227,5 @@ batching.primitive_batchers[_replace_zeros_p] = lambda operands, axes, *, ndim: 
 
 
 @quax.register(_replace_zeros_p)
-def _replace_zeros_rule(sizes: Any, label: Any, *, ndim: int) -> Any:
+def _replace_zeros_rule(sizes: Any, label: Any, *, ndim: int) -> jax.Array:
     return _replace_zeros(quax.materialise(sizes), from_scalar(label), ndim)

@@ -9,27 +9,30 @@ import jax
 import quax
 
 from .._quantity.value import Quantity
+from .._types import Item, PyTree
 from .._unit.token import ONE
 from .traced_labels import Label, attach, label_of, strip
 
 
-def flatten(tree: Any) -> tuple[list[Any], Any]:
+def flatten(tree: PyTree) -> tuple[list[Any], Any]:
     """A tree's leaves, with Values left whole, and its structure."""
     return jax.tree.flatten(tree, is_leaf=quax.is_value)
 
 
-def dense(tree: Any) -> Any:
+def dense(tree: PyTree) -> PyTree:
     """A tree with its Values, such as sparse magnitudes, as plain arrays."""
     return jax.tree.map(quax.materialise, tree, is_leaf=quax.is_value)
 
 
-def paths(tree: Any, name: str) -> list[str]:
+def paths(tree: PyTree, name: str) -> list[str]:
     """How the user would write each leaf of a tree called `name`."""
     leaves = jax.tree.leaves_with_path(tree, is_leaf=quax.is_value)
     return [name + jax.tree_util.keystr(path) for path, _ in leaves]
 
 
-def broadcast_prefix(prefix: Any, tree: Any, name: str, tree_name: str) -> list[Any]:
+def broadcast_prefix(
+    prefix: PyTree, tree: PyTree, name: str, tree_name: str
+) -> list[Any]:
     """One entry of `prefix` for each leaf of `tree`; an entry may cover a subtree."""
     entries, structure = flatten(prefix)
     try:
@@ -45,15 +48,15 @@ def broadcast_prefix(prefix: Any, tree: Any, name: str, tree_name: str) -> list[
 class Split(NamedTuple):
     """A tree as its magnitudes, and a label for each of their leaves."""
 
-    magnitudes: Any
+    magnitudes: PyTree
     labels: list[Label]
 
-    def whole(self) -> Any:
+    def whole(self) -> PyTree:
         """The tree with its units back on."""
         return attach_all(self.magnitudes, self.labels)
 
 
-def split(tree: Any, read: Callable[[Any], Label] = label_of) -> Split:
+def split(tree: PyTree, read: Callable[[Item], Label] = label_of) -> Split:
     """Take the units off every leaf of a tree."""
     leaves, structure = flatten(tree)
     labels = [read(x) if _may_have_unit(x) else ONE for x in leaves]
@@ -64,11 +67,11 @@ def split(tree: Any, read: Callable[[Any], Label] = label_of) -> Split:
     return Split(structure.unflatten(magnitudes), labels)
 
 
-def _may_have_unit(x: Any) -> bool:
+def _may_have_unit(x: object) -> bool:
     return isinstance(x, Quantity) or eqx.is_inexact_array(x)
 
 
-def attach_all(magnitudes: Any, labels: Sequence[Label]) -> Any:
+def attach_all(magnitudes: PyTree, labels: Sequence[Label]) -> PyTree:
     """The reverse of `split`."""
     leaves, structure = flatten(magnitudes)
     pairs = zip(leaves, labels, strict=True)

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 from pint.util import ParserHelper
@@ -12,10 +12,10 @@ from pint.util import ParserHelper
 import quax
 
 from .._convert.boundary import one_for_each_dimension, with_true_zero
-from .._convert.lists import parse
-from .._convert.magnitudes import floating
+from .._convert.lists import UnitsLike, parse
+from .._convert.magnitudes import broadcast, floating
 from .._quantity.adoption import adopted_in
-from .._quantity.value import broadcast
+from .._types import Item, Magnitude, PyTree
 from .._unit.logarithm import has_logarithm
 from .._unit.mixed import Units
 from .._unit.token import rational
@@ -23,8 +23,11 @@ from . import trees
 from .numbers import with_label
 from .traced_labels import Label, attach, changed, derived, label_of, strip, to_public
 
-Spec = Any
+Spec = UnitsLike | dict[str, "Spec"] | None
 """A unit, a relation such as "=A*B", `None`, or a tuple, list or dict of those."""
+
+_Key = int | str
+"""An argument's position or its keyword."""
 
 
 def wraps(
@@ -62,11 +65,11 @@ def wraps(
         parameters = _Parameters(function, arguments, name)
 
         @functools.wraps(function)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
+            given: dict[Any, PyTree] = dict(enumerate(args)) | kwargs
             given |= parameters.defaults(given)
             listed = parameters.listed(given)
-            related: dict[str, list[Any]] = {}
+            related: dict[str, list[Item]] = {}
             for key, (spec, what) in listed.items():
                 _map(functools.partial(_collect, related), spec, given[key], what)
             labels = {
@@ -89,7 +92,9 @@ def wraps(
 class _Parameters:
     """A function's parameters, each with the spec that `wraps` has for it."""
 
-    def __init__(self, function: Any, arguments: Spec, name: str) -> None:
+    def __init__(
+        self, function: Callable[..., Any], arguments: Spec, name: str
+    ) -> None:
         try:
             found = list(inspect.signature(function).parameters.values())
         except ValueError:  # Some built-in functions have no signature.
@@ -100,10 +105,11 @@ class _Parameters:
             found = found[: kinds.index(inspect.Parameter.VAR_POSITIONAL)]
         self._found = [p for p in found if p.kind is not p.VAR_KEYWORD]
         has_several = is_open or len(self._found) > 1
-        is_sequence = isinstance(arguments, tuple) or (
+        self._name, self._specs = name, [arguments]
+        if isinstance(arguments, tuple) or (
             isinstance(arguments, list) and (has_several or len(arguments) == 1)
-        )
-        self._specs, self._name = list(arguments) if is_sequence else [arguments], name
+        ):
+            self._specs = list(arguments)
         if len(self._specs) > len(self._found) and not is_open:
             raise TypeError(
                 f"`wraps` got units for {len(self._specs)} arguments, but {name} takes "
@@ -111,7 +117,7 @@ class _Parameters:
                 "in a tuple."
             )
 
-    def defaults(self, given: dict[Any, Any]) -> dict[str, Any]:
+    def defaults(self, given: dict[_Key, PyTree]) -> dict[str, PyTree]:
         """The defaults to convert. A bare one is in the function's own fixed unit."""
         return {
             p.name: p.default
@@ -120,7 +126,7 @@ class _Parameters:
             if _is_relation(spec) or any(map(quax.is_value, _leaves(p.default)))
         }
 
-    def listed(self, given: dict[Any, Any]) -> dict[Any, tuple[Spec, str]]:
+    def listed(self, given: dict[_Key, PyTree]) -> dict[_Key, tuple[Spec, str]]:
         """By position or keyword, each argument's spec and its name for errors."""
         listed = {}
         for i, spec in enumerate(self._specs):
@@ -131,11 +137,11 @@ class _Parameters:
         return listed
 
 
-def _leaves(tree: Any) -> list[Any]:
+def _leaves(tree: PyTree) -> list[Any]:
     return trees.flatten(adopted_in(tree))[0]
 
 
-def _is_relation(spec: Spec) -> bool:
+def _is_relation(spec: Spec) -> TypeGuard[str]:
     return isinstance(spec, str) and spec.lstrip().startswith("=")
 
 
@@ -166,7 +172,9 @@ def _check_specs(result: Spec, arguments: Spec) -> None:
             )
 
 
-def _map(fn: Callable[[Spec, Any, str], Any], spec: Spec, value: Any, what: str) -> Any:
+def _map(
+    fn: Callable[[Any, Item, str], Item | None], spec: Spec, value: PyTree, what: str
+) -> PyTree:
     """Apply `fn(spec, leaf, what)` to each leaf of a value that has a spec."""
     if spec is None:
         return value
@@ -187,16 +195,16 @@ def _map(fn: Callable[[Spec, Any, str], Any], spec: Spec, value: Any, what: str)
     return structure.unflatten([fn(spec, x, what) for x in leaves])
 
 
-def _collect(related: dict[str, list[Any]], spec: Spec, x: Any, _: str) -> None:
+def _collect(related: dict[str, list[Item]], spec: Spec, x: Item, _: str) -> None:
     if (symbol := _symbol(spec)) is not None:
         related.setdefault(symbol, []).append(x)
 
 
 def _for_a_symbol(label: Units) -> Units:
     """The units in which the function can add and compare an argument's entries."""
-    return (
-        label if has_logarithm(label) else one_for_each_dimension(with_true_zero(label))
-    )
+    if has_logarithm(label):
+        return label
+    return one_for_each_dimension(with_true_zero(label))
 
 
 def _related(labels: dict[str, Label], relation: str, what: str) -> Label:
@@ -210,13 +218,15 @@ def _related(labels: dict[str, Label], relation: str, what: str) -> Label:
     return derived(*((labels[s], power) for s, power in _powers(relation).items()))
 
 
-def _take_off(labels: dict[str, Label], spec: Spec, x: Any, what: str) -> Any:
+def _take_off(
+    labels: dict[str, Label], spec: UnitsLike, x: Item, what: str
+) -> Magnitude:
     if _is_relation(spec):
         return strip(x, _related(labels, spec, what), what)
     return strip(*with_label(x, spec), what)
 
 
-def _put_on(labels: dict[str, Label], spec: Spec, x: Any, what: str) -> Any:
+def _put_on(labels: dict[str, Label], spec: UnitsLike, x: Any, what: str) -> Item:
     x = x if quax.is_value(x) else floating(x)
     if _is_relation(spec):
         return to_public(attach(x, _related(labels, spec, what), what))

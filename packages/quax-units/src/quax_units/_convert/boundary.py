@@ -1,15 +1,15 @@
 """How a label changes when its value leaves `quaxify`, or is differentiated."""
 
-from fractions import Fraction
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 import quax
 
+from .._types import Magnitude
 from .._unit import errors, limits
 from .._unit.algebra import bits_between, public_units, si_unit
+from .._unit.errors import X64
 from .._unit.mixed import (
     Mixed,
     Units,
@@ -19,16 +19,15 @@ from .._unit.mixed import (
     units_of,
 )
 from .._unit.registry import as_unit
-from .._unit.token import ONE, Atom, Unit, Working, unit_from
+from .._unit.token import ONE, Unit, Working, own_dimension
 from .conversion import check_linear, converted_for_user
-from .overflow import is_known, refused_if
+from .magnitudes import is_concrete
+from .overflow import refused_if
 
 # A cotangent is in the inverse of its primal's unit, but a literal zero has no unit to
 # invert. We give it this one, which is compatible with nothing, so that a derivative
 # rule that adds it to a real entry raises instead of guessing.
-_UNKNOWN = unit_from(
-    [(Atom("unknown", "?", 1.0, (("unknown", Fraction(1)),)), Fraction(1))]
-)
+_UNKNOWN = own_dimension("unknown", "?")
 
 
 def has_working_units(label: Units) -> bool:
@@ -36,7 +35,7 @@ def has_working_units(label: Units) -> bool:
     return any(type(unit) is Working for unit in units_of(label))
 
 
-def in_public_units(magnitude: Any, label: Units) -> tuple[Any, Units]:
+def in_public_units(magnitude: Magnitude, label: Units) -> tuple[Magnitude, Units]:
     """A magnitude and its label, with no `Working` unit."""
     if not has_working_units(label):
         return magnitude, mark_zeros_untrusted(label)
@@ -45,15 +44,15 @@ def in_public_units(magnitude: Any, label: Units) -> tuple[Any, Units]:
     for unit in units_of(label):
         options = public_units(unit, limit)
         chosen[unit] = options[0]
-        if len(options) > 1 and not quax.is_value(magnitude):
+        if len(options) > 1 and not isinstance(magnitude, quax.Value):
             magnitude, chosen[unit] = _settle_guess(magnitude, label, unit, options)
     target = mapped(lambda unit: unit and chosen[unit], label)
     return converted_for_user(magnitude, label, target), mark_zeros_untrusted(target)
 
 
 def _settle_guess(
-    magnitude: Any, label: Units, unit: Unit, options: tuple[Unit, ...]
-) -> tuple[Any, Unit]:
+    magnitude: ArrayLike, label: Units, unit: Unit, options: tuple[Unit, ...]
+) -> tuple[ArrayLike, Unit]:
     """Choose the public unit of the entries in `unit`, which is a guess.
 
     0 kpc + 1 km is 3e-17 kpc, and whoever cubes that later gets zero. So if the numbers
@@ -63,7 +62,7 @@ def _settle_guess(
     first, dtype = options[0], quax.typeof(magnitude).dtype
     if not jnp.issubdtype(dtype, jnp.inexact):
         return magnitude, first
-    xp = np if is_known(magnitude) else jnp
+    xp = np if is_concrete(magnitude) else jnp
     sizes = abs(xp.asarray(magnitude))
     sizes = sizes.astype(jnp.promote_types(sizes.dtype, jnp.float32))
     is_ours = np.broadcast_to(entries_of(label).array(lambda u: u is unit), sizes.shape)
@@ -81,12 +80,12 @@ def _settle_guess(
         f"choose {first} for the result without seeing it. It is too far from 1 "
         f"{first} for {dtype} to hold its powers. Give the inputs in a unit near its "
         f"size, or choose one with `quax_units.convert(result, {other!r})`, or set "
-        "`jax.config.update('jax_enable_x64', True)`."
+        f"{X64}."
     )
     return refused_if(is_bad, magnitude, lambda: message), first
 
 
-def to_result_form(magnitude: Any, label: Units) -> tuple[Any, Units]:
+def to_result_form(magnitude: Magnitude, label: Units) -> tuple[Magnitude, Units]:
     """A magnitude and its label as `quaxify` returns them.
 
     As `in_public_units`. Also, if all entries but the literal zeros have one unit, as

@@ -3,9 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +13,10 @@ from jax import lax
 
 import quax
 
+from .._types import Fill, Magnitude
 from .._unit import angles, errors, limits
 from .._unit.algebra import Meeting, log2, meeting
-from .._unit.logarithm import UNKNOWN, argument, is_known
+from .._unit.logarithm import UNKNOWN, argument, is_known_logarithm
 from .._unit.mixed import (
     Entries,
     Entry,
@@ -32,6 +32,8 @@ from .._unit.mixed import (
 from .._unit.token import ONE, Unit, Working
 from .overflow import checked_conversion
 
+_Arithmetic = Callable[..., jax.Array]
+
 ZERO_FILL = frozenset({0.0})
 _SUMS = ("add", "add_any", "dot_general", "hypot", "max", "reduce_sum", "sub")
 _MEETINGS: dict[str, Meeting] = {**dict.fromkeys(_SUMS, "sum"), "min": "least"}
@@ -46,7 +48,7 @@ def check_linear(label: Units, operation: str) -> None:
             raise errors.not_multiplicative(operation, unit)
 
 
-def takes_unit(fill: frozenset[float] | None, unit: Units) -> bool:
+def takes_unit(fill: Fill, unit: Units) -> bool:
     """Whether an operand with this `quax.known_fill` is the same in any unit."""
     if fill is None:
         return False
@@ -56,10 +58,7 @@ def takes_unit(fill: frozenset[float] | None, unit: Units) -> bool:
 
 
 def common_unit(
-    operands: Iterable[tuple[Unit, frozenset[float] | None]],
-    operation: str,
-    *,
-    in_loop: bool = False,
+    operands: Iterable[tuple[Unit, Fill]], operation: str, *, in_loop: bool = False
 ) -> Unit:
     """The unit to convert some operands to, given each one's unit and fill.
 
@@ -91,12 +90,10 @@ def common_unit(
     for unit, fill in operands:
         if fill is not None and unit is not common and not takes_unit(fill, common):
             raise errors.not_multiplicative(operation, common, unit)
-    return ONE if is_plain(common) else common
+    return ONE if gives_plain_array(common) else common
 
 
-def _logarithms_differ(
-    operands: Sequence[tuple[Unit, frozenset[float] | None]],
-) -> bool:
+def _logarithms_differ(operands: Sequence[tuple[Unit, Fill]]) -> bool:
     """Whether these are logarithms and numbers that no one known label fits."""
     logs = [unit for unit, _ in operands if unit.kind == "logarithm"]
     if not logs:
@@ -114,23 +111,23 @@ def check_angles_kept(a: Units, b: Units) -> None:
     radian a second to others, and a radiance is no irradiance.
     """
     if type(a) is Mixed or type(b) is Mixed:
-        for pair in together(a, b).table:
-            if all(pair):
-                check_angles_kept(*pair)
+        for pair in filter(all, together(a, b).table):
+            check_angles_kept(*pair)
         return
-    assert isinstance(a, Unit) and isinstance(b, Unit)
-    if is_known(a) and is_known(b):
+    if is_known_logarithm(a) and is_known_logarithm(b):
         a, b = argument(a), argument(b)
     if a.roots == b.roots or not a.dimension or a.dimension != b.dimension:
         return
     if dict(a.roots).get("radian") == dict(b.roots).get("radian"):
         return
+    # Engineers write rpm as 1/min.
+    may_be_rpm = "1/min" in (str(a), str(b)) and any(map(angles.counts_turns, (a, b)))
     for atom, _ in a.factors + b.factors:
-        if atom.name.endswith("hertz"):
+        if may_be_rpm or atom.name.endswith("hertz"):
             reason = (
-                "a hertz could be a turn or a radian per second. Multiply the value in "
-                "hertz by `Quantity(1, 'turn')`, or by `Quantity(1, 'rad')` if it has "
-                "its 2π already; or divide the angular rate by the same."
+                "a frequency in hertz or 1/min could count turns or radians. Multiply "
+                "it by `Quantity(1, 'turn')`, or by `Quantity(1, 'rad')` if it has its "
+                "2π already; or divide the angular rate by the same."
             )
         elif abs(dict(atom.roots).get("radian", 0)) == 2:
             reason = (
@@ -142,14 +139,14 @@ def check_angles_kept(a: Units, b: Units) -> None:
         raise errors.mismatch(a, b, f"{a} and {b} do not convert, since {reason}")
 
 
-def converted_for_user(magnitude: Any, source: Units, target: Units) -> Any:
+def converted_for_user(magnitude: Magnitude, source: Units, target: Units) -> Magnitude:
     """As `converted`, for a result that the user gets, and so with every check."""
     check_angles_kept(source, target)
     convert = functools.partial(converted, magnitude, source, target)
     return checked_conversion(convert, magnitude, source, target)
 
 
-def is_plain(unit: Units) -> bool:
+def gives_plain_array(unit: Units) -> bool:
     """Whether a result in this unit is a plain array.
 
     Inside a trace, a number stays a Quantity if its unit has `marks` to carry, or a
@@ -161,15 +158,12 @@ def is_plain(unit: Units) -> bool:
 
 
 def common_units(
-    operands: Sequence[tuple[Any, frozenset[float] | None]],
-    operation: str,
-    *,
-    in_loop: bool = False,
+    operands: Sequence[tuple[Units, Fill]], operation: str, *, in_loop: bool = False
 ) -> Units:
     """As `common_unit`, entry by entry."""
     labels, fills = zip(*operands)
     if Mixed not in map(type, labels):
-        return common_unit(operands, operation, in_loop=in_loop)
+        return common_unit(zip(labels, fills), operation, in_loop=in_loop)
 
     def meet(*entries: Entry) -> Entry:
         pairs = [
@@ -182,12 +176,14 @@ def common_units(
     return mapped(meet, *labels)
 
 
-def is_zero_fill(fill: frozenset[float] | None) -> bool:
+def is_zero_fill(fill: Fill) -> bool:
     """Whether a `quax.known_fill` is of zeros. Those of `0 * x` may be NaN too."""
     return fill is not None and 0.0 in fill and fill <= {0.0, math.nan}
 
 
-def zero_unitless_entries(magnitude: Any, label: Units) -> tuple[Any, Units]:
+def zero_unitless_entries(
+    magnitude: Magnitude, label: Units
+) -> tuple[Magnitude, Units]:
     """Zero the entries whose unit is `None`, if anything may have changed them.
 
     Such an entry means zero whatever is stored there: see `Mixed.exposed`. Returns the
@@ -197,13 +193,15 @@ def zero_unitless_entries(magnitude: Any, label: Units) -> tuple[Any, Units]:
         return magnitude, label
     has_unit = entries_of(label).array(bool)
 
-    def zeroed(x: Any) -> Any:
+    def zeroed(x: jax.Array) -> jax.Array:
         return lax.select(jnp.broadcast_to(has_unit, x.shape), x, jnp.zeros_like(x))
 
     return quax.apply(zeroed, magnitude), label.exposing(False)
 
 
-def converted(magnitude: Any, source: Units, target: Units, what: str = "") -> Any:
+def converted(
+    magnitude: Magnitude, source: Units, target: Units, what: str = ""
+) -> Magnitude:
     """A magnitude in `source`, expressed in `target`. `what` names it in errors.
 
     Where the units vary along an axis that the magnitude lacks, it may gain that axis.
@@ -253,7 +251,9 @@ def conversion(source: Unit, target: Unit, what: str) -> tuple[Fraction, float |
     return source.scale / target.scale, float(shift)
 
 
-def _convert_entries(magnitude: Any, source: Units, target: Units, what: str) -> Any:
+def _convert_entries(
+    magnitude: Magnitude, source: Units, target: Units, what: str
+) -> Magnitude:
     def step(a: Entry, b: Entry) -> tuple[Fraction, float | None]:
         if b is None and a is not None:
             raise errors.mismatch(
@@ -276,7 +276,7 @@ def _convert_entries(magnitude: Any, source: Units, target: Units, what: str) ->
     return shifted_entries(magnitude, Entries(shifts, codes))
 
 
-def shifted_entries(magnitude: Any, shifts: Entries[float | None]) -> Any:
+def shifted_entries(magnitude: Magnitude, shifts: Entries[float | None]) -> Magnitude:
     """A magnitude plus a number for each entry."""
     if not any(shifts.table):
         return magnitude
@@ -286,7 +286,7 @@ def shifted_entries(magnitude: Any, shifts: Entries[float | None]) -> Any:
     return quax.apply(lambda x: _with_constant(jnp.add, x, numbers), magnitude)
 
 
-def _with_constant(op: Any, x: Any, constant: np.ndarray) -> Any:
+def _with_constant(op: _Arithmetic, x: jax.Array, constant: np.ndarray) -> jax.Array:
     """An operation with an array of any rank, which takes the dtype of `x`."""
     with jax.numpy_rank_promotion("allow"):
         return op(x, constant.astype(jax.dtypes.canonicalize_dtype(_dtype(x))))
@@ -302,7 +302,7 @@ def _zero_of(unit: Unit) -> Fraction:
     return Fraction(repr(unit.factors[0][0].constants[0]) if offset else 0)
 
 
-def _convert_logarithmic(magnitude: Any, source: Unit, target: Unit) -> Any:
+def _convert_logarithmic(magnitude: jax.Array, source: Unit, target: Unit) -> jax.Array:
     def nepers(unit: Unit) -> float:
         base, factor = unit.factors[0][0].constants
         return math.log(base) / factor
@@ -315,7 +315,7 @@ def _convert_logarithmic(magnitude: Any, source: Unit, target: Unit) -> Any:
     return log / nepers(target) if target.kind == "log" else jnp.exp(log)
 
 
-def rescaled(magnitude: Any, factor: Fraction) -> Any:
+def rescaled(magnitude: Magnitude, factor: Fraction) -> Magnitude:
     """A magnitude times a factor, which may itself lie outside the dtype's range."""
     if factor == 1:
         return magnitude
@@ -323,7 +323,7 @@ def rescaled(magnitude: Any, factor: Fraction) -> Any:
     return quax.apply(lambda x: _multiplied(x, steps, jnp.multiply), magnitude)
 
 
-def rescaled_entries(magnitude: Any, factors: Entries[Fraction]) -> Any:
+def rescaled_entries(magnitude: Magnitude, factors: Entries[Fraction]) -> Magnitude:
     """As `rescaled`, with a factor for each entry."""
     if all(factor == factors.table[0] for factor in factors.table):
         return rescaled(magnitude, factors.table[0])
@@ -334,10 +334,11 @@ def rescaled_entries(magnitude: Any, factors: Entries[Fraction]) -> Any:
     return quax.apply(lambda x: _multiplied(x, steps, multiply), magnitude)
 
 
-def _dtype(magnitude: Any) -> Any:
+def _dtype(magnitude: Magnitude) -> np.dtype:
     dtype = getattr(magnitude, "dtype", None)
-    is_inexact = dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
-    return dtype if is_inexact else jnp.result_type(float)
+    if dtype is not None and jnp.issubdtype(dtype, jnp.inexact):
+        return dtype
+    return jnp.result_type(float)
 
 
 def _is_modest(step: float | np.ndarray) -> bool:
@@ -346,7 +347,9 @@ def _is_modest(step: float | np.ndarray) -> bool:
     return bool(np.all(abs(np.log2(abs(step))) <= limits.FOLDABLE))
 
 
-def _multiplied(x: Any, steps: Sequence[Any], multiply: Any) -> Any:
+def _multiplied(
+    x: jax.Array, steps: Sequence[float | np.ndarray], multiply: _Arithmetic
+) -> jax.Array:
     if len(steps) == 1 and _is_modest(steps[0]):
         return multiply(x, steps[0])
     for step in steps:
@@ -357,7 +360,7 @@ def _multiplied(x: Any, steps: Sequence[Any], multiply: Any) -> Any:
 
 
 @functools.cache
-def _steps(factor: Fraction, dtype: Any) -> tuple[float, ...]:
+def _steps(factor: Fraction, dtype: np.dtype) -> tuple[float, ...]:
     """Factors with this product, any two of which multiply within the dtype."""
     limit = max(1, -jnp.finfo(dtype).minexp // 2)
     if abs(log2(factor)) <= limit:

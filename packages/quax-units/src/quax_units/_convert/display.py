@@ -4,24 +4,18 @@ import functools
 import hashlib
 from typing import Any
 
-import jax
-import jax.core
 import numpy as np
 
-from .._unit.mixed import Mixed, Units, entries_of
+from .._types import Magnitude
+from .._unit.mixed import Entry, Mixed, Units, entries_of
 from .._unit.registry import registry_of, to_pint_unit
 from .._unit.token import ONE, Unit
 from .lists import format_entries
+from .magnitudes import is_concrete
 from .restacking import check_fit, fits
 
 
-def is_concrete(x: Any) -> bool:
-    """Whether a magnitude's numbers can be read."""
-    arrays = (jax.Array, np.ndarray, np.generic, float)
-    return isinstance(x, arrays) and not isinstance(x, jax.core.Tracer)
-
-
-def represented(magnitude: Any, label: Units) -> str:
+def represented(magnitude: Magnitude, label: Units) -> str:
     """The `repr` of a Quantity."""
     if not is_concrete(magnitude):
         return f"Quantity({magnitude!r}, {label!r})"
@@ -32,7 +26,7 @@ def represented(magnitude: Any, label: Units) -> str:
     return f"Quantity({text}, {label!r})"
 
 
-def formatted(magnitude: Any, label: Units, spec: str) -> str:
+def formatted(magnitude: Magnitude, label: Units, spec: str) -> str:
     """A Quantity in one of pint's formats."""
     if not is_concrete(magnitude) or label.kind == "packed":
         return represented(magnitude, label)
@@ -75,7 +69,7 @@ def _digest(label: Mixed) -> str:
     return digest.hexdigest()[:16]
 
 
-def _definition(unit: Any) -> str:
+def _definition(unit: Entry) -> str:
     """Each factor's name and size: two registries may give one name two meanings."""
     if unit is None:
         return "None"

@@ -8,20 +8,20 @@ import numpy as np
 
 from .._foreign.read import astropy_adapter, is_foreign_unit, read_unit
 from .._unit.logarithm import UNKNOWN, log_of_size, logarithm
-from .._unit.mixed import Mixed, Units, entries_of, label_from, ranked, units_of
+from .._unit.mixed import Entry, Mixed, Units, label_from, ranked, units_of
 from .._unit.registry import UnitLike, as_shown, as_unit
 from .._unit.token import ONE, Unit
 
 UnitsLike = UnitLike | list[Any] | tuple[Any, ...] | np.ndarray
 
 
-def is_list(units: Any) -> bool:
+def is_list(units: object) -> bool:
     """Whether these are units entry by entry."""
     return isinstance(units, list | tuple | np.ndarray)
 
 
 def parse(
-    units: Any, shape: tuple[int, ...], like: Units = ONE
+    units: UnitsLike | Units, shape: tuple[int, ...], like: Units = ONE
 ) -> tuple[Units, tuple[int, ...]]:
     """The label for a unit or a list of them, and its shape broadcast with `shape`.
 
@@ -84,15 +84,14 @@ def _logarithm_of(text: str, home: Unit | None) -> Unit:
     return logarithm(unit).shown
 
 
-def _keys(given: np.ndarray) -> list[Any]:
+def _keys(given: np.ndarray) -> list[object]:
     """A dictionary key for each unit. Comparing units of two pint registries raises."""
     return [
-        x if type(x) is str or isinstance(x, list | tuple | np.ndarray) else id(x)
-        for x in given.ravel().tolist()
+        x if type(x) is str or is_list(x) else id(x) for x in given.ravel().tolist()
     ]
 
 
-def as_list(label: Mixed, shape: tuple[int, ...]) -> Any:
+def as_list(label: Mixed, shape: tuple[int, ...]) -> list[Any]:
     """pint's units in nested lists, without the leading axes along which none vary."""
     table = np.empty(len(label.table), object)
     table[:] = [unit and as_shown(unit) for unit in label.table]
@@ -101,11 +100,11 @@ def as_list(label: Mixed, shape: tuple[int, ...]) -> Any:
 
 
 def format_entries(
-    label: Mixed, array: np.ndarray, show: Callable[[Any, Any], str]
+    label: Mixed, array: np.ndarray, show: Callable[[object, Entry], str]
 ) -> str:
     """An array laid out as NumPy would, with `show(number, unit)` for each entry."""
-    table, codes = entries_of(ranked(label, array.ndim))
+    table, codes = ranked(label, array.ndim)
     codes = np.broadcast_to(codes, array.shape)
-    entry = lambda i: show(array.flat[i], table[codes.flat[i]])
+    entry = lambda i: show(array.flat[i], table[codes.item(i)])
     positions = np.arange(array.size).reshape(array.shape)
     return np.array2string(positions, separator=", ", formatter={"int": entry})

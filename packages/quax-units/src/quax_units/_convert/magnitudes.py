@@ -12,6 +12,24 @@ import numpy as np
 import quax
 
 from .._foreign.read import is_foreign
+from .._types import Magnitude
+from .._unit.errors import X64
+
+
+def is_concrete(x: object) -> bool:
+    """Whether a magnitude is an array or a number whose entries we can read now."""
+    if isinstance(x, jax.core.Tracer):
+        return False
+    if isinstance(x, jax.Array):
+        return x.is_fully_addressable
+    return isinstance(x, np.ndarray | np.generic | int | float | complex)
+
+
+def broadcast(magnitude: Magnitude, shape: tuple[int, ...]) -> Magnitude:
+    """A magnitude broadcast to a shape."""
+    if quax.typeof(magnitude).shape == shape:
+        return magnitude
+    return quax.apply(lambda x: jnp.broadcast_to(x, shape), magnitude)
 
 
 def floating(magnitude: Any) -> Any:
@@ -48,23 +66,23 @@ def floating(magnitude: Any) -> Any:
     return jnp.asarray(magnitude if type(magnitude) in (float, complex) else host)
 
 
-def _has_unit(x: Any) -> bool:
+def _has_unit(x: object) -> bool:
     return any(getattr(x, name, None) is not None for name in ("unit", "units"))
 
 
-def _is_masked(x: Any) -> bool:
+def _is_masked(x: object) -> bool:
     """Whether this is a masked array, of NumPy's or astropy's."""
     return isinstance(x, np.ndarray) and hasattr(x, "mask")
 
 
-def _has_mask(x: Any) -> TypeError:
+def _has_mask(x: object) -> TypeError:
     return TypeError(
         f"A Quantity's magnitude must be a number or an array with no mask, but got a "
         f"{type(x).__name__}. Fill the masked entries first, with `.filled`."
     )
 
 
-def on_host(magnitude: Any) -> np.ndarray:
+def on_host(magnitude: object) -> np.ndarray:
     """A magnitude as an inexact NumPy array, which JAX can hold."""
     if _is_masked(magnitude):
         raise _has_mask(magnitude)
@@ -94,11 +112,11 @@ def _check_range(host: np.ndarray) -> None:
     if largest and not float(info.tiny) <= largest <= float(info.max):
         raise ValueError(
             f"The magnitude {largest:g} is outside the range of {dtype}. Give it in a "
-            "unit nearer its size, or set `jax.config.update('jax_enable_x64', True)`."
+            f"unit nearer its size, or set {X64}."
         )
 
 
-def check_integers(x: Any) -> None:
+def check_integers(x: object) -> None:
     """Refuse integers, like timestamps, whose differences would be lost as floats.
 
     Anything but a concrete array of whole numbers passes.
@@ -110,7 +128,7 @@ def check_integers(x: Any) -> None:
     # NumPy holds integers past 64 bits as objects.
     is_huge = x.dtype == object and all(type(n) is int for n in np.ravel(x))
     dtype = jnp.result_type(float)
-    is_narrowed = x.dtype == np.float64 != dtype
+    is_narrowed = x.dtype == np.float64 and dtype != np.float64
     if is_narrowed and 2**23 < abs(x).max() < 2**63 and not (x % 1).any():
         x = x.astype(np.int64)  # astropy holds whole numbers as floats.
     if not (is_huge or jnp.issubdtype(x.dtype, jnp.integer)):
@@ -125,9 +143,9 @@ def check_integers(x: Any) -> None:
     rounded = host.astype(dtype).astype(float)
     error = np.abs(rounded - rounded.min() - distances).max()
     if error > (high - low) / 1000:
-        x64 = ", or set `jax.config.update('jax_enable_x64', True)`"
+        x64 = "" if dtype == np.float64 else f", or set {X64}"
         raise ValueError(
             f"A magnitude is stored as {dtype}, which would change the differences "
             f"between these integers, from {low} to {high}, by up to {error:g}. "
-            f"Subtract an origin first, as in `x - x[0]`{x64 * (dtype != np.float64)}."
+            f"Subtract an origin first, as in `x - x[0]`{x64}."
         )

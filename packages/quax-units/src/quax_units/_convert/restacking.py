@@ -5,11 +5,16 @@ again under the old label. A label broadcasts from the last axis, so adding or r
 a leading axis needs no change, and if the units varied along that axis they no longer
 fit. But `vmap` and `tree.map` can use any axis, and a square array would still fit. So
 we look at each mixed Quantity as it is put together.
+
+Where two axes have one size, the shapes do not show which is new, and JAX tells an
+unflattening function nothing else. We then read the axis from the frames of `vmap` or
+`scan`. Refusing would fail whenever a batch is as long as the state vector.
 """
 
 import inspect
 import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import jax
@@ -29,7 +34,7 @@ class FollowsMagnitude:
     Equinox sets the magnitude and then the label, so here we can compare the two.
     """
 
-    def __set__(self, quantity: Any, label: Units) -> None:
+    def __set__(self, quantity: object, label: Units) -> None:
         fields = quantity.__dict__
         if type(label) is Mixed:
             label = _following(label, fields["magnitude"])
@@ -50,7 +55,8 @@ def _following(label: Mixed, leaf: Any) -> Mixed:
         codes = codes.squeeze(axis)
     elif len(new) == len(old) + 1:
         codes = np.expand_dims(codes, _stacked_axis(old, new, codes))
-    moved: Any = label_from(table, codes, label.exposed)
+    moved = label_from(table, codes, label.exposed)
+    assert type(moved) is Mixed  # It has the same entries as before.
     return moved.on(new)
 
 
@@ -83,9 +89,9 @@ def _ambiguous(old: tuple[int, ...], new: tuple[int, ...]) -> ValueError:
 
 def _stacked_axis(old: tuple[int, ...], new: tuple[int, ...], codes: np.ndarray) -> int:
     """Where a new axis is."""
-    is_known = _is_transformation()
+    is_transformed = _is_transformation()
     # A square result does not show `out_axes`, so we read it from `vmap` itself.
-    given = [0] if is_known else range(len(new))
+    given = [0] if is_transformed else range(len(new))
     for frame in _library_frames():
         name, names = frame.f_code.co_name, frame.f_locals
         if name == "vmap_f" and "out_axes" in names:
@@ -103,7 +109,7 @@ def _stacked_axis(old: tuple[int, ...], new: tuple[int, ...], codes: np.ndarray)
     axes = {axis % len(new) for axis in given if type(axis) is int}
     axes = [axis for axis in _extra_axes(new, old) if axis in axes]
     if len({np.expand_dims(codes, axis).shape for axis in axes}) > 1:
-        if not is_known:
+        if not is_transformed:
             raise _ambiguous(old, new)
         raise ValueError(
             "Cannot tell along which of its `out_axes` `vmap` has stacked a square "
@@ -126,7 +132,7 @@ def _is_transformation() -> bool:
     )
 
 
-def _library_frames() -> Iterator[Any]:
+def _library_frames() -> Iterator[FrameType]:
     """The frames of JAX, Equinox and Quax that are putting a Quantity together."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
@@ -161,9 +167,9 @@ def fits(label: Mixed, shape: tuple[int, ...]) -> bool:
     return not _misfits(label, shape)
 
 
-def check_fit(label: Mixed, shape: tuple[int, ...]) -> None:
+def check_fit(label: Units, shape: tuple[int, ...]) -> None:
     """Raise unless a label broadcasts to a magnitude's shape."""
-    if axes := _misfits(label, shape):
+    if type(label) is Mixed and (axes := _misfits(label, shape)):
         raise _sliced(label, label.codes, axes[0])
 
 

@@ -15,17 +15,21 @@ import numpy as np
 import pint
 
 from .._unit.registry import as_unit
-from .._unit.token import ONE, Atom, Unit, collect, rational, unit_from
+from .._unit.token import ONE, Atom, Unit, collect, rational
 
-_BASES: dict[Any, str] = {
+_BASES: dict[u.UnitBase, str] = {
     u.m: "meter", u.s: "second", u.kg: "kilogram", u.A: "ampere", u.K: "kelvin",
     u.mol: "mole", u.cd: "candela", u.rad: "radian", u.bit: "bit",
 }  # fmt: skip
 _ROOTS = {name: base for base, name in _BASES.items()} | {"gram": u.g}
-_OFFSET: dict[Any, str] = {u.deg_C: "degC", u.imperial.deg_F: "degF"}
+_OFFSET: dict[u.UnitBase, str] = {u.deg_C: "degC", u.imperial.deg_F: "degF"}
+_SYMBOLS = {"solMass": "Msun", "solRad": "Rsun", "solLum": "Lsun"}
+
+# The astropy unit from which we made each atom that pint lacks.
+_SOURCES: dict[Atom, u.UnitBase] = {}
 
 
-def read_unit(unit: Any) -> tuple[float, Unit]:
+def read_unit(unit: object) -> tuple[float, Unit]:
     """An astropy unit as a factor and one of ours."""
     if not isinstance(unit, u.UnitBase) or isinstance(unit, u.UnrecognizedUnit):
         raise ValueError(
@@ -52,7 +56,7 @@ def scaled(factor: float, unit: Unit) -> Unit:
     digits = repr(factor).translate(str.maketrans(".-+", "_mp"))
     atom = Atom(f"astropy_{digits}", f"{factor:g}", factor, ())
     _SOURCES[atom] = u.CompositeUnit(factor, [], [])
-    return unit_from([(atom, Fraction(1))]) * unit
+    return atom.unit * unit
 
 
 def equivalent(x: Any, unit: Unit, equivalencies: Iterable[list[Any]]) -> Any:
@@ -96,9 +100,7 @@ def _defined(unit: Any) -> Unit:
             scale, roots = scale * ours.scale, roots + list(ours.roots)
         else:
             roots.append((f"astropy_{base.name}", power))
-    symbol: Any = {"solMass": "Msun", "solRad": "Rsun", "solLum": "Lsun"}.get(
-        unit.name, unit.name
-    )
+    symbol = _SYMBOLS.get(unit.name) or unit.name
     try:
         as_unit(symbol)
         name = f"astropy_{symbol}"  # pint has the name for something else.
@@ -106,13 +108,10 @@ def _defined(unit: Any) -> Unit:
         name = symbol
     atom = Atom(name, symbol, float(f"{float(scale):.15g}"), collect(roots))
     _SOURCES[atom] = unit
-    return unit_from([(atom, Fraction(1))])
+    return atom.unit
 
 
-_SOURCES: dict[Atom, Any] = {}
-
-
-def write_unit(unit: Unit) -> Any:
+def write_unit(unit: Unit) -> u.UnitBase:
     """One of our units as astropy's."""
     if unit.kind == "offset":
         for theirs, name in _OFFSET.items():
@@ -126,23 +125,22 @@ def write_unit(unit: Unit) -> Any:
 
 
 @functools.cache
-def _atom(atom: Atom) -> Any:
+def _atom(atom: Atom) -> u.UnitBase:
     if atom in _SOURCES:
         return _SOURCES[atom]
-    ours = unit_from([(atom, Fraction(1))])
     for name in (atom.symbol, atom.name):
         theirs = u.Unit(name, parse_strict="silent") if name.isascii() else None  # pyright: ignore[reportCallIssue]
-        is_known = isinstance(theirs, u.NamedUnit) and not isinstance(
-            theirs, u.UnrecognizedUnit
-        )
-        if is_known and theirs not in _OFFSET and _agree(_defined(theirs), ours):
+        is_unknown = isinstance(theirs, u.UnrecognizedUnit)
+        if is_unknown or not isinstance(theirs, u.NamedUnit):
+            continue
+        if theirs not in _OFFSET and _agree(_defined(theirs), atom.unit):
             return theirs
     size = math.prod((_root(name) ** power for name, power in atom.roots), start=u.one)
     return u.def_unit(atom.name, atom.scale * size)
 
 
 @functools.cache
-def _root(name: str) -> Any:
+def _root(name: str) -> u.UnitBase:
     if name.startswith("astropy_"):
         return u.Unit(name.removeprefix("astropy_"))
     return _ROOTS[name] if name in _ROOTS else u.def_unit(name)

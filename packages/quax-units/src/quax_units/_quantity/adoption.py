@@ -7,18 +7,20 @@ from typing import Any
 import jax
 import jax.core
 import jax.numpy as jnp
+import numpy as np
 import wrapt
+from pint.facets.plain import PlainQuantity
 
 import quax
 
 from .._convert.magnitudes import check_integers, floating, on_host
 from .._foreign.read import is_foreign, read
-from .._unit.registry import PintQuantity
+from .._types import Item, PyTree
 from .._unit.token import ONE
-from .value import Quantity, is_quaxified, labelled, unit_in
+from .value import Quantity, is_quaxified, label_in, labelled
 
 
-def adopted(x: Any) -> Any:
+def adopted(x: object) -> Item:
     """Another library's quantity as one of ours."""
     numbers, factor, unit = read(x)
     if isinstance(numbers, jax.core.Tracer) and is_quaxified():
@@ -33,18 +35,18 @@ def adopted_if_foreign(x: Any) -> Any:
     return adopted(x) if is_foreign(x) else x
 
 
-def adopted_in(tree: Any) -> Any:
+def adopted_in(tree: PyTree) -> PyTree:
     """A pytree with each foreign quantity in it as one of ours."""
     return jax.tree.map(adopted_if_foreign, tree, is_leaf=quax.is_value)
 
 
-def _adopted_column(column: Any) -> Any:
+def _adopted_column(column: Any) -> Item:
     if column.dtype.kind not in "biufc":
         return column  # Names or dates, which JAX will not take for numbers.
     return adopted(column) if is_foreign(column) else jnp.asarray(column.data)
 
 
-def _only_child(x: Any) -> tuple[list[Any], None]:
+def _only_child(x: np.ndarray) -> tuple[list[Any], None]:
     """What an astropy quantity or column holds as a pytree. It stays on the host."""
     if not is_foreign(x):
         return [x.data], None
@@ -68,7 +70,7 @@ def _register_pytrees(name: str, module: ModuleType) -> None:
         for subclass in kind.__subclasses__():
             register(subclass)
 
-    def init_subclass(kind: Any, **options: Any) -> None:
+    def init_subclass(kind: Any, **options: object) -> None:
         if original is None:
             super(base, kind).__init_subclass__(**options)
         else:
@@ -89,7 +91,7 @@ def _refuse_in_constructor(name: str, module: ModuleType) -> None:
     original = kind.__new__
 
     @functools.wraps(original)
-    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+    def new(cls: type, *args: object, **kwargs: object) -> object:
         if _holds_unit((*args, *kwargs.values())):
             raise TypeError(
                 "astropy would read this Quantity as bare numbers. Use `.to_astropy()`."
@@ -99,9 +101,9 @@ def _refuse_in_constructor(name: str, module: ModuleType) -> None:
     kind.__new__ = staticmethod(new)
 
 
-def _holds_unit(x: Any) -> bool:
+def _holds_unit(x: object) -> bool:
     if not isinstance(x, list | tuple):
-        return unit_in(x) is not ONE
+        return label_in(x) is not ONE
     # Looking at the types first keeps a long list of numbers cheap.
     return not {Quantity, list, tuple}.isdisjoint(map(type, x)) and any(
         map(_holds_unit, x)
@@ -119,4 +121,4 @@ for _patch, _module, _name in [
 
 quax.register_foreign("astropy.units", "Quantity", adopted)
 quax.register_foreign("astropy.table", "Column", _adopted_column)
-quax.register_foreign(PintQuantity.__module__, PintQuantity.__name__, adopted)
+quax.register_foreign(PlainQuantity.__module__, PlainQuantity.__name__, adopted)

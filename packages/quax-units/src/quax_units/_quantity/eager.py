@@ -7,21 +7,25 @@ that the rules would, or None to leave an unusual case to them.
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 
 from .._convert.conversion import converted, rescaled
 from .._convert.overflow import is_suspect, is_traced_constant
+from .._types import Magnitude
 from .._unit.algebra import bits_between, label_of_product, log2
 from .._unit.limits import affordable, is_narrow
+from .._unit.mixed import Units
 from .._unit.token import ONE, Unit
 
-Shortcut = Callable[[Any, Unit, Any, Unit], tuple[Any, Unit] | None]
+Shortcut = Callable[[Any, Units, Any, Units], tuple[Magnitude, Unit] | None]
 
 
-def _sum(op: Any, x: Any, a: Unit, y: Any, b: Unit) -> tuple[Any, Unit] | None:
-    if not (_is_ordinary(x, a) and _is_ordinary(y, b) and a.roots == b.roots):
+def _sum(
+    op: Callable[..., jax.Array], x: Any, a: Units, y: Any, b: Units
+) -> tuple[Magnitude, Unit] | None:
+    if not (_is_ordinary(a, x) and _is_ordinary(b, y) and a.roots == b.roots):
         return None
     if a is b:
         return op(x, y), a
@@ -35,18 +39,18 @@ def _sum(op: Any, x: Any, a: Unit, y: Any, b: Unit) -> tuple[Any, Unit] | None:
 
 
 def _product(
-    op: Any, power: int, x: Any, a: Unit, y: Any, b: Unit
-) -> tuple[Any, Unit] | None:
-    if not _is_ordinary(x, a):
+    op: Callable[..., jax.Array], power: int, x: Any, a: Units, y: Any, b: Units
+) -> tuple[Magnitude, Unit] | None:
+    if not _is_ordinary(a, x):
         return None
     if b is ONE:
         # An angle times a literal may be a `deg2rad`, which the rule refuses.
-        plain = isinstance(y, jax.Array) or type(y) in (int, float)
-        if not plain or a.has_angle:
+        is_plain = isinstance(y, jax.Array) or type(y) in (int, float)
+        if not is_plain or a.has_angle:
             return None
         out = op(x, y)
         return None if is_traced_constant(out, x, y) else (out, a)
-    if not _is_ordinary(y, b) or is_narrow(x.dtype):
+    if not _is_ordinary(b, y) or is_narrow(x.dtype):
         return None
     unit, factor = label_of_product(a, b**power)
     if unit.is_number:
@@ -57,7 +61,7 @@ def _product(
     return None if is_traced_constant(out, x, y) or is_suspect(out) else (out, unit)
 
 
-def _is_ordinary(magnitude: Any, unit: Unit) -> bool:
+def _is_ordinary(unit: Units, magnitude: object) -> TypeGuard[Unit]:
     return (
         type(unit) is Unit
         and unit.multiplicative

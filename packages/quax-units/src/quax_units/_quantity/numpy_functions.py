@@ -6,8 +6,7 @@ Where the two libraries differ, in a default or in the order of parameters, a ca
 
 import functools
 import inspect
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,16 +15,18 @@ import numpy as np
 
 import quax
 
-from .._convert.display import is_concrete
-from .value import Quantity, bare, labelled
+from .._convert.magnitudes import is_concrete
+from .._types import Item
+from .._unit.errors import only_unit
+from .value import Quantity, bare, label_in, labelled
 
-_OPERATORS: dict[Any, str] = {
+_OPERATORS: dict[np.ufunc, str] = {
     np.add: "add", np.subtract: "sub", np.multiply: "mul", np.true_divide: "truediv",
     np.matmul: "matmul",
 }  # fmt: skip
 
 
-def _counterpart(function: Any) -> Callable[..., Any] | None:
+def _counterpart(function: Callable[..., Any]) -> Callable[..., Any] | None:
     """The function of the same name in `jax.numpy`, `linalg` or `fft`."""
     path = (getattr(function, "__module__", None) or "numpy").split(".")
     owner = getattr(jnp, path[1]) if path[1:2] in (["linalg"], ["fft"]) else jnp
@@ -33,7 +34,13 @@ def _counterpart(function: Any) -> Callable[..., Any] | None:
     return None if found is function else found
 
 
-def apply_ufunc(ours: Any, ufunc: Any, method: str, inputs: Any, kwargs: Any) -> Any:
+def apply_ufunc(
+    ours: Quantity,
+    ufunc: np.ufunc,
+    method: str,
+    inputs: Sequence[object],
+    kwargs: dict[str, object],
+) -> Any:
     """`__array_ufunc__`."""
     if "out" in kwargs:
         raise TypeError(
@@ -41,16 +48,22 @@ def apply_ufunc(ours: Any, ufunc: Any, method: str, inputs: Any, kwargs: Any) ->
             "no unit. Use its result instead: `a = a + q`, not `a += q`."
         )
     if method == "__call__" and ufunc in _OPERATORS and not kwargs:
-        name, is_left = _OPERATORS[ufunc], inputs[0] is ours
-        return getattr(ours, f"__{'' if is_left else 'r'}{name}__")(inputs[is_left])
-    if not hasattr(found := _counterpart(ufunc), method) or method == "at":
+        name, (left, right) = _OPERATORS[ufunc], inputs
+        if left is ours:
+            return getattr(ours, f"__{name}__")(right)
+        return getattr(ours, f"__r{name}__")(left)
+    found = _counterpart(ufunc)
+    if not hasattr(found, method) or method == "at":
         return NotImplemented
-    return quax.quaxify(operator.attrgetter(method)(found))(
-        *map(_as_operand, inputs), **kwargs
-    )
+    return quax.quaxify(getattr(found, method))(*map(_as_operand, inputs), **kwargs)
 
 
-def apply_function(function: Any, args: Any, kwargs: Any, only_ours: bool) -> Any:
+def apply_function(
+    function: Callable[..., Any],
+    args: Sequence[object],
+    kwargs: dict[str, object],
+    only_ours: bool,
+) -> Any:
     """`__array_function__`: run the function's namesake in `jax.numpy`.
 
     If there is none that takes these arguments, NumPy's own runs. It calls `__array__`,
@@ -69,7 +82,12 @@ def apply_function(function: Any, args: Any, kwargs: Any, only_ours: bool) -> An
     return original(*args, **kwargs) if only_ours and original else NotImplemented
 
 
-def _translated(function: Any, found: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+def _translated(
+    function: Callable[..., Any],
+    found: Callable[..., Any],
+    args: Sequence[object],
+    kwargs: dict[str, object],
+) -> tuple[Sequence[object], dict[str, object]]:
     """Pass arguments by name from the first that JAX has in another place.
 
     For example, `histogram` has `density` and `weights` the other way round.
@@ -88,12 +106,14 @@ def _translated(function: Any, found: Any, args: Any, kwargs: Any) -> tuple[Any,
 
 
 @functools.cache
-def _positional_names(function: Any) -> list[str]:
+def _positional_names(function: Callable[..., Any]) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
     return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
-def _takes(function: Any, args: Any, kwargs: Any) -> bool:
+def _takes(
+    function: Callable[..., Any], args: Sequence[object], kwargs: dict[str, object]
+) -> bool:
     try:
         inspect.signature(function).bind(*args, **kwargs)
     except TypeError:
@@ -101,7 +121,7 @@ def _takes(function: Any, args: Any, kwargs: Any) -> bool:
     return True
 
 
-def _as_operand(x: Any) -> Any:
+def _as_operand(x: object) -> object:
     """NumPy takes a list of numbers for an array, where JAX does not."""
     is_numbers = type(x) is list and all(
         map(np.isscalar, jax.tree.leaves(x, quax.is_value))
@@ -109,13 +129,15 @@ def _as_operand(x: Any) -> Any:
     return np.array(x) if is_numbers else x
 
 
-def _cholesky(a: Any, *, upper: bool = False) -> Any:
+def _cholesky(a: jax.Array, *, upper: bool = False) -> jax.Array:
     # JAX reads the lower triangle, whichever factor it returns.
     a = jnp.conj(a.mT) if upper else a
     return jnp.linalg.cholesky(a, upper=upper, symmetrize_input=False)
 
 
-def _nan_to_num(x: Any, copy: bool = True, *args: Any, **kwargs: Any) -> Any:
+def _nan_to_num(
+    x: jax.Array, copy: bool = True, *args: Any, **kwargs: Any
+) -> jax.Array:
     if not copy:
         raise TypeError(
             "A Quantity cannot be changed in place. Write `x = np.nan_to_num(x)`."
@@ -125,7 +147,7 @@ def _nan_to_num(x: Any, copy: bool = True, *args: Any, **kwargs: Any) -> Any:
 
 # JAX's functions with NumPy's defaults. NumPy reads one triangle of a symmetric matrix,
 # where JAX averages the two.
-_AS_IN_NUMPY: dict[Any, Callable[..., Any]] = {
+_AS_IN_NUMPY: dict[object, Callable[..., Any]] = {
     np.linalg.cholesky: _cholesky,
     np.linalg.eigh: functools.partial(jnp.linalg.eigh, symmetrize_input=False),
     np.linalg.eigvalsh: functools.partial(jnp.linalg.eigvalsh, symmetrize_input=False),
@@ -144,7 +166,9 @@ _CHECKED_BY_NUMPY = {
 }  # fmt: skip
 
 
-def _run_on_numbers(function: Any, args: Any, kwargs: Any) -> None:
+def _run_on_numbers(
+    function: Callable[..., Any], args: Sequence[object], kwargs: dict[str, object]
+) -> None:
     """Let NumPy raise what it would for these magnitudes, unless they are traced."""
     leaves, structure = jax.tree.flatten((args, kwargs), quax.is_value)
     numbers = [bare(leaf) for leaf in leaves]
@@ -154,19 +178,21 @@ def _run_on_numbers(function: Any, args: Any, kwargs: Any) -> None:
         function(*args, **kwargs)
 
 
-def _numbers_and_unit(x: Any, what: str) -> tuple[np.ndarray, Any]:
+def _numbers_and_unit(x: object, what: str) -> tuple[np.ndarray, Any]:
     """A NumPy array, and the Quantity or 1 that multiplies it to give `x`."""
     if not isinstance(x, Quantity):
         return np.asarray(x), 1
-    return np.asarray(x.magnitude), labelled(jnp.asarray(1.0), x._only_unit(what))
+    return np.asarray(x.magnitude), labelled(
+        jnp.asarray(1.0), only_unit(label_in(x), what)
+    )
 
 
-def _pinv(a: Any, *args: Any, **kwargs: Any) -> Any:
+def _pinv(a: object, *args: Any, **kwargs: Any) -> Item:
     numbers, unit = _numbers_and_unit(a, "np.linalg.pinv")
     return np.linalg.pinv(numbers, *args, **kwargs) / unit
 
 
-def _lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
+def _lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Item, ...]:
     a, a_unit = _numbers_and_unit(a, "np.linalg.lstsq")
     b, b_unit = _numbers_and_unit(b, "np.linalg.lstsq")
     x, residuals, rank, singular_values = np.linalg.lstsq(a, b, rcond)
@@ -174,7 +200,7 @@ def _lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
 
 
 # NumPy works these out in float64, and so keeps singular values that JAX would drop.
-_ON_HOST: dict[Any, Callable[..., Any]] = {
+_ON_HOST: dict[object, Callable[..., Any]] = {
     np.linalg.lstsq: _lstsq,
     np.linalg.pinv: _pinv,
 }

@@ -1,6 +1,7 @@
 """A Quantity's operators, and NumPy's functions on it. Importing this adds them."""
 
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -10,12 +11,13 @@ import quax
 
 from .._convert.magnitudes import floating
 from .._foreign.read import is_foreign_unit, read_unit
+from .._types import Item, PyTree
 from . import eager, numpy_functions
 from .adoption import adopted_if_foreign, adopted_in
-from .value import Quantity, bare, labelled, result, unit_in
+from .value import Quantity, bare, label_in, labelled, result
 
 
-def _operand(x: Any) -> Any:
+def _operand(x: object) -> object:
     if isinstance(x, float | int | jax.Array):
         return x
     if is_foreign_unit(x):
@@ -24,28 +26,38 @@ def _operand(x: Any) -> Any:
     return adopted_if_foreign(x)
 
 
-def _operator(name: str, shortcut: eager.Shortcut | None = None) -> Any:
+def _operator(
+    name: str, shortcut: eager.Shortcut | None = None
+) -> Callable[[Quantity, object], Item]:
     """One of Quax's operators, taking other libraries' quantities and units too."""
     general = getattr(quax.Operators, f"__{name}__")
 
     @functools.wraps(general)
-    def operator(self: Quantity, other: Any) -> Any:
+    def operator(self: Quantity, other: object) -> Item:
         if type(other) is not Quantity:
             other = _operand(other)
         if shortcut is None or quax.is_lifting(self):
             return general(self, other)
-        out = shortcut(self.magnitude, self._unit, bare(other), unit_in(other))
+        out = shortcut(self.magnitude, self._unit, bare(other), label_in(other))
         return general(self, other) if out is None else result(*out)
 
     return operator
 
 
-def _ufunc(self: Quantity, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+def _ufunc(
+    self: Quantity, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object
+) -> Any:
     inputs = tuple(map(adopted_if_foreign, inputs))
     return numpy_functions.apply_ufunc(self, ufunc, method, inputs, kwargs)
 
 
-def _function(_: Quantity, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+def _function(
+    _: Quantity,
+    function: Callable[..., Any],
+    types: Iterable[type],
+    args: PyTree,
+    kwargs: PyTree,
+) -> Any:
     only_ours = set(types) <= {Quantity, np.ndarray}
     return numpy_functions.apply_function(
         function, adopted_in(args), adopted_in(kwargs), only_ours
@@ -60,10 +72,8 @@ _OTHERS = (
     "divmod", "rdivmod", "radd", "rsub", "rtruediv", "floordiv", "rfloordiv", "mod",
     "rmod", "pow", "rpow", "matmul", "rmatmul", "eq", "ne", "lt", "le", "gt", "ge",
 )  # fmt: skip
-_METHODS = {
+_METHODS = {"array_ufunc": _ufunc, "array_function": _function} | {
     name: _operator(name, _SHORTCUTS.get(name)) for name in (*_SHORTCUTS, *_OTHERS)
 }
-for _name, _method in (
-    _METHODS | {"array_ufunc": _ufunc, "array_function": _function}
-).items():
+for _name, _method in _METHODS.items():
     setattr(Quantity, f"__{_name}__", _method)

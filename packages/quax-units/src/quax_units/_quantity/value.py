@@ -1,7 +1,6 @@
-"""The Quantity type: construction, pint's interface and Quax's hooks."""
+"""The Quantity type, and the functions by which rules take one apart or make one."""
 
 import functools
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
@@ -11,30 +10,31 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 import pint
+from jax.typing import DTypeLike
 from pint.compat import upcast_type_map
+from pint.util import UnitsContainer
 
 import quax
 
+from .._convert import interface
 from .._convert.boundary import has_working_units, tangent_units, to_result_form
 from .._convert.conversion import (
-    check_angles_kept,
     common_units,
-    conversion,
     converted,
-    converted_for_user,
-    is_plain,
+    gives_plain_array,
     rescaled,
     takes_unit,
     zero_unitless_entries,
 )
-from .._convert.display import checkpoint_key, formatted, is_concrete, represented
+from .._convert.display import checkpoint_key, formatted, represented
 from .._convert.lists import UnitsLike, as_list, is_list, parse
-from .._convert.magnitudes import check_integers, floating
 from .._convert.restacking import FollowsMagnitude, check_fit, without_first_axis
-from .._foreign.read import astropy_adapter, is_foreign, read
+from .._foreign.read import is_foreign, read
+from .._types import Item, Magnitude
 from .._unit import angles, errors
 from .._unit.mixed import (
     NO_UNIT,
+    Entry,
     Mixed,
     Units,
     mapped,
@@ -45,8 +45,6 @@ from .._unit.mixed import (
 )
 from .._unit.registry import as_shown, as_unit, registry_of, to_pint_unit
 from .._unit.token import ONE, Unit
-
-_NUMBER_AND_UNIT = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(.*)")
 
 
 class Quantity(quax.Operators, quax.ArrayValue):
@@ -87,28 +85,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
     _unit: Any = eqx.field(static=True)
 
     def __init__(self, magnitude: Any, units: UnitsLike | None = None) -> None:
-        if is_foreign(magnitude):
-            given = _read_foreign(magnitude, units)
-            given = given if units is None else given.to(units)
-            magnitude, target = given.magnitude, given._unit
-        elif is_list(units):
-            magnitude = floating(magnitude)
-            target, shape = parse(units, magnitude.shape)
-            if not isinstance(magnitude, jax.ShapeDtypeStruct):
-                magnitude, _ = zero_unitless_entries(
-                    broadcast(magnitude, shape), target
-                )
-        elif isinstance(magnitude, str) and units is None:
-            if (parts := _NUMBER_AND_UNIT.fullmatch(magnitude)) is None:
-                raise ValueError(f"Expected text like '3 km', but got {magnitude!r}.")
-            text = parts[2].strip().removeprefix("*")
-            target = as_unit("1" + text if text.startswith("/") else text)
-            magnitude = floating(float(parts[1]))
-        else:
-            target = ONE if units is None else parse(units, ())[0]
-            magnitude = floating(magnitude)
-        self.magnitude = magnitude
-        self._unit = target
+        self.magnitude, self._unit = interface.from_arguments(magnitude, units)
 
     def __check_init__(self) -> None:
         if isinstance(self.magnitude, Quantity):
@@ -129,14 +106,6 @@ class Quantity(quax.Operators, quax.ArrayValue):
             return as_list(self._unit, self.shape)
         return as_shown(self._unit)
 
-    def _only_unit(self, what: str) -> Unit:
-        """The unit, for a method that has to refuse a mixed array or a logarithm."""
-        if self._unit.kind == "logarithm":
-            raise errors.not_multiplicative(what, self._unit)
-        if type(self._unit) is Mixed:
-            raise errors.several_units(what, self._unit)
-        return self._unit
-
     @property
     def m(self) -> Any:
         """Short for `magnitude`."""
@@ -148,16 +117,19 @@ class Quantity(quax.Operators, quax.ArrayValue):
         return self.units
 
     @property
-    def dimensionality(self) -> Any:
+    def dimensionality(self) -> UnitsContainer:
         """The dimension as pint gives it, such as `[length] / [time]`."""
-        return to_pint_unit(self._only_unit("dimensionality")).dimensionality
+        unit = errors.only_unit(self._unit, "dimensionality")
+        return to_pint_unit(unit).dimensionality
 
     @property
     def dimensionless(self) -> bool:
         """Whether this is a number or an angle."""
         return not any(unit.dimension for unit in units_of(self._unit))
 
-    def to(self, units: UnitsLike, *contexts: Any, **parameters: Any) -> "Quantity":
+    def to(
+        self, units: UnitsLike, *contexts: object, **parameters: object
+    ) -> "Quantity":
         """The same physical value in another unit, or in a list of units.
 
         `contexts` and their `parameters` are pint's, such as `"sp"` from a wavelength
@@ -169,14 +141,10 @@ class Quantity(quax.Operators, quax.ArrayValue):
         """
         if "equivalencies" in parameters:
             contexts = (*contexts, parameters.pop("equivalencies"))
+        given = self.magnitude, self._unit, units
         if contexts:
-            return _in_contexts(self, units, contexts, parameters)
-        if not is_list(units) and type(self._unit) is not Mixed:
-            unit, _ = parse(units, (), self._unit)
-            return labelled(converted_for_user(self.magnitude, self._unit, unit), unit)
-        unit, shape = parse(units, self.shape, self._unit)
-        magnitude = broadcast(self.magnitude, shape)
-        return labelled(converted_for_user(magnitude, self._unit, unit), unit)
+            return labelled(*interface.in_contexts(*given, contexts, parameters))
+        return labelled(*interface.in_units(*given))
 
     def m_as(self, units: UnitsLike) -> Any:
         """The magnitude in the given unit, or list of units."""
@@ -189,8 +157,8 @@ class Quantity(quax.Operators, quax.ArrayValue):
             one = registry_of(unit).Quantity(1.0, to_pint_unit(unit))
             return as_unit(one.to_base_units().u)
 
-        label: Any = mark_zeros_untrusted(mapped(lambda u: u and base(u), self._unit))
-        return self.to(label)
+        label = mark_zeros_untrusted(mapped(lambda u: u and base(u), self._unit))
+        return labelled(*interface.in_units(self.magnitude, self._unit, label))
 
     def is_compatible_with(self, other: Any) -> bool:
         """Whether each entry has the dimension of a unit or of another quantity."""
@@ -212,15 +180,11 @@ class Quantity(quax.Operators, quax.ArrayValue):
 
     def to_pint(self, registry: pint.UnitRegistry | None = None) -> pint.Quantity:
         """A pint quantity with a NumPy magnitude, in `registry` if one is given."""
-        unit = self._only_unit("to_pint")
-        owner: Any = registry_of(unit) if registry is None else registry
-        numbers = np.array(quax.materialise(self.magnitude))[()]
-        return owner.Quantity(numbers, to_pint_unit(unit, owner))
+        return interface.to_pint(self.magnitude, self._unit, registry)
 
     def to_astropy(self) -> Any:
         """An astropy quantity with a NumPy magnitude."""
-        unit = astropy_adapter().write_unit(self._only_unit("to_astropy"))
-        return np.array(quax.materialise(self.magnitude))[()] << unit
+        return interface.to_astropy(self.magnitude, self._unit)
 
     def block_until_ready(self) -> Self:
         """As `jax.Array.block_until_ready`."""
@@ -234,7 +198,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
         rounded = quax.apply(lambda x: jnp.round(x, decimals), self.magnitude)
         return labelled(rounded, self._unit)
 
-    def __round__(self, ndigits: int | None = None) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def __round__(self, ndigits: int | None = None) -> "Quantity":  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.round(ndigits or 0)
 
     def __getitem__(self, index: Any) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -244,7 +208,9 @@ class Quantity(quax.Operators, quax.ArrayValue):
         # JAX makes an empty selection from scratch, so no rule has seen it.
         return result(out, NO_UNIT if type(self._unit) is Mixed else self._unit)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(
+        self, dtype: DTypeLike | None = None, copy: bool | None = None
+    ) -> np.ndarray:
         return np.array(self.materialise(), dtype=dtype, copy=copy)
 
     def __float__(self) -> float:
@@ -271,14 +237,13 @@ class Quantity(quax.Operators, quax.ArrayValue):
     def __copy__(self) -> Self:
         return jax.tree.map(lambda leaf: leaf, self)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return jax.tree.map(lambda x: x.copy() if hasattr(x, "copy") else x, self)
 
     def aval(self) -> jax.core.ShapedArray:
         """The magnitude's shape and dtype."""
         aval = quax.typeof(self.magnitude)
-        if type(self._unit) is Mixed:
-            check_fit(self._unit, aval.shape)
+        check_fit(self._unit, aval.shape)
         return aval
 
     def materialise(self) -> Any:
@@ -299,10 +264,10 @@ class Quantity(quax.Operators, quax.ArrayValue):
             )
         return quax.materialise(converted(self.magnitude, self._unit, ONE))
 
-    def join(self, other: Any) -> tuple[Any, Any]:
+    def join(self, other: Item) -> tuple[Item, Item]:
         """Convert this and another value to the finer of their units."""
         try:
-            unit = _meeting(self, other, unit_in)
+            unit = _meeting(self, other, label_in)
         except pint.DimensionalityError:
             unit = _meeting(self, other, _unit_with_zeros)
         mine, theirs = (magnitude_in(x, unit, zeros=True) for x in (self, other))
@@ -310,7 +275,7 @@ class Quantity(quax.Operators, quax.ArrayValue):
             mine, theirs = quax.join(mine, theirs)
         return result(mine, unit), result(theirs, unit)
 
-    def with_shape(self, shape: tuple[int, ...]) -> Any:
+    def with_shape(self, shape: tuple[int, ...]) -> "Quantity":
         """Let a `scan` slice an axis whose entries all have one unit, or are zeros."""
         unit = self._unit
         if type(unit) is not Mixed or unit.exposed or unit.codes.ndim <= len(shape):
@@ -321,19 +286,18 @@ class Quantity(quax.Operators, quax.ArrayValue):
         """The unit, or a digest of the units."""
         return checkpoint_key(self._unit)
 
-    def public_form(self) -> Any:
+    def public_form(self) -> Item:
         """Apply any factor that the trace has put off, and label the zeros."""
         unit = self._unit
-        if type(unit) is Unit or not (has_working_units(unit) or _hides_zeros(unit)):
+        hides_zeros = type(unit) is Mixed and None in unit.table and not unit.exposed
+        if type(unit) is Unit or not (hides_zeros or has_working_units(unit)):
             return quax.Value.public_form(self)
         magnitude, label = to_result_form(self.magnitude, unit)
-        return (
-            magnitude
-            if label is ONE
-            else quax.Value.public_form(labelled(magnitude, label))
-        )
+        if label is ONE:
+            return magnitude
+        return quax.Value.public_form(labelled(magnitude, label))
 
-    def to_tangent(self, leaves: Any, *, cotangent: bool) -> Any:
+    def to_tangent(self, leaves: "Quantity", *, cotangent: bool) -> "Quantity":
         """A tangent is a difference in this unit, and a cotangent is its inverse."""
         inner = leaves.magnitude
         if quax.is_value(self.magnitude):
@@ -342,9 +306,10 @@ class Quantity(quax.Operators, quax.ArrayValue):
                 return NotImplemented
         return labelled(inner, tangent_units(self._unit, cotangent))
 
-    def from_tangent(self, tangent: Any, *, cotangent: bool) -> Any:
+    def from_tangent(self, tangent: Item, *, cotangent: bool) -> "Quantity":
         """Convert a derivative rule's result to the unit that `to_tangent` gives."""
-        what = f"the {'co' * cotangent}tangent of a value in {self._unit}"
+        kind = "cotangent" if cotangent else "tangent"
+        what = f"the {kind} of a value in {self._unit}"
         if cotangent:
             tangent = without_entries(tangent, self._unit)
         inner = magnitude_in(tangent, tangent_units(self._unit, cotangent), what)
@@ -361,65 +326,24 @@ Quantity._unit = FollowsMagnitude()
 upcast_type_map[f"{Quantity.__module__}.Quantity"] = Quantity
 
 
-def _in_contexts(x: Quantity, units: Any, contexts: Any, parameters: Any) -> Quantity:
-    if not is_concrete(x.magnitude):
-        raise TypeError(
-            f"Cannot apply the context {contexts[0]!r:.40} to a traced value. Convert "
-            "it before `jit`, or write the formula, as in `Quantity(1, 'c') / x`."
-        )
-    if all(isinstance(context, list) for context in contexts):
-        unit: Any = parse(units, (), x._unit)[0]
-        numbers = astropy_adapter().equivalent(x.to_astropy(), unit, contexts)
-        return labelled(floating(numbers).astype(x.dtype), unit)
-    theirs: Any = x.to_pint()
-    wide = type(theirs)(theirs.magnitude * np.float64(1), theirs.units)
-    out = Quantity(wide.to(units, *contexts, **parameters))
-    return labelled(out.magnitude.astype(x.dtype), unit_in(out))
-
-
-def _read_foreign(x: Any, units: Any) -> Quantity:
-    """A foreign quantity in its own unit, or in `units` if it is on the host."""
-    numbers, factor, unit = read(x)
-    check_integers(numbers)
-    if isinstance(units, str | pint.Unit) and not isinstance(numbers, jax.Array):
-        # In float64, since only the converted numbers need fit JAX's dtype.
-        target = as_unit(units, like=unit)
-        check_angles_kept(unit, target)
-        if unit.multiplicative and target.multiplicative and not quax.is_value(numbers):
-            factor, unit = factor * float(conversion(unit, target, "")[0]), target
-    return labelled(floating(numbers if factor == 1 else numbers * factor), unit)
-
-
-def broadcast(magnitude: Any, shape: tuple[int, ...]) -> Any:
-    """A magnitude broadcast to a shape."""
-    if quax.typeof(magnitude).shape == shape:
-        return magnitude
-    return quax.apply(lambda x: jnp.broadcast_to(x, shape), magnitude)
-
-
-def _hides_zeros(unit: Any) -> bool:
-    return None in unit.table and not unit.exposed
-
-
-def _meeting(a: Any, b: Any, label: Callable[[Any], Units]) -> Units:
+def _meeting(a: Item, b: Item, label: Callable[[Item], Units]) -> Units:
     pairs = [(label(x), quax.known_fill(x)) for x in (a, b)]
     return common_units(pairs, "a branch or a loop", in_loop=True)
 
 
-def _unit_with_zeros(x: Any) -> Units:
-    return with_zeros(unit_in(x), quax.known_zeros(x))
+def _unit_with_zeros(x: Item) -> Units:
+    return with_zeros(label_in(x), quax.known_zeros(x))
 
 
-def without_entries(x: Any, like: Units) -> Any:
+def without_entries(x: Item, like: Units) -> Item:
     """Mark as literal zeros the entries of a gradient that are `None` in `like`.
 
     `like` is the primal's label. Those entries are constants, and must not be updated.
     """
     if type(like) is not Mixed or None not in like.table:
         return x
-    return labelled(
-        bare(x), mark_zeros_untrusted(mapped(lambda u, v: v and u, unit_in(x), like))
-    )
+    label = mapped(lambda unit, own: unit if own else None, label_in(x), like)
+    return labelled(bare(x), mark_zeros_untrusted(label))
 
 
 @functools.cache
@@ -429,7 +353,7 @@ def _structure(unit: Unit) -> Any:
     return jax.tree.structure(Quantity(jax.ShapeDtypeStruct((), np.float32), spec))
 
 
-def labelled(magnitude: Any, unit: Units) -> Quantity:
+def labelled(magnitude: Magnitude | None, unit: Units) -> Quantity:
     """A Quantity of exactly this magnitude, with none of the constructor's checks."""
     if type(unit) is not Mixed:
         return _structure(unit).unflatten((magnitude,))
@@ -446,21 +370,31 @@ def is_quaxified() -> bool:
     return quax.is_lifting(_ANY_QUANTITY)
 
 
-def result(magnitude: Any, unit: Any) -> Any:
+def result(magnitude: Magnitude, unit: Units) -> Item:
     """The result of an operation: a Quantity, or an array if it is a mere number."""
     if type(unit) is Mixed and any(u.is_number and u is not ONE for u in unit.units):
-        numbers = mapped(
-            lambda u: ONE if u and u.is_number and (u.marks or is_plain(u)) else u, unit
-        )
+        numbers = mapped(_as_number, unit)
         magnitude, unit = converted(magnitude, unit, numbers), numbers
-    if unit.is_number and is_plain(unit):
-        return rescaled(magnitude, unit.scale)  # pyright: ignore[reportAttributeAccessIssue]
+    if isinstance(unit, Unit) and gives_plain_array(unit):
+        return rescaled(magnitude, unit.scale)
     return labelled(magnitude, unit)
 
 
-def unit_in(x: Any) -> Any:
+def _as_number(unit: Entry) -> Entry:
+    is_number = unit and unit.is_number and (unit.marks or gives_plain_array(unit))
+    return ONE if is_number else unit
+
+
+def label_in(x: Any) -> Units:
     """The `Unit` or the `Mixed` label of a Quantity; anything else is dimensionless."""
     return x._unit if Quantity in type(x).__mro__ else ONE
+
+
+def unit_in(x: object) -> Unit:
+    """As `label_in`, where an operand cannot be mixed, as in an ordinary rule."""
+    unit = label_in(x)
+    assert isinstance(unit, Unit), f"Expected one unit, but got {unit}."
+    return unit
 
 
 def bare(x: Any) -> Any:
@@ -468,27 +402,24 @@ def bare(x: Any) -> Any:
     return x.magnitude if Quantity in type(x).__mro__ else x
 
 
-def magnitude_in(x: Any, unit: Units, what: str = "", *, zeros: bool = False) -> Any:
+def magnitude_in(
+    x: Item, unit: Units, what: str = "", *, zeros: bool = False
+) -> Magnitude:
     """The magnitude in `unit` of a Quantity, a number or a fill.
 
     Its known zeros fit any unit if either label is mixed, or if `zeros`.
     """
     if takes_unit(quax.known_fill(x), unit):
         return bare(x)
-    source = unit_in(x)
+    source = label_in(x)
     if not (zeros or type(source) is Mixed or type(unit) is Mixed):
         return converted(bare(x), source, unit, what)
-    magnitude, source = zero_unitless_entries(bare(x), _fitting(x))
+    if type(source) is Mixed:
+        check_fit(source, quax.typeof(bare(x)).shape)
+    magnitude, source = zero_unitless_entries(bare(x), source)
     try:
         return converted(magnitude, source, unit, what)
     except pint.DimensionalityError:
         if (mask := quax.known_zeros(x)) is None:
             raise
     return converted(magnitude, with_zeros(source, mask), unit, what)
-
-
-def _fitting(x: Any) -> Units:
-    """The label of `x`, once it is known to fit the magnitude."""
-    if type(unit := unit_in(x)) is Mixed:
-        check_fit(unit, quax.typeof(x.magnitude).shape)
-    return unit

@@ -1,6 +1,6 @@
 """What each JAX operation does to units. Importing this registers the rules."""
 
-from . import (
+from . import (  # noqa: F401
     arithmetic,
     dispatch,
     functions,
@@ -11,15 +11,3 @@ from . import (
     selection,
     shape,
 )
-
-__all__ = [
-    "arithmetic",
-    "dispatch",
-    "functions",
-    "linalg",
-    "logarithms",
-    "mixed",
-    "products",
-    "selection",
-    "shape",
-]

@@ -1,9 +1,8 @@
 """Sums and differences, those of temperatures included."""
 
-from typing import Any
-
 import pint
 
+from .._types import Result
 from .._unit import errors, limits
 from .._unit.algebra import narrow_sum
 from .._unit.registry import to_pint_unit
@@ -12,7 +11,7 @@ from .table import UnitOperation, rule
 
 
 @rule("add", "add_any", "sub", "scatter-add", "scatter-sub")
-def _sum(op: UnitOperation) -> Any:
+def _sum(op: UnitOperation) -> Result:
     scatters = op.name.startswith("scatter")
     left, right = 0, 2 if scatters else 1
     a, b = op.unit(left), op.unit(right)

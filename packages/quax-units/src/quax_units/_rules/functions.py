@@ -19,9 +19,11 @@ import quax
 
 from .._convert.conversion import converted
 from .._quantity.value import bare, labelled, magnitude_in, result, unit_in
+from .._types import Item, Magnitude
 from .._unit import errors, limits
 from .._unit.algebra import log2_in_si, si_unit
-from .._unit.logarithm import is_known
+from .._unit.errors import X64
+from .._unit.logarithm import is_known_logarithm
 from .._unit.registry import as_unit
 from .._unit.token import ONE, Unit
 from .linalg import unit_of_upper
@@ -34,12 +36,14 @@ from .table import meeting_unit, number
 class _Call:
     """A call of a library function, with its operands by name."""
 
-    def __init__(self, name: str, operands: Sequence[Any], call: Any) -> None:
+    def __init__(
+        self, name: str, operands: Sequence[Item], call: quax.FunctionCall
+    ) -> None:
         self.name = name
         self.operands = list(zip(call.names, operands))
         self.program = call
 
-    def given(self, *names: str) -> list[Any]:
+    def given(self, *names: str) -> list[Item]:
         """Those of these operands that the caller passed."""
         return [x for name, x in self.operands if name in names]
 
@@ -51,7 +55,7 @@ class _Call:
                 raise errors.not_multiplicative(self.name, unit)
         return meeting_unit(operands, self.name)
 
-    def magnitudes(self, **units: Unit) -> list[Any]:
+    def magnitudes(self, **units: Unit) -> list[Magnitude]:
         """The named operands in these units, and the rest as numbers."""
         return [
             magnitude_in(x, units[name], f"`{name}` of `{self.name}`")
@@ -60,24 +64,24 @@ class _Call:
             for name, x in self.operands
         ]
 
-    def run(self, **units: Unit) -> list[Any]:
+    def run(self, **units: Unit) -> list[Magnitude]:
         """The results for `magnitudes`."""
         return list(self.program(*self.magnitudes(**units)))
 
 
 def _has_origin(unit: Unit) -> bool:
     """Whether a scale can be averaged though its zero is a convention: °C, log(m)."""
-    return unit.kind == "offset" or is_known(unit)
+    return unit.kind == "offset" or is_known_logarithm(unit)
 
 
-_Rule = Callable[[_Call], Any]
+_Rule = Callable[[_Call], list[Item]]
+FunctionRule = Callable[..., list[Item]]
 
-
-FUNCTION_RULES: dict[Any, Callable[..., Any]] = {}
+FUNCTION_RULES: dict[Callable[..., Any], FunctionRule] = {}
 """For each function, a rule as `quax.register_function` takes it."""
 
 
-def _rule(*functions: Any) -> Callable[[_Rule], _Rule]:
+def _rule(*functions: Callable[..., Any]) -> Callable[[_Rule], _Rule]:
     def add(fn: _Rule) -> _Rule:
         for function in functions:
             FUNCTION_RULES[function] = functools.partial(_run, fn, function.__name__)
@@ -86,15 +90,15 @@ def _rule(*functions: Any) -> Callable[[_Rule], _Rule]:
     return add
 
 
-def _run(fn: _Rule, name: str, *operands: Any, call: Any) -> Any:
+def _run(fn: _Rule, name: str, *operands: Item, call: quax.FunctionCall) -> list[Item]:
     return fn(_Call(name, operands, call))
 
 
-def _keeps_unit(function: Any, *names: str) -> None:
+def _keeps_unit(function: Callable[..., Any], *names: str) -> None:
     """The named operands share a unit, which every result has too."""
 
     @_rule(function)
-    def _(call: _Call) -> Any:
+    def _(call: _Call) -> list[Item]:
         unit = call.common(*names)
         return [result(x, unit) for x in call.run(**dict.fromkeys(names, unit))]
 
@@ -105,13 +109,13 @@ _keeps_unit(jnp.ldexp, "x1")
 
 
 @_rule(jnp.spacing)
-def _spacing(call: _Call) -> Any:
+def _spacing(call: _Call) -> list[Item]:
     check_roundable(call.common("x", linear=False), call.name)
     return call.run()
 
 
 @_rule(jnp.frexp)
-def _frexp(call: _Call) -> Any:
+def _frexp(call: _Call) -> list[Item]:
     """The mantissa is in SI, so that the exponent is the same in any units.
 
     JAX's `cg` scales its vectors by that exponent, and their squares must still fit.
@@ -123,26 +127,26 @@ def _frexp(call: _Call) -> Any:
             si_unit(unit),
             f"`frexp` gives the exponent in SI, and {unit} is too far from that for "
             f"{dtype}. Divide by a Quantity of that dimension first, or set "
-            "`jax.config.update('jax_enable_x64', True)`.",
+            f"{X64}.",
         )
     mantissa, exponent = call.run(x=si_unit(unit))
     return [result(mantissa, si_unit(unit)), exponent]
 
 
 @_rule(jnp.i0, jnp.sinc)
-def _takes_numbers(call: _Call) -> Any:
+def _takes_numbers(call: _Call) -> list[Item]:
     # These reduce their argument by rounding, which must not happen in degrees.
     return call.run()
 
 
 @_rule(jnp.heaviside, jnp.signbit)
-def _takes_sign(call: _Call) -> Any:
+def _takes_sign(call: _Call) -> list[Item]:
     name = call.operands[0][0]
     return call.run(**{name: call.common(name)})
 
 
 @_rule(jnp.searchsorted)
-def _searchsorted(call: _Call) -> Any:
+def _searchsorted(call: _Call) -> list[Item]:
     # Its test for a negative zero would be refused in °C.
     if all(unit_in(x).kind != "offset" for x in call.given("a", "v")):
         return NotImplemented
@@ -151,7 +155,7 @@ def _searchsorted(call: _Call) -> Any:
 
 
 @_rule(jnp.nan_to_num)
-def _nan_to_num(call: _Call) -> Any:
+def _nan_to_num(call: _Call) -> list[Item]:
     names = ("x", "nan", "posinf", "neginf")
     # The default replacement for NaN is a zero, which means nothing in °C.
     unit = call.common(*names, linear=not call.given("nan"))
@@ -175,7 +179,7 @@ def _refuse_infinity(name: str, infinity: float, x: jax.Array) -> jax.Array:
 
 
 @_rule(jnp.interp)
-def _interp(call: _Call) -> Any:
+def _interp(call: _Call) -> list[Item]:
     x = call.common("x", "xp", "period", linear=bool(call.given("period")))
     y = call.common("fp", "left", "right", linear=False)
     (out,) = call.run(x=x, xp=x, period=x, fp=y, left=y, right=y)
@@ -183,9 +187,9 @@ def _interp(call: _Call) -> Any:
 
 
 @_rule(jnp.allclose, jnp.isclose)
-def _isclose(call: _Call) -> Any:
+def _isclose(call: _Call) -> list[Item]:
     unit = call.common("a", "b", linear=False)
-    if is_known(unit):
+    if is_known_logarithm(unit):
         return call.run(a=unit, b=unit)
     if unit.kind == "offset":
         # `rtol` is a share of the absolute temperature, whatever the scale.
@@ -201,7 +205,7 @@ def _isclose(call: _Call) -> Any:
     return call.program(*operands)
 
 
-def _enlarged(magnitudes: list[Any]) -> list[jax.Array]:
+def _enlarged(magnitudes: list[Magnitude]) -> list[jax.Array]:
     """Scale by a power of two until the default `atol`, a bare 1e-8, is as nothing."""
     arrays = [jnp.asarray(quax.materialise(x)) for x in magnitudes]
     floats = [lax.stop_gradient(x) for x in arrays if eqx.is_inexact_array(x)]
@@ -218,9 +222,9 @@ def _enlarged(magnitudes: list[Any]) -> list[jax.Array]:
     return list(map(enlarge, arrays))
 
 
-def _angle_conversion(function: Any, target: str) -> None:
+def _angle_conversion(function: Callable[..., Any], target: str) -> None:
     @_rule(function)
-    def _(call: _Call) -> Any:
+    def _(call: _Call) -> list[Item]:
         ((_, x),) = call.operands
         unit, wanted = unit_in(x), as_unit(target)
         if unit.is_number and unit.shown is ONE:
@@ -240,7 +244,7 @@ _angle_conversion(jnp.rad2deg, "degree")
 
 
 @_rule(jnp.unwrap)
-def _unwrap(call: _Call) -> Any:
+def _unwrap(call: _Call) -> list[Item]:
     unit = call.common("p")
     if unit.dimension:
         return NotImplemented
@@ -248,14 +252,16 @@ def _unwrap(call: _Call) -> Any:
     return [result(converted(x, ONE, unit), unit) for x in call.run()]
 
 
-def _statistic(functions: Sequence[Any], label: Callable[[Unit], Unit]) -> None:
+def _statistic(
+    functions: Sequence[Callable[..., Any]], label: Callable[[Unit], Unit]
+) -> None:
     """Statistics that mean the same in any unit, though a step of theirs is refused.
 
-    They sum temperatures, and divide a sum of 180 angles by 180.
+    They sum temperatures, and divide a sum of 360 angles by 360.
     """
 
     @_rule(*functions)
-    def _(call: _Call) -> Any:
+    def _(call: _Call) -> list[Item]:
         unit = unit_in(call.operands[0][1])
         names = (call.operands[0][0], "mean", "a_mean")
         if unit.has_angle and not unit.marks:
@@ -282,8 +288,8 @@ _statistic([jnp.nanvar, jnp.var], lambda unit: unit.difference**2)
 
 
 @_rule(jnp.linspace)
-def _linspace(call: _Call) -> Any:
-    # It scales its ends, which °C refuses, and may divide angles by 180 intervals.
+def _linspace(call: _Call) -> list[Item]:
+    # It scales its ends, which °C refuses, and may divide angles by 360 intervals.
     ends = map(unit_in, call.given("start", "stop"))
     if not any(_has_origin(unit) or unit.has_angle for unit in ends):
         return NotImplemented
@@ -292,7 +298,7 @@ def _linspace(call: _Call) -> Any:
     return list(map(result, outs, [unit, unit.difference]))
 
 
-def determinant(outs: Sequence[Any], unit: Unit) -> list[Any]:
+def determinant(outs: Sequence[Magnitude], unit: Unit) -> list[Item]:
     """Label the result of `det`, or the two of `slogdet`."""
     if len(outs) == 1:
         return [result(outs[0], unit)]
@@ -300,7 +306,7 @@ def determinant(outs: Sequence[Any], unit: Unit) -> list[Any]:
 
 
 @_rule(jnp.linalg.det, jnp.linalg.slogdet)
-def _det(call: _Call) -> Any:
+def _det(call: _Call) -> list[Item]:
     unit = call.common("a")
     matrices, determinants = call.program.in_avals[0], call.program.out_avals[0]
     # Under `vmap`, the matrices need not lie along the last two axes.
@@ -310,17 +316,17 @@ def _det(call: _Call) -> Any:
     return determinant(call.run(a=unit), unit ** sizes[0])
 
 
-def _solve(call: _Call) -> Any:
+def _solve(call: _Call) -> list[Item]:
     a, b = call.common("a"), call.common("b")
     return [product_result(x, b, a**-1) for x in call.run(a=a, b=b)]
 
 
-def _cho_solve(call: _Call) -> Any:
+def _cho_solve(call: _Call) -> list[Item]:
     c, b = call.common("c"), call.common("b")
     return [product_result(x, b, c**-2) for x in call.run(c=c, b=b)]
 
 
-def _lu_solve(call: _Call) -> Any:
+def _lu_solve(call: _Call) -> list[Item]:
     (_, factors), (_, pivots), _ = call.operands
     label, b = unit_in(factors), call.common("b")
     if (a := ONE if label is ONE else unit_of_upper(label)) is None:
@@ -331,7 +337,7 @@ def _lu_solve(call: _Call) -> Any:
 
 
 @_rule(jnp.linalg.lstsq)
-def _lstsq(call: _Call) -> Any:
+def _lstsq(call: _Call) -> list[Item]:
     a, b = call.common("a"), call.common("b")
     x, residuals, rank, singular = call.run(a=a, b=b)
     return [
@@ -355,7 +361,7 @@ SOLVES = {
 
 
 @_rule(jax.scipy.linalg.lu)
-def _lu(call: _Call) -> Any:
+def _lu(call: _Call) -> list[Item]:
     unit = call.common("a")
     *dimensionless, upper = call.run(a=unit)
     return [*dimensionless, result(upper, unit)]

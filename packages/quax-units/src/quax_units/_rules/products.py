@@ -3,31 +3,32 @@
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 import quax
 
 from .._convert.conversion import rescaled
 from .._quantity.value import result
+from .._types import Item, Magnitude, Result
 from .._unit import angles, errors, limits
 from .._unit.algebra import bits_between, exit_marks, product
 from .._unit.token import ONE, Marks, Unit, marked, rational
 from .table import UnitOperation, number, rule
 
 
-def product_result(magnitude: Any, a: Unit, b: Unit) -> Any:
+def product_result(magnitude: Magnitude, a: Unit, b: Unit) -> Item:
     """Label a magnitude that is a product of magnitudes in these two units."""
     unit, factor = product(a, b)
     return result(rescaled(magnitude, factor), unit)
 
 
 @rule("conv_general_dilated", "dot_general", "mul", "ragged_dot_general", "div")
-def _product(op: UnitOperation) -> Any:
+def _product(op: UnitOperation) -> Result:
     a, b = op.linear_unit(0), op.linear_unit(1)
     second = b**-1 if op.name == "div" else b
     unit, factor = product(a, second)
@@ -45,13 +46,13 @@ def _product(op: UnitOperation) -> Any:
     return op.run({0: a, 1: b}, unit, factor)
 
 
-def _in_float32(op: UnitOperation) -> Any:
+def _in_float32(op: UnitOperation) -> Result:
     """A ratio that float16 can hold, like 1000 m / 0.01 km, need not fit in m/km."""
     params, dtype = dict(op.params), op.params.get("preferred_element_type") or op.dtype
     if "preferred_element_type" in params:
         params["preferred_element_type"] = np.dtype(np.float32)
 
-    def widened(*operands: Any) -> Any:
+    def widened(*operands: jax.Array) -> jax.Array:
         wide = [x.astype(np.float32) for x in operands]
         return op.primitive.bind(*wide, **params).astype(dtype)
 
@@ -67,9 +68,9 @@ def _marks(op: UnitOperation, index: int) -> Marks:
     return unit.marks if _scalar(op.operands[1 - index]) else exit_marks(unit.marks)
 
 
-def _scalar(x: Any) -> float | None:
+def _scalar(x: Item) -> float | None:
     """The value of a real, plain operand that is one number, if that is known."""
-    if quax.is_value(x) or jnp.issubdtype(jnp.result_type(x), jnp.complexfloating):
+    if isinstance(x, quax.Value) or jnp.iscomplexobj(x):
         return None
     value = quax.known_literal(x)
     if value is None and not jnp.ndim(x):
@@ -77,21 +78,16 @@ def _scalar(x: Any) -> float | None:
     return None if value is None else float(value)  # pyright: ignore[reportArgumentType]
 
 
-@rule("scatter-mul")
-def _scale_entries(op: UnitOperation) -> Any:
-    unit = op.linear_unit(0)
-    return op.run({0: unit}, unit)
-
-
 def _power_rule(name: str, power: Callable[[UnitOperation], int | Fraction]) -> None:
     @rule(name)
-    def _(op: UnitOperation) -> Any:
+    def _(op: UnitOperation) -> Result:
         unit = op.linear_unit(0)
         return op.run({0: unit}, unit ** power(op))
 
 
 def _reduced_count(op: UnitOperation) -> int:
-    return math.prod(op.operands[0].shape[axis] for axis in op.params["axes"])
+    shape = quax.typeof(op.operands[0]).shape
+    return math.prod(shape[axis] for axis in op.params["axes"])
 
 
 _power_rule("cbrt", lambda _: Fraction(1, 3))
@@ -104,7 +100,7 @@ _power_rule("square", lambda _: 2)
 
 
 @rule("pow")
-def _pow(op: UnitOperation) -> Any:
+def _pow(op: UnitOperation) -> Result:
     unit = op.linear_unit(0)
     exponent = _exponent(op)
     if exponent is not None:
@@ -138,10 +134,11 @@ def _exponent(op: UnitOperation) -> Fraction | None:
     return as_exponent(value, jnp.result_type(operand))
 
 
-def as_exponent(value: Any, dtype: Any) -> Fraction | None:
+def as_exponent(value: complex, dtype: DTypeLike) -> Fraction | None:
     """The fraction that a number of this dtype is meant to be, if it is real."""
-    if complex(value).imag or not math.isfinite(value := complex(value).real):
+    if value.imag or not math.isfinite(value.real):
         return None
+    value = float(value.real)
     if not jnp.issubdtype(dtype, jnp.inexact):
         return Fraction(value)
     info = jnp.finfo(dtype)
@@ -151,13 +148,13 @@ def as_exponent(value: Any, dtype: Any) -> Fraction | None:
 
 
 @rule("fma", "fmuladd")
-def _multiply_add(op: UnitOperation) -> Any:
+def _multiply_add(op: UnitOperation) -> Result:
     return quax.apply(lambda a, b, c: a * b + c, *op.operands)
 
 
 @rule("polynomial")
-def _polynomial(op: UnitOperation) -> Any:
-    def horner(x: Any, *coefficients: Any) -> Any:
+def _polynomial(op: UnitOperation) -> Result:
+    def horner(x: jax.Array, *coefficients: jax.Array) -> jax.Array:
         total = coefficients[-1]
         for coefficient in coefficients[-2::-1]:
             total = total * x + coefficient

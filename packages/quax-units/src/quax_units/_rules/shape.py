@@ -1,7 +1,6 @@
 """Primitives that move, round or accumulate the entries of one operand."""
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
@@ -9,12 +8,13 @@ from jax.extend.core import jaxpr_as_fun
 import quax
 
 from .._convert.conversion import converted
-from .._quantity.value import bare, magnitude_in, result, unit_in
+from .._quantity.value import bare, label_in, magnitude_in, result
+from .._types import Magnitude, Result
 from .._unit import errors
 from .._unit.token import ONE, Unit
 from .table import UnitOperation, meeting_unit, rule
 
-REARRANGING = (
+_REARRANGING = (
     "all_gather", "all_gather_invariant", "all_gather_reduced", "all_to_all",
     "broadcast_in_dim", "copy", "dynamic_slice", "name", "pbroadcast", "ppermute",
     "reshape", "rev", "slice", "split", "squeeze", "stage", "tile", "transpose",
@@ -24,21 +24,21 @@ EXTREMA = (
     "cummax", "cummin", "pmax", "pmin", "reduce_max", "reduce_min",
     "reduce_window_max", "reduce_window_min",
 )  # fmt: skip
-LINEAR = (
+_LINEAR = (
     "abs", "conj", "cumsum", "fft", "imag", "neg", "psum", "psum_invariant", "real",
     "reduce_scatter", "reduce_sum", "reduce_window_sum",
 )  # fmt: skip
 
 
-@rule(*REARRANGING, *EXTREMA, "reduce_precision")
-def _keep_unit(op: UnitOperation) -> Any:
+@rule(*_REARRANGING, *EXTREMA, "reduce_precision")
+def _keep_unit(op: UnitOperation) -> Result:
     # `ppermute` gives zeros to a device that nobody sends to.
     unit = op.linear_unit(0) if op.name == "ppermute" else op.common([0])
     return op.run({0: unit}, unit)
 
 
 @rule("ceil", "floor", "round")
-def _round(op: UnitOperation) -> Any:
+def _round(op: UnitOperation) -> Result:
     if op.fill(0) is None:
         check_roundable(op.unit(0), op.name)
     return op.run({})
@@ -62,23 +62,23 @@ def check_roundable(unit: Unit, operation: str) -> None:
         )
 
 
-@rule(*LINEAR)
-def _keep_linear_unit(op: UnitOperation) -> Any:
+@rule(*_LINEAR, "scatter-mul")
+def _keep_linear_unit(op: UnitOperation) -> Result:
     unit = op.linear_unit(0)
     return op.run({0: unit}, unit)
 
 
 @rule("gather")
-def _gather(op: UnitOperation) -> Any:
-    operands, fill = [op.operands[0]], op.params["fill_value"]
-    if op.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and fill is not None:
-        operands.append(fill)
+def _gather(op: UnitOperation) -> Result:
+    operands, outside = [op.operands[0]], op.params["fill_value"]
+    if op.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and outside is not None:
+        operands.append(outside)
     unit = meeting_unit(operands, "indexing with a `fill_value`")
     return op.run({0: unit}, unit)
 
 
 @rule("convert_element_type")
-def _cast(op: UnitOperation) -> Any:
+def _cast(op: UnitOperation) -> Result:
     dtype = op.params["new_dtype"]
     if dtype == jnp.bool_:
         return op.run({0: op.linear_unit(0)})
@@ -91,46 +91,46 @@ def _cast(op: UnitOperation) -> Any:
 
 
 @rule("argmax", "argmin", "is_finite")
-def _drop_unit(op: UnitOperation) -> Any:
+def _drop_unit(op: UnitOperation) -> Result:
     return op.run({0: op.unit(0)})
 
 
 @rule("sign")
-def _sign(op: UnitOperation) -> Any:
+def _sign(op: UnitOperation) -> Result:
     return op.run({0: op.linear_unit(0)})
 
 
 @rule("sort")
-def _sort(op: UnitOperation) -> Any:
+def _sort(op: UnitOperation) -> Result:
     units = [op.unit(i) for i in range(len(op.operands))]
     return list(map(result, op.bind(dict(enumerate(units))), units))
 
 
 @rule("top_k", "approx_top_k")
-def _top_k(op: UnitOperation) -> Any:
+def _top_k(op: UnitOperation) -> Result:
     values, indices = op.bind({0: op.unit(0)})
     return [result(values, op.unit(0)), indices]
 
 
 @rule("select_and_gather_add", "select_and_scatter_add")
-def _window_derivative(op: UnitOperation) -> Any:
+def _window_derivative(op: UnitOperation) -> Result:
     unit = op.linear_unit(0)
     return op.run({0: unit, 1: op.unit(1)}, unit)
 
 
 @rule("reduce")
-def _reduce(op: UnitOperation) -> Any:
+def _reduce(op: UnitOperation) -> Result:
     """Reduce with a function that must give back the units that it is given."""
     count = len(op.operands) // 2
     units = [op.common([i, count + i]) for i in range(count)]
     combine = quax.quaxify(jaxpr_as_fun(op.params["jaxpr"]))
 
-    def on_numbers(left: list[Any], right: list[Any]) -> list[Any]:
+    def on_numbers(left: list[jax.Array], right: list[jax.Array]) -> list[Magnitude]:
         outs = combine(*map(result, [*left, *right], units * 2))
         what = "the result of `reduce`'s function"
-        return [converted(bare(x), unit_in(x), u, what) for x, u in zip(outs, units)]
+        return [converted(bare(x), label_in(x), u, what) for x, u in zip(outs, units)]
 
-    def reduce(*xs: Any) -> Any:
+    def reduce(*xs: jax.Array) -> list[jax.Array]:
         arrays, initial = list(xs[:count]), list(xs[count:])
         return lax.reduce(arrays, initial, on_numbers, op.params["dimensions"])
 

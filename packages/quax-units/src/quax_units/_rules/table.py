@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from typing import Any, TypeVar
 
+import numpy as np
 from jax.extend.core import Primitive
 
 import quax
@@ -13,11 +14,13 @@ from .._convert.conversion import (
     check_linear,
     common_unit,
     converted,
-    is_plain,
+    gives_plain_array,
     rescaled,
 )
-from .._quantity.value import bare, magnitude_in, result, unit_in
+from .._quantity.value import Quantity, bare, label_in, magnitude_in, result, unit_in
+from .._types import Fill, Item, Magnitude, Params, Result
 from .._unit import angles, errors
+from .._unit.mixed import Units
 from .._unit.token import ONE, Unit
 
 
@@ -29,8 +32,8 @@ class UnitOperation:
     """
 
     primitive: Primitive
-    operands: Sequence[Any]
-    params: dict[str, Any]
+    operands: Sequence[Item]
+    params: Params
 
     @property
     def name(self) -> str:
@@ -38,7 +41,7 @@ class UnitOperation:
         return self.primitive.name
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         """The first operand's dtype."""
         return quax.typeof(self.operands[0]).dtype
 
@@ -46,7 +49,11 @@ class UnitOperation:
         """An operand's unit."""
         return unit_in(self.operands[index])
 
-    def fill(self, index: int) -> frozenset[float] | None:
+    def label(self, index: int) -> Units:
+        """An operand's label, for a rule that takes mixed arrays too."""
+        return label_in(self.operands[index])
+
+    def fill(self, index: int) -> Fill:
         """An operand's `quax.known_fill`."""
         return quax.known_fill(self.operands[index])
 
@@ -54,7 +61,7 @@ class UnitOperation:
         """An operand's unit, which must be one that can be summed and multiplied."""
         unit = self.unit(index)
         check_linear(unit, self.name)
-        return ONE if is_plain(unit) else unit
+        return ONE if gives_plain_array(unit) else unit
 
     def common(self, indices: Iterable[int], *, linear: bool = False) -> Unit:
         """The unit in which some of the operands meet."""
@@ -87,12 +94,12 @@ class UnitOperation:
         return result(rescaled(out, factor), unit)
 
 
-def meeting_unit(operands: Iterable[Any], operation: str) -> Unit:
+def meeting_unit(operands: Iterable[Item], operation: str) -> Unit:
     """The unit to which these operands all convert."""
     return common_unit([(unit_in(x), quax.known_fill(x)) for x in operands], operation)
 
 
-def number(x: Any, operation: str) -> Any:
+def number(x: Item, operation: str) -> Magnitude:
     """A dimensionless operand as a number; an angle is given in radians."""
     unit = unit_in(x)
     if unit is ONE or quax.known_fill(x) is not None:
@@ -128,15 +135,15 @@ RULES: dict[Primitive, Rule[UnitOperation]] = {}
 rule = decorator_for(RULES)
 
 
-def takes_numbers(op: UnitOperation) -> Any:
+def takes_numbers(op: UnitOperation) -> Result:
     """The rule for `exp`, `sin`, and anything that we have never heard of."""
     return op.bind({})
 
 
 @rule("io_callback", "pure_callback")
-def _callback(op: UnitOperation) -> Any:
+def _callback(op: UnitOperation) -> Result:
     """Unlike `sin`, the user's function may expect degrees, so it gets no radians."""
     for x in op.operands:
-        if angles.is_non_radian(unit_in(x)):
+        if isinstance(x, Quantity) and angles.is_non_radian(unit_in(x)):
             x.materialise()  # This raises, and says how to take the numbers.
     return takes_numbers(op)

@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Literal
 
 from .limits import APART, FAR, MODERATE, WIDEST
 from .registry import as_unit
@@ -19,6 +19,7 @@ from .token import (
     ONE,
     Atom,
     Exit,
+    Exponents,
     Marks,
     Unit,
     collect,
@@ -124,7 +125,7 @@ def bits_between(a: Unit, b: Unit) -> float:
     return log2(a.scale / b.scale)
 
 
-def _by_size(unit: Unit) -> tuple[Any, ...]:
+def _by_size(unit: Unit) -> tuple[Fraction, tuple[object, ...]]:
     return unit.scale, unit.preference
 
 
@@ -139,7 +140,7 @@ def _is_deliberate(unit: Unit, other: Unit) -> bool:
     return is_further and _cancelling_part(unit) is None
 
 
-_TWO = unit_from([(Atom("two", "2", 2.0, ()), Fraction(1))])
+_TWO = Atom("two", "2", 2.0, ()).unit
 
 
 def as_typed(size: Unit) -> Unit:
@@ -235,12 +236,12 @@ def _cancelling_part(unit: Unit) -> Unit | None:
     count = len(unit.factors)
     is_whole = all(exponent.denominator == 1 for _, exponent in unit.factors)
     for size in range(1, count + 1):
-        if size == 3 and _dependence([atom for atom, _ in unit.factors]) is None:
+        if size == 3 and dependence([atom.roots for atom, _ in unit.factors]) is None:
             return None
         if math.comb(count, size) > _SEARCH:
             return None
         for group in itertools.combinations(unit.factors, size):
-            weights = _dependence([atom for atom, _ in group])
+            weights = dependence([atom.roots for atom, _ in group])
             if weights is None or not all(weights):
                 continue
             shares = [exponent / w for (_, exponent), w in zip(group, weights)]
@@ -254,12 +255,12 @@ def _cancelling_part(unit: Unit) -> Unit | None:
     return None
 
 
-def _dependence(atoms: list[Atom]) -> list[Fraction] | None:
-    """Exponents, not all zero, for which a product of these atoms is a number."""
+def dependence(vectors: list[Exponents]) -> list[Fraction] | None:
+    """Weights for which these exponents sum to zero. The last nonzero weight is 1."""
     reduced: list[tuple[dict[str, Fraction], list[Fraction]]] = []
-    for index, atom in enumerate(atoms):
-        row = dict(atom.roots)
-        weights = [Fraction(i == index) for i in range(len(atoms))]
+    for index, vector in enumerate(vectors):
+        row = dict(vector)
+        weights = [Fraction(i == index) for i in range(len(vectors))]
         for other, other_weights in reduced:
             pivot = next(iter(other))
             ratio = row.get(pivot, 0) / other[pivot]

@@ -4,15 +4,16 @@ An angle has no dimension, so nothing else would stop `x > 90` from reading the 
 radians, or `sin(x * pi / 180)` from scaling an angle that `sin` converts anyway.
 
 1. An angle in any unit but radians never meets a bare number, nor becomes one.
-2. No angle is multiplied or divided by a literal 180, π/180 or 180/π.
+2. No angle is multiplied or divided by a literal that converts angles by hand: 180 or
+   π/180 for any, 360 for degrees or turns, and π, 2π or 2π/60 for turns or rpm.
 """
 
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from . import errors
 from .token import ONE, Unit
@@ -57,23 +58,38 @@ _DEGREES_PER_RADIAN = (
 )
 
 
-def check_factor(unit: Unit, value: float, dtype: Any) -> None:
+def counts_turns(unit: Unit) -> bool:
+    """Whether a unit's angle is in whole turns, as that of rpm is."""
+    names = ("turn", "revolutions_per_minute", "revolutions_per_second")
+    return any(atom.name in names for atom, _ in unit.factors)
+
+
+def _converting_factors(unit: Unit) -> list[float]:
+    """The numbers by which code for bare angles would convert one in this unit.
+
+    π is not among them for degrees, since πab is the area of an ellipse on the sky.
+    """
+    factors = [180, *_DEGREES_PER_RADIAN]
+    if counts_turns(unit):
+        return [*factors, 360, math.pi, 2 * math.pi, 30 / math.pi]
+    has_degrees = any(atom.name == "degree" for atom, _ in unit.factors)
+    return [*factors, 360] if has_degrees else factors
+
+
+def check_factor(unit: Unit, value: float, dtype: DTypeLike) -> None:
     """Apply the second rule to a non-zero number that multiplies or divides `unit`."""
     if abs(power_of_angle(unit)) != 1:
         return  # No such factor converts deg², and a mean of 180 squares is common.
     # No wider than rounding needs, or a step size that decays would run into it.
     tolerance = max(1e-6, float(jnp.finfo(dtype).eps) / 2)
     size = max(abs(value), 1 / abs(value))
-    if any(
-        math.isclose(size, x, rel_tol=tolerance) for x in (180, *_DEGREES_PER_RADIAN)
-    ):
+    if any(math.isclose(size, x, rel_tol=tolerance) for x in _converting_factors(unit)):
         raise errors.mismatch(
             unit,
             ONE,
             f"multiplying or dividing an angle in {unit} by {value:g} looks like a "
-            "conversion between degrees and radians, but would change the angle and "
-            "not its unit. Use `quax_units.convert(x, 'rad')` or "
-            "`quax_units.convert(x, 'deg')`, or give the code bare degrees with "
-            "`quax_units.magnitude(x, 'deg')`. If you do mean to scale the angle, "
-            f"write the factor as `Quantity({value:g}, '')`.",
+            "conversion of its unit, but would change the angle itself. `sin` and the "
+            "like need none. Otherwise use `quax_units.convert(x, 'rad')`, or give the "
+            "code bare numbers, as by `quax_units.magnitude(x, 'deg')`. If you do mean "
+            f"to scale the angle, write the factor as `Quantity({value:g}, '')`.",
         )

@@ -4,9 +4,11 @@ from typing import Any
 
 import pint
 
+from .mixed import Mixed, Units
 from .registry import to_pint_unit
 from .token import ONE, Unit
 
+X64 = "`jax.config.update('jax_enable_x64', True)`"
 BARE_NUMBER = (
     " A bare number other than a literal 0, inf or nan is dimensionless: give it a "
     "unit with `Quantity(number, unit)`, or remove the other's with "
@@ -47,13 +49,19 @@ def entries_differ(
     )
 
 
-def several_units(what: str, label: Any) -> pint.DimensionalityError:
-    """The error for a part of pint's interface that cannot describe a mixed array."""
-    first, second, *_ = *label.units, ONE, ONE
-    reason = (
-        f"`{what}` needs one unit, but the entries are in {label}. Index the array "
-    )
-    return mismatch(first, second, reason + "first, or take its numbers with `.m_as`.")
+def only_unit(label: Units, what: str) -> Unit:
+    """A label as one of pint's units, for `what` that cannot take any other kind."""
+    if isinstance(label, Mixed):
+        first, second, *_ = *label.units, ONE, ONE
+        raise mismatch(
+            first,
+            second,
+            f"`{what}` needs one unit, but the entries are in {label}. Index the array "
+            "first, or take its numbers with `.m_as`.",
+        )
+    if label.kind == "logarithm":
+        raise not_multiplicative(what, label)
+    return label
 
 
 def needs_number(unit: Unit, what: str) -> pint.DimensionalityError:

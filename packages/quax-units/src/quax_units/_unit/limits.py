@@ -1,9 +1,9 @@
 """How large a factor between two units may be. Each limit is in bits: 12 means 2^12."""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 MODERATE = 12
 """A factor up to this is applied at once. Its sixth power is well within float32."""
@@ -34,7 +34,7 @@ DECAYED = 10
 
 
 @functools.cache
-def affordable(dtype: Any) -> int:
+def affordable(dtype: DTypeLike) -> int:
     """The largest factor that a result pays for its label.
 
     It is a quarter of the dtype's range, so that a cube still fits: 32 for float32, 256
@@ -44,7 +44,7 @@ def affordable(dtype: Any) -> int:
     return jnp.finfo(dtype if is_inexact else jnp.float32).maxexp // 4
 
 
-def comfortable(dtype: Any) -> int:
+def comfortable(dtype: DTypeLike) -> int:
     """How far from 1 a magnitude may be before we look for a unit that suits it better.
 
     Beyond a third of the dtype's range, its cube would not fit.
@@ -57,6 +57,6 @@ FAR = affordable(jnp.float32)
 that has to be checked. Closer units cost nothing at run time."""
 
 
-def is_narrow(dtype: Any) -> bool:
+def is_narrow(dtype: DTypeLike) -> bool:
     """Whether a dtype has less range than float32, as float16 has."""
     return affordable(dtype) < FAR

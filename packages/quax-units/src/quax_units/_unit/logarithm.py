@@ -11,7 +11,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,8 +38,7 @@ def _label(si: Unit | None) -> Unit:
     name = f"log({si or '?'})"
     # Two logarithms have one dimension if their arguments do.
     root = f"log{si.dimension}" if si else name
-    atom = Atom(name, name, 1.0, ((root, Fraction(1)),), "logarithm", (si,))
-    return unit_from([(atom, Fraction(1))])
+    return Atom(name, name, 1.0, ((root, Fraction(1)),), "logarithm", (si,)).unit
 
 
 UNKNOWN = _label(None)
@@ -54,7 +53,7 @@ def _in_si(unit: Unit) -> Unit:
     """`si_unit`, but with the hertz, steradians and Δ°C that a conversion guards."""
     total = ONE
     for atom, exponent in unit.factors:
-        si = si_unit(unit_from([(atom, Fraction(1))]))
+        si = si_unit(atom.unit)
         radians = dict(atom.roots).get("radian", Fraction(0))
         if atom.name.endswith("hertz") or atom.kind == "delta":
             si = as_unit("delta_degC" if atom.kind == "delta" else "hertz", like=unit)
@@ -78,7 +77,7 @@ def logarithms_as_numbers(label: Units) -> Units:
     return mapped(lambda u: ONE if u and u.kind == "logarithm" else u, label)
 
 
-def is_known(unit: Unit) -> bool:
+def is_known_logarithm(unit: Unit) -> bool:
     """Whether this is a logarithm other than `log(?)`."""
     return unit.kind == "logarithm" and unit.shown is not UNKNOWN
 
@@ -104,12 +103,12 @@ def log_of_size(unit: Unit) -> float:
 
     Unlike `Unit.scale`, it is quick for the km^-1000000 of a long sum.
     """
-    bits = (e * log2_in_si(unit_from([(a, Fraction(1))])) for a, e in unit.factors)
+    bits = (e * log2_in_si(a.unit) for a, e in unit.factors)
     return (math.fsum(bits) + unit.shift) * math.log(2)
 
 
 def linear_image(
-    fn: Callable[..., Any], operands: Sequence[Entries[Entry]], gain: float = 1
+    fn: Callable[..., np.ndarray], operands: Sequence[Entries[Entry]], gain: float = 1
 ) -> Units:
     """The label of a linear function of logarithms and numbers.
 
@@ -122,7 +121,7 @@ def linear_image(
     keys = list(dict.fromkeys(k for table in vectors for v in table for k in v))
     largest = max(abs(e) for table in vectors for v in table for e in (0, *v.values()))
 
-    def image(key: _Key) -> Any:
+    def image(key: _Key) -> np.ndarray:
         columns = [np.array([v.get(key, 0.0) for v in table]) for table in vectors]
         with np.errstate(all="ignore"):
             return fn(*(column[x.codes] for column, x in zip(columns, operands)))
@@ -144,7 +143,7 @@ class _Key(NamedTuple):
 def _exponents(unit: Entry) -> dict[_Key, float]:
     if unit is None or unit.kind != "logarithm":
         return {}
-    if not is_known(unit):
+    if not is_known_logarithm(unit):
         return {_Key(None): math.nan}
     typed = hint(unit) or _si(unit)
     return {_Key(atom): float(e) for atom, e in _si(unit).factors} | {

@@ -9,15 +9,16 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from fractions import Fraction
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, final
 
 import jax
 import numpy as np
 import pint
+from numpy.typing import ArrayLike
 
 from .token import ONE, Unit
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
 
 Entry = Unit | None
 """The unit of one entry. `None` is that of a literal zero, which fits any unit."""
@@ -26,14 +27,15 @@ Entry = Unit | None
 class Entries(NamedTuple, Generic[T]):
     """An object for each entry of an array, stored as `table[codes[index]]`."""
 
-    table: Any
+    table: Sequence[T]
     codes: np.ndarray
 
-    def array(self, fn: Callable[[T], Any], dtype: Any = None) -> np.ndarray:
+    def array(self, fn: Callable[[T], object]) -> np.ndarray:
         """A NumPy array of `fn` applied to each entry's object."""
-        return np.array([fn(x) for x in self.table], dtype)[self.codes]
+        return np.array([fn(x) for x in self.table])[self.codes]
 
 
+@final
 @jax.tree_util.register_static
 class Mixed:
     """The units of an array's entries, where no one `Unit` describes them all.
@@ -115,7 +117,7 @@ Units = Unit | Mixed
 _SCALAR = np.zeros((), np.uint8)
 
 
-def entries_of(label: Units | Entries[Any]) -> Entries[Any]:
+def entries_of(label: Units | Entries[T]) -> Entries[Entry | T]:
     """Any label as a table and codes."""
     if isinstance(label, Unit):
         return Entries((label,), _SCALAR)
@@ -138,7 +140,9 @@ def ranked(label: Units, ndim: int) -> Entries[Entry]:
     return Entries(table, codes.reshape((1,) * (ndim - codes.ndim) + codes.shape))
 
 
-def label_from(table: Sequence[Entry], codes: Any, exposed: bool = False) -> Units:
+def label_from(
+    table: Sequence[Entry], codes: ArrayLike, exposed: bool = False
+) -> Units:
     """The one label for these entries: a `Unit`, if they all have the same."""
     if not np.size(codes):
         return next(filter(None, table), ONE)
@@ -153,7 +157,7 @@ def unbroadcast(array: np.ndarray) -> np.ndarray:
     return array[tuple(slice(None if stride else 1) for stride in array.strides)]
 
 
-def tidied(table: Sequence[Any], codes: Any) -> Entries[Any]:
+def tidied(table: Sequence[T], codes: ArrayLike) -> Entries[T]:
     """The canonical form of some entries, so that equal labels compare equal.
 
     The table holds each object once, in order of first appearance. The codes have size
@@ -173,7 +177,8 @@ def _tidied(
     small = np.min_scalar_type(len(merge))
     codes = np.asarray(np.array(merge, small)[np.frombuffer(raw, dtype).reshape(shape)])
     for axis in range(codes.ndim):
-        if (codes == (head := codes.take([0], axis))).all():
+        head = codes.take([0], axis)
+        if (codes == head).all():
             codes = head
     leading = next((i for i, n in enumerate(codes.shape) if n > 1), codes.ndim)
     shape, flat = codes.shape[leading:], codes.ravel()
@@ -186,7 +191,7 @@ def _tidied(
     return order[:count].tolist(), codes
 
 
-def together(*labels: Units | Entries[Any]) -> Entries[tuple[Any, ...]]:
+def together(*labels: Units | Entries[object]) -> Entries[tuple[Any, ...]]:
     """The combinations of units that meet when some labels are broadcast."""
     rows, codes = [()], _SCALAR
     for table, others in map(entries_of, labels):
@@ -203,7 +208,7 @@ def together(*labels: Units | Entries[Any]) -> Entries[tuple[Any, ...]]:
     return Entries(rows, codes)
 
 
-def each(fn: Callable[..., T], *labels: Units | Entries[Any]) -> Entries[T]:
+def each(fn: Callable[..., T], *labels: Units | Entries[object]) -> Entries[T]:
     """Call a function on the units that meet at each entry. Errors name the entry."""
     rows, codes = together(*labels)
     results = []
@@ -217,9 +222,10 @@ def each(fn: Callable[..., T], *labels: Units | Entries[Any]) -> Entries[T]:
     return Entries(results, codes)
 
 
-def mapped(fn: Callable[..., Entry], *labels: Units | Entries[Any]) -> Units:
+def mapped(fn: Callable[..., Entry], *labels: Units | Entries[object]) -> Units:
     """The label whose entries are a function of these labels' entries."""
-    return label_from(*each(fn, *labels))
+    entries = each(fn, *labels)
+    return label_from(entries.table, entries.codes)
 
 
 def position(mask: np.ndarray) -> str:
@@ -255,9 +261,9 @@ def with_zeros(label: Units, mask: np.ndarray | None) -> Units:
         return label
     flags = tidied((False, True), mask.view(np.uint8))
     # Zero on a scale such as °C is a temperature like any other.
-    zeroed = lambda u, zero: None if zero and (u is None or u.multiplicative) else u
+    zeroed = lambda u, zero: None if zero and u and u.multiplicative else u
     return mapped(zeroed, label, flags)
 
 
-NO_UNIT: Any = label_from((None,), _SCALAR)
+NO_UNIT = label_from((None,), _SCALAR)
 """The label of an array that holds only literal zeros."""

@@ -6,29 +6,27 @@ import functools
 import itertools
 import math
 import re
-from fractions import Fraction
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import pint
-from pint.facets.plain import PlainQuantity, PlainUnit
+from pint.facets.plain import PlainUnit
 from pint.util import string_preprocessor
 
-from .token import Atom, Unit, rational, unit_from
+from .token import ONE, Atom, Unit, rational, unit_from
 
 MAX_LENGTH = 200
 MAX_EXPONENT = 100
 
+Registry = pint.UnitRegistry
 UnitLike = str | pint.Unit
 Names = tuple[tuple[str, Any], ...]
-# The bases of the classes that each registry makes for itself.
-PintQuantity = PlainQuantity
-PintUnit = PlainUnit
 
 # The registry in which each atom was first met, for those that users define.
-_HOMES: dict[Atom, Any] = {}
+_HOMES: dict[Atom, Registry] = {}
 
 # A registry for each system of base units that we have met.
-_SYSTEMS: dict[str | None, Any] = {}
+_SYSTEMS: dict[str | None, Registry] = {}
 
 _ALIASES = str.maketrans({"℃": "°C", "℉": "°F", "\N{KELVIN SIGN}": "K", "⋅": "·"})
 _NUMBER = r"[-+]?\s*(?:\d+\.?\d*|\.\d+)"
@@ -43,7 +41,7 @@ def application_registry() -> Any:
     return pint.get_application_registry().get()
 
 
-def as_unit(spec: UnitLike | PintUnit | Unit, like: Unit | None = None) -> Unit:
+def as_unit(spec: UnitLike | PlainUnit | Unit, like: Unit | None = None) -> Unit:
     """The token for a unit as a user gives it.
 
     Text that the application registry does not know is tried in the registry that
@@ -62,7 +60,7 @@ def as_unit(spec: UnitLike | PintUnit | Unit, like: Unit | None = None) -> Unit:
             if len(registries) == 1:
                 raise
             return _from_names(_parse(spec, registries[1]), registries[1])
-    if isinstance(spec, PintUnit):
+    if isinstance(spec, PlainUnit):
         return _from_names(tuple(spec._units.items()), spec._REGISTRY)
     raise TypeError(
         f"A unit must be a string such as 'km/s' or a `pint.Unit`, but got "
@@ -71,7 +69,7 @@ def as_unit(spec: UnitLike | PintUnit | Unit, like: Unit | None = None) -> Unit:
 
 
 @functools.lru_cache(maxsize=4096)
-def _parse(text: str, registry: Any) -> Names:
+def _parse(text: str, registry: Registry) -> Names:
     if len(text) > MAX_LENGTH:
         raise ValueError(
             f"A unit may have at most {MAX_LENGTH} characters, but {text[:20]!r}... "
@@ -100,7 +98,7 @@ def _parse(text: str, registry: Any) -> Names:
 class UnknownUnitError(pint.UndefinedUnitError):
     """pint's error, with a suggestion."""
 
-    def __init__(self, unit_names: Any, advice: str = "") -> None:
+    def __init__(self, unit_names: str | Iterable[str], advice: str = "") -> None:
         super().__init__(unit_names)
         self.advice = advice
 
@@ -108,7 +106,7 @@ class UnknownUnitError(pint.UndefinedUnitError):
         return f"{super().__str__()}. {self.advice}"
 
 
-def _suggestion(error: pint.UndefinedUnitError, registry: Any) -> str:
+def _suggestion(error: pint.UndefinedUnitError, registry: Registry) -> str:
     typed = error.unit_names[0]
     known = list(registry._units)
     prefixes = [p for p in registry._prefixes if len(p) > 3 and typed.startswith(p[:3])]
@@ -122,12 +120,12 @@ def _suggestion(error: pint.UndefinedUnitError, registry: Any) -> str:
     return f"Did you mean {guesses}? {define}" if guesses else define
 
 
-def _from_names(names: Names, registry: Any) -> Unit:
+def _from_names(names: Names, registry: Registry) -> Unit:
     return _from_atoms(tuple([(_atom(name, registry), power) for name, power in names]))
 
 
 @functools.lru_cache(maxsize=4096)
-def _from_atoms(powers: tuple[tuple[Atom, Any], ...]) -> Unit:
+def _from_atoms(powers: tuple[tuple[Atom, float], ...]) -> Unit:
     factors = [(atom, rational(power)) for atom, power in powers]
     if len(factors) == 1 and factors[0][1] == 1:
         return unit_from(factors)
@@ -138,22 +136,21 @@ def _from_atoms(powers: tuple[tuple[Atom, Any], ...]) -> Unit:
                 "combined with other units. Use a linear unit."
             )
     # As in pint, °C/s can only mean a temperature difference per second.
-    alone = [(unit_from([(atom, Fraction(1))]), power) for atom, power in factors]
-    return unit_from(f for u, power in alone for f in (u.difference**power).factors)
+    return math.prod((a.unit.difference**power for a, power in factors), start=ONE)
 
 
 class _Reading(NamedTuple):
     """A cached atom, with the pint definitions that show whether it is still valid."""
 
     atom: Atom
-    context: Any
-    definitions: dict[str, Any]
+    context: object
+    definitions: dict[str, object]
 
 
-_READINGS: dict[tuple[str, Any, str | None], _Reading] = {}
+_READINGS: dict[tuple[str, Registry, str | None], _Reading] = {}
 
 
-def _atom(name: str, registry: Any) -> Atom:
+def _atom(name: str, registry: Registry) -> Atom:
     """A name's atom as the registry defines it now: pint lets users redefine a unit."""
     system = registry.default_system
     system = None if system == application_registry().default_system else system
@@ -168,7 +165,8 @@ def _atom(name: str, registry: Any) -> Atom:
         key = registry.get_name(pending.pop())
         if key not in definitions and key in units:
             definitions[key] = units[key]
-            pending += [] if units[key].is_base else units[key].reference or []
+            if not units[key].is_base:
+                pending += units[key].reference or []
     _READINGS[name, registry, system] = _Reading(atom, registry._cache, definitions)
     return atom
 
@@ -182,7 +180,8 @@ def _read_atom(name: str, registry: Any, system: str | None) -> Atom:
     )
     definition = registry._units[registry.get_name(name)]
     converter = definition.converter
-    kind, constants = "delta" if name.startswith("delta_") else "linear", ()
+    kind = "delta" if name.startswith("delta_") else "linear"
+    constants = ()
     if converter.is_logarithmic:
         kind, constants = "log", (float(converter.logbase), float(converter.logfactor))
     elif not converter.is_multiplicative:
@@ -204,7 +203,7 @@ def _tidy(number: float) -> float:
     return short if abs(short - number) <= 4 * math.ulp(number) else number
 
 
-def known_as(atom: Atom, registry: Any) -> Atom | None:
+def known_as(atom: Atom, registry: Registry) -> Atom | None:
     """The atom of that name in a registry, if it is the same but for rounding.
 
     Measured units such as the dalton move a little between releases of pint.
@@ -220,7 +219,7 @@ def known_as(atom: Atom, registry: Any) -> Atom | None:
     return other if alike and close else None
 
 
-def registry_of(unit: Unit) -> Any:
+def registry_of(unit: Unit) -> Registry:
     """A registry that defines every atom of a unit, the application's if it does."""
     atoms = [atom for atom, _ in unit.factors if atom.kind != "logarithm"]
     first = [_SYSTEMS[system]] if (system := _system_of(unit)) else []
@@ -236,7 +235,7 @@ def _system_of(unit: Unit) -> str | None:
 
 
 @functools.cache
-def _registry_defining(atoms: tuple[Atom, ...]) -> Any:
+def _registry_defining(atoms: tuple[Atom, ...]) -> Registry:
     # The unit was unpickled where nobody has defined it, came from astropy, has since
     # been redefined, or spans two registries.
     registry = pint.UnitRegistry()
@@ -246,7 +245,7 @@ def _registry_defining(atoms: tuple[Atom, ...]) -> Any:
     return registry
 
 
-def _define(atom: Atom, registry: Any) -> None:
+def _define(atom: Atom, registry: Registry) -> None:
     for root, _ in atom.roots:
         if root not in registry:
             registry.define(f"{root} = [{root}]")
@@ -257,7 +256,7 @@ def _define(atom: Atom, registry: Any) -> None:
         registry.define(f"{atom.name} = {atom.scale!r}{roots}{extras}")
 
 
-def to_pint_unit(unit: Unit, registry: Any = None) -> pint.Unit:
+def to_pint_unit(unit: Unit, registry: Registry | None = None) -> pint.Unit:
     """A token as a `pint.Unit`."""
     if unit.kind == "packed":
         raise TypeError(f"Entries in {unit} have no one unit; pass them to `lu_solve`.")
@@ -279,6 +278,6 @@ def to_pint_unit(unit: Unit, registry: Any = None) -> pint.Unit:
     return registry.Unit(registry.UnitsContainer(powers))
 
 
-def as_shown(unit: Unit) -> Any:
+def as_shown(unit: Unit) -> pint.Unit | Unit:
     """What `Quantity.units` gives: a `pint.Unit`, or our token for a logarithm."""
     return unit if unit.kind == "logarithm" else to_pint_unit(unit)

@@ -46,6 +46,11 @@ class Atom:
     constants: tuple[Any, ...] = ()
     system: str | None = None
 
+    @property
+    def unit(self) -> "Unit":
+        """The unit that is this atom alone."""
+        return unit_from([(self, Fraction(1))])
+
 
 class Exit(NamedTuple):
     """A mark that lists the units in which a value may leave the trace, best first.
@@ -141,27 +146,17 @@ class Unit:
         if self.kind != "offset":
             return self
         atom = self.factors[0][0]
-        delta = Atom(
-            f"delta_{atom.name}",
-            f"Δ{atom.symbol}",
-            atom.scale,
-            atom.roots,
-            "delta",
-            (),
-            atom.system,
-        )
-        return unit_from([(delta, Fraction(1))])
+        name, symbol = f"delta_{atom.name}", f"Δ{atom.symbol}"
+        return Atom(name, symbol, atom.scale, atom.roots, "delta", (), atom.system).unit
 
     @property
     def payload(self) -> Any:
-        """What `opaque` made this unit from; `None` for any other."""
+        """What `packed_unit` made this unit from; `None` for any other."""
         constants = self.factors[0][0].constants if self.kind == "packed" else ()
         return constants[0] if constants else None
 
-    def __mul__(self, other: Any) -> Any:
-        if not isinstance(other, Unit):
-            return NotImplemented
-        return _times(self, other)
+    def __mul__(self, other: "Unit") -> "Unit":
+        return _times(self, other) if isinstance(other, Unit) else NotImplemented
 
     def __pow__(self, power: int | Fraction) -> "Unit":
         return _power(self, power)
@@ -223,8 +218,8 @@ class Working(Unit):
         self.shown, self.size, self.shift, self.marks = shown, size, shift, marks
         self.is_guess = any(type(m) is Exit and len(m.units) != 1 for m in marks)
         whole, part = divmod(shift, 1)
-        scale = shown.scale * Fraction(2) ** whole * Fraction(2 ** float(part))
-        vars(self).update(scale=scale, preference=shown.preference)
+        self.scale = shown.scale * Fraction(2) ** whole * Fraction(2 ** float(part))
+        self.preference = shown.preference
 
 
 jax.tree_util.register_static(Working)
@@ -292,13 +287,17 @@ def _raised(symbol: str, exponent: Fraction) -> str:
 ONE = unit_from([])
 
 
-def opaque(name: str, payload: Hashable) -> Unit:
+def packed_unit(name: str, payload: Hashable) -> Unit:
     """A unit that converts to no other, and carries `payload` for a later rule.
 
     It labels numbers that have no one unit, such as LU factors packed in one array.
     """
-    atom = Atom(name, name, 1.0, ((name, Fraction(1)),), "packed", (payload,))
-    return unit_from([(atom, Fraction(1))])
+    return Atom(name, name, 1.0, ((name, Fraction(1)),), "packed", (payload,)).unit
+
+
+def own_dimension(name: str, symbol: str) -> Unit:
+    """A unit that can be multiplied as any other, but converts to none."""
+    return Atom(name, symbol, 1.0, ((name, Fraction(1)),)).unit
 
 
 def rational(number: Any, tolerance: float = 1e-12) -> Fraction:

@@ -11,14 +11,16 @@ from collections.abc import Callable
 from typing import Any
 
 import diffrax
+import equinox as eqx
 import jax
 
 import quax
 
 from .._quantity.value import Quantity
+from .._types import PyTree
 
 
-def _has_units(tree: Any) -> bool:
+def _has_units(tree: PyTree) -> bool:
     leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Quantity))
     return any(isinstance(x, Quantity) and not quax.is_lifting(x) for x in leaves)
 
@@ -27,7 +29,7 @@ def _extend_constructor(cls: Any) -> None:
     original = cls.__init__
 
     @functools.wraps(original)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: eqx.Module, *args: PyTree, **kwargs: PyTree) -> None:
         if not _has_units((args, kwargs)):
             return original(self, *args, **kwargs)
         built = quax.quaxify(lambda args, kwargs: cls(*args, **kwargs))(args, kwargs)

@@ -7,17 +7,21 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from equinox.internal import ω
+from jax.typing import ArrayLike
 
 from .._adapt import trees
 from .._adapt.traced_labels import label_of, strip
+from .._types import PyTree
 from .._unit.token import ONE
-from ._frame import Frame, mass_of, replace
+from ._frame import Ends, Frame, mass_of, replace
 
 # The type of diffrax's placeholder for "use the step size controller's tolerance".
 _FROM_CONTROLLER = type(diffrax.Kvaerno3().root_finder.atol)
 
 
-def bare_controller(controller: Any, frame: Frame, ends: tuple[Any, Any]) -> Any:
+def bare_controller(
+    controller: diffrax.AbstractStepSizeController, frame: Frame, ends: Ends
+) -> diffrax.AbstractStepSizeController:
     """A step size controller that holds only magnitudes."""
     if isinstance(controller, diffrax.ConstantStepSize):
         return controller
@@ -31,21 +35,20 @@ def bare_controller(controller: Any, frame: Frame, ends: tuple[Any, Any]) -> Any
             jump_ts=frame.times(controller.jump_ts, "jump_ts", ends),
         )
     if isinstance(controller, diffrax.PIDController):
-        controller = replace(
+        pid = replace(
             _with_tolerances(controller, frame, "the controller's"),
             dtmin=frame.duration(controller.dtmin, "dtmin"),
             dtmax=frame.duration(controller.dtmax, "dtmax"),
         )
-        per_leaf = isinstance(controller.atol, _Tolerances)
-        return _PerLeafController(controller) if per_leaf else controller
-    frame.require_plain(
+        return _PerLeafController(pid) if isinstance(pid.atol, _Tolerances) else pid
+    frame.require_dimensionless(
         f"we cannot tell which fields of {type(controller).__name__} are times or "
         "tolerances, so a problem that uses it"
     )
     return controller
 
 
-def bare_solver(solver: Any, frame: Frame) -> Any:
+def bare_solver(solver: diffrax.AbstractSolver, frame: Frame) -> diffrax.AbstractSolver:
     """A solver whose mass matrix, or root finder's tolerances, are magnitudes."""
     if isinstance(solver, diffrax.AbstractWrappedSolver):
         return replace(solver, solver=bare_solver(solver.solver, frame))
@@ -59,7 +62,9 @@ def bare_solver(solver: Any, frame: Frame) -> Any:
     return replace(solver, root_finder=finder)
 
 
-def bare_adjoint(adjoint: Any, frame: Frame, ends: tuple[Any, Any]) -> Any:
+def bare_adjoint(
+    adjoint: diffrax.AbstractAdjoint, frame: Frame, ends: Ends
+) -> diffrax.AbstractAdjoint:
     """An adjoint whose settings for the backward solve hold only magnitudes."""
     if not isinstance(adjoint, diffrax.BacksolveAdjoint):
         return adjoint
@@ -96,9 +101,9 @@ def _with_tolerances(owner: Any, frame: Frame, whose: str) -> Any:
 class _Tolerances(eqx.Module):
     """An `atol` for each leaf of the state, where diffrax expects one number."""
 
-    tree: Any
+    tree: PyTree
 
-    def like(self, state: Any) -> Any:
+    def like(self, state: PyTree) -> PyTree:
         """A tolerance for each leaf of the state, or of its extension by adjoints."""
         if jax.tree.structure(state) == jax.tree.structure(self.tree):
             return self.tree
@@ -113,7 +118,7 @@ class _Tolerances(eqx.Module):
         return ω(jax.tree.map(_add, self.like(other.ω), other.ω))
 
 
-def _add(atol: Any, size: Any) -> Any:
+def _add(atol: ArrayLike, size: jax.Array) -> jax.Array:
     return jnp.asarray(atol, jnp.result_type(size)) + size
 
 
@@ -151,14 +156,16 @@ class _PerLeafController(diffrax.AbstractAdaptiveStepSizeController):
         self,
         t0: Any,
         t1: Any,
-        y0: Any,
-        y1_candidate: Any,
-        args: Any,
-        y_error: Any,
+        y0: PyTree,
+        y1_candidate: PyTree,
+        args: PyTree,
+        y_error: PyTree,
         error_order: Any,
-        controller_state: Any,
+        controller_state: PyTree,
     ) -> Any:
-        def relative(atol: Any, before: Any, after: Any, error: Any) -> Any:
+        def relative(
+            atol: ArrayLike, before: jax.Array, after: jax.Array, error: jax.Array
+        ) -> jax.Array:
             size = jnp.fmax(jnp.abs(before), jnp.abs(after))
             with jax.numpy_dtype_promotion("standard"):
                 return error / _add(atol, self.rtol * size)

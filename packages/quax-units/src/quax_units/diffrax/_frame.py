@@ -1,7 +1,7 @@
 """The units in which diffrax sees the time, the state and the arguments."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import diffrax
 import equinox as eqx
@@ -9,20 +9,27 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 import quax
 
 from .._adapt import trees
 from .._adapt.scales import Scales
 from .._adapt.traced_labels import Label, attach, derived, label_of, strip
+from .._types import Item, PyTree
 from .._unit.token import ONE
+
+M = TypeVar("M", bound=eqx.Module)
+
+Ends = tuple[ArrayLike, ArrayLike]
+"""The magnitudes of `t0` and `t1`."""
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class Part(Scales):
     """The state, or the part of it that a term reads or advances. Its sizes are 1."""
 
-    def dense(self, tree: Any, what: str) -> Any:
+    def dense(self, tree: PyTree, what: str) -> PyTree:
         """`strip` a tree that must be exactly like this part, to plain arrays."""
         if (structure := trees.flatten(tree)[1]) != self.structure:
             raise ValueError(
@@ -31,7 +38,7 @@ class Part(Scales):
             )
         return trees.dense(self.strip(tree, what))
 
-    def scaled(self, power: int, *others: tuple[Label, Any]) -> "Part":
+    def scaled(self, power: int, *others: tuple[Label, int]) -> "Part":
         """This part in other units: those of its rate are `scaled(1, (time, -1))`."""
         labels = [derived((label, power), *others) for label in self.labels]
         return Part._of(self.structure, self.names, labels)
@@ -65,19 +72,21 @@ class Frame(eqx.Module):
     state: Part
     args: list[Label]
 
-    def attach(self, t: Any, y: Any, args: Any) -> tuple[Any, Any, Any]:
+    def attach(
+        self, t: ArrayLike | None, y: PyTree, args: PyTree
+    ) -> tuple[Item | None, PyTree, PyTree]:
         """The arguments of a user's function, with their units on."""
         return self.at(t), self.state.attach(y), trees.attach_all(args, self.args)
 
-    def at(self, t: Any) -> Any:
+    def at(self, t: ArrayLike | None) -> Item | None:
         """A time with its unit on."""
         return None if t is None else attach(jnp.asarray(t), self.time)
 
-    def duration(self, dt: Any, name: str) -> Any:
+    def duration(self, dt: Item | None, name: str) -> Any:
         """The magnitude of a length of time, or None."""
         return None if dt is None else strip(dt, derived((self.time, 1)), f"`{name}`")
 
-    def times(self, ts: Any, name: str, ends: Sequence[Any] = ()) -> Any:
+    def times(self, ts: Any, name: str, ends: Sequence[ArrayLike] = ()) -> Any:
         """The magnitude of times, or None.
 
         One that conversion has left a rounding error away from one of `ends` is
@@ -93,13 +102,13 @@ class Frame(eqx.Module):
             ts = ts + jnp.where(near & jnp.isfinite(gap), gap, 0)
         return ts
 
-    def require_plain(self, what: str) -> None:
+    def require_dimensionless(self, what: str) -> None:
         """Raise unless the time and the state are dimensionless."""
         for label in (self.time, *self.state.labels):
             strip(attach(jnp.ones(()), label), ONE, what)
 
 
-def replace(module: Any, **fields: Any) -> Any:
+def replace(module: M, **fields: PyTree) -> M:
     """A Module with some fields changed, without running its constructor."""
     return eqx.tree_at(
         lambda m: [getattr(m, name) for name in fields],
@@ -109,13 +118,13 @@ def replace(module: Any, **fields: Any) -> Any:
     )
 
 
-def mass_of(solver: Any) -> Any:
-    """The M of a solver for `M y' = f(t, y)`, such as `quax_sparse`'s, or None."""
+def unwrapped(solver: diffrax.AbstractSolver) -> diffrax.AbstractSolver:
+    """The solver inside any wrappers, such as `HalfSolver`."""
     while isinstance(solver, diffrax.AbstractWrappedSolver):
         solver = solver.solver
-    return getattr(solver, "mass", None)
+    return solver
 
 
-def is_never_quantity(x: Any) -> bool:
-    """Whether this is certainly not a Quantity, even inside quaxified code."""
-    return not isinstance(x, quax.Value | jax.core.Tracer)
+def mass_of(solver: diffrax.AbstractSolver) -> jax.Array | quax.ArrayValue | None:
+    """The M of a solver for `M y' = f(t, y)`, such as `quax_sparse`'s, or None."""
+    return getattr(unwrapped(solver), "mass", None)

@@ -1,20 +1,23 @@
 """`diffeqsolve`: stock diffrax on magnitudes, with the units checked round it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
+from pint.facets.plain import PlainQuantity
 
 import quax
 
 from .._adapt import trees
-from .._adapt.traced_labels import label_of
+from .._adapt.traced_labels import Label, label_of
 from .._foreign.read import is_foreign
 from .._quantity.adoption import adopted_in
 from .._quantity.value import is_quaxified
-from .._unit.registry import PintQuantity
+from .._types import Item, PyTree
 from ._controllers import bare_adjoint, bare_controller, bare_solver
 from ._frame import Frame, Part, mass_of
 from ._outputs import Resumable, bare_event, bare_saveat, solution_in_units
@@ -27,13 +30,13 @@ _NO_METER = diffrax.NoProgressMeter()
 
 
 def diffeqsolve(
-    terms: Any,
+    terms: PyTree,
     solver: diffrax.AbstractSolver,
-    t0: Any,
-    t1: Any,
-    dt0: Any,
-    y0: Any,
-    args: Any = None,
+    t0: Item,
+    t1: Item,
+    dt0: Item | None,
+    y0: PyTree,
+    args: PyTree = None,
     *,
     saveat: diffrax.SaveAt = _SAVE_END,
     stepsize_controller: diffrax.AbstractStepSizeController = _CONSTANT_STEPS,
@@ -42,9 +45,9 @@ def diffeqsolve(
     max_steps: int | None = 4096,
     throw: bool = True,
     progress_meter: diffrax.AbstractProgressMeter = _NO_METER,
-    solver_state: Any = None,
-    controller_state: Any = None,
-    made_jump: Any = None,
+    solver_state: PyTree = None,
+    controller_state: PyTree = None,
+    made_jump: ArrayLike | None = None,
 ) -> diffrax.Solution:
     """`diffrax.diffeqsolve` for times, states and arguments with units.
 
@@ -52,6 +55,17 @@ def diffeqsolve(
     `SaveAt.fn` run under `quax.quaxify`, and a rate in any compatible unit is
     converted. An `atol` is a Quantity, or a pytree of them like `y0`. A problem with
     no Quantity among its arguments goes straight to diffrax.
+
+    - The `atol` of an event's root finder is a time or a bare number. It serves for
+      both the time, in the unit of `t1`, and the condition, in its own unit.
+    - In `steady_state_event`, `atol` is in the state's unit per time, and `rtol` is
+      per time.
+    - Given an earlier solution's `solver_state` or `controller_state`, the new
+      solution is in that one's units.
+    - In the underdamped Langevin terms, `gamma` is per time, `u` is a velocity squared,
+      and `grad_f` is per position. The velocity comes back in the position's unit over
+      that of `t1`.
+    - `BacksolveAdjoint`'s variables take the smallest of the state's tolerances.
 
     Returns:
         diffrax's `Solution`, with times in the unit of `t1` and each leaf of the
@@ -89,7 +103,7 @@ def diffeqsolve(
     found = list(filter(marks, jax.tree.leaves((problem, options), is_leaf=marks)))
     if not found and not is_quaxified():
         return diffrax.diffeqsolve(*problem, **options)
-    if any(isinstance(x, PintQuantity) for x in found):
+    if any(isinstance(x, PlainQuantity) for x in found):
         raise TypeError(
             "`diffeqsolve` got one of pint's quantities, which JAX cannot trace. Wrap "
             "it as `quax_units.Quantity(pint_quantity)`."
@@ -101,13 +115,13 @@ def diffeqsolve(
 
 @eqx.filter_jit
 def _solve(
-    terms: Any,
-    solver: Any,
-    t0: Any,
-    t1: Any,
-    dt0: Any,
-    y0: Any,
-    args: Any,
+    terms: PyTree,
+    solver: diffrax.AbstractSolver,
+    t0: Item,
+    t1: Item,
+    dt0: Item | None,
+    y0: PyTree,
+    args: PyTree,
     options: dict[str, Any],
 ) -> diffrax.Solution:
     saveat, controller = options["saveat"], options["stepsize_controller"]
@@ -116,9 +130,8 @@ def _solve(
     frame = _frame(terms, solver, (t1, t0, dt0), y0, arg_labels, states)
 
     y0 = jax.tree.map(jnp.asarray, frame.state.dense(y0, "{}"))
-    t1 = frame.times(t1, "t1")
-    t0 = frame.times(t0, "t0", [t1])
-    ends = (t0, t1)
+    end = frame.times(t1, "t1")
+    ends = frame.times(t0, "t0", [end]), end
     context = {
         "terms": terms,
         "solver": solver,
@@ -135,8 +148,7 @@ def _solve(
     sol = diffrax.diffeqsolve(
         bare_terms(terms, solver, frame, ends, y0, args),
         bare_solver(solver, frame),
-        t0,
-        t1,
+        *ends,
         _first_step(dt0, frame),
         y0,
         args,
@@ -146,12 +158,12 @@ def _solve(
 
 
 def _frame(
-    terms: Any,
-    solver: Any,
-    times: Any,
-    y0: Any,
-    arg_labels: list[Any],
-    states: dict[str, Any],
+    terms: PyTree,
+    solver: diffrax.AbstractSolver,
+    times: Sequence[Item | None],
+    y0: PyTree,
+    arg_labels: list[Label],
+    states: dict[str, PyTree],
 ) -> Frame:
     """Choose the units in which diffrax works."""
     leaves, structure = trees.flatten(y0)
@@ -171,14 +183,14 @@ def _frame(
         if isinstance(saved, Resumable):
             frame = Frame(saved.time, saved.part, arg_labels)
         elif saved is not None:
-            frame.require_plain(
+            frame.require_dimensionless(
                 f"this `{name}` did not come from `quax_units.diffrax.diffeqsolve` and "
                 "has no record of its units, so the problem"
             )
     return frame
 
 
-def _first_step(dt0: Any, frame: Frame) -> Any:
+def _first_step(dt0: Item | None, frame: Frame) -> Any:
     if dt0 is None or label_of(dt0) is frame.time:
         return frame.duration(dt0, "dt0")
     # diffrax rounds the number of fixed steps up: conversion must not add one.

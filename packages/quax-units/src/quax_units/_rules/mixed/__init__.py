@@ -1,6 +1,6 @@
-"""The rules for arrays with several units. Importing this fills their tables."""
+"""The rules for arrays with several units. Importing this registers them."""
 
-from . import (
+from . import (  # noqa: F401
     elementwise,
     functions,
     indexing,
@@ -10,14 +10,3 @@ from . import (
     reductions,
     shape,
 )
-
-__all__ = [
-    "elementwise",
-    "functions",
-    "indexing",
-    "linalg",
-    "matrix_functions",
-    "products",
-    "reductions",
-    "shape",
-]

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.core
@@ -24,7 +24,9 @@ from ..._convert.conversion import (
     is_zero_fill,
     rescaled_entries,
 )
-from ..._quantity.value import result, unit_in
+from ..._convert.magnitudes import broadcast
+from ..._quantity.value import label_in, result
+from ..._types import Fill, Result
 from ..._unit.angles import is_non_radian, power_of_angle
 from ..._unit.mixed import (
     NO_UNIT,
@@ -68,30 +70,30 @@ class _Question(UnitOperation):
     """One entry of an operation. An ordinary rule run on this gives a `Plan`."""
 
     entries: Sequence[Entry]
-    fills: Sequence[frozenset[float] | None]
+    fills: Sequence[Fill]
 
     def unit(self, index: int) -> Unit:
         return self.entries[index] or ONE
 
-    def fill(self, index: int) -> frozenset[float] | None:
+    def fill(self, index: int) -> Fill:
         return ZERO_FILL if self.entries[index] is None else self.fills[index]
 
     def run(
         self, units: dict[int, Unit], unit: Unit = ONE, factor: Fraction = Fraction(1)
     ) -> Plan:
-        inputs: list[Any] = [units.get(i, ONE) for i in range(len(self.entries))]
-        for i, (entry, target) in enumerate(zip(self.entries, inputs)):
-            if self.fill(i) is not None:
-                inputs[i] = entry  # A fill is the same in any unit.
-            elif i not in units:
-                conversion(self.unit(i), target, f"this operand of `{self.name}`")
+        inputs = list(self.entries)
+        for i in range(len(inputs)):
+            if self.fill(i) is None:  # A fill is the same in any unit.
+                inputs[i] = units.get(i, ONE)
+                if i not in units:
+                    conversion(self.unit(i), ONE, f"this operand of `{self.name}`")
         return Plan(tuple(inputs), unit, factor)
 
 
 def plan(op: MixedOperation, *entries: Entry) -> Plan:
     """What the ordinary rule does with one entry of each operand."""
     given, fills = [x.given for x in op.operands], [x.fill for x in op.operands]
-    if op.name in ("add", "sub") and all(type(unit_in(x)) is Mixed for x in given):
+    if op.name in ("add", "sub") and all(type(label_in(x)) is Mixed for x in given):
         entries = _as_variances(entries)
     question = _Question(op.primitive, given, op.params, entries, fills)
     found = RULES[op.primitive](question)
@@ -131,7 +133,7 @@ def _is_zero(op: MixedOperation, entries: Sequence[Entry]) -> bool:
     )
 
 
-def follow(op: MixedOperation, plans: Entries[Plan]) -> Any:
+def follow(op: MixedOperation, plans: Entries[Plan]) -> Result:
     """Carry out a plan for each entry."""
     operands = []
     shape = jnp.broadcast_shapes(*(x.shape for x in op.operands))
@@ -139,8 +141,7 @@ def follow(op: MixedOperation, plans: Entries[Plan]) -> Any:
         label = label_from([p.inputs[i] for p in plans.table], plans.codes)
         y = x.to(label)
         if y.shape != x.shape:  # It now has a number for each unit that it meets.
-            spread = quax.apply(lambda m: jnp.broadcast_to(m, shape), y.magnitude)
-            y = dataclasses.replace(y, magnitude=spread)
+            y = dataclasses.replace(y, magnitude=broadcast(y.magnitude, shape))
         operands.append(y)
     factors = Entries([p.factor for p in plans.table], plans.codes)
     out = rescaled_entries(op.bind(*operands), factors)
@@ -150,7 +151,7 @@ def follow(op: MixedOperation, plans: Entries[Plan]) -> Any:
 
 
 @mixed_rule(*_KEEPING_ZERO, *_OTHERS)
-def _elementwise(op: MixedOperation) -> Any:
+def _elementwise(op: MixedOperation) -> Result:
     labels = [x.label for x in op.operands]
     if op.name == "mul":
         # `0 * x` keeps the units of `x`, as it does with one unit.
@@ -164,7 +165,7 @@ def _of_factor(x: Operand) -> Units:
 
 
 @mixed_rule("select_n")
-def _select(op: MixedOperation) -> Any:
+def _select(op: MixedOperation) -> Result:
     """With a constant predicate, as in `jnp.diag`, each entry has its case's unit."""
     which = quax.known_constant(op.operands[0].given)
     labels = [x.label for x in op.operands]
@@ -183,13 +184,13 @@ def _select(op: MixedOperation) -> Any:
 
 
 @mixed_rule("fma", "fmuladd", "log", "log2", "polynomial")
-def _by_parts(op: MixedOperation) -> Any:
+def _by_parts(op: MixedOperation) -> Result:
     operands = [x.whole() for x in op.operands]
     return RULES[op.primitive](UnitOperation(op.primitive, operands, op.params))
 
 
 @mixed_rule("pow")
-def _pow(op: MixedOperation) -> Any:
+def _pow(op: MixedOperation) -> Result:
     base, exponent = op.operands
     check_linear(base.label, op.name)
     powers = _exponents(exponent)

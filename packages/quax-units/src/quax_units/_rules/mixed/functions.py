@@ -1,8 +1,7 @@
 """Library functions that have an ordinary rule, on mixed arrays."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,12 +10,13 @@ import quax
 
 from ..._convert.boundary import with_true_zero
 from ..._convert.conversion import is_zero_fill
-from ..._quantity.value import bare, labelled, result, unit_in
+from ..._quantity.value import bare, label_in, labelled, result, unit_in
+from ..._types import Item
 from ..._unit.logarithm import has_logarithm
-from ..._unit.mixed import Mixed, each, label_from, together
+from ..._unit.mixed import Entries, Entry, Mixed, each, label_from, together
 from ..._unit.token import ONE
-from ..functions import FUNCTION_RULES, STATISTICS
-from .table import mixed_function, read
+from ..functions import FUNCTION_RULES, STATISTICS, FunctionRule
+from .table import as_operand, mixed_function
 
 _ELEMENTWISE = (
     jnp.deg2rad, jnp.frexp, jnp.heaviside, jnp.hypot, jnp.i0, jnp.isclose, jnp.ldexp,
@@ -25,11 +25,11 @@ _ELEMENTWISE = (
 
 
 def _groups(
-    rule: Callable[..., Any],
-    operands: Sequence[Any],
+    rule: FunctionRule,
+    operands: Sequence[Item],
     call: quax.FunctionCall,
     masked: Sequence[int] = (),
-) -> Any:
+) -> Entries[list[Item]]:
     """The ordinary rule's results, for each combination of the operands' units.
 
     The function runs once for each such group of entries, on the whole arrays.
@@ -38,16 +38,16 @@ def _groups(
     if not _lines_up(call):
         return NotImplemented
     chosen = {
-        i: read(x)
+        i: as_operand(x)
         for i, x in enumerate(operands)
-        if type(unit_in(x)) is Mixed or i in masked
+        if type(label_in(x)) is Mixed or i in masked
     }
     labels = [x.label for x in chosen.values()]
     rows, codes = together(*labels)
 
-    def run(*row: Any) -> Any:
+    def run(*row: Entry) -> list[Item]:
         # A zero takes the unit of any operand beside it.
-        beside = [unit_in(x) for i, x in enumerate(operands) if i not in chosen]
+        beside = [label_in(x) for i, x in enumerate(operands) if i not in chosen]
         spare = next((u for u in (*row, *beside) if u and u is not ONE), ONE)
         group, mask = list(operands), codes == rows.index(row)
         for (i, x), unit in zip(chosen.items(), row):
@@ -62,8 +62,8 @@ def _groups(
 
 
 def _by_groups(
-    rule: Callable[..., Any], operands: Sequence[Any], call: quax.FunctionCall
-) -> Any:
+    rule: FunctionRule, operands: Sequence[Item], call: quax.FunctionCall
+) -> list[Item]:
     """An elementwise function, with each entry taken from its own group's result."""
     shape = jnp.broadcast_shapes(*(aval.shape for aval in call.in_avals))
     fits = shape == call.out_avals[0].shape
@@ -71,7 +71,7 @@ def _by_groups(
         return NotImplemented
     masks = [found.codes == code for code in range(len(found.table))]
 
-    def pick(*outs: Any) -> Any:
+    def pick(*outs: Item) -> Item:
         out = quax.apply(lambda *xs: jnp.select(masks, xs, xs[0]), *map(bare, outs))
         return result(out, label_from(list(map(unit_in, outs)), found.codes))
 
@@ -101,7 +101,7 @@ for _function in _ELEMENTWISE:
 
 
 @mixed_function(jnp.allclose)
-def _allclose(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
+def _allclose(operands: Sequence[Item], call: quax.FunctionCall) -> list[Item]:
     """Each combination of units is compared with zeros in place of the others."""
     shape = jnp.broadcast_shapes(*(aval.shape for aval in call.in_avals))
     sides = [i for i in (0, 1) if not is_zero_fill(quax.known_fill(operands[i]))]
@@ -109,18 +109,19 @@ def _allclose(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
         return NotImplemented
     found = _groups(FUNCTION_RULES[jnp.allclose], operands, call, sides)
     if found is NotImplemented:
-        return found
-    return [functools.reduce(jnp.logical_and, [outs[0] for outs in found.table])]
+        return NotImplemented
+    are_close = [quax.materialise(outs[0]) for outs in found.table]
+    return [functools.reduce(jnp.logical_and, are_close)]
 
 
 @mixed_function(*STATISTICS, jnp.linspace)
-def _step_by_step(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
+def _step_by_step(operands: Sequence[Item], call: quax.FunctionCall) -> list[Item]:
     """These need a rule only for scales such as °C, which we turn into kelvin."""
 
-    def absolute(x: Any) -> Any:
-        if unit_in(x).multiplicative or has_logarithm(unit_in(x)):
+    def absolute(x: Item) -> Item:
+        if label_in(x).multiplicative or has_logarithm(label_in(x)):
             return x
-        x = read(x)
-        return x.to(with_true_zero(x.label)).whole()
+        operand = as_operand(x)
+        return operand.to(with_true_zero(operand.label)).whole()
 
     return call(*map(absolute, operands))

@@ -8,16 +8,17 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.core
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive
 
 import quax
 
 from ..._convert.conversion import check_linear, common_unit
 from ..._quantity.value import result
+from ..._types import Result
 from ..._unit import errors
 from ..._unit.mixed import Entries, Entry, Units, each, label_from, mapped, ranked
 from ..._unit.token import ONE
@@ -30,7 +31,9 @@ _TRACED = "indexing by an array that is not a constant"
 _MODES = lax.GatherScatterMode
 
 
-def _starts(x: Operand, indices: Sequence[Operand], sizes: Sequence[int]) -> list[Any]:
+def _starts(
+    x: Operand, indices: Sequence[Operand], sizes: Sequence[int]
+) -> list[slice | None]:
     """The slice that a dynamic one takes along each axis; `None` where unknown."""
     slices = []
     for index, size, whole in zip(indices, sizes, x.shape, strict=True):
@@ -41,7 +44,7 @@ def _starts(x: Operand, indices: Sequence[Operand], sizes: Sequence[int]) -> lis
 
 
 @mixed_rule("dynamic_slice")
-def _dynamic_slice(op: MixedOperation) -> Any:
+def _dynamic_slice(op: MixedOperation) -> Result:
     x, *indices = op.operands
     # Where the units do not vary, the index does not matter, and is not asked for.
     sizes = [
@@ -65,7 +68,7 @@ def _indices(indices: Operand, axes: Sequence[int]) -> tuple[np.ndarray, list[in
 
 
 @mixed_rule("gather")
-def _gather(op: MixedOperation) -> Any:
+def _gather(op: MixedOperation) -> Result:
     (x, indices), params = op.operands, op.params
     numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
     if params["mode"] == _MODES.FILL_OR_DROP and params["fill_value"] is not None:
@@ -93,6 +96,9 @@ def _gather(op: MixedOperation) -> Any:
     return result(op.bind(x), label_from(x.table, codes))
 
 
+_Location = tuple[Sequence[int], Callable[[np.ndarray], np.ndarray]]
+
+
 @dataclasses.dataclass(frozen=True)
 class _Window:
     """Where in a buffer the entries of an update go.
@@ -106,9 +112,7 @@ class _Window:
     """
 
     axes: Sequence[int | None]
-    locate: Callable[
-        [], tuple[Sequence[int], Callable[[np.ndarray], np.ndarray]] | None
-    ]
+    locate: Callable[[], _Location | None]
 
 
 def _positions(shape: tuple[int, ...]) -> np.ndarray:
@@ -116,10 +120,10 @@ def _positions(shape: tuple[int, ...]) -> np.ndarray:
 
 
 @mixed_rule("dynamic_update_slice")
-def _update_slice(op: MixedOperation) -> Any:
+def _update_slice(op: MixedOperation) -> Result:
     x, update, *indices = op.operands
 
-    def locate() -> Any:
+    def locate() -> _Location | None:
         slices = _starts(x, indices, update.shape)
         traced = [axis for axis, s in enumerate(slices) if s is None]
         if any(update.shape[axis] != 1 for axis in traced):
@@ -132,19 +136,15 @@ def _update_slice(op: MixedOperation) -> Any:
 
 
 @mixed_rule("scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-sub")
-def _scatter(op: MixedOperation) -> Any:
+def _scatter(op: MixedOperation) -> Result:
     (x, indices, update), numbers = op.operands, op.params["dimension_numbers"]
     if applies_function(op.name, op.params):
         return NotImplemented
     dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
-    windows = dict(
-        zip(
-            numbers.update_window_dims,
-            [a for a in range(len(x.shape)) if a not in dropped],
-        )
-    )
+    kept = [a for a in range(len(x.shape)) if a not in dropped]
+    windows = dict(zip(numbers.update_window_dims, kept))
 
-    def locate() -> Any:
+    def locate() -> _Location | None:
         where, traced = _indices(indices, numbers.scatter_dims_to_operand_dims)
         sizes = {axis: update.shape[a] for a, axis in windows.items()}
         sizes = [sizes.get(axis, 1) for axis in range(len(x.shape))]
@@ -172,7 +172,7 @@ def _scatter(op: MixedOperation) -> Any:
         windows[a] if a in windows and n == x.shape[windows[a]] else None
         for a, n in enumerate(update.shape)
     ]
-    like = {"scatter-add": lax.add_p, "scatter-sub": lax.add_p}.get(op.name, lax.min_p)
+    like = lax.add_p if op.name in ("scatter-add", "scatter-sub") else lax.min_p
     if like is lax.add_p:
         check_linear(update.label, op.name)
     x, update, label = _write(like, x, update, _Window(axes, locate))
@@ -180,7 +180,7 @@ def _scatter(op: MixedOperation) -> Any:
 
 
 @mixed_rule("scatter-mul")
-def _scale_entries(op: MixedOperation) -> Any:
+def _scale_entries(op: MixedOperation) -> Result:
     x, indices, factors = op.operands
     check_linear(x.label, op.name)
     factors = factors.to(ONE, "a factor of `.at[...].multiply`")
@@ -188,7 +188,7 @@ def _scale_entries(op: MixedOperation) -> Any:
 
 
 def _write(
-    like: Any, x: Operand, update: Operand, window: _Window
+    like: Primitive, x: Operand, update: Operand, window: _Window
 ) -> tuple[Operand, Operand, Units]:
     """A buffer and an update in the units where they meet, and the result's label.
 
@@ -218,7 +218,11 @@ def _write(
 
 
 def _write_at(
-    like: Any, x: Operand, update: Operand, targets: np.ndarray, shape: tuple[int, ...]
+    like: Primitive,
+    x: Operand,
+    update: Operand,
+    targets: np.ndarray,
+    shape: tuple[int, ...],
 ) -> tuple[Operand, Operand, Units]:
     """As `_write`, with each entry's position known in a buffer of this shape."""
     codes, arrivals = np.broadcast_to(update.codes, targets.shape), []
@@ -246,7 +250,7 @@ _EVERYWHERE = Entries([True], np.zeros((), np.uint8))
 
 
 def _meet(
-    like: Any,
+    like: Primitive,
     x: Operand,
     update: Operand,
     arriving: Units,
@@ -258,16 +262,11 @@ def _meet(
     def meet(old: Entry, new: Entry, is_written: bool) -> tuple[Entry, Entry, Entry]:
         if not is_written:
             return old, new, old
-        if (
-            old
-            and new
-            and x.fill is None
-            and update.fill is None
-            and old.dimension != new.dimension
-        ):
+        has_fill = x.fill is not None or update.fill is not None
+        if old and new and not has_fill and old.dimension != new.dimension:
             raise errors.incompatible(old, new, "writing into an array")
-        found = ask(old, new)
-        return *found.inputs, found.unit  # pyright: ignore[reportReturnType]
+        (ours, theirs), unit, _ = ask(old, new)
+        return ours, theirs, unit
 
     table, codes = each(meet, x.label, arriving, written)
     ours, theirs, label = (label_from(column, codes) for column in zip(*table))

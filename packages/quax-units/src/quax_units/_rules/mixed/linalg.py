@@ -19,18 +19,11 @@ from jax.extend.core import jaxpr_as_fun
 import quax
 
 from ..._convert.conversion import check_linear, common_units, rescaled_entries
-from ..._quantity.value import labelled, result, unit_in
+from ..._quantity.value import label_in, labelled, result
+from ..._types import Result
 from ..._unit import errors
-from ..._unit.mixed import (
-    Entries,
-    Units,
-    each,
-    label_from,
-    mapped,
-    ranked,
-    with_zeros,
-)
-from ..._unit.token import ONE, Unit, opaque
+from ..._unit.mixed import Entries, Units, each, label_from, mapped, ranked, with_zeros
+from ..._unit.token import ONE, Unit, packed_unit
 from ..linalg import unit_of_upper
 from .matrices import Matrix
 from .products import dot_labels
@@ -46,14 +39,14 @@ def one_matrix(x: Operand, name: str) -> Operand:
     return x.merged(range(len(x.shape) - 2), name)
 
 
-def _triangle(shape: Sequence[int], lower: bool, offset: int = 0) -> np.ndarray:
-    """Where a triangle is, without its diagonal if `offset` is -1."""
-    mask = np.tri(shape[-1], k=offset, dtype=bool)
+def _triangle(shape: Sequence[int], *, lower: bool, strict: bool) -> np.ndarray:
+    """Where a triangle is, without its diagonal if `strict`."""
+    mask = np.tri(shape[-1], k=-1 if strict else 0, dtype=bool)
     return mask if lower else mask.T
 
 
 @mixed_rule("cholesky")
-def _cholesky(op: MixedOperation) -> Any:
+def _cholesky(op: MixedOperation) -> Result:
     """With entry (i, j) in uᵢuⱼ, row i of the factor is in uᵢ."""
     a = one_matrix(op.operands[0], op.name)
     table, codes = ranked(a.label, 2)
@@ -61,7 +54,7 @@ def _cholesky(op: MixedOperation) -> Any:
     roots = [(unit or ONE) ** Fraction(1, 2) for unit in table]
     rows, columns = label_from(roots, diagonal[:, None]), label_from(roots, diagonal)
     # Only the lower triangle is read.
-    lower = with_zeros(a.label, _triangle(a.shape, False, -1))
+    lower = with_zeros(a.label, _triangle(a.shape, lower=False, strict=True))
     what = "a matrix for `cholesky`, whose diagonal gives the units,"
     return result(
         op.bind(dataclasses.replace(a, label=lower).to(rows * columns, what)), rows
@@ -69,7 +62,7 @@ def _cholesky(op: MixedOperation) -> Any:
 
 
 @mixed_rule("eig")
-def _eigenvalues(op: MixedOperation) -> Any:
+def _eigenvalues(op: MixedOperation) -> Result:
     if (
         op.params["compute_left_eigenvectors"]
         or op.params["compute_right_eigenvectors"]
@@ -83,7 +76,7 @@ def _eigenvalues(op: MixedOperation) -> Any:
 
 
 @mixed_rule("lu")
-def _lu(op: MixedOperation) -> Any:
+def _lu(op: MixedOperation) -> Result:
     """Factorise in a `System`, which the result's label records for the later solve.
 
     Pivoting compares entries of different rows, so it would depend on the units typed.
@@ -95,7 +88,7 @@ def _lu(op: MixedOperation) -> Any:
         return NotImplemented
     system = System([a.label])
     logs = Matrix(a.label, (n, m), system, "solve").sides()[0] @ system.log_sizes
-    a, label = system.enter(a), opaque(_PACKED, system.base)
+    a, label = system.enter(a), packed_unit(_PACKED, system.base)
     if np.ptp(logs) < 1e-6:
         factors, *pivoting = op.bind(a)
         return [labelled(factors, label), *pivoting]
@@ -109,9 +102,8 @@ def _lu(op: MixedOperation) -> Any:
         lu, pivots, order = op.primitive.bind(x * shaped(sizes[:, None]), **op.params)
         # If P D A = L U, then P A = (E⁻¹ L E) (E⁻¹ U), where E is D in pivoted order.
         e = jnp.asarray(sizes)[order]
-        columns = jnp.where(
-            shaped(_triangle(a.shape, True, -1)) != 0, shaped(e[..., None, :]), 1
-        )
+        is_lower = shaped(_triangle(a.shape, lower=True, strict=True)) != 0
+        columns = jnp.where(is_lower, shaped(e[..., None, :]), 1)
         return [lu * (columns / shaped(e[..., None])), pivots, order]
 
     factors, *pivoting = quax.apply(factorise, a.magnitude)
@@ -143,30 +135,26 @@ def _same_zeros(a: Units, b: Units) -> bool:
 
 
 @mixed_rule("triangular_solve")
-def _triangular_solve(op: MixedOperation) -> Any:
+def _triangular_solve(op: MixedOperation) -> Result:
     (a, b), params = op.operands, op.params
     for x in op.operands:
         check_linear(x.label, op.name)
-    inside = _triangle(a.shape, params["lower"], -params["unit_diagonal"])
+    inside = _triangle(a.shape, lower=params["lower"], strict=params["unit_diagonal"])
     a = dataclasses.replace(a, label=with_zeros(a.label, ~inside))
     matrix = a.label
     if params["unit_diagonal"]:
         ones = label_from([None, ONE], np.eye(a.shape[-1], dtype=np.uint8))
         matrix = mapped(lambda unit, one: one or unit, matrix, ones)
     ndim, left = len(a.shape), params["left_side"]
-    batch = (tuple(range(ndim - 2)),) * 2
+    batch = tuple(range(ndim - 2))
 
     def times(transposed: bool, labels: list[Units]) -> list[Units]:
-        axis = ndim - 1 - (transposed == left)
+        axis = ndim - 2 if transposed == left else ndim - 1
         if left:
-            found = dot_labels(
-                matrix, labels[0], ndim, ndim, (((axis,), (ndim - 2,)), batch)
-            )
+            factors, summed = (matrix, labels[0]), ((axis,), (ndim - 2,))
         else:
-            found = dot_labels(
-                labels[0], matrix, ndim, ndim, (((ndim - 1,), (axis,)), batch)
-            )
-        return [found[0]]
+            factors, summed = (labels[0], matrix), ((ndim - 1,), (axis,))
+        return [dot_labels(*factors, ndim, ndim, (summed, (batch, batch)))[0]]
 
     flipped = bool(params["transpose_a"])
     maps = functools.partial(times, flipped), functools.partial(times, not flipped)
@@ -176,7 +164,7 @@ def _triangular_solve(op: MixedOperation) -> Any:
 
 
 @mixed_rule("custom_linear_solve")
-def _linear_solve(op: MixedOperation) -> Any:
+def _linear_solve(op: MixedOperation) -> Result:
     """`solve` and `inv`, and any solver that says what its matrix is.
 
     The solver's own steps pivot, or take norms, across units. So it runs on plain
@@ -192,7 +180,7 @@ def _linear_solve(op: MixedOperation) -> Any:
         vectors = [labelled(x.magnitude, label) for x, label in zip(b, labels)]
         values = [x.whole() for x in consts] + vectors
         outs = jax.eval_shape(lambda xs: quax.apply(jaxpr_as_fun(jaxpr), *xs), values)
-        return list(map(unit_in, outs))
+        return list(map(label_in, outs))
 
     forward = functools.partial(apply, jaxprs.matvec, fixed[0])
     backward = functools.partial(apply, jaxprs.vecmat, fixed[1])
@@ -208,21 +196,22 @@ def _system_for(operands: Sequence[Operand], results: Sequence[Units]) -> System
     for x in operands:
         if isinstance(x.label, Unit) and str(x.label) == _PACKED:
             bases.add(x.label.payload)
-        elif isinstance(x.label, Unit) and (upper := unit_of_upper(x.label)):
+        elif upper := unit_of_upper(x.label):
             labels.append(upper)
         else:
             check_linear(x.label, "a solve")
             labels.append(x.label)
     if len(bases) > 1:
-        raise errors.not_multiplicative("a solve", opaque(_PACKED, ()))
+        raise errors.not_multiplicative("a solve", packed_unit(_PACKED, ()))
     return System(labels, *bases)
 
 
 def _entering(system: System, x: Operand) -> Operand:
     if x.label.kind != "packed":
         return system.enter(x)
-    if (upper := unit_of_upper(x.label)) is None:  # pyright: ignore[reportArgumentType]
+    if (upper := unit_of_upper(x.label)) is None:
         return x
     factor = upper.scale / system.unit(system.exponents(upper)).scale
-    factors = Entries([Fraction(1), factor], _triangle(x.shape, False).astype(np.uint8))
+    is_upper = _triangle(x.shape, lower=False, strict=False)
+    factors = Entries([Fraction(1), factor], is_upper.astype(np.uint8))
     return dataclasses.replace(x, magnitude=rescaled_entries(x.magnitude, factors))

@@ -5,14 +5,14 @@ in rᵢ/cⱼ. Here units are vectors of exponents in a `System`, and a quotient 
 difference.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
 
 from ..._unit import errors
-from ..._unit.mixed import Units, label_from, mapped, ranked
-from ..._unit.token import Unit
+from ..._unit.mixed import Units, label_from, mapped, ranked, tidied
+from ..._unit.token import ONE, Unit
 from .systems import System
 
 
@@ -68,18 +68,19 @@ class Matrix:
         """The label with rᵢ/rⱼ where a mask is true, and no unit elsewhere."""
         distinct, codes = np.unique(r, axis=0, return_inverse=True)
         units = [self.unit(row) for row in distinct]
-        divide: Callable[..., Unit | None] = lambda a, b, mask: mask and a * b**-1
+        divide = lambda a, b, is_wanted: a * b**-1 if is_wanted else None
         rows, columns = codes.reshape(-1, 1), codes.reshape(1, -1)
-        mask = label_from([None, units[0]], where.astype(np.uint8))
+        mask = tidied((False, True), where.astype(np.uint8))
         return mapped(divide, label_from(units, rows), label_from(units, columns), mask)
 
     def _check(self, expected: np.ndarray, form: str) -> None:
         wrong = np.flatnonzero((np.abs(self.entries - expected) > 1e-6).any(axis=1))
         if wrong.size:
             i, j = self.i[wrong[0]], self.j[wrong[0]]
-            given, wanted = self.table[self.codes[i, j]], self.unit(expected[wrong[0]])
+            given = self.table[self.codes.item(i, j)]
+            wanted = self.unit(expected[wrong[0]])
             raise errors.mismatch(
-                given,  # pyright: ignore[reportArgumentType]
+                given or ONE,
                 wanted,
                 f"`{self.name}` needs a matrix whose entry [i, j] is in {form}. Entry "
                 f"[{i}, {j}] is in {given}, where the others call for {wanted}.",

@@ -1,7 +1,7 @@
 """`expm`, `det`, `lstsq` and `polyval` of mixed arrays, whose steps cross units."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +13,18 @@ import quax
 
 from ..._convert.conversion import check_linear
 from ..._quantity.value import labelled, result
+from ..._types import Item
 from ..._unit import errors
 from ..._unit.algebra import product
-from ..._unit.mixed import Mixed, Units, label_from, mapped, ranked
-from ..._unit.token import ONE, Unit, opaque
+from ..._unit.mixed import label_from, mapped, ranked
+from ..._unit.token import ONE, Unit, packed_unit
 from ..functions import FUNCTION_RULES, determinant
 from ..products import product_result
 from .matrices import Matrix
 from .systems import System
-from .table import Operand, merged, mixed_function, read
+from .table import Operand, as_operand, merged, mixed_function
+
+Array = TypeVar("Array", jax.Array, np.ndarray)
 
 
 def _matrices(
@@ -35,54 +38,46 @@ def _matrices(
     return x.merged(range(ndim - 2), name), (ndim - 2, ndim - 1)
 
 
-def _analysed(x: Operand, axes: Sequence[int], name: str) -> Matrix:
-    codes = x.codes.reshape([x.codes.shape[axis] for axis in axes])
-    sizes = [x.shape[axis] for axis in axes]
-    return Matrix(label_from(x.table, codes), sizes, System([x.label]), name)
+def _analysed(x: Operand, name: str) -> Matrix:
+    return Matrix(x.label, x.shape[-2:], System([x.label]), name)
 
 
-def _along(array: Any, axes: Sequence[int], ndim: int) -> Any:
+def _along(array: Array, axes: Sequence[int], ndim: int) -> Array:
     """An array with its axes at these positions, among others of size 1."""
     sizes = dict(zip(axes, array.shape))
     return array.reshape([sizes.get(axis, 1) for axis in range(ndim)])
 
 
-def _placed(label: Units, axes: Sequence[int], ndim: int) -> Units:
-    table, codes = ranked(label, len(axes))
-    return label_from(table, _along(codes, axes, ndim))
-
-
 @mixed_function(jnp.linalg.det, jnp.linalg.slogdet)
-def _det(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
-    a, axes = _matrices(read(operands[0], data=True), call, "det")
+def _det(operands: Sequence[Item], call: quax.FunctionCall) -> list[Item]:
+    a, axes = _matrices(as_operand(operands[0], data=True), call, "det")
     if not axes:
         return FUNCTION_RULES[jnp.linalg.det](a.whole(), call=call)
-    matrix = _analysed(a, axes, "det")
+    matrix = _analysed(a, "det")
     rows, columns = matrix.sides()
     outs = call(matrix.system.enter(a).magnitude)
     return determinant(outs, matrix.unit(rows.sum(0) - columns.sum(0)))
 
 
 @mixed_function(jax.scipy.linalg.expm, zero_aware=True)
-def _expm(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
+def _expm(operands: Sequence[Item], call: quax.FunctionCall) -> list[Item]:
     """With entry (i, j) in rᵢ/rⱼ, so is that of every power of the matrix."""
-    a, axes = _matrices(read(operands[0]), call, "expm")
+    a, axes = _matrices(as_operand(operands[0]), call, "expm")
     if not axes:
         return call(a.whole())
-    matrix = _analysed(a, axes, "expm")
+    matrix = _analysed(a, "expm")
     units, _ = matrix.of_state(rate=False)
     reached = matrix.has_unit | np.eye(matrix.n, dtype=bool)
     for _ in range(matrix.n.bit_length()):
         reached = reached.astype(np.float32) @ reached > 0
-    ndim = len(a.shape)
 
     def balanced(x: jax.Array) -> jax.Array:
-        ratios = _along(_balance(x, axes).astype(x.dtype), axes, ndim)
+        ratios = _along(_balance(x, axes).astype(x.dtype), axes, x.ndim)
         (out,) = call(x / ratios)
         return out * ratios
 
     out = quax.apply(balanced, matrix.system.enter(a).magnitude)
-    return [result(out, _placed(matrix.ratios(units, reached), axes, ndim))]
+    return [result(out, matrix.ratios(units, reached))]
 
 
 def _sizes(x: jax.Array, axes: Sequence[int]) -> jax.Array:
@@ -100,7 +95,7 @@ def _balance(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     """
     logs = jnp.log2(_sizes(x, axes))
 
-    def step(_: Any, d: jax.Array) -> jax.Array:
+    def step(_: int, d: jax.Array) -> jax.Array:
         scaled = jnp.maximum(logs - d[:, None] + d, 0)
         scaled = jnp.where(np.eye(len(d), dtype=bool), 0, scaled)
         return d + (scaled.max(1) - scaled.max(0)) / 4
@@ -111,18 +106,19 @@ def _balance(x: jax.Array, axes: Sequence[int]) -> jax.Array:
 
 
 @mixed_function(jnp.linalg.lstsq)
-def _lstsq(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
+def _lstsq(operands: Sequence[Item], call: quax.FunctionCall) -> list[Item]:
     """The residuals are summed, so only the columns may differ in their units."""
-    a, b, *rest = map(read, operands)
+    a, b, *rest = map(as_operand, operands)
     check_linear(b.label, "lstsq")
     b = b.merged(range(len(b.shape)), "lstsq")
     a, axes = _matrices(a, call, "lstsq")
     a = a.merged(axes[:1], "lstsq")
     columns, unit = (mapped(lambda u: u or ONE, x.label) for x in (a, b))
     others = [x.to(ONE, "`rcond`").magnitude for x in rest]
-    if type(columns) is not Mixed:
+    if isinstance(columns, Unit):
+        assert isinstance(unit, Unit)  # `b` has been merged.
         x, residuals, rank, singular = call(a.magnitude, b.magnitude, *others)
-        x = product_result(x, unit, columns**-1)  # pyright: ignore[reportArgumentType]
+        x = product_result(x, unit, columns**-1)
         return [x, result(residuals, unit**2), rank, result(singular, columns)]
     if a.shape[axes[0]] < a.shape[axes[1]]:
         raise errors.mismatch(
@@ -134,7 +130,7 @@ def _lstsq(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
     out_axes = (call.batch_rank,)
     ndim = call.out_avals[0].ndim
 
-    def scaled(a: jax.Array, *others: Any) -> list[Any]:
+    def scaled(a: jax.Array, *others: jax.Array) -> list[jax.Array]:
         # Else the units typed would decide which singular values `rcond` discards.
         sizes = _sizes(a, axes[1:])
         sizes = jnp.where(sizes > 0, sizes, 1).astype(a.dtype)
@@ -144,14 +140,14 @@ def _lstsq(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
     x, residuals, rank, singular = quax.apply(scaled, a.magnitude, b.magnitude, *others)
     table, codes = ranked(columns, len(a.shape))
     label = label_from(table, _along(codes.ravel(), out_axes, ndim))
-    singular = labelled(singular, opaque("singular values across units", ()))
+    singular = labelled(singular, packed_unit("singular values across units", ()))
     return [result(x, label**-1 * unit), result(residuals, unit**2), rank, singular]
 
 
 @mixed_function(jnp.polyval)
-def _polyval(operands: Sequence[Any], call: quax.FunctionCall) -> Any:
+def _polyval(operands: Sequence[Item], call: quax.FunctionCall) -> list[Item]:
     """Some versions of JAX scan over the coefficients, whose units differ."""
-    p, x = map(read, operands)
+    p, x = map(as_operand, operands)
     if len({unit.dimension for unit in x.table if unit}) == 1:
         x = x.merged(range(len(x.shape)), "polyval")
     is_batched = (False,) if len(p.shape) == 1 else call.is_batched

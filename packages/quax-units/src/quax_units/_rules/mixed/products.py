@@ -2,9 +2,11 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -12,6 +14,7 @@ import quax
 
 from ..._convert.conversion import check_linear, common_unit, rescaled_entries
 from ..._quantity.value import result
+from ..._types import Result
 from ..._unit import errors
 from ..._unit.algebra import product
 from ..._unit.angles import is_non_radian
@@ -30,12 +33,15 @@ from ..._unit.token import Unit
 from .systems import System
 from .table import MixedOperation, mixed_rule
 
+DimensionNumbers = tuple[tuple[tuple[int, ...], ...], ...]
+"""The axes that `dot_general` sums, then its batch axes, each for both operands."""
+
 Terms = tuple[tuple[Unit, Unit], ...]
 """The distinct pairs of units that are multiplied in one sum."""
 
 
 @mixed_rule("dot_general")
-def _dot(op: MixedOperation) -> Any:
+def _dot(op: MixedOperation) -> Result:
     a, b = op.operands
     for x in op.operands:
         check_linear(x.label, op.name)
@@ -48,10 +54,8 @@ def _dot(op: MixedOperation) -> Any:
         return result(rescaled_entries(op.bind(), factors), label)
     # Some sum has terms in units of different sizes, such as km and m.
     system = System([a.label, b.label])
-    is_default = op.params["preferred_element_type"] in (
-        None,
-        quax.typeof(a.magnitude).dtype,
-    )
+    dtype = quax.typeof(a.magnitude).dtype
+    is_default = op.params["preferred_element_type"] in (None, dtype)
     if is_default and any(system.too_far(x, COHERENT) for x in (a, b)):
         return quax.apply(
             functools.partial(_term_by_term, numbers), a.whole(), b.whole()
@@ -59,7 +63,7 @@ def _dot(op: MixedOperation) -> Any:
     return system.leave(op.bind(system.enter(a), system.enter(b)), label)
 
 
-def _term_by_term(numbers: Any, a: Any, b: Any) -> Any:
+def _term_by_term(numbers: DimensionNumbers, a: jax.Array, b: jax.Array) -> jax.Array:
     """`dot_general` as products and a sum, so that each term is converted by itself."""
     (a_sum, b_sum), (a_batch, b_batch) = numbers
     a_free = [axis for axis in range(a.ndim) if axis not in (*a_sum, *a_batch)]
@@ -73,7 +77,7 @@ def _term_by_term(numbers: Any, a: Any, b: Any) -> Any:
 
 @functools.lru_cache(256)
 def dot_labels(
-    a: Units, b: Units, a_ndim: int, b_ndim: int, numbers: Any
+    a: Units, b: Units, a_ndim: int, b_ndim: int, numbers: DimensionNumbers
 ) -> tuple[Units, Entries[Any]]:
     """The label of a `dot_general`, and the factors for its plain result.
 
@@ -140,7 +144,7 @@ def _occurrences(x: Entries[Entry]) -> tuple[list[int], list[np.ndarray], np.nda
 
 
 def _grouped(
-    codes: np.ndarray, batch: Any, summed: Any
+    codes: np.ndarray, batch: Sequence[int], summed: Sequence[int]
 ) -> tuple[np.ndarray, list[int]]:
     """Codes with the free axes first, as one; and the sizes that those axes had."""
     free = [axis for axis in range(codes.ndim) if axis not in (*batch, *summed)]

@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
 from ..._convert.conversion import check_linear, rescaled_entries
 from ..._quantity.value import result
+from ..._types import Result
 from ..._unit.algebra import product
 from ..._unit.mixed import Entries, Entry, distinct_rows, label_from
 from ..._unit.token import ONE
@@ -24,44 +24,44 @@ def _along(op: MixedOperation, axes: Sequence[int]) -> Operand:
 
 
 @mixed_rule("reduce_max", "reduce_min", "reduce_sum")
-def _reduce(op: MixedOperation) -> Any:
+def _reduce(op: MixedOperation) -> Result:
     axes = tuple(op.params["axes"])
     x = _along(op, axes)
     return result(op.bind(x), label_from(x.table, x.codes.squeeze(axes)))
 
 
 @mixed_rule("argmax", "argmin")
-def _find(op: MixedOperation) -> Any:
+def _find(op: MixedOperation) -> Result:
     return op.bind(_along(op, op.params["axes"]))
 
 
 @mixed_rule("cummax", "cummin", "cumsum")
-def _accumulate(op: MixedOperation) -> Any:
+def _accumulate(op: MixedOperation) -> Result:
     x = _along(op, [op.params["axis"]])
     return result(op.bind(x), x.label)
 
 
 @mixed_rule("fft")
-def _fft(op: MixedOperation) -> Any:
+def _fft(op: MixedOperation) -> Result:
     x = _along(op, range(-len(op.params["fft_lengths"]), 0))
     return result(op.bind(x), x.label)
 
 
 @mixed_rule("sort")
-def _sort(op: MixedOperation) -> Any:
+def _sort(op: MixedOperation) -> Result:
     operands = [x.merged([op.params["dimension"]], op.name) for x in op.operands]
     return [result(y, x.label) for y, x in zip(op.bind(*operands), operands)]
 
 
 @mixed_rule("top_k")
-def _top_k(op: MixedOperation) -> Any:
+def _top_k(op: MixedOperation) -> Result:
     x = _along(op, [op.params.get("axis", -1)])
     values, indices = op.bind(x)
     return [result(values, x.label), indices]
 
 
 @mixed_rule("cumprod", "reduce_prod")
-def _multiply(op: MixedOperation) -> Any:
+def _multiply(op: MixedOperation) -> Result:
     """A product has a unit along any axis: that of its factors, multiplied."""
     (x,) = op.operands
     check_linear(x.label, op.name)

@@ -9,17 +9,18 @@ import numpy as np
 
 from ..._convert.conversion import check_linear
 from ..._quantity.value import result
+from ..._types import Params, Result
 from ..._unit.mixed import Entry, label_from, ranked, units_of
 from .table import MixedOperation, mixed_rule
 
 # From an operand's codes and shape, and the parameters, to the results' codes.
-Move = Callable[[np.ndarray, tuple[int, ...], dict[str, Any]], Any]
+Move = Callable[[np.ndarray, tuple[int, ...], Params], Any]
 
 
 def _moves(name: str) -> Callable[[Move], Move]:
     def add(move: Move) -> Move:
         @mixed_rule(name)
-        def _(op: MixedOperation) -> Any:
+        def _(op: MixedOperation) -> Result:
             (x,) = op.operands
             codes, label = move(x.codes, x.shape, op.params), x.table
             if not op.primitive.multiple_results:
@@ -31,7 +32,7 @@ def _moves(name: str) -> Callable[[Move], Move]:
     return add
 
 
-def sliced(codes: np.ndarray, slices: Sequence[slice]) -> np.ndarray:
+def sliced(codes: np.ndarray, slices: Sequence[slice | None]) -> np.ndarray:
     """Slice codes along the axes where they vary."""
     return codes[
         tuple(s if n > 1 else slice(None) for s, n in zip(slices, codes.shape))
@@ -43,7 +44,7 @@ def _along(axis: int, part: slice) -> list[slice]:
 
 
 @_moves("broadcast_in_dim")
-def _broadcast(codes: np.ndarray, _: Any, params: Any) -> Any:
+def _broadcast(codes: np.ndarray, _: tuple[int, ...], params: Params) -> np.ndarray:
     axes = params["broadcast_dimensions"]
     sizes = dict(zip(axes, codes.shape))
     shape = [sizes.get(axis, 1) for axis in range(len(params["shape"]))]
@@ -51,7 +52,7 @@ def _broadcast(codes: np.ndarray, _: Any, params: Any) -> Any:
 
 
 @_moves("reshape")
-def _reshape(codes: np.ndarray, old: tuple[int, ...], params: Any) -> Any:
+def _reshape(codes: np.ndarray, old: tuple[int, ...], params: Params) -> np.ndarray:
     if (order := params["dimensions"]) is not None:
         codes, old = codes.transpose(order), tuple(old[axis] for axis in order)
     new = tuple(params["new_sizes"])
@@ -59,13 +60,9 @@ def _reshape(codes: np.ndarray, old: tuple[int, ...], params: Any) -> Any:
     start = _shared(old, new)
     end = _shared(old[start:][::-1], new[start:][::-1])
     stop = len(old) - end
-    head, middle, tail = (
-        codes.shape[:start],
-        codes.shape[start:stop],
-        codes.shape[stop:],
-    )
+    head, tail = codes.shape[:start], codes.shape[stop:]
     sizes = new[start : len(new) - end]
-    if math.prod(middle) == 1:
+    if math.prod(codes.shape[start:stop]) == 1:
         return codes.reshape(head + (1,) * len(sizes) + tail)
     full = np.broadcast_to(codes, head + old[start:stop] + tail)
     return full.reshape(head + sizes + tail)
@@ -76,48 +73,50 @@ def _shared(a: Sequence[int], b: Sequence[int]) -> int:
 
 
 @_moves("rev")
-def _reverse(codes: np.ndarray, _: Any, params: Any) -> Any:
+def _reverse(codes: np.ndarray, _: tuple[int, ...], params: Params) -> np.ndarray:
     return np.flip(codes, params["dimensions"])
 
 
 @_moves("slice")
-def _slice(codes: np.ndarray, _: Any, params: Any) -> Any:
+def _slice(codes: np.ndarray, _: tuple[int, ...], params: Params) -> np.ndarray:
     strides = params["strides"] or itertools.repeat(1)
     bounds = params["start_indices"], params["limit_indices"], strides
     return sliced(codes, list(map(slice, *bounds)))
 
 
 @_moves("split")
-def _split(codes: np.ndarray, _: Any, params: Any) -> Any:
+def _split(codes: np.ndarray, _: tuple[int, ...], params: Params) -> list[np.ndarray]:
     bounds = itertools.pairwise([0, *itertools.accumulate(params["sizes"])])
     return [sliced(codes, _along(params["axis"], slice(*pair))) for pair in bounds]
 
 
 @_moves("squeeze")
-def _squeeze(codes: np.ndarray, _: Any, params: Any) -> Any:
+def _squeeze(codes: np.ndarray, _: tuple[int, ...], params: Params) -> np.ndarray:
     return codes.squeeze(tuple(params["dimensions"]))
 
 
 @_moves("tile")
-def _tile(codes: np.ndarray, _: Any, params: Any) -> Any:
+def _tile(codes: np.ndarray, _: tuple[int, ...], params: Params) -> np.ndarray:
     return np.tile(
         codes, [r if n > 1 else 1 for r, n in zip(params["reps"], codes.shape)]
     )
 
 
 @_moves("transpose")
-def _transpose(codes: np.ndarray, _: Any, params: Any) -> Any:
+def _transpose(codes: np.ndarray, _: tuple[int, ...], params: Params) -> np.ndarray:
     return codes.transpose(params["permutation"])
 
 
 @_moves("unstack")
-def _unstack(codes: np.ndarray, shape: tuple[int, ...], params: Any) -> Any:
+def _unstack(
+    codes: np.ndarray, shape: tuple[int, ...], params: Params
+) -> list[np.ndarray]:
     axis = params["axis"]
     return [codes.take(i, axis, mode="clip") for i in range(shape[axis])]
 
 
 @mixed_rule("concatenate", "stack")
-def _join(op: MixedOperation) -> Any:
+def _join(op: MixedOperation) -> Result:
     """Each entry keeps its unit."""
     stacks = op.name == "stack"
     axis = op.params["axis" if stacks else "dimension"]
@@ -127,9 +126,8 @@ def _join(op: MixedOperation) -> Any:
         for unit in units_of(x.label):
             if unit.kind in ("log", "packed"):
                 check_linear(unit, op.name)
-        codes = x.codes.astype(np.min_scalar_type(len(table) + len(x.table))) + len(
-            table
-        )
+        wide = np.min_scalar_type(len(table) + len(x.table))
+        codes = x.codes.astype(wide) + len(table)
         pieces.append(np.expand_dims(codes, axis) if stacks else codes)
         sizes.append(1 if stacks else x.shape[axis])
         table += x.table
@@ -148,7 +146,7 @@ def _join(op: MixedOperation) -> Any:
 
 
 @mixed_rule("pad")
-def _pad(op: MixedOperation) -> Any:
+def _pad(op: MixedOperation) -> Result:
     x, value = op.operands
     if value.fill is None or 0 in x.shape:
         return NotImplemented
@@ -164,7 +162,9 @@ def _pad(op: MixedOperation) -> Any:
     return result(op.bind(), label_from([*x.table, value.table[0]], codes))
 
 
-def _padded(codes: np.ndarray, axis: int, padding: Sequence[int], code: int) -> Any:
+def _padded(
+    codes: np.ndarray, axis: int, padding: Sequence[int], code: int
+) -> np.ndarray:
     (low, high, gap), size = padding, codes.shape[axis]
     source, rest = np.divmod(
         np.arange(low + high + size + (size - 1) * gap) - low, gap + 1

@@ -9,7 +9,6 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,10 +17,12 @@ import quax
 
 from ..._convert.conversion import converted
 from ..._quantity.value import result
-from ..._unit.algebra import log2, log2_in_si
+from ..._types import Item, Magnitude
+from ..._unit.algebra import bits_between, dependence, log2, log2_in_si
+from ..._unit.errors import X64
 from ..._unit.limits import COHERENT, SOLVABLE
 from ..._unit.mixed import Units, mapped, units_of
-from ..._unit.token import ONE, Unit
+from ..._unit.token import ONE, Exponents, Unit
 from .table import Operand
 
 
@@ -30,12 +31,7 @@ class System:
 
     def __init__(self, labels: Iterable[Units], base: Sequence[Unit] = ()) -> None:
         units = {unit for label in labels for unit in units_of(label)}
-        simplest = lambda u: (
-            sum(abs(p) for _, p in u.dimension),
-            u.preference,
-            u.shift,
-        )
-        self.base = _chosen(tuple(base), tuple(sorted(units, key=simplest)))
+        self.base = _chosen(tuple(base), tuple(sorted(units, key=_simplest_first)))
 
     def exponents(self, unit: Unit) -> tuple[Fraction, ...]:
         """The powers of the base units whose product has a unit's dimension."""
@@ -45,7 +41,7 @@ class System:
 
     def unit(self, exponents: Iterable[Fraction]) -> Unit:
         """The product of these powers of the base units."""
-        return math.prod((u**p for u, p in zip(self.base, exponents)), start=ONE)  # pyright: ignore
+        return math.prod((u**p for u, p in zip(self.base, exponents)), start=ONE)
 
     def label(self, label: Units) -> Units:
         """The system's units for the dimensions of a label."""
@@ -57,16 +53,14 @@ class System:
         It is `None` if there is no such unit, or if `x` is float64 and can take it.
         """
         dtype = quax.typeof(x.magnitude).dtype
-        if (
-            x.fill
-            or not jnp.issubdtype(dtype, jnp.inexact)
-            or jnp.finfo(dtype).bits >= 64
-        ):
+        is_inexact = jnp.issubdtype(dtype, jnp.inexact)
+        if x.fill or not is_inexact or jnp.finfo(dtype).bits >= 64:
             return None
-        pairs = ((u, self.unit(self.exponents(u))) for u in units_of(x.label))
-        return next(
-            (p for p in pairs if abs(log2(p[0].scale / p[1].scale)) > bits), None
-        )
+        for unit in units_of(x.label):
+            ours = self.unit(self.exponents(unit))
+            if abs(bits_between(unit, ours)) > bits:
+                return unit, ours
+        return None
 
     def enter(self, x: Operand) -> Operand:
         """An operand in this system."""
@@ -75,11 +69,11 @@ class System:
                 f"This matrix has entries in {far[0]}, which is so far from "
                 f"{far[1]} that {quax.typeof(x.magnitude).dtype} cannot hold both. "
                 "Convert the entries of each dimension to units of like size, or set "
-                "`jax.config.update('jax_enable_x64', True)`."
+                f"{X64}."
             )
         return x.to(self.label(x.label))
 
-    def leave(self, magnitude: Any, label: Units) -> Any:
+    def leave(self, magnitude: Magnitude, label: Units) -> Item:
         """A result that was computed in this system, in the units of a label."""
         return result(converted(magnitude, self.label(label), label), label)
 
@@ -89,6 +83,10 @@ class System:
         return np.array([log2_in_si(unit) for unit in self.base])
 
 
+def _simplest_first(unit: Unit) -> tuple[object, ...]:
+    return sum(abs(p) for _, p in unit.dimension), unit.preference, unit.shift
+
+
 @functools.lru_cache(256)
 def _chosen(base: tuple[Unit, ...], units: tuple[Unit, ...]) -> tuple[Unit, ...]:
     """The first units that are independent; or others, if those need large factors."""
@@ -96,7 +94,8 @@ def _chosen(base: tuple[Unit, ...], units: tuple[Unit, ...]) -> tuple[Unit, ...]
     def extended(start: int) -> tuple[Unit, ...]:
         found = base
         for unit in units[start:] + units[:start]:
-            found += (unit,) * (_exponents(found, unit.dimension) is None)
+            if _exponents(found, unit.dimension) is None:
+                found += (unit,)
         return found
 
     def worst_factor(found: tuple[Unit, ...]) -> float:
@@ -114,19 +113,9 @@ def _chosen(base: tuple[Unit, ...], units: tuple[Unit, ...]) -> tuple[Unit, ...]
 
 
 @functools.lru_cache(4096)
-def _exponents(base: tuple[Unit, ...], dimension: Any) -> tuple[Fraction, ...] | None:
+def _exponents(
+    base: tuple[Unit, ...], dimension: Exponents
+) -> tuple[Fraction, ...] | None:
     """Solve for the powers of independent units that give a dimension, if any do."""
-    vectors = [dict(unit.dimension) for unit in base] + [dict(dimension)]
-    roots = sorted({root for vector in vectors for root in vector})
-    rows = [[vector.get(root, Fraction(0)) for vector in vectors] for root in roots]
-    for j in range(len(base)):
-        pivot = next(i for i in range(j, len(rows)) if rows[i][j])
-        rows[j], rows[pivot] = rows[pivot], rows[j]
-        lead = rows[j] = [x / rows[j][j] for x in rows[j]]
-        rows = [
-            row if row is lead else [x - row[j] * y for x, y in zip(row, lead)]
-            for row in rows
-        ]
-    if any(row[-1] for row in rows[len(base) :]):
-        return None
-    return tuple(row[-1] for row in rows[: len(base)])
+    weights = dependence([*(unit.dimension for unit in base), dimension])
+    return None if weights is None else tuple(-weight for weight in weights[:-1])

@@ -17,10 +17,12 @@ from ..._convert.conversion import (
     is_zero_fill,
     zero_unitless_entries,
 )
-from ..._quantity.value import bare, labelled, unit_in
+from ..._quantity.value import bare, label_in, labelled
+from ..._types import Fill, Item, Magnitude, Params
 from ..._unit import errors
 from ..._unit.mixed import (
     NO_UNIT,
+    Entry,
     Mixed,
     Units,
     distinct_rows,
@@ -30,7 +32,7 @@ from ..._unit.mixed import (
     units_of,
     with_zeros,
 )
-from ..._unit.token import ONE, Unit
+from ..._unit.token import ONE
 from ..table import RULES, Rule, decorator_for
 
 
@@ -43,10 +45,10 @@ class Operand:
         fill: Its `quax.known_fill`.
     """
 
-    given: Any
-    magnitude: Any
+    given: Item
+    magnitude: Magnitude
     label: Units
-    fill: frozenset[float] | None
+    fill: Fill
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,7 +61,7 @@ class Operand:
         return ranked(self.label, len(self.shape)).codes
 
     @property
-    def table(self) -> Sequence[Unit | None]:
+    def table(self) -> Sequence[Entry]:
         """The label's table."""
         return ranked(self.label, 0).table
 
@@ -81,18 +83,16 @@ class Operand:
             return self
         return self.to(merged(self.table, codes, axes, operation))
 
-    def whole(self) -> Any:
+    def whole(self) -> Item:
         """A Quantity, or a plain array, under this operand's label."""
-        if self.label is unit_in(self.given):
+        if self.label is label_in(self.given):
             return self.given
-        return (
-            self.magnitude
-            if self.label is ONE
-            else labelled(self.magnitude, self.label)
-        )
+        if self.label is ONE:
+            return self.magnitude
+        return labelled(self.magnitude, self.label)
 
 
-def read(x: Any, *, thorough: bool = False, data: bool = False) -> Operand:
+def as_operand(x: Item, *, thorough: bool = False, data: bool = False) -> Operand:
     """An operand of a mixed rule.
 
     Known zeros get the unit `None`, which fits any other. But those of a mixed array,
@@ -100,7 +100,7 @@ def read(x: Any, *, thorough: bool = False, data: bool = False) -> Operand:
     `thorough`, which is for a second try after an error. `data` is passed to
     `quax.known_zeros`.
     """
-    magnitude, label = zero_unitless_entries(bare(x), unit_in(x))
+    magnitude, label = zero_unitless_entries(bare(x), label_in(x))
     fill = quax.known_fill(x)
     if fill is not None and is_zero_fill(fill) and label is ONE:
         label = NO_UNIT
@@ -112,10 +112,7 @@ def read(x: Any, *, thorough: bool = False, data: bool = False) -> Operand:
 
 
 def merged(
-    table: Sequence[Any],
-    codes: np.ndarray,
-    axes: tuple[int, ...],
-    operation: str,
+    table: Sequence[Entry], codes: np.ndarray, axes: tuple[int, ...], operation: str
 ) -> Units:
     """The label in which the entries along some axes meet."""
     present = np.stack(
@@ -124,11 +121,8 @@ def merged(
     groups, out = distinct_rows(present)
     units = []
     for number, group in enumerate(groups):
-        members = [
-            (c, table[c])
-            for c in np.flatnonzero(group).tolist()
-            if table[c] is not None
-        ]
+        codes_here = np.flatnonzero(group).tolist()
+        members = [(code, unit) for code in codes_here if (unit := table[code])]
         for code, unit in members[1:]:
             if unit.dimension != members[0][1].dimension:
                 line = np.zeros(out.shape, bool)
@@ -149,7 +143,7 @@ class MixedOperation:
 
     primitive: Primitive
     operands: Sequence[Operand]
-    params: dict[str, Any]
+    params: Params
 
     @property
     def name(self) -> str:
@@ -170,15 +164,15 @@ ordinary rule runs."""
 mixed_rule = decorator_for(MIXED_RULES)
 
 
-MixedFunction = Callable[[Sequence[Any], quax.FunctionCall], Any]
+MixedFunction = Callable[[Sequence[Item], quax.FunctionCall], list[Item]]
 
-MIXED_FUNCTIONS: dict[Any, MixedFunction] = {}
-ZERO_AWARE: set[Any] = set()
+MIXED_FUNCTIONS: dict[Callable[..., Any], MixedFunction] = {}
+ZERO_AWARE: set[Callable[..., Any]] = set()
 """The functions whose mixed rule also takes an array of one unit that has zeros."""
 
 
 def mixed_function(
-    *functions: Any, zero_aware: bool = False
+    *functions: Callable[..., Any], zero_aware: bool = False
 ) -> Callable[[MixedFunction], MixedFunction]:
     """Make a function the mixed rule for some library functions."""
 
@@ -190,9 +184,9 @@ def mixed_function(
     return add
 
 
-def with_one_unit(x: Operand, operation: str) -> Any:
+def with_one_unit(x: Operand, operation: str) -> Item:
     """An operand as an ordinary Quantity or an array, if it has one dimension."""
-    if type(unit_in(x.given)) is not Mixed and (x.fill or x.label != NO_UNIT):
+    if type(label_in(x.given)) is not Mixed and (x.fill or x.label != NO_UNIT):
         return x.given
     primitive = quax.primitive(operation)
     takes_numbers = primitive is not None and primitive not in RULES
