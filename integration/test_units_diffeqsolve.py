@@ -10,6 +10,7 @@ import diffrax as dfx
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg
 import numpy as np
 import optimistix as optx
 import pint
@@ -340,3 +341,34 @@ def test_a_tolerance_on_degrees_needs_a_unit():
     close(solve(Q(1e-4, "deg")), [60 / np.e], "deg")
     with pytest.raises(pint.DimensionalityError, match="`atol`.*a bare number"):
         solve(1e-4)
+
+
+def test_the_readme_s_rocket_without_its_mass_is_refused():
+    thrust, g = Q(7.5, "MN"), Q(9.81, "m/s^2")
+    term = dfx.ODETerm(lambda t, y, _: jnp.array([y[1], thrust - g]))
+    y0 = Q([0, 0], ["km", "km/h"])
+    with pytest.raises(pint.DimensionalityError, match="MN"):
+        qdfx.diffeqsolve(term, dfx.Euler(), 0, Q(2, "s"), Q(1, "s"), y0)
+
+
+class OwnController(dfx.AbstractStepSizeController):
+    def wrap(self, direction):
+        return self
+
+    def init(self, terms, t0, t1, y0, dt0, *_):
+        return t0 + dt0, dt0
+
+    def adapt_step_size(self, t0, t1, y0, y1, args, error, order, dt):
+        return True, t1, t1 + dt, False, dt, dfx.RESULTS.successful
+
+
+def test_a_controller_of_the_user_s_own_needs_a_dimensionless_problem():
+    def solve(y0):
+        term, own = dfx.ODETerm(lambda t, y, _: -y), OwnController()
+        return qdfx.diffeqsolve(
+            term, dfx.Euler(), 0, 1.0, 0.5, y0, stepsize_controller=own
+        )
+
+    with pytest.raises(pint.DimensionalityError, match="OwnController"):
+        solve(Q(1, "m"))
+    np.testing.assert_allclose(quax_units.magnitude(solve(Q(100, "%")).ys, ""), 0.25)

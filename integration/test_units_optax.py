@@ -7,6 +7,7 @@ import pint
 import pytest
 from tolerance import assert_near
 
+import quax
 import quax_units
 from quax_units import Quantity as Q
 from quax_units.optax import scaled
@@ -94,3 +95,35 @@ def test_bad_input():
     sgd = scaled(optax.sgd(1.0), x, Q(1, "J"))
     with pytest.raises(pint.DimensionalityError, match="quax_units.grad"):
         sgd.update(jax.grad(lambda x: x.magnitude)(x), sgd.init(x))
+
+
+def spring_energy(x, stiffness):
+    return 0.5 * stiffness * jnp.sum(x**2)
+
+
+def test_optax_steps_a_gradient_that_wears_the_primals_unit():
+    x, stiffness = Q([1, 2], "m"), Q(4, "N/m")
+    gradient = jax.grad(lambda x: quax.quaxify(spring_energy)(x, stiffness).m_as("J"))(
+        x
+    )
+    assert gradient.units == x.units
+    assert_near(gradient.magnitude, [4, 8])
+
+    sgd = optax.sgd(0.125)
+    updates, _ = sgd.update(gradient, sgd.init(x))
+    assert_near(optax.apply_updates(x, updates).m_as("m"), [0.5, 1])
+
+    adam = optax.adam(0.25)
+    updates, _ = adam.update(gradient, adam.init(x))
+    stepped = optax.apply_updates(x, updates)
+    assert_near(stepped.m_as("m"), [0.75, 1.75], rtol=1e-5)
+
+
+@pytest.mark.parametrize("unit", ["deg", "%", ["deg", "%"]])
+def test_a_dimensionless_gradient_from_jax_grad_is_refused(unit):
+    x, sgd = Q([30, 60], unit), scaled(optax.sgd(1.0), Q(1, "rad"), 1.0)
+    loss = lambda x: jnp.sum(jnp.sin(x))
+    with pytest.raises(pint.DimensionalityError, match="quax_units.grad"):
+        sgd.update(jax.grad(quax.quaxify(loss))(x), sgd.init(x))
+    updates, _ = sgd.update(quax_units.grad(loss)(x), sgd.init(x))
+    assert_near(updates.m_as(""), -jnp.cos(x.m_as("")), rtol=1e-5)

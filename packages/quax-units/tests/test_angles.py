@@ -4,9 +4,11 @@ import math
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg
 import numpy as np
 import pint
 import pytest
+import scipy.constants
 import scipy.spatial.transform
 from jax import lax
 from jax.experimental import io_callback
@@ -146,11 +148,10 @@ def test_sinpi_has_one_answer():
 
 
 def test_other_factors_scale_an_angle():
-    spin, x = Q(1, "rad/s"), Q(90, "deg")
-    for step in range(4100):  # Both the product and the factor pass π/180.
+    spin, x = Q(1, "rad/s") * 0.999**4000, Q(90, "deg")
+    for step in range(4000, 4100):  # Both the product and the factor pass π/180.
         spin = spin * 0.999
-        if step > 4000:
-            assert_near((x * 0.999**step).m_as("deg"), 90 * 0.999**step)
+        assert_near((x * 0.999**step).m_as("deg"), 90 * 0.999**step)
     assert_near(spin.m_as("rad/s"), 0.999**4100, rtol=1e-3)
     assert_near((x / Q(180, "")).m_as("deg"), 0.5)
 
@@ -253,3 +254,45 @@ def test_rounding_and_unwrapping_in_degrees():
     x = Q([0, 350], "deg")
     for out in (qnp.unwrap(x), np.unwrap(x, period=Q(360, "deg"))):
         assert_near(out.m_as("deg"), [0, -10])
+
+
+def test_transforms_angles_and_percent():
+    assert_near(qnp.fft.fft(Q([1, 1], "K")).m_as("K"), [2, 0], rtol=1e-5)
+    assert_near(qnp.deg2rad(Q(180, "°")).m_as("rad"), np.pi, rtol=1e-5)
+    with pytest.raises(pint.DimensionalityError, match="quax_units.convert"):
+        quax.quaxify(lambda x: lax.map(jnp.deg2rad, x))(Q([180], "°"))
+    assert_near(qnp.sin(Q(90, "°")), 1)
+    total = Q(50, "%") + 1
+    assert isinstance(total, jax.Array)
+    assert total == 1.5
+
+
+def test_bare_numbers_beside_radians_are_radians():
+    np.testing.assert_allclose(Q(1, "1/s").m_as("rad/s"), 1)
+    np.testing.assert_allclose(Q(180, "deg").to("rad") + 10, math.pi + 10, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("unit", "fn"),
+    [
+        ("deg", lambda x: jnp.sin(2 * math.pi * x / 360)),
+        ("deg", lambda x: jnp.sin(x / 360 * 2 * math.pi)),
+        ("rpm", lambda f: jnp.sin(2 * math.pi * f * Q(1, "s"))),
+        ("rpm", lambda f: f * math.pi / 30),
+        ("rpm", lambda f: f * (2 * math.pi / 60)),
+        ("turn*Hz", lambda f: f * 2 * math.pi),
+        ("turn", lambda x: 360 * x),
+    ],
+)
+def test_conversion_by_a_whole_turn_is_refused(unit, fn):
+    for wrapped in everywhere(fn):
+        with refused(r"quax_units\.convert"):
+            wrapped(Q(30, unit))
+
+
+def test_pi_and_360_scale_an_angle_that_they_would_not_convert():
+    area = math.pi * Q(2, "deg") * Q(3, "deg")
+    assert_near(area.m_as("deg^2"), 6 * math.pi)
+    assert_near((Q(2 * math.pi, "rad") / 360).m_as("deg"), 1)
+    assert_near(Q(np.arange(360), "deg").mean().m_as("deg"), 179.5)
+    assert_near(qnp.linspace(0, Q(360, "deg"), 361).m_as("deg"), np.arange(361))

@@ -73,3 +73,12 @@ def test_a_radian_still_comes_and_goes():
     wave = lambda t, f, w: jnp.sin(2 * np.pi * f * t) + jnp.sin(w * t)
     slope = quax.quaxify(jax.grad(wave))(Q(0, "s"), Q(1, "Hz"), Q(60, "rpm"))
     assert_near(slope.m_as("1/s"), 4 * np.pi)
+
+
+def test_per_minute_is_not_taken_for_rpm():
+    rate = Q(1, "Hz").to("1/min")
+    for ambiguous in (lambda: rate.to("rpm"), lambda: rate + Q(60, "rpm")):
+        with pytest.raises(pint.DimensionalityError, match="turns or radians"):
+            ambiguous()
+    assert_near((rate * Q(1, "turn")).m_as("rpm"), 60)
+    assert_near((rate * Q(1, "rad")).m_as("rpm"), 60 / (2 * np.pi))

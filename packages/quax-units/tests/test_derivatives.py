@@ -131,3 +131,32 @@ def test_bad_requests():
         qu.grad(jnp.sum, has_aux=True)(Q(1, "m"))
     with pytest.raises(pint.LogarithmicUnitCalculusError):
         qu.grad(lambda x: qu.convert(x, "W"))(Q(1, "dBm"))
+
+
+@pytest.mark.parametrize("jacobian", [qu.jacfwd, qu.jacrev])
+def test_jacobian_blocks(jacobian):
+    fn = lambda x, t: (x / t, x)
+    (speed_x, speed_t), (x_x, x_t) = jacobian(fn, (0, 1))(Q(15, "m"), Q(1, "s"))
+    assert_near(speed_x.m_as("1/s"), 1, rtol=1e-5)
+    assert_near(speed_t.m_as("m/s^2"), -15, rtol=1e-5)
+    assert_near(x_t.m_as("m/s"), 0, rtol=1e-5)
+    assert isinstance(x_x, jax.Array)
+    assert x_x == 1
+
+
+def test_grad_outside_a_custom_vjp_on_mixed_units():
+    add = jax.custom_vjp(lambda x, y: x + y)
+    add.defvjp(lambda x, y: (x + y, None), lambda _, g: (g, g))
+    in_km = lambda x, y: quax.quaxify(add)(x, y).m_as("km")
+    dx, dy = jax.grad(in_km, (0, 1))(Q(1, "km"), Q(1, "m"))
+    assert_near(dx.m_as("km"), 1, rtol=1e-5)
+    assert_near(dy.m_as("m"), 0.001, rtol=1e-5)
+
+
+def spring_energy(x, stiffness):
+    return 0.5 * stiffness * jnp.sum(x**2)
+
+
+def test_grad_inside_quaxify_gives_true_units():
+    force = quax.quaxify(jax.grad(spring_energy))(Q([100, 200], "cm"), Q(4, "N/m"))
+    assert_near(force.m_as("N"), [4, 8], rtol=1e-6)

@@ -5,6 +5,7 @@ import random
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg
 import numpy as np
 import pint
 import pytest
@@ -390,3 +391,23 @@ def test_a_compiled_power_of_a_ratio_of_distant_units(power, shape):
     ratio = jax.jit(quax.quaxify(lambda a, b: (a / b) ** power))
     out = ratio(Q(3.4, "angstrom"), Q(np.full(shape, 4e-10), "m"))
     assert_near(out, np.full(shape, 0.85**power), rtol=1e-5)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, jax.jit])
+def test_a_factor_outside_float32(run):
+    out = run(lambda x: x.m_as("pc^3"))(Q(1e30, "m^3"))
+    assert out.dtype == jnp.float32
+    assert_near(out, 1e30 / 3.0856775814913673e16**3, rtol=1e-5)
+    assert_near(run(lambda x: x.m_as("m^3"))(Q(out, "pc^3")), 1e30, 1e-5)
+
+
+def test_the_limits_of_float32():
+    far, near = Q(1000, "kpc"), Q(1, "km")
+    square = lambda a, b: (a + b) ** 2
+    np.testing.assert_allclose(quax.quaxify(square)(far, near).m, 1e6, rtol=1e-5)
+    kept = quax.quaxify(lambda a, b: quax_units.convert(square(a, b), "kpc^2"))
+    np.testing.assert_allclose(kept(far, near).magnitude, 1e6, rtol=1e-5)
+    cube = quax.quaxify(lambda a, b: quax_units.magnitude((a + b) ** 3, "km^3"))
+    with pytest.raises(FloatingPointError, match="jax_enable_x64"):
+        cube(Q(0, "kpc"), near)
+    assert cube(Q(0, "km"), near) == 1

@@ -6,6 +6,7 @@ import pickle
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg
 import jax.scipy.linalg as jsl
 import numpy as np
 import pint
@@ -428,3 +429,29 @@ def test_zeros_go_from_one_scan_to_the_next(wrap):
         return lax.scan(pull, jnp.array([1.0, 0.0]), matrices)[0] @ y
 
     assert_near(wrap(quax.quaxify(program))(NAMES["y"], NAMES["t"]).m_as("m"), 6.5)
+
+
+def test_what_has_no_unit_in_a_mixed_factorisation_cannot_be_used():
+    with pytest.raises(TypeError, match="LU"):
+        quax.quaxify(lambda a: jax.scipy.linalg.lu_factor(a)[0] * 2)(
+            Q([[4, 1], [1, 9]], [["m^2", "m*s"], ["m*s", "s^2"]])
+        )
+    design = Q([[1, 2], [3, 5], [4, 1]], ["m", "s"])
+    singular = qnp.linalg.lstsq(design, Q([1, 2, 3], "kg"))[3]
+    with pytest.raises(pint.DimensionalityError, match="singular values"):
+        singular * 2
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        jnp.linalg.det,
+        lambda a: jax.scipy.linalg.expm(a)[0, 0],
+        lambda a: jnp.linalg.eigvals(a).real.max(),
+    ],
+)
+def test_grad_differentiates_functions_of_a_mixed_matrix(fn):
+    numbers = jnp.array([[0.5, 0.2], [0.3, 0.1]])
+    got = quax_units.grad(fn)(Q(numbers, [["", "s"], ["1/s", ""]]))
+    got = got.m_as([["", "1/s"], ["s", ""]])
+    np.testing.assert_allclose(got, jax.grad(fn)(numbers), rtol=1e-4)

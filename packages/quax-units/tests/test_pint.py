@@ -1,12 +1,15 @@
 """pint's registries, contexts and odd units, and the remedies that errors name."""
 
 import math
+import pickle
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg
 import numpy as np
 import pint
 import pytest
+import scipy.constants
 from tolerance import assert_near
 
 import quax
@@ -142,3 +145,32 @@ def test_numpy_s_functions():
     ):
         with pytest.raises(pint.DimensionalityError):
             refused()
+
+
+def test_a_second_registry_and_a_pickle():
+    other = pint.UnitRegistry()
+    add = jax.jit(lambda a, b: a + b)
+    assert_near(add(Q(1, "m"), Q(1, "m")).m_as("m"), 2, rtol=1e-5)
+    assert_near(
+        add(Q(1, other.m), Q(other.Quantity(1, "km"))).m_as("m"), 1001, rtol=1e-5
+    )
+    assert_near(
+        add(pickle.loads(pickle.dumps(Q(1, "km"))), Q(1, "m")).m_as("m"),
+        1001,
+        rtol=1e-5,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "unit", "value"),
+    [
+        ("c", "m/s", scipy.constants.c),
+        ("k_B", "J/K", scipy.constants.k),
+        ("hbar", "J*s", scipy.constants.hbar),
+        ("m_p", "kg", scipy.constants.m_p),
+        ("gravitational_constant", "m^3/kg/s^2", scipy.constants.G),
+        ("G", "gauss", 1),
+    ],
+)
+def test_constants(name, unit, value):
+    np.testing.assert_allclose(Q(1, name).m_as(unit), value, rtol=1e-5)

@@ -15,7 +15,9 @@ import pytest
 from tolerance import assert_near
 
 import quax
+import quax.numpy as qnp
 from quax_units import Quantity as Q
+from quax_units import convert, magnitude
 
 
 @pytest.mark.parametrize(
@@ -275,3 +277,54 @@ print(q, "=", q.to("m"))
     data = pickle.dumps(Q(2, smoots.smoot))
     run = subprocess.run([sys.executable, "-c", code], input=data, capture_output=True)
     assert run.stdout.decode().strip() == "2.0 smoot = 3.4036 meter", run.stderr
+
+
+def test_integers_neither_truncate_nor_overflow():
+    km, m = Q(np.array([1, 3_000_000]), "km"), Q(np.array([1500, 1]), "m")
+    assert_near(qnp.maximum(km, m).m_as("km"), [1.5, 3e6], rtol=1e-5)
+    assert_near(qnp.concatenate([km, m]).m_as("m"), [1e3, 3e9, 1500, 1], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("text", "meaning"),
+    [
+        ("µm", "micrometer"),
+        ("°C", "degC"),
+        ("℃", "degC"),
+        ("m s^-1", "m/s"),
+        ("m s⁻¹", "m/s"),
+        ("kg·m²", "kg*m**2"),
+    ],
+)
+def test_spellings(text, meaning):
+    assert Q(1, text).units == pint.Unit(meaning)
+
+
+def test_an_unknown_unit_gets_a_suggestion():
+    with pytest.raises(pint.UndefinedUnitError, match="Did you mean.*'meter'"):
+        Q(1, "metr")
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, quax.quaxify, lambda f: quax.quaxify(jax.jit(jax.vmap(f)))]
+)
+def test_convert_and_magnitude(wrap):
+    x = Q([20, 30], "degC")
+    assert repr(wrap(lambda x: convert(x, "degF"))(x)) == "Quantity([68., 86.], '°F')"
+    assert_near(wrap(lambda x: magnitude(x, "K"))(x), [293.15, 303.15])
+    assert_near(
+        wrap(lambda x: convert(x, "deg"))(jnp.array([np.pi])).m_as("deg"),
+        [180],
+        rtol=2e-5,
+    )
+    assert_near(wrap(lambda x: magnitude(x, "%"))(jnp.arange(2)), [0, 100])
+    with pytest.raises(pint.DimensionalityError, match="magnitude"):
+        wrap(lambda x: magnitude(x, "m"))(x)
+    with pytest.raises(pint.DimensionalityError, match="has no unit"):
+        wrap(lambda x: convert(x, "m"))(jnp.ones(2))
+
+
+def test_printing_shows_the_unit(capsys):
+    jax.jit(quax.quaxify(lambda x: jax.debug.print("{}", x)))(Q(2, "km"))
+    jax.effects_barrier()
+    assert "kilometer" in capsys.readouterr().out

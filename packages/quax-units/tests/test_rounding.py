@@ -132,3 +132,8 @@ def test_frexp_counts_in_si():
         assert (float(mantissa.m_as("m")), int(exponent)) == np.frexp(1500)
     with pytest.raises(pint.DimensionalityError, match="jax_enable_x64"):
         qnp.frexp(Q(1, "kpc"))
+
+
+def test_rounding():
+    assert Q(5, "m") // Q(200, "cm") == 2
+    assert qnp.floor(Q(1.5, "km/m")) == 1500

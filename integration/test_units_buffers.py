@@ -1,16 +1,15 @@
-"""The buffer edge against diffrax, and the cotangent edge against optax."""
+"""Which Values keep their type in a solver's buffer of saved states."""
 
 import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from tolerance import assert_near
 
 import quax
 from quax.examples.unitful import Unitful, meters
-from quax_units import Quantity
+from quax_units import Quantity as Q
 
 
 class Boxed(quax.ArrayValue):
@@ -72,37 +71,8 @@ def test_a_broadcast_buffer_keeps_the_type():
 
 
 def test_a_quantity_comes_back_in_its_units():
-    sol = decay(
-        Quantity([1, 2], "km"), Quantity(1, "s"), Quantity(0.1, "s"), Quantity(1, "1/s")
-    )
+    sol = decay(Q([1, 2], "km"), Q(1, "s"), Q(0.1, "s"), Q(1, "1/s"))
     assert (str(sol.ys.units), str(sol.ts.units)) == ("kilometer", "second")
     expected = np.outer([1, np.exp(-1)], [1, 2])
     assert_near(sol.ys.magnitude, expected, rtol=1e-5)
     assert_near(sol.ts.magnitude, [0, 1])
-
-
-def energy(x, stiffness):
-    return 0.5 * stiffness * jnp.sum(x**2)
-
-
-def test_optax_steps_a_gradient_that_wears_the_primals_unit():
-    x, stiffness = Quantity([1, 2], "m"), Quantity(4, "N/m")
-    gradient = jax.grad(lambda x: quax.quaxify(energy)(x, stiffness).m_as("J"))(x)
-    assert gradient.units == x.units
-    assert_near(gradient.magnitude, [4, 8])
-
-    sgd = optax.sgd(0.125)
-    updates, _ = sgd.update(gradient, sgd.init(x))
-    assert_near(optax.apply_updates(x, updates).m_as("m"), [0.5, 1])
-
-    adam = optax.adam(0.25)
-    updates, _ = adam.update(gradient, adam.init(x))
-    stepped = optax.apply_updates(x, updates)
-    assert_near(stepped.m_as("m"), [0.75, 1.75], rtol=1e-5)
-
-
-def test_grad_inside_quaxify_gives_true_units():
-    force = quax.quaxify(jax.grad(energy))(
-        Quantity([100, 200], "cm"), Quantity(4, "N/m")
-    )
-    assert_near(force.m_as("N"), [4, 8], rtol=1e-6)
