@@ -51,12 +51,11 @@ UNITLESS = [
     "unpackbits", "unravel_index", "zeros",
 ]  # fmt: skip
 
-# Where a function may refuse on some supported JAX, and what to do about it.
+# Where a function refuses, and what to do about it. The sweep checks that it does.
 _INLINED = {"jit", "scan", "grad"}
 _BARE_CONSTANT_IN_DERIVATIVE = [
-    "angle", "arctan2", "atan2", "geomspace", "heaviside", "hypot", "interp",
-    "ldexp", "linalg.det", "linalg.eigh", "linalg.eigvals", "linalg.lstsq",
-    "linalg.svd", "nan_to_num", "sinc", "unwrap",
+    "heaviside", "interp", "ldexp", "linalg.det", "linalg.eigh", "linalg.lstsq",
+    "linalg.svd", "nan_to_num", "unwrap",
 ]  # fmt: skip
 REFUSES = {
     **dict.fromkeys(_BARE_CONSTANT_IN_DERIVATIVE, ({"grad"}, "Use `quax_units.grad`.")),
@@ -66,8 +65,9 @@ REFUSES = {
     "arange": (MODES, "The length would depend on the values: use `linspace`."),
     "histogram_bin_edges": (MODES, "Make the edges with `linspace`."),
     "nanprod": (MODES, "The unit would depend on the values."),
-    "trim_zeros": (MODES, "The length would depend on the values."),
+    "sinc": ({"grad"}, "Only on newer versions of JAX. Use `quax_units.grad`."),
 }
+DEPENDS_ON_JAX = {"sinc"}
 
 # Where pint's NumPy support drops a unit, rounds in km/m or, before 0.26, skips a
 # conversion.
@@ -196,18 +196,23 @@ def page():
         "",
         "`a`, `A` and complex `z` are in km, `b` and `B` in m, `t` in minutes, `theta` "
         "in degrees and `r` in km/m. `i` and `c` are plain indices and a mask. Results "
-        "are shown in SI units, with – for a plain array. *Refuses* covers every "
-        "supported version of JAX.",
+        "are shown in SI units, with – for a plain array.",
         "",
         "Two kinds of call differ from the ones shown, and refuse. The histograms need "
         "an array of edges, since with a number of `bins` JAX widens the range by a "
         "bare 0.5. `unique` and the set functions need `size`, as they do under `jit`.",
         "",
         "Rounding takes a pure number, or an angle in radians. `frexp` counts in SI. "
+        "The default `atol` of `isclose` is zero for a value with a dimension. "
         "`nan_to_num` raises when it runs if it meets an infinity and has no Quantity "
         "for `posinf` or `neginf`. "
         "`percentile` takes a bare `q`, and `quantile` also one in percent. Of a value "
         "with a dimension, `log` and `slogdet` give a [logarithm](probability.md).",
+        "",
+        "Within an inner `jit`, a loop or `grad`, Quax sees only the arithmetic of "
+        "`mean`, `std`, `var` and `linspace`. So there they refuse °C, and a count of "
+        "180 or 360 that looks like [a conversion of an angle](guide.md#angles). "
+        'Convert to K, or write the sum and divide it by `Quantity(180, "")`.',
         "",
         "Libraries guard a division with `where(d == 0, 1, d)`. There the literal is 1 "
         "in SI units, whatever the unit of `d`, and ±`finfo.tiny` fits any unit. The "
@@ -228,6 +233,20 @@ def page():
                 row = f"`{case.call}` | {units} | {where and f'{where}. {advice}'}"
                 rows.setdefault(row, []).append(f"`{case.name}`")
         lines += [f"| {', '.join(names)} | {row} |" for row, names in rows.items()]
+    lines += [
+        "",
+        "## Mixed arrays",
+        "",
+        "On [an array with several units](mixed.md), `solve` pivots as it would in SI, "
+        "`expm` balances its matrix, and `lstsq` scales its columns to one size. That "
+        "keeps rounding errors independent of your units, and means that `rcond` "
+        "applies to the scaled matrix.",
+        "",
+        "These refuse: any use of the singular values from `lstsq`, or of the factors "
+        "from `lu_factor` but a solve; the `mean` of 180 or 360 angles, as above; "
+        "`vmap` of `det`, `expm` or `lstsq` over any axis but the first; and, "
+        "inside `quaxify`, `jax.grad` of `expm`, `det`, `slogdet` and `eigvals`.",
+    ]
     return "\n".join(lines) + "\n"
 
 

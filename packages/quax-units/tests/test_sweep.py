@@ -58,16 +58,18 @@ def test_right_or_refused(case, mode):
         with pytest.raises((TypeError, IndexError, NotImplementedError, ValueError)):
             case.run(mode)
         return
+    is_listed = mode in sweep.REFUSES.get(case.name, [()])[0]
     try:
         results = case.run(mode)
     except sweep.REFUSALS as error:
-        if mode not in sweep.REFUSES.get(case.name, [()])[0]:
+        if not is_listed:
             raise
         if isinstance(error, jax.errors.ConcretizationTypeError):
             assert case.name in str(error)
         else:
             assert "unit" in str(error).lower() or "quantity" in str(error).lower()
         return
+    assert not is_listed or case.name in sweep.DEPENDS_ON_JAX, "The page is wrong."
     for got, (value, unit) in zip(results, expected, strict=True):
         # JAX makes a gradient that is identically zero from a literal.
         is_fill = mode == "grad" and not isinstance(got, Quantity) and not value.any()
