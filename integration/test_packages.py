@@ -54,7 +54,6 @@ def test_few_files_read_the_call_stack():
         "quax/_errors.py",  # To name the user's line,
         "quax/_jax/_compat.py",  # and to read JAX's own record of it.
         "quax_lora/_model/patterns.py",  # To point a warning at the user's line.
-        "quax_sparse/_storage/conversion.py",  # To refuse scipy's operators.
         "quax_units/_convert/restacking.py",  # To tell `vmap` from other slicing.
     }
 

@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.core
 import numpy as np
+import scipy.sparse
 from jax.typing import ArrayLike, DTypeLike
 
 import quax
@@ -17,7 +18,8 @@ from ._index.arrays import is_traced, on_device
 from ._index.limit import check_dense, dense_budget, fits_dense
 from ._pattern import Pattern
 from ._storage import assembly, construction, conversion, hooks, restoring, selection
-from ._storage.filled import Filled, defer_elementwise
+from ._storage.construction import Numbers
+from ._storage.deferred import DeferredOverlay, defer_elementwise
 from ._storage.sharding import with_automatic_sharding
 from ._storage.storage import Overlay, Storage, Wrapper, derived_from, unwrap
 
@@ -65,7 +67,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
     _sparse_shape: tuple[int, ...] = eqx.field(static=True)
     _may_have_blanks: bool = eqx.field(static=True, default=False)
 
-    def __init__(self, args: tuple[Any, Any], *, shape: Sequence[int]) -> None:
+    def __init__(self, args: tuple[Numbers, Numbers], *, shape: Sequence[int]) -> None:
         vars(self).update(zip(_FIELDS, construction.from_entries(args, shape)))
 
     def __check_init__(self) -> None:
@@ -100,7 +102,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
     @classmethod
     def from_scipy(
         cls,
-        matrix: Any,
+        matrix: scipy.sparse.sparray | scipy.sparse.spmatrix,
         *,
         dtype: DTypeLike | None = None,
         nse: int | None = None,
@@ -134,7 +136,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         """`todense()` as a NumPy array, as in scipy. Not for use under `jit`."""
         return np.array(self.todense())
 
-    def to_scipy(self) -> Any:
+    def to_scipy(self) -> scipy.sparse.csr_array | scipy.sparse.coo_array:
         """A `scipy.sparse.csr_array`, or a `coo_array` if this is not a matrix."""
         return conversion.to_scipy(unwrap(self))
 
@@ -264,17 +266,18 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         return hooks.aval(storage)
 
     def materialise(self) -> jax.Array:
-        conversion.check_not_scipy_operand()
         check_dense(self.shape, self.dtype, "an operation with no sparse result")
         return _dense(self)
 
     defer_elementwise = staticmethod(defer_elementwise)
 
-    def join(self, other: Any) -> tuple[Any, Any] | NotImplementedType:
+    def join(
+        self, other: ArrayLike | quax.Value
+    ) -> "tuple[BCOO, BCOO] | NotImplementedType":
         joined = hooks.join(unwrap(self), unwrap(other))
         return NotImplemented if joined is None else (wrap(joined[0]), wrap(joined[1]))
 
-    def fit_into(self, like: Any) -> "BCOO | NotImplementedType":
+    def fit_into(self, like: "BCOO") -> "BCOO | NotImplementedType":
         fitted = hooks.fit_into(unwrap(self), unwrap(like))
         return NotImplemented if fitted is None else like._holding(fitted)
 
@@ -294,15 +297,17 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
     def dense_budget(self) -> tuple[int, str]:
         return dense_budget()
 
-    def index_in_steps(self, index: Any) -> Sequence[Any] | NotImplementedType:
+    def index_in_steps(self, index: object) -> Sequence[object] | NotImplementedType:
         steps = hooks.index_in_steps(self._stored(), index)
         return NotImplemented if steps is None else steps
 
     def to_tangent(self, leaves: Self, *, cotangent: bool) -> "BCOO":
         return wrap(hooks.to_tangent(unwrap(self), leaves._data, cotangent))
 
-    def from_tangent(self, tangent: Any, *, cotangent: bool) -> Any:
-        if not isinstance(tangent, BCOO | Filled):
+    def from_tangent(
+        self, tangent: ArrayLike | quax.Value, *, cotangent: bool
+    ) -> "BCOO":
+        if not isinstance(tangent, BCOO | DeferredOverlay):
             # Not checked against the dense limit: XLA often computes only the elements
             # of a dense tangent that we read.
             tangent = quax.materialise(tangent)
@@ -319,12 +324,20 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         )
 
     def _contents(self) -> Storage:
-        indices = None if self._indices is None else on_device(self._indices)
-        return self._stored()._replace(data=on_device(self._data), indices=indices)
+        return self._stored().map_leaves(on_device)
 
     def _holding(self, entries: Storage) -> "BCOO":
         """Another arrangement of this array's entries."""
         return wrap(derived_from(entries, [self._stored()]))
+
+    def __mul__(self, other: object) -> Any:
+        # Left to scipy, this would be a matrix product for its `*_matrix` classes.
+        if scipy.sparse.issparse(other):
+            raise TypeError(
+                "Cannot multiply a BCOO by a scipy sparse matrix. Convert one, with "
+                "`BCOO.from_scipy(matrix)` or `a.to_scipy()`."
+            )
+        return quax.Operators.__mul__(self, other)
 
     def __repr__(self) -> str:
         try:
@@ -353,19 +366,19 @@ class Implied(quax.StandIn, BCOO):
     def materialise(self) -> jax.Array:
         return _dense(self)
 
-    def for_other_types(self) -> Any:
+    def for_other_types(self) -> BCOO | NotImplementedType:
         if fits_dense(self.shape, self.dtype):
             return NotImplemented
         return wrap(unwrap(self)._replace(is_implied=False))
 
-    def public_form(self) -> Any:
+    def public_form(self) -> BCOO | jax.Array:
         sparse = self.for_other_types()
         return _dense(self) if sparse is NotImplemented else sparse
 
     def dense_budget(self) -> tuple[int, str]:
         return sys.maxsize, ""
 
-    def to_tangent(self, leaves: BCOO, *, cotangent: bool) -> Any:
+    def to_tangent(self, leaves: BCOO, *, cotangent: bool) -> BCOO | NotImplementedType:
         if cotangent and fits_dense(self.shape, self.dtype):
             return NotImplemented
         return BCOO.to_tangent(self, leaves, cotangent=cotangent)
@@ -374,7 +387,7 @@ class Implied(quax.StandIn, BCOO):
 class Eye(Implied):
     """The result of `jnp.eye` itself, which is returned plain at any size."""
 
-    def public_form(self) -> Any:
+    def public_form(self) -> jax.Array:
         return _dense(self)
 
 
@@ -385,10 +398,10 @@ def _dense(array: BCOO) -> jax.Array:
 _FIELDS = "_data", "_indices", "_pattern", "_sparse_shape", "_may_have_blanks"
 
 
-def wrap(x: Any, implied: type[Implied] = Implied) -> Any:
+def wrap(x: object, implied: type[Implied] = Implied) -> Any:
     """The inverse of `unwrap`, with no checks."""
     if isinstance(x, Overlay):
-        return Filled.of(x)
+        return DeferredOverlay.of(x)
     if not isinstance(x, Storage):
         return x
     array = object.__new__(implied if x.is_implied else BCOO)

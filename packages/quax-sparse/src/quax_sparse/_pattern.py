@@ -39,17 +39,18 @@ class Pattern:
         digest = hashlib.sha256(repr((shape, coords.shape)).encode())
         digest.update(coords.ravel().data)
         with _lock:
-            if (self := _interned.get(digest.digest())) is None:
+            self = _interned.get(digest.digest())
+            if self is None:
                 self = _interned[digest.digest()] = super().__new__(cls)
                 coords.flags.writeable = False
                 self.coords, self.shape, self._digest = coords, shape, digest.digest()
                 self._derived = collections.OrderedDict()
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[np.ndarray, Shape]]:
         return Pattern, (self.coords, self.shape)
 
-    def __deepcopy__(self, memo: Any) -> "Pattern":
+    def __deepcopy__(self, memo: object) -> "Pattern":
         return self
 
     def __repr__(self) -> str:

@@ -9,15 +9,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
+import quax
+
+from ._index.arrays import Linear, PyTree
 from ._jacobians.linear import end_to_end, in_pieces, pushforward
 from ._jacobians.unstopped import unstopped
 from ._solve import mass as masses
 from ._solve.operators import solver
+from ._storage.construction import Numbers
 
 __all__ = ["Rodas4"]
 
-_Linear = Callable[[Any], Any]
+_Unpack = Callable[[jax.Array], PyTree]
+_Field = Callable[[jax.Array, jax.Array], jax.Array]
+_Time = float | jax.Array | np.ndarray
+_State = tuple[jax.Array, jax.Array] | None
+"""With a mass: whether it is singular, and whether this is the first step."""
 
 
 def _rows(*rows: list[float]) -> np.ndarray:
@@ -70,27 +79,27 @@ _COUPLINGS = np.vstack([_COUPLINGS, [-1, 2 * _S - 1, 3 * _S**2 - 2 * _S] @ _RESU
 class _Cubic(diffrax.AbstractLocalInterpolation):
     """The method's own dense output, of third order."""
 
-    t0: Any
-    t1: Any
-    y0: Any
-    y1: Any
-    p: Any
-    q: Any
+    t0: _Time
+    t1: _Time
+    y0: PyTree
+    y1: PyTree
+    p: PyTree
+    q: PyTree
 
-    def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> Any:
+    def evaluate(self, t0: _Time, t1: _Time | None = None, left: bool = True) -> PyTree:
         if t1 is not None:
             return jax.tree.map(jnp.subtract, self.evaluate(t1), self.evaluate(t0))
         is_empty = self.t0 == self.t1
         share = (t0 - self.t0) / jnp.where(is_empty, 1, self.t1 - self.t0)
 
-        def leaf(y0: Any, y1: Any, p: Any, q: Any) -> jax.Array:
+        def leaf(y0: jax.Array, y1: jax.Array, p: jax.Array, q: jax.Array) -> jax.Array:
             s = jnp.where(is_empty, 0, share).astype(y0.dtype)
             return (1 - s) * y0 + s * (y1 + (1 - s) * (p + s * q))
 
         return jax.tree.map(leaf, self.y0, self.y1, self.p, self.q)
 
 
-class Rodas4(diffrax.AbstractAdaptiveSolver[Any]):
+class Rodas4(diffrax.AbstractAdaptiveSolver[_State]):
     """A Rosenbrock method of order 4, for stiff ODEs with sparse Jacobians.
 
     Each step finds the Jacobian from the vector field's program, factorises it once on
@@ -120,26 +129,35 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[Any]):
     term_structure: ClassVar[Any] = diffrax.AbstractTerm
     interpolation_cls: ClassVar[Callable[..., Any]] = _Cubic
 
-    mass: Any
+    mass: masses.Mass | None
 
-    def __init__(self, mass: Any = None) -> None:
+    def __init__(self, mass: Numbers | quax.Value | None = None) -> None:
         self.mass = None if mass is None else masses.checked(mass)
 
-    def order(self, terms: Any) -> int:
+    def order(self, terms: diffrax.AbstractTerm) -> int:
         return 4
 
-    def error_order(self, terms: Any) -> int:
+    def error_order(self, terms: diffrax.AbstractTerm) -> int:
         return 4
 
-    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
+    def init(
+        self,
+        terms: diffrax.AbstractTerm,
+        t0: _Time,
+        t1: _Time,
+        y0: PyTree,
+        args: PyTree,
+    ) -> _State:
         _check_terms(terms)
         if self.mass is None:
             return None
         y, unpack = _packed(y0)
         is_singular = masses.is_singular(self._packed_mass(y, unpack)[0], y)
-        return is_singular, jnp.array(True)  # The second marks the first step.
+        return is_singular, jnp.array(True)
 
-    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
+    def func(
+        self, terms: diffrax.AbstractTerm, t0: _Time, y0: PyTree, args: PyTree
+    ) -> PyTree:
         """About `y'`, by which diffrax chooses a first step and sees a steady state."""
         if self.mass is None:
             return terms.vf(t0, y0, args)
@@ -149,7 +167,7 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[Any]):
         is_like_state = lambda f: jax.tree.structure(f) == jax.tree.structure(rows)
         return jax.tree.map(divided, terms.vf(t0, y0, args), is_leaf=is_like_state)
 
-    def _packed_mass(self, y: jax.Array, unpack: _Linear) -> tuple[_Linear, jax.Array]:
+    def _packed_mass(self, y: jax.Array, unpack: _Unpack) -> tuple[Linear, jax.Array]:
         """The product of M with a packed state, and the size of each of its rows."""
         if self.mass is None:
             return lambda k: k, jnp.ones_like(y)
@@ -163,20 +181,21 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[Any]):
 
     def step(
         self,
-        terms: Any,
-        t0: Any,
-        t1: Any,
-        y0: Any,
-        args: Any,
-        solver_state: Any,
-        made_jump: Any,
-    ) -> tuple[Any, Any, Any, Any, Any]:
+        terms: diffrax.AbstractTerm,
+        t0: _Time,
+        t1: _Time,
+        y0: PyTree,
+        args: PyTree,
+        solver_state: _State,
+        made_jump: bool | jax.Array | np.ndarray,
+    ) -> tuple[PyTree, PyTree, dict[str, PyTree], _State, diffrax.RESULTS]:
         y, unpack = _packed(y0)
         field = _field(terms, y0, args, terms.contr(t0, t1))
         times_mass, rows = self._packed_mass(y, unpack)
         t0 = jnp.asarray(t0, jnp.result_type(t0, t1, float))
         h = t1 - t0
         if self.mass is not None:
+            assert solver_state is not None
             is_singular, is_start = solver_state
             rate = unstopped(_field(terms, y0, args, terms.contr(0.0, 1.0)), t0, y)
             y = masses.made_consistent(
@@ -200,7 +219,7 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[Any]):
         # A stage at the step's end must not be rounded past a jump that is there.
         times = jnp.where(_TIMES == 1, t1, t0 + h * _TIMES.astype(t0.dtype))
 
-        def stage(ks: jax.Array, row: Any) -> tuple[jax.Array, None]:
+        def stage(ks: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
             i, t, d, a, c = row
             k = solve(field(t, y + _mix(a, ks)) + d * drift + times_mass(_mix(c, ks)))
             return ks.at[i].set(k), None
@@ -223,11 +242,13 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[Any]):
         return y1, unpack(error), dense, solver_state, result
 
 
-def _field(terms: Any, y0: Any, args: Any, control: Any) -> Callable[[Any, Any], Any]:
+def _field(
+    terms: diffrax.AbstractTerm, y0: PyTree, args: PyTree, control: PyTree
+) -> _Field:
     """The vector field times a step, as a function of the time and the packed state."""
     unpack = _packed(y0)[1]
 
-    def like_state(x: Any, dx: Any) -> jax.Array:
+    def like_state(x: ArrayLike, dx: ArrayLike) -> jax.Array:
         return jnp.broadcast_to(dx, jnp.shape(x)).astype(jnp.result_type(x))
 
     def field(t: jax.Array, y: jax.Array) -> jax.Array:
@@ -237,12 +258,17 @@ def _field(terms: Any, y0: Any, args: Any, control: Any) -> Callable[[Any, Any],
     return field
 
 
-def _mix(weights: Any, ks: jax.Array) -> jax.Array:
+def _mix(weights: ArrayLike, ks: jax.Array) -> jax.Array:
     return jnp.dot(weights, ks, precision="highest")
 
 
 def _unless_overdamped(
-    at_start: _Linear, at_end: _Linear, rows: Any, change: Any, probe: Any, error: Any
+    at_start: Linear,
+    at_end: Linear,
+    rows: jax.Array,
+    change: jax.Array,
+    probe: jax.Array,
+    error: jax.Array,
 ) -> jax.Array:
     """An error estimate that also holds if the Jacobian collapses within the step.
 
@@ -263,22 +289,20 @@ def _unless_overdamped(
     return jnp.where(has_collapsed, jnp.maximum(abs(error), undamped), error)
 
 
-def _stage_matrix(
-    field: _Linear, times_mass: _Linear, like: jax.Array
-) -> Callable[[Any, Any], Any]:
+def _stage_matrix(field: Linear, times_mass: Linear, like: jax.Array) -> _Field:
     """`(y, k) -> (4 M - J) k`, with the Jacobian J at y."""
     push = pushforward(field, like)
     return lambda y, k: 4 * times_mass(k) - push(y, k)
 
 
-def _packed(state: Any) -> tuple[jax.Array, Callable[[jax.Array], Any]]:
+def _packed(state: PyTree) -> tuple[jax.Array, _Unpack]:
     """A state as one real vector, so that a complex field need not be holomorphic."""
     leaves, tree = jax.tree.flatten(state)
     split = lambda x: [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
     groups = [split(jnp.asarray(x)) for x in leaves]
     parts = [part for group in groups for part in group]
 
-    def unpack(vector: jax.Array) -> Any:
+    def unpack(vector: jax.Array) -> PyTree:
         pieces = iter(in_pieces(vector, parts))
         join = lambda group: (
             lax.complex(next(pieces), next(pieces)) if len(group) == 2 else next(pieces)

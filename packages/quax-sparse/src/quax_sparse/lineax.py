@@ -1,7 +1,6 @@
 """A sparse direct solver for lineax, and so for optimistix and diffrax."""
 
 import dataclasses
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,6 +9,7 @@ import lineax as lx
 
 import quax
 
+from ._index.arrays import PyTree
 from ._jacobians.linear import LinearMap, end_to_end, in_pieces
 from ._solve.host import HostMatrix
 from ._solve.operators import host_matrix
@@ -21,7 +21,7 @@ class _State(eqx.Module):
     """The operator's matrix, and the leaves and tree of its argument and its result."""
 
     matrix: HostMatrix
-    structures: tuple[Any, Any] = eqx.field(static=True)
+    structures: tuple[PyTree, PyTree] = eqx.field(static=True)
     is_transposed: bool = eqx.field(static=True, default=False)
     is_conjugated: bool = eqx.field(static=True, default=False)
 
@@ -43,7 +43,9 @@ class SparseLU(lx.AbstractLinearSolver[_State]):
         1.0
     """
 
-    def init(self, operator: lx.AbstractLinearOperator, options: Any) -> _State:
+    def init(
+        self, operator: lx.AbstractLinearOperator, options: dict[str, object]
+    ) -> _State:
         if operator.in_size() != operator.out_size():
             raise ValueError(
                 "`SparseLU` needs a square operator, but this one has "
@@ -62,8 +64,10 @@ class SparseLU(lx.AbstractLinearSolver[_State]):
         flat = [jax.tree.flatten(structure) for structure in structures]
         return _State(host_matrix(linear), tuple((tuple(x), tree) for x, tree in flat))
 
-    def compute(self, state: _State, vector: Any, options: Any) -> tuple[Any, Any, Any]:
-        leaves, tree = state.structures[state.is_transposed]
+    def compute(
+        self, state: _State, vector: PyTree, options: dict[str, object]
+    ) -> tuple[PyTree, lx.RESULTS, dict[str, object]]:
+        leaves, tree = state.structures[1 if state.is_transposed else 0]
         with jax.numpy_dtype_promotion("standard"):
             b = end_to_end(jax.tree.leaves(vector))
             b = b.astype(jnp.result_type(b, *(x.dtype for x in leaves)))
@@ -71,15 +75,17 @@ class SparseLU(lx.AbstractLinearSolver[_State]):
         x = flip(state.matrix.solve(flip(b), state.is_transposed))
         return tree.unflatten(in_pieces(x, leaves)), lx.RESULTS.successful, {}
 
-    def transpose(self, state: _State, options: Any) -> tuple[_State, Any]:
-        return dataclasses.replace(
-            state, is_transposed=not state.is_transposed
-        ), options
+    def transpose(
+        self, state: _State, options: dict[str, object]
+    ) -> tuple[_State, dict[str, object]]:
+        state = dataclasses.replace(state, is_transposed=not state.is_transposed)
+        return state, options
 
-    def conj(self, state: _State, options: Any) -> tuple[_State, Any]:
-        return dataclasses.replace(
-            state, is_conjugated=not state.is_conjugated
-        ), options
+    def conj(
+        self, state: _State, options: dict[str, object]
+    ) -> tuple[_State, dict[str, object]]:
+        state = dataclasses.replace(state, is_conjugated=not state.is_conjugated)
+        return state, options
 
     def assume_full_rank(self) -> bool:
         return True

@@ -1,1 +1,1 @@
-"""Public functions: attention, diagonal matrices, pruning and files."""
+"""Public functions: attention, diagonal matrices, eigenpairs, pruning and files."""

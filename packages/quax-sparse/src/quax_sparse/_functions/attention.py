@@ -8,6 +8,7 @@ primitive: JAX unwraps the tracers, and the primitive's rule gets the stored arr
 import functools
 import math
 from collections.abc import Sequence
+from types import NotImplementedType
 from typing import Any
 
 import jax
@@ -29,7 +30,7 @@ from .._kernels import sample
 from .._rules.linalg import as_matrix, working_dtype
 from .._rules.reductions import group_numbers
 from .._rules.register import rule
-from .._storage.storage import Storage
+from .._storage.storage import Operand, Storage
 
 
 def sampled_matmul(pattern: BCOO, x: ArrayLike, y: ArrayLike) -> BCOO:
@@ -55,12 +56,13 @@ def sampled_matmul(pattern: BCOO, x: ArrayLike, y: ArrayLike) -> BCOO:
     return quax.quaxify(_sampled_matmul)(pattern, x, y)
 
 
-def _sampled_matmul(pattern: Any, x: Any, y: Any) -> Any:
+def _sampled_matmul(pattern: jax.Array, x: ArrayLike, y: ArrayLike) -> jax.Array:
     x, y = jnp.asarray(x), jnp.asarray(y)
-    if min(pattern.ndim, x.ndim, y.ndim) < 2 or (*pattern.shape[-2:], x.shape[-1]) != (
-        x.shape[-2],
-        y.shape[-1],
-        y.shape[-2],
+    are_matrices = min(pattern.ndim, x.ndim, y.ndim) >= 2
+    if not (
+        are_matrices
+        and pattern.shape[-2:] == (x.shape[-2], y.shape[-1])
+        and x.shape[-1] == y.shape[-2]
     ):
         raise ValueError(
             "`sampled_matmul` needs the shapes (m, n), (m, k) and (k, n), but got "
@@ -103,12 +105,12 @@ def softmax(a: BCOO, axis: int | Sequence[int] | None = -1) -> BCOO:
     return quax.quaxify(functools.partial(_softmax, axes=tuple(sorted(axes))))(a)
 
 
-def _softmax(a: Any, axes: tuple[int, ...]) -> Any:
+def _softmax(a: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     inexact = jnp.issubdtype(a.dtype, jnp.floating)
     return softmax_p.bind(a if inexact else a.astype(float), axes=axes)
 
 
-def _check_sparse(a: Any, name: str) -> None:
+def _check_sparse(a: object, name: str) -> None:
     """Refuse a dense array. A tracer may be either, so `_no_pattern` checks it."""
     if not isinstance(a, BCOO | jax.core.Tracer):
         raise TypeError(
@@ -128,7 +130,7 @@ sampled_p.def_abstract_eval(lambda mask, x, y: result_type(x, mask.shape))
 softmax_p.def_abstract_eval(lambda a, *, axes: a)
 
 
-def _no_pattern(*_: Any, **__: Any) -> Any:
+def _no_pattern(*_: object, **__: object) -> None:
     raise TypeError(
         "`softmax` and `sampled_matmul` need a BCOO, but got a dense array, which has "
         "no pattern. If it began as a BCOO, `quax.explain` shows where it became dense."
@@ -161,7 +163,7 @@ def _unless_blank(result: jax.Array, a: Storage) -> jax.Array:
 
 
 @rule(sampled_p)
-def _sampled(mask: Any, x: Any, y: Any) -> Any:
+def _sampled(mask: Operand, x: Operand, y: Operand) -> Storage | NotImplementedType:
     if not isinstance(mask, Storage):
         return NotImplemented
     # Sparse factors count as dense ones, within the limit.
@@ -191,19 +193,22 @@ def _softmax_of_entries(a: Storage, *, axes: tuple[int, ...]) -> Storage:
     tops = tops.at[behind_barrier(groups)].max(
         counted, mode="drop", wrap_negative_indices=False
     )
-    terms = masked(
-        live, jnp.exp(masked(live, values - take(tops, behind_barrier(groups))))
-    )
+    shifted = masked(live, values - take(tops, behind_barrier(groups)))
+    terms = masked(live, jnp.exp(shifted))
     totals = spread(sum_by(groups, terms, count), groups)
     return a.holding((terms / masked(live, totals, 1)).astype(data.dtype))
 
 
-def _stored_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _stored_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[jax.Array, ad.Zero]:
     out = stored_p.bind(*primals)
     return out, ad.Zero(jax.typeof(out).to_tangent_aval())
 
 
-def _sampled_transpose(ct: Any, mask: Any, x: Any, y: Any) -> list[Any]:
+def _sampled_transpose(
+    ct: Any, mask: jax.Array, x: Any, y: Any
+) -> list[jax.Array | None]:
     if type(ct) is ad.Zero:
         return [None] * 3
     ct = lax.select(mask, ct, jnp.zeros_like(ct))
@@ -212,20 +217,24 @@ def _sampled_transpose(ct: Any, mask: Any, x: Any, y: Any) -> list[Any]:
     return [None, None, x.mT @ ct]
 
 
-def _sampled_batch(operands: Sequence[Any], axes: Sequence[Any]) -> tuple[Any, int]:
+def _sampled_batch(
+    operands: Sequence[jax.Array], axes: Sequence[int | None]
+) -> tuple[jax.Array, int]:
     size = batch_size(operands, axes)
     stacked = (batching.bdim_at_front(x, axis, size) for x, axis in zip(operands, axes))
     return sampled_p.bind(*stacked), 0
 
 
-def _softmax_jvp(tangent: Any, out: Any, a: Any, *, axes: tuple[int, ...]) -> Any:
+def _softmax_jvp(
+    tangent: jax.Array, out: jax.Array, a: jax.Array, *, axes: tuple[int, ...]
+) -> jax.Array:
     change = out * tangent
     return change - out * change.sum(axes, keepdims=True)
 
 
 def _softmax_batch(
-    operands: Sequence[Any], mapped: Sequence[Any], *, axes: tuple[int, ...]
-) -> tuple[Any, int]:
+    operands: Sequence[jax.Array], mapped: Sequence[int], *, axes: tuple[int, ...]
+) -> tuple[jax.Array, int]:
     moved = tuple(axis + (axis >= mapped[0]) for axis in axes)
     return softmax_p.bind(*operands, axes=moved), mapped[0]
 

@@ -12,7 +12,7 @@ from .._bcoo import BCOO, wrap
 from .._index.arrays import is_traced, joined
 from .._index.positions import Positions
 from .._storage.assembly import Route, assemble, check_shape
-from .._storage.construction import as_values, checked_shape
+from .._storage.construction import Numbers, as_values, checked_shape
 
 
 def eye(
@@ -47,7 +47,7 @@ def diags(
 
     Args:
         diagonals: A vector, or a sequence with one for each offset. A single number
-            fills its whole diagonal.
+            is repeated along its diagonal.
         offsets: Where each diagonal lies: above the main one if positive.
         shape: By default the square that the first vector fits.
         dtype: By default that of the values.
@@ -64,7 +64,7 @@ def diags(
     """
     places, given = _paired(diagonals, offsets)
     given = [x.todense() if isinstance(x, BCOO) else x for x in given]
-    vectors = [as_values(x, dtype) for x in given]
+    vectors = [as_values(x, dtype, given) for x in given]
     if shape is None:
         sizes = [len(x) + abs(k) for x, k in zip(vectors, places) if x.ndim]
         if not sizes:
@@ -72,7 +72,8 @@ def diags(
                 "Single numbers do not tell the size: give `diags` a `shape`."
             )
         shape = sizes[0], sizes[0]
-    if len(shape := checked_shape(shape)) != 2:
+    shape = checked_shape(shape)
+    if len(shape) != 2:
         raise ValueError(f"`diags` makes a matrix, but `shape` is {shape}.")
     check_shape(shape)
 
@@ -87,19 +88,22 @@ def diags(
             )
         rows.append(steps)
         cols.append(steps + k)
-        sources.append(start + np.arange(len(steps)) * (x.size > 1))
+        within = np.arange(len(steps)) if x.size > 1 else np.zeros_like(steps)
+        sources.append(start + within)
         start += x.size
     # Python's numbers take the dtype of the arrays beside them, and must fit in it.
     weak = [x if isinstance(x, int | float) else v for x, v in zip(given, vectors)]
     common = jnp.result_type(*(weak if dtype is None else vectors))
-    values = joined([as_values(x, common).reshape(-1) for x in weak], 0)
+    values = joined([as_values(x, common, given).reshape(-1) for x in weak], 0)
     coords = tuple(np.concatenate(axis).astype(np.int32) for axis in (rows, cols))
     positions = Positions(coords, np.ones(len(coords[0]), bool), shape)
     route = Route(positions, (np.concatenate(sources),))
     return wrap(assemble([values], route, planned=True))
 
 
-def _paired(diagonals: Any, offsets: Any) -> tuple[list[int], list[Any]]:
+def _paired(
+    diagonals: Any, offsets: int | Sequence[int]
+) -> tuple[list[int], list[Numbers]]:
     """A list of offsets, and a list of as many diagonals."""
     if is_traced(*(offsets if isinstance(offsets, list | tuple) else [offsets])):
         raise TypeError("The offsets of `diags` fix its pattern, so cannot be traced.")

@@ -9,19 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 import quax
 
-from .._index.arrays import power_of_two
+from .._index.arrays import PyTree, power_of_two
 from .._solve.arpack import Eigenpairs, Which
 from .._solve.host import HostMatrix
 
 
 def eigsh(
-    a: Any,
+    a: quax.Operators | jax.Array | np.ndarray,
     k: int = 6,
-    M: Any = None,
-    sigma: Any = None,
+    M: quax.Operators | jax.Array | np.ndarray | None = None,
+    sigma: ArrayLike | quax.Value | None = None,
     which: Which = "LM",
     *,
     maxiter: int | None = None,
@@ -107,7 +108,9 @@ class _Problem:
         return True
 
 
-def _rescaled(problem: _Problem, matrices: list[Any], sigma: Any) -> Any:
+def _rescaled(
+    problem: _Problem, matrices: list[jax.Array], sigma: ArrayLike | None
+) -> tuple[jax.Array, jax.Array]:
     """Solve with matrices whose largest entries are near 1, and that have no units."""
     dtype = jnp.result_type(*matrices, float)
     epsilon = max(jnp.finfo(jnp.result_type(x, float)).eps for x in matrices)
@@ -132,14 +135,16 @@ def _rescaled(problem: _Problem, matrices: list[Any], sigma: Any) -> Any:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _pairs(problem: _Problem, matrices: list[Any], shift: list[Any]) -> Any:
+def _pairs(
+    problem: _Problem, matrices: list[jax.Array], shift: list[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     like = jnp.zeros((len(matrices[0]) + 1, problem.k), matrices[0].dtype)
     out = HostMatrix((*matrices, *shift), problem).call("pairs", like)
     return out[0].real, out[1:]
 
 
 @_pairs.defjvp
-def _pairs_jvp(problem: _Problem, primals: Any, tangents: Any) -> Any:
+def _pairs_jvp(problem: _Problem, primals: PyTree, tangents: PyTree) -> PyTree:
     """Differentiate `a v = w m v` and `vᴴ m v = 1`."""
     ((a, *m), shift), ((da, *dm), _) = primals, tangents
     values, v = _pairs(problem, *primals)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ from .._bcoo import BCOO
 from .._index.arrays import is_traced
 
 Model = TypeVar("Model")
-Targets = str | Sequence[str] | Callable[[str, Any], bool] | None
+Targets = str | Sequence[str] | Callable[[str, jax.Array | BCOO], bool] | None
 
 
 @quax.sees_leaves
@@ -76,7 +76,16 @@ def prune(
     return jax.tree.unflatten(tree, leaves)
 
 
-def _choose(paths: dict[int, str], leaves: list[Any], targets: Targets) -> list[int]:
+class _Entries(NamedTuple):
+    """A weight's values in row-major order, and their offsets if it is sparse."""
+
+    values: np.ndarray
+    places: np.ndarray | None
+
+
+def _choose(
+    paths: dict[int, str], leaves: list[jax.Array | BCOO], targets: Targets
+) -> list[int]:
     if callable(targets):
         groups = {"the function": [i for i in paths if targets(paths[i], leaves[i])]}
     else:
@@ -85,7 +94,9 @@ def _choose(paths: dict[int, str], leaves: list[Any], targets: Targets) -> list[
         groups = {
             repr(name): [i for i in matrices if f".{name}." in f".{paths[i]}."]
             for name in names or ()
-        } or {"the targets": matrices if targets is None else []}
+        }
+        if not groups:
+            groups = {"the targets": matrices if targets is None else []}
     for name, matches in groups.items():
         if not matches:
             listing = ", ".join(f"{p} {leaves[i].shape}" for i, p in paths.items())
@@ -97,7 +108,7 @@ def _choose(paths: dict[int, str], leaves: list[Any], targets: Targets) -> list[
 
 
 def _prune_together(
-    weights: list[Any], entries: list[Any], sparsity: float
+    weights: list[jax.Array | BCOO], entries: list[_Entries], sparsity: float
 ) -> list[BCOO]:
     sizes = np.concatenate([np.abs(values).astype(np.float64) for values, _ in entries])
     total = sum(math.prod(weight.shape) for weight in weights)
@@ -111,8 +122,7 @@ def _prune_together(
     return pruned
 
 
-def _entries(path: str, weight: Any) -> tuple[np.ndarray, np.ndarray | None]:
-    """A weight's values in row-major order, and their offsets if it is sparse."""
+def _entries(path: str, weight: jax.Array | BCOO) -> _Entries:
     if is_traced(*jax.tree.leaves(weight)):
         raise TypeError("`prune` needs to read the weights. Call it outside `jit`.")
     places = None
@@ -124,7 +134,7 @@ def _entries(path: str, weight: Any) -> tuple[np.ndarray, np.ndarray | None]:
         values = np.asarray(weight).ravel()
     if np.isnan(values).any():
         raise ValueError(f"Cannot rank the elements of {path}: some are NaN.")
-    return values, places
+    return _Entries(values, places)
 
 
 def _largest(sizes: np.ndarray, count: int) -> np.ndarray:

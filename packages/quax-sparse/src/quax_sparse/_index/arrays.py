@@ -1,39 +1,46 @@
 """Index arrays that live on the host when they are known, and in JAX when traced."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
+T = TypeVar("T")
 Shape = tuple[int, ...]
-Index = Any
+PyTree = Any
+Linear = Callable[[jax.Array], jax.Array]
+SciPyArray = scipy.sparse.coo_array | scipy.sparse.csc_array | scipy.sparse.csr_array
+Index = np.ndarray | jax.Array
 """An array of indices or flags: NumPy's if its entries are known, else JAX's."""
 
 MAX_INDEX = 2**31 - 1
 """Indices are int32, and an axis's own length marks padding."""
 
 
-def is_traced(*arrays: Any) -> bool:
+def is_traced(*arrays: object) -> bool:
     """Whether the entries of any of these arrays are unknown."""
     return any(isinstance(x, jax.core.Tracer) for x in arrays)
 
 
-def is_half(dtype: Any) -> bool:
+def is_half(dtype: DTypeLike) -> bool:
     """Whether this is a float of under 32 bits."""
     return jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
 
 
-def at_least_single(dtype: Any) -> np.dtype:
+def at_least_single(dtype: DTypeLike) -> np.dtype:
     """float32 in place of a narrower float; any other dtype as it is."""
     return np.dtype(np.float32 if is_half(dtype) else dtype)
 
 
-def suit_numpy(*arrays: Any) -> bool:
+def suit_numpy(*arrays: Index) -> bool:
     """Whether to compute with NumPy: these are small, concrete and tied to no device.
 
     Outside `jit`, JAX compiles each operation again for each new shape. While a matrix
@@ -46,19 +53,19 @@ def suit_numpy(*arrays: Any) -> bool:
     )
 
 
-def joined(arrays: Sequence[Any], axis: int) -> jax.Array:
+def joined(arrays: Sequence[Index], axis: int) -> jax.Array:
     """`jnp.concatenate`, with nothing to compile if the arrays `suit_numpy`."""
     if suit_numpy(*arrays):
         return on_device(np.concatenate(arrays, axis))
     return jnp.concatenate(arrays, axis)
 
 
-def on_host(x: Any) -> Index:
+def on_host(x: ArrayLike) -> Index:
     """`x` as a NumPy array if its entries are known."""
     return x if is_traced(x) else np.asarray(x)
 
 
-def namespace(*arrays: Index) -> Any:
+def namespace(*arrays: Index) -> ModuleType:
     """`numpy` if all these arrays are on the host, else `jax.numpy`."""
     return jnp if any(isinstance(x, jax.Array) for x in arrays) else np
 
@@ -113,6 +120,16 @@ def add_at(total: jax.Array, index: Index, terms: jax.Array) -> jax.Array:
     )
 
 
+def padding_row(shape: Shape, ndim: int) -> np.ndarray:
+    """The indices that mark padding, to broadcast with indices of `ndim` axes."""
+    return np.array(shape, np.int32, ndmin=ndim)
+
+
+def in_range(indices: Index, shape: Shape) -> Index:
+    """For each row of indices, whether it lies within this shape."""
+    return ((indices >= 0) & (indices < padding_row(shape, indices.ndim))).all(axis=-1)
+
+
 def masked(keep: Index | None, x: jax.Array, otherwise: float = 0) -> jax.Array:
     """`x` where `keep` holds. Unlike a product, this stops infinities and NaNs."""
     if keep is None:
@@ -120,7 +137,7 @@ def masked(keep: Index | None, x: jax.Array, otherwise: float = 0) -> jax.Array:
     return jnp.where(keep, x, np.asarray(otherwise, x.dtype))
 
 
-def raise_if(x: Any, condition: Any, message: str) -> Any:
+def raise_if(x: T, condition: ArrayLike, message: str) -> T:
     """`x`, with a check at run time.
 
     It raises whatever `EQX_ON_ERROR` says: with "nan", Equinox would overwrite indices,

@@ -3,10 +3,10 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from .arrays import Shape
 
@@ -45,7 +45,7 @@ def dense_limit(nbytes: int) -> Iterator[None]:
         yield
 
 
-def _checked(nbytes: Any) -> int:
+def _checked(nbytes: float) -> int:
     if not isinstance(nbytes, int | float | np.integer) or not 0 <= nbytes < math.inf:
         raise ValueError(
             f"The dense limit is a whole number of bytes, like 2**30, not {nbytes!r}."
@@ -64,12 +64,12 @@ def dense_budget() -> tuple[int, str]:
     )
 
 
-def fits_dense(shape: Shape, dtype: Any) -> bool:
+def fits_dense(shape: Shape, dtype: DTypeLike) -> bool:
     """Whether a dense array is within the limit. Booleans go on to meet floats."""
     return math.prod(shape) * max(np.dtype(dtype).itemsize, 4) <= _LIMIT.value
 
 
-def check_dense(shape: Shape, dtype: Any, operation: str) -> None:
+def check_dense(shape: Shape, dtype: DTypeLike, operation: str) -> None:
     """Refuse a dense array that would be over the limit."""
     check_bytes(
         math.prod(shape) * np.dtype(dtype).itemsize,

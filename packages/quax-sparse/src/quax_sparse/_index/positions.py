@@ -15,7 +15,7 @@ from jax import lax
 
 from .arrays import MAX_INDEX, Index, Shape, behind_barrier, namespace, take
 from .limit import check_bytes
-from .sums import most_repeats, plain_sum_by
+from .sums import most_repeats, serial_sum_by
 
 
 class Positions(NamedTuple):
@@ -77,7 +77,7 @@ class Positions(NamedTuple):
         size = math.prod(self.shape)
         if self.is_known:
             return np.bincount(self.flat(), minlength=size)[:size] > 0
-        return plain_sum_by(self.flat(), jnp.ones(self.length, bool), size)
+        return serial_sum_by(self.flat(), jnp.ones(self.length, bool), size)
 
     def matrix(self) -> Index:
         """A row of indices per entry. An invalid entry's row is `shape`."""
@@ -137,7 +137,8 @@ def host_sort(
     # Sorting keys with their places packed in is several times faster than argsort.
     packed = key.astype(np.int64, copy=not overwrite)
     packed <<= bits
-    packed |= (order := np.arange(len(key), dtype=np.int32))
+    order = np.arange(len(key), dtype=np.int32)
+    packed |= order
     packed.sort()
     np.bitwise_and(packed, (1 << bits) - 1, out=order, casting="unsafe")
     packed >>= bits
@@ -210,10 +211,8 @@ def _matches(table: Positions, queries: Positions) -> tuple[Index, Index, Index]
         return order, start, np.where(queries.valid, stop - start, 0)
     if table.is_known:
         order = host_sort(host_key(table))[1]
-        keys, order = (
-            [behind_barrier(key[order]) for key in _keys(table)],
-            behind_barrier(order),
-        )
+        keys = [behind_barrier(key[order]) for key in _keys(table)]
+        order = behind_barrier(order)
     else:
         *keys, order = _traced_sort(_keys(table))
     wanted = [behind_barrier(key) for key in _keys(queries)]

@@ -16,27 +16,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 import quax
 
 from .arrays import Index, add_at, behind_barrier, masked, take
-from .primitives import HAS_FLOAT64, batch_size, lowering, result_type, varying_alike
+from .primitives import (
+    HAS_FLOAT64,
+    batch_size,
+    compile_eager_calls,
+    lowering,
+    result_type,
+    varying_alike,
+)
 
 LONG = 128
 """Up to this many terms, adding one after another loses little in 32 bits or more."""
 
 
-def is_long(terms: int, dtype: Any) -> bool:
+def is_long(terms: int, dtype: DTypeLike) -> bool:
     """Whether a sum of this many terms needs more bits than its dtype has."""
     if not jnp.issubdtype(dtype, jnp.inexact):
         return False
     return terms > (2 if np.dtype(dtype).itemsize < 4 else LONG)
 
 
-def has_long_sum(index: Index, length: int, dtype: Any) -> bool:
+def has_long_sum(index: Index, length: int, dtype: DTypeLike) -> bool:
     """Whether some index below `length` may occur often enough for `is_long`."""
     if not is_long(index.size, dtype):
         return False
@@ -59,7 +67,8 @@ def widen(x: jax.Array) -> jax.Array:
     bits, whose sum has many to spare, and the small remainder.
     """
     is_complex = jnp.issubdtype(x.dtype, jnp.complexfloating)
-    if (bits := jnp.finfo(x.dtype).bits) < (widest := _widest(x.dtype)):
+    bits, widest = jnp.finfo(x.dtype).bits, _widest(x.dtype)
+    if bits < widest:
         return x.astype(f"complex{2 * widest}" if is_complex else f"float{widest}")
     if is_complex:
         return lax.complex(widen(x.real), widen(x.imag))
@@ -70,14 +79,14 @@ def widen(x: jax.Array) -> jax.Array:
     return jnp.stack([leading, masked(finite, x - leading)], axis=-1)
 
 
-def narrow(total: jax.Array, dtype: Any) -> jax.Array:
+def narrow(total: jax.Array, dtype: DTypeLike) -> jax.Array:
     """The inverse of `widen`."""
     if jnp.finfo(dtype).bits < _widest(dtype):
         return total.astype(dtype)
     return total[..., 0] + total[..., 1]
 
 
-def _widest(dtype: Any) -> int:
+def _widest(dtype: DTypeLike) -> int:
     return max(jnp.finfo(dtype).bits, 64 if HAS_FLOAT64.get() else 32)
 
 
@@ -91,7 +100,7 @@ def host_sums(terms: np.ndarray, starts: np.ndarray) -> np.ndarray:
         )
 
 
-def plain_sum_by(index: Index, terms: jax.Array, length: int) -> jax.Array:
+def serial_sum_by(index: Index, terms: jax.Array, length: int) -> jax.Array:
     """`sum_by`, one term after another in the terms' own dtype."""
     zeros = jnp.zeros_like(terms, shape=(length, *terms.shape[index.ndim :]))
     return add_at(zeros, index, terms)
@@ -99,13 +108,13 @@ def plain_sum_by(index: Index, terms: jax.Array, length: int) -> jax.Array:
 
 def wide_sum_by(index: Index, terms: jax.Array, length: int) -> jax.Array:
     """`sum_by`, for the kernel of a primitive."""
-    return narrow(plain_sum_by(index, widen(terms), length), terms.dtype)
+    return narrow(serial_sum_by(index, widen(terms), length), terms.dtype)
 
 
 def sum_by(index: Index, terms: jax.Array, length: int) -> jax.Array:
     """The sum of the terms that share each index below `length`."""
     if not has_long_sum(index, length, terms.dtype):
-        return plain_sum_by(behind_barrier(index), terms, length)
+        return serial_sum_by(behind_barrier(index), terms, length)
     return _bind(sum_p, terms, behind_barrier(index), length=length, n_batch=0)
 
 
@@ -127,7 +136,9 @@ sum_p = Primitive("sparse_sum_by")
 spread_p = Primitive("sparse_spread")
 
 
-def _bind(primitive: Primitive, x: Any, index: Any, **params: int) -> jax.Array:
+def _bind(
+    primitive: Primitive, x: jax.Array, index: jax.Array, **params: int
+) -> jax.Array:
     return primitive.bind(*varying_alike([x, index]), **params)
 
 
@@ -137,17 +148,26 @@ def _gathered(index: jax.Array, x: jax.Array, length: int) -> jax.Array:
 
 
 @sum_p.def_abstract_eval
-def _sum_type(x: Any, index: Any, *, length: int, n_batch: int) -> Any:
+def _sum_type(
+    x: ShapedArray, index: ShapedArray, *, length: int, n_batch: int
+) -> ShapedArray:
     return result_type(x, (*x.shape[:n_batch], length, *x.shape[index.ndim :]))
 
 
 @spread_p.def_abstract_eval
-def _spread_type(x: Any, index: Any, *, length: int, n_batch: int) -> Any:
+def _spread_type(
+    x: ShapedArray, index: ShapedArray, *, length: int, n_batch: int
+) -> ShapedArray:
     return result_type(x, (*index.shape, *x.shape[n_batch + 1 :]))
 
 
 def _mapped(
-    kernel: Callable[..., jax.Array], x: Any, index: Any, *, length: int, n_batch: int
+    kernel: Callable[..., jax.Array],
+    x: jax.Array,
+    index: jax.Array,
+    *,
+    length: int,
+    n_batch: int,
 ) -> jax.Array:
     function = lambda x, index: kernel(index, x, length)
     for _ in range(n_batch):
@@ -159,20 +179,20 @@ def _define(
     primitive: Primitive,
     transpose: Primitive,
     kernel: Callable[..., jax.Array],
-    plain_kernel: Callable[..., jax.Array],
+    stock_kernel: Callable[..., jax.Array],
 ) -> None:
-    compiled = jax.jit(primitive.bind, static_argnames=("length", "n_batch"))
-
-    def eagerly(*operands: Any, **params: int) -> jax.Array:
-        with jax.disable_jit(False):
-            return compiled(*operands, **params)
-
-    def transposed(ct: Any, x: Any, index: Any, **params: int) -> list[Any]:
+    def transposed(
+        ct: Any, x: object, index: jax.Array, **params: int
+    ) -> list[jax.Array | None]:
         is_zero = type(ct) is ad.Zero
         return [None if is_zero else _bind(transpose, ct, index, **params), None]
 
     def batched(
-        operands: Sequence[Any], axes: Sequence[Any], *, length: int, n_batch: int
+        operands: Sequence[jax.Array],
+        axes: Sequence[int | None],
+        *,
+        length: int,
+        n_batch: int,
     ) -> tuple[jax.Array, int]:
         if axes[1] is None:
             x = jnp.moveaxis(operands[0], axes[0], -1)
@@ -184,11 +204,11 @@ def _define(
 
     def on_values(
         x: quax.Value | ArrayLike, index: quax.Value | ArrayLike, **params: int
-    ) -> Any:
+    ) -> jax.Array | quax.Value:
         """In an enclosing `quaxify`, types have rules for JAX's gather and scatter."""
-        return quax.apply(functools.partial(_mapped, plain_kernel, **params), x, index)
+        return quax.apply(functools.partial(_mapped, stock_kernel, **params), x, index)
 
-    primitive.def_impl(eagerly)
+    compile_eager_calls(primitive, "length", "n_batch")
     mlir.register_lowering(primitive, lowering(functools.partial(_mapped, kernel)))
     ad.defjvp(
         primitive, lambda t, _, index, **kw: _bind(primitive, t, index, **kw), None
@@ -198,5 +218,5 @@ def _define(
     quax.register(primitive)(on_values)
 
 
-_define(sum_p, spread_p, wide_sum_by, plain_sum_by)
+_define(sum_p, spread_p, wide_sum_by, serial_sum_by)
 _define(spread_p, sum_p, _gathered, _gathered)

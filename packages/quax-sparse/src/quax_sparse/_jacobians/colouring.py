@@ -7,7 +7,7 @@ with the transpose instead.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -40,8 +40,10 @@ def long_rows(pattern: Pattern, transposable: bool) -> tuple[np.ndarray, int]:
     lengths = np.bincount(rows, minlength=height)
     longest = int(lengths.max(initial=0))
     best, fewest = np.zeros(height, bool), longest
-    for cut in (2**k for k in range(3, longest.bit_length() - 2) if transposable):
-        is_long = lengths > cut
+    if not transposable:
+        return best, fewest
+    for bits in range(3, longest.bit_length() - 2):
+        is_long = lengths > 2**bits
         products = lengths[~is_long].max(initial=0)
         products += np.bincount(columns[is_long[rows]]).max()
         if products < min(fewest, longest // 4):
@@ -64,7 +66,9 @@ def colour(pattern: Pattern, transposable: bool) -> Colouring:
     return Colouring(of_column, of_row, sources)
 
 
-def _greedy(rows: Any, columns: Any, shape: tuple[int, int]) -> np.ndarray:
+def _greedy(
+    rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]
+) -> np.ndarray:
     """Give each column in turn the first colour that none of its rows has yet."""
     matrix = scipy.sparse.csc_array((np.ones(len(rows), bool), (rows, columns)), shape)
     starts, members = matrix.indptr.tolist(), matrix.indices.tolist()
@@ -74,7 +78,7 @@ def _greedy(rows: Any, columns: Any, shape: tuple[int, int]) -> np.ndarray:
         own, taken = members[starts[column] : starts[column + 1]], 0
         for row in own:
             taken |= seen[row]
-        bit = ~taken & (taken + 1)
+        bit = ~taken & (taken + 1)  # The lowest bit that is not set.
         for row in own:
             seen[row] |= bit
         colours[column] = bit.bit_length() - 1

@@ -10,21 +10,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
+from jax.typing import ArrayLike
 
-from .._index.arrays import Shape
+from .._index.arrays import SciPyArray, Shape
 from .nodes import Step
+
+Transform = SciPyArray | Callable[[SciPyArray], SciPyArray]
+"""A factor: a sparse matrix, or a function of one that leaves its pattern alone."""
 
 
 class Term(NamedTuple):
     """What one operand adds to one result.
 
     Attributes:
-        factors: To apply to the operand, in order. Each is a sparse matrix, or a
-            function of one that leaves its pattern alone.
+        factors: To apply to the operand, in order.
     """
 
     operand: int
-    factors: Sequence[Any] = ()
+    factors: Sequence[Transform] = ()
     result: int = 0
 
 
@@ -43,6 +46,9 @@ class Context(NamedTuple):
     is_exact: bool
 
 
+Terms = Callable[[Step, Context], Iterable[Term]]
+
+
 class Rule(NamedTuple):
     """How a primitive is linear.
 
@@ -52,7 +58,7 @@ class Rule(NamedTuple):
         is_exact: Whether `terms` has the right values, and not only the pattern.
     """
 
-    terms: Callable[[Step, Context], Iterable[Term]]
+    terms: Terms
     operands: slice
     is_product: bool
     is_exact: bool
@@ -66,10 +72,10 @@ def rule(
     operands: slice = slice(None),
     is_product: bool = False,
     is_exact: bool = True,
-) -> Callable[[Any], Any]:
+) -> Callable[[Terms], Terms]:
     """Use a function for the terms of these primitives."""
 
-    def add(terms: Any) -> Any:
+    def add(terms: Terms) -> Terms:
         RULES.update(dict.fromkeys(names, Rule(terms, operands, is_product, is_exact)))
         return terms
 
@@ -86,7 +92,9 @@ def numbered(shape: Shape) -> np.ndarray:
     return np.arange(math.prod(shape)).reshape(shape)
 
 
-def picking(places: np.ndarray, size: int, weights: Any = 1.0) -> Any:
+def picking(
+    places: np.ndarray, size: int, weights: ArrayLike = 1.0
+) -> scipy.sparse.csr_array:
     """The matrix of `weights * x[places]`, with zero where a place is negative."""
     weights = np.broadcast_to(weights, places.shape).ravel()
     places = places.ravel()
@@ -96,12 +104,14 @@ def picking(places: np.ndarray, size: int, weights: Any = 1.0) -> Any:
     return scipy.sparse.csr_array((weights, places, starts), (len(starts) - 1, size))
 
 
-def spreading(shape: Shape, onto: Shape, weights: Any = 1.0) -> Any:
+def spreading(
+    shape: Shape, onto: Shape, weights: ArrayLike = 1.0
+) -> scipy.sparse.csr_array:
     """The matrix of a broadcast. Its transpose is that of a sum."""
     return picking(np.broadcast_to(numbered(shape), onto), math.prod(shape), weights)
 
 
-def summing(shape: Shape, axes: Iterable[int]) -> Any:
+def summing(shape: Shape, axes: Iterable[int]) -> scipy.sparse.csc_array:
     """The matrix of a sum over these axes."""
     return spreading(collapsed(shape, axes), shape).T
 
@@ -112,14 +122,16 @@ def collapsed(shape: Shape, axes: Iterable[int]) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
-def linking(rows: Any, columns: Any, weights: Any, shape: tuple[int, int]) -> Any:
+def linking(
+    rows: ArrayLike, columns: ArrayLike, weights: ArrayLike, shape: tuple[int, int]
+) -> scipy.sparse.csr_array:
     """The matrix with these entries, without those that have a negative place."""
     rows, columns, weights = np.broadcast_arrays(rows, columns, weights)
     keep = (rows >= 0) & (columns >= 0)
     return scipy.sparse.csr_array((weights[keep], (rows[keep], columns[keep])), shape)
 
 
-def place(coordinates: Sequence[Any], shape: Shape) -> np.ndarray:
+def place(coordinates: Sequence[np.ndarray | int], shape: Shape) -> np.ndarray:
     """The row-major place of each element, or -1 if it lies outside `shape`."""
     flat, inside = np.zeros((), np.int64), np.True_
     for coordinate, size in zip(coordinates, shape, strict=True):
@@ -128,7 +140,7 @@ def place(coordinates: Sequence[Any], shape: Shape) -> np.ndarray:
     return np.where(inside, flat, -1)
 
 
-def as_weights(coefficient: Any) -> np.ndarray:
+def as_weights(coefficient: np.ndarray | None) -> np.ndarray:
     """A coefficient in a type that scipy has, or ones in place of an unknown one."""
     if coefficient is None:
         return np.ones(())

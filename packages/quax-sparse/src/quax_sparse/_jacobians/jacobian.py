@@ -2,17 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 import quax
 
 from .._bcoo import BCOO, wrap
-from .._index.arrays import Shape
+from .._index.arrays import PyTree, Shape
 from .._index.positions import Positions
 from .._pattern import Pattern
 from .._storage.assembly import GatherPlan, Route
@@ -20,11 +21,11 @@ from .linear import LinearMap, converted, pushforward
 
 
 def jacobian(
-    fun: Callable[..., Any],
+    fun: Callable[..., PyTree],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
-) -> Callable[..., Any]:
+) -> Callable[..., PyTree]:
     """Like `jax.jacfwd`, but each Jacobian is a planned `BCOO`.
 
     The pattern is found from the program while it is traced, and holds at every point.
@@ -50,7 +51,7 @@ def jacobian(
     """
 
     @functools.wraps(fun)
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
+    def differentiated(*args: PyTree, **kwargs: Any) -> PyTree:
         chosen = _chosen(argnums, args)
         wanted = [args[i] for i in chosen]
         wanted = wanted[0] if isinstance(argnums, int) else tuple(wanted)
@@ -60,11 +61,11 @@ def jacobian(
         others, tree = jax.tree.flatten((args, kwargs))
         floats = {i: x for i, x in enumerate(others) if _is_float_array(x)}
 
-        def call(inputs: list[Any], floats: dict[int, Any]) -> Any:
-            args, kwargs = tree.unflatten(floats.get(*x) for x in enumerate(others))
+        def call(inputs: list[jax.Array], floats: dict[int, jax.Array]) -> PyTree:
+            args, kwargs = tree.unflatten(_replaced(others, floats))
             given = in_tree.unflatten(inputs)
-            given = dict(zip(chosen, [given] if isinstance(argnums, int) else given))
-            out = fun(*(given.get(*x) for x in enumerate(args)), **kwargs)
+            given = [given] if isinstance(argnums, int) else given
+            out = fun(*_replaced(args, dict(zip(chosen, given))), **kwargs)
             return out[0] if has_aux else out
 
         outputs, out_tree = jax.tree.flatten(
@@ -72,7 +73,7 @@ def jacobian(
         )
         _check_results(outputs, holomorphic)
 
-        def push(point: Any, tangents: list[Any]) -> Any:
+        def push(point: PyTree, tangents: list[jax.Array]) -> PyTree:
             x, floats = point
             return pushforward(lambda x: call(x, floats), x)(x, tangents)
 
@@ -84,11 +85,11 @@ def jacobian(
 
 
 def hessian(
-    fun: Callable[..., Any],
+    fun: Callable[..., PyTree],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
-) -> Callable[..., Any]:
+) -> Callable[..., PyTree]:
     """Like `jax.hessian`, but each Hessian is a planned `BCOO`.
 
     It is the `jacobian` of the gradient, and takes the same arguments. If `fun` has
@@ -104,7 +105,11 @@ def hessian(
     return jacobian(jax.jacrev(fun, argnums, **options), argnums, **options)
 
 
-def _chosen(argnums: int | Sequence[int], args: tuple[Any, ...]) -> list[int]:
+def _replaced(items: Sequence[PyTree], new: Mapping[int, PyTree]) -> list[PyTree]:
+    return [new.get(i, item) for i, item in enumerate(items)]
+
+
+def _chosen(argnums: int | Sequence[int], args: tuple[PyTree, ...]) -> list[int]:
     numbers = [argnums] if isinstance(argnums, int) else list(argnums)
     chosen = [i % len(args) for i in numbers if -len(args) <= i < len(args)]
     if len(set(chosen)) != len(numbers):
@@ -115,12 +120,12 @@ def _chosen(argnums: int | Sequence[int], args: tuple[Any, ...]) -> list[int]:
     return chosen
 
 
-def _is_float_array(x: Any) -> bool:
+def _is_float_array(x: object) -> bool:
     is_array = isinstance(x, jax.Array | np.ndarray)
     return is_array and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def _check_arguments(leaves: list[Any], holomorphic: bool) -> None:
+def _check_arguments(leaves: list[ArrayLike], holomorphic: bool) -> None:
     _check_plain(leaves, "an argument to differentiate")
     kind = jnp.complexfloating if holomorphic else jnp.floating
     for dtype in map(jnp.result_type, leaves):
@@ -131,18 +136,19 @@ def _check_arguments(leaves: list[Any], holomorphic: bool) -> None:
             )
 
 
-def _check_results(leaves: list[Any], holomorphic: bool) -> None:
+def _check_results(leaves: list[jax.ShapeDtypeStruct], holomorphic: bool) -> None:
     _check_plain(leaves, "a result")
     kind = jnp.complexfloating if holomorphic else jnp.inexact
+    wanted = "complex floats" if holomorphic else "floats"
     for x in leaves:
         if not jnp.issubdtype(x.dtype, kind):
             raise TypeError(
-                f"The function must return {'complex ' * holomorphic}floats, but gave "
-                f"{x.dtype}. Return what has no derivative with `has_aux=True`."
+                f"The function must return {wanted}, but gave {x.dtype}. Return what "
+                "has no derivative with `has_aux=True`."
             )
 
 
-def _check_plain(leaves: list[Any], role: str) -> None:
+def _check_plain(leaves: Sequence[object], role: str) -> None:
     if (x := next(filter(quax.is_value, leaves), None)) is not None:
         raise TypeError(
             f"A sparse derivative needs plain arrays, but {role} is a "
@@ -159,15 +165,15 @@ def _blocks(linear: LinearMap) -> list[list[BCOO]]:
     pattern, rows = linear.pattern, []
     for y, top in zip(linear.outputs, tops):
         values = converted(products, y.aval.dtype)
-        recipes = (
-            _recipe(pattern, sources, (top, left), (y.shape, x.shape))
+        plans = (
+            _block_plan(pattern, sources, (top, left), (y.shape, x.shape))
             for x, left in zip(linear.inputs, lefts)
         )
-        rows.append([wrap(recipe.apply([values])) for recipe in recipes])
+        rows.append([wrap(plan.apply([values])) for plan in plans])
     return rows
 
 
-def _recipe(
+def _block_plan(
     pattern: Pattern,
     sources: np.ndarray,
     corner: tuple[int, int],

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
-from .._index.arrays import MAX_INDEX, behind_barrier
+from .._index.arrays import MAX_INDEX, PyTree, behind_barrier
 from .._index.limit import check_bytes, get_dense_limit
 from .._pattern import Pattern
 from .colouring import colour, count
@@ -34,7 +34,12 @@ class LinearMap:
         vector: The shapes and dtypes of the argument.
     """
 
-    def __init__(self, function: Callable[..., Any], point: Any, vector: Any) -> None:
+    def __init__(
+        self,
+        function: Callable[[PyTree, PyTree], PyTree],
+        point: PyTree,
+        vector: PyTree,
+    ) -> None:
         self._program = jax.make_jaxpr(function)(point, vector)
         self._point = jax.tree.leaves(point)
         avals = self._program.in_avals
@@ -83,7 +88,7 @@ class LinearMap:
         def forward(*vector: jax.Array) -> list[jax.Array]:
             return jax.core.eval_jaxpr(self._program.jaxpr, consts, *point, *vector)
 
-        def backward(*vector: jax.Array) -> Any:
+        def backward(*vector: jax.Array) -> tuple[jax.Array, ...]:
             zeros = [jnp.zeros(x.shape, x.aval.dtype) for x in self.inputs]
             return jax.vjp(forward, *zeros)[1](list(vector))
 
@@ -93,7 +98,9 @@ class LinearMap:
 
 
 def _by_colour(
-    function: Callable[..., Any], colours: np.ndarray, arguments: Sequence[Node]
+    function: Callable[..., Sequence[jax.Array]],
+    colours: np.ndarray,
+    arguments: Sequence[Node],
 ) -> jax.Array:
     parts = np.split(colours, np.cumsum([x.size for x in arguments])[:-1])
     parts = [behind_barrier(part.reshape(x.shape)) for part, x in zip(parts, arguments)]
@@ -108,13 +115,15 @@ def _by_colour(
     return jax.lax.map(product, each, batch_size=_AT_ONCE)
 
 
-def end_to_end(arrays: Sequence[Any]) -> jax.Array:
+def end_to_end(arrays: Sequence[ArrayLike]) -> jax.Array:
     """The elements of all these arrays in one vector, of a dtype that holds them."""
     with jax.numpy_dtype_promotion("standard"):
         return jnp.concatenate([jnp.ravel(x) for x in arrays] or [jnp.zeros(0)])
 
 
-def in_pieces(vector: jax.Array, like: Sequence[Any]) -> list[jax.Array]:
+def in_pieces(
+    vector: jax.Array, like: Sequence[jax.Array | jax.ShapeDtypeStruct]
+) -> list[jax.Array]:
     """The inverse of `end_to_end`, given the arrays' shapes and dtypes."""
     pieces = jnp.split(vector, np.cumsum([x.size for x in like])[:-1])
     return [
@@ -122,18 +131,20 @@ def in_pieces(vector: jax.Array, like: Sequence[Any]) -> list[jax.Array]:
     ]
 
 
-def converted(x: jax.Array, dtype: Any) -> jax.Array:
+def converted(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """`x` back in a dtype that it was promoted from."""
     return (x if jnp.issubdtype(dtype, jnp.complexfloating) else x.real).astype(dtype)
 
 
-def pushforward(function: Callable[[Any], Any], point: Any) -> Callable[..., Any]:
+def pushforward(
+    function: Callable[[PyTree], PyTree], point: PyTree
+) -> Callable[[PyTree, PyTree], PyTree]:
     """`(x, dx) -> dy`, the JVP of a function, even one that has only a custom VJP."""
 
-    def forward(x: Any, dx: Any) -> Any:
+    def forward(x: PyTree, dx: PyTree) -> PyTree:
         return jax.jvp(function, (x,), (dx,))[1]
 
-    def transposed_twice(x: Any, dx: Any) -> Any:
+    def transposed_twice(x: PyTree, dx: PyTree) -> PyTree:
         y, pullback = jax.vjp(function, x)
         return jax.linear_transpose(pullback, y)((dx,))[0]
 

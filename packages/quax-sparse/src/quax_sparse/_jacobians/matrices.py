@@ -13,7 +13,7 @@ import numpy as np
 import scipy.sparse
 
 from . import rules as rules
-from .factors import RULES, Context, Rule, Term, linear_operands, spreading
+from .factors import RULES, Context, Rule, Term, Transform, linear_operands, spreading
 from .nodes import Node, Step
 
 
@@ -66,16 +66,15 @@ class Walk:
         self._widened: dict[Node, Step] = {}
         """For each node, the first step before it whose pattern had to be widened."""
         for x in inputs:
-            self._matrices[x] = (
-                scipy.sparse.eye_array(
+            if x.size:
+                self._matrices[x] = scipy.sparse.eye_array(
                     x.size, self._width, k=start, dtype=self._dtype, format="csr"
                 )
-                if x.size
-                else self._matrix(x)
-            )
             start += x.size
 
-    def matrix(self, steps: Sequence[Step], outputs: Sequence[Node]) -> Any:
+    def matrix(
+        self, steps: Sequence[Step], outputs: Sequence[Node]
+    ) -> scipy.sparse.csr_array:
         """The matrix of these results, one below the other."""
         last_use = {x: step for step in steps for x in step.inputs if x not in outputs}
         with np.errstate(all="ignore"):
@@ -89,7 +88,7 @@ class Walk:
         whole.sum_duplicates()
         return whole
 
-    def _matrix(self, node: Node) -> Any:
+    def _matrix(self, node: Node) -> scipy.sparse.csr_array:
         if node in self._matrices:
             return self._matrices[node]
         return scipy.sparse.csr_array((node.size, self._width), dtype=self._dtype)
@@ -129,7 +128,9 @@ class Walk:
             check(total.nnz)
             self._matrices[step.outputs[result]] = total
 
-    def _apply(self, factors: Iterable[Any], matrix: Any, check: Any) -> Any:
+    def _apply(
+        self, factors: Iterable[Transform], matrix: Any, check: Callable[[int], None]
+    ) -> scipy.sparse.csr_array:
         for factor in factors:
             if scipy.sparse.issparse(factor):
                 factor = (factor if self._is_exact else factor != 0).tocsr()

@@ -9,6 +9,9 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
+from jax.typing import ArrayLike
 
 from .._index.arrays import Shape, is_traced
 from .._index.limit import get_dense_limit
@@ -28,12 +31,12 @@ class Node:
         is_rounded: Whether that value came from floating-point arithmetic.
     """
 
-    aval: Any
+    aval: ShapedArray
     is_linear: bool = False
-    value: Any = None
+    value: ArrayLike | None = None
     step: "Step | None" = None
     varies: bool = False
-    known: Any = None
+    known: ArrayLike | None = None
     is_rounded: bool = False
 
     @property
@@ -49,16 +52,17 @@ class Node:
 
 @dataclasses.dataclass(eq=False)
 class Step:
-    """One primitive, applied to nodes."""
+    """One primitive, applied to nodes. The host's copy of a step has no `eqn`."""
 
     name: str
     params: dict[str, Any]
     inputs: list[Node]
     outputs: list[Node]
-    eqn: Any
+    eqn: JaxprEqn | None
 
-    def bind(self, operands: Sequence[Any]) -> list[Any]:
+    def bind(self, operands: Sequence[ArrayLike | None]) -> list[jax.Array]:
         """Run the primitive."""
+        assert self.eqn is not None
         primitive = self.eqn.primitive
         out = primitive.bind(*operands, **primitive.get_bind_params(self.params))
         return out if primitive.multiple_results else [out]
@@ -83,7 +87,7 @@ def ancestry(
     return order
 
 
-def computed(nodes: Sequence[Node]) -> list[Any] | None:
+def computed(nodes: Sequence[Node]) -> list[ArrayLike] | None:
     """Compute these coefficients at run time, or `None` if some cannot be."""
     order, values = ancestry(nodes), {}
     if any(node.step is None and node.value is None for node in order):
@@ -151,7 +155,7 @@ def _varies(node: Node) -> bool:
     """Decide this for a node whose sources are decided, and set `is_rounded`."""
     if (step := node.step) is None:
         return node.value is None or is_traced(node.value)
-    if step.eqn.effects or any(x.varies for x in step.inputs):
+    if step.eqn is None or step.eqn.effects or any(x.varies for x in step.inputs):
         return True
     if any(x.size * 8 > get_dense_limit() for x in step.outputs):
         return True
@@ -173,5 +177,5 @@ def _is_rounded(node: Node, step: Step) -> bool:
     return _is_float(node.aval)
 
 
-def _is_float(x: Any) -> bool:
+def _is_float(x: object) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)

@@ -1,14 +1,22 @@
 """A traced program as one flat list of steps, with its calls and branches opened."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    jaxpr_as_fun,
+    jaxprs_in_params,
+)
 
+from .._index.arrays import PyTree
 from .nodes import Node, Step, known_value
 
 # The parameter that holds the program of each kind of call.
@@ -52,7 +60,9 @@ class Tape:
     def __init__(self) -> None:
         self.steps: list[Step] = []
 
-    def inline(self, program: Any, inputs: Sequence[Node]) -> list[Node]:
+    def inline(
+        self, program: ClosedJaxpr | Jaxpr, inputs: Sequence[Node]
+    ) -> list[Node]:
         """Record a jaxpr, and return its results."""
         jaxpr = getattr(program, "jaxpr", program)
         consts = zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True)
@@ -68,10 +78,10 @@ class Tape:
             nodes.update(zip(eqn.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _call(self, function: Callable[..., Any], *inputs: Node) -> list[Node]:
+    def _call(self, function: Callable[..., PyTree], *inputs: Node) -> list[Node]:
         return self.inline(jax.make_jaxpr(function)(*(x.aval for x in inputs)), inputs)
 
-    def _equation(self, eqn: Any, inputs: list[Node]) -> list[Node]:
+    def _equation(self, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
         name, params = eqn.primitive.name, eqn.params
         if name in _IDENTITIES:
             return inputs
@@ -94,27 +104,25 @@ class Tape:
             self.steps.append(step)
         return outputs
 
-    def _linear_solve(self, eqn: Any, inputs: list[Node]) -> list[Node]:
+    def _linear_solve(self, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
         lengths = eqn.params["const_lengths"]
         consts = inputs[lengths.matvec + lengths.vecmat :][: lengths.solve]
         return self.inline(eqn.params["jaxprs"].solve, consts + inputs[sum(lengths) :])
 
-    def _cond(self, eqn: Any, inputs: list[Node]) -> list[Node]:
+    def _cond(self, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
         (index, *operands), branches = inputs, eqn.params["branches"]
         if (chosen := known_value(index)) is not None and 0 <= chosen < len(branches):
             return self.inline(branches[int(chosen)], operands)
         results = [self.inline(branch, operands) for branch in branches]
         return [self._call(lax.select_n, index, *cases)[0] for cases in zip(*results)]
 
-    def _while(self, eqn: Any, inputs: list[Node]) -> list[Node]:
-        operands, count = (
-            inputs[eqn.params["cond_nconsts"] :],
-            eqn.params["body_nconsts"],
-        )
+    def _while(self, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
+        operands = inputs[eqn.params["cond_nconsts"] :]
+        count = eqn.params["body_nconsts"]
         consts, carry = operands[:count], operands[count:]
         return self._loop(eqn, eqn.params["body_jaxpr"], consts, carry, [])
 
-    def _scan(self, eqn: Any, inputs: list[Node]) -> list[Node]:
+    def _scan(self, eqn: JaxprEqn, inputs: list[Node]) -> list[Node]:
         params = eqn.params
         body, length = params["jaxpr"], params["length"]
         if "num_consts" in params:
@@ -138,14 +146,19 @@ class Tape:
             repeat = lambda y: lax.broadcast(y, (length,))
             return outs[:n_carry] + [self._call(repeat, y)[0] for y in outs[n_carry:]]
         slices, turns = [self._call(list, x) for x in xs], {}
-        for i in range(length)[:: -1 if params["reverse"] else 1]:
+        for i in reversed(range(length)) if params["reverse"] else range(length):
             outs = self.inline(body, consts + carry + [x[i] for x in slices])
             carry, turns[i] = outs[:n_carry], outs[n_carry:]
         ys = zip(*(turns[i] for i in range(length)))
         return carry + [self._call(lambda *y: jnp.stack(y), *y)[0] for y in ys]
 
     def _loop(
-        self, eqn: Any, body: Any, consts: list[Node], start: list[Node], xs: list[Node]
+        self,
+        eqn: JaxprEqn,
+        body: ClosedJaxpr,
+        consts: list[Node],
+        start: list[Node],
+        xs: list[Node],
     ) -> list[Node]:
         """Record a loop as one step, once it is clear which of its carry is linear."""
         flags = [x.is_linear for x in start]
@@ -171,15 +184,13 @@ _OPENED = {
 }
 
 
-def _size(jaxpr: Any) -> int:
+def _size(jaxpr: Jaxpr) -> int:
     """Roughly how many steps a jaxpr becomes."""
-    return sum(
-        max(
-            1,
-            eqn.params.get("length", 1) * sum(map(_size, jaxprs_in_params(eqn.params))),
-        )
-        for eqn in jaxpr.eqns
-    )
+    total = 0
+    for eqn in jaxpr.eqns:
+        inner = sum(map(_size, jaxprs_in_params(eqn.params)))
+        total += max(1, eqn.params.get("length", 1) * inner)
+    return total
 
 
 def needed(steps: Sequence[Step], outputs: Iterable[Node]) -> list[Step]:
@@ -192,10 +203,14 @@ def needed(steps: Sequence[Step], outputs: Iterable[Node]) -> list[Step]:
     return kept[::-1]
 
 
-def uses(jaxpr: Any, name: str) -> bool:
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Those of a jaxpr and of all its sub-programs."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def uses(jaxpr: Jaxpr, name: str) -> bool:
     """Whether a primitive occurs anywhere in a jaxpr."""
-    return any(
-        eqn.primitive.name == name
-        or any(uses(inner, name) for inner in jaxprs_in_params(eqn.params))
-        for eqn in jaxpr.eqns
-    )
+    return any(eqn.primitive.name == name for eqn in equations(jaxpr))

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.core
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.typing import ArrayLike
 
 import quax
 
@@ -25,11 +26,15 @@ class _Moving(quax.ArrayValue):
     def materialise(self) -> jax.Array:
         return self.array
 
-    def join(self, other: Any) -> tuple[Any, Any]:
+    def join(self, other: ArrayLike | quax.Value) -> "tuple[_Moving, _Moving]":
         return self, _Moving(quax.materialise(other))
 
     @staticmethod
-    def default(primitive: Any, values: Sequence[Any], params: dict[str, Any]) -> Any:
+    def default(
+        primitive: Primitive,
+        values: Sequence[ArrayLike | quax.Value],
+        params: dict[str, Any],
+    ) -> Any:
         out = primitive.bind(*map(quax.materialise, values), **params)
         follow = lambda x: _Moving(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x
         return list(map(follow, out)) if primitive.multiple_results else follow(out)
@@ -40,7 +45,9 @@ def _pass(x: _Moving) -> _Moving:
     return x
 
 
-def unstopped(function: Callable[..., Any], *args: jax.Array) -> Callable[..., Any]:
+def unstopped(
+    function: Callable[..., jax.Array], *args: jax.Array
+) -> Callable[..., jax.Array]:
     """The function of arrays to an array, with no `stop_gradient` on their paths.
 
     One on what the function closes over, such as a frozen weight, stays.

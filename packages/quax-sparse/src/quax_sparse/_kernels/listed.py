@@ -1,7 +1,7 @@
 """Kernels for a list of entries in any order."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,10 @@ from jax import lax
 
 from .._index import ordering
 from .._index.arrays import MAX_INDEX, add_at, add_up, masked, take
-from .._index.sums import LONG, narrow, plain_sum_by, widen
+from .._index.sums import LONG, narrow, serial_sum_by, widen
 from .tiles import Start, over_tiles, typical_columns, window
+
+T = TypeVar("T")
 
 _WIDE = 32
 """From this many columns on, an entry is enough work to be worth a second core."""
@@ -56,8 +58,8 @@ def multiply(
     columns = typical_columns(x)
     wide = columns >= _WIDE
 
-    def fold(add: Callable[..., Any], totals: Any) -> Any:
-        def step(start: Start, length: int, totals: Any) -> Any:
+    def fold(add: Callable[[T, jax.Array, jax.Array], T], totals: T) -> T:
+        def step(start: Start, length: int, totals: T) -> T:
             rows, cols = sides(window(indices, start, length))
             terms = window(values, start, length)[:, None] * take(x, cols)
             return add(totals, rows, terms)
@@ -68,13 +70,13 @@ def multiply(
         return jnp.zeros_like(x, shape=(n_rows, x.shape[1]))
 
     def scatter() -> jax.Array:
-        plain = lambda: fold(add_at, zeros(n_out))
+        together = lambda: fold(add_at, zeros(n_out))
         if not long:
-            return plain()
+            return together()
         rows = sides(indices)[0]
-        is_long = plain_sum_by(rows, jnp.ones_like(rows), n_out) > LONG
+        is_long = serial_sum_by(rows, jnp.ones_like(rows), n_out) > LONG
         apart = lambda: _with_long_rows(fold, zeros, is_long, len(values))
-        return lax.cond(is_long.any(), apart, plain)
+        return lax.cond(is_long.any(), apart, together)
 
     width = -(-len(values) // n_out)
     repays = len(values) * columns >= 1024 * ordering.SMALL
@@ -104,7 +106,9 @@ def _with_long_rows(
     long_rows = long_rows.at[places].set(lax.iota(np.int32, n_rows), mode="drop")
     places = jnp.pad(places, (0, 1), constant_values=most)
 
-    def add(totals: Any, rows: jax.Array, terms: jax.Array) -> Any:
+    def add(
+        totals: tuple[jax.Array, jax.Array], rows: jax.Array, terms: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         (y, z), at, terms = totals, take(places, rows), lax.optimization_barrier(terms)
         y = add_at(y, jnp.where(at < most, n_rows, rows), terms)
         return y, add_at(z, at, widen(terms))
@@ -142,10 +146,10 @@ def _even_rows(
 
 def _row_sums(rows: jax.Array, terms: jax.Array, n_rows: int) -> jax.Array:
     if not n_rows <= len(terms) < MAX_INDEX // 2:
-        return plain_sum_by(rows, terms, n_rows)
+        return serial_sum_by(rows, terms, n_rows)
     # With two totals a row, neighbouring entries need not wait for each other's sum.
     turn = jnp.arange(len(terms), dtype=jnp.int32) & 1
-    totals = plain_sum_by(2 * rows + turn, terms, 2 * n_rows)
+    totals = serial_sum_by(2 * rows + turn, terms, 2 * n_rows)
     return lax.slice_in_dim(totals, 0, None, 2) + lax.slice_in_dim(totals, 1, None, 2)
 
 

@@ -2,8 +2,8 @@
 
 import functools
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -19,6 +19,8 @@ from .diagonals import Diagonals
 from .rows import Rows
 from .tiles import typical_columns
 
+T = TypeVar("T")
+
 
 @quax.held_weakly
 class PlannedMatrix:
@@ -27,7 +29,7 @@ class PlannedMatrix:
     def __init__(self, positions: Positions, pattern: Pattern) -> None:
         self._positions, self.pattern = positions, weakref.ref(pattern)
         self.slots = positions.length
-        self._kernels: dict[Any, Any] = {}
+        self._kernels: dict[Hashable, Any] = {}
 
     def __repr__(self) -> str:
         return f"PlannedMatrix{self._positions.shape}"
@@ -43,7 +45,7 @@ class PlannedMatrix:
 
     def multiply(
         self, values: jax.Array, x: jax.Array, transposed: bool, cpu: bool
-    ) -> Any:
+    ) -> jax.Array | None:
         """The product with the matrix `x`, or `None` if no special kernel suits."""
         if self.slots < ordering.SMALL:
             return None
@@ -72,7 +74,7 @@ class PlannedMatrix:
         )
         return take(y, rows) * take(x, cols)
 
-    def _kernel(self, build: Callable[[Positions], Any], transposed: bool) -> Any:
+    def _kernel(self, build: Callable[[Positions], T], transposed: bool) -> T:
         if (build, transposed) not in self._kernels:
             positions = self._positions.along((1, 0) if transposed else (0, 1))
             self._kernels[build, transposed] = build(positions)
@@ -84,13 +86,13 @@ def _longest_row(positions: Positions) -> int:
 
 
 def _diagonals(positions: Positions) -> Diagonals | None:
-    return Diagonals.recognise(
-        positions.coords[0], positions.coords[1], positions.shape
-    )
+    rows, cols = map(np.asarray, positions.coords)
+    return Diagonals.recognise(rows, cols, positions.shape)
 
 
 def _rows(positions: Positions) -> Rows | None:
     # This kernel keeps an index for every row, which a few entries do not repay.
     if positions.shape[0] > 8 * positions.length:
         return None
-    return Rows.recognise(positions.coords[0], positions.coords[1], positions.shape)
+    rows, cols = map(np.asarray, positions.coords)
+    return Rows.recognise(rows, cols, positions.shape)

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -24,6 +25,7 @@ from .planned import PlannedMatrix
 
 Matrix = jax.Array | PlannedMatrix
 """The positions of a matrix's entries: an array of (row, column) pairs, or a plan."""
+_Batched = tuple[jax.Array, int]
 
 multiply_p = Primitive("sparse_multiply")
 sample_p = Primitive("sparse_sample")
@@ -45,7 +47,9 @@ def sample(y: jax.Array, x: jax.Array, matrix: Matrix) -> jax.Array:
     return _bind(sample_p, y, x, matrix)
 
 
-def _bind(primitive: Primitive, a: Any, b: Any, matrix: Matrix, **params: Any) -> Any:
+def _bind(
+    primitive: Primitive, a: jax.Array, b: jax.Array, matrix: Matrix, **params: Any
+) -> jax.Array:
     planned = matrix if isinstance(matrix, PlannedMatrix) else None
     operands = [a, b] if planned else [a, b, matrix]
     return primitive.bind(*varying_alike(operands), planned=planned, **params)
@@ -89,37 +93,43 @@ def _run_sample(
 
 
 @multiply_p.def_abstract_eval
-def _multiply_type(values: Any, x: Any, *_: Any, n_out: int, **__: Any) -> Any:
+def _multiply_type(
+    values: ShapedArray, x: ShapedArray, *_: object, n_out: int, **__: object
+) -> ShapedArray:
     return result_type(x, (n_out, x.shape[1]))
 
 
 @sample_p.def_abstract_eval
-def _sample_type(y: Any, x: Any, *indices: Any, planned: Any) -> Any:
+def _sample_type(
+    y: ShapedArray, x: ShapedArray, *indices: ShapedArray, planned: PlannedMatrix | None
+) -> ShapedArray:
     return result_type(x, (planned.slots if planned else indices[0].shape[0],))
 
 
 def _transpose_multiply(
-    ct: Any, values: Any, x: Any, matrix: Matrix, n_out: int, transposed: bool
-) -> list[Any]:
+    ct: jax.Array, values: Any, x: Any, matrix: Matrix, n_out: int, transposed: bool
+) -> list[jax.Array | None]:
     if ad.is_undefined_primal(values):
         return [sample(x, ct, matrix) if transposed else sample(ct, x, matrix), None]
     return [None, multiply(values, ct, matrix, x.aval.shape[0], not transposed)]
 
 
-def _transpose_sample(ct: Any, y: Any, x: Any, matrix: Matrix) -> list[Any]:
+def _transpose_sample(
+    ct: jax.Array, y: Any, x: Any, matrix: Matrix
+) -> list[jax.Array | None]:
     if ad.is_undefined_primal(y):
         return [multiply(ct, x, matrix, y.aval.shape[0]), None]
     return [None, multiply(ct, y, matrix, x.aval.shape[0], transposed=True)]
 
 
 def _batch_multiply(
-    operands: Sequence[Any],
-    axes: Sequence[Any],
+    operands: Sequence[jax.Array],
+    axes: Sequence[int | None],
     *,
-    planned: Any,
+    planned: PlannedMatrix | None,
     n_out: int,
     transposed: bool,
-) -> tuple[jax.Array, int]:
+) -> _Batched:
     values, x, *indices = operands
     size = batch_size(operands, axes)
     if all(axis is None for axis in (axes[0], *axes[2:])):
@@ -150,8 +160,11 @@ def _check_columns(x: jax.Array, n_out: int) -> None:
 
 
 def _batch_sample(
-    operands: Sequence[Any], axes: Sequence[Any], *, planned: Any
-) -> tuple[jax.Array, int]:
+    operands: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    planned: PlannedMatrix | None,
+) -> _Batched:
     size = batch_size(operands, axes)
     (y, y_side), (x, x_side) = map(_stacked_rows, operands[:2], axes[:2])
     indices = _indices(operands[2:], planned)
@@ -163,12 +176,16 @@ def _stacked_rows(x: jax.Array, axis: int | None) -> tuple[jax.Array, tuple[int,
     """A batch of matrices as one, with the rows of each and the step between them."""
     if axis is None:
         return x, (len(x), 0)
-    size, rows, columns = (x := jnp.moveaxis(x, axis, 0)).shape
+    x = jnp.moveaxis(x, axis, 0)
+    size, rows, columns = x.shape
     return x.reshape(size * rows, columns), (rows, rows)
 
 
 def _block_diagonal(
-    indices: jax.Array, axes: Sequence[Any], size: int, sides: list[tuple[int, int]]
+    indices: jax.Array,
+    axes: Sequence[int | None],
+    size: int,
+    sides: list[tuple[int, int]],
 ) -> jax.Array:
     """The indices of a batch of matrices, as blocks of one matrix."""
     lengths, steps = np.array(sides, np.int32).T[:, None, None]
@@ -199,8 +216,8 @@ def _compiled_for(
 def _define(
     primitive: Primitive,
     run: Callable[..., jax.Array],
-    transpose: Callable[..., list[Any]],
-    batch: Callable[..., Any],
+    transpose: Callable[..., list[jax.Array | None]],
+    batch: Callable[..., _Batched],
 ) -> None:
     """Give a primitive that is linear in each of its first two operands its rules."""
 
@@ -208,7 +225,9 @@ def _define(
     def unplanned(**params: Any) -> Callable[..., jax.Array]:
         return jax.jit(functools.partial(primitive.bind, **params))
 
-    def eagerly(*operands: Any, planned: Any, **params: Any) -> jax.Array:
+    def eagerly(
+        *operands: jax.Array, planned: PlannedMatrix | None, **params: Any
+    ) -> jax.Array:
         if planned is None:
             compiled = unplanned(planned=None, **params)
         else:
@@ -216,7 +235,11 @@ def _define(
         with jax.disable_jit(False):
             return compiled(*operands)
 
-    def jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    def jvp(
+        primals: Sequence[jax.Array],
+        tangents: Sequence[jax.Array | ad.Zero],
+        **params: Any,
+    ) -> tuple[jax.Array, jax.Array | ad.Zero]:
         terms = [
             primitive.bind(*primals[:i], tangent, *primals[i + 1 :], **params)
             for i, tangent in enumerate(tangents[:2])
@@ -228,8 +251,13 @@ def _define(
         return out, functools.reduce(ad.add_tangents, terms)
 
     def transposed(
-        ct: Any, a: Any, b: Any, *indices: Any, planned: Any, **kw: Any
-    ) -> Any:
+        ct: jax.Array | ad.Zero,
+        a: object,
+        b: object,
+        *indices: jax.Array,
+        planned: PlannedMatrix | None,
+        **kw: Any,
+    ) -> Sequence[jax.Array | None]:
         if type(ct) is ad.Zero:
             return [None] * (2 + len(indices))
         return transpose(ct, a, b, planned or indices[0], **kw) + [None] * len(indices)

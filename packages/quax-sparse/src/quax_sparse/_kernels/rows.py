@@ -7,14 +7,14 @@ gathers is one fused loop, split over all cores.
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._index.arrays import add_at, add_up, behind_barrier, masked, take
+from .._index.arrays import PyTree, add_at, add_up, behind_barrier, masked, take
 from .._index.ordering import chunk_width, chunks
 from .._index.sums import LONG, has_long_sum, most_repeats, narrow, wide_sum_by, widen
 from .tiles import Start, over_tiles, typical_columns, window
@@ -81,12 +81,8 @@ class Rows(NamedTuple):
         heads = np.flatnonzero(np.r_[True, widths[1:] != widths[:-1]])
         if len(heads) > 3 * chunk_width(len(rows)):
             return None
-        columns = (
-            starts[heads],
-            heads,
-            np.diff(heads, append=len(starts)),
-            widths[heads],
-        )
+        counts = np.diff(heads, append=len(starts))
+        columns = starts[heads], heads, counts, widths[heads]
         blocks = [_Block(*block) for block in np.stack(columns, axis=1).tolist()]
         # XLA clamps an unsigned index on one side only.
         owners = rows[starts].astype(np.uint32)
@@ -113,10 +109,8 @@ class Rows(NamedTuple):
         sums = lax.optimization_barrier(sums)
         if self.first is None:
             return jnp.concatenate(sums)
-        if (
-            0 < self.blocks[-1].first_chunk <= len(self.owners) // 16
-            and not self.rest.size
-        ):
+        before_last = self.blocks[-1].first_chunk
+        if 0 < before_last <= len(self.owners) // 16 and not self.rest.size:
             return self._mostly_last(sums)
         zero = jnp.zeros_like(sums[0], shape=1)
         sums = lax.optimization_barrier(jnp.concatenate([zero, *sums]))
@@ -154,7 +148,7 @@ class Rows(NamedTuple):
         places_apart = np.where(apart, np.cumsum(long)[self.owners] - 1, -1)
         places_apart = behind_barrier(places_apart.astype(np.int32))
 
-        def step(block: _Block, start: Start, count: int, totals: Any) -> Any:
+        def step(block: _Block, start: Start, count: int, totals: PyTree) -> PyTree:
             span = block.first_slot + start * block.width, count * block.width
             factors, places = lax.optimization_barrier(
                 (window(values, *span), window(cols, *span))
@@ -172,21 +166,17 @@ class Rows(NamedTuple):
             return add_at(y, rows, sums), z
 
         zeros = lambda rows: jnp.zeros_like(x, shape=(rows, x.shape[1]))
-        totals: Any = (
-            zeros(self.shape[0]),
-            widen(zeros(len(long_rows))) if long.any() else (),
-        )
+        long_totals = widen(zeros(len(long_rows))) if long.any() else ()
+        totals: PyTree = zeros(self.shape[0]), long_totals
         for block in self.blocks:
             each = functools.partial(step, block)
             totals = over_tiles(
                 each, totals, block.chunks, typical_columns(x), cpu=cpu, parallel=True
             )
         y, z = totals
-        return (
-            add_at(y, behind_barrier(long_rows), narrow(z, y.dtype))
-            if long.any()
-            else y
-        )
+        if not long.any():
+            return y
+        return add_at(y, behind_barrier(long_rows), narrow(z, y.dtype))
 
     def multiply_transposed(
         self, values: jax.Array, y: jax.Array, long: bool

@@ -1,6 +1,6 @@
 """The rules for BCOO, by family. Importing this registers them."""
 
-from . import (
+from . import (  # noqa: F401
     deferred,
     elementwise,
     functions,
@@ -12,16 +12,3 @@ from . import (
     solve,
     updates,
 )
-
-__all__ = [
-    "deferred",
-    "elementwise",
-    "functions",
-    "identity",
-    "indexing",
-    "linalg",
-    "reductions",
-    "shape",
-    "solve",
-    "updates",
-]

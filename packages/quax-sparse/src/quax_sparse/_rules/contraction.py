@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from .._index.positions import Positions, pairs
 from .._storage.assembly import Route, rebuild
-from .._storage.storage import Storage
+from .._storage.storage import Operand, Storage
 
 Axes = tuple[int, ...]
 Origins = tuple[tuple[int, int], ...]
@@ -36,7 +35,7 @@ def _paired(
     return Route(Positions(coords, valid, shape), tuple(sources))
 
 
-def other_axes(x: Any, axes: Sequence[int]) -> Axes:
+def other_axes(x: Operand, axes: Sequence[int]) -> Axes:
     """The axes of a sparse or dense array that are not among these."""
     return tuple(axis for axis in range(len(x.shape)) if axis not in axes)
 

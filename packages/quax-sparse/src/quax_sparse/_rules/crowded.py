@@ -1,7 +1,6 @@
 """Products of two sparse arrays that are so full that dense matrices cost less."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,7 @@ _FEW_TERMS = 2**22
 
 
 def crowded_product(
-    x: Storage, y: Storage, x_sides: Sides, y_sides: Sides, precision: Any
+    x: Storage, y: Storage, x_sides: Sides, y_sides: Sides, precision: lax.PrecisionLike
 ) -> Storage | None:
     """The product, if it has far more terms than its matrices have elements."""
     x_size, y_size = math.prod(x.shape), math.prod(y.shape)

@@ -7,50 +7,58 @@ that is known to be zero again, as in `1 - cos(a)`, the result is a `BCOO`.
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import NotImplementedType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
+from jax.typing import ArrayLike
 
 import quax
 
 from .._bcoo import wrap
 from .._index.arrays import masked
-from .._storage.filled import RULES
-from .._storage.storage import Overlay, Storage, storages, unwrap
+from .._storage.deferred import RULES
+from .._storage.storage import Background, Operand, Overlay, Storage, storages, unwrap
 from . import elementwise
 from .marks import as_result
 
 
-def step(primitive: Primitive, values: Sequence[Any], params: dict[str, Any]) -> Any:
-    """Apply a primitive to the stored values and to the fill, or decline."""
+def step(
+    primitive: Primitive,
+    values: Sequence[ArrayLike | quax.Value],
+    params: dict[str, Any],
+) -> quax.Value | NotImplementedType:
+    """Apply a primitive to the stored values and to the background, or decline."""
     if _on_mesh(values):
         return NotImplemented
     operands = list(map(unwrap, values))
     out = _absorbed(primitive, operands, params)
     if out is NotImplemented:
-        out = _with_fill(primitive, operands, params)
+        out = _with_background(primitive, operands, params)
     return wrap(as_result(out, primitive.name, operands))
 
 
-def _with_fill(
-    primitive: Primitive, operands: list[Any], params: dict[str, Any]
-) -> Any:
+def _with_background(
+    primitive: Primitive, operands: list[Operand | Overlay], params: dict[str, Any]
+) -> Storage | Overlay | NotImplementedType:
     arrays, shape = storages(operands), elementwise.broadcast_shape(operands)
     if any(x.shape != shape for x in arrays):
         return NotImplemented
     bind = functools.partial(primitive.bind, **params)
-    fills = list(map(_fill, operands))
+    backgrounds = list(map(_background, operands))
     if primitive.name in ("add", "add_any", "sub") and len(arrays) == 1:
-        fill = _shifted_fill(primitive, operands, fills, bind)
-        if fill is not None:
-            return Overlay(elementwise.evaluate(bind, operands, arrays[0]), fill)
+        background = _shifted_background(primitive, operands, backgrounds, bind)
+        if background is not None:
+            return Overlay(elementwise.evaluate(bind, operands, arrays[0]), background)
     is_select = primitive.name == "select_n"
-    chosen = _chosen(fills) if is_select else None
-    if any(x is None for x in (fills if chosen is None else [fills[chosen]])):
+    chosen = _chosen(backgrounds) if is_select else None
+    if any(
+        x is None for x in (backgrounds if chosen is None else [backgrounds[chosen]])
+    ):
         return NotImplemented
     target = elementwise.common(arrays, shape)
     if is_select:
@@ -58,38 +66,43 @@ def _with_fill(
     else:
         stored = elementwise.evaluate(bind, operands, target)
     if chosen is not None:
-        fill = fills[chosen]
-    elif (fill := _fold(primitive, operands, fills, params)) is None:
-        scalars = _unless_full(stored, list(map(_actual, operands, fills)))
-        fill = jnp.asarray(bind(*scalars), stored.data.dtype)
-    return Overlay(stored, fill).simplified()
+        background = backgrounds[chosen]
+    elif (background := _fold(primitive, operands, backgrounds, params)) is None:
+        scalars = _unless_full(stored, list(map(_actual, operands, backgrounds)))
+        background = jnp.asarray(bind(*scalars), stored.data.dtype)
+    return Overlay(stored, background).simplified()
 
 
-def _shifted_fill(
-    primitive: Primitive, operands: list[Any], fills: list[Any], bind: Any
-) -> Any:
-    """The fill after the two sums in a softmax, each with one number for each row."""
+def _shifted_background(
+    primitive: Primitive,
+    operands: list[Operand | Overlay],
+    backgrounds: list[Background | None],
+    bind: Callable[..., jax.Array],
+) -> Background | None:
+    """The background after a sum with one number for each row, as in a softmax."""
     x, y = operands
     # What a mask has set to -inf stays so, even in a row whose maximum is -inf too.
-    is_masked = isinstance(x, Overlay) and x.is_known and x.fill == -np.inf
+    is_masked = isinstance(x, Overlay) and x.is_known and x.background == -np.inf
     if is_masked and primitive.name == "sub" and quax.known_literal(y) is None:
-        return x.fill
+        return x.background
     side = 0 if storages([x]) else 1
     array, shift = operands[side], quax.unbroadcast(operands[1 - side])
-    if fills[side] is None or not 1 < np.size(shift) < math.prod(array.shape):
+    if backgrounds[side] is None or not 1 < np.size(shift) < math.prod(array.shape):
         return None
-    return bind(fills[0], shift) if side == 0 else bind(shift, fills[1])
+    return bind(backgrounds[0], shift) if side == 0 else bind(shift, backgrounds[1])
 
 
-def _on_mesh(values: Sequence[Any]) -> bool:
-    """Whether JAX's types hold shardings here. A scalar fill cannot track those."""
+def _on_mesh(values: Sequence[ArrayLike | quax.Value]) -> bool:
+    """Whether JAX's types hold shardings, which a scalar background cannot track."""
     leaves = [x for x in jax.tree.leaves(values) if isinstance(x, jax.Array)]
     meshes = [jax.typeof(x).sharding.mesh for x in leaves]
     meshes.append(jax.sharding.get_abstract_mesh())
     return any(mesh.explicit_axes or mesh.manual_axes for mesh in meshes)
 
 
-def _absorbed(primitive: Primitive, operands: list[Any], params: dict[str, Any]) -> Any:
+def _absorbed(
+    primitive: Primitive, operands: list[Operand | Overlay], params: dict[str, Any]
+) -> Storage | NotImplementedType:
     """Try the rules, such as `a * x`, that are sparse whatever the other operand."""
     if not any(isinstance(x, Storage) for x in operands):
         return NotImplemented
@@ -102,10 +115,10 @@ def _absorbed(primitive: Primitive, operands: list[Any], params: dict[str, Any])
     return NotImplemented
 
 
-def _fill(x: Any) -> Any:
+def _background(x: Operand | Overlay) -> Background | None:
     """An operand's value at every implicit position: a NumPy scalar if it is known."""
     if isinstance(x, Overlay):
-        return None if np.ndim(x.fill) else x.fill
+        return None if np.ndim(x.background) else x.background
     if isinstance(x, Storage):
         return x.data.dtype.type(0)
     if (literal := quax.known_literal(x)) is not None:
@@ -114,23 +127,23 @@ def _fill(x: Any) -> Any:
     return jnp.reshape(x, ()) if math.prod(np.shape(x)) == 1 else None
 
 
-def _chosen(fills: list[Any]) -> int | None:
+def _chosen(backgrounds: list[Background | None]) -> int | None:
     """Which operand a select takes at the implicit positions, if that is known."""
-    which, *cases = fills
+    which, *cases = backgrounds
     if not isinstance(which, np.generic):
         return None
     return 1 + min(max(int(which), 0), len(cases) - 1)
 
 
-def _actual(x: Any, fill: Any) -> Any:
-    """The fill; but a plain scalar itself, as `known_literal` drops a zero's sign."""
-    return fill if isinstance(x, Storage | Overlay) or np.ndim(x) else x
+def _actual(x: Operand | Overlay, background: Background) -> Background:
+    """The background; or a plain scalar itself, as a literal zero has lost its sign."""
+    return background if isinstance(x, Storage | Overlay) or np.ndim(x) else x
 
 
-def _unless_full(stored: Storage, scalars: list[Any]) -> list[Any]:
-    """The fills, or ones if every element is stored.
+def _unless_full(stored: Storage, scalars: list[Background]) -> Sequence[Background]:
+    """The backgrounds, or ones if every element is stored.
 
-    The fill is then unused, but a function such as `log` has an infinite slope at
+    The background is then unused, but a function such as `log` has an infinite slope at
     zero, which would still make the gradient NaN.
     """
     size = math.prod(stored.shape)
@@ -142,15 +155,20 @@ def _unless_full(stored: Storage, scalars: list[Any]) -> list[Any]:
 
 
 def _fold(
-    primitive: Primitive, operands: list[Any], fills: list[Any], params: dict[str, Any]
-) -> Any:
-    """The result's fill, if it is known."""
-    if not all(isinstance(fill, np.generic) for fill in fills):
+    primitive: Primitive,
+    operands: list[Operand | Overlay],
+    backgrounds: list[Any],
+    params: dict[str, Any],
+) -> np.generic | None:
+    """The result's background, if it is known."""
+    if not all(isinstance(background, np.generic) for background in backgrounds):
         return None
     # A literal zero may be either zero, and dividing by it tells them apart.
     choices = [
-        [fill, -fill] if _may_be_negative_zero(x, fill) else [fill]
-        for x, fill in zip(operands, fills)
+        [background, -background]
+        if _may_be_negative_zero(x, background)
+        else [background]
+        for x, background in zip(operands, backgrounds)
     ]
     first, *others = (
         elementwise.on_scalars(primitive.bind, scalars, params)
@@ -160,9 +178,9 @@ def _fold(
     return first if agree else None
 
 
-def _may_be_negative_zero(x: Any, fill: np.generic) -> bool:
+def _may_be_negative_zero(x: Operand | Overlay, background: np.generic) -> bool:
     plain = not isinstance(x, Storage | Overlay)
-    return plain and fill == 0 and jnp.issubdtype(fill.dtype, jnp.floating)
+    return plain and background == 0 and jnp.issubdtype(background.dtype, jnp.floating)
 
 
 RULES["defer_elementwise"] = step

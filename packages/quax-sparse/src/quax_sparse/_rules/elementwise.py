@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from types import NotImplementedType
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
+from jax.typing import DTypeLike
 
 import quax
 
@@ -21,11 +23,12 @@ from .._index.arrays import (
     namespace,
     on_device,
     on_host,
+    padding_row,
     suit_numpy,
 )
 from .._storage.alignment import is_zero, places_in, sample, stretched, total, union
 from .._storage.assembly import Route, assemble
-from .._storage.storage import Overlay, Storage, are_planned, storages
+from .._storage.storage import Operand, Overlay, Storage, are_planned, storages
 from .contraction import contract
 from .register import rule
 
@@ -42,23 +45,23 @@ POINTWISE = (
 )  # fmt: skip
 
 
-def broadcast_shape(operands: Sequence[Any]) -> Shape:
+def broadcast_shape(operands: Sequence[Operand | Overlay]) -> Shape:
     """The shape of an elementwise primitive's result."""
     return jax.lax.broadcast_shapes(*map(np.shape, operands))
 
 
-def _sparse(operands: Sequence[Any]) -> list[Storage]:
+def _sparse(operands: Sequence[Operand | Overlay]) -> list[Storage]:
     return [x for x in operands if isinstance(x, Storage)]
 
 
-def _dtype(x: Any) -> np.dtype:
+def _dtype(x: Operand | Overlay) -> np.dtype:
     x = x.stored if isinstance(x, Overlay) else x
     return jax.typeof(x.data if isinstance(x, Storage) else x).dtype
 
 
 def evaluate(
     function: Callable[..., jax.Array],
-    operands: Sequence[Any],
+    operands: Sequence[Operand | Overlay],
     target: Storage,
     *,
     linear: bool = False,
@@ -84,7 +87,9 @@ def common(arrays: Sequence[Storage], shape: Shape) -> Storage:
     return union([stretched(array, shape) for array in arrays])
 
 
-def on_union(function: Callable[..., jax.Array], operands: Sequence[Any]) -> Storage:
+def on_union(
+    function: Callable[..., jax.Array], operands: Sequence[Operand]
+) -> Storage:
     """Apply a function wherever any sparse operand has an entry."""
     return evaluate(
         function, operands, common(_sparse(operands), broadcast_shape(operands))
@@ -92,7 +97,7 @@ def on_union(function: Callable[..., jax.Array], operands: Sequence[Any]) -> Sto
 
 
 def gives_zero(
-    function: Callable[..., Any], operands: Sequence[Any], **params: Any
+    function: Callable[..., jax.Array], operands: Sequence[Operand], **params: Any
 ) -> bool:
     """Whether all operands are sparse or literals, and implicit zeros give zero."""
     literals = [
@@ -105,7 +110,9 @@ def gives_zero(
 
 
 def on_scalars(
-    function: Callable[..., Any], scalars: Sequence[Any], params: dict[str, Any]
+    function: Callable[..., jax.Array],
+    scalars: Sequence[np.generic | np.ndarray],
+    params: dict[str, Any],
 ) -> np.generic:
     """A function of NumPy scalars, worked out now even if we are being traced."""
     key = tuple((x.tobytes(), x.dtype) for x in scalars)
@@ -113,14 +120,18 @@ def on_scalars(
 
 
 @functools.lru_cache(1024)
-def _on_bytes(function: Callable[..., Any], operands: tuple, params: tuple) -> Any:
+def _on_bytes(
+    function: Callable[..., jax.Array], operands: tuple, params: tuple
+) -> np.generic:
     scalars = [np.frombuffer(raw, dtype).reshape(()) for raw, dtype in operands]
     with jax.core.eval_context(), jax.debug_nans(False), jax.debug_infs(False):
         return np.asarray(function(*scalars, **dict(params)))[()]
 
 
 @rule(*POINTWISE, with_primitive=True)
-def pointwise(primitive: Primitive, *operands: Any, **params: Any) -> Any:
+def pointwise(
+    primitive: Primitive, *operands: Operand, **params: Any
+) -> Storage | NotImplementedType:
     """Any function of sparse arrays and literals that is zero where they all are."""
     if not gives_zero(primitive.bind, operands, **params):
         return NotImplemented
@@ -134,7 +145,7 @@ def linear(primitive: Primitive, x: Storage, **params: Any) -> Storage:
 
 
 @rule("convert_element_type")
-def cast(x: Storage, *, new_dtype: Any, **_: Any) -> Storage:
+def cast(x: Storage, *, new_dtype: DTypeLike, **_: object) -> Storage:
     """Only among floats is the cast of a sum the sum of the casts."""
     old = x.data.dtype
     if old == new_dtype:
@@ -147,7 +158,9 @@ def cast(x: Storage, *, new_dtype: Any, **_: Any) -> Storage:
 
 
 @rule("add", "add_any", "sub", with_primitive=True)
-def add(primitive: Primitive, x: Any, y: Any, **params: Any) -> Any:
+def add(
+    primitive: Primitive, x: Operand, y: Operand, **params: Any
+) -> Storage | NotImplementedType:
     """A traced sum lists both operands' entries, which needs no sort."""
     arrays = _sparse([x, y])
     if not all(isinstance(v, Storage) or is_zero(v) for v in (x, y)):
@@ -165,13 +178,13 @@ def add(primitive: Primitive, x: Any, y: Any, **params: Any) -> Any:
 
 
 @rule("mul", "and", with_primitive=True)
-def multiply(primitive: Primitive, x: Any, y: Any, **params: Any) -> Any:
+def multiply(primitive: Primitive, x: Any, y: Any, **params: Any) -> Storage:
     """An implicit zero in either operand gives zero, even against inf or NaN."""
     bind = functools.partial(primitive.bind, **params)
     shape, arrays, dtype = broadcast_shape([x, y]), _sparse([x, y]), _dtype(x)
     # Casting the operands up, as `out_dtype` asks, does not commute with their sum.
-    plain = params.get("out_dtype") in (None, dtype)
-    distributes = plain and (primitive.name == "mul" or dtype.kind == "b")
+    keeps_dtype = params.get("out_dtype") in (None, dtype)
+    distributes = keeps_dtype and (primitive.name == "mul" or dtype.kind == "b")
     if len(arrays) == 1:
         target = stretched(arrays[0], shape)
         operands = [target if isinstance(v, Storage) else v for v in (x, y)]
@@ -196,7 +209,7 @@ def _keeping(array: Storage, keep: Index) -> Storage:
     if array.indices is None or array.dense_shape or not array.sparse_shape:
         return array._replace(may_have_blanks=True)
     indices = on_host(array.indices)
-    padding = np.array(array.sparse_shape, np.int32, ndmin=indices.ndim)
+    padding = padding_row(array.sparse_shape, indices.ndim)
     indices = namespace(keep, indices).where(keep[..., None], indices, padding)
     return array._replace(indices=on_device(indices))
 
@@ -210,7 +223,9 @@ def _outer_product(x: Storage, y: Storage, shape: Shape) -> Storage:
 
 
 @rule("div", with_primitive=True)
-def divide(primitive: Primitive, x: Any, y: Any, **params: Any) -> Any:
+def divide(
+    primitive: Primitive, x: Any, y: Operand | Overlay, **params: Any
+) -> Storage | NotImplementedType:
     """Division by a dense array is a product with its reciprocal."""
     if isinstance(y, Storage):
         return NotImplemented
@@ -221,7 +236,9 @@ def divide(primitive: Primitive, x: Any, y: Any, **params: Any) -> Any:
 
 
 @rule("select_n")
-def select(which: Any, *cases: Any) -> Any:
+def select(
+    which: Operand | Overlay, *cases: Operand | Overlay
+) -> Storage | NotImplementedType:
     """Sparse if no dense case is chosen outside the positions of a sparse operand."""
     dense = [not (isinstance(case, Storage) or is_zero(case)) for case in cases]
     support = _sparse(cases)
@@ -239,7 +256,7 @@ def select(which: Any, *cases: Any) -> Any:
     return selected([which, *cases], target)
 
 
-def selected(operands: Sequence[Any], target: Storage) -> Storage:
+def selected(operands: Sequence[Operand | Overlay], target: Storage) -> Storage:
     """`select_n` at the target's positions. A case that lacks one leaves a blank."""
     cases = storages(operands[1:])
     is_whole = len(cases) == len(operands) - 1 and all(map(target.is_aligned, cases))
@@ -247,7 +264,9 @@ def selected(operands: Sequence[Any], target: Storage) -> Storage:
     return out._replace(may_have_blanks=not is_whole)
 
 
-def _without_masked(array: Storage, mask: Any, keeps_true: bool) -> Storage | None:
+def _without_masked(
+    array: Storage, mask: Operand | Overlay, keeps_true: bool
+) -> Storage | None:
     """The entries that a dense mask keeps, if the array can drop the others."""
     if isinstance(mask, Storage | Overlay) or _dtype(mask).kind != "b":
         return None

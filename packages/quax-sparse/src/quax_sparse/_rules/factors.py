@@ -14,12 +14,14 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
 import quax
 
 from .._bcoo import BCOO, Implied
-from .._index.arrays import raise_if
+from .._index.arrays import Shape, raise_if
 from .._index.limit import check_bytes, fits_dense
 from .._storage.alignment import is_zero
 from .marks import LARGE
@@ -53,7 +55,7 @@ class Factor(quax.Operators, quax.ArrayValue):
     matrix: BCOO
     part: Part = eqx.field(static=True)
 
-    def aval(self) -> jax.core.ShapedArray:
+    def aval(self) -> ShapedArray:
         aval = self.matrix.aval()
         if self.part in _LU:
             return lax.linalg.lu_p.abstract_eval(aval)[0][_LU.index(self.part)]
@@ -61,7 +63,7 @@ class Factor(quax.Operators, quax.ArrayValue):
             out = jax.eval_shape(
                 _DENSE[self.part], jax.ShapeDtypeStruct(aval.shape, aval.dtype)
             )
-            return jax.core.ShapedArray(out.shape, out.dtype)
+            return ShapedArray(out.shape, out.dtype)
         return aval
 
     def materialise(self) -> jax.Array:
@@ -74,26 +76,31 @@ class Factor(quax.Operators, quax.ArrayValue):
         )
         return _DENSE[self.part](self.matrix.materialise())
 
-    def public_form(self) -> Any:
+    def public_form(self) -> "Factor | jax.Array":
         if not fits_dense(self.matrix.shape, self.matrix.dtype):
             return self
         if isinstance(self.matrix, Implied):
             return quax.materialise(self)
-        # `explain` and `strict` see only what is materialised for an operation.
-        return quax.quaxify(lambda factor: factor * 1)(self)
+        # `explain` and `strict` see only what is materialised for an operation. So we
+        # apply one that changes nothing, and for which a factor has no rule.
+        return quax.quaxify(jnp.multiply)(self, 1)
 
-    def to_tangent(self, leaves: "Factor", *, cotangent: bool) -> Any:
+    def to_tangent(
+        self, leaves: "Factor", *, cotangent: bool
+    ) -> "_Change | jax.Array | NotImplementedType":
         is_cheap = self.matrix.size < LARGE
         if is_cheap and fits_dense(self.matrix.shape, self.matrix.dtype):
             return super().to_tangent(leaves, cotangent=cotangent)
         return _Change(self, leaves, cotangent)
 
-    def from_tangent(self, tangent: Any, *, cotangent: bool) -> Any:
+    def from_tangent(
+        self, tangent: ArrayLike | quax.Value, *, cotangent: bool
+    ) -> "Factor":
         if isinstance(tangent, _Change):
             return tangent.leaves
         return super().from_tangent(tangent, cotangent=cotangent)
 
-    def join(self, other: Any) -> tuple[Any, Any] | NotImplementedType:
+    def join(self, other: object) -> "tuple[Factor, Factor] | NotImplementedType":
         if not isinstance(other, Factor) or other.part != self.part:
             return NotImplemented
         pair = self.matrix.join(other.matrix)
@@ -101,7 +108,9 @@ class Factor(quax.Operators, quax.ArrayValue):
             return pair
         return Factor(pair[0], self.part), Factor(pair[1], self.part)
 
-    def changed(self, primitive: Any, **params: Any) -> "Factor | NotImplementedType":
+    def changed(
+        self, primitive: Primitive, **params: Any
+    ) -> "Factor | NotImplementedType":
         """The same part of the matrix that a primitive makes of this one."""
         out = quax.quaxify(lambda a: primitive.bind(a, **params))(self.matrix)
         return type(self)(out, self.part) if isinstance(out, BCOO) else NotImplemented
@@ -119,7 +128,7 @@ class _Change(quax.ArrayValue):
     leaves: Factor
     is_cotangent: bool = eqx.field(static=True)
 
-    def aval(self) -> Any:
+    def aval(self) -> ShapedArray:
         return self.factor.aval().to_tangent_aval()
 
     def materialise(self) -> jax.Array:
@@ -142,7 +151,9 @@ def cholesky(a: BCOO) -> Factor:
 
 
 @quax.register(lax.select_n_p)
-def trim(mask: ArrayLike, zeros: ArrayLike, factor: Factor) -> Any:
+def trim(
+    mask: ArrayLike, zeros: ArrayLike, factor: Factor
+) -> Factor | NotImplementedType:
     """JAX binds `cholesky_p` in one place, and at once takes the lower triangle."""
     if factor.part != "untrimmed" or not is_zero(zeros):
         return NotImplemented
@@ -150,7 +161,9 @@ def trim(mask: ArrayLike, zeros: ArrayLike, factor: Factor) -> Any:
 
 
 @quax.register(lax.select_n_p)
-def choose(which: jax.Array, first: Factor, second: Factor) -> Any:
+def choose(
+    which: jax.Array, first: Factor, second: Factor
+) -> Factor | NotImplementedType:
     """Under `vmap`, a loop or a branch chooses whole factors by this."""
     which, count = quax.unbroadcast(which), first.n_batch
     if first.part != second.part:
@@ -162,7 +175,7 @@ def choose(which: jax.Array, first: Factor, second: Factor) -> Any:
     if set(np.shape(which)[count:]) - {1}:
         return NotImplemented
 
-    def select(which: Any, a: Any, b: Any) -> Any:
+    def select(which: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.where(jnp.reshape(which, (*np.shape(which)[:count], 1, 1)), b, a)
 
     out = quax.quaxify(select)(which, first.matrix, second.matrix)
@@ -170,13 +183,13 @@ def choose(which: jax.Array, first: Factor, second: Factor) -> Any:
 
 
 @quax.register(lax.conj_p)
-def conjugate(factor: Factor, **params: Any) -> Any:
+def conjugate(factor: Factor, **params: Any) -> Factor | NotImplementedType:
     is_square = factor.ndim == factor.matrix.ndim
     return factor.changed(lax.conj_p, **params) if is_square else NotImplemented
 
 
 @quax.register(lax.convert_element_type_p)
-def widen(factor: Factor, **params: Any) -> Any:
+def widen(factor: Factor, **params: Any) -> Factor | NotImplementedType:
     is_wider = np.can_cast(factor.dtype, params["new_dtype"])
     if factor.ndim != factor.matrix.ndim or not is_wider:
         return NotImplemented
@@ -184,36 +197,36 @@ def widen(factor: Factor, **params: Any) -> Any:
 
 
 @quax.register(lax.transpose_p)
-def transpose(factor: Factor, *, permutation: tuple[int, ...]) -> Any:
+def transpose(
+    factor: Factor, *, permutation: tuple[int, ...]
+) -> Factor | NotImplementedType:
     count = factor.n_batch
     batch, own = permutation[:count], permutation[count:]
     if own == tuple(range(count, factor.ndim)):
         return factor.changed(lax.transpose_p, permutation=(*batch, count, count + 1))
     if own != (count + 1, count) or factor.part not in ("lower", "upper"):
         return NotImplemented
-    flipped = type(factor)(
-        factor.matrix, "upper" if factor.part == "lower" else "lower"
-    )
+    other = "upper" if factor.part == "lower" else "lower"
+    flipped = type(factor)(factor.matrix, other)
     return flipped.changed(lax.transpose_p, permutation=permutation)
 
 
 @quax.register(lax.broadcast_in_dim_p)
 def broadcast(
-    factor: Factor, *, shape: Any, broadcast_dimensions: Any, **params: Any
-) -> Any:
+    factor: Factor,
+    *,
+    shape: Shape,
+    broadcast_dimensions: tuple[int, ...],
+    **params: Any,
+) -> Factor | NotImplementedType:
     count = len(shape) - (factor.ndim - factor.n_batch)
-    keeps_own = broadcast_dimensions[factor.n_batch :] == tuple(
-        range(count, len(shape))
-    )
-    if not keeps_own or shape[count:] != factor.shape[factor.n_batch :]:
+    first = factor.n_batch
+    keeps_own = broadcast_dimensions[first:] == tuple(range(count, len(shape)))
+    if not keeps_own or shape[count:] != factor.shape[first:]:
         return NotImplemented
     return factor.changed(
         lax.broadcast_in_dim_p,
         shape=(*shape[:count], *factor.matrix.shape[-2:]),
-        broadcast_dimensions=(
-            *broadcast_dimensions[: factor.n_batch],
-            count,
-            count + 1,
-        ),
+        broadcast_dimensions=(*broadcast_dimensions[:first], count, count + 1),
         **params | {"sharding": None},
     )

@@ -6,8 +6,8 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from types import NotImplementedType
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +20,15 @@ from .._bcoo import BCOO, wrap
 from .._index.arrays import at_least_single, masked, on_device, suit_numpy
 from .._index.positions import Positions, pairs
 from .._index.sums import spread
+from .._jacobians.tape import equations
 from .._pattern import Pattern
 from .._storage.assembly import Route, check_shape, rebuild
 from .._storage.sharding import with_automatic_sharding
-from .._storage.storage import Storage, storages, unwrap
+from .._storage.storage import Operand, Storage, storages, unwrap
 from . import marks
 from .elementwise import cast, gives_zero, on_union
 from .marks import as_result
-from .reductions import densely_grouped, sum_with_fill
+from .reductions import densely_grouped, sum_with_background
 from .shape import as_storage
 
 FUNCTIONS = (
@@ -48,21 +49,16 @@ FUNCTIONS = (
 )
 
 
-def _steps(jaxpr: Any) -> Iterator[Any]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in filter(lambda p: hasattr(p, "eqns"), eqn.params.values()):
-            yield from _steps(inner)
-
-
-def _register(function: Callable[..., Any]) -> None:
+def _register(function: Callable[..., jax.Array]) -> None:
     parameters = inspect.signature(function).parameters
 
-    def by_name(*values: Any, names: tuple[str, ...]) -> Any:
+    def by_name(*values: ArrayLike, names: tuple[str, ...]) -> jax.Array:
         given = dict(zip(names, values))
         return function(*(given.get(name, p.default) for name, p in parameters.items()))
 
-    def sparse_rule(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
+    def sparse_rule(
+        *operands: BCOO | ArrayLike, call: quax.FunctionCall
+    ) -> list[BCOO] | NotImplementedType:
         values, (out,) = list(map(unwrap, operands)), call.out_avals
         shapes = {x.shape for x in values if isinstance(x, Storage)}
         scalars = all(isinstance(x, Storage) or not np.ndim(x) for x in values)
@@ -94,7 +90,9 @@ for _function in FUNCTIONS:
 
 
 @quax.register_function(jnp.var, batched=True)
-def variance(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
+def variance(
+    *operands: BCOO | ArrayLike, call: quax.FunctionCall
+) -> list[jax.Array] | NotImplementedType:
     """`jnp.var` forms `a - mean`, which is dense. We count the zeros instead."""
     if call.names != ("a", "correction") or call.in_avals[1].ndim:
         return NotImplemented
@@ -102,7 +100,7 @@ def variance(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
     if not isinstance(a, Storage) or not jnp.issubdtype(out.dtype, jnp.floating):
         return NotImplemented
     # `axis` is static, so it shows only in the function's own sums.
-    steps = list(_steps(jax.make_jaxpr(call)(*call.in_avals)))
+    steps = list(equations(jax.make_jaxpr(call)(*call.in_avals).jaxpr))
     choices = {e.params["axes"] for e in steps if e.primitive is jax.lax.reduce_sum_p}
     moves_axes = any(e.primitive is jax.lax.transpose_p for e in steps)
     if moves_axes or len(choices) != 1 or not math.prod(a.shape):
@@ -113,11 +111,13 @@ def variance(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
     dtype = np.result_type(real, 1j) if a.data.dtype.kind == "c" else real
     squared = lambda x: (x * x.conj()).real
 
-    def on_entries(a: Storage, correction: Any) -> jax.Array:
+    def on_entries(a: Storage, correction: ArrayLike) -> jax.Array:
         g, _ = densely_grouped(cast(a, new_dtype=dtype), axes)
         mean = g.total(g.values) / float(length)
         apart = masked(g.groups < len(mean), g.values - spread(mean, g.groups))
-        total = sum_with_fill(g._replace(values=squared(apart)), length, squared(mean))
+        total = sum_with_background(
+            g._replace(values=squared(apart)), length, squared(mean)
+        )
         count = float(length) - jnp.asarray(correction, total.dtype)
         result = jnp.where(count > 0, total / count, np.nan)
         return result.astype(out.dtype).reshape(out.shape)
@@ -126,7 +126,9 @@ def variance(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
 
 
 @quax.register_function(jnp.kron)
-def kron(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
+def kron(
+    *operands: BCOO | ArrayLike, call: quax.FunctionCall
+) -> list[BCOO] | NotImplementedType:
     """Two cases that JAX's broadcast and product would make costly.
 
     It would compile again for each small concrete matrix. And it would store the zeros
@@ -147,7 +149,7 @@ def kron(*operands: BCOO | ArrayLike, call: quax.FunctionCall) -> Any:
     return [wrap(as_result(rebuild(arrays, _blocks, factors=factors), "mul", given))]
 
 
-def _sparse_if_constant(x: Any) -> Any:
+def _sparse_if_constant(x: Operand) -> Operand:
     if isinstance(x, Storage) or (known := quax.known_constant(x)) is None:
         return x
     coords = tuple(coord.astype(np.int32) for coord in np.nonzero(known))

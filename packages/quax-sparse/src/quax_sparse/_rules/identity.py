@@ -4,6 +4,7 @@ JAX writes it as `iota + k == iota`. Core keeps each huge `iota` as the one row 
 column that it repeats, so the comparison reaches us with those two as its operands.
 """
 
+from types import NotImplementedType
 from typing import Any
 
 import jax
@@ -24,7 +25,7 @@ from .elementwise import cast
 
 
 @quax.register(lax.eq_p)
-def diagonal_mask(x: ArrayLike, y: ArrayLike, **_: Any) -> Any:
+def diagonal_mask(x: ArrayLike, y: ArrayLike, **_: object) -> Eye | NotImplementedType:
     """A column and a row of consecutive integers are equal along one diagonal."""
     if np.ndim(x) != 2 or np.ndim(y) != 2:
         return NotImplemented
@@ -44,7 +45,7 @@ def diagonal_mask(x: ArrayLike, y: ArrayLike, **_: Any) -> Any:
     return wrap(mask._replace(is_implied=True), Eye)
 
 
-def _start(x: Any) -> int | None:
+def _start(x: ArrayLike) -> int | None:
     """The first of some integers, if they are known to be consecutive."""
     aval = jax.typeof(x)
     if not jnp.issubdtype(aval.dtype, jnp.integer) or not aval.sharding.mesh.empty:

@@ -3,21 +3,31 @@
 import itertools
 import math
 from collections.abc import Sequence
+from types import NotImplementedType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 import quax
 
-from .._index.arrays import Index, Shape, behind_barrier, is_traced, namespace, raise_if
+from .._index.arrays import (
+    MAX_INDEX,
+    Index,
+    Shape,
+    behind_barrier,
+    is_traced,
+    namespace,
+    raise_if,
+)
 from .._index.positions import Positions, everywhere, find, pairs
 from .._index.sums import take_or_zero
 from .._storage.assembly import Route, assemble, rebuild
 from .._storage.construction import narrowed
-from .._storage.storage import Storage
+from .._storage.storage import Operand, Storage
 from .contraction import Axes, free
 from .register import rule
 from .shape import squeeze
@@ -32,13 +42,10 @@ def slice_(
     spans = tuple(map(range, start_indices, limit_indices, steps))
     if spans[x.n_batch :] != tuple(map(range, x.shape[x.n_batch :])):
         return rebuild([x], _sliced, spans)
-    batch = tuple(
-        slice(span.start, span.stop, span.step) for span in spans[: x.n_batch]
-    )
     if spans == tuple(map(range, x.shape)):
         return x
-    indices = None if x.indices is None else x.indices[batch]
-    return x._replace(data=x.data[batch], indices=indices)
+    batch = tuple(slice(s.start, s.stop, s.step) for s in spans[: x.n_batch])
+    return x.map_leaves(lambda leaf: leaf[batch])
 
 
 def _sliced(entries: Positions, spans: tuple[range, ...]) -> Route:
@@ -65,21 +72,20 @@ def split(x: Storage, *, sizes: Sequence[int], axis: int) -> list[Storage]:
 
 
 @rule("unstack")
-def unstack(x: Storage, *, axis: int) -> list[Any]:
+def unstack(x: Storage, *, axis: int) -> list[Operand]:
     """One slice for each index along an axis."""
     parts = split(x, sizes=[1] * x.shape[axis], axis=axis)
     return [squeeze(part, dimensions=(axis,)) for part in parts]
 
 
-def known_indices(index: Any) -> Index:
+def known_indices(index: Index) -> Index:
     """Indices as int32, on the host if they are constants or concrete."""
     if is_traced(index) and (constant := quax.known_constant(index)) is not None:
         index = constant
     if is_traced(index):
         return narrowed(index)
-    return np.clip(np.asarray(index).astype(np.int64), -(2**31), 2**31 - 1).astype(
-        np.int32
-    )
+    wide = np.asarray(index).astype(np.int64)
+    return wide.clip(-MAX_INDEX - 1, MAX_INDEX).astype(np.int32)
 
 
 def _clamped(start: Index, size: int, length: int) -> Index:
@@ -87,7 +93,9 @@ def _clamped(start: Index, size: int, length: int) -> Index:
 
 
 @rule("dynamic_slice")
-def dynamic_slice(x: Any, *starts: Any, slice_sizes: Shape) -> Any:
+def dynamic_slice(
+    x: Operand, *starts: Any, slice_sizes: Shape
+) -> Storage | NotImplementedType:
     """A traced start gives traced indices, even from a planned array."""
     if not isinstance(x, Storage) or any(isinstance(s, Storage) for s in starts):
         return NotImplemented
@@ -102,28 +110,24 @@ def dynamic_slice(x: Any, *starts: Any, slice_sizes: Shape) -> Any:
     batch = x.n_batch
     if tuple(slice_sizes[batch:]) == x.shape[batch:]:
 
-        def members(leaf: Any) -> Any:
+        def members(leaf: jax.Array) -> jax.Array:
             for axis in range(batch):
                 leaf = lax.dynamic_slice_in_dim(
                     leaf, starts[axis], slice_sizes[axis], axis
                 )
             return leaf
 
-        return x._replace(
-            **jax.tree.map(members, {"data": x.data, "indices": x.indices})
-        )
+        return x.map_leaves(members)
     entries = x.positions()
     coords = tuple(
         behind_barrier(coord) - start for coord, start in zip(entries.coords, starts)
     )
-    window = Positions(
-        coords, behind_barrier(entries.valid), tuple(slice_sizes)
-    ).inside()
-    return assemble([x.data.ravel()], Route(window), planned=False)
+    window = Positions(coords, behind_barrier(entries.valid), tuple(slice_sizes))
+    return assemble([x.data.ravel()], Route(window.inside()), planned=False)
 
 
 def index_positions(
-    indices: Any,
+    indices: Index,
     shape: Shape,
     window: Shape,
     indexed: Sequence[int],
@@ -157,17 +161,33 @@ def index_positions(
     return Positions(tuple(coords), valid, n_starts).inside()._replace(shape=shape)
 
 
+def in_windows(
+    entries: Positions, starts: Positions, window: Shape, keys: Axes
+) -> tuple[Index, Index, Positions]:
+    """Pair each window with the entries in it. Along `keys`, windows have length one.
+
+    Returns:
+        Each pair's window, its entry, and the entry's position within the window.
+    """
+    in_starts, in_entries, valid = pairs(
+        starts.along(keys), entries.along(keys), free(entries, keys), starts.length
+    )
+    found, origin = entries.pick(in_entries), starts.pick(in_starts)
+    offsets = tuple(coord - start for coord, start in zip(found.coords, origin.coords))
+    return in_starts, in_entries, Positions(offsets, valid, window).inside()
+
+
 @rule("gather")
 def gather(
-    x: Any,
-    indices: Any,
+    x: Operand,
+    indices: Operand,
     *,
     dimension_numbers: lax.GatherDimensionNumbers,
     slice_sizes: Shape,
     mode: lax.GatherScatterMode,
-    fill_value: Any,
-    **_: Any,
-) -> Any:
+    fill_value: ArrayLike,
+    **_: object,
+) -> Operand | NotImplementedType:
     """Elements, rows, columns or blocks at the given indices."""
     if not isinstance(x, Storage) or isinstance(indices, Storage):
         return NotImplemented
@@ -178,11 +198,8 @@ def gather(
         indices, x.shape, window, dims.start_index_map, batching, not fills
     )
     # Each axis of the result is an axis of the window (0) or of the indices (1).
-    window_axes = (
-        a
-        for a in range(len(window))
-        if a not in (*dims.collapsed_slice_dims, *batching)
-    )
+    dropped = *dims.collapsed_slice_dims, *batching
+    window_axes = (a for a in range(len(window)) if a not in dropped)
     listing = iter(range(np.ndim(indices) - 1))
     origins = [
         (0, next(window_axes)) if axis in dims.offset_dims else (1, next(listing))
@@ -206,17 +223,10 @@ def gather(
         if not starts.is_known:
             data = raise_if(data, ~starts.valid.all(), _OUT_OF_RANGE)
     keys = tuple(a for a in (*dims.start_index_map, *batching) if window[a] == 1)
-    in_starts, source, valid = pairs(
-        starts.along(keys), entries.along(keys), free(entries, keys), starts.length
-    )
-    found, origin = entries.pick(source), starts.pick(in_starts)
-    offsets = tuple(coord - start for coord, start in zip(found.coords, origin.coords))
-    sides = (
-        Positions(offsets, valid, window).inside(),
-        everywhere(np.shape(indices)[:-1]).pick(in_starts),
-    )
+    in_starts, source, within = in_windows(entries, starts, window, keys)
+    sides = within, everywhere(np.shape(indices)[:-1]).pick(in_starts)
     coords = tuple(sides[side].coords[axis] for side, axis in origins)
-    route = Route(Positions(coords, sides[0].valid, shape), (source,))
+    route = Route(Positions(coords, within.valid, shape), (source,))
     return assemble([data], route, planned=x.pattern is not None)
 
 

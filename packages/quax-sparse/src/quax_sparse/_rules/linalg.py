@@ -6,14 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
 
 from .._index.arrays import Index, at_least_single, behind_barrier, masked
 from .._index.limit import check_bytes
 from .._index.positions import Positions, everywhere
 from .._index.sums import spread
 from .._kernels import PlannedMatrix, multiply
+from .._kernels.primitives import Matrix
 from .._storage.assembly import Route, rebuild
-from .._storage.storage import Storage, remembered
+from .._storage.storage import Operand, Storage, remembered
 from .contraction import Axes, contract, other_axes
 from .crowded import crowded_product
 from .elementwise import cast
@@ -27,11 +30,11 @@ def dot_general(
     x: Any,
     y: Any,
     *,
-    dimension_numbers: Any,
-    preferred_element_type: Any,
-    precision: Any,
-    **_: Any,
-) -> Any:
+    dimension_numbers: lax.DotDimensionNumbers,
+    preferred_element_type: DTypeLike | None,
+    precision: lax.PrecisionLike,
+    **_: object,
+) -> Operand:
     """A sparse array times a sparse one is sparse; times a dense one, mostly dense."""
     (x_sum, y_sum), (x_batch, y_batch) = (
         map(tuple, axes) for axes in dimension_numbers
@@ -54,12 +57,10 @@ def dot_general(
         product = _with_dense(y, y_batch, y_sum, x, x_batch, x_sum)
         batch, stop = len(y_batch), len(y.shape) - len(y_sum)
         order = (*range(batch), *range(stop, len(product.shape)), *range(batch, stop))
-        sparse = isinstance(product, Storage)
-        product = (
-            transpose(product, permutation=order)
-            if sparse
-            else product.transpose(order)
-        )
+        if isinstance(product, Storage):
+            product = transpose(product, permutation=order)
+        else:
+            product = product.transpose(order)
     return _astype(product, out)
 
 
@@ -78,7 +79,7 @@ def _astype(x: Any, dtype: np.dtype) -> Any:
 
 def _with_dense(
     a: Storage, batch: Axes, summed: Axes, x: jax.Array, x_batch: Axes, x_summed: Axes
-) -> Any:
+) -> Operand:
     """The product with axes (batch, free axes of `a`, free axes of `x`)."""
     kept, matched = batch + other_axes(a, batch + summed), batch + summed
     x_free = other_axes(x, x_batch + x_summed)
@@ -98,7 +99,7 @@ def _with_dense(
     return y.reshape(kept_shape + free_shape)
 
 
-def as_matrix(a: Storage, rows: Axes, cols: Axes) -> tuple[Any, bool]:
+def as_matrix(a: Storage, rows: Axes, cols: Axes) -> tuple[Matrix, bool]:
     """`a` as the `Matrix` whose rows and columns are these axes, merged.
 
     If the flag is set, the matrix is the transpose of that. So `a @ x` and `x @ a`
@@ -149,19 +150,17 @@ def _sparse_product(
     a: Storage, kept: Axes, matched: Axes, x: jax.Array, free: Axes
 ) -> Storage:
     """Each entry times its row of `x`, as entries of a sparse array."""
+    entry_bytes = x.dtype.itemsize + 4 * len(kept + free)
     check_bytes(
-        a.data.size
-        * max(0, x.shape[1] - 1)
-        * (x.dtype.itemsize + 4 * len(kept + free)),
+        a.data.size * max(0, x.shape[1] - 1) * entry_bytes,
         f"multiply each of {a.data.size:,} sparse entries by {x.shape[1]:,} numbers",
         "Work on slices of the dense operand",
     )
     positions = a.positions()
     rows: Index = positions.along(matched).flat()
     valid = behind_barrier(positions.valid)
-    terms = masked(valid, a.data.ravel())[:, None] * masked(
-        valid[:, None], spread(x, rows)
-    )
+    values = masked(valid, a.data.ravel())
+    terms = values[:, None] * masked(valid[:, None], spread(x, rows))
     return rebuild([a], _extended, kept, free, factors=[terms.ravel()])
 
 

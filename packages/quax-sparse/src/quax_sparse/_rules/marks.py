@@ -12,7 +12,7 @@ import quax
 from .._index.arrays import is_traced
 from .._index.limit import fits_dense
 from .._storage.alignment import is_zero
-from .._storage.storage import Overlay, Storage, derived_from, storages
+from .._storage.storage import Operand, Overlay, Storage, derived_from, storages
 
 _STORING = {
     "concatenate": slice(None),
@@ -35,7 +35,7 @@ LARGE = 2**20
 """From this many elements on, `jnp.eye` is sparse, and a dense block is costly."""
 
 
-def as_result(out: Any, name: str, operands: Sequence[Any]) -> Any:
+def as_result(out: Any, name: str, operands: Sequence[Operand | Overlay]) -> Any:
     """What a primitive's rule returned, with its marks."""
     if not (arrays := storages([out])):
         return out
@@ -47,7 +47,9 @@ def as_result(out: Any, name: str, operands: Sequence[Any]) -> Any:
     return out._replace(may_have_blanks=False) if name in _SETTLING else out
 
 
-def _leaves_blanks(name: str, out: Storage, operands: Sequence[Any]) -> bool:
+def _leaves_blanks(
+    name: str, out: Storage, operands: Sequence[Operand | Overlay]
+) -> bool:
     # The result of a test, such as `a > 0`, is false at some entries.
     is_test = out.data.dtype == bool and name != "sparse_stored"
     if is_test and any(x.data.dtype != bool for x in storages(operands)):
@@ -63,7 +65,7 @@ def _leaves_blanks(name: str, out: Storage, operands: Sequence[Any]) -> bool:
         return not pair[0].is_aligned(pair[1])
     if name in _STORING:
         return any(map(_may_store_zero, operands[_STORING[name]]))
-    for x in operands[_SCALING[name]] if name in _SCALING else ():
+    for x in operands[_SCALING.get(name, slice(0))]:
         if isinstance(x, Overlay):
             if not x.stored.is_aligned(out):  # As in `a * (1 - eye)`.
                 return True
@@ -72,7 +74,7 @@ def _leaves_blanks(name: str, out: Storage, operands: Sequence[Any]) -> bool:
     return False
 
 
-def _may_store_zero(x: Any) -> bool:
+def _may_store_zero(x: Operand | Overlay) -> bool:
     """Whether a dense operand may have some elements that are zero."""
     if isinstance(x, Storage) or quax.known_literal(x) is not None:
         return False
@@ -82,7 +84,7 @@ def _may_store_zero(x: Any) -> bool:
     return not np.all(np.asarray(x))
 
 
-def is_better_dense(name: str, operands: Sequence[Any]) -> bool:
+def is_better_dense(name: str, operands: Sequence[Operand]) -> bool:
     """Whether implied operands should be plain for this primitive.
 
     A plain array is faster beside a large dense block, and needs no checks at run time

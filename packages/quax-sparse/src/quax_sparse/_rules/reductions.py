@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from types import NotImplementedType
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
+from jax.typing import ArrayLike, DTypeLike
 
 from .._index.arrays import (
     MAX_INDEX,
@@ -24,8 +26,8 @@ from .._index.limit import check_dense
 from .._index.positions import Positions, find, leaders
 from .._index.sums import sum_by
 from .._storage.assembly import Route, rebuild
-from .._storage.filled import RULES, Filled
-from .._storage.storage import Storage, remembered
+from .._storage.deferred import RULES, DeferredOverlay
+from .._storage.storage import Background, Operand, Storage, remembered
 from .contraction import Axes, other_axes
 from .register import rule
 
@@ -61,7 +63,9 @@ def group_numbers(x: Storage, axes: Sequence[int]) -> tuple[Index, int]:
     return remembered([x], ("leaders", kept), first), x.data.size
 
 
-def _by_group(x: Storage, kept: Axes, reduce: Callable[[Index, int], jax.Array]) -> Any:
+def _by_group(
+    x: Storage, kept: Axes, reduce: Callable[[Index, int], jax.Array]
+) -> Operand:
     """Lay out `reduce(the group of each value, the number of groups)` as the result."""
     shape = tuple(x.shape[axis] for axis in kept)
     if not stays_sparse(x, kept):
@@ -73,7 +77,7 @@ def _by_group(x: Storage, kept: Axes, reduce: Callable[[Index, int], jax.Array])
 
 
 @rule("reduce_sum")
-def reduce_sum(x: Storage, *, axes: Sequence[int], **_: Any) -> Any:
+def reduce_sum(x: Storage, *, axes: Sequence[int], **_: object) -> Operand:
     """Implicit zeros add nothing and duplicates just add up, so neither is sought."""
     kept = other_axes(x, axes)
     if not axes:
@@ -95,13 +99,13 @@ class Groups(NamedTuple):
         values: The stored values, with duplicates summed.
         groups: The group of each value; out of range for one that does not count.
         implicit: How many elements of each group are not stored, up to `MAX_INDEX`.
-        fill: The value of those elements.
+        background: The value of those elements.
     """
 
     values: jax.Array
     groups: jax.Array
     implicit: jax.Array
-    fill: jax.Array
+    background: jax.Array
 
     def total(self, terms: jax.Array) -> jax.Array:
         """Each group's sum of a term for each value."""
@@ -113,7 +117,7 @@ class Groups(NamedTuple):
 
 
 def _grouped(
-    x: Storage, axes: Sequence[int], groups: Index, n: int, fill: Any
+    x: Storage, axes: Sequence[int], groups: Index, n: int, background: Background | int
 ) -> Groups:
     data, live = x.merged()
     groups = behind_barrier(groups)
@@ -121,35 +125,37 @@ def _grouped(
         groups = jnp.where(live.ravel(), groups, n)
     stored = sum_by(groups, jnp.ones(groups.shape, np.int32), n)
     length = min(math.prod(x.shape[axis] for axis in axes), MAX_INDEX)
-    return Groups(data.ravel(), groups, length - stored, jnp.asarray(fill, data.dtype))
+    return Groups(
+        data.ravel(), groups, length - stored, jnp.asarray(background, data.dtype)
+    )
 
 
 def densely_grouped(
-    x: Storage, axes: Sequence[int], fill: Any = 0
+    x: Storage, axes: Sequence[int], background: Background | int = 0
 ) -> tuple[Groups, Shape]:
     """The groups of a reduction whose result is dense, and the shape of that."""
     kept = other_axes(x, axes)
     shape = tuple(x.shape[axis] for axis in kept)
     check_dense(shape, x.data.dtype, "a reduction with no sparse result")
-    return _grouped(x, axes, _offsets(x, kept), math.prod(shape), fill), shape
+    return _grouped(x, axes, _offsets(x, kept), math.prod(shape), background), shape
 
 
-def sum_with_fill(g: Groups, length: int, fill: jax.Array) -> jax.Array:
-    """The sums of groups of `length` elements, whose implicit ones are `fill`."""
+def sum_with_background(g: Groups, length: int, background: jax.Array) -> jax.Array:
+    """The sums of groups of `length` elements, whose implicit ones are `background`."""
     dtype = g.values.dtype
     wide = at_least_single(dtype)
     beyond = np.asarray(max(0, length - MAX_INDEX)).astype(wide)
-    fills = masked(g.implicit > 0, fill.astype(wide))
-    implicit = fills * (g.implicit.astype(wide) + beyond)
+    backgrounds = masked(g.implicit > 0, background.astype(wide))
+    implicit = backgrounds * (g.implicit.astype(wide) + beyond)
     return (g.total(g.values.astype(wide)) + implicit).astype(dtype)
 
 
 def _any(g: Groups) -> jax.Array:
-    return (g.tally(g.values) > 0) | (g.fill & (g.implicit > 0))
+    return (g.tally(g.values) > 0) | (g.background & (g.implicit > 0))
 
 
 def _all(g: Groups) -> jax.Array:
-    return ~_any(g._replace(values=~g.values, fill=~g.fill))
+    return ~_any(g._replace(values=~g.values, background=~g.background))
 
 
 def _odd(g: Groups) -> jax.Array:
@@ -157,7 +163,7 @@ def _odd(g: Groups) -> jax.Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _extreme(largest: bool, g: Groups) -> Any:
+def _extreme(largest: bool, g: Groups) -> jax.Array:
     dtype = g.values.dtype
     if dtype == np.bool_:
         return (_any if largest else _all)(g)
@@ -165,7 +171,7 @@ def _extreme(largest: bool, g: Groups) -> Any:
     if jnp.issubdtype(dtype, jnp.integer):
         low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
     neutral = np.asarray(low if largest else high, dtype)
-    start = jnp.where(g.implicit > 0, g.fill, neutral)
+    start = jnp.where(g.implicit > 0, g.background, neutral)
     if not g.values.size or not start.size:
         return start
     at = start.at[g.groups]
@@ -175,22 +181,29 @@ def _extreme(largest: bool, g: Groups) -> Any:
 
 
 @_extreme.defjvp
-def _extreme_jvp(largest: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _extreme_jvp(
+    largest: bool, primals: tuple[Groups], tangents: tuple[Groups]
+) -> tuple[jax.Array, ArrayLike]:
     """Ties share the derivative, implicit elements among them, as in a dense array."""
     (g,), (tangent,) = primals, tangents
     out = _extreme(largest, g)
     if not jnp.issubdtype(out.dtype, jnp.inexact):
         return out, np.zeros(out.shape, jax.dtypes.float0)
-    tied, implicit = g.values == take(out, g.groups), masked(out == g.fill, g.implicit)
+    tied, implicit = (
+        g.values == take(out, g.groups),
+        masked(out == g.background, g.implicit),
+    )
     wide = at_least_single(out.dtype)
     change = g.total(masked(tied, tangent.values).astype(wide))
-    change += masked(implicit > 0, tangent.fill.astype(wide)) * implicit.astype(wide)
+    change += masked(implicit > 0, tangent.background.astype(wide)) * implicit.astype(
+        wide
+    )
     ties = jnp.maximum(g.tally(tied) + implicit, 1).astype(wide)
     return out, (change / ties).astype(out.dtype)
 
 
 _ORDERED = jnp.floating, jnp.integer, jnp.bool_
-_COMBINE: dict[str, tuple[Callable[[Groups], jax.Array], tuple[Any, ...]]] = {
+_COMBINE: dict[str, tuple[Callable[[Groups], jax.Array], tuple[type, ...]]] = {
     "reduce_max": (functools.partial(_extreme, True), _ORDERED),
     "reduce_min": (functools.partial(_extreme, False), _ORDERED),
     "reduce_or": (_any, (jnp.bool_,)),
@@ -199,12 +212,14 @@ _COMBINE: dict[str, tuple[Callable[[Groups], jax.Array], tuple[Any, ...]]] = {
 }
 
 
-def _is_one_of(x: Storage, kinds: Sequence[Any]) -> bool:
+def _is_one_of(x: Storage, kinds: Sequence[type]) -> bool:
     return any(jnp.issubdtype(x.data.dtype, kind) for kind in kinds)
 
 
 @rule(*_COMBINE, with_primitive=True)
-def reduce(primitive: Primitive, x: Storage, *, axes: Sequence[int], **_: Any) -> Any:
+def reduce(
+    primitive: Primitive, x: Storage, *, axes: Sequence[int], **_: object
+) -> Operand | NotImplementedType:
     """Each of these gives zero for a group of zeros, so its result may stay sparse."""
     combine, kinds = _COMBINE[primitive.name]
     if not _is_one_of(x, kinds):
@@ -215,10 +230,12 @@ def reduce(primitive: Primitive, x: Storage, *, axes: Sequence[int], **_: Any) -
     return _by_group(x, other_axes(x, axes), by_group)
 
 
-def reduce_filled(x: Filled, primitive: Primitive, params: dict[str, Any]) -> Any:
+def reduce_overlay(
+    x: DeferredOverlay, primitive: Primitive, params: dict[str, Any]
+) -> jax.Array | NotImplementedType:
     """A reduction of a step such as `isfinite(a)` or `exp(a)`."""
-    (stored, fill), axes = x.overlay(), params["axes"]
-    if np.ndim(fill):
+    (stored, background), axes = x.overlay(), params["axes"]
+    if np.ndim(background):
         return NotImplemented
     if primitive.name != "reduce_sum":
         combine, kinds = _COMBINE[primitive.name]
@@ -226,18 +243,18 @@ def reduce_filled(x: Filled, primitive: Primitive, params: dict[str, Any]) -> An
             return NotImplemented
     else:
         length = math.prod(stored.shape[axis] for axis in axes)
-        combine = lambda g: sum_with_fill(g, length, g.fill)
-    groups, shape = densely_grouped(stored, axes, fill)
+        combine = lambda g: sum_with_background(g, length, g.background)
+    groups, shape = densely_grouped(stored, axes, background)
     return combine(groups).reshape(shape)
 
 
-RULES["reduce"] = reduce_filled
+RULES["reduce"] = reduce_overlay
 
 
 @rule("argmax", "argmin", with_primitive=True)
 def arg_extreme(
-    primitive: Primitive, x: Storage, *, axes: Sequence[int], index_dtype: Any
-) -> Any:
+    primitive: Primitive, x: Storage, *, axes: Sequence[int], index_dtype: DTypeLike
+) -> jax.Array | NotImplementedType:
     """The first place of the extreme, which may be an implicit zero. A NaN wins."""
     if not _is_one_of(x, _ORDERED) or not math.prod(x.shape):
         return NotImplemented

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
@@ -29,9 +30,8 @@ def rule(
     def add(function: Rule) -> Rule:
         found = (quax.primitive(x) if isinstance(x, str) else x for x in names)
         for primitive in filter(None, found):
-            bound = (
-                functools.partial(function, primitive) if with_primitive else function
-            )
+            first = [primitive] if with_primitive else []
+            bound = functools.partial(function, *first)
             quax.register(primitive)(_on_storage(primitive, bound))
         return function
 
@@ -40,7 +40,7 @@ def rule(
 
 def _on_storage(primitive: Primitive, function: Rule) -> Rule:
     def sparse_rule(*operands: BCOO | ArrayLike, **params: Any) -> Any:
-        def types() -> Any:
+        def types() -> ShapedArray | list[ShapedArray]:
             avals = map(quax.typeof, operands)
             return primitive.abstract_eval(*avals, **params)[0]
 

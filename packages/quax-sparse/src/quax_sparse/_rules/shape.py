@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from types import NotImplementedType
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from .._index.positions import Positions, chain, everywhere, host_key
 from .._pattern import Pattern
 from .._storage.alignment import broadcast, is_zero
 from .._storage.assembly import Route, check_shape, rebuild
-from .._storage.storage import Storage
+from .._storage.storage import Operand, Storage
 from .contraction import Axes
 from .register import rule
 
@@ -41,20 +42,23 @@ def transpose(x: Storage, *, permutation: Sequence[int]) -> Storage:
 
 @rule("broadcast_in_dim")
 def broadcast_in_dim(
-    x: Storage, *, shape: Shape, broadcast_dimensions: Sequence[int], **_: Any
-) -> Any:
+    x: Storage, *, shape: Shape, broadcast_dimensions: Sequence[int], **_: object
+) -> Storage:
     """Each entry is copied along the new axes."""
     return broadcast(x, tuple(shape), broadcast_dimensions)
 
 
 @rule("reshape")
-def reshape(x: Storage, *, new_sizes: Shape, dimensions: Any = None, **_: Any) -> Any:
+def reshape(
+    x: Storage, *, new_sizes: Shape, dimensions: Axes | None = None, **_: object
+) -> Operand:
     """A result with no axes is a plain scalar."""
     if dimensions is not None:
         x = transpose(x, permutation=dimensions)
     if not new_sizes:
         return x.dense().reshape(())
-    check_shape(shape := tuple(new_sizes))
+    shape = tuple(new_sizes)
+    check_shape(shape)
     return x if shape == x.shape else rebuild([x], _reshaped, shape)
 
 
@@ -89,12 +93,11 @@ def _blocks(old: Shape, new: Shape) -> Iterator[tuple[range, range]]:
 
 
 @rule("squeeze")
-def squeeze(x: Storage, *, dimensions: Sequence[int]) -> Any:
+def squeeze(x: Storage, *, dimensions: Sequence[int]) -> Operand:
     """Dropping batch axes leaves the entries as they are."""
     shape = tuple(n for axis, n in enumerate(x.shape) if axis not in dimensions)
     if shape and all(axis < x.n_batch for axis in dimensions):
-        indices = None if x.indices is None else x.indices.squeeze(tuple(dimensions))
-        return x._replace(data=x.data.squeeze(tuple(dimensions)), indices=indices)
+        return x.map_leaves(lambda leaf: leaf.squeeze(tuple(dimensions)))
     return reshape(x, new_sizes=shape)
 
 
@@ -113,7 +116,9 @@ def _reversed(entries: Positions, axes: Axes) -> Route:
 
 
 @rule("pad")
-def pad(x: Any, value: Any, *, padding_config: Sequence[Sequence[int]]) -> Any:
+def pad(
+    x: Operand, value: Operand, *, padding_config: Sequence[Sequence[int]]
+) -> Storage | NotImplementedType:
     """Padding with zeros, between the elements too. Negative widths crop."""
     if not isinstance(x, Storage) or not is_zero(value):
         return NotImplemented
@@ -130,20 +135,16 @@ def _padded(entries: Positions, config: tuple[Axes, ...]) -> Route:
 
 
 @rule("concatenate")
-def concatenate(*parts: Any, dimension: int) -> Storage:
+def concatenate(*parts: Operand, dimension: int) -> Storage:
     """A dense part is stored whole; a part known to be zeros is not stored at all."""
-    sizes = [shape_of(part)[dimension] for part in parts]
-    shape = list(shape_of(parts[0]))
+    sizes = [np.shape(part)[dimension] for part in parts]
+    shape = list(np.shape(parts[0]))
     shape[dimension] = sum(sizes)
     check_shape(tuple(shape))
     starts = [0, *itertools.accumulate(sizes)]
-    arrays, starts = zip(
-        *(
-            (as_storage(part), at)
-            for part, at in zip(parts, starts)
-            if not is_zero(part)
-        )
-    )
+    kept = [i for i, part in enumerate(parts) if not is_zero(part)]
+    arrays = [as_storage(parts[i]) for i in kept]
+    starts = tuple(starts[i] for i in kept)
     return rebuild(arrays, _side_by_side, dimension, starts, tuple(shape))
 
 
@@ -160,12 +161,7 @@ def _side_by_side(*arguments: Any) -> Route:
     return Route(chain(moved))
 
 
-def shape_of(x: Any) -> Shape:
-    """The shape of a sparse or dense operand."""
-    return x.shape if isinstance(x, Storage) else np.shape(x)
-
-
-def as_storage(x: Any) -> Storage:
+def as_storage(x: Operand) -> Storage:
     """A dense array as a planned one with every position stored."""
     if isinstance(x, Storage):
         return x
@@ -188,7 +184,7 @@ def stack(*parts: Any, axis: int) -> Storage:
     ):
         indices = None if first.pattern else jnp.stack([x.indices for x in parts])
         return first._replace(data=jnp.stack([x.data for x in parts]), indices=indices)
-    shape = (*shape_of(first)[:axis], 1, *shape_of(first)[axis:])
+    shape = (*np.shape(first)[:axis], 1, *np.shape(first)[axis:])
     kept = [i for i, part in enumerate(parts) if not is_zero(part)]
     arrays = [reshape(as_storage(parts[i]), new_sizes=shape) for i in kept]
     shape = (*shape[:axis], len(parts), *shape[axis + 1 :])

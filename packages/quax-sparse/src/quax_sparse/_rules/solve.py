@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from types import NotImplementedType
 from typing import Any
 
 import jax
@@ -10,16 +11,18 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 from jax import lax
-from jax.extend.core import Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, Var
 from jax.typing import ArrayLike
 
 import quax
 
 from .._bcoo import BCOO, wrap
+from .._index.arrays import Shape, masked, raise_if
+from .._jacobians.tape import equations
 from .._pattern import Pattern
 from .._solve import direct
 from .._solve.factors import Kind
-from .._solve.host import factorise_p
+from .._solve.host import Source, factorise_p
 from .._solve.least_squares import least_squares
 from .._storage.sharding import with_automatic_sharding
 from .._storage.storage import Storage, unwrap
@@ -29,13 +32,14 @@ from .factors import Factor
 def _solved(
     solve: Callable[[Storage, jax.Array], jax.Array],
     a: BCOO,
-    b: Any,
+    b: BCOO | ArrayLike,
     axes: Sequence[int],
 ) -> jax.Array:
     """Solve with each matrix. `axes` are those of `b` for the batch, then the rows."""
 
     def on_storage(a: Storage, b: jax.Array) -> jax.Array:
-        b = jnp.moveaxis(b, axes, first := range(len(axes)))
+        first = range(len(axes))
+        b = jnp.moveaxis(b, axes, first)
         columns = b.reshape(*b.shape[: len(axes)], math.prod(b.shape[len(axes) :]))
         x = direct.for_each_matrix(solve, a, columns).reshape(b.shape)
         return jnp.moveaxis(x, first, axes)
@@ -46,14 +50,14 @@ def _solved(
 
 def _as_triangular_solve(
     a: BCOO,
-    b: Any,
+    b: BCOO | ArrayLike,
     kind: Kind,
-    part: Callable[[Any], Any],
+    part: Callable[[jax.Array], jax.Array],
     *,
     left_side: bool,
     transpose_a: bool,
     conjugate_a: bool,
-    **_: Any,
+    **_: object,
 ) -> jax.Array:
     """What `triangular_solve` does, but with `part(a)` in place of the triangle."""
 
@@ -68,7 +72,7 @@ def _as_triangular_solve(
 
 @quax.register(lax.linalg.triangular_solve_p)
 def triangular_solve(a: BCOO, b: BCOO | ArrayLike, **params: Any) -> jax.Array:
-    def triangle(a: Any) -> Any:
+    def triangle(a: jax.Array) -> jax.Array:
         skip = int(params["unit_diagonal"])
         part = jnp.tril(a, -skip) if params["lower"] else jnp.triu(a, skip)
         if not params["unit_diagonal"]:
@@ -94,7 +98,9 @@ class _InSolve(Factor):
         raise _Misread
 
 
-def _run_solve(call: quax.FunctionCall, factors: Sequence[Factor], b: Any) -> Any:
+def _run_solve(
+    call: quax.FunctionCall, factors: Sequence[Factor], b: BCOO | ArrayLike
+) -> list[jax.Array] | NotImplementedType:
     try:
         return call(*(_InSolve(x.matrix, x.part) for x in factors), b)
     except _Misread:
@@ -104,24 +110,45 @@ def _run_solve(call: quax.FunctionCall, factors: Sequence[Factor], b: Any) -> An
 @quax.register_function(jax.scipy.linalg.lu_solve, batched=True)
 def lu_solve(
     lu: Factor, pivots: Factor, b: BCOO | ArrayLike, *, call: quax.FunctionCall
-) -> Any:
-    is_lu = (lu.part, pivots.part) == ("lu", "pivots")
-    return _run_solve(call, [lu, pivots], b) if is_lu else NotImplemented
+) -> list[jax.Array] | NotImplementedType:
+    if (lu.part, pivots.part) != ("lu", "pivots"):
+        return NotImplemented
+    ours, theirs = unwrap(lu.matrix), unwrap(pivots.matrix)
+    if ours.pattern is not theirs.pattern or ours.data.shape != theirs.data.shape:
+        return NotImplemented
+    if ours.data is not theirs.data or ours.indices is not theirs.indices:
+        data = raise_if(
+            ours.data,
+            _are_different(ours, theirs),
+            "`lu_solve` got the factors of one sparse matrix and the pivots of "
+            "another. Pass both results of one call of `lu_factor`.",
+        )
+        lu = Factor(wrap(ours.holding(data)), "lu")
+    return _run_solve(call, [lu, pivots], b)
+
+
+def _are_different(a: Storage, b: Storage) -> jax.Array:
+    """Whether two copies of a matrix differ by more than conjugation and rounding."""
+    x, y = (lax.stop_gradient(masked(v.occupied(), v.data.real)) for v in (a, b))
+    differ = (abs(x - y.astype(x.dtype)) > 1e-4 * abs(x).max(initial=0)).any()
+    return differ if a.indices is None else differ | jnp.any(a.indices != b.indices)
 
 
 @quax.register(lax.linalg.lu_pivots_to_permutation_p)
-def no_exchanges(pivots: _InSolve, **_: Any) -> jax.Array:
+def no_exchanges(pivots: _InSolve, **_: object) -> jax.Array:
     return lax.broadcasted_iota(pivots.dtype, pivots.shape, pivots.ndim - 1)
 
 
 @quax.register_function(jax.scipy.linalg.cho_solve, batched=True)
-def cho_solve(factor: Factor, b: BCOO | ArrayLike, *, call: quax.FunctionCall) -> Any:
+def cho_solve(
+    factor: Factor, b: BCOO | ArrayLike, *, call: quax.FunctionCall
+) -> list[jax.Array] | NotImplementedType:
     is_cholesky = factor.part in ("lower", "upper")
     return _run_solve(call, [factor], b) if is_cholesky else NotImplemented
 
 
 @quax.register(lax.linalg.triangular_solve_p)
-def half_of_solve(a: _InSolve, b: BCOO | ArrayLike, **params: Any) -> Any:
+def half_of_solve(a: _InSolve, b: BCOO | ArrayLike, **params: Any) -> BCOO | ArrayLike:
     if a.part == "lu":
         if params["unit_diagonal"]:
             return b
@@ -131,7 +158,7 @@ def half_of_solve(a: _InSolve, b: BCOO | ArrayLike, **params: Any) -> Any:
     if params["lower"] != params["transpose_a"]:
         return b
 
-    def hermitian(matrix: Any) -> Any:
+    def hermitian(matrix: jax.Array) -> jax.Array:
         """Cholesky reads one triangle, and the real part of the diagonal."""
         part = jnp.tril if params["lower"] else jnp.triu
         skip = -1 if params["lower"] else 1
@@ -143,10 +170,13 @@ def half_of_solve(a: _InSolve, b: BCOO | ArrayLike, **params: Any) -> Any:
 
 
 @quax.register_function(jnp.linalg.lstsq, batched=True)
-def lstsq(a: BCOO, b: BCOO | ArrayLike, *, call: quax.FunctionCall) -> Any:
+def lstsq(
+    a: BCOO, b: BCOO | ArrayLike, *, call: quax.FunctionCall
+) -> list[jax.Array | Factor] | NotImplementedType:
     """With an `rcond`, which asks for a truncated SVD, this rule does not match."""
     if not a.size or not call.in_avals[1].size or call.is_batched is None:
         return NotImplemented
+    has_batched_a, has_batched_b = a.ndim > 2, call.is_batched[1]
     dtype, batch = call.out_avals[0].dtype, call.out_avals[0].shape[: call.batch_rank]
     a = a.astype(dtype)
 
@@ -157,10 +187,11 @@ def lstsq(a: BCOO, b: BCOO | ArrayLike, *, call: quax.FunctionCall) -> Any:
         return [x.reshape(len(x), *b.shape[1:]), squares]
 
     def on_storage(a: Storage, b: jax.Array) -> list[jax.Array]:
-        b = b if call.is_batched[1] else lax.broadcast(b, batch)  # pyright: ignore[reportOptionalSubscript]
+        b = b if has_batched_b else lax.broadcast(b, batch)
         solve = member
-        for _ in batch if len(a.shape) == 2 else ():
-            solve = jax.vmap(solve, (None, 0))  # One matrix, for a batch of `b`.
+        if not has_batched_a:
+            for _ in batch:
+                solve = jax.vmap(solve, (None, 0))
         return direct.for_each_matrix(solve, a, b)
 
     arrays = [unwrap(a), jnp.asarray(quax.materialise(b), dtype)]
@@ -171,7 +202,7 @@ def lstsq(a: BCOO, b: BCOO | ArrayLike, *, call: quax.FunctionCall) -> Any:
 @quax.register(lax.linear_solve_p)
 def linear_solve(
     *operands: BCOO | Factor | ArrayLike, const_lengths: Any, jaxprs: Any
-) -> Any:
+) -> list[jax.Array] | NotImplementedType:
     """`jnp.linalg.solve`, which keeps this form under `vmap` and `grad`."""
     a, b = operands[0], operands[-1]
     is_lu_solve = jaxprs.solve.jaxpr.debug_info.func_src_info in _lu_solves()
@@ -190,23 +221,16 @@ def linear_solve(
 @functools.cache
 def _lu_solves() -> set[str]:
     """Where the two functions are defined that JAX's solve passes to the primitive."""
-
-    def search(jaxpr: Any) -> set[str]:
-        found = set()
-        for eqn in jaxpr.eqns:
-            if eqn.primitive is lax.linear_solve_p:
-                found |= {
-                    x.jaxpr.debug_info.func_src_info for x in eqn.params["jaxprs"][2:]
-                }
-            else:
-                found = found.union(*map(search, jaxprs_in_params(eqn.params)))
-        return found
-
     types = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((3, 3), (3,)))
-    return search(jax.make_jaxpr(jnp.linalg.solve)(*types).jaxpr)
+    return {
+        solve.jaxpr.debug_info.func_src_info
+        for eqn in equations(jax.make_jaxpr(jnp.linalg.solve)(*types).jaxpr)
+        if eqn.primitive is lax.linear_solve_p
+        for solve in eqn.params["jaxprs"][2:]
+    }
 
 
-def _product_axes(jaxpr: Any) -> tuple[Any, ...] | None:
+def _product_axes(jaxpr: Jaxpr) -> tuple[list[int], int, int, list[int], int] | None:
     """Read which axis is which from the program of `a @ x`, however it was batched.
 
     Returns:
@@ -251,7 +275,9 @@ def _product_axes(jaxpr: Any) -> tuple[Any, ...] | None:
 
 
 @quax.register_function(jnp.linalg.slogdet, batched=True)
-def slogdet(a: BCOO, *, call: quax.FunctionCall) -> Any:
+def slogdet(
+    a: BCOO, *, call: quax.FunctionCall
+) -> list[jax.Array] | NotImplementedType:
     if not a.size or (a.ndim > 2 and call.is_batched is None):
         return NotImplemented
 
@@ -267,8 +293,12 @@ def slogdet(a: BCOO, *, call: quax.FunctionCall) -> Any:
 
 @quax.register(factorise_p)
 def factorise(
-    *operands: BCOO | ArrayLike, source: Any, mapped: Any, sparse: Any, **params: Any
-) -> Any:
+    *operands: BCOO | ArrayLike,
+    source: Source,
+    mapped: tuple[tuple[bool, ...], ...],
+    sparse: tuple[tuple[int, Shape], ...],
+    **params: Any,
+) -> jax.Array | NotImplementedType:
     """A sparse matrix among the host's operands goes there still sparse."""
     b, *rest = operands
     for i, x in enumerate(operands[1:]):

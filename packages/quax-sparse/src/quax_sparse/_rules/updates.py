@@ -1,48 +1,49 @@
 """`a.at[...].set`, `.add`, `.subtract`, `.multiply`, and `dynamic_update_slice`."""
 
 import math
+from types import NotImplementedType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
+from jax.extend.core import Jaxpr, Primitive
 
 import quax
 
 from .._index.arrays import Index, Shape, behind_barrier, namespace
 from .._index.limit import get_dense_limit
-from .._index.positions import Positions, chain, everywhere, find, leaders, pairs
+from .._index.positions import Positions, chain, everywhere, find, leaders
 from .._pattern import Pattern
 from .._storage.alignment import is_zero
 from .._storage.assembly import Route, assemble, check_shape
-from .._storage.storage import Storage, are_planned
-from .contraction import Axes, free
-from .indexing import index_positions, known_indices
+from .._storage.storage import Operand, Storage, are_planned
+from .contraction import Axes
+from .indexing import in_windows, index_positions, known_indices
 from .register import rule
-from .shape import as_storage, shape_of
+from .shape import as_storage
 
 
 @rule("scatter", "scatter-add", "scatter-sub", "scatter-mul", with_primitive=True)
 def scatter(
     primitive: Primitive,
-    x: Any,
-    indices: Any,
-    updates: Any,
+    x: Operand,
+    indices: Operand,
+    updates: Operand,
     *,
     dimension_numbers: lax.ScatterDimensionNumbers,
     mode: lax.GatherScatterMode,
     unique_indices: bool,
-    update_jaxpr: Any = None,
-    **_: Any,
-) -> Any:
+    update_jaxpr: Jaxpr | None = None,
+    **_: object,
+) -> Operand | NotImplementedType:
     """Every element of a dense update is stored, unless it is known to be zero."""
     dims, replaces = dimension_numbers, primitive.name == "scatter"
-    # `a.at[...].apply(f)` is a plain scatter with a function of its own.
+    # `a.at[...].apply(f)` is a `scatter` with a function of its own.
     if isinstance(indices, Storage) or (replaces and update_jaxpr is not None):
         return NotImplemented
-    shape, update_shape = shape_of(x), shape_of(updates)
+    shape, update_shape = np.shape(x), np.shape(updates)
     batching = dict(zip(dims.operand_batching_dims, dims.scatter_indices_batching_dims))
     spanned = [
         a for a in range(len(shape)) if a not in (*dims.inserted_window_dims, *batching)
@@ -52,10 +53,8 @@ def scatter(
         update_shape[window_axes[a]] if a in window_axes else 1
         for a in range(len(shape))
     )
-    indexed, clip = (
-        dims.scatter_dims_to_operand_dims,
-        mode == lax.GatherScatterMode.CLIP,
-    )
+    indexed = dims.scatter_dims_to_operand_dims
+    clip = mode == lax.GatherScatterMode.CLIP
     starts = index_positions(indices, shape, window, indexed, batching, clip)
     keys = (*indexed, *batching)
     if primitive.name == "scatter-mul":
@@ -72,25 +71,27 @@ def scatter(
 
 
 @rule("dynamic_update_slice")
-def dynamic_update_slice(x: Any, update: Any, *starts: Any) -> Any:
+def dynamic_update_slice(
+    x: Operand, update: Operand, *starts: Any
+) -> Operand | NotImplementedType:
     """A scatter of one window."""
     if any(isinstance(start, Storage) for start in starts):
         return NotImplemented
     known = [known_indices(start) for start in starts]
     indices = namespace(*known).stack(known)
-    axes, window = tuple(range(len(starts))), shape_of(update)
-    corner = index_positions(indices, shape_of(x), window, axes, {}, clip=True)
+    axes, window = tuple(range(len(starts))), np.shape(update)
+    corner = index_positions(indices, np.shape(x), window, axes, {}, clip=True)
     return _update(x, update, corner, window, dict(zip(axes, axes)), ())
 
 
 def _update(
-    x: Any,
-    updates: Any,
+    x: Operand,
+    updates: Operand,
     starts: Positions,
     window: Shape,
     window_axes: dict[int, int],
     keys: Axes | None,
-) -> Any:
+) -> Operand | NotImplementedType:
     """Add updates to windows of `x`, having cleared those unless `keys` is `None`.
 
     Args:
@@ -146,14 +147,14 @@ def _update(
 
 
 def _scale(
-    x: Any,
-    factors: Any,
+    x: Operand,
+    factors: Operand,
     starts: Positions,
     window: Shape,
     window_axes: dict[int, int],
     keys: Axes,
     unique: bool,
-) -> Any:
+) -> Storage | NotImplementedType:
     """Multiply the entries in some windows, given as for `_update`, by factors."""
     if not isinstance(x, Storage) or isinstance(factors, Storage):
         return NotImplemented
@@ -162,12 +163,8 @@ def _scale(
         return x
     x = x.unique()
     entries = x.positions()
-    in_starts, places, valid = pairs(
-        starts.along(keys), entries.along(keys), free(entries, keys), starts.length
-    )
-    found, origin = entries.pick(places), starts.pick(in_starts)
-    offsets = tuple(coord - start for coord, start in zip(found.coords, origin.coords))
-    valid = Positions(offsets, valid, window).inside().valid
+    in_starts, places, within = in_windows(entries, starts, window, keys)
+    offsets, valid = within.coords, within.valid
 
     # An axis of the factors runs either along the windows, or along the list of them.
     coords = {to: offsets[axis] for axis, to in window_axes.items()}

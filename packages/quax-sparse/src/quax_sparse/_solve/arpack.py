@@ -12,6 +12,7 @@ import scipy.linalg
 import scipy.sparse
 from scipy.sparse import linalg
 
+from .._index.arrays import SciPyArray
 from .factors import Factors, unknown
 from .superlu import EPSILON
 
@@ -34,8 +35,8 @@ class Eigenpairs:
 
     def __init__(
         self,
-        a: Any,
-        m: Any,
+        a: SciPyArray,
+        m: SciPyArray | None,
         sigma: float | None,
         *,
         k: int,
@@ -75,7 +76,7 @@ class Eigenpairs:
             )
         return None
 
-    def _transformed(self, values: Any) -> Any:
+    def _transformed(self, values: np.ndarray) -> np.ndarray:
         """The eigenvalues to which `which` refers."""
         return values if self._sigma is None else 1 / (values - self._sigma)
 
@@ -114,9 +115,8 @@ class Eigenpairs:
         except (linalg.ArpackError, np.linalg.LinAlgError) as error:
             raise _not_converged(str(error)) from None
         # Each row counts by its own size, so that a huge one hides no other's error.
-        sizes = _row_sizes(self._a)[:, None] + _row_sizes(self._m)[:, None] * abs(
-            values
-        )
+        a_sizes, m_sizes = (_row_sizes(x)[:, None] for x in (self._a, self._m))
+        sizes = a_sizes + m_sizes * abs(values)
         roots = np.maximum(sizes, np.median(sizes, axis=0)) ** 0.5
         residuals = abs(self._a @ vectors - self._m @ vectors * values) / roots
         if not (residuals.max(0) <= 1e-7 * abs(roots * vectors).max(0)).all():
@@ -202,9 +202,14 @@ class Eigenpairs:
         return apply
 
     def _arpack(
-        self, operator: _Linear, k: int, which: Which, rng: Any, **options: Any
-    ) -> Any:
-        def wrapped(f: _Linear) -> Any:
+        self,
+        operator: _Linear,
+        k: int,
+        which: Which,
+        rng: np.random.Generator,
+        **options: Any,
+    ) -> _Pairs:
+        def wrapped(f: _Linear) -> linalg.LinearOperator:
             make: Any = linalg.LinearOperator
             return make(self._a.shape, f, dtype=self._a.dtype)
 
@@ -269,7 +274,7 @@ class Eigenpairs:
         return across(b) + v @ (v.conj().T @ b)
 
 
-def _hermitian(matrix: Any, name: str, epsilon: float) -> Any:
+def _hermitian(matrix: SciPyArray, name: str, epsilon: float) -> scipy.sparse.csr_array:
     """A matrix in 64 bits, without the asymmetry that rounding has left."""
     matrix = scipy.sparse.csr_array(matrix, dtype=np.result_type(matrix.dtype, float))
     if not np.isfinite(matrix.data).all():
@@ -288,7 +293,7 @@ def _hermitian(matrix: Any, name: str, epsilon: float) -> Any:
     return (matrix - skew / 2).tocsr()
 
 
-def _row_sizes(matrix: Any) -> np.ndarray:
+def _row_sizes(matrix: SciPyArray) -> np.ndarray:
     """Each row's largest magnitude. An empty row takes a typical one."""
     sizes = abs(matrix).max(axis=1).toarray()
     return np.where(sizes, sizes, np.median(sizes[sizes > 0]) if sizes.any() else 1)

@@ -33,14 +33,16 @@ class Cholesky:
 
     tolerance = 1e-13
 
-    def __init__(self, matrix: Any, structure: Structure) -> None:
+    def __init__(self, matrix: scipy.sparse.csc_array, structure: Structure) -> None:
         self._size, self._sign = structure.size, float(np.sign(matrix[0, 0].real))
         self._lower: Any = scipy.sparse.tril(matrix) * self._sign
         self._factor = self._factorised()
         self.nbytes = 2 * structure.cholesky_entries * matrix.dtype.itemsize
 
     @classmethod
-    def attempt(cls, matrix: Any, structure: Structure) -> "Cholesky | None":
+    def attempt(
+        cls, matrix: scipy.sparse.csc_array, structure: Structure
+    ) -> "Cholesky | None":
         """The factor; `None` if the matrix has none, or if SuperLU would be as fast."""
         diagonal = matrix.diagonal().real
         if cvxopt is None or not ((diagonal > 0).all() or (diagonal < 0).all()):
@@ -71,7 +73,7 @@ class Cholesky:
             cvxopt.cholmod.solve(self._factor, x)
         return flip(np.asarray(x)).reshape(b.shape)
 
-    def slogdet(self) -> tuple[Any, float]:
+    def slogdet(self) -> tuple[complex, float]:
         with _our_options():
             diagonal = np.asarray(cvxopt.cholmod.diag(self._factor)).real
         return self._sign**self._size, 2 * np.log(diagonal).sum()
@@ -86,8 +88,6 @@ class Cholesky:
             cvxopt.cholmod.solve(factor, order, sys=8)  # This only permutes.
             parts = cvxopt.cholmod.getfactor(factor).CCS
         lower = scipy.sparse.csc_array(tuple(map(np.ravel, reversed(parts))))
-        order, signs = (
-            np.real(np.ravel(order)).astype(np.intp),
-            np.full(self._size, self._sign),
-        )
+        order = np.real(np.ravel(order)).astype(np.intp)
+        signs = np.full(self._size, self._sign)
         return Triangles(lower, lower.T.conj(), order, order, signs)

@@ -15,12 +15,25 @@ from jax.typing import ArrayLike
 import quax
 
 from .._bcoo import BCOO, wrap
-from .._index.arrays import behind_barrier, is_half, masked, on_device, take
+from .._index.arrays import (
+    PyTree,
+    Shape,
+    behind_barrier,
+    is_half,
+    masked,
+    on_device,
+    take,
+)
 from .._index.limit import check_bytes
 from .._index.positions import host_key, host_sort
+from .._pattern import Pattern
 from .._storage.storage import Storage
 from .factors import Kind
 from .host import HostMatrix, Listed
+
+Leaves = tuple[jax.Array, jax.Array | None]
+"""The values and the indices of a `Storage`."""
+_Pair = tuple[jax.Array, jax.Array]
 
 
 def spsolve(a: BCOO, b: ArrayLike | BCOO) -> jax.Array:
@@ -65,14 +78,14 @@ def spsolve(a: BCOO, b: ArrayLike | BCOO) -> jax.Array:
     return quax.quaxify(_solve)(a, right)
 
 
-def _solve(a: Any, b: Any) -> jax.Array:
+def _solve(a: jax.Array, b: jax.Array) -> jax.Array:
     dtype = jnp.result_type(a, b)
     if is_half(dtype):  # `lu` refuses these.
         return _solve(a.astype(np.float32), b.astype(np.float32)).astype(dtype)
-    return jnp.linalg.solve(_gathered(a, 2), _gathered(b, 1, after=b.ndim > 1))
+    return jnp.linalg.solve(_gathered(a, 2), _gathered(b, 1, after=min(1, b.ndim - 1)))
 
 
-def _gathered(x: Any, count: int, after: int = 0) -> Any:
+def _gathered(x: jax.Array, count: int, after: int = 0) -> jax.Array:
     """An array with so many axes whole on each device. `after` axes follow those."""
     spec, end = tuple(jax.typeof(x).sharding.spec), x.ndim - after
     if not any(spec[end - count : end]):
@@ -81,14 +94,18 @@ def _gathered(x: Any, count: int, after: int = 0) -> Any:
     return jax.sharding.reshard(x, jax.typeof(x).sharding.update(spec=whole))
 
 
-def for_each_matrix(function: Callable[..., Any], a: Storage, *others: Any) -> Any:
+def for_each_matrix(
+    function: Callable[..., PyTree], a: Storage, *others: jax.Array
+) -> PyTree:
     """Map a function over the leading axes that `a` and the other arrays share."""
     batch, shape = a.shape[:-2], a.shape[-2:]
     if not batch:
         return function(a.flattened(), *others)
     members = by_matrix(a)
 
-    def member(data: jax.Array, indices: Any, *others: Any) -> Any:
+    def member(
+        data: jax.Array, indices: jax.Array | None, *others: jax.Array
+    ) -> PyTree:
         return function(Storage(data, indices, members.pattern, shape), *others)
 
     for _ in batch:
@@ -124,9 +141,8 @@ def _by_member(a: Storage, count: int) -> tuple[jax.Array, jax.Array]:
     places = starts[:-1, None] + np.arange(np.diff(starts).max(initial=0))
     own = places < starts[1:, None]
     slots = order[np.where(own, places, 0)]
-    return take(values, behind_barrier(slots)), on_device(
-        np.where(own[..., None], pairs[slots], -1)
-    )
+    indices = np.where(own[..., None], pairs[slots], -1)
+    return take(values, behind_barrier(slots)), on_device(indices)
 
 
 def _for_host(a: Storage, kind: Kind = "general") -> HostMatrix:
@@ -150,45 +166,47 @@ def solve(
 
 def slogdet(a: Storage) -> tuple[jax.Array, jax.Array]:
     """The sign of a float matrix's determinant, and the logarithm of its magnitude."""
-    return _slogdet(a.data, a.indices, a.pattern, a.sparse_shape)
+    return _slogdet(a.pattern, a.sparse_shape, (a.data, a.indices))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _slogdet(*fields: Any) -> tuple[jax.Array, jax.Array]:
-    a = Storage(*fields)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _slogdet(pattern: Pattern | None, shape: Shape, leaves: Leaves) -> _Pair:
+    a = Storage(*leaves, pattern, shape)
     sign, logarithm = _for_host(a).compute("slogdet", 2, a.data.dtype)
     return sign, logarithm.real
 
 
 @_slogdet.defjvp
-def _slogdet_jvp(pattern: Any, shape: Any, primals: Any, tangents: Any) -> Any:
+def _slogdet_jvp(
+    pattern: Pattern | None, shape: Shape, primals: tuple[Leaves], dots: tuple[Leaves]
+) -> tuple[_Pair, _Pair]:
     """The change in the determinant's logarithm is the trace of `inverse @ tangent`."""
-    a = Storage(primals[0], primals[1], pattern, shape)
-    change = (
-        _slopes(*primals, pattern, shape) * masked(a.occupied(), tangents[0])
-    ).sum()
+    a, tangent = Storage(*primals[0], pattern, shape), dots[0][0]
+    change = (_slopes(pattern, shape, *primals) * masked(a.occupied(), tangent)).sum()
     sign, logarithm = slogdet(a)
     turn = 1j * change.imag * sign if jnp.iscomplexobj(sign) else jnp.zeros_like(sign)
     return (sign, logarithm), (turn, change.real)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _slopes(*fields: Any) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _slopes(pattern: Pattern | None, shape: Shape, leaves: Leaves) -> jax.Array:
     """The inverse's transpose, at each slot."""
-    a = Storage(*fields)
+    a = Storage(*leaves, pattern, shape)
     return _for_host(a).compute("slopes", a.slots, a.data.dtype) if a.slots else a.data
 
 
 @_slopes.defjvp
-def _slopes_jvp(pattern: Any, shape: Any, primals: Any, tangents: Any) -> Any:
-    a = Storage(primals[0], primals[1], pattern, shape)
+def _slopes_jvp(
+    pattern: Pattern | None, shape: Shape, primals: tuple[Leaves], dots: tuple[Leaves]
+) -> _Pair:
+    a, tangent = Storage(*primals[0], pattern, shape), dots[0][0]
     check_bytes(
         math.prod(shape) * a.data.dtype.itemsize,
         f"invert a sparse matrix of shape {shape} for a second derivative of `slogdet`",
         "Take differences of its gradient",
     )
     inverse = solve(a, jnp.eye(shape[0], dtype=a.data.dtype))
-    change = -solve(a, wrap(a.holding(tangents[0])) @ inverse)
+    change = -solve(a, wrap(a.holding(tangent)) @ inverse)
     rows, columns = a.coordinates()
     change = masked(a.occupied(), change.at[columns, rows].get(mode="clip"))
-    return _slopes(*primals, pattern, shape), change
+    return _slopes(pattern, shape, *primals), change

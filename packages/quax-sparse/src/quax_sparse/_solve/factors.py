@@ -34,7 +34,7 @@ class Method(Protocol):
         """The solution for a vector, or for each column of a matrix."""
         ...
 
-    def slogdet(self) -> tuple[Any, float]:
+    def slogdet(self) -> tuple[complex, float]:
         """The determinant's sign, and the logarithm of its magnitude."""
         ...
 
@@ -87,11 +87,11 @@ class Factors:
         self.nbytes += 0 if self._method is None else self._method.nbytes
 
     @classmethod
-    def of(cls, matrix: Any, kind: Kind) -> "Factors":
+    def of(cls, matrix: scipy.sparse.coo_array, kind: Kind) -> "Factors":
         """The factors of a scipy COO array."""
         return cls(matrix.data, np.stack(matrix.coords, 1), matrix.shape[0], kind)
 
-    def _factorise(self, matrix: Any, kind: Kind) -> None:
+    def _factorise(self, matrix: scipy.sparse.csc_array, kind: Kind) -> None:
         """Keep the first way to factorise that proves stable for this matrix."""
         magnitudes = abs(matrix)
         diagonal, ones = magnitudes.diagonal(), np.ones(matrix.shape[0])
@@ -127,12 +127,15 @@ class Factors:
                 self._method, self.is_regular = method, 4 * shift <= abs(x).sum()
                 return
             if self._method is None and not np.isfinite(x).all():
-                self._method = (
-                    method  # A solve overflows, but the determinant is sound.
-                )
+                # A solve overflows, but the determinant is sound.
+                self._method = method
 
     def _attempts(
-        self, matrix: Any, magnitudes: Any, kind: Kind, has_heavy_diagonal: bool
+        self,
+        matrix: scipy.sparse.csc_array,
+        magnitudes: scipy.sparse.csc_array,
+        kind: Kind,
+        has_heavy_diagonal: bool,
     ) -> Iterator[Method | None]:
         """Ways to factorise a matrix, the fastest first. `None` is a zero pivot."""
         is_symmetric = self._structure.is_symmetric
@@ -159,7 +162,9 @@ class Factors:
         if is_symmetric:  # No scaling affects this one.
             yield self._on_diagonal(matrix, 0.0, refines=True)
 
-    def _on_diagonal(self, matrix: Any, threshold: float, **options: Any) -> LU | None:
+    def _on_diagonal(
+        self, matrix: scipy.sparse.csc_array, threshold: float, **options: Any
+    ) -> LU | None:
         return LU.attempt(
             matrix,
             permc_spec="NATURAL",

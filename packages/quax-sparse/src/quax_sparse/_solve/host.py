@@ -16,15 +16,25 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
+from jax.typing import DTypeLike
 
-from .._index.arrays import Shape
-from .._index.primitives import batch_size, lowering, result_type, varying_alike
+from .._index.arrays import Shape, in_range
+from .._index.primitives import (
+    batch_size,
+    compile_eager_calls,
+    lowering,
+    result_type,
+    varying_alike,
+)
 from .._pattern import Pattern
 from . import small
 from .factors import Factors, Kind
 from .store import Store, lock
+
+HostArray = np.ndarray | scipy.sparse.coo_array
 
 
 class Source(Protocol):
@@ -73,7 +83,7 @@ class HostMatrix(eqx.Module):
         job = "solve_transposed" if transposed else "solve"
         return self.call(job, b.reshape(len(b), -1)).reshape(b.shape)
 
-    def compute(self, job: str, size: int, dtype: Any) -> jax.Array:
+    def compute(self, job: str, size: int, dtype: DTypeLike) -> jax.Array:
         """The vector that a job gives which takes no right-hand side."""
         return self.call(job, jnp.zeros((size, 1), dtype))[:, 0]
 
@@ -90,7 +100,8 @@ class HostMatrix(eqx.Module):
             on_host=False,
         )
         real = jnp.finfo(wide.dtype).dtype
-        parts = words.reshape(*b.shape, -1, *[2] * (real.itemsize == 8))
+        words_of_a_float = (2,) if real.itemsize == 8 else ()
+        parts = words.reshape(*b.shape, -1, *words_of_a_float)
         parts = lax.bitcast_convert_type(parts, real)
         if parts.shape[-1] == 2:
             return lax.complex(parts[..., 0], parts[..., 1])
@@ -136,23 +147,30 @@ def _on_host(
     return (out[..., None].view(np.uint32),)
 
 
-def _assembled(operands: list[Any], sparse: Sequence[tuple[int, Shape]]) -> list[Any]:
+def _assembled(
+    operands: list[Any], sparse: Sequence[tuple[int, Shape]]
+) -> list[HostArray]:
     """The operands, with each sparse matrix's values and indices put together."""
     out = operands[: len(operands) - len(sparse)]
     for (i, shape), indices in zip(sparse, operands[len(out) :]):
-        inside = ((indices >= 0) & (indices < shape)).all(axis=1)
+        inside = in_range(indices, shape)
         data = out[i][inside].astype(complex if out[i].dtype.kind == "c" else float)
         out[i] = scipy.sparse.coo_array((data, tuple(indices[inside].T)), shape)
     return out
 
 
 @factorise_p.def_abstract_eval
-def _type(b: Any, *_: Any, **__: Any) -> Any:
+def _type(b: ShapedArray, *_: object, **__: object) -> ShapedArray:
     words = result_type(b, (*b.shape, b.dtype.itemsize // 4))
     return words.update(dtype=np.dtype(np.uint32))
 
 
-def _lower(context: Any, *operands: Any, on_host: bool, **params: Any) -> Any:
+def _lower(
+    context: mlir.LoweringRuleContext,
+    *operands: mlir.ir.Value,
+    on_host: bool,
+    **params: Any,
+) -> Any:
     source = params["source"]
     is_small = isinstance(source, Listed) and source.size <= small.MOST_ROWS
     platforms = context.platforms or context.module_context.platforms
@@ -183,21 +201,12 @@ def _on_device(*operands: jax.Array, **params: Any) -> jax.Array:
     return lax.cond(is_sound.all(), lambda: x[..., None].view(np.uint32), on_host)
 
 
-@functools.partial(
-    jax.jit, static_argnames=("source", "job", "mapped", "sparse", "on_host")
-)
-def _compiled(*operands: Any, **params: Any) -> jax.Array:
-    return factorise_p.bind(*operands, **params)
-
-
-@factorise_p.def_impl
-def _eagerly(*operands: Any, **params: Any) -> jax.Array:
-    with jax.disable_jit(False):
-        return _compiled(*operands, **params)
-
-
 def _batch(
-    operands: Sequence[Any], axes: Sequence[Any], *, mapped: Any, **params: Any
+    operands: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    mapped: tuple[tuple[bool, ...], ...],
+    **params: Any,
 ) -> tuple[jax.Array, int]:
     (b, *rest), size = operands, batch_size(operands, axes)
     if all(axis is None for axis in axes[1:]):  # One matrix, so these are more columns.
@@ -211,5 +220,6 @@ def _batch(
     return factorise_p.bind(b, *rest, mapped=mapped, **params), 0
 
 
+compile_eager_calls(factorise_p, "source", "job", "mapped", "sparse", "on_host")
 mlir.register_lowering(factorise_p, _lower, cacheable=False)
 batching.primitive_batchers[factorise_p] = _batch

@@ -13,6 +13,7 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
+from .._index.arrays import SciPyArray
 from .ordering import elimination_tree
 
 _BLOCK = 64
@@ -22,8 +23,8 @@ _BLOCK = 64
 class Triangles(NamedTuple):
     """`(lower @ upper)[rows[i], columns[j]]` is `row_scales[i] * matrix[i, j]`."""
 
-    lower: Any
-    upper: Any
+    lower: SciPyArray
+    upper: SciPyArray
     rows: np.ndarray
     columns: np.ndarray
     row_scales: np.ndarray
@@ -94,7 +95,10 @@ def _grouped(blocks: np.ndarray, count: int) -> tuple[np.ndarray, list[int]]:
 
 
 def _fronts(
-    graph: Any, order: np.ndarray, starts: list[int], parents: list[int]
+    graph: scipy.sparse.csc_array,
+    order: np.ndarray,
+    starts: list[int],
+    parents: list[int],
 ) -> list[np.ndarray]:
     """For each block, its unknowns and then the later ones that it changes, sorted."""
     inherited: list[list[np.ndarray]] = [[] for _ in range(len(parents) + 1)]
@@ -108,7 +112,9 @@ def _fronts(
     return fronts
 
 
-def _dense(panel: Any, first: int, last: int, place: np.ndarray, height: int) -> Any:
+def _dense(
+    panel: scipy.sparse.csc_array, first: int, last: int, place: np.ndarray, height: int
+) -> np.ndarray:
     """Some columns of a CSC array, with each row at its `place`."""
     pointers = panel.indptr[first : last + 1]
     entries = slice(pointers[0], pointers[-1])

@@ -5,7 +5,7 @@ as sparse as A. The normal equations are not, and they square A's condition numb
 """
 
 import dataclasses
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import jax
@@ -18,25 +18,58 @@ from scipy.sparse import linalg
 import quax
 
 from .._bcoo import wrap
-from .._index.arrays import masked, power_of_two
+from .._index.arrays import Linear, PyTree, SciPyArray, Shape, masked, power_of_two
 from .._index.limit import fits_dense
+from .._pattern import Pattern
 from .._storage.storage import Storage
 from .factors import Factors, unknown
 from .host import HostMatrix
 
-_Linear = Callable[[jax.Array], jax.Array]
-
 
 def least_squares(a: Storage, b: jax.Array) -> jax.Array:
     """The pseudo-inverse of a matrix, times the columns of `b`."""
-    rows, columns = a.shape
     # The steps below square the entries, so bring those near 1.
     size = power_of_two(abs(masked(a.occupied(), a.data)).max(initial=0))
-    a, b = a.holding(a.data / size.astype(b.dtype)), b / size.astype(b.dtype)
+    data, b = a.data / size.astype(b.dtype), b / size.astype(b.dtype)
+    return _solution(a.pattern, a.shape, data, a.indices, b)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _solution(
+    pattern: Pattern | None,
+    shape: Shape,
+    data: jax.Array,
+    indices: jax.Array | None,
+    b: jax.Array,
+) -> jax.Array:
+    forward, adjoint = _products(Storage(data, indices, pattern, shape), b)
+    return _fit(b, *forward, *adjoint)[1]
+
+
+@_solution.defjvp
+def _solution_jvp(
+    pattern: Pattern | None, shape: Shape, primals: PyTree, tangents: PyTree
+) -> tuple[jax.Array, jax.Array]:
+    (data, indices, b), (data_dot, _, b_dot) = primals, tangents
+
+    def shortest(data: jax.Array, b: jax.Array) -> jax.Array:
+        forward, adjoint = _products(Storage(data, indices, pattern, shape), b)
+        x = _fit(b, *forward, *adjoint)[1]
+        # If the columns are dependent, that has the derivative of some solution, but
+        # not of the shortest. So take off its part in the null space, which is zero.
+        excess = _fit(x, *adjoint, *forward)[0]
+        return x - (excess - lax.stop_gradient(excess))
+
+    return jax.jvp(shortest, (data, b), (data_dot, b_dot))
+
+
+def _products(a: Storage, b: jax.Array) -> tuple[tuple[Linear, Linear], ...]:
+    """The products with A and with its pseudo-inverse; and the adjoints of those."""
+    rows, columns = a.shape
     source = _Rectangular(float(jnp.finfo(b.dtype).eps), fits_dense(a.shape, b.dtype))
     host = HostMatrix((a.data, a.slot_indices()), source, ((0, a.shape),))
 
-    def inverse(job: str, size: int) -> _Linear:
+    def inverse(job: str, size: int) -> Linear:
         """A job's result has the shape of its operand, so both are padded."""
         padding = lambda v: ((0, max(rows, columns) - len(v)), (0, 0))
         return lambda v: host.call(job, jnp.pad(v, padding(v)))[:size]
@@ -49,19 +82,17 @@ def least_squares(a: Storage, b: jax.Array) -> jax.Array:
         lambda v: product(wrap(a), v.conj(), 0).conj(),
         inverse("solve_adjoint", rows),
     )
-    x = _fit(b, *forward, *adjoint)[1]
-    # If the columns are dependent, that has the derivative of some solution, but not of
-    # the shortest. So take off its part in the null space, whose value is zero.
-    excess = _fit(x, *adjoint, *forward)[0]
-    return x - (excess - lax.stop_gradient(excess))
+    return forward, adjoint
 
 
 def _fit(
-    b: jax.Array, times: _Linear, inverse: _Linear, adjoint: _Linear, back: _Linear
+    b: jax.Array, times: Linear, inverse: Linear, adjoint: Linear, back: Linear
 ) -> tuple[jax.Array, jax.Array]:
     """r and x, given A, its pseudo-inverse, and the adjoints of those."""
 
-    def solve(_: Any, given: Any) -> Any:
+    def solve(
+        _: object, given: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         x = inverse(given[0] - back(given[1]))
         return given[0] - times(x), x
 
@@ -92,7 +123,9 @@ class _Rectangular:
 class _PseudoInverse:
     """Multiplies by a matrix's pseudo-inverse, or by the adjoint of that."""
 
-    def __init__(self, matrix: Any, epsilon: float, may_be_dense: bool) -> None:
+    def __init__(
+        self, matrix: scipy.sparse.csr_array, epsilon: float, may_be_dense: bool
+    ) -> None:
         self._is_wide = matrix.shape[0] < matrix.shape[1]
         self._tall = tall = matrix.T.conj() if self._is_wide else matrix
         self._epsilon, self._dense, self._factors = epsilon, None, None
@@ -164,7 +197,7 @@ class _PseudoInverse:
             x = np.stack([self._iterated(matrix, column) for column in b.T], axis=1)
         return np.pad(x, ((0, rows - len(x)), (0, 0)))
 
-    def _iterated(self, matrix: Any, b: np.ndarray) -> np.ndarray:
+    def _iterated(self, matrix: SciPyArray, b: np.ndarray) -> np.ndarray:
         """LSMR finds the shortest solution at any rank. If it gives up, this is NaN."""
         options: Any = {"atol": 0, "btol": 0, "conlim": 1 / (8 * self._epsilon)}
         x, reason, *_ = linalg.lsmr(matrix, b, maxiter=10_000, **options)

@@ -1,6 +1,5 @@
 """The mass matrix M of `M y' = f(t, y)`, and the algebraic equations it leaves."""
 
-from collections.abc import Callable
 from typing import Any
 
 import equinox.internal as eqxi
@@ -8,21 +7,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 import quax
 
 from .._bcoo import BCOO
-from .._index.arrays import is_traced, raise_if
+from .._index.arrays import Linear, PyTree, is_traced, raise_if
 from .._jacobians.linear import LinearMap, end_to_end, in_pieces, pushforward
 from .operators import host_matrix, solver
 
-Linear = Callable[[jax.Array], jax.Array]
+Mass = jax.Array | quax.Operators
+"""A matrix, or the vector of a diagonal one. It may be a `BCOO` or a `Quantity`."""
+
+_Newton = tuple[ArrayLike, jax.Array, ArrayLike]
+"""The number of iterations, the state, and whether it has settled."""
 
 _MOST_ITERATIONS = 50
 
 
-def checked(mass: Any) -> Any:
-    """A matrix, or the vector of a diagonal one, planned if that is possible."""
+def checked(mass: Any) -> Mass:
+    """The mass that a user gave, planned if that is possible."""
     if isinstance(mass, BCOO):
         mass = mass if is_traced(mass.indices) else mass.plan()
     elif hasattr(mass, "tocoo"):
@@ -37,7 +41,7 @@ def checked(mass: Any) -> Any:
     return mass
 
 
-def times(mass: Any, state: Any) -> Any:
+def times(mass: Mass, state: PyTree) -> PyTree:
     """M times a state, whose leaves count as one vector."""
     leaves, tree = jax.tree.flatten(state)
     y = end_to_end(leaves)
@@ -48,14 +52,14 @@ def times(mass: Any, state: Any) -> Any:
             "(`BacksolveAdjoint` makes the state longer, so use the default adjoint.)"
         )
 
-    def product(mass: Any, y: jax.Array) -> jax.Array:
+    def product(mass: jax.Array, y: jax.Array) -> jax.Array:
         mass = mass.astype(y.dtype)
         return mass * y if mass.ndim == 1 else jnp.matmul(mass, y, precision="highest")
 
     return tree.unflatten(in_pieces(quax.quaxify(product)(mass, y), leaves))
 
 
-def lumped(mass: Any, state: Any) -> Any:
+def lumped(mass: Mass, state: PyTree) -> PyTree:
     """The sum of magnitudes in each of M's rows, as a real state. Zero is algebraic."""
     ones = jax.tree.map(lambda x: jnp.ones_like(jnp.real(x)), state)
     return lax.stop_gradient(times(abs(mass), ones))
@@ -102,7 +106,7 @@ def made_consistent(
     def is_settled(y: jax.Array, step: jax.Array, error: jax.Array) -> jax.Array:
         return (abs(step) <= epsilon**0.5 * abs(y) + error).all()
 
-    def iterate(carry: Any) -> Any:
+    def iterate(carry: _Newton) -> _Newton:
         count, y, _ = carry
         step, error = lax.stop_gradient(newton_step(y))
         return count + 1, y + step, is_settled(y, step, error)

@@ -14,16 +14,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import lax
 
-from .._index.arrays import behind_barrier, take
+from .._index.arrays import Linear, PyTree, behind_barrier, take
 from .._index.limit import get_dense_limit
 from .._jacobians.colouring import long_rows
 from .._jacobians.linear import LinearMap
 from .._jacobians.matrices import TooDenseError, Walk, coefficients_of, is_exact
 from .._jacobians.nodes import Node, Step, computed
 from .factors import Factors
-from .host import HostMatrix, Listed
+from .host import HostArray, HostMatrix, Listed
 
 _MOST_PRODUCTS = 64
 """A widened pattern that needs more products is not worth colouring."""
@@ -50,7 +51,9 @@ def host_matrix(linear: LinearMap) -> HostMatrix:
     return HostMatrix((values,), Listed(linear.shape[0], linear.pattern))
 
 
-def solver(multiply: Callable[[Any, Any], Any], point: Any, like: jax.Array) -> Any:
+def solver(
+    multiply: Callable[[PyTree, jax.Array], jax.Array], point: PyTree, like: jax.Array
+) -> Linear:
     """Solves `multiply(point, x) = b`. Derivatives use products, never the matrix."""
     matrix = host_matrix(LinearMap(multiply, point, like))
     here = lambda x: multiply(point, x)
@@ -60,7 +63,7 @@ def solver(multiply: Callable[[Any, Any], Any], point: Any, like: jax.Array) -> 
     )
 
 
-def _transposes(linear: Callable[[Any], Any], like: jax.Array) -> bool:
+def _transposes(linear: Linear, like: jax.Array) -> bool:
     """Whether JAX can transpose this. If not, the solve has only forward mode."""
     try:
         jax.eval_shape(jax.linear_transpose(linear, like), like)
@@ -95,10 +98,10 @@ class Steps:
         node = self.coefficients[i]
         return all(s.name == "dot_general" for s in self.steps if node in s.inputs)
 
-    def prepare(self, *operands: Any) -> Factors:
+    def prepare(self, *operands: HostArray) -> Factors:
         return Factors.of(self.matrix(*operands), "general")
 
-    def matrix(self, *operands: Any) -> Any:
+    def matrix(self, *operands: HostArray) -> scipy.sparse.coo_array:
         """The function's matrix, as a COO array."""
         values: dict[Node, Any] = dict(zip(self.coefficients, operands))
         walk = Walk(self.inputs, values.__getitem__, self.limit, is_exact=True)

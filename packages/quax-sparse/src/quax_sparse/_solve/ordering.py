@@ -1,7 +1,6 @@
 """The order in which to eliminate a square sparse matrix's unknowns."""
 
 import functools
-from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -35,9 +34,9 @@ class Structure:
             has_diagonal and 2 * (graph * graph.T).nnz > graph.nnz + size
         )
         """Whether most entries have a mirror image, so that `order` limits fill-in."""
-        rank, self.is_thick = np.arange(size), False
+        rank, self.is_thick, self._parents = np.arange(size), False, None
         if reorder and self.is_symmetric:
-            rank, self.is_thick = _ranks(graph)
+            rank, self.is_thick, self._parents = _ranks(graph)
         self.order = np.argsort(rank)
         """The rows, and likewise the columns, in the order of elimination."""
         self.rank = rank
@@ -47,12 +46,11 @@ class Structure:
         self._starts = np.flatnonzero(np.diff(keys, prepend=-1))
         keys = keys[self._starts]
         self._rows = (keys % size).astype(np.int32)
-        self._pointers = np.searchsorted(keys, np.arange(size + 1) * size).astype(
-            np.int32
-        )
+        pointers = np.searchsorted(keys, np.arange(size + 1) * size)
+        self._pointers = pointers.astype(np.int32)
         self.nbytes = 20 * (len(slots) + size)
 
-    def matrix(self, values: np.ndarray) -> Any:
+    def matrix(self, values: np.ndarray) -> scipy.sparse.csc_array:
         """The matrix with these values, in 64 bits, and reordered by `order`."""
         data = values[self._slots].astype(
             complex if values.dtype.kind == "c" else float
@@ -62,7 +60,7 @@ class Structure:
         shape = self.size, self.size
         return scipy.sparse.csc_array((data, self._rows, self._pointers), shape)
 
-    def graph(self) -> Any:
+    def graph(self) -> scipy.sparse.csc_array:
         """The pattern of `matrix`."""
         ones, shape = np.ones(len(self._rows), bool), (self.size, self.size)
         return scipy.sparse.csc_array((ones, self._rows, self._pointers), shape)
@@ -77,7 +75,8 @@ class Structure:
     @functools.cached_property
     def cholesky_entries(self) -> int:
         """About how many entries a Cholesky factor has, from a sample of its rows."""
-        parents, total = elimination_tree(self.graph()), 0
+        known, total = self._parents, 0
+        parents = elimination_tree(self.graph()) if known is None else known.tolist()
         sample = np.random.default_rng(0).choice(self.size, 1000).tolist()
         for row in sample:
             # A row holds the paths from each earlier neighbour up the tree to itself.
@@ -90,7 +89,7 @@ class Structure:
         return total * self.size // len(sample)
 
 
-def elimination_tree(graph: Any) -> list[int]:
+def elimination_tree(graph: scipy.sparse.csc_array) -> list[int]:
     """For each unknown, the first later one that its elimination changes.
 
     The graph is a symmetric CSC array. A root's parent is the number of unknowns.
@@ -106,23 +105,30 @@ def elimination_tree(graph: Any) -> list[int]:
     return parents
 
 
-def _ranks(graph: Any) -> tuple[np.ndarray, bool]:
-    """When to eliminate each unknown to keep the factors sparse, and `_is_thick`."""
+def _ranks(graph: scipy.sparse.csr_array) -> tuple[np.ndarray, bool, np.ndarray | None]:
+    """When to eliminate each unknown, to keep the factors sparse.
+
+    Returns:
+        The ranks; `_is_thick`; and their `elimination_tree`, if that was found too.
+    """
     graph = graph + graph.T
     degrees, size = np.diff(graph.indptr), graph.shape[0]
     # An unknown with very many neighbours would make the search quadratic, so such
     # unknowns are left out of it and eliminated last.
     light = np.flatnonzero(degrees <= max(100, 10 * size**0.5))
-    turn, is_thick = np.arange(size, 2 * size), False
+    turn, is_thick, parents = np.arange(size, 2 * size), False, None
     if len(light):
         graph = graph[light][:, light] if len(light) < size else graph
         is_thick = _is_thick(graph)
-        search = _nested_dissection if is_thick and pymetis else _minimum_degree
-        turn[light] = search(graph)
-    return np.argsort(np.argsort(turn)), is_thick
+        if is_thick and pymetis:
+            turn[light] = _nested_dissection(graph)
+        else:
+            turn[light], parents = _minimum_degree(graph)
+    ranks = np.argsort(np.argsort(turn))
+    return ranks, is_thick, parents if len(light) == size else None
 
 
-def _is_thick(graph: Any) -> bool:
+def _is_thick(graph: scipy.sparse.csr_array) -> bool:
     """Whether the factors have large dense blocks, as for a mesh of a solid.
 
     Nested dissection then repays its time. The largest block's side is about the least
@@ -133,7 +139,7 @@ def _is_thick(graph: Any) -> bool:
     return int((ranks[rows] - ranks[columns]).max()) ** 3 > 800 * graph.nnz
 
 
-def _nested_dissection(graph: Any) -> np.ndarray:
+def _nested_dissection(graph: scipy.sparse.csr_array) -> np.ndarray:
     assert pymetis is not None
     edges = graph.copy()
     edges.setdiag(False)
@@ -142,7 +148,8 @@ def _nested_dissection(graph: Any) -> np.ndarray:
     return np.asarray(pymetis.nested_dissection(adjacency)[1])
 
 
-def _minimum_degree(graph: Any) -> np.ndarray:
+def _minimum_degree(graph: scipy.sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+    """The ranks, and the elimination tree of the unknowns in that order."""
     dominant = graph + scipy.sparse.diags_array(4.0 * np.diff(graph.indptr))
     # scipy gives the ordering only with a factorisation. This is the cheapest one.
     ranks = linalg.spilu(
@@ -153,7 +160,11 @@ def _minimum_degree(graph: Any) -> np.ndarray:
         options={"SymmetricMode": True},
     ).perm_c
     order = np.argsort(ranks)
-    return _subtree_by_subtree(elimination_tree(graph[order][:, order].tocsc()))[ranks]
+    parents = elimination_tree(graph[order][:, order].tocsc())
+    final = _subtree_by_subtree(parents)
+    tree = np.empty(len(final), np.int32)
+    tree[final] = np.append(final, len(final))[parents]
+    return final[ranks], tree
 
 
 def _subtree_by_subtree(parents: list[int]) -> np.ndarray:

@@ -1,12 +1,11 @@
 """Dense factorisations on the device, for matrices too small to send to the host.
 
-They are in 64 bits, like the host's. A result counts only if its matrix is plainly
+They are in 64 bits, like the host's. A result counts only if its matrix is clearly
 regular, so the host alone decides what is singular.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ import jax.scipy.linalg
 import numpy as np
 from jax import lax
 
+from .._index.arrays import Index
 from .factors import Kind
 
 MOST_ROWS = 64
@@ -23,15 +23,14 @@ _AT_ONCE = 2**17
 
 
 def attempt(
-    job: str, size: int, kind: Kind, b: jax.Array, values: jax.Array, indices: Any
+    job: str, size: int, kind: Kind, b: jax.Array, values: jax.Array, indices: Index
 ) -> tuple[jax.Array, jax.Array]:
     """The result of one of the jobs of `Factors`, and whether it can be trusted."""
     dtype = jnp.result_type(values, b, np.float64)
     inside = ((indices >= 0) & (indices < size)).all(axis=1)
     places = jnp.where(inside, indices[:, 0] * size + indices[:, 1], size * size)
-    matrix = (
-        jnp.zeros(size * size, dtype).at[places].add(values.astype(dtype), mode="drop")
-    )
+    zeros = jnp.zeros(size * size, dtype)
+    matrix = zeros.at[places].add(values.astype(dtype), mode="drop")
     matrix = matrix.reshape(size, size)
     if job == "solve_transposed":
         matrix = matrix.T
@@ -66,17 +65,17 @@ def attempt(
 
 
 def over_batch(
-    member: Callable[..., Any],
+    member: Callable[..., tuple[jax.Array, jax.Array]],
     operands: Sequence[jax.Array],
     mapped: Sequence[Sequence[bool]],
     size: int,
-) -> Any:
+) -> tuple[jax.Array, jax.Array]:
     """`member` of each matrix. The first operand has every batch axis."""
     if not mapped:
         return member(*operands)
     has_axis = True, *mapped[0]
 
-    def one(sliced: Sequence[Any]) -> Any:
+    def one(sliced: Sequence[jax.Array | None]) -> tuple[jax.Array, jax.Array]:
         own = [x if has else whole for x, whole, has in zip(sliced, operands, has_axis)]
         return over_batch(member, own, mapped[1:], size)
 

@@ -8,10 +8,10 @@ Nor can a program say that it has finished with a matrix. But a loop comes back 
 matrices at regular intervals, so we keep each until it is overdue.
 """
 
-import collections
 import concurrent.futures
 import dataclasses
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -42,11 +42,11 @@ class Store:
     """The results of recent calls, found by the content of their arrays."""
 
     def __init__(self) -> None:
-        self.entries: collections.OrderedDict[Any, _Entry] = collections.OrderedDict()
+        self.entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self.nbytes = 0
         self._clock = 0
         """How often a call has been for other arrays than the one before."""
-        self._visits: collections.OrderedDict[Any, int] = collections.OrderedDict()
+        self._visits: OrderedDict[Hashable, int] = OrderedDict()
         """When each place last asked for each key. This outlives the entries."""
 
     def get(

@@ -22,7 +22,11 @@ class LU:
     """
 
     def __init__(
-        self, matrix: Any, refines: bool = False, row_scales: Any = None, **options: Any
+        self,
+        matrix: scipy.sparse.csc_array,
+        refines: bool = False,
+        row_scales: np.ndarray | None = None,
+        **options: Any,
     ) -> None:
         if row_scales is not None:
             data = matrix.data * row_scales[matrix.indices]
@@ -34,7 +38,7 @@ class LU:
         self.nbytes = 2 * (self.factors.nnz + matrix.nnz) * (matrix.dtype.itemsize + 4)
 
     @classmethod
-    def attempt(cls, matrix: Any, **options: Any) -> "LU | None":
+    def attempt(cls, matrix: scipy.sparse.csc_array, **options: Any) -> "LU | None":
         """The factors, or `None` if a pivot is zero."""
         try:
             return cls(matrix, **options)
@@ -52,7 +56,7 @@ class LU:
             return scales * self._refined(b, transposed)
         return self._refined(scales * b, transposed)
 
-    def slogdet(self) -> tuple[Any, float]:
+    def slogdet(self) -> tuple[complex, float]:
         factors = self.factors
         pivots = self.triangles().upper.diagonal()
         swaps = _swaps(factors.perm_r) + _swaps(factors.perm_c)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +22,10 @@ from .._index.limit import check_bytes
 from .._index.positions import Positions, chain, everywhere, find, leaders
 from .._index.sums import is_long, spread, sum_by, take_or_zero
 from .assembly import GatherPlan, Route, check_shape, rebuild
-from .storage import Overlay, Storage, are_planned, remembered
+from .storage import Background, Operand, Overlay, Storage, are_planned, remembered
 
 
-def is_zero(x: Any) -> bool:
+def is_zero(x: Operand | Overlay) -> bool:
     """Whether a plain operand is known to be all zeros."""
     return not isinstance(x, Storage) and quax.known_fill(x) == {0.0}
 
@@ -43,8 +42,7 @@ def broadcast(array: Storage, shape: Shape, dimensions: Sequence[int]) -> Storag
     )
     lead = len(shape) - len(array.shape)
     if shape[lead:] == array.shape and list(dimensions) == [*range(lead, len(shape))]:
-        stacked = lambda x: None if x is None else jax.lax.broadcast(x, shape[:lead])
-        return array._replace(data=stacked(array.data), indices=stacked(array.indices))
+        return array.map_leaves(lambda leaf: jax.lax.broadcast(leaf, shape[:lead]))
     check_shape(shape)
     return rebuild([array], _copies, shape, tuple(dimensions))
 
@@ -81,17 +79,13 @@ def total(arrays: Sequence[Storage]) -> Storage:
         and first.data.ndim > 1
         and slots <= math.prod(first.sparse_shape)
     ):
-        data, indices = (
-            joined([a.data for a in arrays], first.n_batch),
-            joined(
-                [
-                    a.indices if suit_numpy(a.indices) else a.slot_indices()
-                    for a in arrays
-                ],
-                first.n_batch,
-            ),
+        indices = [
+            a.indices if suit_numpy(a.indices) else a.slot_indices() for a in arrays
+        ]
+        return first._replace(
+            data=joined([a.data for a in arrays], first.n_batch),
+            indices=joined(indices, first.n_batch),
         )
-        return first._replace(data=data, indices=indices)
     return rebuild(arrays, _together)
 
 
@@ -132,7 +126,7 @@ def places_in(array: Storage, target: Storage) -> Index:
     return remembered([array, target], "places", compute)
 
 
-def sample(x: Any, target: Storage) -> jax.Array:
+def sample(x: Operand | Overlay | Background, target: Storage) -> jax.Array:
     """The elements of a sparse or dense operand at the target's positions.
 
     Only the first of a set of duplicate slots is sure to get the right one.
@@ -180,14 +174,14 @@ def _sample_overlay(x: Overlay, target: Storage) -> jax.Array:
     if not stored.is_aligned(target):
         places = behind_barrier(places_in(stored, target))
         values = spread(stored.merged()[0].ravel(), places)
-        return jnp.where(places < data.size, values, sample(x.fill, target))
+        return jnp.where(places < data.size, values, sample(x.background, target))
     if stored.pattern is not None:
         return data
     first = leaders(stored.positions())
     return spread(sum_by(first, data.ravel(), data.size), first).reshape(data.shape)
 
 
-def sample_all(x: Any, target: Storage) -> jax.Array:
+def sample_all(x: Operand | Overlay, target: Storage) -> jax.Array:
     """Like `sample`, but right in every slot, and zero in padding."""
     if isinstance(x, Storage) and x.pattern is None:
         values = take_or_zero(

@@ -9,7 +9,7 @@ come.
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ class Route(NamedTuple):
 
 
 class GatherPlan:
-    """A route with known positions, turned into a pattern and the gathers that fill it.
+    """A route with known positions, turned into a pattern and the gathers of its data.
 
     Most slots have one term. So we gather each slot's first, and scatter-add the rest.
     """
@@ -78,7 +78,7 @@ class GatherPlan:
             data = add_at(data, behind_barrier(self._slots), rest)
         return Storage.planned(data, self.pattern)
 
-    def apply_on_host(self, factors: Sequence[Any]) -> Storage:
+    def apply_on_host(self, factors: Sequence[jax.Array | np.ndarray]) -> Storage:
         """The result for known factors, with nothing to compile."""
         values = _host_terms(factors, self._first, True)
         if self._slots.size:
@@ -100,7 +100,9 @@ def _terms(
 
 
 def _host_terms(
-    factors: Sequence[Any], sources: Sequence[Index | None], valid: Any
+    factors: Sequence[jax.Array | np.ndarray],
+    sources: Sequence[Index | None],
+    valid: Index | bool,
 ) -> np.ndarray:
     values = [
         np.asarray(factor) if source is None else np.asarray(factor)[source]
@@ -146,23 +148,23 @@ def rebuild(
 ) -> Storage:
     """Send the operands' entries along `route(*their positions, *static)`.
 
-    `route` and `static` are the key under which a planned result's recipe is cached,
-    so `route` must be a module-level function. By default there is one factor: the
-    operands' values end to end.
+    `route` and `static` are the key under which a `GatherPlan` is cached, so `route`
+    must be a module-level function. By default there is one factor: the operands'
+    values end to end.
     """
     if factors is None:
         values = [operand.data.reshape(-1) for operand in operands]
         factors = [joined(values, 0)] if len(values) > 1 else values
-    plan = lambda: route(*(operand.positions() for operand in operands), *static)
+
+    def terms() -> Route:
+        found = route(*(operand.positions() for operand in operands), *static)
+        check_shape(found.positions.shape)
+        return found
+
     if not are_planned(operands):
-        return assemble(factors, plan(), planned=False)
-
-    def recipe() -> GatherPlan:
-        terms = plan()
-        check_shape(terms.positions.shape)
-        return GatherPlan(terms)
-
-    return remembered(operands, (route, static), recipe).apply(factors)
+        return assemble(factors, terms(), planned=False)
+    gathers = remembered(operands, (route, static), lambda: GatherPlan(terms()))
+    return gathers.apply(factors)
 
 
 def plan(array: Storage) -> Storage:
@@ -173,15 +175,15 @@ def plan(array: Storage) -> Storage:
             "`jit`, `vmap` and loops, and pass the planned array in."
         )
     if (shared := _shared_by_batch(array)) is not None:
-        recipe = GatherPlan(Route(shared))
+        gathers = GatherPlan(Route(shared))
         values = array.data.reshape(math.prod(array.batch_shape), shared.length)
-        data = jax.vmap(lambda row: recipe.apply([row]).data)(values)
-        data = data.reshape(*array.batch_shape, recipe.pattern.slots)
-        return Storage.planned(data, recipe.pattern)
-    recipe = GatherPlan(Route(array.positions()))
+        data = jax.vmap(lambda row: gathers.apply([row]).data)(values)
+        data = data.reshape(*array.batch_shape, gathers.pattern.slots)
+        return Storage.planned(data, gathers.pattern)
+    gathers = GatherPlan(Route(array.positions()))
     if is_traced(array.data):
-        return recipe.apply([array.data.ravel()])
-    return recipe.apply_on_host([np.asarray(array.data).ravel()])
+        return gathers.apply([array.data.ravel()])
+    return gathers.apply_on_host([np.asarray(array.data).ravel()])
 
 
 def _shared_by_batch(array: Storage) -> Positions | None:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
+from jax.typing import ArrayLike, DTypeLike
 
 import quax
 
@@ -21,6 +22,7 @@ from .._index.arrays import (
     masked,
     on_device,
     on_host,
+    padding_row,
     raise_if,
 )
 from .._index.limit import check_bytes
@@ -28,8 +30,11 @@ from .alignment import sample
 from .assembly import check_shape
 from .storage import Storage
 
+Numbers = ArrayLike | Sequence["Numbers"]
+"""An array, or lists that make one."""
 
-def from_entries(args: Any, shape: Sequence[int]) -> Storage:
+
+def from_entries(args: tuple[Numbers, Numbers], shape: Sequence[int]) -> Storage:
     """The storage of `BCOO((data, indices), shape=shape)`."""
     if not isinstance(args, tuple | list) or len(args) != 2:
         raise TypeError(
@@ -83,7 +88,7 @@ def _flagging_strays(array: Storage) -> Storage:
         )
         return array.holding(raise_if(data, stray.any(), message))
     moved = stray.any(axis=tuple(range(indices.ndim - 1, data.ndim)))[..., None]
-    last = np.array(array.sparse_shape, np.int32, ndmin=indices.ndim) - 1
+    last = padding_row(array.sparse_shape, indices.ndim) - 1
     return array._replace(
         data=jnp.where(stray, np.asarray(np.nan, data.dtype), data),
         indices=jnp.where(moved, jnp.clip(indices, 0, last), indices),
@@ -103,7 +108,7 @@ def checked_shape(shape: Any) -> Shape:
     return sizes
 
 
-def as_array(x: Any) -> Any:
+def as_array(x: Numbers) -> jax.Array | np.ndarray:
     """A JAX array as it is; anything else in NumPy, unless it holds a tracer."""
     if isinstance(x, jax.Array):
         return x
@@ -113,7 +118,7 @@ def as_array(x: Any) -> Any:
         return jnp.asarray(x)
 
 
-def _as_indices(indices: Any, ndim: int) -> Index:
+def _as_indices(indices: Numbers, ndim: int) -> Index:
     if isinstance(indices, tuple) and any(
         isinstance(x, list) or getattr(x, "ndim", 0) for x in indices
     ):
@@ -139,7 +144,7 @@ def narrowed(indices: jax.Array) -> jax.Array:
     """Indices as int32. One that does not fit stays out of range."""
     if jnp.iinfo(indices.dtype).max > MAX_INDEX:
         indices = jnp.clip(
-            indices, max(~MAX_INDEX, jnp.iinfo(indices.dtype).min), MAX_INDEX
+            indices, max(-MAX_INDEX - 1, jnp.iinfo(indices.dtype).min), MAX_INDEX
         )
     return indices.astype(np.int32)
 
@@ -163,7 +168,7 @@ def _check_range(data: jax.Array, indices: np.ndarray, shape: Shape) -> None:
         )
 
 
-def check_plain(data: Any) -> None:
+def check_plain(data: object) -> None:
     """Refuse another Value as a sparse array's values."""
     if isinstance(data, quax.Value):
         raise TypeError(
@@ -172,8 +177,13 @@ def check_plain(data: Any) -> None:
         )
 
 
-def as_values(data: Any, dtype: Any = None) -> jax.Array:
-    """Numbers as a JAX array, unless narrowing them would change them grossly."""
+def as_values(
+    data: Numbers, dtype: DTypeLike | None = None, beside: Sequence[Numbers] = ()
+) -> jax.Array:
+    """Numbers as a JAX array, unless narrowing them would change them grossly.
+
+    `beside` are further values of the same sparse array.
+    """
     check_plain(data)
     data = as_array(data)
     if not (jnp.issubdtype(data.dtype, jnp.number) or data.dtype == bool):
@@ -187,6 +197,11 @@ def as_values(data: Any, dtype: Any = None) -> jax.Array:
         narrow = data.astype(wanted)
     if jnp.issubdtype(wanted, jnp.inexact):
         lost = np.isfinite(data) & ~np.isfinite(narrow)
+        if np.count_nonzero(narrow) < np.count_nonzero(data):
+            # A number may round to zero if it is negligible beside the largest.
+            known = [x for x in map(as_array, (data, *beside)) if not is_traced(x)]
+            largest = max(np.abs(x[np.isfinite(x)]).max(initial=0) for x in known)
+            lost |= (narrow == 0) & (abs(data) > float(jnp.finfo(wanted).eps) * largest)
     else:
         lost = (narrow != data) & (wanted != np.dtype(bool))
     if lost.any():
@@ -242,7 +257,7 @@ def public_indices(array: Storage) -> jax.Array:
     return on_device(np.broadcast_to(indices, array.batch_shape + indices.shape))
 
 
-def with_data(array: Storage, data: Any) -> Storage:
+def with_data(array: Storage, data: Numbers) -> Storage:
     """The array with new values, which are in the order of `public_data`."""
     data, shape = as_values(data), array.data.shape
     if data.shape != shape:
@@ -259,7 +274,7 @@ def _permuted(data: jax.Array, order: np.ndarray) -> jax.Array:
     return at.get(mode="clip", unique_indices=True, wrap_negative_indices=False)
 
 
-def from_dense(x: Any, nse: int | None, n_batch: int, n_dense: int) -> Storage:
+def from_dense(x: Numbers, nse: int | None, n_batch: int, n_dense: int) -> Storage:
     """The storage of `BCOO.from_dense`."""
     if scipy.sparse.issparse(x):
         raise TypeError("This is a scipy sparse matrix: use `BCOO.from_scipy`.")
@@ -280,13 +295,12 @@ def from_dense(x: Any, nse: int | None, n_batch: int, n_dense: int) -> Storage:
         )
     else:
         indices = _traced_nonzeros(nonzero, nse, n_batch)
-    blank = np.broadcast_to(False, indices.shape[:-1] + x.shape[stop:])
-    array = Storage(blank, indices, None, sparse_shape)  # pyright: ignore[reportArgumentType]
+    shape = indices.shape[:-1] + x.shape[stop:]
+    placeholder: Any = np.broadcast_to(False, shape)  # Only its shape is read.
+    array = Storage(placeholder, indices, None, sparse_shape)
     if not sparse_shape:  # With no index to mark padding, only the first may hold data.
         first = np.arange(array.slots).reshape(-1, *[1] * n_dense) == 0
-        return array.holding(
-            masked(np.broadcast_to(first, blank.shape), sample(x, array))
-        )
+        return array.holding(masked(np.broadcast_to(first, shape), sample(x, array)))
     return array.holding(masked(array.occupied(), sample(x, array)))
 
 

@@ -1,7 +1,5 @@
 """To and from scipy's and JAX's own sparse types."""
 
-import inspect
-import traceback
 from typing import Any
 
 import jax
@@ -9,8 +7,9 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
+from jax.typing import DTypeLike
 
-from .._index.arrays import Shape, is_traced, masked, on_device
+from .._index.arrays import Shape, in_range, is_traced, masked, on_device, padding_row
 from .._index.positions import Positions, host_key, host_sort
 from .._index.sums import host_sums
 from .assembly import check_shape
@@ -18,7 +17,7 @@ from .construction import as_values, check_counts, narrowed, packed
 from .storage import Storage
 
 
-def from_scipy(matrix: Any, dtype: Any, nse: int | None, n_batch: int) -> Storage:
+def from_scipy(matrix: Any, dtype: DTypeLike, nse: int | None, n_batch: int) -> Storage:
     """The storage of `BCOO.from_scipy`."""
     if not scipy.sparse.issparse(matrix):
         raise TypeError(
@@ -35,7 +34,7 @@ def from_scipy(matrix: Any, dtype: Any, nse: int | None, n_batch: int) -> Storag
 def from_columns(
     columns: list[np.ndarray],
     shape: Shape,
-    dtype: Any,
+    dtype: DTypeLike,
     nse: int | None = None,
     n_batch: int = 0,
 ) -> Storage:
@@ -100,7 +99,7 @@ def _checked_key(coords: list[np.ndarray], shape: Shape) -> np.ndarray:
     return host_key(positions)
 
 
-def to_coo(array: Storage) -> Any:
+def to_coo(array: Storage) -> scipy.sparse.coo_array:
     """A `scipy.sparse.coo_array` with no duplicates."""
     if is_traced(array.data, array.indices):
         raise TypeError(
@@ -123,38 +122,13 @@ def to_coo(array: Storage) -> Any:
     return coo
 
 
-def to_scipy(array: Storage) -> Any:
+def to_scipy(array: Storage) -> scipy.sparse.csr_array | scipy.sparse.coo_array:
     """The result of `BCOO.to_scipy`."""
     coo = to_coo(array)
     return coo.tocsr() if coo.ndim == 2 else coo
 
 
-def check_not_scipy_operand() -> None:
-    """Refuse to become dense for an operator of a scipy sparse matrix.
-
-    scipy calls `np.asarray` on any operand that it does not know, and gives that type
-    no say. So the only sign of `matrix @ a` or `a * matrix` is who is calling.
-    """
-    callers = [
-        frame.f_code.co_name
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-        if frame.f_globals.get("__name__", "").startswith("scipy.sparse._")
-    ]
-    if callers and callers[-1] in _OPERATORS:
-        raise TypeError(
-            "A BCOO and a scipy sparse matrix cannot be combined: scipy would make the "
-            "BCOO dense. Convert one, with `BCOO.from_scipy(matrix)` or `a.to_scipy()`."
-        )
-
-
-_OPERATORS = {"dot", "maximum", "minimum", "multiply"} | {
-    f"__{side}{name}__"
-    for name in ("add", "sub", "mul", "matmul", "truediv")
-    for side in ("", "r", "i")
-}
-
-
-def from_jax(array: Any) -> Storage:
+def from_jax(array: object) -> Storage:
     """The storage of `BCOO.from_jax`."""
     from jax.experimental import sparse
 
@@ -170,7 +144,7 @@ def from_jax(array: Any) -> Storage:
     check_shape(shape)
     with jax.ensure_compile_time_eval():
         indices = jnp.broadcast_to(array.indices, (*batch, array.nse, len(shape)))
-        indices, sizes = narrowed(indices), _sizes(shape, indices)
+        indices, sizes = narrowed(indices), padding_row(shape, indices.ndim)
         # JAX counts a negative index from the end, and pads with any other misfit.
         indices = jnp.where(indices < 0, indices + sizes, indices)
         data = jnp.broadcast_to(array.data, batch + array.data.shape[len(batch) :])
@@ -186,13 +160,10 @@ def to_jax(data: jax.Array, indices: jax.Array, shape: Shape) -> Any:
     return sparse.BCOO(_padded(data, indices, sparse_shape), shape=shape)
 
 
-def _sizes(shape: Shape, indices: jax.Array) -> np.ndarray:
-    return np.array(shape, np.int32).reshape((1,) * (indices.ndim - 1) + (len(shape),))
-
-
-def _padded(data: jax.Array, indices: jax.Array, shape: Shape) -> tuple[Any, Any]:
+def _padded(
+    data: jax.Array, indices: jax.Array, shape: Shape
+) -> tuple[jax.Array, jax.Array]:
     """Entries with all padding in the one form that both libraries write."""
-    sizes = _sizes(shape, indices)
-    inside = ((indices >= 0) & (indices < sizes)).all(axis=-1)
+    inside, sizes = in_range(indices, shape), padding_row(shape, indices.ndim)
     blocks = inside.reshape(inside.shape + (1,) * (data.ndim - inside.ndim))
     return masked(blocks, data), jnp.where(inside[..., None], indices, sizes)

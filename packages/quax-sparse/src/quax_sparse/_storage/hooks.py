@@ -10,21 +10,21 @@ import numpy as np
 
 import quax
 
-from .._index.arrays import is_traced, masked, raise_if
+from .._index.arrays import Index, is_traced, masked, padding_row, raise_if
 from .._index.limit import check_bytes, fits_dense
 from .._index.positions import find, from_matrix, leaders
 from .._index.sums import sum_by
 from .alignment import is_zero, sample, sample_all, union
-from .storage import Storage, are_planned, derived_from, storages
+from .storage import Operand, Overlay, Storage, are_planned, derived_from, storages
 
 
 def aval(array: Storage) -> jax.core.ShapedArray:
     """The array's type. On a mesh, it is split and varies as its leaves do."""
     data = array.data
-    if not isinstance(data, jax.Array) or (of := jax.typeof(data)).sharding.mesh.empty:
-        return jax.core.ShapedArray(
-            array.shape, jax.dtypes.canonicalize_dtype(data.dtype)
-        )
+    if not isinstance(data, jax.Array) or jax.typeof(data).sharding.mesh.empty:
+        dtype = jax.dtypes.canonicalize_dtype(data.dtype)
+        return jax.core.ShapedArray(array.shape, dtype)
+    of = jax.typeof(data)
     spec = tuple(of.sharding.spec)
     spec = (
         *spec[: array.n_batch],
@@ -52,7 +52,7 @@ def leaf_axes(array: Storage, axis: int) -> tuple[int | None, ...] | None:
     return None
 
 
-def join(array: Storage, other: Any) -> tuple[Storage, Storage] | None:
+def join(array: Storage, other: Operand) -> tuple[Storage, Storage] | None:
     """Two branch results or carries in one structure; `None` to make both dense."""
     is_implied = any(x.is_implied for x in storages([array, other]))
     if is_implied and fits_dense(array.shape, array.data.dtype):
@@ -82,14 +82,13 @@ def _on_common_slots(array: Storage, other: Any) -> tuple[Storage, Storage] | No
     if a.slots != b.slots:
         # Core joins a loop's carry again until its structure stops changing. Rounding
         # up to a power of two lets a growing one reach the array's size in few tries.
-        slots = max(
-            slots, min(1 << (slots - 1).bit_length(), math.prod(a.sparse_shape))
-        )
-        entry = math.prod(a.dense_shape) * a.data.dtype.itemsize + 4 * len(
-            a.sparse_shape
-        )
+        rounded = min(1 << (slots - 1).bit_length(), math.prod(a.sparse_shape))
+        slots = max(slots, rounded)
+        block_bytes = math.prod(a.dense_shape) * a.data.dtype.itemsize
+        entry_bytes = block_bytes + 4 * len(a.sparse_shape)
+        added = math.prod(a.batch_shape) * (slots - max(a.slots, b.slots))
         check_bytes(
-            math.prod(a.batch_shape) * (slots - max(a.slots, b.slots)) * entry * 2,
+            2 * added * entry_bytes,
             f"grow a sparse carry or branch result to {slots:,} entries",
             "Call `.plan()` on the operands, so that a sum keeps only distinct entries",
         )
@@ -114,7 +113,7 @@ def fit_into(array: Storage, like: Storage) -> Storage | None:
         live = first == jnp.arange(array.slots, dtype=np.int32)
         slots = jnp.where(live, jnp.cumsum(live, dtype=np.int32) - 1, like.slots)
         data = sum_by(slots, sum_by(first, data, array.slots), like.slots)
-        padding = np.array(array.sparse_shape, np.int32)[None]
+        padding = padding_row(array.sparse_shape, 2)
         indices = sum_by(slots, indices - padding, like.slots) + padding
         return data, indices, live.sum()
 
@@ -161,7 +160,9 @@ def to_tangent(array: Storage, data: jax.Array, cotangent: bool) -> Storage:
     return array.holding(masked(array.merged()[1], data))
 
 
-def from_tangent(array: Storage, tangent: Any, cotangent: bool) -> Storage:
+def from_tangent(
+    array: Storage, tangent: Operand | Overlay, cotangent: bool
+) -> Storage:
     """The (co)tangent of the values: the given one, read at the array's positions."""
     if cotangent:
         return array.holding(sample_all(tangent, array))
@@ -171,7 +172,9 @@ def from_tangent(array: Storage, tangent: Any, cotangent: bool) -> Storage:
     return array.holding(masked(live, sample(tangent, array)))
 
 
-def _unless_outside(live: Any, array: Storage, tangent: Any) -> Any:
+def _unless_outside(
+    live: Index | None, array: Storage, tangent: Operand | Overlay
+) -> Index | None:
     """`live`, unless a custom rule's tangent may be non-zero where there is no entry.
 
     We can keep a tangent only at the entries. A true derivative is zero elsewhere, but
@@ -199,7 +202,9 @@ _DROPPED_TANGENT = (
 )
 
 
-def index_in_steps(array: Storage, index: Any) -> list[Any] | None:
+def index_in_steps(
+    array: Storage, index: object
+) -> list[tuple[slice | np.ndarray, ...]] | None:
     """Turn `a[np.ix_(rows, cols)]` into `a[rows][:, cols]`, which stays sparse."""
     if type(index) is not tuple or not 2 <= len(index) <= len(array.shape):
         return None

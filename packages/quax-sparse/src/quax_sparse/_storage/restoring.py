@@ -28,7 +28,7 @@ def unpickled(fields: dict[str, Any]) -> dict[str, Any]:
 class FollowsLeaves:
     """A descriptor for `BCOO._pattern`, which unflattening sets after the leaves."""
 
-    def __set__(self, array: Any, pattern: Pattern | None) -> None:
+    def __set__(self, array: object, pattern: Pattern | None) -> None:
         fields = array.__dict__
         fields["_pattern"], data = pattern, fields.get("_data")
         if type(data) is np.ndarray and _is_failure(data, fields.get("_indices")):

@@ -1,7 +1,7 @@
 """Keeping some of an array's entries: a batch of rows, or those that are not zero."""
 
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +17,15 @@ from .._index.arrays import (
     namespace,
     on_device,
     on_host,
+    padding_row,
     raise_if,
     take,
 )
 from .._index.limit import check_bytes
 from .._index.positions import Positions, sorted_order
-from .._index.sums import plain_sum_by, spread
+from .._index.sums import serial_sum_by, spread
 from .assembly import GatherPlan, Route
-from .construction import as_array, check_counts, narrowed
+from .construction import Numbers, as_array, check_counts, narrowed
 from .storage import Storage, remembered
 
 
@@ -49,16 +50,16 @@ class _RowIndex(NamedTuple):
         places = sorted_order(rows)
         if entries.is_known:
             counts = np.bincount(rows.flat(), minlength=n_rows)[:n_rows]
-        else:
-            counts = plain_sum_by(rows.flat(), jnp.ones(rows.length, np.int32), n_rows)
-        xp, longest = namespace(counts), None
-        if entries.is_known:
             longest = int(counts.max(initial=0))
+        else:
+            counts = serial_sum_by(rows.flat(), jnp.ones(rows.length, np.int32), n_rows)
+            longest = None
+        xp = namespace(counts)
         starts = xp.pad(xp.cumsum(counts, dtype=np.int32), (1, 0))
         return _RowIndex(starts, places, entries.pick(places).coords[1:], longest)
 
 
-def take_rows(array: Storage, rows: Any, nse: int | None) -> Storage:
+def take_rows(array: Storage, rows: Numbers, nse: int | None) -> Storage:
     """The storage of `BCOO.take_rows`."""
     rows = _checked_rows(array, rows)
     check_counts(0, nse, 0, 0)
@@ -71,7 +72,8 @@ def take_rows(array: Storage, rows: Any, nse: int | None) -> Storage:
                 f"nse={nse} is too small: these rows have {most:,} entries. Raise it, "
                 "or leave it out."
             )
-    if (nse := most if nse is None else operator.index(nse)) is None:
+    nse = most if nse is None else operator.index(nse)
+    if nse is None:
         raise TypeError(
             "`take_rows` cannot count the entries, since the indices are traced. "
             "Give it `nse`, the most that the rows can have, or `plan()` the array."
@@ -106,7 +108,7 @@ def take_rows(array: Storage, rows: Any, nse: int | None) -> Storage:
     return Storage(masked(positions.valid, data), positions.matrix(), None, shape)
 
 
-def _checked_rows(array: Storage, rows: Any) -> Index:
+def _checked_rows(array: Storage, rows: Numbers) -> Index:
     """Row numbers as int32, with the negative ones counted from the end."""
     if not array.shape:
         raise ValueError("A sparse scalar has no rows to take.")
@@ -132,16 +134,16 @@ def eliminate_zeros(array: Storage) -> Storage:
     data = masked(live, data)
     if array.pattern is not None and not is_traced(data):
         nonzero = np.asarray(data).ravel() != 0
-        recipe = GatherPlan(Route(array.positions()._replace(valid=nonzero)))
-        return recipe.apply_on_host([np.asarray(data).ravel()])
+        gathers = GatherPlan(Route(array.positions()._replace(valid=nonzero)))
+        return gathers.apply_on_host([np.asarray(data).ravel()])
     array = array.holding(data).unplanned()
     if not array.sparse_shape:
         array = array.flattened()
     axis, data = array.n_batch, array.data
     nonzero = (data != 0).any(axis=tuple(range(axis + 1, data.ndim)))
-    padding = np.array(array.sparse_shape, np.int32)
-    padding = padding.reshape((1,) * nonzero.ndim + padding.shape)
-    indices = jnp.where(nonzero[..., None], array.indices, padding)  # pyright: ignore[reportArgumentType]
+    padding = padding_row(array.sparse_shape, nonzero.ndim + 1)
+    assert array.indices is not None
+    indices = jnp.where(nonzero[..., None], array.indices, padding)
     if is_traced(data, indices):
         return array._replace(indices=indices)
     nse = np.asarray(nonzero).sum(axis=-1).max(initial=0)

@@ -9,16 +9,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.core import ShapedArray
 from jax.sharding import AxisType, NamedSharding, reshard
 
 import quax
 
 from .._index.arrays import is_traced
-from .storage import Storage
+from .storage import Operand, Storage
 
 
 def with_automatic_sharding(
-    function: Callable[..., Any], operands: Sequence[Any], types: Callable[[], Any]
+    function: Callable[..., Any],
+    operands: Sequence[Operand],
+    types: Callable[[], ShapedArray | list[ShapedArray]],
 ) -> Any:
     """`function(*operands)`, where `types()` gives the types of its results."""
     leaves = [x.data if isinstance(x, Storage) else x for x in operands]
@@ -50,8 +53,7 @@ def with_automatic_sharding(
 def _release(x: Any, released: dict[int, Any]) -> Any:
     """Move an operand to the current mesh. Indices that were one array stay so."""
     if isinstance(x, Storage):
-        data, indices = (_release(leaf, released) for leaf in (x.data, x.indices))
-        return x._replace(data=data, indices=indices)
+        return x.map_leaves(lambda leaf: _release(leaf, released))
     if not isinstance(x, jax.Array) or jax.typeof(x).sharding.mesh.empty:
         return x
     if (literal := quax.known_literal(x)) is not None:
@@ -61,10 +63,11 @@ def _release(x: Any, released: dict[int, Any]) -> Any:
     return released[id(x)]
 
 
-def _constrain(x: Any, aval: Any, mesh: Any) -> Any:
+def _constrain(
+    x: Operand, aval: ShapedArray, mesh: jax.sharding.AbstractMesh
+) -> Operand:
     spec = tuple(aval.sharding.spec)
     if not isinstance(x, Storage):
         return reshard(x, NamedSharding(mesh, jax.P(*spec)))
     batch = NamedSharding(mesh, jax.P(*spec[: x.n_batch]))
-    indices = None if x.indices is None else reshard(x.indices, batch)
-    return x._replace(data=reshard(x.data, batch), indices=indices)
+    return x.map_leaves(lambda leaf: reshard(leaf, batch))

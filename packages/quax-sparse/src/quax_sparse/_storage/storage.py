@@ -12,7 +12,7 @@ Words used throughout this package:
   them. The first is their *leader*, and is *live* once it holds their sum.
 - A *blank* is a stored zero that stands for no entry. A traced mask leaves these, since
   it cannot change a pattern. Only `softmax` and `sampled_matmul` tell the difference.
-- The *fill* is the value of the implicit elements: zero, except in an `Overlay`.
+- The *background* is the implicit elements' value: zero, except in an `Overlay`.
 """
 
 import math
@@ -27,6 +27,7 @@ from .._index.arrays import (
     Index,
     Shape,
     behind_barrier,
+    in_range,
     masked,
     namespace,
     on_device,
@@ -37,6 +38,7 @@ from .._index.sums import is_long, sum_by
 from .._pattern import Pattern
 
 T = TypeVar("T")
+Background = np.generic | jax.Array
 
 
 class Storage(NamedTuple):
@@ -93,6 +95,11 @@ class Storage(NamedTuple):
         """The same positions with other values."""
         return self._replace(data=data.reshape(self.data.shape))
 
+    def map_leaves(self, function: Callable[[jax.Array], jax.Array]) -> "Storage":
+        """Apply a function to the values and to any indices, as along batch axes."""
+        indices = None if self.indices is None else function(self.indices)
+        return self._replace(data=function(self.data), indices=indices)
+
     def is_aligned(self, other: "Storage") -> bool:
         """Whether the two are known to have the same position in every slot."""
         return (
@@ -125,10 +132,7 @@ class Storage(NamedTuple):
         """Which of `data` is not padding; `None` if all is."""
         if self.pattern is not None:
             return None
-        indices = self.slot_indices()
-        sizes = np.array(self.sparse_shape, np.int32)
-        sizes = sizes.reshape((1,) * (indices.ndim - 1) + sizes.shape)
-        inside = ((indices >= 0) & (indices < sizes)).all(axis=-1)
+        inside = in_range(self.slot_indices(), self.sparse_shape)
         occupied = inside.reshape(inside.shape + (1,) * len(self.dense_shape))
         return jnp.broadcast_to(occupied, self.data.shape)
 
@@ -176,10 +180,8 @@ class Storage(NamedTuple):
         live = first == namespace(first).arange(self.data.size, dtype=np.int32)
         if namespace(live) is np and live.all():
             return self.data, None
-        data = sum_by(first, self.data.ravel(), self.data.size)
-        return data.reshape(self.data.shape), behind_barrier(live).reshape(
-            self.data.shape
-        )
+        data, shape = sum_by(first, self.data.ravel(), self.data.size), self.data.shape
+        return data.reshape(shape), behind_barrier(live).reshape(shape)
 
     def distinct(self) -> int:
         """How many positions are stored. The indices must be known."""
@@ -191,13 +193,15 @@ class Storage(NamedTuple):
     def _merged_by_member(self) -> jax.Array:
         """The data of `merged`, leaving each member of a batch on its own device."""
 
+        assert self.indices is not None
+
         def member(data: jax.Array, indices: jax.Array) -> jax.Array:
             first = leaders(from_matrix(on_host(indices), self.sparse_shape))
             return sum_by(first, data, self.slots)
 
         for _ in range(self.n_batch):
             member = jax.vmap(member)
-        return member(self.data, self.indices)  # pyright: ignore[reportArgumentType]
+        return member(self.data, self.indices)
 
     def without_duplicates(self) -> "Storage":
         """The same array with every axis sparse, and padding in place of duplicates."""
@@ -238,15 +242,15 @@ class Storage(NamedTuple):
 class Overlay(NamedTuple):
     """Entries, and the one value that every other element has.
 
-    `cos(a)` is one: the cosines of the entries of `a`, and a fill of one.
+    `cos(a)` is one: the cosines of the entries of `a`, and a background of one.
 
     Attributes:
-        fill: A NumPy scalar if it is known, else a JAX one. After a sum with a row or
-            a column, it is an array that broadcasts as that did.
+        background: A NumPy scalar if it is known, else a JAX one. After a sum with a
+            row or a column, it is an array that broadcasts as that did.
     """
 
     stored: Storage
-    fill: Any
+    background: Background
 
     @property
     def shape(self) -> Shape:
@@ -255,12 +259,16 @@ class Overlay(NamedTuple):
 
     @property
     def is_known(self) -> bool:
-        """Whether the fill is known while tracing."""
-        return isinstance(self.fill, np.generic)
+        """Whether the background is known while tracing."""
+        return isinstance(self.background, np.generic)
 
     def simplified(self) -> "Overlay | Storage":
-        """The entries alone, if the fill is known to be zero."""
-        return self.stored if self.is_known and self.fill == 0 else self
+        """The entries alone, if the background is known to be zero."""
+        return self.stored if self.is_known and self.background == 0 else self
+
+
+Operand = Storage | jax.Array
+"""What a rule gets. A plain operand may also be a NumPy array or a Python number."""
 
 
 def listed(data: jax.Array, positions: Positions) -> Storage:
@@ -268,13 +276,13 @@ def listed(data: jax.Array, positions: Positions) -> Storage:
     return Storage(data, on_device(positions.matrix()), None, positions.shape)
 
 
-def storages(operands: Sequence[Any]) -> list[Storage]:
+def storages(operands: Sequence[object]) -> list[Storage]:
     """The entries of those operands that are not plain."""
     stored = (x.stored if isinstance(x, Overlay) else x for x in operands)
     return [x for x in stored if isinstance(x, Storage)]
 
 
-def derived_from(out: Any, operands: Sequence[Any], *, blanks: bool = False) -> Any:
+def derived_from(out: Any, operands: Sequence[object], *, blanks: bool = False) -> Any:
     """A result, marked as its operands are, and as having `blanks` of its own."""
     if isinstance(out, Overlay):
         return out._replace(stored=derived_from(out.stored, operands, blanks=blanks))
@@ -306,10 +314,10 @@ def remembered(
 class Wrapper:
     """A base of the Values that hold a `Storage` or an `Overlay`."""
 
-    def _contents(self) -> Any:
+    def _contents(self) -> Storage | Overlay:
         raise NotImplementedError
 
 
-def unwrap(x: Any) -> Any:
+def unwrap(x: object) -> Any:
     """What one of our Values stores; anything else as it is."""
-    return type(x)._contents(x) if Wrapper in type(x).__mro__ else x
+    return type(x)._contents(x) if issubclass(type(x), Wrapper) else x

@@ -77,9 +77,8 @@ def _placed(values: np.ndarray, header: Header) -> list[np.ndarray]:
         cols, rows = np.divmod(places, size)
     else:
         # Only the lower triangle is there, so each column is one shorter than the last.
-        stops = np.cumsum(
-            np.arange(size - (header.symmetry == "skew-symmetric"), 0, -1)
-        )
+        longest = size - 1 if header.symmetry == "skew-symmetric" else size
+        stops = np.cumsum(np.arange(longest, 0, -1))
         cols = np.searchsorted(stops, places, "right")
         rows = size - (stops[cols] - places)
     return [rows, cols, values[places]]

@@ -88,7 +88,7 @@ class Reader:
         line = self._next_line(r"[^%\s]")
         sizes = [size.removeprefix("+") for size in line.partition("%")[0].split()]
         sparse = layout == "coordinate"
-        if len(sizes) != 2 + sparse or not all(map(str.isdecimal, sizes)):
+        if len(sizes) != (3 if sparse else 2) or not all(map(str.isdecimal, sizes)):
             found = _quoted(self._lines, line) if line else "The file ends"
             wanted = "rows, columns and entries" if sparse else "rows and columns"
             raise ValueError(f"{found}, where the numbers of {wanted} belong.")
@@ -109,7 +109,8 @@ class Reader:
                 raise
             for buffer, column in zip(buffers, columns):
                 buffer += column.tobytes()
-            if (held := held + len(columns[0])) > claimed:
+            held += len(columns[0])
+            if held > claimed:
                 raise ValueError(
                     f"Its header claims {claimed:,} entries, but it holds {held:,} or "
                     "more. Correct the size line."
@@ -141,10 +142,9 @@ class Reader:
 
     def _read(self) -> str:
         """The next block of whole lines."""
-        text = self._unread or self._text.read(_BLOCK) + self._text.readline(
-            _SPARE_TEXT
-        )
-        self._unread = ""
+        text, self._unread = self._unread, ""
+        if not text:
+            text = self._text.read(_BLOCK) + self._text.readline(_SPARE_TEXT)
         self._allowance -= len(text)
         if self._allowance < 0 or len(text) >= _SPARE_TEXT:
             raise ValueError(
@@ -160,8 +160,10 @@ class Reader:
 
 def _parsed(text: str, header: Header) -> list[np.ndarray]:
     """The columns of some lines. An error's message goes on from a quoted line."""
-    (kinds, wanted), sparse = _FIELDS[header.field], header.layout == "coordinate"
-    kinds = ["i8", "i8"] * sparse + kinds
+    (kinds, wanted), n_indices = _FIELDS[header.field], 0
+    if header.layout == "coordinate":
+        kinds, wanted = ["i8", "i8", *kinds], f"a row, a column and {wanted}"
+        n_indices = 2
     # Fortran writes an exponent with D, and a word processor has its own minus.
     text = re.sub("%.*", "", text).lower().replace("d", "e").replace("\u2212", "-")
     try:
@@ -170,12 +172,11 @@ def _parsed(text: str, header: Header) -> list[np.ndarray]:
         table = np.loadtxt(lines, [("", k) for k in kinds], comments=None, ndmin=1)[1:]
     except ValueError:
         raise ValueError(
-            f"but an entry of a {header.field} matrix is "
-            f"{'a row, a column and ' * sparse}{wanted}. Put spaces between, and write "
-            "numbers like 1234.5, with a point and no commas."
+            f"but an entry of a {header.field} matrix is {wanted}. Put spaces between, "
+            "and write numbers like 1234.5, with a point and no commas."
         ) from None
     columns = [table[name] for name in table.dtype.names or ()]
-    indices, parts = columns[: 2 * sparse], columns[2 * sparse :]
+    indices, parts = columns[:n_indices], columns[n_indices:]
     if any(((x < 1) | (x > size)).any() for x, size in zip(indices, header.sizes)):
         rows, cols = header.sizes[:2]
         raise ValueError(f"but indices run from 1 to {rows} and from 1 to {cols}.")

@@ -1,5 +1,3 @@
 """The matrix of each linear primitive, by family. Importing this registers them."""
 
-from . import elementwise, indexing, products, shape, windows
-
-__all__ = ["elementwise", "indexing", "products", "shape", "windows"]
+from . import elementwise, indexing, products, shape, windows  # noqa: F401

@@ -8,6 +8,7 @@ import numpy as np
 from ..factors import (
     Context,
     Term,
+    Transform,
     as_weights,
     linear_operands,
     numbered,
@@ -18,7 +19,7 @@ from ..factors import (
 from ..nodes import Step
 
 
-def _scaled(step: Step, operand: int, weights: Any = 1, *then: Any) -> Term:
+def _scaled(step: Step, operand: int, weights: Any = 1, *then: Transform) -> Term:
     shape, onto = step.inputs[operand].shape, step.outputs[0].shape
     if np.ndim(weights) or weights == 0:
         return Term(operand, [spreading(shape, onto, weights), *then])

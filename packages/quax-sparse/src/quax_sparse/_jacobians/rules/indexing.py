@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.lax import GatherScatterMode
 
-from ..._index.arrays import Shape
+from ..._index.arrays import SciPyArray, Shape
 from ..factors import (
     Context,
     Term,
@@ -35,14 +35,14 @@ class _Access(NamedTuple):
     shape: Shape
     unknown: Sequence[int]
 
-    def reading(self) -> list[Any]:
+    def reading(self) -> list[SciPyArray]:
         pick = picking(self.places, math.prod(collapsed(self.shape, self.unknown)))
         return [summing(self.shape, self.unknown), pick] if self.unknown else [pick]
 
-    def writing(self) -> list[Any]:
+    def writing(self) -> list[SciPyArray]:
         return [factor.T for factor in reversed(self.reading())]
 
-    def sparing(self) -> list[Any]:
+    def sparing(self) -> list[SciPyArray]:
         """The factors that keep all that is not certainly overwritten."""
         if self.unknown:
             return []
@@ -53,8 +53,8 @@ class _Access(NamedTuple):
 
 def _access(
     shape: Shape,
-    offsets: list[Any],
-    starts: dict[int, Any],
+    offsets: list[np.ndarray | int],
+    starts: dict[int, np.ndarray | None],
     window_shape: Shape,
     *,
     clamps: bool,

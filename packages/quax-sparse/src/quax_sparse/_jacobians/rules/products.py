@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import scipy.sparse
 
+from ..._index.arrays import Shape
 from ..factors import (
     Context,
     Term,
@@ -56,15 +56,20 @@ def _dot(step: Step, context: Context) -> Iterator[Term]:
         yield Term(i, [linking(rows, columns[member, inner], weights[:, None], size)])
 
 
-def _entries(x: Any, context: Context) -> tuple[Sequence[np.ndarray], np.ndarray]:
+def _entries(
+    x: np.ndarray | scipy.sparse.coo_array, context: Context
+) -> tuple[Sequence[np.ndarray], np.ndarray]:
     if scipy.sparse.issparse(x):
         return x.coords, as_weights(x.data)
     context.check(int(np.count_nonzero(x)))
-    coordinates = np.nonzero(x := np.atleast_1d(x))
+    x = np.atleast_1d(x)
+    coordinates = np.nonzero(x)
     return coordinates, as_weights(x[coordinates])
 
 
-def _merged(coordinates: Any, shape: Any, axes: Sequence[int], count: int) -> Any:
+def _merged(
+    coordinates: Sequence[np.ndarray], shape: Shape, axes: Sequence[int], count: int
+) -> np.ndarray:
     flat = place([coordinates[k] for k in axes], tuple(shape[k] for k in axes))
     return np.broadcast_to(flat, count)
 
@@ -82,7 +87,9 @@ def _sparse_product(step: Step, context: Context) -> Iterator[Term]:
     width = operands[1].shape[1]
     context.check(len(indices) * width)
     slot, k = np.indices((len(indices), width), sparse=True)
-    row, column = indices.T[:: -1 if step.params.get("transposed") else 1, :, None]
+    row, column = indices.T[..., None]
+    if step.params.get("transposed"):
+        row, column = column, row
     right = place([column, k], operands[1].shape)
     if step.name == "sparse_multiply":
         left, rows = slot, place([row, k], out.shape)

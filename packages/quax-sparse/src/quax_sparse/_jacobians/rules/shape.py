@@ -73,12 +73,12 @@ def _join(step: Step, _: Context) -> Iterator[Term]:
 
 @rule("pad")
 def _pad(step: Step, _: Context) -> Iterator[Term]:
-    (x, fill), (out,) = step.inputs, step.outputs
+    (x, padding), (out,) = step.inputs, step.outputs
     grid = zip(np.indices(x.shape, sparse=True), step.params["padding_config"])
     targets = place([low + i * (gap + 1) for i, (low, _, gap) in grid], out.shape)
     if x.is_linear:
         yield Term(0, [picking(targets, out.size).T])
-    if fill.is_linear:
+    if padding.is_linear:
         places = np.zeros(out.size, int)
         places[targets[targets >= 0]] = -1
         yield Term(1, [picking(places, 1)])

@@ -5,21 +5,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
-from ..factors import (
-    Context,
-    Term,
-    as_weights,
-    linear_operands,
-    linking,
-    place,
-    rule,
-)
-from ..nodes import Step
+from ..factors import Context, Term, as_weights, linear_operands, linking, place, rule
+from ..nodes import Node, Step
 
 
 def _under_window(
-    outs: Sequence[Any], taps: Sequence[Any], *geometry: Sequence[Any]
+    outs: Sequence[np.ndarray], taps: Sequence[np.ndarray], *geometry: Sequence[Any]
 ) -> list[np.ndarray]:
     """The operand's coordinates under each tap of each window; -1 between elements."""
     coordinates = []
@@ -29,7 +22,9 @@ def _under_window(
     return coordinates
 
 
-def _pooling(step: Step, context: Context, wide: Any, narrow: Any) -> Any:
+def _pooling(
+    step: Step, context: Context, wide: Node, narrow: Node
+) -> scipy.sparse.csr_array:
     """The matrix that sums each window of `wide` into an element of `narrow`."""
     p, ndim = step.params, len(wide.shape)
     context.check(narrow.size * math.prod(p["window_dimensions"]))

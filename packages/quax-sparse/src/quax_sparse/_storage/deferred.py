@@ -4,7 +4,8 @@ We put off making it dense, since a later step may bring the zeros back, as in
 `exp(a) - 1`. Users never see one: it is materialised if it leaves `quaxify`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import NotImplementedType
 from typing import Any, Self
 
 import equinox as eqx
@@ -12,6 +13,8 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.typing import ArrayLike
 
 import quax
 
@@ -23,15 +26,19 @@ from .alignment import sample
 from .storage import Overlay, Storage, Wrapper, unwrap
 
 RULES: dict[str, Callable[..., Any]] = {}
-"""The work of two hooks. `_rules` fills this in, since we cannot import that here."""
+"""The work of two hooks. `_rules` adds it, since we cannot import that here."""
 
 
-def defer_elementwise(primitive: Any, values: Any, params: dict[str, Any]) -> Any:
-    """The hook that `BCOO` and `Filled` share."""
+def defer_elementwise(
+    primitive: Primitive,
+    values: Sequence[ArrayLike | quax.Value],
+    params: dict[str, Any],
+) -> jax.Array | quax.Value | NotImplementedType:
+    """The hook that `BCOO` and `DeferredOverlay` share."""
     return RULES["defer_elementwise"](primitive, values, params)
 
 
-class Filled(Wrapper, quax.Deferred):
+class DeferredOverlay(Wrapper, quax.Deferred):
     """A sparse array whose implicit elements are all one number other than zero.
 
     After `a - column` they are one number in each row: see `Overlay`.
@@ -39,32 +46,35 @@ class Filled(Wrapper, quax.Deferred):
 
     data: jax.Array
     indices: jax.Array | None
-    traced_fill: jax.Array | None
+    traced_background: jax.Array | None
     pattern: Pattern | None = eqx.field(static=True)
     sparse_shape: tuple[int, ...] = eqx.field(static=True)
     may_have_blanks: bool = eqx.field(static=True)
     is_implied: bool = eqx.field(static=True)
-    known_fill: bytes | None = eqx.field(static=True)
+    known_background: bytes | None = eqx.field(static=True)
     """As bytes, so that a NaN equals itself."""
 
     defer_elementwise = staticmethod(defer_elementwise)
 
     @classmethod
     def of(cls, overlay: Overlay) -> Self:
-        """The Value for these entries and this fill."""
-        (data, indices, *static), fill = overlay
-        if overlay.is_known:
-            return cls(data, indices, None, *static, fill.tobytes())  # pyright: ignore[reportCallIssue]
-        return cls(data, indices, fill, *static, None)  # pyright: ignore[reportCallIssue]
+        """The Value for these entries and this background."""
+        background, is_known = overlay.background, overlay.is_known
+        return cls(
+            **overlay.stored._asdict(),
+            traced_background=None if is_known else background,
+            known_background=background.tobytes() if is_known else None,
+        )
 
     def overlay(self) -> Overlay:
         """The inverse of `of`."""
         stored = Storage(*(getattr(self, name) for name in Storage._fields))
-        if self.known_fill is None:
-            return Overlay(stored, self.traced_fill)
-        return Overlay(stored, np.frombuffer(self.known_fill, self.data.dtype)[0])
+        if self.known_background is None:
+            assert self.traced_background is not None
+            return Overlay(stored, self.traced_background)
+        return Overlay(stored, np.frombuffer(self.known_background, self.data.dtype)[0])
 
-    def _contents(self) -> Any:
+    def _contents(self) -> Storage | Overlay:
         return self.overlay().simplified()
 
     def aval(self) -> jax.core.ShapedArray:
@@ -73,33 +83,38 @@ class Filled(Wrapper, quax.Deferred):
     def materialise(self) -> jax.Array:
         if not self.is_implied:
             check_dense(self.shape, self.dtype, "an operation with no sparse result")
-        stored, fill = self.overlay()
-        return jnp.where(stored.stored_mask().dense(), stored.dense(), fill)
+        stored, background = self.overlay()
+        return jnp.where(stored.stored_mask().dense(), stored.dense(), background)
 
-    def reduce(self, primitive: Any, params: dict[str, Any]) -> Any:
+    def reduce(
+        self, primitive: Primitive, params: dict[str, Any]
+    ) -> jax.Array | NotImplementedType:
         return RULES["reduce"](self, primitive, params)
 
     def to_tangent(self, leaves: Self, *, cotangent: bool) -> Self:
         stored = self.overlay().stored.holding(leaves.data)
-        constant = self.known_fill is not None
-        fill = stored.data.dtype.type(0) if constant else leaves.traced_fill
-        return self.of(Overlay(stored, fill))
+        constant = self.known_background is not None
+        background = stored.data.dtype.type(0) if constant else leaves.traced_background
+        return self.of(Overlay(stored, background))
 
     def from_tangent(self, tangent: Any, *, cotangent: bool) -> Self:
         primal, tangent = self.overlay(), unwrap(tangent)
-        stored, shape = primal.stored, np.shape(primal.fill)
+        stored, shape = primal.stored, np.shape(primal.background)
         data = masked(stored.merged()[1], sample(tangent, stored))
         if primal.is_known:
-            fill = primal.fill
+            background = primal.background
         elif isinstance(tangent, Storage) or not self.size:
-            fill = jnp.zeros_like(primal.fill)
-        elif isinstance(tangent, Overlay) and np.shape(tangent.fill) in ((), shape):
-            fill = jnp.broadcast_to(tangent.fill, shape)
-        else:  # The implicit elements that share a fill share its tangent.
+            background = jnp.zeros_like(primal.background)
+        elif isinstance(tangent, Overlay) and np.shape(tangent.background) in (
+            (),
+            shape,
+        ):
+            background = jnp.broadcast_to(tangent.background, shape)
+        else:  # The implicit elements that share a background share its tangent.
             if isinstance(tangent, Overlay):
                 tangent = self.of(tangent).materialise()
             implicit = ~stored.stored_mask().dense()
             axes = [a for a in range(self.ndim) if not shape or shape[a] == 1]
             counts = jnp.maximum(implicit.sum(axes), 1).astype(data.dtype)
-            fill = (masked(implicit, tangent).sum(axes) / counts).reshape(shape)
-        return self.of(Overlay(stored.holding(data), fill))
+            background = (masked(implicit, tangent).sum(axes) / counts).reshape(shape)
+        return self.of(Overlay(stored.holding(data), background))
