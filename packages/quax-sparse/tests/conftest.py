@@ -92,6 +92,12 @@ def prepare(request):
 
 
 @pytest.fixture
+def never_dense():
+    with quax.strict():
+        yield
+
+
+@pytest.fixture
 def large_kernels(monkeypatch):
     """Gives small matrices the layouts and kernels of large ones."""
     monkeypatch.setattr(ordering, "SMALL", 1)

@@ -13,7 +13,8 @@ from jax.experimental import sparse as jax_sparse
 from numpy.testing import assert_array_equal
 
 import quax
-from quax_sparse import BCOO
+import quax.numpy as qnp
+from quax_sparse import BCOO, dense_limit, diags
 
 DENSE = np.array([[0, 1.5, 0, 0], [0, 0, 0, 0], [-2, 0, 0, 3]], np.float32)
 LAYOUTS = [(0, 0), (1, 1), (2, 1)]
@@ -48,13 +49,25 @@ def test_scipy_by_rows_and_in_three_dimensions():
     )
 
 
-@pytest.mark.parametrize("value", [2**40, 1e300])
+@pytest.mark.parametrize("value", [2**40, 1e300, 1e-60])
 def test_values_that_do_not_fit_are_refused(value):
     matrix = scipy.sparse.csr_array(np.array([[value]]))
     with pytest.raises(ValueError, match="does not fit.*jax_enable_x64"):
         BCOO.from_scipy(matrix)
     with jax.enable_x64():
         assert (BCOO.from_scipy(matrix).plan() @ np.ones(1, matrix.dtype))[0] == value
+
+
+def test_only_a_negligible_value_rounds_to_zero():
+    for values in ([1e-60, 0], [1e-44, 1e-46], [np.inf, 1e-60j]):
+        with pytest.raises(ValueError, match="does not fit"):
+            BCOO.from_dense(np.diag(values))
+    with pytest.raises(ValueError, match="1e-60 does not fit"):
+        diags([1e-60], [0], shape=(2, 2))
+    bell = np.exp(-(np.arange(13.0) ** 2))
+    assert_array_equal(BCOO.from_dense(bell).todense()[:9], np.float32(bell[:9]))
+    band = diags(bell[::12].tolist(), [0, 1], shape=(2, 2))
+    assert_array_equal(band.todense(), np.eye(2))
 
 
 @pytest.mark.sweep
@@ -179,3 +192,75 @@ def test_pickle_copy_and_serialise(prepare, tmp_path):
     ):
         assert jax.tree.structure(other) == jax.tree.structure(a)
         assert_array_equal(other @ np.eye(4, dtype="f4"), DENSE)
+
+
+@pytest.mark.usefixtures("never_dense")
+def test_duplicates_are_summed_before_squaring(prepare):
+    a = prepare(BCOO(([1.0, 2.0, 5.0], [[0], [1], [1]]), shape=(2,)))
+    assert_array_equal((a**2).todense(), [1, 49])
+    assert_array_equal(jax.jit(lambda a: a * a)(a).todense(), [1, 49])
+
+
+@pytest.mark.usefixtures("never_dense")
+def test_nse_too_small():
+    with pytest.raises(ValueError, match="nse=2 is too small: 3 entries"):
+        BCOO.from_dense(np.eye(3), nse=2)
+    convert = jax.jit(lambda x: BCOO.from_dense(x, nse=2).todense())
+    assert_array_equal(convert(np.diag([1.0, 0, 2])), np.diag([1, 0, 2]))
+    with pytest.raises(Exception, match="nse=2 is too small"):
+        convert(np.eye(3)).block_until_ready()
+
+
+@pytest.mark.usefixtures("never_dense")
+@pytest.mark.parametrize("index", [[0, 3], [-1, 0], [3, 3], [2**32, 0]])
+def test_index_out_of_range(index):
+    with pytest.raises(ValueError, match=r"Entry 1 has the index .* out of range"):
+        BCOO(([1.0, 2.0], [[0, 0], index]), shape=(3, 3))
+
+
+@pytest.mark.parametrize("kind", [scipy.sparse.csr_array, scipy.sparse.coo_matrix])
+def test_scipy_operands_are_right_or_refused(kind):
+    x, y = np.float32([[1, 2], [0, 3]]), np.float32([[0, 5], [7, 1]])
+    a, matrix = BCOO.from_dense(x), kind(y)
+    assert_array_equal(a @ matrix, x @ y)
+    assert_array_equal(matrix @ a, y @ x)
+    assert_array_equal(kind(matrix * a).toarray(), kind(matrix * x).toarray())
+    with pytest.raises(TypeError, match="BCOO.from_scipy"):
+        a * matrix
+    with pytest.raises(TypeError):
+        quax.quaxify(lambda a: a @ matrix)(a)
+    with dense_limit(15), pytest.raises(ValueError, match="Refusing"):
+        matrix @ a
+    assert_array_equal(kind(np.asarray(a)).toarray(), x)
+
+
+@pytest.mark.parametrize("n_batch", [0, 1])
+def test_eliminate_zeros(tools, rng, prepare, n_batch):
+    a, dense = tools.pair(rng, (4, 5), n_batch=n_batch, nse=30 - 24 * n_batch)
+    a = prepare(a)
+    assert a.nnz == a.to_scipy().nnz > np.count_nonzero(dense)
+    for got in (a.eliminate_zeros(), jax.jit(lambda a: a.eliminate_zeros())(a)):
+        assert got.nnz == np.count_nonzero(dense)
+        assert_array_equal(tools.densify(got), dense)
+    assert a.eliminate_zeros().is_planned == a.is_planned
+    assert (a - a).eliminate_zeros().nse == 0
+
+
+def test_eliminate_zeros_under_eager_grad(prepare):
+    a = prepare(BCOO(([2.0, 0.0, 3.0], [[0, 0], [0, 1], [1, 1]]), shape=(2, 2)))
+    loss = lambda data: (a.with_data(data).eliminate_zeros() @ jnp.ones(2)).sum()
+    assert_array_equal(jax.grad(loss)(a.data), [1, 0, 1])
+
+
+def test_names_from_scipy():
+    matrix = scipy.sparse.csr_array(np.float32([[2, 1, 0], [0, 3, 0], [-1, 0, 4]]))
+    a, zero = BCOO.from_scipy(matrix).plan(), BCOO.from_dense(np.zeros((3, 3)))
+    with_diagonal = matrix.copy()
+    with_diagonal.setdiag([7, 8, 9])
+    for got, want in [
+        (qnp.block([[a, zero], [zero, a]]), scipy.sparse.block_diag([matrix] * 2)),
+        (a.at[np.diag_indices(3)].set(np.float32([7, 8, 9])), with_diagonal),
+        (qnp.triu(a), scipy.sparse.triu(matrix)),
+    ]:
+        assert got.nnz == want.nnz
+        assert_array_equal(got.toarray(), want.toarray())

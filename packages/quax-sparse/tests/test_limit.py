@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from tolerance import assert_near
 
 import quax
-from quax_sparse import BCOO, dense_limit, get_dense_limit, set_dense_limit
+from quax_sparse import BCOO, dense_limit, eye, get_dense_limit, set_dense_limit
 
 N = 1_000_000
 
@@ -115,3 +115,59 @@ def test_traced_take_out_of_range_is_an_error():
     take = jax.jit(quax.quaxify(lambda a, i: jnp.take(a, i, axis=0)))
     with pytest.raises(Exception, match="out of range"):
         jax.block_until_ready(take(BCOO.from_dense(np.eye(3)), np.array([0, 3])))
+
+
+@pytest.mark.usefixtures("never_dense")
+def test_narrow_indices_do_not_wrap(prepare):
+    a = prepare(BCOO(([7.0], np.array([[200]], np.uint8)), shape=(250,)))
+    out = jax.jit(quax.quaxify(lambda a: jnp.concatenate([a, a])))(a)
+    assert_array_equal(np.flatnonzero(out.todense()), [200, 450])
+
+
+@pytest.mark.usefixtures("never_dense")
+def test_reshape_past_int32(prepare):
+    a = prepare(BCOO(([7.0], [[99_999, 99_998]]), shape=(100_000, 100_000)))
+    assert_array_equal(a.reshape(50_000, 200_000).indices, [[49_999, 199_998]])
+    split = jax.jit(lambda a: a.reshape(100, 1_000, 100_000))(a)
+    assert_array_equal(split.indices, [[99, 999, 99_998]])
+    with pytest.raises(ValueError, match="no axis may be longer than 2,147,483,647"):
+        a.ravel()
+
+
+@pytest.mark.usefixtures("never_dense")
+def test_traced_reshape_past_int32_is_refused():
+    a = BCOO(([7.0], [[99_999, 99_998]]), shape=(100_000, 100_000))
+    with pytest.raises(ValueError, match=r"would overflow them. Call `.plan\(\)`"):
+        jax.jit(lambda a: a.reshape(50_000, 200_000))(a)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        jnp.cumsum,
+        jnp.prod,
+        jnp.sort,
+        jnp.linalg.cholesky,
+        lambda a: a / a,
+        lambda a: jax.scipy.special.owens_t(1.0, a),
+        lambda a: jax.scipy.signal.convolve2d(jnp.ones((3, 3)), a),
+        lambda a: jax.lax.scan(lambda total, row: (total + row.sum(), None), 0.0, a),
+    ],
+)
+def test_what_is_made_dense(fn):
+    assert quax.explain(fn)(BCOO.from_dense(np.tri(3)).plan())
+
+
+def test_dense_factors_and_inverses_past_the_limit():
+    a = eye(40_000)
+    with pytest.raises(ValueError, match="Refusing"):
+        jax.eval_shape(quax.quaxify(jax.scipy.linalg.lu), a)
+    with pytest.raises(ValueError, match="6,400,000,000 bytes"):
+        jax.eval_shape(quax.quaxify(jnp.linalg.inv), a)
+
+
+def test_gradient_inside_quaxify():
+    a, s = eye(40_000), jnp.ones(40_000)
+    inside = lambda loss: quax.explain(jax.grad(loss))(s, a)
+    assert inside(lambda s, a: ((a * s) @ s).sum())
+    assert not inside(lambda s, a: (a @ s).sum())

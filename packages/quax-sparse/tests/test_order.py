@@ -87,3 +87,13 @@ def test_a_dropped_plan_is_freed():
     gc.collect()
     gc.collect()
     assert gone() is None
+
+
+def test_checkpoint_of_a_transpose():
+    """Its leaf is in its parent's order, so only `data` and `indices` describe it."""
+    dense = np.float32([[1, 2, 0], [3, 0, 4], [5, 6, 7]])
+    a = BCOO.from_dense(dense).plan().T
+    assert_array_equal(
+        BCOO((a.data, a.indices), shape=a.shape).plan().toarray(), dense.T
+    )
+    assert_array_equal(jax.tree.leaves(a)[0], np.arange(1, 8))

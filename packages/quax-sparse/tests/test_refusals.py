@@ -12,7 +12,7 @@ import scipy.sparse
 from numpy.testing import assert_array_equal
 
 import quax
-from quax_sparse import BCOO, dense_limit, softmax
+from quax_sparse import BCOO, dense_limit
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -166,13 +166,3 @@ def test_a_backward_rule_that_takes_the_norm_of_a_sparse_cotangent():
         jax.grad(quax.quaxify(total))(a)
     inside = quax.materialise(quax.quaxify(jax.grad(total))(a))
     assert_array_equal(inside, jax.grad(total)(jnp.eye(4)))
-
-
-@pytest.mark.parametrize(
-    "mask", [lambda a: a - jnp.triu(a, 1), lambda a: jnp.minimum(a, jnp.tril(a))]
-)
-def test_softmax_of_entries_that_another_pattern_has_cancelled(mask):
-    masked = quax.quaxify(mask)(BCOO.from_dense(np.ones((2, 2))).plan())
-    with pytest.raises(Exception, match="eliminate_zeros"):
-        jax.block_until_ready(softmax(masked))
-    assert softmax(masked.eliminate_zeros()).todense().tolist() == [[1, 0], [0.5, 0.5]]

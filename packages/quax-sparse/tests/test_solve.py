@@ -1,6 +1,7 @@
 """Direct solves and determinants, against dense JAX and scipy."""
 
 import concurrent.futures
+import functools
 import threading
 
 import jax
@@ -79,7 +80,7 @@ PROGRAMS = {
 def test_unmodified_programs_stay_sparse(name, kind, system, rng, tools):
     a, dense = system(dtype=np.complex64 if kind == "traced" else np.float32)
     b = jnp.asarray(rng.normal(size=(N, 2)), a.dtype)
-    near(tools.evaluate(PROGRAMS[name], kind, a, b), PROGRAMS[name](dense, b))
+    near(tools.evaluate(PROGRAMS[name], kind, a, b), jax.jit(PROGRAMS[name])(dense, b))
 
 
 def cholesky_solve(a, b, lower):
@@ -141,7 +142,7 @@ def test_factorisations_under_vmap(name, rng, tools):
         return jax.vmap(scaled)(jnp.array([1.0, 2])), one_matrix
 
     got = tools.evaluate(program, "planned", BCOO.from_dense(dense), b)
-    near(got, program(dense, b))
+    near(got, jax.jit(program)(dense, b))
 
 
 @pytest.mark.parametrize("size", [10, 100])
@@ -159,6 +160,32 @@ def test_a_huge_factor_is_returned_and_handed_back_but_not_read():
         near(a @ quax.quaxify(linalg.lu_solve)(factor, b), b)
         with pytest.raises(ValueError, match="Refusing to factorise.*lu_solve"):
             quax.quaxify(jnp.diag)(factor[0])
+
+
+def test_the_pivots_of_another_matrix_are_not_ignored(prepare):
+    x, y = np.float32([[4, 1], [1, 3]]), np.float32([[1, 3], [4, 1]])
+
+    def mixed(a, other):
+        factors = linalg.lu_factor(a)[0], linalg.lu_factor(other)[1]
+        return linalg.lu_solve(factors, jnp.array([1.0, 2.0]))
+
+    run, a = jax.jit(quax.quaxify(mixed)), prepare(BCOO.from_dense(x))
+    near(run(a, a), np.linalg.solve(x, np.float32([1, 2])))
+    with pytest.raises(Exception, match="pivots of another"):
+        jax.block_until_ready(run(a, prepare(BCOO.from_dense(y))))
+    swap = np.float32([[0, 1], [1, 0]])  # With another pattern, both are made dense.
+    near(run(a, prepare(BCOO.from_dense(swap))), jax.jit(mixed)(x, swap))
+
+
+def test_least_squares_fits_again_only_for_a_derivative():
+    dense, b = np.float32([[1, 2], [2, 4], [3, 6]]), jnp.array([1.0, 0, 2])
+    a = BCOO.from_dense(dense).plan()
+    # The columns stay dependent, but the null space turns.
+    fit = lambda a, s: jnp.linalg.lstsq(a * jnp.array([1, s]), b)[0]
+    sparse = lambda s: quax.quaxify(fit)(a, s)
+    assert str(jax.make_jaxpr(sparse)(1.0)).count("custom_linear_solve") == 1
+    # For the columns u and 2 s u, the solution is [1, 2 s] (u @ b) / 14 / (1 + 4 s²).
+    near(jax.jit(jax.jacrev(sparse))(1.0), np.float32([-8, -6]) / 50)
 
 
 def hard_fits():
@@ -219,7 +246,7 @@ def test_batches(kind, n_batch, system, rng, tools):
             jax.vmap(jnp.linalg.slogdet)(a),
         )
 
-    near(tools.evaluate(program, kind, a, b), program(dense, b))
+    near(tools.evaluate(program, kind, a, b), jax.jit(program)(dense, b))
 
 
 def test_slogdet_mapped_over_another_axis(rng):
@@ -295,6 +322,7 @@ def laplacian(size):
     return scipy.sparse.kronsum(line, line).tocsr()
 
 
+@functools.cache
 def hard_matrices():
     poisson, size = laplacian(40), 1600
     band = lambda rows, k=0: scipy.sparse.eye_array(rows, size, k=k)
@@ -341,6 +369,14 @@ def test_a_solid_with_either_ordering(has_metis, monkeypatch):
     assert found._structure.is_thick
     assert isinstance(found._method, cholmod.Cholesky) == (cholmod.cvxopt is not None)
     assert_near(found.solve(matrix @ x), x, of_largest=1e-12)
+
+
+def test_the_ordering_hands_on_its_elimination_tree():
+    structure = ordering.Structure(np.stack(laplacian(9).tocoo().coords, 1), 81, True)
+    order = structure.order
+    factor = np.linalg.cholesky(laplacian(9).toarray()[order][:, order])
+    below = np.vstack([np.tril(factor, -1) != 0, np.ones(81, bool)])
+    np.testing.assert_array_equal(structure._parents, below.argmax(0))
 
 
 @pytest.mark.parametrize("scaled", [(1, 0), (0, 1), (1, 1)])
@@ -546,3 +582,15 @@ def test_suitesparse_matrices(name, prepare, repository):
         x, size = spsolve(a, b), quax.quaxify(jnp.linalg.slogdet)(a)
     assert_near(x, scipy.sparse.linalg.spsolve(matrix, b), of_largest=1e-8)
     np.testing.assert_allclose(size, np.linalg.slogdet(matrix.toarray()), rtol=1e-9)
+
+
+@pytest.mark.usefixtures("never_dense")
+def test_cg(prepare):
+    a = prepare(BCOO.from_dense(np.diag([2.0, 4.0])))
+    x, _ = quax.quaxify(jax.scipy.sparse.linalg.cg)(a, jnp.array([2.0, 8.0]))
+    assert_near(x, [1, 2], rtol=1e-5)
+
+
+def test_a_solve_cannot_be_exported():
+    with pytest.raises(NotImplementedError, match="host_callbacks"):
+        jax.export.export(jax.jit(lambda b: spsolve(eye(3), b)))(jnp.ones(3))

@@ -11,17 +11,13 @@ from numpy.testing import assert_array_equal
 from tolerance import assert_near
 
 import quax
-from quax_sparse import BCOO
+from quax_sparse import BCOO, eye
+
+pytestmark = pytest.mark.usefixtures("never_dense")
 
 INDICES = np.array([[2, 0], [0, 1], [1, 1], [0, 1], [2, 2]])
 DATA = np.array([0.5, -1.0, 0.0, 2.5, 1.5], np.float32)
 X = np.arange(6, dtype=np.float32).reshape(3, 2) / 4
-
-
-@pytest.fixture(autouse=True)
-def never_dense():
-    with quax.strict():
-        yield
 
 
 @pytest.fixture
@@ -230,3 +226,53 @@ def test_array_closed_over_or_built_inside_quaxify(prepare):
 
     want = np.linalg.matrix_power(np.asarray(a.todense()), 4) @ X
     assert_near(jax.jit(fn)(DATA, X), want, rtol=1e-5)
+
+
+@pytest.mark.parametrize("loop", ["fori", "while"])
+def test_carry_added_to_itself(prepare, loop):
+    def run(v):
+        if loop == "fori":
+            return lax.fori_loop(0, 3, lambda _, c: c + c, v)
+        return lax.while_loop(lambda c: c.sum() < 8, lambda c: c + c, v)
+
+    out = quax.quaxify(run)(prepare(BCOO.from_dense(np.array([1.0, 0]))))
+    assert out.nse == 1
+    assert_array_equal(out.todense(), [8, 0])
+
+
+def test_jacfwd_through_the_constructor(prepare):
+    f = lambda t: (prepare(BCOO((t[None], np.array([[1]])), shape=(2,))) ** 2).todense()
+    assert_array_equal(jax.jacfwd(f)(2.0), [0, 4])
+
+
+def test_gradient_of_a_diagonal_product(prepare):
+    m = np.array([[1.0, 5], [0, 8]], np.float32)
+    diagonal = lambda d: prepare(BCOO((d, [[0, 0], [1, 1]]), shape=(2, 2)))
+    for right in (m, prepare(BCOO.from_dense(m))):
+        gradient = jax.grad(lambda d, m=right: (diagonal(d) @ m).sum())(jnp.ones(2))
+        assert_array_equal(gradient, [6, 8])
+
+
+@pytest.mark.parametrize("order", ["reverse", "forward over reverse"])
+def test_gradient_with_a_three_dimensional_operand_is_small(prepare, rng, order):
+    n, nse = 4_000, 200_000
+    a = prepare(BCOO((np.ones(nse), rng.integers(n, size=(nse, 2))), shape=(n, n)))
+    x = jax.ShapeDtypeStruct((4, 16, n), np.float32)
+    loss = lambda data, a, x: quax.quaxify(lambda a: ((x @ a.T) ** 2).sum())(
+        a.with_data(data)
+    )
+    fn = grad = jax.grad(loss, (0, 2))
+    if order != "reverse":
+        fn = lambda data, a, x: jax.jvp(lambda d: grad(d, a, x), (data,), (data,))
+    memory = jax.jit(fn).lower(a.data, a, x).compile().memory_analysis()
+    # The dense matrix takes 64 MB, and a term for each entry and column 51 MB.
+    assert memory.temp_size_in_bytes < 10 * (4 * nse + 4 * x.size) < 20e6
+
+
+def test_patterns_of_branches():
+    choose = jax.jit(
+        quax.quaxify(lambda c, a, b: jax.lax.cond(c, lambda: a, lambda: b))
+    )
+    unplanned = BCOO.from_dense(np.eye(3)), BCOO.from_dense(np.tri(3))
+    assert choose(True, eye(3), unplanned[1].plan()).nnz == 6
+    assert choose(True, *unplanned).nnz == 3
