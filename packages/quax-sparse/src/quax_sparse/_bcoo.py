@@ -152,6 +152,9 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         new pattern costs a compilation. Duplicates are summed, padding is dropped,
         explicit zeros stay, and `data` and `indices` are in row-major order.
 
+        Batch axes stay if all members have the same indices, and else become sparse.
+        `a.T` keeps the storage order of `a`, so `a.T.plan()` multiplies faster.
+
         Raises:
             TypeError: If the indices are traced. The values may be.
 

@@ -100,19 +100,22 @@ class _Cubic(diffrax.AbstractLocalInterpolation):
 
 
 class Rodas4(diffrax.AbstractAdaptiveSolver[_State]):
-    """A Rosenbrock method of order 4, for stiff ODEs with sparse Jacobians.
+    """Hairer and Wanner's Rosenbrock method, for stiff ODEs with sparse Jacobians.
 
     Each step finds the Jacobian from the vector field's program, factorises it once on
     the host, and makes seven solves. There is no nonlinear iteration, so gradients stay
-    sparse too. It is L-stable, and has an error estimate and dense output of order 3.
+    sparse too. It is L-stable and of order 4; its dense output is of order 3.
 
-    The vector field must be differentiable in the state and in time.
+    The vector field must be differentiable in the state and in time. Traced indices in
+    it are treated as in `SparseLU`. A step is shortened if the Jacobian collapses
+    within it, and a fixed step that is not finite gives `RESULTS.nonfinite`.
 
     Args:
         mass: The constant M in `M y' = f(t, y)`: a `BCOO`, a dense matrix, or the
             vector on a diagonal one. It acts on the state's leaves, laid end to end. If
             it is singular, the problem must have index 1, and a `y0` that violates its
-            algebraic equations is an error at run time.
+            algebraic equations by over a hundredth is an error at run time. They are
+            solved at the start, and after each of the controller's `jump_ts`.
 
     Examples:
         >>> import diffrax, jax.numpy as jnp

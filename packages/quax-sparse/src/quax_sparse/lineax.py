@@ -30,7 +30,12 @@ class SparseLU(lx.AbstractLinearSolver[_State]):
     """Solves with any square operator, by finding its sparse matrix and factorising it.
 
     The factorisation is that of `quax_sparse.spsolve`. A singular operator gives
-    `lineax.RESULTS.singular`.
+    `lineax.RESULTS.singular`. A derivative with respect to the `BCOO` in a
+    `MatrixLinearOperator` needs `quaxify`.
+
+    If the operator uses traced indices, the host builds its matrix at run time. It
+    cannot do so through a `while_loop`, an FFT, a max pool or a dense solve: with
+    those, close over the indices.
 
     Examples:
         >>> import jax.numpy as jnp, optimistix as optx

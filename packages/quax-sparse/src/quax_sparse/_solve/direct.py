@@ -43,6 +43,10 @@ def spsolve(a: BCOO, b: ArrayLike | BCOO) -> jax.Array:
     with the same values. The solve works under `jit`, `vmap` and `scan`, and has
     derivatives of any order with respect to `b` and the stored values.
 
+    The host keeps up to 4 GiB of factorisations that a loop still comes back to, and
+    256 MiB of others. Threads take turns there. Up to 64 rows, a matrix that is clearly
+    regular is solved as a dense one, on the device.
+
     Args:
         a: A square matrix, planned or not, or a batch of them.
         b: A vector, or a matrix with a right-hand side in each column.
@@ -50,6 +54,7 @@ def spsolve(a: BCOO, b: ArrayLike | BCOO) -> jax.Array:
     Returns:
         A dense array. It is NaN if the matrix is singular, or so nearly that the last
         bit of its entries in float64 decides the solution, or if it is not finite.
+        A matrix that only rounding to float32 has made regular is solved as stored.
 
     Examples:
         >>> import jax.numpy as jnp

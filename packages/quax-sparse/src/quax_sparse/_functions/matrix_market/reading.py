@@ -27,7 +27,9 @@ def read_matrix_market(
     """Read a Matrix Market file, which may be compressed with gzip or bzip2.
 
     A symmetric matrix gets both of its triangles, a pattern gets ones, duplicates
-    are summed and explicit zeros are kept.
+    are summed and explicit zeros are kept. The text may be UTF-8 or UTF-16, with
+    comments anywhere and Fortran's `1.5D+03`. So that a small compressed file cannot
+    exhaust the memory, it may have 256 characters for each entry, and 2²⁵ besides.
 
     Args:
         path: The file.
@@ -37,8 +39,8 @@ def read_matrix_market(
             takes about 30 bytes for each, or 60 if it is mirrored.
 
     Raises:
-        ValueError: If the file is malformed or too large, or holds more or fewer
-            entries than its header says. The message names the file and the line.
+        ValueError: If the file is malformed or too large, holds more or fewer entries
+            than its header says, or is symmetric and lists an entry in both triangles.
     """
     try:
         with opened(Path(path)) as text:

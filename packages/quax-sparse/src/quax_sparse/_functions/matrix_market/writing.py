@@ -20,7 +20,8 @@ def write_matrix_market(path: str | os.PathLike[str], a: BCOO) -> None:
     """Write a matrix in coordinate form, with enough digits to read it back exactly.
 
     A name that ends in `.gz` or `.bz2` is compressed. A file that is already there
-    keeps its permissions, and is replaced only once the new one is complete.
+    keeps its permissions, and is replaced only once the new one is on disk. A pipe or
+    a device is refused.
     """
     if not isinstance(a, BCOO):
         raise TypeError(
