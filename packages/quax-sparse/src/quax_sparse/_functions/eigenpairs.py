@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 import quax
 
-from .._index.arrays import PyTree, power_of_two
+from .._index.arrays import Pair, PyTree, power_of_two
 from .._solve.arpack import Eigenpairs, Which
 from .._solve.host import HostMatrix
 
@@ -110,7 +110,7 @@ class _Problem:
 
 def _rescaled(
     problem: _Problem, matrices: list[jax.Array], sigma: ArrayLike | None
-) -> tuple[jax.Array, jax.Array]:
+) -> Pair:
     """Solve with matrices whose largest entries are near 1, and that have no units."""
     dtype = jnp.result_type(*matrices, float)
     epsilon = max(jnp.finfo(jnp.result_type(x, float)).eps for x in matrices)
@@ -137,7 +137,7 @@ def _rescaled(
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _pairs(
     problem: _Problem, matrices: list[jax.Array], shift: list[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
+) -> Pair:
     like = jnp.zeros((len(matrices[0]) + 1, problem.k), matrices[0].dtype)
     out = HostMatrix((*matrices, *shift), problem).call("pairs", like)
     return out[0].real, out[1:]

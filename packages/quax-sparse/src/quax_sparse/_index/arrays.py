@@ -16,6 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 T = TypeVar("T")
 Shape = tuple[int, ...]
 PyTree = Any
+Pair = tuple[jax.Array, jax.Array]
 Linear = Callable[[jax.Array], jax.Array]
 SciPyArray = scipy.sparse.coo_array | scipy.sparse.csc_array | scipy.sparse.csr_array
 Index = np.ndarray | jax.Array

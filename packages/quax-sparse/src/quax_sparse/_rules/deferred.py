@@ -56,9 +56,9 @@ def _with_background(
             return Overlay(elementwise.evaluate(bind, operands, arrays[0]), background)
     is_select = primitive.name == "select_n"
     chosen = _chosen(backgrounds) if is_select else None
-    if any(
-        x is None for x in (backgrounds if chosen is None else [backgrounds[chosen]])
-    ):
+    wanted = backgrounds if chosen is None else [backgrounds[chosen]]
+    needed = [x for x in wanted if x is not None]
+    if len(needed) < len(wanted):
         return NotImplemented
     target = elementwise.common(arrays, shape)
     if is_select:
@@ -66,9 +66,10 @@ def _with_background(
     else:
         stored = elementwise.evaluate(bind, operands, target)
     if chosen is not None:
-        background = backgrounds[chosen]
-    elif (background := _fold(primitive, operands, backgrounds, params)) is None:
-        scalars = _unless_full(stored, list(map(_actual, operands, backgrounds)))
+        return Overlay(stored, needed[0]).simplified()
+    background = _fold(primitive, operands, needed, params)
+    if background is None:
+        scalars = _unless_full(stored, list(map(_actual, operands, needed)))
         background = jnp.asarray(bind(*scalars), stored.data.dtype)
     return Overlay(stored, background).simplified()
 
@@ -157,18 +158,17 @@ def _unless_full(stored: Storage, scalars: list[Background]) -> Sequence[Backgro
 def _fold(
     primitive: Primitive,
     operands: list[Operand | Overlay],
-    backgrounds: list[Any],
+    backgrounds: list[Background],
     params: dict[str, Any],
 ) -> np.generic | None:
     """The result's background, if it is known."""
-    if not all(isinstance(background, np.generic) for background in backgrounds):
+    known = [x for x in backgrounds if isinstance(x, np.generic)]
+    if len(known) < len(backgrounds):
         return None
     # A literal zero may be either zero, and dividing by it tells them apart.
     choices = [
-        [background, -background]
-        if _may_be_negative_zero(x, background)
-        else [background]
-        for x, background in zip(operands, backgrounds)
+        [value, np.negative(value)] if _may_be_negative_zero(x, value) else [value]
+        for x, value in zip(operands, known)
     ]
     first, *others = (
         elementwise.on_scalars(primitive.bind, scalars, params)

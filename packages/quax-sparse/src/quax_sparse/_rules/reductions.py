@@ -125,9 +125,8 @@ def _grouped(
         groups = jnp.where(live.ravel(), groups, n)
     stored = sum_by(groups, jnp.ones(groups.shape, np.int32), n)
     length = min(math.prod(x.shape[axis] for axis in axes), MAX_INDEX)
-    return Groups(
-        data.ravel(), groups, length - stored, jnp.asarray(background, data.dtype)
-    )
+    background = jnp.asarray(background, data.dtype)
+    return Groups(data.ravel(), groups, length - stored, background)
 
 
 def densely_grouped(
@@ -189,15 +188,12 @@ def _extreme_jvp(
     out = _extreme(largest, g)
     if not jnp.issubdtype(out.dtype, jnp.inexact):
         return out, np.zeros(out.shape, jax.dtypes.float0)
-    tied, implicit = (
-        g.values == take(out, g.groups),
-        masked(out == g.background, g.implicit),
-    )
+    tied = g.values == take(out, g.groups)
+    implicit = masked(out == g.background, g.implicit)
     wide = at_least_single(out.dtype)
     change = g.total(masked(tied, tangent.values).astype(wide))
-    change += masked(implicit > 0, tangent.background.astype(wide)) * implicit.astype(
-        wide
-    )
+    each = masked(implicit > 0, tangent.background.astype(wide))
+    change += each * implicit.astype(wide)
     ties = jnp.maximum(g.tally(tied) + implicit, 1).astype(wide)
     return out, (change / ties).astype(out.dtype)
 

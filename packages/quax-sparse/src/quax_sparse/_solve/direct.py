@@ -16,6 +16,7 @@ import quax
 
 from .._bcoo import BCOO, wrap
 from .._index.arrays import (
+    Pair,
     PyTree,
     Shape,
     behind_barrier,
@@ -27,13 +28,9 @@ from .._index.arrays import (
 from .._index.limit import check_bytes
 from .._index.positions import host_key, host_sort
 from .._pattern import Pattern
-from .._storage.storage import Storage
+from .._storage.storage import Leaves, Storage
 from .factors import Kind
 from .host import HostMatrix, Listed
-
-Leaves = tuple[jax.Array, jax.Array | None]
-"""The values and the indices of a `Storage`."""
-_Pair = tuple[jax.Array, jax.Array]
 
 
 def spsolve(a: BCOO, b: ArrayLike | BCOO) -> jax.Array:
@@ -130,7 +127,7 @@ def by_matrix(a: Storage) -> Storage:
     return Storage(data.reshape(slots), indices.reshape(*slots, 2), None, shape)
 
 
-def _by_member(a: Storage, count: int) -> tuple[jax.Array, jax.Array]:
+def _by_member(a: Storage, count: int) -> Pair:
     """Values and indices for each matrix of a batch that has one list of entries."""
     positions, values = a.positions(), a.data.ravel()
     *batch, rows, columns = range(len(a.shape))
@@ -169,13 +166,13 @@ def solve(
     )
 
 
-def slogdet(a: Storage) -> tuple[jax.Array, jax.Array]:
+def slogdet(a: Storage) -> Pair:
     """The sign of a float matrix's determinant, and the logarithm of its magnitude."""
     return _slogdet(a.pattern, a.sparse_shape, (a.data, a.indices))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _slogdet(pattern: Pattern | None, shape: Shape, leaves: Leaves) -> _Pair:
+def _slogdet(pattern: Pattern | None, shape: Shape, leaves: Leaves) -> Pair:
     a = Storage(*leaves, pattern, shape)
     sign, logarithm = _for_host(a).compute("slogdet", 2, a.data.dtype)
     return sign, logarithm.real
@@ -184,7 +181,7 @@ def _slogdet(pattern: Pattern | None, shape: Shape, leaves: Leaves) -> _Pair:
 @_slogdet.defjvp
 def _slogdet_jvp(
     pattern: Pattern | None, shape: Shape, primals: tuple[Leaves], dots: tuple[Leaves]
-) -> tuple[_Pair, _Pair]:
+) -> tuple[Pair, Pair]:
     """The change in the determinant's logarithm is the trace of `inverse @ tangent`."""
     a, tangent = Storage(*primals[0], pattern, shape), dots[0][0]
     change = (_slopes(pattern, shape, *primals) * masked(a.occupied(), tangent)).sum()
@@ -203,7 +200,7 @@ def _slopes(pattern: Pattern | None, shape: Shape, leaves: Leaves) -> jax.Array:
 @_slopes.defjvp
 def _slopes_jvp(
     pattern: Pattern | None, shape: Shape, primals: tuple[Leaves], dots: tuple[Leaves]
-) -> _Pair:
+) -> Pair:
     a, tangent = Storage(*primals[0], pattern, shape), dots[0][0]
     check_bytes(
         math.prod(shape) * a.data.dtype.itemsize,

@@ -18,10 +18,18 @@ from scipy.sparse import linalg
 import quax
 
 from .._bcoo import wrap
-from .._index.arrays import Linear, PyTree, SciPyArray, Shape, masked, power_of_two
+from .._index.arrays import (
+    Linear,
+    Pair,
+    PyTree,
+    SciPyArray,
+    Shape,
+    masked,
+    power_of_two,
+)
 from .._index.limit import fits_dense
 from .._pattern import Pattern
-from .._storage.storage import Storage
+from .._storage.storage import Leaves, Storage
 from .factors import Factors, unknown
 from .host import HostMatrix
 
@@ -31,26 +39,22 @@ def least_squares(a: Storage, b: jax.Array) -> jax.Array:
     # The steps below square the entries, so bring those near 1.
     size = power_of_two(abs(masked(a.occupied(), a.data)).max(initial=0))
     data, b = a.data / size.astype(b.dtype), b / size.astype(b.dtype)
-    return _solution(a.pattern, a.shape, data, a.indices, b)
+    return _solution(a.pattern, a.shape, (data, a.indices), b)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _solution(
-    pattern: Pattern | None,
-    shape: Shape,
-    data: jax.Array,
-    indices: jax.Array | None,
-    b: jax.Array,
+    pattern: Pattern | None, shape: Shape, leaves: Leaves, b: jax.Array
 ) -> jax.Array:
-    forward, adjoint = _products(Storage(data, indices, pattern, shape), b)
+    forward, adjoint = _products(Storage(*leaves, pattern, shape), b)
     return _fit(b, *forward, *adjoint)[1]
 
 
 @_solution.defjvp
 def _solution_jvp(
     pattern: Pattern | None, shape: Shape, primals: PyTree, tangents: PyTree
-) -> tuple[jax.Array, jax.Array]:
-    (data, indices, b), (data_dot, _, b_dot) = primals, tangents
+) -> Pair:
+    ((data, indices), b), ((data_dot, _), b_dot) = primals, tangents
 
     def shortest(data: jax.Array, b: jax.Array) -> jax.Array:
         forward, adjoint = _products(Storage(data, indices, pattern, shape), b)
@@ -87,12 +91,10 @@ def _products(a: Storage, b: jax.Array) -> tuple[tuple[Linear, Linear], ...]:
 
 def _fit(
     b: jax.Array, times: Linear, inverse: Linear, adjoint: Linear, back: Linear
-) -> tuple[jax.Array, jax.Array]:
+) -> Pair:
     """r and x, given A, its pseudo-inverse, and the adjoints of those."""
 
-    def solve(
-        _: object, given: tuple[jax.Array, jax.Array]
-    ) -> tuple[jax.Array, jax.Array]:
+    def solve(_: object, given: Pair) -> Pair:
         x = inverse(given[0] - back(given[1]))
         return given[0] - times(x), x
 

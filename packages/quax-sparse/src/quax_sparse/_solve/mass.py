@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 import quax
 
 from .._bcoo import BCOO
-from .._index.arrays import Linear, PyTree, is_traced, raise_if
+from .._index.arrays import Linear, Pair, PyTree, is_traced, raise_if
 from .._jacobians.linear import LinearMap, end_to_end, in_pieces, pushforward
 from .operators import host_matrix, solver
 
@@ -91,7 +91,7 @@ def made_consistent(
     epsilon, push = float(jnp.finfo(y.dtype).eps), pushforward(field, y)
     share = epsilon ** (1 / 3)
 
-    def newton_step(y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def newton_step(y: jax.Array) -> Pair:
         """The limit of ever shorter implicit steps in time, and its likely error."""
         probes = np.random.default_rng(0).normal(size=(2, len(y))).astype(y.dtype)
         slopes = abs(lax.stop_gradient(jax.vmap(lambda v: push(y, v))(probes))).max(0)
@@ -111,7 +111,7 @@ def made_consistent(
         step, error = lax.stop_gradient(newton_step(y))
         return count + 1, y + step, is_settled(y, step, error)
 
-    def solved() -> tuple[jax.Array, jax.Array]:
+    def solved() -> Pair:
         goes_on = lambda carry: (carry[0] < _MOST_ITERATIONS) & ~carry[2]
         given = lax.stop_gradient(y)
         near = lax.while_loop(goes_on, iterate, (0, given, False))[1]

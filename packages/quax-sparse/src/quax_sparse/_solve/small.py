@@ -13,7 +13,7 @@ import jax.scipy.linalg
 import numpy as np
 from jax import lax
 
-from .._index.arrays import Index
+from .._index.arrays import Index, Pair
 from .factors import Kind
 
 MOST_ROWS = 64
@@ -24,7 +24,7 @@ _AT_ONCE = 2**17
 
 def attempt(
     job: str, size: int, kind: Kind, b: jax.Array, values: jax.Array, indices: Index
-) -> tuple[jax.Array, jax.Array]:
+) -> Pair:
     """The result of one of the jobs of `Factors`, and whether it can be trusted."""
     dtype = jnp.result_type(values, b, np.float64)
     inside = ((indices >= 0) & (indices < size)).all(axis=1)
@@ -65,17 +65,17 @@ def attempt(
 
 
 def over_batch(
-    member: Callable[..., tuple[jax.Array, jax.Array]],
+    member: Callable[..., Pair],
     operands: Sequence[jax.Array],
     mapped: Sequence[Sequence[bool]],
     size: int,
-) -> tuple[jax.Array, jax.Array]:
+) -> Pair:
     """`member` of each matrix. The first operand has every batch axis."""
     if not mapped:
         return member(*operands)
     has_axis = True, *mapped[0]
 
-    def one(sliced: Sequence[jax.Array | None]) -> tuple[jax.Array, jax.Array]:
+    def one(sliced: Sequence[jax.Array | None]) -> Pair:
         own = [x if has else whole for x, whole, has in zip(sliced, operands, has_axis)]
         return over_batch(member, own, mapped[1:], size)
 

@@ -46,33 +46,31 @@ class DeferredOverlay(Wrapper, quax.Deferred):
 
     data: jax.Array
     indices: jax.Array | None
-    traced_background: jax.Array | None
+    traced: jax.Array | None
     pattern: Pattern | None = eqx.field(static=True)
     sparse_shape: tuple[int, ...] = eqx.field(static=True)
     may_have_blanks: bool = eqx.field(static=True)
     is_implied: bool = eqx.field(static=True)
-    known_background: bytes | None = eqx.field(static=True)
-    """As bytes, so that a NaN equals itself."""
+    known: bytes | None = eqx.field(static=True)
+    """The background, unless it is `traced`. As bytes, so that a NaN equals itself."""
 
     defer_elementwise = staticmethod(defer_elementwise)
 
     @classmethod
     def of(cls, overlay: Overlay) -> Self:
         """The Value for these entries and this background."""
-        background, is_known = overlay.background, overlay.is_known
-        return cls(
-            **overlay.stored._asdict(),
-            traced_background=None if is_known else background,
-            known_background=background.tobytes() if is_known else None,
-        )
+        fields, background = overlay.stored._asdict(), overlay.background
+        if isinstance(background, np.generic):
+            return cls(**fields, traced=None, known=background.tobytes())
+        return cls(**fields, traced=background, known=None)
 
     def overlay(self) -> Overlay:
         """The inverse of `of`."""
         stored = Storage(*(getattr(self, name) for name in Storage._fields))
-        if self.known_background is None:
-            assert self.traced_background is not None
-            return Overlay(stored, self.traced_background)
-        return Overlay(stored, np.frombuffer(self.known_background, self.data.dtype)[0])
+        if self.known is None:
+            assert self.traced is not None
+            return Overlay(stored, self.traced)
+        return Overlay(stored, np.frombuffer(self.known, self.data.dtype)[0])
 
     def _contents(self) -> Storage | Overlay:
         return self.overlay().simplified()
@@ -93,22 +91,19 @@ class DeferredOverlay(Wrapper, quax.Deferred):
 
     def to_tangent(self, leaves: Self, *, cotangent: bool) -> Self:
         stored = self.overlay().stored.holding(leaves.data)
-        constant = self.known_background is not None
-        background = stored.data.dtype.type(0) if constant else leaves.traced_background
-        return self.of(Overlay(stored, background))
+        change = stored.data.dtype.type(0) if leaves.traced is None else leaves.traced
+        return self.of(Overlay(stored, change))
 
     def from_tangent(self, tangent: Any, *, cotangent: bool) -> Self:
         primal, tangent = self.overlay(), unwrap(tangent)
         stored, shape = primal.stored, np.shape(primal.background)
         data = masked(stored.merged()[1], sample(tangent, stored))
+        alike = (), shape
         if primal.is_known:
             background = primal.background
         elif isinstance(tangent, Storage) or not self.size:
             background = jnp.zeros_like(primal.background)
-        elif isinstance(tangent, Overlay) and np.shape(tangent.background) in (
-            (),
-            shape,
-        ):
+        elif isinstance(tangent, Overlay) and np.shape(tangent.background) in alike:
             background = jnp.broadcast_to(tangent.background, shape)
         else:  # The implicit elements that share a background share its tangent.
             if isinstance(tangent, Overlay):

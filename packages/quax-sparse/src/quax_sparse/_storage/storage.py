@@ -39,6 +39,8 @@ from .._pattern import Pattern
 
 T = TypeVar("T")
 Background = np.generic | jax.Array
+Leaves = tuple[jax.Array, jax.Array | None]
+"""The first two fields of a `Storage`."""
 
 
 class Storage(NamedTuple):
