@@ -74,10 +74,26 @@ def densify(x):
     return dense
 
 
+def to_second_order(loss, x):
+    """The gradient in reverse mode, then in forward mode, and the Hessian."""
+
+    def first(x):
+        value, gradient = jax.value_and_grad(loss)(x)
+        return (value, gradient), gradient
+
+    (forward, hessian), reverse = jax.jit(jax.jacfwd(first, has_aux=True))(x)
+    return reverse, forward, hessian
+
+
 @pytest.fixture(scope="session")
 def tools():
     """The helpers above, which `--import-mode=importlib` keeps tests from importing."""
-    return types.SimpleNamespace(pair=random_pair, evaluate=evaluate, densify=densify)
+    return types.SimpleNamespace(
+        pair=random_pair,
+        evaluate=evaluate,
+        densify=densify,
+        to_second_order=to_second_order,
+    )
 
 
 @pytest.fixture

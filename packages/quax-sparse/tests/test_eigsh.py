@@ -84,7 +84,7 @@ def test_supports_that_are_penalties(n):
 
 def test_the_gradient_at_a_zero_matrix():
     total = lambda t: eigsh(t * BCOO.from_scipy(line(5)), 5)[0].sum()
-    np.testing.assert_allclose(jax.grad(total)(0.0), 10)
+    np.testing.assert_allclose(jax.jit(jax.grad(total))(0.0), 10)
 
 
 @pytest.mark.parametrize("little", [0, 1e-16])
@@ -97,7 +97,7 @@ def test_unknowns_without_mass(n, little):
 
 
 @pytest.mark.parametrize("dtype", [float, complex])
-def test_derivatives_to_second_order(dtype, prepare):
+def test_derivatives_to_second_order(dtype, prepare, tools):
     n = 110
     a, m = (prepare(BCOO.from_scipy(x)) for x in pencil(n, dtype))
     ramp = np.linspace(0, 1, n)
@@ -114,8 +114,7 @@ def test_derivatives_to_second_order(dtype, prepare):
             w, v = solve(a + diags(p[0] * ramp), m * p[1] + diags(p[2] * ramp))
             return w @ np.array([1.0, 2]) + (ramp @ v).real.sum() + v.imag.sum()
 
-        orders = jax.grad(loss), jax.jacfwd(loss), jax.hessian(loss)
-        return jax.jit(lambda p: [f(p) for f in orders])(jnp.array([0.1, 1.2, 0.3]))
+        return tools.to_second_order(loss, jnp.array([0.1, 1.2, 0.3]))
 
     with dense_limit(n * n), quax.strict():
         got = derivatives(lambda a, m: eigsh(a, 2, m, which="SA"))
@@ -137,13 +136,15 @@ def test_vmap_and_grad_inside_quaxify_in_float32(prepare):
 def test_a_repeated_eigenvalue_has_a_derivative_but_its_vector_has_none():
     a = BCOO.from_scipy(scipy.sparse.kronsum(line(12), line(12))).plan()
     solve = lambda s: eigsh(a * s, 2, sigma=0.0)  # The second's twin is left out.
-    np.testing.assert_allclose(jax.jacrev(lambda s: solve(s)[0])(1.0), solve(1.0)[0])
+    values = lambda s: (solve(s)[0],) * 2
+    np.testing.assert_allclose(*jax.jit(jax.jacrev(values, has_aux=True))(1.0))
     bent = lambda s: eigsh(a + diags(s * np.arange(144.0)), 2, sigma=0.0)[1]
-    turn = jax.jvp(bent, (0.0,), (1.0,))[1]
+    turn = np.asarray(jax.jit(jax.jacfwd(bent))(0.0))
     assert np.isfinite(turn[:, 0]).all() and np.isnan(turn[:, 1]).all()
-    np.testing.assert_allclose(jax.grad(lambda s: bent(s)[0, 0])(0.0), turn[0, 0])
+    slope = jax.jit(jax.grad(lambda s, column: bent(s)[0, column]))
+    np.testing.assert_allclose(slope(0.0, 0), turn[0, 0])
     with pytest.raises(Exception, match="Eigenvalue 1 of `eigsh` is repeated"):
-        jax.grad(lambda s: bent(s)[0, 1])(0.0).block_until_ready()
+        slope(0.0, 1).block_until_ready()
 
 
 @pytest.mark.parametrize(

@@ -227,8 +227,7 @@ def test_scipy_operands_are_right_or_refused(kind):
     assert_array_equal(kind(matrix * a).toarray(), kind(matrix * x).toarray())
     with pytest.raises(TypeError, match="BCOO.from_scipy"):
         a * matrix
-    with pytest.raises(TypeError):
-        quax.quaxify(lambda a: a @ matrix)(a)
+    assert_array_equal(quax.quaxify(lambda a: a @ matrix)(a), x @ y)
     with dense_limit(15), pytest.raises(ValueError, match="Refusing"):
         matrix @ a
     assert_array_equal(kind(np.asarray(a)).toarray(), x)

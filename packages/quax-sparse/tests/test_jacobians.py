@@ -219,11 +219,13 @@ def test_pytrees_argnums_and_aux(sparse, dense, tools):
 def test_complex_and_half_precision(tools):
     function, x = CASES["slices"][0], points()[1]
     for z, options in ((x * 1j + 1, {"holomorphic": True}), (x.astype("bfloat16"), {})):
-        got, expected = (d(function, **options)(z) for d in (jacobian, jax.jacfwd))
+        got, expected = (
+            jax.jit(d(function, **options))(z) for d in (jacobian, jax.jacfwd)
+        )
         assert got.dtype == expected.dtype
         assert_near(tools.densify(got), expected)
     wave = lambda x: jnp.exp(1j * x)
-    assert_near(tools.densify(jacobian(wave)(x)), jax.jacfwd(wave)(x))
+    assert_near(tools.densify(jax.jit(jacobian(wave))(x)), jax.jit(jax.jacfwd(wave))(x))
 
 
 def test_the_pattern_ignores_the_values_of_other_arguments():
@@ -238,9 +240,9 @@ def test_a_comparison_of_rounded_constants_is_not_trusted():
 
 def test_under_vmap_and_grad(tools):
     function, xs = CASES["slices"][0], jnp.stack(points())
-    got = jax.vmap(jacobian(function))(xs)
-    assert_near(tools.densify(got), jax.vmap(jax.jacfwd(function))(xs))
-    size = lambda d: jax.grad(lambda x: (d(function)(x) @ x).sum())(xs[1])
+    got = jax.jit(jax.vmap(jacobian(function)))(xs)
+    assert_near(tools.densify(got), jax.jit(jax.vmap(jax.jacfwd(function)))(xs))
+    size = lambda d: jax.jit(jax.grad(lambda x: (d(function)(x) @ x).sum()))(xs[1])
     assert_near(size(jacobian), size(jax.jacfwd))
 
 
@@ -260,7 +262,8 @@ def test_more_colours_than_fit_at_once(tools):
         x.reshape(2, -1).sum(1, keepdims=True) * x.reshape(2, -1)
     )
     x = jnp.linspace(0, 0.1, 140)
-    assert_near(tools.densify(jacobian(function)(x)), jax.jacfwd(function)(x))
+    got, expected = (jax.jit(d(function))(x) for d in (jacobian, jax.jacfwd))
+    assert_near(tools.densify(got), expected)
 
 
 def through_a_ref(x):

@@ -201,11 +201,10 @@ def hard_fits():
 
 def test_ill_conditioned_least_squares():
     b = np.cos(np.arange(100) / 9)
+    fit = jax.jit(quax.quaxify(lambda a: jnp.linalg.lstsq(a, b)[0]))
     for name, dense in hard_fits().items():
         with jax.enable_x64(True):
-            got = quax.quaxify(lambda a: jnp.linalg.lstsq(a, b)[0])(
-                BCOO.from_dense(dense)
-            )
+            got = fit(BCOO.from_scipy(scipy.sparse.coo_array(dense)))
         expected = np.linalg.lstsq(dense, b)[0]
         assert abs(np.asarray(got) - expected).max() < 1e-5 * abs(expected).max(), name
 
@@ -256,21 +255,19 @@ def test_slogdet_mapped_over_another_axis(rng):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
-def test_derivatives_to_second_order(dtype, system, prepare, rng):
+def test_derivatives_to_second_order(dtype, system, prepare, rng, tools):
     a = prepare(system(dtype=dtype)[0].sum_duplicates())
     b = jnp.asarray(rng.normal(size=N), dtype)
 
     def derivatives(convert):
-        def loss(scale, shift):
+        def loss(point):
+            scale, shift = point[N:], point[:N]
             matrix = convert(a.with_data(a.data * scale))
             sign, size = quax.quaxify(jnp.linalg.slogdet)(matrix)
             x = quax.quaxify(solve)(matrix, b + shift)
             return (9 * x**2).real.sum() + size + sign.imag
 
-        orders = jax.grad(loss, (0, 1)), jax.jacfwd(loss, (0, 1)), jax.hessian(loss)
-        return jax.jit(lambda *x: [f(*x) for f in orders])(
-            jnp.ones(a.nse), jnp.zeros(N)
-        )
+        return tools.to_second_order(loss, np.float32([0] * N + [1] * a.nse))
 
     with quax.strict():
         got = derivatives(lambda a: a)
@@ -286,7 +283,7 @@ def test_other_uses_of_lu_still_get_the_dense_factors(system, prepare):
         inside = jax.grad(lambda s: jnp.linalg.slogdet(a * s)[1])(2.0)
         return factors, linalg.lu_solve(factors, b), jnp.linalg.inv(a), inside
 
-    near(quax.quaxify(program)(prepare(a)), program(dense))
+    near(jax.jit(quax.quaxify(program))(prepare(a)), jax.jit(program)(dense))
 
 
 def test_only_a_second_derivative_of_slogdet_needs_the_whole_inverse():
@@ -305,14 +302,13 @@ def test_slogdet_where_a_solve_overflows():
 def test_dtypes():
     a = BCOO.from_dense(np.array([[2, 1], [0, 4]]))
     near(spsolve(a, [4, 8]), np.float32([1, 2]))
-    near(spsolve(a, np.array([4j, 8])), np.complex64([2j - 1, 2]))
-    near(
-        spsolve(a.astype("bfloat16"), jnp.array([4, 8], "bfloat16")),
-        jnp.array([1, 2], "bfloat16"),
-    )
-    near(spsolve(a, a), np.eye(2, dtype=np.float32))
-    near(quax.quaxify(spsolve)(a, jnp.array([4.0, 8.0])), np.float32([1, 2]))
-    assert spsolve(a, jnp.zeros((2, 0))).shape == (2, 0)
+    run = jax.jit(spsolve)
+    near(run(a, np.array([4j, 8])), np.complex64([2j - 1, 2]))
+    half = lambda x: np.array(x, jnp.bfloat16)
+    near(run(a.astype("bfloat16"), half([4, 8])), half([1, 2]))
+    near(run(a, a), np.eye(2, dtype=np.float32))
+    near(jax.jit(quax.quaxify(spsolve))(a, np.float32([4, 8])), np.float32([1, 2]))
+    assert run(a, jnp.zeros((2, 0))).shape == (2, 0)
 
 
 def laplacian(size):

@@ -85,7 +85,7 @@ class Pattern:
     @functools.cached_property
     def row_major(self) -> np.ndarray | None:
         """The slots in row-major order, or `None` if they are in it already."""
-        order = sorted_order(self.positions)
+        order = np.asarray(sorted_order(self.positions))
         return None if (order[1:] > order[:-1]).all() else order
 
     def derived(self, key: Hashable, compute: Callable[[], T]) -> T:

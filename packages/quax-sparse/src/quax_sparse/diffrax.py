@@ -79,8 +79,8 @@ _COUPLINGS = np.vstack([_COUPLINGS, [-1, 2 * _S - 1, 3 * _S**2 - 2 * _S] @ _RESU
 class _Cubic(diffrax.AbstractLocalInterpolation):
     """The method's own dense output, of third order."""
 
-    t0: _Time
-    t1: _Time
+    t0: Any
+    t1: Any
     y0: PyTree
     y1: PyTree
     p: PyTree
@@ -172,14 +172,15 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[_State]):
 
     def _packed_mass(self, y: jax.Array, unpack: _Unpack) -> tuple[Linear, jax.Array]:
         """The product of M with a packed state, and the size of each of its rows."""
-        if self.mass is None:
+        mass = self.mass
+        if mass is None:
             return lambda k: k, jnp.ones_like(y)
 
         def both_parts(x: jax.Array, row: jax.Array) -> jax.Array:
             return lax.complex(row, row) if jnp.iscomplexobj(x) else row
 
-        rows = jax.tree.map(both_parts, unpack(y), masses.lumped(self.mass, unpack(y)))
-        times_mass = lambda k: _packed(masses.times(self.mass, unpack(k)))[0]
+        rows = jax.tree.map(both_parts, unpack(y), masses.lumped(mass, unpack(y)))
+        times_mass = lambda k: _packed(masses.times(mass, unpack(k)))[0]
         return times_mass, _packed(rows)[0]
 
     def step(
@@ -222,7 +223,7 @@ class Rodas4(diffrax.AbstractAdaptiveSolver[_State]):
         # A stage at the step's end must not be rounded past a jump that is there.
         times = jnp.where(_TIMES == 1, t1, t0 + h * _TIMES.astype(t0.dtype))
 
-        def stage(ks: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        def stage(ks: jax.Array, row: PyTree) -> tuple[jax.Array, None]:
             i, t, d, a, c = row
             k = solve(field(t, y + _mix(a, ks)) + d * drift + times_mass(_mix(c, ks)))
             return ks.at[i].set(k), None

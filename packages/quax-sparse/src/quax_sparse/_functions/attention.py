@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Sequence
 from types import NotImplementedType
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.core
@@ -130,7 +130,7 @@ sampled_p.def_abstract_eval(lambda mask, x, y: result_type(x, mask.shape))
 softmax_p.def_abstract_eval(lambda a, *, axes: a)
 
 
-def _no_pattern(*_: object, **__: object) -> None:
+def _no_pattern(*_: object, **__: object) -> NoReturn:
     raise TypeError(
         "`softmax` and `sampled_matmul` need a BCOO, but got a dense array, which has "
         "no pattern. If it began as a BCOO, `quax.explain` shows where it became dense."

@@ -63,7 +63,7 @@ def joined(arrays: Sequence[Index], axis: int) -> jax.Array:
 
 def on_host(x: ArrayLike) -> Index:
     """`x` as a NumPy array if its entries are known."""
-    return x if is_traced(x) else np.asarray(x)
+    return x if is_traced(x) and isinstance(x, jax.Array) else np.asarray(x)
 
 
 def namespace(*arrays: Index) -> ModuleType:
@@ -91,7 +91,7 @@ def behind_barrier(x: Index) -> jax.Array:
     return lax.optimization_barrier(x)
 
 
-def take(x: jax.Array, index: Index) -> jax.Array:
+def take(x: Index, index: Index) -> jax.Array:
     """`x[index]` along the first axis. An index out of range gives some entry."""
     if not x.shape[0]:
         return jnp.zeros_like(x, shape=index.shape + x.shape[1:])
@@ -131,7 +131,7 @@ def in_range(indices: Index, shape: Shape) -> Index:
     return ((indices >= 0) & (indices < padding_row(shape, indices.ndim))).all(axis=-1)
 
 
-def masked(keep: Index | None, x: jax.Array, otherwise: float = 0) -> jax.Array:
+def masked(keep: ArrayLike | None, x: jax.Array, otherwise: float = 0) -> jax.Array:
     """`x` where `keep` holds. Unlike a product, this stops infinities and NaNs."""
     if keep is None:
         return x

@@ -8,7 +8,7 @@ Never change this order: checkpoints hold a planned array's leaf without its pat
 
 import numpy as np
 
-from .arrays import MAX_INDEX
+from .arrays import MAX_INDEX, Index
 from .positions import Positions, host_key, host_sort
 
 SMALL = 2**14
@@ -49,7 +49,7 @@ def arrange(positions: Positions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return first[stored], order[repeats], slots[owners]
 
 
-def _by_diagonal(offsets: np.ndarray, n_rows: int) -> np.ndarray | None:
+def _by_diagonal(offsets: Index, n_rows: int) -> np.ndarray | None:
     """An order that runs down each diagonal, if there are a few well-filled ones."""
     step = max(1, len(offsets) // 997)
     if len(np.unique(offsets[::step])) > MOST_DIAGONALS:

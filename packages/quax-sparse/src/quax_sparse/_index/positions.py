@@ -155,7 +155,7 @@ def _keys(positions: Positions) -> list[Index]:
     return [positions.along(group).flat() for group in groups]
 
 
-def _precedes(a: Sequence[Index], b: Sequence[Index], or_equal: bool) -> jax.Array:
+def _precedes(a: Sequence[Index], b: Sequence[Index], or_equal: bool) -> Index:
     result = jnp.asarray(or_equal)
     for x, y in zip(reversed(a), reversed(b)):
         result = (x < y) | ((x == y) & result)

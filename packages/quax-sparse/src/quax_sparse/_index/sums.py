@@ -194,7 +194,7 @@ def _define(
         length: int,
         n_batch: int,
     ) -> tuple[jax.Array, int]:
-        if axes[1] is None:
+        if axes[0] is not None and axes[1] is None:
             x = jnp.moveaxis(operands[0], axes[0], -1)
             out = _bind(primitive, x, operands[1], length=length, n_batch=n_batch)
             return out, out.ndim - 1

@@ -132,8 +132,10 @@ class Walk:
         self, factors: Iterable[Transform], matrix: Any, check: Callable[[int], None]
     ) -> scipy.sparse.csr_array:
         for factor in factors:
-            if scipy.sparse.issparse(factor):
-                factor = (factor if self._is_exact else factor != 0).tocsr()
+            if not callable(factor):
+                factor = scipy.sparse.csr_array(
+                    factor if self._is_exact else factor != 0
+                )
                 # A row of the product has no more entries than its terms have.
                 terms = np.r_[0, np.diff(matrix.indptr)[factor.indices].cumsum()]
                 check(int(np.minimum(np.diff(terms[factor.indptr]), self._width).sum()))

@@ -9,7 +9,6 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 from jax.typing import ArrayLike
 
@@ -31,7 +30,7 @@ class Node:
         is_rounded: Whether that value came from floating-point arithmetic.
     """
 
-    aval: ShapedArray
+    aval: Any
     is_linear: bool = False
     value: ArrayLike | None = None
     step: "Step | None" = None
@@ -177,5 +176,5 @@ def _is_rounded(node: Node, step: Step) -> bool:
     return _is_float(node.aval)
 
 
-def _is_float(x: object) -> bool:
+def _is_float(x: Any) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)

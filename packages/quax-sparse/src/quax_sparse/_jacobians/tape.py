@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import (
-    ClosedJaxpr,
     Jaxpr,
     JaxprEqn,
     Literal,
@@ -60,9 +59,7 @@ class Tape:
     def __init__(self) -> None:
         self.steps: list[Step] = []
 
-    def inline(
-        self, program: ClosedJaxpr | Jaxpr, inputs: Sequence[Node]
-    ) -> list[Node]:
+    def inline(self, program: Any, inputs: Sequence[Node]) -> list[Node]:
         """Record a jaxpr, and return its results."""
         jaxpr = getattr(program, "jaxpr", program)
         consts = zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True)
@@ -155,7 +152,7 @@ class Tape:
     def _loop(
         self,
         eqn: JaxprEqn,
-        body: ClosedJaxpr,
+        body: Any,
         consts: list[Node],
         start: list[Node],
         xs: list[Node],

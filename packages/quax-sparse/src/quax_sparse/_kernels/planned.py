@@ -11,7 +11,7 @@ import numpy as np
 import quax
 
 from .._index import ordering
-from .._index.arrays import behind_barrier, take
+from .._index.arrays import Index, behind_barrier, take
 from .._index.positions import Positions
 from .._index.sums import is_long, most_repeats
 from .._pattern import Pattern
@@ -35,7 +35,7 @@ class PlannedMatrix:
         return f"PlannedMatrix{self._positions.shape}"
 
     @functools.cached_property
-    def indices(self) -> np.ndarray:
+    def indices(self) -> Index:
         """A row and a column for each slot."""
         return self._positions.matrix()
 
@@ -82,7 +82,7 @@ class PlannedMatrix:
 
 
 def _longest_row(positions: Positions) -> int:
-    return most_repeats(positions.coords[0])
+    return most_repeats(np.asarray(positions.coords[0]))
 
 
 def _diagonals(positions: Positions) -> Diagonals | None:

@@ -132,7 +132,7 @@ def _batch_multiply(
 ) -> _Batched:
     values, x, *indices = operands
     size = batch_size(operands, axes)
-    if all(axis is None for axis in (axes[0], *axes[2:])):
+    if axes[1] is not None and all(axis is None for axis in (axes[0], *axes[2:])):
         x = jnp.moveaxis(x, axes[1], 1)
         columns = x.reshape(len(x), size * x.shape[2])
         _check_columns(columns, n_out)

@@ -1,6 +1,7 @@
 """Products of two sparse arrays that are so full that dense matrices cost less."""
 
 import math
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from .._storage.assembly import Route, assemble
 from .._storage.storage import Storage, are_planned
 from .contraction import Axes
 
+T = TypeVar("T", np.ndarray, jax.Array, Index)
 Sides = tuple[Axes, Axes, Axes]
 """An operand's batch axes, and those that make the rows and columns of its matrices."""
 
@@ -63,7 +65,7 @@ def _terms(x: Storage, y: Storage, x_sides: Sides, y_sides: Sides) -> int:
     return int(counts[0] @ counts[1])
 
 
-def _matrices(x: Index, sides: Sides) -> Index:
+def _matrices(x: T, sides: Sides) -> T:
     sizes = [math.prod(x.shape[axis] for axis in axes) for axes in sides]
     return x.transpose(sum(sides, ())).reshape(sizes)
 

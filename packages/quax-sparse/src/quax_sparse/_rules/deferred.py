@@ -83,8 +83,8 @@ def _shifted_background(
     """The background after a sum with one number for each row, as in a softmax."""
     x, y = operands
     # What a mask has set to -inf stays so, even in a row whose maximum is -inf too.
-    is_masked = isinstance(x, Overlay) and x.is_known and x.background == -np.inf
-    if is_masked and primitive.name == "sub" and quax.known_literal(y) is None:
+    is_shift = primitive.name == "sub" and quax.known_literal(y) is None
+    if is_shift and isinstance(x, Overlay) and x.is_known and x.background == -np.inf:
         return x.background
     side = 0 if storages([x]) else 1
     array, shift = operands[side], quax.unbroadcast(operands[1 - side])
@@ -123,9 +123,9 @@ def _background(x: Operand | Overlay) -> Background | None:
     if isinstance(x, Storage):
         return x.data.dtype.type(0)
     if (literal := quax.known_literal(x)) is not None:
-        return np.asarray(literal).astype(jax.typeof(x).dtype)[()]
-    x = quax.unbroadcast(x)
-    return jnp.reshape(x, ()) if math.prod(np.shape(x)) == 1 else None
+        return np.asarray(literal).astype(jax.typeof(x).dtype).flat[0]
+    source = quax.unbroadcast(x)
+    return jnp.reshape(source, ()) if math.prod(np.shape(source)) == 1 else None
 
 
 def _chosen(backgrounds: list[Background | None]) -> int | None:

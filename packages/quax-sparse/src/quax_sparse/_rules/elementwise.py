@@ -125,7 +125,7 @@ def _on_bytes(
 ) -> np.generic:
     scalars = [np.frombuffer(raw, dtype).reshape(()) for raw, dtype in operands]
     with jax.core.eval_context(), jax.debug_nans(False), jax.debug_infs(False):
-        return np.asarray(function(*scalars, **dict(params)))[()]
+        return np.asarray(function(*scalars, **dict(params))).flat[0]
 
 
 @rule(*POINTWISE, with_primitive=True)
@@ -167,10 +167,11 @@ def add(
         return NotImplemented
     shape = broadcast_shape([x, y])
     bind = functools.partial(primitive.bind, **params)
-    if len(arrays) == 2 and x.is_aligned(y):
-        return x.holding(bind(x.data, y.data))
-    if len(arrays) == 2 and are_planned(arrays) and not suit_numpy(x.data, y.data):
-        return evaluate(bind, arrays, common(arrays, shape))
+    if isinstance(x, Storage) and isinstance(y, Storage):
+        if x.is_aligned(y):
+            return x.holding(bind(x.data, y.data))
+        if are_planned(arrays) and not suit_numpy(x.data, y.data):
+            return evaluate(bind, arrays, common(arrays, shape))
     if primitive.name == "sub" and isinstance(y, Storage):
         arrays[-1] = y.holding(jax.lax.neg(y.data))
     arrays = [stretched(array, shape) for array in arrays]

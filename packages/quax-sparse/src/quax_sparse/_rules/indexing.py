@@ -149,7 +149,7 @@ def index_positions(
     indices = indices.reshape(count, len(indexed))
     # There may be billions of traced indices, so build no more on the host than needed.
     valid = (namespace(indices) if indexed else np).ones(count, bool)
-    coords = [np.broadcast_to(np.int32(0), count)] * len(shape)
+    coords: list[Index] = [np.broadcast_to(np.int32(0), count)] * len(shape)
     if batching:
         grid = everywhere(listing)
         for axis, index_axis in batching.items():

@@ -198,8 +198,8 @@ def _extreme_jvp(
     return out, (change / ties).astype(out.dtype)
 
 
-_ORDERED = jnp.floating, jnp.integer, jnp.bool_
-_COMBINE: dict[str, tuple[Callable[[Groups], jax.Array], tuple[type, ...]]] = {
+_ORDERED = np.floating, np.integer, np.bool_
+_COMBINE: dict[str, tuple[Callable[[Groups], jax.Array], tuple[DTypeLike, ...]]] = {
     "reduce_max": (functools.partial(_extreme, True), _ORDERED),
     "reduce_min": (functools.partial(_extreme, False), _ORDERED),
     "reduce_or": (_any, (jnp.bool_,)),
@@ -208,7 +208,7 @@ _COMBINE: dict[str, tuple[Callable[[Groups], jax.Array], tuple[type, ...]]] = {
 }
 
 
-def _is_one_of(x: Storage, kinds: Sequence[type]) -> bool:
+def _is_one_of(x: Storage, kinds: Sequence[DTypeLike]) -> bool:
     return any(jnp.issubdtype(x.data.dtype, kind) for kind in kinds)
 
 

@@ -33,6 +33,7 @@ def transpose(x: Storage, *, permutation: Sequence[int]) -> Storage:
     if (pattern := x.pattern) is not None:
         moved = lambda: Pattern.of(pattern.positions.along(axes))
         return Storage.planned(x.data, pattern.derived(("transpose", *axes), moved))
+    assert x.indices is not None
     indices = on_host(x.indices)
     columns = namespace(indices).stack([indices[..., axis] for axis in axes], axis=-1)
     return Storage(

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, Var
+from jax.extend.core import Var
 from jax.typing import ArrayLike
 
 import quax
@@ -32,7 +32,7 @@ from .factors import Factor
 def _solved(
     solve: Callable[[Storage, jax.Array], jax.Array],
     a: BCOO,
-    b: BCOO | ArrayLike,
+    b: quax.Value | ArrayLike,
     axes: Sequence[int],
 ) -> jax.Array:
     """Solve with each matrix. `axes` are those of `b` for the batch, then the rows."""
@@ -230,7 +230,7 @@ def _lu_solves() -> set[str]:
     }
 
 
-def _product_axes(jaxpr: Jaxpr) -> tuple[list[int], int, int, list[int], int] | None:
+def _product_axes(jaxpr: Any) -> tuple[list[int], int, int, list[int], int] | None:
     """Read which axis is which from the program of `a @ x`, however it was batched.
 
     Returns:

@@ -115,6 +115,7 @@ def _update(
         check_shape(aval.shape)
         empty = Storage.planned(jnp.zeros(0, aval.dtype), Pattern.of(nowhere))
         written = _update(empty, updates, starts, window, window_axes, keys)
+        assert isinstance(written, Storage)
         return written if sparse else x + written.dense()
     if not starts.length:
         return x

@@ -44,7 +44,7 @@ class Eigenpairs:
         maxiter: int | None,
         epsilon: float,
     ) -> None:
-        self._size, self._has_mass = a.shape[0], m is not None
+        self._size, self._has_mass = len(a.diagonal()), m is not None
         self._a = _hermitian(a, "a", epsilon)
         self._m: Any = scipy.sparse.eye_array(self._size, dtype=a.dtype, format="csr")
         if m is not None:
@@ -174,7 +174,7 @@ class Eigenpairs:
         for _ in range(k + 1):
             last = merit(self._transformed(values)).argmin()
             bar = self._transformed(values[last])
-            rest = self._levelled(operator, vectors, bar + offset)
+            rest = self._levelled(operator, vectors, float(bar) + offset)
             tolerance = 1e-10 if solve is None else 1e-4
             (rival,), start = self._arpack(rest, 1, which, rng, tol=tolerance)
             rival -= offset
@@ -217,7 +217,7 @@ class Eigenpairs:
             options |= {"sigma": self._sigma, "OPinv": wrapped(operator)}
         elif self._mass is not None:
             options["Minv"] = wrapped(self._mass.solve)
-        return linalg.eigsh(
+        pairs: Any = linalg.eigsh(
             wrapped(operator),
             k,
             self._m if self._has_mass else None,
@@ -225,6 +225,7 @@ class Eigenpairs:
             maxiter=self._maxiter,
             **{"v0": rng.normal(size=self._size), "rng": rng} | options,
         )
+        return pairs
 
     def pairs(self, _: np.ndarray) -> np.ndarray:
         """The values in the first row, and under each its vector."""

@@ -166,7 +166,7 @@ def _type(b: ShapedArray, *_: object, **__: object) -> ShapedArray:
 
 
 def _lower(
-    context: mlir.LoweringRuleContext,
+    context: Any,
     *operands: mlir.ir.Value,
     on_host: bool,
     **params: Any,
@@ -209,7 +209,8 @@ def _batch(
     **params: Any,
 ) -> tuple[jax.Array, int]:
     (b, *rest), size = operands, batch_size(operands, axes)
-    if all(axis is None for axis in axes[1:]):  # One matrix, so these are more columns.
+    if axes[0] is not None and all(axis is None for axis in axes[1:]):
+        # There is one matrix, so these are more columns.
         b = jnp.moveaxis(b, axes[0], -1)
         columns = b.reshape(*b.shape[:-2], b.shape[-2] * size)
         words = factorise_p.bind(columns, *rest, mapped=mapped, **params)

@@ -125,9 +125,7 @@ class _Rectangular:
 class _PseudoInverse:
     """Multiplies by a matrix's pseudo-inverse, or by the adjoint of that."""
 
-    def __init__(
-        self, matrix: scipy.sparse.csr_array, epsilon: float, may_be_dense: bool
-    ) -> None:
+    def __init__(self, matrix: Any, epsilon: float, may_be_dense: bool) -> None:
         self._is_wide = matrix.shape[0] < matrix.shape[1]
         self._tall = tall = matrix.T.conj() if self._is_wide else matrix
         self._epsilon, self._dense, self._factors = epsilon, None, None

@@ -94,7 +94,7 @@ def elimination_tree(graph: scipy.sparse.csc_array) -> list[int]:
 
     The graph is a symmetric CSC array. A root's parent is the number of unknowns.
     """
-    size, edges = graph.shape[0], scipy.sparse.triu(graph, 1)
+    size, edges = len(graph.indptr) - 1, scipy.sparse.triu(graph, 1)
     parents, shortcuts = [size] * size, [size] * size
     for node, later in zip(edges.row.tolist(), edges.col.tolist()):
         # Climb to the root of the node's tree so far, and make the next climb short.
@@ -112,7 +112,8 @@ def _ranks(graph: scipy.sparse.csr_array) -> tuple[np.ndarray, bool, np.ndarray 
         The ranks; `_is_thick`; and their `elimination_tree`, if that was found too.
     """
     graph = graph + graph.T
-    degrees, size = np.diff(graph.indptr), graph.shape[0]
+    degrees = np.diff(graph.indptr)
+    size = len(degrees)
     # An unknown with very many neighbours would make the search quadratic, so such
     # unknowns are left out of it and eliminated last.
     light = np.flatnonzero(degrees <= max(100, 10 * size**0.5))

@@ -76,7 +76,7 @@ def over_batch(
     has_axis = True, *mapped[0]
 
     def one(sliced: Sequence[jax.Array | None]) -> Pair:
-        own = [x if has else whole for x, whole, has in zip(sliced, operands, has_axis)]
+        own = [whole if x is None else x for x, whole in zip(sliced, operands)]
         return over_batch(member, own, mapped[1:], size)
 
     inner = math.prod(operands[0].shape[1:-2]) * size * size

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 import quax
 
@@ -25,7 +26,7 @@ from .assembly import GatherPlan, Route, check_shape, rebuild
 from .storage import Background, Operand, Overlay, Storage, are_planned, remembered
 
 
-def is_zero(x: Operand | Overlay) -> bool:
+def is_zero(x: Storage | Overlay | ArrayLike) -> bool:
     """Whether a plain operand is known to be all zeros."""
     return not isinstance(x, Storage) and quax.known_fill(x) == {0.0}
 
@@ -79,9 +80,8 @@ def total(arrays: Sequence[Storage]) -> Storage:
         and first.data.ndim > 1
         and slots <= math.prod(first.sparse_shape)
     ):
-        indices = [
-            a.indices if suit_numpy(a.indices) else a.slot_indices() for a in arrays
-        ]
+        given = [a.indices for a in arrays if a.indices is not None]
+        indices = [x if suit_numpy(x) else behind_barrier(x) for x in given]
         return first._replace(
             data=joined([a.data for a in arrays], first.n_batch),
             indices=joined(indices, first.n_batch),

@@ -140,7 +140,7 @@ def _as_indices(indices: Numbers, ndim: int) -> Index:
     return indices
 
 
-def narrowed(indices: jax.Array) -> jax.Array:
+def narrowed(indices: Index) -> Index:
     """Indices as int32. One that does not fit stays out of range."""
     if jnp.iinfo(indices.dtype).max > MAX_INDEX:
         indices = jnp.clip(
@@ -348,7 +348,7 @@ def packed(
     return indices.reshape(*batch, nse, len(sparse_shape)), places
 
 
-def _traced_nonzeros(nonzero: jax.Array, nse: int, n_batch: int) -> jax.Array:
+def _traced_nonzeros(nonzero: Index, nse: int, n_batch: int) -> jax.Array:
     batch, shape = nonzero.shape[:n_batch], nonzero.shape[n_batch:]
     members = nonzero.reshape(math.prod(batch), *shape)
     if shape and members.size:

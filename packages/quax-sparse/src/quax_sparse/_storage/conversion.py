@@ -17,7 +17,9 @@ from .construction import as_values, check_counts, narrowed, packed
 from .storage import Storage
 
 
-def from_scipy(matrix: Any, dtype: DTypeLike, nse: int | None, n_batch: int) -> Storage:
+def from_scipy(
+    matrix: Any, dtype: DTypeLike | None, nse: int | None, n_batch: int
+) -> Storage:
     """The storage of `BCOO.from_scipy`."""
     if not scipy.sparse.issparse(matrix):
         raise TypeError(
@@ -34,7 +36,7 @@ def from_scipy(matrix: Any, dtype: DTypeLike, nse: int | None, n_batch: int) -> 
 def from_columns(
     columns: list[np.ndarray],
     shape: Shape,
-    dtype: DTypeLike,
+    dtype: DTypeLike | None,
     nse: int | None = None,
     n_batch: int = 0,
 ) -> Storage:

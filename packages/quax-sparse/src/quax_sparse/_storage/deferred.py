@@ -82,7 +82,8 @@ class DeferredOverlay(Wrapper, quax.Deferred):
         if not self.is_implied:
             check_dense(self.shape, self.dtype, "an operation with no sparse result")
         stored, background = self.overlay()
-        return jnp.where(stored.stored_mask().dense(), stored.dense(), background)
+        is_stored = stored.stored_mask().dense()
+        return jnp.where(is_stored, stored.dense(), jnp.asarray(background))
 
     def reduce(
         self, primitive: Primitive, params: dict[str, Any]
@@ -104,7 +105,7 @@ class DeferredOverlay(Wrapper, quax.Deferred):
         elif isinstance(tangent, Storage) or not self.size:
             background = jnp.zeros_like(primal.background)
         elif isinstance(tangent, Overlay) and np.shape(tangent.background) in alike:
-            background = jnp.broadcast_to(tangent.background, shape)
+            background = jnp.broadcast_to(jnp.asarray(tangent.background), shape)
         else:  # The implicit elements that share a background share its tangent.
             if isinstance(tangent, Overlay):
                 tangent = self.of(tangent).materialise()

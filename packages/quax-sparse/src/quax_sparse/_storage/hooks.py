@@ -1,7 +1,6 @@
 """What core asks of a sparse array at branches, carries, slices and custom rules."""
 
 import math
-from typing import Any
 
 import jax
 import jax.core
@@ -60,13 +59,13 @@ def join(array: Storage, other: Operand) -> tuple[Storage, Storage] | None:
     if (pair := _on_common_slots(array, other)) is None:
         return None
     # A planned array has no padding, so holds zeros where only the other has entries.
-    differ = is_zero(other) or not array.is_aligned(other)
+    differ = not isinstance(other, Storage) or not array.is_aligned(other)
     blanks = pair[0].pattern is not None and differ
     a, b = (derived_from(x, [array, other], blanks=blanks) for x in pair)
     return a, b
 
 
-def _on_common_slots(array: Storage, other: Any) -> tuple[Storage, Storage] | None:
+def _on_common_slots(array: Storage, other: Operand) -> tuple[Storage, Storage] | None:
     if is_zero(other):
         return array, _empty_like(array)
     if not isinstance(other, Storage) or other.shape != array.shape:

@@ -26,7 +26,7 @@ from .._index.positions import Positions, sorted_order
 from .._index.sums import serial_sum_by, spread
 from .assembly import GatherPlan, Route
 from .construction import Numbers, as_array, check_counts, narrowed
-from .storage import Storage, remembered
+from .storage import Storage, listed, remembered
 
 
 class _RowIndex(NamedTuple):
@@ -105,7 +105,7 @@ def take_rows(array: Storage, rows: Numbers, nse: int | None) -> Storage:
     coords = (owners, *(take(coord, found) for coord in index.others))
     positions = Positions(coords, owners < len(rows), shape)
     data = spread(array.data.reshape(-1), take(index.places, found))
-    return Storage(masked(positions.valid, data), positions.matrix(), None, shape)
+    return listed(masked(positions.valid, data), positions)
 
 
 def _checked_rows(array: Storage, rows: Numbers) -> Index:

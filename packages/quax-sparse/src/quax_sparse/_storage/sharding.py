@@ -14,14 +14,14 @@ from jax.sharding import AxisType, NamedSharding, reshard
 
 import quax
 
-from .._index.arrays import is_traced
+from .._index.arrays import PyTree, is_traced
 from .storage import Operand, Storage
 
 
 def with_automatic_sharding(
     function: Callable[..., Any],
     operands: Sequence[Operand],
-    types: Callable[[], ShapedArray | list[ShapedArray]],
+    types: Callable[[], PyTree],
 ) -> Any:
     """`function(*operands)`, where `types()` gives the types of its results."""
     leaves = [x.data if isinstance(x, Storage) else x for x in operands]

@@ -142,9 +142,11 @@ class Storage(NamedTuple):
         """The position of each of `data.ravel()`, on the host if it is known."""
         if self.pattern is not None and not self.n_batch:
             return self.pattern.positions
-        indices = (
-            on_host(self.indices) if self.pattern is None else self.pattern.coords.T
-        )
+        if self.pattern is None:
+            assert self.indices is not None
+            indices = on_host(self.indices)
+        else:
+            indices = self.pattern.coords.T
         if self.data.ndim == 1:
             return from_matrix(indices, self.shape)
         xp = namespace(indices)
@@ -320,6 +322,7 @@ class Wrapper:
         raise NotImplementedError
 
 
-def unwrap(x: object) -> Any:
+def unwrap(x: Any) -> Any:
     """What one of our Values stores; anything else as it is."""
-    return type(x)._contents(x) if issubclass(type(x), Wrapper) else x
+    kind = type(x)
+    return kind._contents(x) if issubclass(kind, Wrapper) else x

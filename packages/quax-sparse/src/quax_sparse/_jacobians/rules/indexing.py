@@ -53,7 +53,7 @@ class _Access(NamedTuple):
 
 def _access(
     shape: Shape,
-    offsets: list[np.ndarray | int],
+    offsets: Sequence[np.ndarray | int],
     starts: dict[int, np.ndarray | None],
     window_shape: Shape,
     *,

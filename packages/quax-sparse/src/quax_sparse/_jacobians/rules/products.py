@@ -59,8 +59,8 @@ def _dot(step: Step, context: Context) -> Iterator[Term]:
 def _entries(
     x: np.ndarray | scipy.sparse.coo_array, context: Context
 ) -> tuple[Sequence[np.ndarray], np.ndarray]:
-    if scipy.sparse.issparse(x):
-        return x.coords, as_weights(x.data)
+    if isinstance(x, scipy.sparse.coo_array):
+        return x.coords, as_weights(np.asarray(x.data))
     context.check(int(np.count_nonzero(x)))
     x = np.atleast_1d(x)
     coordinates = np.nonzero(x)
