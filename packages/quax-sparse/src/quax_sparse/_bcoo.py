@@ -280,7 +280,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         joined = hooks.join(unwrap(self), unwrap(other))
         return NotImplemented if joined is None else (wrap(joined[0]), wrap(joined[1]))
 
-    def fit_into(self, like: Self) -> Self | NotImplementedType:
+    def fit_into(self, like: Any) -> "BCOO | NotImplementedType":
         fitted = hooks.fit_into(unwrap(self), unwrap(like))
         return NotImplemented if fitted is None else like._holding(fitted)
 
@@ -329,7 +329,7 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
     def _contents(self) -> Storage:
         return self._stored().map_leaves(on_device)
 
-    def _holding(self, entries: Storage) -> Self:
+    def _holding(self, entries: Storage) -> "BCOO":
         """Another arrangement of this array's entries."""
         return wrap(derived_from(entries, [self._stored()]))
 

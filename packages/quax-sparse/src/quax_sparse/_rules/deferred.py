@@ -83,8 +83,13 @@ def _shifted_background(
     """The background after a sum with one number for each row, as in a softmax."""
     x, y = operands
     # What a mask has set to -inf stays so, even in a row whose maximum is -inf too.
-    is_shift = primitive.name == "sub" and quax.known_literal(y) is None
-    if is_shift and isinstance(x, Overlay) and x.is_known and x.background == -np.inf:
+    if (
+        primitive.name == "sub"
+        and isinstance(x, Overlay)
+        and x.is_known
+        and x.background == -np.inf
+        and quax.known_literal(y) is None
+    ):
         return x.background
     side = 0 if storages([x]) else 1
     array, shift = operands[side], quax.unbroadcast(operands[1 - side])
