@@ -9,6 +9,8 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
+from jax.typing import ArrayLike
 
 from .._index.arrays import Shape, is_traced
 from .._index.limit import get_dense_limit
@@ -30,10 +32,10 @@ class Node:
 
     aval: Any
     is_linear: bool = False
-    value: Any = None
+    value: ArrayLike | None = None
     step: "Step | None" = None
     varies: bool = False
-    known: Any = None
+    known: ArrayLike | None = None
     is_rounded: bool = False
 
     @property
@@ -49,16 +51,17 @@ class Node:
 
 @dataclasses.dataclass(eq=False)
 class Step:
-    """One primitive, applied to nodes."""
+    """One primitive, applied to nodes. The host's copy of a step has no `eqn`."""
 
     name: str
     params: dict[str, Any]
     inputs: list[Node]
     outputs: list[Node]
-    eqn: Any
+    eqn: JaxprEqn | None
 
-    def bind(self, operands: Sequence[Any]) -> list[Any]:
+    def bind(self, operands: Sequence[ArrayLike | None]) -> list[jax.Array]:
         """Run the primitive."""
+        assert self.eqn is not None
         primitive = self.eqn.primitive
         out = primitive.bind(*operands, **primitive.get_bind_params(self.params))
         return out if primitive.multiple_results else [out]
@@ -83,7 +86,7 @@ def ancestry(
     return order
 
 
-def computed(nodes: Sequence[Node]) -> list[Any] | None:
+def computed(nodes: Sequence[Node]) -> list[ArrayLike] | None:
     """Compute these coefficients at run time, or `None` if some cannot be."""
     order, values = ancestry(nodes), {}
     if any(node.step is None and node.value is None for node in order):
@@ -151,7 +154,7 @@ def _varies(node: Node) -> bool:
     """Decide this for a node whose sources are decided, and set `is_rounded`."""
     if (step := node.step) is None:
         return node.value is None or is_traced(node.value)
-    if step.eqn.effects or any(x.varies for x in step.inputs):
+    if step.eqn is None or step.eqn.effects or any(x.varies for x in step.inputs):
         return True
     if any(x.size * 8 > get_dense_limit() for x in step.outputs):
         return True

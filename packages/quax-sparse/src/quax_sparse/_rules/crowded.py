@@ -1,7 +1,7 @@
 """Products of two sparse arrays that are so full that dense matrices cost less."""
 
 import math
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from .._storage.assembly import Route, assemble
 from .._storage.storage import Storage, are_planned
 from .contraction import Axes
 
+T = TypeVar("T", np.ndarray, jax.Array, Index)
 Sides = tuple[Axes, Axes, Axes]
 """An operand's batch axes, and those that make the rows and columns of its matrices."""
 
@@ -23,7 +24,7 @@ _FEW_TERMS = 2**22
 
 
 def crowded_product(
-    x: Storage, y: Storage, x_sides: Sides, y_sides: Sides, precision: Any
+    x: Storage, y: Storage, x_sides: Sides, y_sides: Sides, precision: lax.PrecisionLike
 ) -> Storage | None:
     """The product, if it has far more terms than its matrices have elements."""
     x_size, y_size = math.prod(x.shape), math.prod(y.shape)
@@ -64,7 +65,7 @@ def _terms(x: Storage, y: Storage, x_sides: Sides, y_sides: Sides) -> int:
     return int(counts[0] @ counts[1])
 
 
-def _matrices(x: Index, sides: Sides) -> Index:
+def _matrices(x: T, sides: Sides) -> T:
     sizes = [math.prod(x.shape[axis] for axis in axes) for axes in sides]
     return x.transpose(sum(sides, ())).reshape(sizes)
 

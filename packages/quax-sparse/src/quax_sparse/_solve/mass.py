@@ -1,6 +1,5 @@
 """The mass matrix M of `M y' = f(t, y)`, and the algebraic equations it leaves."""
 
-from collections.abc import Callable
 from typing import Any
 
 import equinox.internal as eqxi
@@ -8,21 +7,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 import quax
 
 from .._bcoo import BCOO
-from .._index.arrays import is_traced, raise_if
+from .._index.arrays import Linear, Pair, PyTree, is_traced, raise_if
 from .._jacobians.linear import LinearMap, end_to_end, in_pieces, pushforward
 from .operators import host_matrix, solver
 
-Linear = Callable[[jax.Array], jax.Array]
+Mass = jax.Array | quax.Operators
+"""A matrix, or the vector of a diagonal one. It may be a `BCOO` or a `Quantity`."""
+
+_Newton = tuple[ArrayLike, jax.Array, ArrayLike]
+"""The number of iterations, the state, and whether it has settled."""
 
 _MOST_ITERATIONS = 50
 
 
-def checked(mass: Any) -> Any:
-    """A matrix, or the vector of a diagonal one, planned if that is possible."""
+def checked(mass: Any) -> Mass:
+    """The mass that a user gave, planned if that is possible."""
     if isinstance(mass, BCOO):
         mass = mass if is_traced(mass.indices) else mass.plan()
     elif hasattr(mass, "tocoo"):
@@ -37,7 +41,7 @@ def checked(mass: Any) -> Any:
     return mass
 
 
-def times(mass: Any, state: Any) -> Any:
+def times(mass: Mass, state: PyTree) -> PyTree:
     """M times a state, whose leaves count as one vector."""
     leaves, tree = jax.tree.flatten(state)
     y = end_to_end(leaves)
@@ -48,14 +52,14 @@ def times(mass: Any, state: Any) -> Any:
             "(`BacksolveAdjoint` makes the state longer, so use the default adjoint.)"
         )
 
-    def product(mass: Any, y: jax.Array) -> jax.Array:
+    def product(mass: jax.Array, y: jax.Array) -> jax.Array:
         mass = mass.astype(y.dtype)
         return mass * y if mass.ndim == 1 else jnp.matmul(mass, y, precision="highest")
 
     return tree.unflatten(in_pieces(quax.quaxify(product)(mass, y), leaves))
 
 
-def lumped(mass: Any, state: Any) -> Any:
+def lumped(mass: Mass, state: PyTree) -> PyTree:
     """The sum of magnitudes in each of M's rows, as a real state. Zero is algebraic."""
     ones = jax.tree.map(lambda x: jnp.ones_like(jnp.real(x)), state)
     return lax.stop_gradient(times(abs(mass), ones))
@@ -87,7 +91,7 @@ def made_consistent(
     epsilon, push = float(jnp.finfo(y.dtype).eps), pushforward(field, y)
     share = epsilon ** (1 / 3)
 
-    def newton_step(y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def newton_step(y: jax.Array) -> Pair:
         """The limit of ever shorter implicit steps in time, and its likely error."""
         probes = np.random.default_rng(0).normal(size=(2, len(y))).astype(y.dtype)
         slopes = abs(lax.stop_gradient(jax.vmap(lambda v: push(y, v))(probes))).max(0)
@@ -102,12 +106,12 @@ def made_consistent(
     def is_settled(y: jax.Array, step: jax.Array, error: jax.Array) -> jax.Array:
         return (abs(step) <= epsilon**0.5 * abs(y) + error).all()
 
-    def iterate(carry: Any) -> Any:
+    def iterate(carry: _Newton) -> _Newton:
         count, y, _ = carry
         step, error = lax.stop_gradient(newton_step(y))
         return count + 1, y + step, is_settled(y, step, error)
 
-    def solved() -> tuple[jax.Array, jax.Array]:
+    def solved() -> Pair:
         goes_on = lambda carry: (carry[0] < _MOST_ITERATIONS) & ~carry[2]
         given = lax.stop_gradient(y)
         near = lax.while_loop(goes_on, iterate, (0, given, False))[1]
