@@ -30,7 +30,9 @@ class LoraArray(Adapter):
     """The weight `base + scale · a @ b`, kept in factors.
 
     [`loraify`][quax_lora.loraify] and [`load_adapter`][quax_lora.load_adapter] build
-    these for a whole model. The base never receives a gradient.
+    these for a whole model. The base never receives a gradient. On a base in half
+    precision the factors are float32, and a layer's output keeps its dtype. Where the
+    weight is materialised, dropout has no input to mask, and drops rows of `a`.
 
     Args:
         base: The frozen weight: an array, or a Value such as a quantised or sparse one.

@@ -70,7 +70,7 @@ def loraify(
         targets: The weights to adapt: a list of dotted suffixes of a module's path,
             a regex for the whole path, `"all-linear"`, or a predicate of the path
             (and of the weight, if it takes two arguments). By default every matrix,
-            embedding and kernel; or for the params of
+            embedding and kernel, but no class token; or for the params of
             [`from_torch`][quax_lora.torch.from_torch], those that PEFT can run.
         exclude: Weights to leave out, selected in the same ways.
         rank_pattern: Other ranks, by a regex for the end of the path. The first
@@ -80,7 +80,7 @@ def loraify(
         dora: Train each output's length apart from its direction.
         dropout: The rate that [`with_dropout`][quax_lora.with_dropout] switches on.
         trainable: Modules or tensors to train in full (PEFT's `modules_to_save`).
-            Batch statistics are never trained.
+            Batch statistics and caches are never trained.
         trainable_token_indices: Tokens whose rows of the embedding to train, such as
             new ones; or a dict of these by suffixes of paths, which may name a head.
         bias: Also train the biases of the adapted modules (`"lora_only"`), or `"all"`.

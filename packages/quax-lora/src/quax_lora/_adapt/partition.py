@@ -129,7 +129,8 @@ def combine(trainable: Any, frozen: _Model) -> _Model:
     Any adapter of the base will do, whatever its ranks and targets, so this is also
     how to swap adapters. If `frozen` is itself adapted, its own adapter is dropped.
     An adapter that was put on another needs that one in `frozen`, and an adapter of a
-    quantised base needs one that is quantised in the same way.
+    quantised base needs one that is quantised in the same way. If training has moved
+    batch statistics, pass the frozen half, which has the new ones.
 
     A Flax NNX result shares its dropout counts, batch statistics and caches with
     `frozen`, so running it updates those of `frozen`. `nnx.clone` gives it its own.

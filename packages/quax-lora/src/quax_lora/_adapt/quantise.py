@@ -31,7 +31,7 @@ def quantise(
 
     It gives the same model before [`loraify`][quax_lora.loraify] as after it. Biases,
     norms and what an adapter has learnt stay as they are, as do weights that are
-    already in this format.
+    already in this format. A weight that holds an infinity or a NaN is refused.
 
     Args:
         model: Any pytree.

@@ -64,7 +64,8 @@ def load_adapter(
 
     Args:
         model: The base, plain or quantised. It is not changed. If the adapter was
-            trained on a quantised base, the result's is quantised in the same way.
+            trained on a quantised base, the result's is quantised in the same way. If
+            it was trained on another adapter, the model must have that, merged or not.
         folder: Holds `adapter_config.json` and `adapter_model.safetensors`.
         layout: As in [`loraify`][quax_lora.loraify]. It is needed only for a square
             weight of which nothing else tells the orientation.

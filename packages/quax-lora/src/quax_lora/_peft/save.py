@@ -52,7 +52,9 @@ def save_adapter(
 ) -> None:
     """Write a model's adapter in PEFT's format.
 
-    A save that fails or is interrupted leaves the folder's previous adapter whole.
+    A save that fails or is interrupted leaves the folder's previous adapter whole,
+    perhaps in hidden `.previous` files, which `load_adapter` reads and the next save
+    clears away. Other files, and a replaced file's permissions, stay as they are.
     Under `jax.distributed`, call this in every process: the first one writes, and all
     return when it has.
 
@@ -70,7 +72,8 @@ def save_adapter(
     Raises:
         ValueError: Unless the base is known to be as it was when the model was
             adapted. With `base_model` or `task_type`, which say that the file is
-            meant for PEFT, also if PEFT would not compute what this model does.
+            meant for PEFT, also if PEFT would not compute what this model does: as
+            for stacked layers, grouped convolutions, or DoRA on a tied embedding.
     """
     for x in adapters_in(model, "save_adapter"):
         check_unscaled(x, "save_adapter")

@@ -35,10 +35,15 @@ def from_torch(
 
     Returns:
         `(params, apply)`. `params` has the module's `state_dict`, with a tied tensor
-            once. `apply(params, *args, key=None, **kwargs)` calls the module on arrays,
-            and returns a dict of its outputs, such as `"logits"`; a bare tensor or
-            tuple is under `"output"`. A `key` runs the module in training mode, with
-            its dropout on, and the buffers that this changes are under `"batch_stats"`.
+            once. Its keys are strings that also know each tensor's layer and ties,
+            through `jit`, `tree.map` and pickle; keys read from a file do not.
+
+            `apply(params, *args, key=None, **kwargs)` calls the module on arrays. Under
+            `jit`, close over any that it reads in Python, such as `image_grid_thw`. It
+            returns a dict of the outputs, such as `"logits"`, without any cache; a bare
+            tensor or tuple is under `"output"`. A `key` runs the module in training
+            mode, with its dropout on. Keep the buffers that this changes with
+            `frozen = frozen | result["batch_stats"]`.
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(
