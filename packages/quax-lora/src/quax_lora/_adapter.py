@@ -10,7 +10,7 @@ Pickles name the classes here.
 import dataclasses
 import hashlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import equinox as eqx
 import numpy as np
@@ -19,7 +19,8 @@ from jax.core import ShapedArray
 import quax
 
 from ._base.checksum import Checksum
-from ._base.value import Stored, Weight, replace
+from ._base.types import Array, T, Weight
+from ._base.value import Stored, replace
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -67,7 +68,7 @@ class Note:
 class Constant:
     """An array as static data, which no optimiser can reach."""
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: Array) -> None:
         self.array = np.array(array, order="C")
         self.array.flags.writeable = False
         content = f"{array.dtype}{array.shape}".encode() + self.array.tobytes()
@@ -89,7 +90,7 @@ DEFAULTS: dict[str, Any] = {"level": 0, "covered": 0, "tie": None, "note": Note(
 class Adapter(Stored):
     """One tensor's part of an adapter."""
 
-    base: Weight
+    base: Weight  # None in a trainable half.
     # How many adapters lie under this one.
     level: int = eqx.field(static=True, kw_only=True, default=0, repr=False)
     # How many lie on it and leave this tensor as it is. It is then part of their base.
@@ -105,18 +106,21 @@ class Adapter(Stored):
         super().__setstate__((version, DEFAULTS | fields))
 
 
-def is_adapter(x: object) -> bool:
+A = TypeVar("A", bound=Adapter)
+
+
+def is_adapter(x: object) -> TypeGuard[Adapter]:
     """Whether `x` is a part of the model's last adapter, the one that trains."""
     return isinstance(x, Adapter) and not x.covered
 
 
-def depth(leaves: Iterable[Any]) -> int:
+def depth(leaves: Iterable[object]) -> int:
     """How many adapters a model with these leaves has, one on another."""
     parts = (x for x in leaves if isinstance(x, Adapter))
     return max((x.level + x.covered + 1 for x in parts), default=0)
 
 
-def has_own_base(x: Any) -> bool:
+def has_own_base(x: Adapter) -> bool:
     """Whether the base of `x` is one more part of the same adapter."""
     return isinstance(x.base, Adapter) and x.base.level == x.level
 
@@ -126,29 +130,29 @@ def under(x: Adapter) -> Weight:
     return under(x.base) if has_own_base(x) else x.base
 
 
-def base_of(x: Any) -> Weight:
+def base_of(x: Weight) -> Weight:
     """What a leaf is without the model's last adapter."""
     if not isinstance(x, Adapter):
         return x
     return replace(x, covered=x.covered - 1) if x.covered else under(x)
 
 
-def covered(x: Any) -> Any:
+def covered(x: T) -> T:
     """A leaf of a model, under a new adapter that leaves it as it is."""
     return replace(x, covered=x.covered + 1) if isinstance(x, Adapter) else x
 
 
-def rebased(x: Any, base: Weight) -> Any:
+def rebased(x: A, base: Weight | None) -> A:
     """The same part of an adapter, on another tensor."""
     return replace(x, base=rebased(x.base, base) if has_own_base(x) else base)
 
 
-def root_of(x: Any) -> Weight:
+def root_of(x: Weight) -> Weight:
     """The tensor under all adapters."""
     return root_of(x.base) if isinstance(x, Adapter) else x
 
 
-def with_root(x: Any, root: Weight) -> Any:
+def with_root(x: Weight, root: Weight) -> Weight:
     return replace(x, base=with_root(x.base, root)) if isinstance(x, Adapter) else root
 
 

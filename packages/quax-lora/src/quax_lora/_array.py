@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any, Self
+from types import NotImplementedType
+from typing import Any, Self, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.core import ShapedArray
+from jax.typing import ArrayLike, DTypeLike
 
 import quax
 
 from ._adapter import DEFAULTS, Adapter, base_aval, depth
-from ._base.contract import Labelled, Placement, contract
+from ._base.contract import Labelled, Labels, Placement, contract
 from ._base.masks import drop
-from ._base.value import Weight, frozen, recast, replace, working_dtype
+from ._base.types import T, Weight
+from ._base.value import no_gradient, recast, replace, working_dtype
 from ._pin import Pin, unpinned
 from ._quantised import decoded
 
@@ -24,6 +28,7 @@ from ._quantised import decoded
 PARTS = {"a": "bi*", "b": "b*o", "magnitude": "bo", "gain": "bo", "seed": "b*"}
 PARTS |= {"start_a": PARTS["a"], "start_b": PARTS["b"]}
 RANK = "*"
+Axes: TypeAlias = int | Sequence[int]
 
 
 class LoraArray(Adapter):
@@ -67,7 +72,7 @@ class LoraArray(Adapter):
     seed_depth: int = eqx.field(static=True, repr=False)
     scale: float = eqx.field(static=True)
     # In a stack of adapters whose rates differ, a tuple with the rate of each.
-    dropout: Any = eqx.field(static=True)
+    dropout: float | tuple[float, ...] = eqx.field(static=True)
     # The roles of the trailing axes. All before them are batch axes, so that a
     # `vmap` or `scan` outside `quaxify` can add and remove those.
     trailing_roles: str = eqx.field(static=True)
@@ -87,13 +92,13 @@ class LoraArray(Adapter):
     def __init__(
         self,
         base: Weight,
-        a: Any,
-        b: Any,
+        a: ArrayLike,
+        b: ArrayLike,
         *,
         scale: float = 1.0,
-        in_axes: int | Sequence[int] | None = None,
-        batch_axes: int | Sequence[int] | None = None,
-        magnitude: Any = None,
+        in_axes: Axes | None = None,
+        batch_axes: Axes | None = None,
+        magnitude: ArrayLike | None = None,
         dropout: float = 0.0,
     ) -> None:
         aval = quax.typeof(base)
@@ -155,17 +160,20 @@ class LoraArray(Adapter):
         level = f",level={self.level}" if self.level else ""
         return f"scale={self.scale:.12g},axes={self.trailing_roles}{dora}{gain}{level}"
 
-    def leaf_axes(self, axis: int) -> Any:
+    def leaf_axes(self, axis: int) -> tuple[int | None, ...] | NotImplementedType:
         if self.magnitude is not None and roles_of(self)[axis] == "i":
             return NotImplemented  # DoRA's norm needs all of the inputs.
-        axes = self.base.leaf_axes(axis) if quax.is_value(self.base) else (axis,)
+        base = self.base
+        axes = base.leaf_axes(axis) if isinstance(base, quax.Value) else (axis,)
         if axes is NotImplemented:
             return NotImplemented
         labels = (part.labels for part in parts_of(self).values())
         return (*axes, *(ls.index(axis) if axis in ls else None for ls in labels))
 
     def with_shape(self, shape: tuple[int, ...]) -> Self:
-        base = self.base.with_shape(shape) if quax.is_value(self.base) else self.base
+        base = self.base
+        if isinstance(base, quax.Value):
+            base = base.with_shape(shape)
         if base is NotImplemented:
             return NotImplemented
         roles = self.trailing_roles[max(0, len(self.trailing_roles) - len(shape)) :]
@@ -190,17 +198,17 @@ class PissaArray(LoraArray):
         super().__setstate__((version, {"pin": Pin()} | fields))
 
 
-def plain(w: Any) -> Any:
+def as_lora(w: T) -> T | LoraArray:
     """A `PissaArray` as the `LoraArray` of twice its rank; anything else as it is."""
     if not isinstance(w, PissaArray):
         return w
     w = unpinned(w)
-    a = jnp.concatenate([w.a, frozen(w.start_a)], -1)
-    b = jnp.concatenate([w.b, -frozen(w.start_b)], len(w.batch_axes))
+    a = jnp.concatenate([w.a, no_gradient(w.start_a)], -1)
+    b = jnp.concatenate([w.b, -no_gradient(w.start_b)], len(w.batch_axes))
     return recast(w, LoraArray, a=a, b=b)
 
 
-def roles_from_axes(ndim: int, in_axes: Any, batch_axes: Any) -> str:
+def roles_from_axes(ndim: int, in_axes: Axes | None, batch_axes: Axes | None) -> str:
     """The role of each axis of a weight, one letter each."""
     if batch_axes is None:
         batch_axes = range(ndim - 2) if in_axes is None else ()
@@ -238,7 +246,7 @@ def roles_of(w: LoraArray) -> str:
     return "b" * (w.a.ndim - 1 - len(roles) + roles.count("o")) + roles
 
 
-def labels_of(name: str, roles: str) -> tuple[Hashable, ...]:
+def labels_of(name: str, roles: str) -> Labels:
     """For each axis of a part, the weight's axis along which it runs, or `RANK`."""
     return tuple(
         label
@@ -293,12 +301,12 @@ def norm(w: LoraArray) -> jax.Array:
 
     ‖W + AB‖² = ‖W‖² + (2 AᵀW + AᵀAB) · B, which never forms the sum.
     """
-    w = plain(w)
+    w = as_lora(w)
     roles, placement = roles_of(w), placement_of(w)
     dtype = working_dtype(w.a.dtype, w.b.dtype, quax.typeof(w.base).dtype, jnp.float32)
     parts = parts_of(w)
-    a = Labelled(frozen(w.a).astype(dtype) * w.scale, parts["a"].labels)
-    b = Labelled(frozen(w.b).astype(dtype), parts["b"].labels)
+    a = Labelled(no_gradient(w.a).astype(dtype) * w.scale, parts["a"].labels)
+    b = Labelled(no_gradient(w.b).astype(dtype), parts["b"].labels)
     other_a = Labelled(a.array.conj(), (*a.labels[:-1], "other"))
     other_b = Labelled(b.array, tuple("other" if x == RANK else x for x in b.labels))
 
@@ -315,22 +323,22 @@ def norm(w: LoraArray) -> jax.Array:
         own = Labelled(own, tuple(order)).along(labels_of("gain", roles))
         return jnp.maximum(jnp.real(own + update), 0)
 
-    return jnp.sqrt(quax.materialise(quax.apply(squared, formed(frozen(w.base)))))
+    return jnp.sqrt(quax.materialise(quax.apply(squared, formed(no_gradient(w.base)))))
 
 
 def resolve(w: LoraArray) -> LoraArray:
-    """`w` as plain LoRA, with DoRA's magnitude as a gain, which survives any cut."""
-    w = plain(w)
+    """`w` as LoRA. DoRA's magnitude becomes a gain, which survives any cut."""
+    w = as_lora(w)
     if w.magnitude is None:
         return w
     length = norm(w)
-    # An all-zero output has no direction yet. It trains as plain LoRA until it has.
+    # An all-zero output has no direction yet. It trains as LoRA until it has.
     ratio = w.magnitude.astype(length.dtype) / jnp.where(length > 0, length, 1)
     gain = jnp.where(length > 0, ratio, 1)
     return replace(w, magnitude=None, dora_inputs=None, gain=gain, has_gain=True)
 
 
-def compute_dtype(w: LoraArray, *others: Any) -> Any:
+def compute_dtype(w: LoraArray, *others: DTypeLike) -> np.dtype:
     arrays = (w.a, w.b) if w.gain is None else (w.a, w.b, w.gain)
     return working_dtype(*(x.dtype for x in arrays), *others)
 
@@ -346,7 +354,7 @@ def to_dense(w: LoraArray) -> jax.Array:
     if w.seed is not None:
         a = drop_rows(a, w)
     update = contract(a, b, axes, placement_of(w), precision="highest").along(axes)
-    base = quax.materialise(formed(frozen(w.base)))
+    base = dense(no_gradient(w.base))
     total = lax.convert_element_type(base, dtype) + w.scale * update
     if w.gain is not None:
         total = total * parts["gain"].astype(dtype).along(axes)
@@ -356,6 +364,11 @@ def to_dense(w: LoraArray) -> jax.Array:
 def formed(base: Weight) -> Weight:
     """A base in one of our own compact forms as an array, for a use that needs that."""
     return to_dense(base) if isinstance(base, LoraArray) else decoded(base)
+
+
+def dense(x: Weight) -> jax.Array:
+    """Any weight as an array. `quax.explain` reports only another package's Value."""
+    return quax.materialise(formed(x))
 
 
 def drop_rows(a: Labelled, w: LoraArray) -> Labelled:

@@ -1,18 +1,22 @@
 """`QuantisedArray`: a frozen weight in 8 or 4 bits an entry."""
 
 import functools
-from typing import Any, Self
+from types import NotImplementedType
+from typing import Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.typing import DTypeLike
 
 import quax
 
 from ._base.contract import Labelled, Placement
-from ._base.value import Stored, Weight, replace, training_dtype
+from ._base.types import ParamItems, Weight
+from ._base.value import Stored, replace, training_dtype
 
 BLOCK = 64
 
@@ -51,7 +55,7 @@ class QuantisedArray(Stored):
     decoded_dtype: np.dtype = eqx.field(static=True)
     # Rearrangements that cut across blocks, as (primitive, parameters). They are
     # applied after decoding, so that a product can still recompute its weight.
-    pending: tuple[tuple[Any, tuple[Any, ...]], ...] = eqx.field(
+    pending: tuple[tuple[Primitive, ParamItems], ...] = eqx.field(
         static=True, default=()
     )
 
@@ -82,7 +86,7 @@ class QuantisedArray(Stored):
     def materialise(self) -> jax.Array:
         return decode(self)
 
-    def leaf_axes(self, axis: int) -> Any:
+    def leaf_axes(self, axis: int) -> tuple[int, int] | NotImplementedType:
         along_blocks = axis == block_axis(self)
         # Whole blocks can be sharded. But a `scan` asks about axis 0 too, and takes
         # single entries along it.
@@ -108,7 +112,7 @@ def choose_block_axis(shape: tuple[int, ...], choices: list[int]) -> int:
     return max(axis for axis in choices if overhead[axis] <= good)
 
 
-def encode(weight: Any, format: str, axis: int) -> QuantisedArray:
+def encode(weight: Weight, format: str, axis: int) -> QuantisedArray:
     """Quantise a weight in blocks along an axis."""
     aval = quax.typeof(weight)
     codes, scales = _encode(weight, format, axis)
@@ -155,7 +159,12 @@ def decode(q: QuantisedArray) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5), inline=True)
 def _decode(
-    codes: jax.Array, scales: jax.Array, format: str, axis: int, length: int, dtype: Any
+    codes: jax.Array,
+    scales: jax.Array,
+    format: str,
+    axis: int,
+    length: int,
+    dtype: DTypeLike,
 ) -> jax.Array:
     codes, scales = jnp.moveaxis(codes, axis, -1), jnp.moveaxis(scales, axis, -1)
     if format == "int8":
@@ -169,7 +178,7 @@ def _decode(
     return jnp.moveaxis(rows, -1, axis).astype(dtype)
 
 
-def _nf4_pairs(codes: jax.Array, dtype: Any) -> jax.Array:
+def _nf4_pairs(codes: jax.Array, dtype: DTypeLike) -> jax.Array:
     """The two levels in each byte, along a new last axis."""
     table = np.stack([NF4_LEVELS.repeat(16), np.tile(NF4_LEVELS, 16)], axis=1)
     axes = tuple(range(codes.ndim))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jax import lax
 
 import quax
 
+from ._base.types import Params
 from ._base.value import replace, training_dtype
 from ._quantised import BLOCK, QuantisedArray, block_axis, decode
 
@@ -18,7 +18,7 @@ TILE = 2**21
 
 
 def tiled_dot(
-    q: QuantisedArray, x: jax.Array, side: int, params: dict[str, Any]
+    q: QuantisedArray, x: jax.Array, side: int, params: Params
 ) -> jax.Array | None:
     """`dot_general` with `q` as operand number `side`, or None if it has no tiles.
 
@@ -46,7 +46,7 @@ def tiled_dot(
     # The gradient of `x` is a sum over the tiles, too long for half precision.
     wide = x.astype(training_dtype(x.dtype))
 
-    def product(start: Any, size: int) -> jax.Array:
+    def product(start: int | jax.Array, size: int) -> jax.Array:
         weight = decode(_tile(q, order[axis], start, size))
         part = wide if x_axis is None else _slice(wide, x_axis, start, size)
         part = part.astype(x.dtype)
@@ -93,11 +93,13 @@ def _is_sharded(*arrays: jax.Array) -> bool:
     )
 
 
-def _slice(x: jax.Array, axis: int, start: Any, size: int) -> jax.Array:
+def _slice(x: jax.Array, axis: int, start: int | jax.Array, size: int) -> jax.Array:
     return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
 
 
-def _tile(q: QuantisedArray, axis: int, start: Any, size: int) -> QuantisedArray:
+def _tile(
+    q: QuantisedArray, axis: int, start: int | jax.Array, size: int
+) -> QuantisedArray:
     """`size` entries along an axis of the codes. `start` is a multiple of `BLOCK`."""
     along_blocks = axis == block_axis(q)
 

@@ -1,6 +1,7 @@
 """The parts of an adapter that replace a tensor, or some of its rows."""
 
-from typing import Any, ClassVar
+from types import NotImplementedType
+from typing import ClassVar, NoReturn
 
 import equinox as eqx
 import jax
@@ -12,8 +13,9 @@ from jax.core import ShapedArray
 import quax
 
 from ._adapter import Adapter, Constant, base_aval, rebased
-from ._array import formed
-from ._base.value import Weight, frozen
+from ._array import dense
+from ._base.types import Weight
+from ._base.value import no_gradient
 
 
 class Replacement(Adapter):
@@ -65,7 +67,7 @@ class TokenArray(Replacement):
         return aval
 
     def materialise(self) -> jax.Array:
-        base = _dense(self.base)
+        base = dense(no_gradient(self.base))
         rows = jnp.moveaxis(base, self.axis, 0).at[np.array(self.tokens)]
         return jnp.moveaxis(rows.set(self.value.astype(base.dtype)), 0, self.axis)
 
@@ -96,10 +98,11 @@ class FixedArray(Replacement):
         value = jnp.asarray(self.constant.array).astype(quax.typeof(self.base).dtype)
         if not self.kept:
             return value
-        start = lax.slice_in_dim(_dense(self.base), 0, self.kept, axis=self.axis)
+        base = jnp.asarray(dense(no_gradient(self.base)))
+        start = lax.slice_in_dim(base, 0, self.kept, axis=self.axis)
         return jnp.concatenate([start, value], self.axis)
 
-    def leaf_axes(self, axis: int) -> Any:
+    def leaf_axes(self, axis: int) -> NotImplementedType:
         return NotImplemented
 
     def checkpoint_key(self) -> str:
@@ -126,18 +129,16 @@ class ChoiceArray(Replacement):
         return first
 
     def materialise(self) -> jax.Array:
-        result: Any = jnp.nan  # For an adapter that was selected out of range.
+        result = jnp.nan  # For an adapter that was selected out of range.
         for index, x in enumerate(self._tensors()):
-            result = jnp.where(
-                self.chosen[index] > 0, quax.materialise(formed(x)), result
-            )
-        return result
+            result = jnp.where(self.chosen[index] > 0, dense(x), result)
+        return jnp.asarray(result)
 
-    def leaf_axes(self, axis: int) -> Any:
+    def leaf_axes(self, axis: int) -> NotImplementedType:
         return NotImplemented
 
     def _tensors(self) -> list[Weight]:
-        base = frozen(self.base)
+        base = no_gradient(self.base)
         return [base if x is None else rebased(x, base) for x in self.options]
 
 
@@ -147,7 +148,7 @@ class TiedArray(Adapter):
     def aval(self) -> ShapedArray:
         return base_aval(self)  # Raises, since a half has no base.
 
-    def materialise(self) -> Any:
+    def materialise(self) -> NoReturn:
         return self.aval()
 
 
@@ -165,10 +166,6 @@ class ComputedArray(quax.ArrayValue):
 
     def public_form(self) -> jax.Array:
         return self.array
-
-
-def _dense(base: Weight) -> jax.Array:
-    return jnp.asarray(quax.materialise(formed(frozen(base))))
 
 
 def _check_fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:

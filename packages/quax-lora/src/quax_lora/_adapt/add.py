@@ -2,19 +2,21 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
 import quax
 
 from .._adapter import Adapter, has_own_base
 from .._array import LoraArray
+from .._base.types import PyTree, T
 from .._base.value import replace, working_dtype
 from .._trainable import ChoiceArray, FixedArray
 from .loraify import check_rank
@@ -25,11 +27,11 @@ from .stack import form_of, map_adapters
 
 @quax.sees_leaves
 def add_adapters(
-    adapters: Sequence[Any],
+    adapters: Sequence[PyTree],
     weights: Sequence[ArrayLike] | jax.Array,
     *,
     rank: int | None = None,
-) -> Any:
+) -> PyTree:
     """The adapter whose update of each weight is the weighted sum of theirs.
 
     Their ranks, alphas and targets may differ. DoRA adapters cannot be added. A tensor
@@ -78,27 +80,29 @@ def add_adapters(
     )
 
 
-def _at_level(level: int, x: Any) -> Any:
+def _at_level(level: int, x: T) -> T:
     if not isinstance(x, Adapter):
         return x
     return replace(x, level=level, base=_at_level(level, x.base))
 
 
 def _add(
-    weights: Any, levels: list[int], rank: int | None, path: Any, *entries: Any
-) -> Any:
+    weights: Sequence[ArrayLike] | jax.Array,
+    levels: list[int],
+    rank: int | None,
+    path: KeyPath,
+    *entries: Any,
+) -> Adapter | None:
     terms = [(c, x) for c, x in zip(weights, entries) if x is not None]
     if not terms:
         return None
     where = f"The adapters cannot be added at {jax.tree_util.keystr(path)}"
-    if len({_signature(x) for _, x in terms}) > 1 or isinstance(
-        terms[0][1], ChoiceArray
-    ):
+    _, first = terms[0]
+    if len({_signature(x) for _, x in terms}) > 1 or isinstance(first, ChoiceArray):
         raise ValueError(
             f"{where}. They must share a base and a layout, and agree on whether this "
             "tensor is trained in full. Add the results of `merge` instead."
         )
-    first = terms[0][1]
     if not isinstance(first, LoraArray):
         own_levels = [level for level, x in zip(levels, entries) if x is not None]
         terms = _from_base(terms, own_levels, where)
@@ -147,11 +151,11 @@ def _from_base(terms: list[Any], levels: list[int], where: str) -> list[Any]:
     return [(c, x) for c, (_, x) in zip(weights, terms)]
 
 
-def _times(weight: Any, x: jax.Array) -> jax.Array:
+def _times(weight: ArrayLike, x: jax.Array) -> jax.Array:
     return jnp.asarray(weight, x.dtype) * x
 
 
-def _signature(x: Any) -> tuple[Any, ...]:
+def _signature(x: Adapter) -> Hashable:
     """What the terms of a sum must have in common."""
     if not isinstance(x, LoraArray):
         return form_of(x)
@@ -159,7 +163,9 @@ def _signature(x: Any) -> tuple[Any, ...]:
     return x.trailing_roles, x.kind, x.a.shape[:-1], outputs, form_of(x.base)
 
 
-def _truncated(a: jax.Array, b: jax.Array, stacked: int, rank: int) -> tuple[Any, Any]:
+def _truncated(
+    a: jax.Array, b: jax.Array, stacked: int, rank: int
+) -> tuple[jax.Array, jax.Array]:
     """With A = QR, the singular values of AB are those of the much smaller RB."""
     dtype = working_dtype(a.dtype, b.dtype, jnp.float32)
     left, right = factor_matrices(a.astype(dtype), b.astype(dtype), stacked)

@@ -1,8 +1,7 @@
 """Putting an adapter's arrays on a weight, sharded as the weight is."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +12,17 @@ from jax.sharding import NamedSharding, PartitionSpec
 import quax
 
 from .._adapter import Adapter, covered, depth, root_of
-from .._array import LoraArray, axes_with, extent, formed, labels_of, norm, roles_of
-from .._base.value import Weight, replace, training_dtype
+from .._array import (
+    LoraArray,
+    axes_with,
+    dense,
+    extent,
+    labels_of,
+    norm,
+    roles_of,
+)
+from .._base.types import Array, PyTree, Weight
+from .._base.value import replace, training_dtype
 from .._model.layout import Layout
 from .._model.sites import Model, Site
 from .._quantised import QuantisedArray
@@ -38,19 +46,19 @@ def alpha_of(w: LoraArray, rslora: bool) -> float:
 def attach(
     base: Weight,
     layout: Layout,
-    a: Any,
-    b: Any,
+    a: Array,
+    b: Array,
     *,
     alpha: float,
     rslora: bool,
     dropout: float,
     dora: bool,
-    magnitude: Any = None,
+    magnitude: Array | None = None,
 ) -> LoraArray:
     """Adapt `base`. DoRA's magnitude starts at the weight's norm unless given."""
     aval, roles = quax.typeof(base), layout.roles
 
-    def placed(name: str, array: Any) -> jax.Array:
+    def placed(name: str, array: Array) -> jax.Array:
         array = jnp.asarray(array).astype(training_dtype(aval.dtype))
         return _follow(array, base, labels_of(name, roles))
 
@@ -75,32 +83,32 @@ def placed_like(array: jax.Array, w: LoraArray, name: str) -> jax.Array:
     return _follow(array, w.base, labels_of(name, roles_of(w)))
 
 
-def make_trainable(base: Weight, value: Any = None) -> TrainableArray:
+def make_trainable(base: Weight, value: Array | None = None) -> TrainableArray:
     """A trainable copy of `base`, or `value` in its place."""
     aval = quax.typeof(base)
-    value = quax.materialise(formed(base)) if value is None else value
+    value = dense(base) if value is None else value
     # A copy, so that donating the adapter to a training step leaves the base alive.
     value = jnp.array(value, copy=True).astype(training_dtype(aval.dtype))
     return TrainableArray(base, _follow(value, base, range(aval.ndim)))
 
 
 def train_tokens(
-    base: Weight, tokens: Sequence[int], axis: int, value: Any = None
+    base: Weight, tokens: Sequence[int], axis: int, value: Array | None = None
 ) -> TokenArray:
     """A trainable copy of some rows of `base`, or `value` in their place."""
     if value is None:
-        table = jnp.moveaxis(quax.materialise(formed(base)), axis, 0)
+        table = jnp.moveaxis(dense(base), axis, 0)
         value = table[np.array(tokens)]
     value = jnp.asarray(value).astype(training_dtype(quax.typeof(base).dtype))
     value = _follow(value, base, ("tokens", 1 - axis))
     return TokenArray(base, value, tuple(tokens), axis)
 
 
-def adapted(tree: Model, changes: Mapping[Site, Any]) -> Any:
+def adapted(tree: Model, changes: Mapping[Site, Weight]) -> PyTree:
     """The model with a new adapter, on top of any that it has."""
     level = depth(tree.leaves)
 
-    def at_level(x: Any, base: Weight) -> Any:
+    def at_level(x: Weight, base: Weight) -> Weight:
         if x is base or not isinstance(x, Adapter):
             return x
         return replace(x, level=level, base=at_level(x.base, base))
@@ -110,7 +118,7 @@ def adapted(tree: Model, changes: Mapping[Site, Any]) -> Any:
     return noted(tree.with_leaves(leaves), ties_in(tree), is_new=True)
 
 
-def _follow(array: jax.Array, base: Weight, labels: Any) -> jax.Array:
+def _follow(array: jax.Array, base: Weight, labels: Iterable[Hashable]) -> jax.Array:
     """Split each axis of `array` as the axis of `base` that its label names."""
     base = root_of(base)
     leaf = base.codes if isinstance(base, QuantisedArray) else base

@@ -1,7 +1,5 @@
 """Switching on an adapter's dropout."""
 
-from typing import Any, TypeVar
-
 import jax
 import jax.numpy as jnp
 
@@ -10,15 +8,14 @@ import quax
 from .._adapter import is_adapter
 from .._array import LoraArray
 from .._base.flax import share_state
+from .._base.types import ModelT
 from .._base.value import replace
 from .._trainable import ChoiceArray
 from .partition import adapters_in
 
-_Model = TypeVar("_Model")
-
 
 @quax.sees_leaves
-def with_dropout(model: _Model, key: jax.Array) -> _Model:
+def with_dropout(model: ModelT, key: jax.Array) -> ModelT:
     """The model for one training step, with dropout on the inputs of its adapter.
 
     Without this call dropout is off, as evaluation wants. The rates are those given
@@ -32,7 +29,7 @@ def with_dropout(model: _Model, key: jax.Array) -> _Model:
     adapters_in(model, "with_dropout")
     leaves, treedef = jax.tree.flatten(model, is_leaf=quax.is_value)
 
-    def seeded(index: int, x: Any) -> Any:
+    def seeded(index: int, x: object) -> object:
         if not is_adapter(x):
             return x
         parts = x.options if isinstance(x, ChoiceArray) else [x]

@@ -1,6 +1,7 @@
 """`freeze`: an optax optimiser that sees the adapter alone."""
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -11,6 +12,7 @@ import quax
 
 from .._adapter import is_adapter, rebased, root_of, under
 from .._array import PissaArray
+from .._base.types import PyTree, T
 from .._base.value import replace
 from .._model.sites import library_classes
 from .._quantised import QuantisedArray
@@ -45,7 +47,7 @@ def freeze(
     inner = optax.with_extra_args_support(optimizer)
 
     @quax.sees_leaves
-    def init(params: Any) -> Any:
+    def init(params: PyTree) -> PyTree:
         _, frozen = partition(params)
         if any(
             isinstance(root_of(x), QuantisedArray)
@@ -58,7 +60,9 @@ def freeze(
         return inner.init(_adapter(params))
 
     @quax.sees_leaves
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
         if params is not None and "value_fn" in extra:
             extra["value_fn"] = _of_adapter(extra["value_fn"], params)
         if "grad" in extra:
@@ -82,16 +86,16 @@ def _no_step(x: Any) -> Any:
     return jnp.full_like(x, -0.0)
 
 
-def _still_start(step: Any) -> Any:
+def _still_start(step: T) -> T:
     if not isinstance(step, PissaArray):
         return step
     return replace(step, start_a=_no_step(step.start_a), start_b=_no_step(step.start_b))
 
 
-def _adapter(model: Any, add: bool = False) -> Any:
+def _adapter(model: PyTree, add: bool = False) -> PyTree:
     """The adapter without NNX's Variables, in which `nnx.Optimizer` wants arrays."""
 
-    def is_variable(x: Any) -> bool:
+    def is_variable(x: object) -> bool:
         return "flax.Variable" in library_classes(x)
 
     unboxed = jax.tree.map(
@@ -104,11 +108,11 @@ def _adapter(model: Any, add: bool = False) -> Any:
     return folded(adapter_of(unboxed), add=add)
 
 
-def _overlay(adapter: Any, model: Any) -> Any:
+def _overlay(adapter: PyTree, model: PyTree) -> PyTree:
     """`model`, with the arrays of `adapter` for those of its own adapter."""
     new = iter(jax.tree.leaves(unfolded(adapter), quax.is_value))
 
-    def overlay(x: Any) -> Any:
+    def overlay(x: object) -> object:
         return (
             replace(rebased(next(new), under(x)), note=x.note) if is_adapter(x) else x
         )
@@ -116,11 +120,13 @@ def _overlay(adapter: Any, model: Any) -> Any:
     return jax.tree.map(overlay, model, is_leaf=quax.is_value)
 
 
-def _of_adapter(value_fn: Any, params: Any) -> Any:
+def _of_adapter(
+    value_fn: Callable[..., jax.Array], params: PyTree
+) -> Callable[..., jax.Array]:
     """A line search's function of the model, as a function of the adapter."""
 
     @functools.wraps(value_fn)
-    def wrapped(adapter: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapped(adapter: PyTree, *args: Any, **kwargs: Any) -> jax.Array:
         return value_fn(_overlay(adapter, params), *args, **kwargs)
 
     return wrapped

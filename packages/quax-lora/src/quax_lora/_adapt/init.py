@@ -1,7 +1,5 @@
 """Starting an adapter from singular vectors: the weight's, or its rounding error's."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.core import Tracer
@@ -10,6 +8,7 @@ import quax
 
 from .._adapter import is_adapter, root_of, with_root
 from .._array import LoraArray, PissaArray, norm, roles_of
+from .._base.types import Weight
 from .._base.value import recast, replace
 from .._model.sites import Site
 from .._pin import Pin
@@ -20,7 +19,7 @@ from .low_rank import factor_matrices, leading, weight_matrix
 from .merge import merged
 
 
-def check_init(init: Any) -> None:
+def check_init(init: str) -> None:
     if init not in ("lora", "pissa", "loftq"):
         raise ValueError(f'`init` must be "lora", "pissa" or "loftq", got {init!r}.')
 
@@ -51,7 +50,7 @@ def initialised(w: LoraArray, site: Site, init: str) -> LoraArray:
     return replace(w, magnitude=placed_like(norm(w), w, "magnitude"))
 
 
-def restarted(site: Site, root: Any) -> Any:
+def restarted(site: Site, root: Weight) -> Weight:
     """A site's leaf on another tensor. If it is untrained, it starts from that one.
 
     So it is what `loraify` would have made there.
@@ -87,7 +86,7 @@ def _is_untrained(w: LoraArray) -> bool:
     return bool(jnp.allclose(w.magnitude, norm(w), rtol=1e-5, atol=0))
 
 
-def _fitted(w: LoraArray, target: Any, site: Site) -> LoraArray:
+def _fitted(w: LoraArray, target: jax.Array, site: Site) -> LoraArray:
     """`w` with the factors whose update is nearest to `target`."""
     is_finite = jnp.isfinite(target).all()
     if not isinstance(is_finite, Tracer) and not is_finite:

@@ -4,14 +4,16 @@ import math
 import numbers
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 import quax
 
+from .._adapter import Adapter
 from .._array import extent, shape_of
+from .._base.types import ModelT
 from .._base.value import training_dtype
 from .._model.disguised import refuse_disguised
 from .._model.kinds import is_default_target, is_hidden_linear, is_table
@@ -35,12 +37,18 @@ from .init import check_init, initialised
 from .ties import retied, shared, tied
 from .tokens import token_sites, vocabulary_axis
 
-_Model = TypeVar("_Model")
+
+class _Plan(NamedTuple):
+    """What to do with a tensor. With neither a rank nor tokens, train it in full."""
+
+    rank: int = 0
+    alpha: float = 0
+    tokens: tuple[int, ...] = ()
 
 
 @quax.sees_leaves
 def loraify(
-    model: _Model,
+    model: ModelT,
     *,
     rank: int,
     key: jax.Array,
@@ -57,7 +65,7 @@ def loraify(
     bias: Literal["none", "lora_only", "all"] = "none",
     layout: LayoutOption = None,
     init: Literal["lora", "pissa", "loftq"] = "lora",
-) -> _Model:
+) -> ModelT:
     """Adapt a model's weights. The result computes what the model does, until trained.
 
     Args:
@@ -145,28 +153,26 @@ def loraify(
     warn_unused("`rank_pattern`", ranks.unused(chosen))
     warn_unused("`alpha_pattern`", alphas.unused(chosen))
 
-    # What to do at each site, in a form in which to compare those of one array.
-    plans: dict[Site, Any] = dict.fromkeys(in_full, "in full")
-    plans |= {site: ("tokens", indices) for site, indices in tokens.items()}
+    plans = dict.fromkeys(in_full, _Plan())
+    plans |= {site: _Plan(tokens=indices) for site, indices in tokens.items()}
     for site in chosen:
-        plans[site] = (
-            int(ranks.lookup(site.aliases, rank)),
-            alphas.lookup(site.aliases, alpha),
-        )
+        own_rank = int(ranks.lookup(site.aliases, rank))
+        plans[site] = _Plan(own_rank, alphas.lookup(site.aliases, alpha))
 
-    def start(site: Site) -> Any:
-        if site in tokens:
-            return train_tokens(site.leaf, tokens[site], vocabulary_axis(site, layout))
-        if plans[site] == "in full":
+    def start(site: Site) -> Adapter:
+        plan = plans[site]
+        if plan.tokens:
+            return train_tokens(site.leaf, plan.tokens, vocabulary_axis(site, layout))
+        if not plan.rank:
             return make_trainable(site.leaf)
-        (own_rank, own_alpha), axes = plans[site], layout_of(site, layout)
+        axes = layout_of(site, layout)
         # Keyed by path, so that a weight's start does not depend on the other targets.
         own_key = jax.random.fold_in(key, zlib.crc32(site.path.encode()))
         w = attach(
             site.leaf,
             axes,
-            *_initial_factors(site, axes, own_rank, own_key),
-            alpha=own_alpha,
+            *_initial_factors(site, axes, plan.rank, own_key),
+            alpha=plan.alpha,
             rslora=bool(rslora),
             dropout=dropout,
             dora=dora,
@@ -180,12 +186,12 @@ def loraify(
     return adapted(tree, changes)
 
 
-def _tied_groups(tree: Model, plans: Mapping[Site, Any]) -> list[list[Site]]:
+def _tied_groups(tree: Model, plans: Mapping[Site, _Plan]) -> list[list[Site]]:
     """The sites to adapt, grouped by the array that they hold, an embedding first."""
     groups = []
     for group in shared(tree.parameters()):
         own = [plans.get(site) for site in group]
-        if not any(own):
+        if set(own) == {None}:
             continue
         if len(set(own)) == 1:
             groups.append(sorted(group, key=lambda site: not is_table(site)))
@@ -207,18 +213,19 @@ def _tied_groups(tree: Model, plans: Mapping[Site, Any]) -> list[list[Site]]:
     return groups
 
 
-def check_rank(value: Any) -> None:
+def check_rank(value: object) -> None:
     if not is_rank(value):
         raise ValueError(f"A rank must be a positive integer, got {value!r}.")
 
 
-def is_rank(value: Any) -> bool:
+def is_rank(value: object) -> bool:
     return is_number(value) and isinstance(value, numbers.Integral) and int(value) > 0
 
 
-def is_number(value: Any) -> bool:
-    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    return real and math.isfinite(value)
+def is_number(value: object) -> bool:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        return False
+    return math.isfinite(value)
 
 
 def _in_full(tree: Model, trainable: Selector | None) -> list[Site]:

@@ -1,7 +1,6 @@
 """A weight and its factors as stacks of matrices, for singular value decompositions."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +14,20 @@ def weight_matrix(weight: jax.Array, roles: str) -> jax.Array:
     order = [axis for role in "bio" for axis in axes_with(roles, role)]
     batch = [weight.shape[axis] for axis in axes_with(roles, "b")]
     sizes = (extent(weight.shape, roles, role) for role in "io")
-    return whole(weight).transpose(order).reshape(*batch, *sizes)
+    return _replicated(weight).transpose(order).reshape(*batch, *sizes)
 
 
-def factor_matrices(a: jax.Array, b: jax.Array, stacked: int) -> tuple[Any, Any]:
+def factor_matrices(
+    a: jax.Array, b: jax.Array, stacked: int
+) -> tuple[jax.Array, jax.Array]:
     """Factors with the shapes (*batch, inputs, rank) and (*batch, rank, outputs)."""
     return (
-        jax.lax.collapse(whole(a), stacked, a.ndim - 1),
-        jax.lax.collapse(whole(b), stacked + 1),
+        jax.lax.collapse(_replicated(a), stacked, a.ndim - 1),
+        jax.lax.collapse(_replicated(b), stacked + 1),
     )
 
 
-def whole(x: jax.Array) -> jax.Array:
+def _replicated(x: jax.Array) -> jax.Array:
     """`x` on every device of its mesh, as decompositions need it."""
     mesh = jax.typeof(x).sharding.mesh
     return Placement(mesh, {}).put(Labelled(x, tuple(range(x.ndim)))).array
@@ -49,7 +50,9 @@ def leading_basis(matrix: jax.Array, rank: int) -> jax.Array:
 
 
 @leading_basis.defjvp
-def _leading_basis_jvp(rank: int, primals: Any, tangents: Any) -> Any:
+def _leading_basis_jvp(
+    rank: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     (matrix,), (tangent,) = primals, tangents
     rows, columns = matrix.shape[-2:]
     u, s, _ = jnp.linalg.svd(matrix, full_matrices=rows > columns)

@@ -3,26 +3,26 @@
 import collections
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import Tracer
 from jax.typing import DTypeLike
 
 import quax
 
 from .._adapter import Adapter, root_of, with_root
-from .._array import LoraArray, formed
+from .._array import LoraArray, dense
+from .._base.types import ModelT, T, Weight
 from .._base.value import refuse_if, replace, training_dtype
 from .._model.disguised import on_value
 from .._quantised import QuantisedArray
 from .._trainable import TokenArray
 from .partition import map_tensors
 from .ties import identity, retied
-
-_Model = TypeVar("_Model")
 
 # The share of the update, in the Frobenius norm, that rounding may lose.
 _TOLERATED_LOSS = 0.1
@@ -36,7 +36,7 @@ _REMEDY = (
 
 
 @quax.sees_leaves
-def merge(model: _Model, *, dtype: DTypeLike | None = None) -> _Model:
+def merge(model: ModelT, *, dtype: DTypeLike | None = None) -> ModelT:
     """The model with plain weights that include the update, to run without Quax.
 
     Each weight is summed in float32 at least, and rounded once. Quantised weights are
@@ -65,11 +65,11 @@ def merge(model: _Model, *, dtype: DTypeLike | None = None) -> _Model:
             losses.append(rounding_loss(x) if dtype is None else {})
         return results[key]
 
-    plain = retied(model, then=lambda x: map_tensors(merge_tensor, x))
-    return unless_lost(plain, losses)
+    result = retied(model, then=lambda x: map_tensors(merge_tensor, x))
+    return unless_lost(result, losses)
 
 
-def _merged_alone(x: Any) -> Any:
+def _merged_alone(x: Weight) -> Weight:
     return unless_lost(merged(x), [rounding_loss(x)])
 
 
@@ -83,7 +83,7 @@ def check_dtype(dtype: DTypeLike | None) -> None:
         raise ValueError(f"`dtype` must be a floating-point type, got {dtype!r}.")
 
 
-def merged(x: Any, dtype: DTypeLike | None = None) -> Any:
+def merged(x: Weight, dtype: DTypeLike | None = None) -> Weight:
     """One of our Values as an array, with no check. Anything else stays as it is."""
     if not isinstance(x, Adapter | QuantisedArray):
         return x
@@ -92,12 +92,12 @@ def merged(x: Any, dtype: DTypeLike | None = None) -> Any:
         x = replace(x, seed=None)
     if isinstance(x, Adapter) and training_dtype(own) != own:
         # Adapters on one another are then rounded once too.
-        root = quax.materialise(formed(root_of(x)))
+        root = dense(root_of(x))
         x = with_root(x, root.astype(training_dtype(own)))
-    return quax.materialise(formed(x)).astype(own if dtype is None else dtype)
+    return dense(x).astype(own if dtype is None else dtype)
 
 
-def rounding_loss(x: Any) -> dict[int, jax.Array]:
+def rounding_loss(x: Weight) -> dict[int, jax.Array]:
     """For LoRA in a narrow type: the squared norms of the loss and of the update.
 
     They are given for each adapter, by its level, so that a large one hides no other.
@@ -113,9 +113,10 @@ def rounding_loss(x: Any) -> dict[int, jax.Array]:
     lost, losses = jnp.sum((rounded - after) ** 2), {}
     while isinstance(x, LoraArray | TokenArray):
         base = quax.materialise(merged(x.base, jnp.float32))
-        base = before = jax.lax.stop_gradient(base).astype(jnp.float32)
+        base = jax.lax.stop_gradient(base).astype(jnp.float32)
         if isinstance(x, LoraArray):
             _check_measurable(x)
+            before = base
             if x.gain is not None:  # A multiple of the base is no update.
                 before = merged(replace(x, base=base, scale=0.0), jnp.float32)
             update = jnp.sum((after - before) ** 2)
@@ -134,7 +135,7 @@ def _check_measurable(x: LoraArray) -> None:
         )
 
 
-def unless_lost(result: Any, losses: Sequence[dict[int, jax.Array]]) -> Any:
+def unless_lost(result: T, losses: Sequence[dict[int, jax.Array]]) -> T:
     """`result`, unless these results of `rounding_loss` add up to too much."""
     by_level = collections.defaultdict(list)
     for own in losses:
@@ -147,7 +148,7 @@ def unless_lost(result: Any, losses: Sequence[dict[int, jax.Array]]) -> Any:
             message = f"Rounding the merged weights loses over a tenth {remedy}"
             result = refuse_if(result, lost > _TOLERATED_LOSS**2 * update, message)
             continue
-        lost, update = map(sum, zip(*(x.tolist() for x in known)))
+        lost, update = np.sum([np.asarray(x, float) for x in known], axis=0)
         if lost > _TOLERATED_LOSS**2 * update:
             share = min(1, math.sqrt(lost / update))
             raise ValueError(f"Rounding the merged weights loses {share:.0%} {remedy}")

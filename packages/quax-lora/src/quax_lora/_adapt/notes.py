@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +18,7 @@ import quax
 
 from .._adapter import Note, base_of, is_adapter, root_of, with_root
 from .._base.checksum import Checksum, checksum
+from .._base.types import PyTree, T, Weight
 from .._base.value import refuse_if, replace
 from .._model.disguised import on_value
 from .._model.sites import Model, Site, different_starts
@@ -26,8 +26,8 @@ from .._quantised import QuantisedArray
 
 
 def noted(
-    model: Any, ties: Mapping[str, str] | None = None, *, is_new: bool = False
-) -> Any:
+    model: PyTree, ties: Mapping[str, str] | None = None, *, is_new: bool = False
+) -> PyTree:
     """The model, with a note of its base as it is now.
 
     Args:
@@ -46,16 +46,16 @@ def noted(
             own = (before.checksums or {}).get(site.full_path)
         if own is not None:
             checksums[site.full_path] = own
-            entry = (
-                [x.hashes for x in own],
-                site.is_parameter and site.full_path in ties,
-            )
-            (parameters if site.is_parameter else statistics).append(entry)
-    is_sure = is_known([base_of(x.leaf) for x in tree.sites])
+            hashes = [x.hashes for x in own]
+            if site.is_parameter:
+                parameters.append((hashes, site.full_path in ties))
+            else:
+                statistics.append((hashes, False))
+    has_seen_base = is_known([base_of(x.leaf) for x in tree.sites])
     note = Note(
         checksums=checksums,
         ties=ties,
-        digest=_digest(parameters) if is_sure else None,
+        digest=_digest(parameters) if has_seen_base else None,
         statistics=_digest(statistics) if statistics else None,
     )
     return tree.with_leaves(
@@ -67,11 +67,12 @@ def noted(
     )
 
 
-def recalled(tree: Model, among: Callable[[Any], bool] = is_adapter) -> Note:
+def recalled(tree: Model, among: Callable[[object], bool] = is_adapter) -> Note:
     """What a model's notes say, by the paths that it has now.
 
     It may be a part of the model that was noted, or hold several.
     """
+    # One site for each note, by where its model was and where that is now.
     notes = {
         (id(x.leaf.note.checksums), *different_starts(x.leaf.note.path, x.full_path)): x
         for x in tree.sites
@@ -80,14 +81,11 @@ def recalled(tree: Model, among: Callable[[Any], bool] = is_adapter) -> Note:
     checksums, ties, quantised = {}, {}, {}
     for (_, old, new), site in notes.items():
         note = site.leaf.note
-
-        def moved(items: Any, old: str = old, new: str = new) -> dict[str, Any]:
-            return {new + k.removeprefix(old): x for k, x in items if k.startswith(old)}
-
-        checksums |= moved(note.checksums.items())
-        quantised |= moved(note.quantised)
-        followers = moved(note.ties.items()).items()
-        ties |= {k: new + x[len(old) :] for k, x in followers if x.startswith(old)}
+        checksums |= _relocated(note.checksums, old, new)
+        quantised |= _relocated(dict(note.quantised), old, new)
+        for path, first in _relocated(note.ties, old, new).items():
+            if first.startswith(old):
+                ties[path] = new + first.removeprefix(old)
     return Note(
         checksums=checksums if notes else None,
         ties=ties,
@@ -95,22 +93,28 @@ def recalled(tree: Model, among: Callable[[Any], bool] = is_adapter) -> Note:
     )
 
 
-def is_known(tree: Any) -> bool:
+def _relocated(by_path: Mapping[str, T], old: str, new: str) -> dict[str, T]:
+    """The entries whose paths start with `old`, which becomes `new`."""
+    inside = [path for path in by_path if path.startswith(old)]
+    return {new + path.removeprefix(old): by_path[path] for path in inside}
+
+
+def is_known(tree: PyTree) -> bool:
     """Whether the entries of a pytree's arrays can be read."""
     leaves = jax.tree.leaves(tree)
     return not any(isinstance(x, Tracer | jax.ShapeDtypeStruct) for x in leaves)
 
 
-def notes_in(model: Any) -> list[Note]:
+def notes_in(model: PyTree) -> list[Note]:
     return [x.note for x in jax.tree.leaves(model, quax.is_value) if is_adapter(x)]
 
 
-def is_sure(x: Any) -> bool:
+def is_sure(x: object) -> bool:
     """Whether `x` is a part of an adapter that has seen the base that it is on."""
     return is_adapter(x) and x.note.digest is not None
 
 
-def _digest(content: Any) -> int:
+def _digest(content: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(content).encode()).digest()[:8])
 
 
@@ -152,13 +156,15 @@ def _refuse_moved(sites: list[Site], note: Note, caller: str) -> None:
         )
 
 
-def check_base(model: Any, caller: str, *, statistics: bool = False) -> None:
+def check_base(model: PyTree, caller: str, *, statistics: bool = False) -> None:
     """Raise an error if a frozen parameter or batch statistic is known to differ."""
     if not notes_in(model):
         return
     tree = Model(model)
-    if is_known(model) and not _is_gradient(tree, note := recalled(tree, is_sure)):
-        _refuse_moved(tree.sites, note, caller)
+    if is_known(model):
+        note = recalled(tree, is_sure)
+        if not _is_gradient(tree, note):
+            _refuse_moved(tree.sites, note, caller)
     if statistics and (moved := moved_statistics(tree)):
         raise ValueError(
             f"`{caller}` got a model whose batch statistic {moved[0].path!r} has "
@@ -204,7 +210,7 @@ def not_of_the_base(tree: Model) -> list[Site]:
     return statistics + unknown
 
 
-def with_needs(half: Any, model: Any) -> Any:
+def with_needs(half: PyTree, model: PyTree) -> PyTree:
     """The trainable half of `model`, with a note of what it needs of a base."""
     tree, own = Model(noted(model)), Model(half)
     formats = {x.full_path: _format(x.leaf) for x in tree.sites}
@@ -222,13 +228,13 @@ def with_needs(half: Any, model: Any) -> Any:
     )
 
 
-def _format(x: Any) -> str | None:
+def _format(x: Weight) -> str | None:
     if isinstance(root := root_of(x), QuantisedArray):
         return f"{root.format} along axis {root.axis}"
     return None
 
 
-def needs_met(model: Any, has_moved_statistics: bool) -> Any:
+def needs_met(model: PyTree, has_moved_statistics: bool) -> PyTree:
     """A model that was just combined, whose base must have what `with_needs` noted."""
     tree = Model(model)
     note, leaves = recalled(tree), {site: site.leaf for site in tree.sites}
@@ -240,9 +246,8 @@ def needs_met(model: Any, has_moved_statistics: bool) -> Any:
             leaves[site] = with_root(site.leaf, root)
     adapted = {x: leaf for x, leaf in leaves.items() if is_adapter(leaf)}
     known = note.checksums or {}
-    if has_moved_statistics and (
-        statistics := [x for x in _statistics(tree) if x.full_path in known]
-    ):
+    statistics = [x for x in _statistics(tree) if x.full_path in known]
+    if has_moved_statistics and statistics:
         is_original = (known[x.full_path][0].is_of(x.leaf) for x in statistics)
         checked = refuse_if(
             list(adapted.values()),
@@ -276,7 +281,7 @@ class _QuantisedAs:
             "`partition`, or `quantise` the base alike."
         )
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Weight) -> Weight:
         if _format(x) != self.how:
             raise ValueError(self.message)
         return x

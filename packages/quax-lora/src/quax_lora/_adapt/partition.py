@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.core import Tracer
+from jax.tree_util import KeyPath
 
 import quax
 
@@ -26,6 +27,7 @@ from .._base.flax import (
     statistics_have_moved,
     watch_statistics,
 )
+from .._base.types import ModelT, PyTree, Weight
 from .._base.value import replace
 from .._model.disguised import Refusal, on_value, refuse_disguised
 from .._model.sites import Model
@@ -34,22 +36,20 @@ from .._trainable import ComputedArray
 from .notes import check_base, is_known, needs_met, noted, notes_in, with_needs
 from .ties import check_ties, folded, retied, ties_in, unfolded
 
-_Model = TypeVar("_Model")
 
-
-def map_tensors(fn: Callable[[Any], Any], model: Any) -> Any:
+def map_tensors(fn: Callable[[Any], Any], model: PyTree) -> PyTree:
     """`fn` of each leaf. What is one object at several paths stays one."""
     leaves, structure = jax.tree.flatten(model, is_leaf=quax.is_value)
     results = {key: fn(x) for key, x in {id(x): x for x in leaves}.items()}
     return rejoined(structure.unflatten(results[id(x)] for x in leaves), aliases(model))
 
 
-def is_slot(x: Any) -> bool:
+def is_slot(x: object) -> bool:
     """Whether `x` is a leaf of an adapter, where None stands for a frozen tensor."""
     return x is None or quax.is_value(x)
 
 
-def adapters_in(model: Any, caller: str) -> list[Any]:
+def adapters_in(model: PyTree, caller: str) -> list[Adapter]:
     """The adapted tensors of a model, which must have some."""
     refuse_disguised(model, f"`{caller}`")
     found = list(filter(is_adapter, jax.tree.leaves(model, is_leaf=quax.is_value)))
@@ -61,7 +61,7 @@ def adapters_in(model: Any, caller: str) -> list[Any]:
     return found
 
 
-def check_partitioned(adapter: Any, caller: str) -> None:
+def check_partitioned(adapter: PyTree, caller: str) -> None:
     if any(under(x) is not None for x in adapters_in(adapter, caller)):
         raise ValueError(
             f"`{caller}` got a whole model, and would copy its base. Use the "
@@ -69,7 +69,7 @@ def check_partitioned(adapter: Any, caller: str) -> None:
         )
 
 
-def check_unscaled(x: Any, caller: str) -> None:
+def check_unscaled(x: object, caller: str) -> None:
     if isinstance(x, LoraArray) and x.gain is not None:
         raise ValueError(
             f"`{caller}` got a LoraArray that was multiplied, or a DoRA weight that "
@@ -79,7 +79,7 @@ def check_unscaled(x: Any, caller: str) -> None:
 
 
 @quax.sees_leaves
-def partition(model: _Model) -> tuple[Any, _Model]:
+def partition(model: ModelT) -> tuple[PyTree, ModelT]:
     """Split an adapted model into what trains and what does not.
 
     Returns:
@@ -113,8 +113,8 @@ def partition(model: _Model) -> tuple[Any, _Model]:
     return halves
 
 
-def adapter_of(model: Any) -> Any:
-    def half(x: Any) -> Any:
+def adapter_of(model: PyTree) -> PyTree:
+    def half(x: object) -> Adapter | None:
         if not is_adapter(x):
             return None
         return replace(rebased(x, None), note=dataclasses.replace(x.note, digest=None))
@@ -123,7 +123,7 @@ def adapter_of(model: Any) -> Any:
 
 
 @quax.sees_leaves
-def combine(trainable: Any, frozen: _Model) -> _Model:
+def combine(trainable: PyTree, frozen: ModelT) -> ModelT:
     """Put an adapter on its base, copying nothing. The inverse of `partition`.
 
     Any adapter of the base will do, whatever its ranks and targets, so this is also
@@ -154,7 +154,7 @@ def combine(trainable: Any, frozen: _Model) -> _Model:
             "Flax NNX, call `eval()` or `train()` on both halves, or on neither."
         ) from error
 
-    def attach(path: Any, adapter: Any, base: Any) -> Any:
+    def attach(path: KeyPath, adapter: object, base: Weight | None) -> Weight | None:
         if adapter is None:
             return covered(base)
         if not is_adapter(adapter) or under(adapter) is not None or base is None:
@@ -179,7 +179,7 @@ def combine(trainable: Any, frozen: _Model) -> _Model:
 
 
 @quax.sees_leaves
-def unload(model: _Model) -> _Model:
+def unload(model: ModelT) -> ModelT:
     """The model as it was given, without the adapter that was last put on it.
 
     It works inside `quaxify` too, as for the reference model of a DPO loss. Call it
@@ -193,7 +193,7 @@ def unload(model: _Model) -> _Model:
     return retied(model, then=_unloaded)
 
 
-def _unloaded(model: Any, keep: int | None = None) -> Any:
+def _unloaded(model: PyTree, keep: int | None = None) -> PyTree:
     return map_tensors(lambda x: on_value(_Unload(keep), x, _NO_DENSE_GRADIENT), model)
 
 
@@ -203,7 +203,7 @@ class _Unload:
 
     keep: int | None = None
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Weight) -> Weight:
         if isinstance(x, ComputedArray):
             raise ValueError(
                 "`unload` got the result of arithmetic on an adapted tensor, which is "

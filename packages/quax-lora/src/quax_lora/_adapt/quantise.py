@@ -1,10 +1,11 @@
 """`quantise`: storing a model's frozen weights in 8 or 4 bits."""
 
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import quax
 
 from .._adapter import Adapter
+from .._base.types import ModelT, Weight
 from .._base.value import replace
 from .._model.kinds import tables_and_heads
 from .._model.layout import LayoutOption, checked_layout
@@ -15,18 +16,16 @@ from .init import restarted
 from .notes import check_base, is_sure, noted
 from .ties import retied, shared
 
-_Model = TypeVar("_Model")
-
 
 @quax.sees_leaves
 def quantise(
-    model: _Model,
+    model: ModelT,
     format: Literal["int8", "nf4"],
     *,
     targets: Selector | None = None,
     exclude: Selector | None = None,
     layout: LayoutOption = None,
-) -> _Model:
+) -> ModelT:
     """Store a model's frozen weights as [`QuantisedArray`][quax_lora.QuantisedArray]s.
 
     It gives the same model before [`loraify`][quax_lora.loraify] as after it. Biases,
@@ -82,7 +81,7 @@ def quantise(
     return noted(result) if any(map(is_sure, tree.leaves)) else result
 
 
-def _with_tie_of(old: Any, new: Any) -> Any:
+def _with_tie_of(old: Weight, new: Any) -> Weight:
     if not isinstance(old, Adapter):
         return new
     return replace(new, tie=old.tie, base=_with_tie_of(old.base, new.base))

@@ -1,18 +1,19 @@
 """Several adapters of one base, stacked so that an index can choose between them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
 import quax
 
-from .._adapter import Note, has_own_base
-from .._array import LoraArray, plain
+from .._adapter import Adapter, Note, has_own_base
+from .._array import LoraArray, as_lora
+from .._base.types import PyTree, T
 from .._base.value import replace
 from .._trainable import ChoiceArray
 from .partition import adapters_in, check_partitioned, is_slot, map_tensors
@@ -20,7 +21,7 @@ from .ties import folded, unfolded
 
 
 @quax.sees_leaves
-def stack_adapters(adapters: Sequence[Any]) -> Any:
+def stack_adapters(adapters: Sequence[PyTree]) -> PyTree:
     """Stack adapters of one base along a new leading axis, for `vmap` or `scan`.
 
     Their ranks, alphas and targets may differ: factors are padded with zeros. So may
@@ -42,10 +43,8 @@ def stack_adapters(adapters: Sequence[Any]) -> Any:
     """
     if not adapters:
         raise ValueError("`stack_adapters` needs at least one adapter.")
-    if (
-        len({x.level for half in adapters for x in adapters_in(half, "stack_adapters")})
-        > 1
-    ):
+    parts = [x for half in adapters for x in adapters_in(half, "stack_adapters")]
+    if len({x.level for x in parts}) > 1:
         raise ValueError(
             "`stack_adapters` got an adapter that was put on another, and one that was "
             "not. They must share a base: join the two with `add_adapters` first."
@@ -53,7 +52,9 @@ def stack_adapters(adapters: Sequence[Any]) -> Any:
     return map_adapters(_stack, adapters, "stack_adapters")
 
 
-def map_adapters(fn: Callable[..., Any], adapters: Sequence[Any], caller: str) -> Any:
+def map_adapters(
+    fn: Callable[..., Adapter | None], adapters: Sequence[PyTree], caller: str
+) -> PyTree:
     """The trainable half with `fn(path, *parts)` wherever these have their parts."""
     for adapter in adapters:
         check_partitioned(adapter, caller)
@@ -64,25 +65,21 @@ def map_adapters(fn: Callable[..., Any], adapters: Sequence[Any], caller: str) -
             "no base fits them all. Use them one at a time, with `combine`."
         )
 
-    def on_parts(path: Any, *parts: Any) -> Any:
+    def on_parts(path: KeyPath, *parts: Adapter | None) -> Adapter | None:
         notes = [x.note for x in parts if x is not None]
         # The result needs of its base whatever one of them does.
         note = max(notes, key=_needs, default=None)
-        result = fn(
-            path,
-            *(
-                x if x is None else replace(plain(x), tie=None, note=note)
-                for x in parts
-            ),
-        )
-        ties = {getattr(x, "tie", None) for x in parts}
-        return (
-            replace(result, tie=ties.pop()) if len(ties) == 1 and any(ties) else result
-        )
+        untied = [
+            None if x is None else replace(as_lora(x), tie=None, note=note)
+            for x in parts
+        ]
+        result = fn(path, *untied)
+        # It is tied only if all of them are, to the same tensor.
+        tie, *others = {None if x is None else x.tie for x in parts}
+        return replace(result, tie=tie) if tie and not others else result
 
-    return folded(
-        jax.tree.map_with_path(on_parts, *map(unfolded, adapters), is_leaf=is_slot)
-    )
+    halves = map(unfolded, adapters)
+    return folded(jax.tree.map_with_path(on_parts, *halves, is_leaf=is_slot))
 
 
 def _needs(note: Note) -> tuple[bool, bool]:
@@ -90,7 +87,7 @@ def _needs(note: Note) -> tuple[bool, bool]:
 
 
 @quax.sees_leaves
-def select_adapter(stack: Any, index: ArrayLike) -> Any:
+def select_adapter(stack: PyTree, index: ArrayLike) -> PyTree:
     """One adapter out of [`stack_adapters`][quax_lora.stack_adapters].
 
     `index` may be traced, so under `vmap` each example can have its own adapter. An
@@ -105,12 +102,11 @@ def select_adapter(stack: Any, index: ArrayLike) -> Any:
     picked = jax.tree.map(lambda x: jnp.asarray(x).at[index].get(mode="fill"), stack)
     if isinstance(index, Tracer) or np.ndim(index):
         return picked
-    return folded(
-        map_tensors(lambda x: _settled(x, int(np.asarray(index))), unfolded(picked))
-    )
+    position = int(np.asarray(index))
+    return folded(map_tensors(lambda x: _settled(x, position), unfolded(picked)))
 
 
-def _settled(x: Any, index: int) -> Any:
+def _settled(x: Adapter | None, index: int) -> Adapter | None:
     """A part of the adapter at `index`, less what it holds for the stack's others."""
     if isinstance(x, ChoiceArray) and not isinstance(x.chosen, Tracer):
         option = x.options[int(np.argmax(x.chosen))]
@@ -120,13 +116,13 @@ def _settled(x: Any, index: int) -> Any:
     return x
 
 
-def form_of(x: Any) -> tuple[Any, ...]:
+def form_of(x: PyTree) -> Hashable:
     """Equal for parts of adapters that differ only in their arrays' entries."""
     arrays, structure = jax.tree.flatten(x)
     return structure, *(array.shape for array in arrays)
 
 
-def _stack(path: Any, *entries: Any) -> Any:
+def _stack(path: KeyPath, *entries: Adapter | None) -> Adapter | None:
     present = [x for x in entries if x is not None]
     if not present:
         return None
@@ -145,27 +141,26 @@ def _stack(path: Any, *entries: Any) -> Any:
             "must share a base and a layout, and agree on DoRA. To use them one at a "
             "time, call `combine`."
         )
-    # An adapter that does not use an option holds a copy of the first that does.
-    options = tuple(
-        _stacked(
-            [
-                x if own == form else entries[forms.index(form)]
-                for x, own in zip(entries, forms)
-            ]
-        )
-        for form in distinct
-    )
+
+    def option(form: Hashable) -> Adapter | None:
+        # An adapter that does not use this option holds a copy of the first that does.
+        first = entries[forms.index(form)]
+        return _stacked([x if own == form else first for x, own in zip(entries, forms)])
+
+    options = tuple(map(option, distinct))
     choices = tuple(map(distinct.index, forms))
     chosen = jnp.eye(len(distinct), dtype=jnp.float32)[np.array(choices)]
     first = present[0]
     return ChoiceArray(None, options, chosen, level=first.level, note=first.note)
 
 
-def _stacked(entries: Sequence[Any]) -> Any:
+def _stacked(entries: Sequence[T]) -> T:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *entries)
 
 
-def _alike(w: Any, group: list[LoraArray], dropout: Any) -> Any:
+def _alike(
+    w: Adapter | None, group: list[LoraArray], dropout: float | tuple[float, ...]
+) -> Adapter | None:
     """`w` with the group's largest rank and the first one's scale, if it is LoRA."""
     first = group[0]
     if w is None and first.magnitude is None and not has_own_base(first):
@@ -175,7 +170,7 @@ def _alike(w: Any, group: list[LoraArray], dropout: Any) -> Any:
     missing = max(x.rank for x in group) - w.rank
 
     def padded(x: jax.Array, axis: int) -> jax.Array:
-        return jnp.pad(x, [(0, missing * (i == axis)) for i in range(x.ndim)])
+        return jnp.pad(x, [(0, missing if i == axis else 0) for i in range(x.ndim)])
 
     scale = first.scale or 1.0
     return replace(

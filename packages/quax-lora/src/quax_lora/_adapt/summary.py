@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 
 import quax
 
-from .._adapter import is_adapter, root_of
+from .._adapter import Adapter, is_adapter, root_of
 from .._array import LoraArray, PissaArray
+from .._base.types import PyTree
 from .._model.disguised import refuse_disguised
 from .._model.sites import Model, Site
 from .._quantised import QuantisedArray
@@ -38,7 +38,7 @@ class Summary:
 
 
 @quax.sees_leaves
-def summary(model: Any) -> Summary:
+def summary(model: PyTree) -> Summary:
     """List a model's adapted tensors, and count its trainable and frozen values.
 
     Examples:
@@ -53,7 +53,7 @@ def summary(model: Any) -> Summary:
     tree = Model(model)
     adapted = [site for site in tree.sites if is_adapter(site.leaf)]
     counts = [_trained_values(site.leaf) for site in adapted]
-    rows = [("tensor", "shape", "trained as", "values")] * bool(adapted)
+    rows = [("tensor", "shape", "trained as", "values")] if adapted else []
     for site, count in zip(adapted, counts):
         rows.append((site.path, str(site.shape), _describe(site), f"{count:,}"))
     widths = [max(map(len, column)) for column in zip(*rows)]
@@ -66,7 +66,7 @@ def summary(model: Any) -> Summary:
     )
 
 
-def _trained_values(x: Any) -> int:
+def _trained_values(x: Adapter) -> int:
     names = () if x.tie else ("a", "b", "magnitude", "value")
     parts = [vars(x).get(name) for name in names]
     return sum(part.size for part in jax.tree.leaves(parts))

@@ -20,18 +20,19 @@ import quax
 
 from .._adapter import Adapter, is_adapter, rebased
 from .._base import aliases
-from .._base.value import replace
+from .._base.types import PyTree, Weight
+from .._base.value import recast, replace
 from .._model.sites import WEIGHT_NAMES, Model, Site
 from .._trainable import TiedArray
 from .notes import recalled
 
 
-def identity(x: Any) -> Hashable:
+def identity(x: Weight) -> Hashable:
     """Equal for two leaves that are one array, or Values that hold the same arrays."""
     return aliases.identity(_untied(x))
 
 
-def _untied(x: Any) -> Any:
+def _untied(x: Weight) -> Weight:
     return replace(x, tie=None, base=_untied(x.base)) if isinstance(x, Adapter) else x
 
 
@@ -67,11 +68,11 @@ def ties_in(tree: Model) -> dict[str, str]:
 
 
 def retied(
-    model: Any,
+    model: PyTree,
     *,
     even_if_traced: bool = False,
-    then: Callable[[Any], Any] = lambda x: x,
-) -> Any:
+    then: Callable[[PyTree], PyTree] = lambda x: x,
+) -> PyTree:
     """The model with one array and one layer again wherever `jit` has made copies.
 
     Copies that have come to differ stay apart. Traced ones cannot be compared.
@@ -86,17 +87,20 @@ def retied(
         return then(model)
 
     def is_copy(x: Any, y: Any) -> bool | None:
+        """None if that cannot be told."""
         if not (eqx.is_array(x) and eqx.is_array(y)) or jax.typeof(x) != jax.typeof(y):
             return False
-        if x is y or isinstance(x, Tracer) or isinstance(y, Tracer):
-            return x is y or None
+        if x is y:
+            return True
+        if isinstance(x, Tracer) or isinstance(y, Tracer):
+            return None
         with eval_context():
             return bool(jnp.array_equal(x, y, equal_nan=eqx.is_inexact_array(x)))
 
     tree, changes = Model(model), {}
     ties = recalled(tree, lambda x: isinstance(x, Adapter)).ties
-    plain = {x.full_path: x for x in tree.sites if not isinstance(x.leaf, Adapter)}
-    pairs = {plain[x]: plain.get(first) for x, first in ties.items() if x in plain}
+    bare = {x.full_path: x for x in tree.sites if not isinstance(x.leaf, Adapter)}
+    pairs = {bare[x]: bare.get(first) for x, first in ties.items() if x in bare}
     # A note that has not seen this base may be that of another.
     is_sure = all(x.note.digest is not None for x in parts)
     adapted = leaders(tree, lambda x: isinstance(x, Adapter))
@@ -113,7 +117,7 @@ def retied(
     return aliases.rejoined(then(tree.with_leaves(changes)), ties)
 
 
-def tied(x: Any, site: Site, leader: Site) -> Any:
+def tied(x: Weight, site: Site, leader: Site) -> Weight:
     """`x`, which is the adapter of `leader`, to serve at `site` too."""
     if isinstance(site.leaf, Adapter):  # An earlier adapter has a tie of its own.
         x = replace(x, base=site.leaf)
@@ -123,7 +127,7 @@ def tied(x: Any, site: Site, leader: Site) -> Any:
 
 
 def leaders(
-    tree: Model, among: Callable[[Any], bool] = is_adapter
+    tree: Model, among: Callable[[object], bool] = is_adapter
 ) -> dict[Site, Site | None]:
     """For each tied site the one that it follows, or None if that was left behind."""
     adapted = {site.path: site for site in tree.sites if among(site.leaf)}
@@ -137,7 +141,7 @@ def leaders(
     return result
 
 
-def agree(x: Any, leader: Any) -> bool:
+def agree(x: Adapter, leader: Adapter) -> bool:
     """Whether a tied Value still holds what its leader does, as far as is known."""
     ours, theirs = (jax.tree.leaves(rebased(w, None)) for w in (x, leader))
     return len(ours) == len(theirs) and all(
@@ -148,55 +152,51 @@ def agree(x: Any, leader: Any) -> bool:
     )
 
 
-def _each_tie(change: Callable[..., None], model: Any) -> Any:
-    leaves = jax.tree.leaves(model, is_leaf=quax.is_value)
-    if not any(is_adapter(x) and x.tie for x in leaves):
-        return model
-    tree, changes = Model(model), {}
-    for site, leader in leaders(tree).items():
-        change(changes, site, leader)
-    return tree.with_leaves(changes)
+def _has_ties(model: PyTree) -> bool:
+    return any(is_adapter(x) and x.tie for x in jax.tree.leaves(model, quax.is_value))
 
 
-def folded(half: Any, *, add: bool = False) -> Any:
+def folded(half: PyTree, *, add: bool = False) -> PyTree:
     """An adapter with each tied tensor's arrays once. With `add`, they are summed."""
-
-    def fold(changes: dict[Site, Any], site: Site, leader: Site | None) -> None:
+    if not _has_ties(half):
+        return half
+    tree, changes = Model(half), {}
+    for site, leader in leaders(tree).items():
         x = replace(site.leaf, tie=None)
         if leader is None:
             changes[site] = x
-            return
+            continue
         if add:
             total = changes.get(leader, leader.leaf)
             changes[leader] = jax.tree.map(operator.add, total, x)
-        changes[site] = TiedArray(None, level=x.level, tie=site.leaf.tie, note=x.note)
+        changes[site] = recast(site.leaf, TiedArray, base=None)
+    return tree.with_leaves(changes)
 
-    return _each_tie(fold, half)
 
-
-def unfolded(half: Any) -> Any:
+def unfolded(half: PyTree) -> PyTree:
     """The inverse of `folded`."""
-
-    def unfold(changes: dict[Site, Any], site: Site, leader: Site | None) -> None:
+    if not _has_ties(half):
+        return half
+    tree, changes = Model(half), {}
+    for site, leader in leaders(tree).items():
         if not isinstance(site.leaf, TiedArray):
-            return
+            continue
         if leader is None:
             raise ValueError(
                 f"{site.path!r} is tied to a tensor that this adapter lacks. Pass the "
                 "whole trainable half, with the names that `partition` gave it."
             )
         changes[site] = replace(leader.leaf, tie=site.leaf.tie, note=site.leaf.note)
+    return tree.with_leaves(changes)
 
-    return _each_tie(unfold, half)
 
-
-def check_ties(model: Any) -> None:
-    def check(_: Any, site: Site, leader: Site | None) -> None:
+def check_ties(model: PyTree) -> None:
+    if not _has_ties(model):
+        return
+    for site, leader in leaders(Model(model)).items():
         if leader is not None and not agree(site.leaf, leader.leaf):
             raise ValueError(
                 f"{site.path!r} and {leader.path!r} are one array, and their adapters "
                 "have come to differ. Give the optimiser the trainable half from "
                 "`partition`, or wrap it in `freeze`."
             )
-
-    _each_tie(check, model)

@@ -1,8 +1,7 @@
 """Choosing the embeddings and heads of which only some tokens' rows train."""
 
 import operator
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 from .._model import families
 from .._model.kinds import is_table
@@ -15,7 +14,10 @@ _OPTION = "`trainable_token_indices`"
 
 
 def token_sites(
-    tree: Model, option: Any, in_full: Collection[Site], layout: LayoutOption
+    tree: Model,
+    option: Sequence[int] | Mapping[str, Sequence[int]] | None,
+    in_full: Collection[Site],
+    layout: LayoutOption,
 ) -> dict[Site, tuple[int, ...]]:
     """The tokens to train in each weight, by `loraify`'s option."""
     if option is None:
@@ -64,7 +66,7 @@ def vocabulary_axis(site: Site, layout: LayoutOption) -> int:
     return 0 if own == EMBEDDING or is_table(site) else own.roles.index("o")
 
 
-def checked_tokens(indices: Any, site: Site, axis: int) -> tuple[int, ...]:
+def checked_tokens(indices: Sequence[int], site: Site, axis: int) -> tuple[int, ...]:
     try:
         tokens = tuple(map(operator.index, indices))
     except TypeError:

@@ -1,13 +1,15 @@
 """A checksum of an array, by which to tell that it has changed."""
 
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import Tracer, eval_context
+
+from .types import Array
 
 _TYPES = {"float32": jnp.uint32, "bfloat16": jnp.uint16, "float16": jnp.uint16}
 # The share of its norm by which float32's rounding may move an array, over many steps.
@@ -26,7 +28,7 @@ class Checksum(NamedTuple):
     norm: float
     projections: tuple[float, ...]
 
-    def is_of(self, x: Any) -> Any:
+    def is_of(self, x: Array) -> jax.Array:
         """Whether `x`, which may be traced, has these very entries, or their cast."""
         hashes, _ = _digest(lax.stop_gradient(x))
         return hashes[_kind(x)] == np.uint32(self.hashes[_kind(x)])
@@ -43,7 +45,7 @@ class Checksum(NamedTuple):
 _known: dict[int, Checksum] = {}
 
 
-def checksum(x: Any, reread: bool = True) -> Checksum | None:
+def checksum(x: object, reread: bool = True) -> Checksum | None:
     """The checksum of `x`, or None unless it is a known array of floats.
 
     Args:
@@ -65,7 +67,7 @@ def checksum(x: Any, reread: bool = True) -> Checksum | None:
     return own
 
 
-def _kind(x: Any) -> int:
+def _kind(x: Array) -> int:
     return list(_TYPES).index(x.dtype.name) if x.dtype.name in _TYPES else 0
 
 

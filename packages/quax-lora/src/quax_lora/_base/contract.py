@@ -1,25 +1,28 @@
 """Products and broadcasts of arrays whose axes carry labels."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 import quax
+
+Labels: TypeAlias = tuple[Hashable, ...]
 
 
 class Labelled(NamedTuple):
     """An array, and a label for each of its axes."""
 
     array: Any
-    labels: tuple[Hashable, ...]
+    labels: Labels
 
     def sizes(self) -> dict[Hashable, int]:
         return dict(zip(self.labels, self.array.shape))
 
-    def astype(self, dtype: Any) -> "Labelled":
+    def astype(self, dtype: DTypeLike) -> "Labelled":
         return Labelled(lax.convert_element_type(self.array, dtype), self.labels)
 
     def along(self, labels: Sequence[Hashable]) -> jax.Array:
@@ -33,8 +36,8 @@ class Labelled(NamedTuple):
 class Placement(NamedTuple):
     """Which mesh axes split each label, where shardings are part of types."""
 
-    mesh: Any
-    splits: Mapping[Hashable, Any]
+    mesh: Mesh | AbstractMesh
+    splits: Mapping[Hashable, str | tuple[str, ...] | None]
 
     @classmethod
     def of(cls, x: Labelled) -> "Placement":

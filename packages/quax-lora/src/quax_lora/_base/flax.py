@@ -8,18 +8,21 @@ import operator
 import sys
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from types import ModuleType
+from typing import Any, NoReturn
 
 import jax
 import wrapt
+from jax.tree_util import KeyPath
 
 import quax
 
 from .checksum import checksum
+from .types import PyTree, T
 from .value import Stored
 
 
-def _keep_values_in_optimizer_state(nnx: Any) -> None:
+def _keep_values_in_optimizer_state(nnx: ModuleType) -> None:
     """Let `nnx.Optimizer` keep its moments for a parameter that holds a Value.
 
     After each step it turns the new moments into nested mappings, and stores what it
@@ -32,13 +35,13 @@ def _keep_values_in_optimizer_state(nnx: Any) -> None:
     @functools.wraps(store)
     def set_raw_value(self: Any, value: Any, **options: Any) -> None:
         if isinstance(value, Mapping) and quax.is_value(old := self.get_raw_value()):
-            value = _refilled(old, value)
+            value = _with_arrays(old, value)
         store(self, value, **options)
 
     nnx.OptVariable.set_raw_value = set_raw_value
 
 
-def _keep_placement_of_moments(nnx: Any) -> None:
+def _keep_placement_of_moments(nnx: ModuleType) -> None:
     """Stop `nnx.Optimizer` from sharding each factor's moments as the whole weight.
 
     A parameter's `out_sharding` is for the weight's axes, and would split a factor
@@ -47,7 +50,7 @@ def _keep_placement_of_moments(nnx: Any) -> None:
     initialise = nnx.OptVariable.__init__
 
     @functools.wraps(initialise)
-    def __init__(self: Any, value: Any, *args: Any, **options: Any) -> None:
+    def __init__(self: Any, value: object, *args: Any, **options: Any) -> None:
         if isinstance(value, Stored):
             options["eager_sharding"] = False
         initialise(self, value, *args, **options)
@@ -60,7 +63,7 @@ wrapt.register_post_import_hook(_keep_values_in_optimizer_state, "flax.nnx")
 
 
 @quax.sees_leaves
-def _refilled(value: Any, arrays: Mapping[Any, Any]) -> Any:
+def _with_arrays(value: quax.Value, arrays: Mapping[str, PyTree]) -> quax.Value:
     if jax.tree.leaves(vars(value).get("base")):
         raise ValueError(
             "`nnx.Optimizer` was given a whole adapted model, and would train its "
@@ -68,13 +71,13 @@ def _refilled(value: Any, arrays: Mapping[Any, Any]) -> Any:
             "optax optimiser in `quax_lora.freeze`."
         )
 
-    def find(path: Any, _: Any) -> Any:
+    def find(path: KeyPath, _: object) -> jax.Array:
         return functools.reduce(operator.getitem, (key.name for key in path), arrays)
 
     return jax.tree.map_with_path(find, value)
 
 
-def share_state(new: Any, old: Any) -> Any:
+def share_state(new: PyTree, old: PyTree) -> PyTree:
     """`new`, with the NNX variables of `old` that a model changes as it runs.
 
     These are its dropout counts, batch statistics and caches.
@@ -83,20 +86,20 @@ def share_state(new: Any, old: Any) -> Any:
     if nnx is None:
         return new
 
-    def is_leaf(x: Any) -> bool:
+    def is_leaf(x: object) -> bool:
         return x is None or quax.is_value(x) or isinstance(x, nnx.Variable)
 
     def is_state(x: Any) -> bool:
         is_variable = isinstance(x, nnx.Variable) and not isinstance(x, nnx.Param)
         return is_variable and not quax.is_value(x.get_raw_value())
 
-    def choose(ours: Any, theirs: Any) -> Any:
+    def choose(ours: T, theirs: T) -> T:
         return theirs if is_state(ours) and is_state(theirs) else ours
 
     return jax.tree.map(choose, new, old, is_leaf=is_leaf)
 
 
-def _instances(tree: Any, name: str) -> list[Any]:
+def _instances(tree: PyTree, name: str) -> list[Any]:
     """The outermost nodes of a pytree that are of this class of NNX's."""
     kind = getattr(sys.modules.get("flax.nnx"), name, ())
     nodes = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, kind))
@@ -107,14 +110,14 @@ def _instances(tree: Any, name: str) -> list[Any]:
 _watched: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-def watch_statistics(trainable: Any, frozen: Any) -> None:
+def watch_statistics(trainable: PyTree, frozen: PyTree) -> None:
     """Remember that two halves belong together, since NNX trains both in place."""
     start = [(x, checksum(x.get_raw_value())) for x in _instances(frozen, "BatchStat")]
     for module in _instances(trainable, "Module"):
         _watched[module] = [(x, own) for x, own in start if own]
 
 
-def statistics_have_moved(trainable: Any) -> bool:
+def statistics_have_moved(trainable: PyTree) -> bool:
     """Whether those of the frozen half have, since `watch_statistics`."""
     return any(
         checksum(x.get_raw_value()) != start
@@ -123,7 +126,7 @@ def statistics_have_moved(trainable: Any) -> bool:
     )
 
 
-def lock_loaded_statistics(model: Any) -> None:
+def lock_loaded_statistics(model: PyTree) -> None:
     """Make a write to an adapter's own batch statistics raise, where it would be lost.
 
     Those are in neither half's variables, so a training step could not return them.
@@ -133,7 +136,7 @@ def lock_loaded_statistics(model: Any) -> None:
             x.set_metadata("on_set_value", _refuse_write)
 
 
-def _refuse_write(*_: Any) -> None:
+def _refuse_write(*_: object) -> NoReturn:
     raise ValueError(
         "These batch statistics were loaded with the adapter, and do not train. Call "
         "`eval()` on both halves to keep them. To update them, train the whole model "

@@ -7,13 +7,13 @@ then changes with the input's rounding, and a transposed product cannot find it.
 we in a `while_loop`, since a solver converges only if its function stays the same.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching, mlir, partial_eval
 from jax.typing import ArrayLike
 
@@ -22,7 +22,7 @@ import quax
 from .contract import Labelled
 
 
-def drop(x: Labelled, w: Any, order: Sequence[Any], is_input: bool) -> Labelled:
+def drop(x: Labelled, w: Any, order: Sequence[Hashable], is_input: bool) -> Labelled:
     """Apply dropout, drawing the mask over the labels in `order`.
 
     A fixed order gives a product and its transpose the same mask.
@@ -83,7 +83,7 @@ def _check(is_input: bool) -> None:
         )
 
 
-def _varying(x: jax.Array) -> frozenset[Any]:
+def _varying(x: jax.Array) -> frozenset[Hashable]:
     """The axes of a `shard_map` along which JAX knows that `x` differs."""
     return jax.typeof(x).manual_axis_type.varying
 
@@ -96,14 +96,17 @@ mlir.register_lowering(_seed_p, lambda _, seed, x, **__: [seed])
 
 
 @quax.register(_seed_p)
-def _seed_for_value(seed: ArrayLike, x: quax.Value, **params: Any) -> Any:
+def _seed_for_value(seed: ArrayLike, x: quax.Value, **params: Any) -> jax.Array:
     """A sparse input, say, is batched as its leaves are, and need not be formed."""
     return _seed_p.bind(seed, quax.sees_leaves(jax.tree.leaves)(x)[0], **params)
 
 
-def _batched_seed(args: Any, axes: Any, *, is_input: bool) -> tuple[jax.Array, int]:
+def _batched_seed(
+    args: Sequence[jax.Array], axes: Sequence[int | None], *, is_input: bool
+) -> tuple[jax.Array, int]:
     (seed, x), (seed_axis, x_axis) = args, axes
     if seed_axis is None:
+        assert x_axis is not None
         _check(is_input)
         positions = jnp.arange(x.shape[x_axis], dtype=jnp.uint32)
         seeds = jax.vmap(_mixed, (None, 0))(seed, positions)
@@ -112,7 +115,12 @@ def _batched_seed(args: Any, axes: Any, *, is_input: bool) -> tuple[jax.Array, i
     return _seed_p.bind(seeds, x, is_input=is_input), 0
 
 
-def _saved_seed(_: Any, unknown: Any, recomputed: Any, eqn: Any) -> tuple[Any, ...]:
+def _saved_seed(
+    _: Callable[..., bool],
+    unknown: Sequence[bool],
+    recomputed: Sequence[bool],
+    eqn: JaxprEqn,
+) -> tuple:
     """Have `jax.checkpoint` save the seed: a recomputed input may round otherwise."""
     if not any(unknown):
         return eqn, None, [False], [False], []

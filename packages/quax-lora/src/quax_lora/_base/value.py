@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,15 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.extend.core import Primitive
+from jax.typing import ArrayLike, DTypeLike
 
 import quax
 
 from .aliases import aliases, rejoined
+from .types import Params, T
 
-Weight: TypeAlias = Any
-"""A JAX array, a NumPy array, or a `quax.ArrayValue` that stands for one."""
-
-_T = TypeVar("_T")
 _PICKLE_FORMAT = 1
 
 
@@ -38,14 +36,14 @@ class Stored(quax.Operators):
         vars(self).update(fields)
 
 
-def replace(value: _T, /, **fields: Any) -> _T:
+def replace(value: T, /, **fields: Any) -> T:
     """Copy a Value with some fields changed, static ones included."""
     result = copy.copy(value)
     vars(result).update(fields)
     return result
 
 
-def recast(value: Any, kind: type[_T], /, **fields: Any) -> _T:
+def recast(value: quax.Value, kind: type[T], /, **fields: Any) -> T:
     """Copy a Value as one of a related class, with the fields that that one has."""
     result, given = object.__new__(kind), vars(value) | fields
     names = (field.name for field in dataclasses.fields(kind))  # pyright: ignore[reportArgumentType]
@@ -53,18 +51,20 @@ def recast(value: Any, kind: type[_T], /, **fields: Any) -> _T:
     return result
 
 
-def bind(primitive: Primitive, params: dict[str, Any], *operands: Any) -> Any:
+def bind(
+    primitive: Primitive, params: Params, *operands: ArrayLike | quax.Value
+) -> Any:
     """Apply a primitive to operands that may be Values."""
     return quax.apply(lambda *xs: primitive.bind(*xs, **params), *operands)
 
 
 @quax.sees_leaves
-def frozen(x: Weight) -> Weight:
+def no_gradient(x: T) -> T:
     """`x` with no gradient."""
     return jax.tree.map(jax.lax.stop_gradient, x)
 
 
-def refuse_if(x: _T, is_wrong: Any, message: str) -> _T:
+def refuse_if(x: T, is_wrong: bool | jax.Array, message: str) -> T:
     """`x`, or an error. If `is_wrong` is traced, that comes when `x` is computed."""
     if isinstance(is_wrong, Tracer):
         return rejoined(eqx.error_if(x, is_wrong, message), aliases(x))
@@ -73,7 +73,7 @@ def refuse_if(x: _T, is_wrong: Any, message: str) -> _T:
     return x
 
 
-def working_dtype(*dtypes: Any) -> np.dtype:
+def working_dtype(*dtypes: DTypeLike) -> np.dtype:
     """The type in which to combine these, leaving out integers and 8-bit floats."""
     wide = [
         dtype
@@ -84,6 +84,6 @@ def working_dtype(*dtypes: Any) -> np.dtype:
         return jnp.result_type(*wide or [jnp.float32])
 
 
-def training_dtype(dtype: Any) -> np.dtype:
+def training_dtype(dtype: DTypeLike) -> np.dtype:
     """The type of trainable values on a base of this type: float32 at least."""
     return working_dtype(dtype, jnp.float32)

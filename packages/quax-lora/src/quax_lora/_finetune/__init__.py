@@ -1,1 +1,1 @@
-"""The command `quax-lora finetune`. It uses only the public names of `quax_lora`."""
+"""The command `quax-lora finetune`. It calls only `quax_lora`'s public functions."""

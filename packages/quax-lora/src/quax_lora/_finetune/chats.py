@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,7 +66,7 @@ def parse(line: str) -> tuple[list[Message], list[Any] | None]:
     return messages, record.get("tools") or None
 
 
-def parse_message(message: Any, number: int) -> Message:
+def parse_message(message: object, number: int) -> Message:
     """The message in the form that transformers' chat templates expect."""
     role = message.get("role") if isinstance(message, dict) else None
     if role not in ROLES:
@@ -103,6 +104,6 @@ def answers_in(messages: list[Message]) -> list[int]:
     ]
 
 
-def first_few(items: list[Any], separator: str = ", ") -> str:
+def first_few(items: Sequence[object], separator: str = ", ") -> str:
     more = [f"and {len(items) - 10} more"] if len(items) > 10 else []
     return separator.join(map(str, items[:10] + more))

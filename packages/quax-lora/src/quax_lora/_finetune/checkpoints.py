@@ -6,7 +6,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import jax
 import numpy as np
@@ -14,6 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 import quax_lora
+
+from .._base.types import PyTree
 
 FORMAT = 2
 # The settings that are checksums, and what it means when one differs.
@@ -24,14 +26,15 @@ CHECKSUMS = {
     "text": "another text or tokenizer",
     "chats": "other chats or another chat template",
 }
-Tensors = Iterable[tuple[str, Any]]
+Format: TypeAlias = Literal["int8", "nf4"]
+Named: TypeAlias = Iterable[tuple[str, jax.Array]]
 
 
-def checksum(tree: Any) -> int:
+def checksum(tree: PyTree) -> int:
     return sum(zlib.crc32(np.ascontiguousarray(x).data) for x in jax.tree.leaves(tree))
 
 
-def write(path: Path, state: Any, step: int, settings: dict[str, Any]) -> None:
+def write(path: Path, state: PyTree, step: int, settings: dict[str, Any]) -> None:
     """Write the state, replacing the last checkpoint only once this one is whole."""
     leaves = {str(i): np.array(x) for i, x in enumerate(jax.tree.leaves(state))}
     header = json.dumps({"format": FORMAT, "step": step, "settings": settings})
@@ -44,8 +47,8 @@ def write(path: Path, state: Any, step: int, settings: dict[str, Any]) -> None:
 
 
 def restore(
-    path: Path, like: Any, settings: dict[str, Any], stored_base: Callable[[], Tensors]
-) -> tuple[Any, int]:
+    path: Path, like: PyTree, settings: dict[str, Any], stored_base: Callable[[], Named]
+) -> tuple[PyTree, int]:
     """The saved state, with the structure of `like`, and the number of steps done."""
     wanted, tree = jax.tree.flatten(like)
     try:
@@ -74,7 +77,7 @@ def restore(
     return jax.tree.unflatten(tree, leaves), header["step"]
 
 
-def format_1_checksum(tensors: Tensors, format: Any) -> int:
+def format_1_checksum(tensors: Named, format: Format | None) -> int:
     """Format 1 knew a base by all of the tensors in its files, used or not."""
     spared = "wte.weight", "wpe.weight", "embed_tokens.weight", "lm_head.weight"
     total = 0

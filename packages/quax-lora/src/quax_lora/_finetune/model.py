@@ -4,7 +4,7 @@
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,20 +17,21 @@ import quax
 import quax_lora
 from quax_lora.torch import from_torch
 
-from .checkpoints import checksum
+from .._base.types import PyTree
+from .checkpoints import Format, checksum
 from .pretrained import read_module
 from .task import Vocabulary
 
 
 class LanguageModel(NamedTuple):
-    params: Any
+    params: PyTree
     # (params, tokens, positions) -> the logits that follow those places of each row.
     logits: Callable[..., jax.Array]
-    generation_config: Any
+    generation_config: transformers.GenerationConfig
     checksum: int  # Of the weights in float32.
 
 
-def load(name: str, format: Any) -> LanguageModel:
+def load(name: str, format: Format | None) -> LanguageModel:
     """The model in float32, or with its linear layers quantised to a `format`."""
     module = read_module(name, compact=bool(format))
     can_skip_logits = "logits_to_keep" in inspect.signature(module.forward).parameters
@@ -52,7 +53,7 @@ def load(name: str, format: Any) -> LanguageModel:
 
     @jax.jit
     @quax.quaxify
-    def logits(params: Any, tokens: jax.Array, positions: jax.Array) -> jax.Array:
+    def logits(params: PyTree, tokens: jax.Array, positions: jax.Array) -> jax.Array:
         if can_skip_logits:
             return apply(params, input_ids=tokens, logits_to_keep=positions)["logits"]
         return apply(params, input_ids=tokens)["logits"][:, positions]
@@ -67,13 +68,15 @@ class Sampler(transformers.PreTrainedModel, transformers.GenerationMixin):
     every architecture, and compiles once.
     """
 
-    def __init__(self, lm: LanguageModel, params: Any, width: int) -> None:
+    def __init__(self, lm: LanguageModel, params: PyTree, width: int) -> None:
         super().__init__(transformers.PreTrainedConfig())
         self.lm, self.params, self.width = lm, params, width
         self.generation_config = lm.generation_config
         self.anchor = torch.nn.Parameter(torch.empty(0))  # Tells `generate` the device.
 
-    def forward(self, input_ids: Any, filler: int = 0, **_: Any) -> Any:
+    def forward(
+        self, input_ids: torch.Tensor, filler: int = 0, **_: object
+    ) -> CausalLMOutput:
         length = input_ids.shape[1]
         padding = (0, 0), (0, self.width - length)
         tokens = np.pad(input_ids.numpy(), padding, constant_values=filler)
@@ -83,7 +86,7 @@ class Sampler(transformers.PreTrainedModel, transformers.GenerationMixin):
 
 def sample(
     lm: LanguageModel,
-    params: Any,
+    params: PyTree,
     vocabulary: Vocabulary,
     prompt: list[int],
     is_chat: bool,

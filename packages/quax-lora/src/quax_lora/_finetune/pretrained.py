@@ -9,8 +9,8 @@ import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+import jax
 import numpy as np
 import tokenizers
 import torch
@@ -21,6 +21,7 @@ from transformers.utils import cached_file
 
 import quax
 
+from .._base.types import Weight
 from .task import Vocabulary
 
 # Families differ in what they call the longest sequence that they take.
@@ -74,7 +75,8 @@ def read_vocabulary(name: str) -> Vocabulary:
     tokenizer.clean_up_tokenization_spaces = False
     config = config.get_text_config()
     limits = [getattr(config, field, None) or 0 for field in CONTEXT_FIELDS]
-    return Vocabulary(tokenizer, config.vocab_size, *[n for n in limits if n > 0][:1])
+    context = next((n for n in limits if n > 0), sys.maxsize)
+    return Vocabulary(tokenizer, config.vocab_size, context)
 
 
 def checksums(name: str, vocabulary: Vocabulary) -> dict[str, int]:
@@ -87,7 +89,7 @@ def checksums(name: str, vocabulary: Vocabulary) -> dict[str, int]:
     }
 
 
-def read_module(name: str, compact: bool = False) -> Any:
+def read_module(name: str, compact: bool = False) -> transformers.PreTrainedModel:
     """The module in float32. If `compact`, a matrix that fits in 16 bits has those."""
     with reading(f"the weights of {name}"), contextlib.ExitStack() as stack:
         if compact:
@@ -105,7 +107,7 @@ def read_module(name: str, compact: bool = False) -> Any:
     return module
 
 
-def shrink(layer: Any, name: str, weight: Any) -> None:
+def shrink(layer: torch.nn.Module, name: str, weight: torch.nn.Parameter) -> None:
     if weight.ndim > 1 and weight.dtype == torch.float32 and not weight.is_meta:
         for dtype in torch.bfloat16, torch.float16:
             if torch.equal(small := weight.data.to(dtype), weight.data):
@@ -113,7 +115,7 @@ def shrink(layer: Any, name: str, weight: Any) -> None:
                 return
 
 
-def stored_tensors(name: str) -> Iterator[tuple[str, Any]]:
+def stored_tensors(name: str) -> Iterator[tuple[str, jax.Array]]:
     """The tensors in the safetensors files that transformers has read."""
     folder = folder_of(name)
     single = folder / "model.safetensors"
@@ -128,7 +130,9 @@ def stored_tensors(name: str) -> Iterator[tuple[str, Any]]:
             yield from ((key, file.get_tensor(key)) for key in file.offset_keys())
 
 
-def write_merged(name: str, params: Any, vocabulary: Vocabulary, folder: Path) -> None:
+def write_merged(
+    name: str, params: dict[str, Weight], vocabulary: Vocabulary, folder: Path
+) -> None:
     """Write the model `name` in float32, with the Values of `params` as its weights."""
     module = read_module(name)
     for key, x in params.items():

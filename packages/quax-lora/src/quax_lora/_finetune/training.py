@@ -9,7 +9,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 import jax
@@ -21,12 +20,13 @@ from tqdm import tqdm
 
 import quax_lora
 
+from .._base.types import PyTree
 from . import answers, checkpoints, model, pretrained, text
+from .chats import Chat
 from .task import Batch, Example, batch_of
 
 
-def finetune(args: argparse.Namespace, source: Any) -> None:
-    """Train on `source`, which is a text or a list of chats."""
+def finetune(args: argparse.Namespace, source: str | list[Chat]) -> None:
     lock = reserved(args.out) if args.out else contextlib.nullcontext()
     with lock, tempfile.TemporaryDirectory() as scratch:
         if not args.model:
@@ -46,11 +46,15 @@ def reserved(folder: Path) -> Iterator[None]:
         yield
 
 
-def run(args: argparse.Namespace, source: Any, name: str, scratch: Path) -> None:
+def run(
+    args: argparse.Namespace, source: str | list[Chat], name: str, scratch: Path
+) -> None:
     vocabulary = pretrained.read_vocabulary(name)
     length = min(args.length, vocabulary.context)
-    make_task = answers.task if args.chats else text.task
-    task = make_task(vocabulary, source, length, args.batch, args.prompt)
+    if isinstance(source, str):
+        task = text.task(vocabulary, source, length, args.batch, args.prompt)
+    else:
+        task = answers.task(vocabulary, source, length, args.batch, args.prompt)
     lm = model.load(name, args.quantise)
     base_checksum = checkpoints.checksum(lm.params)
 
@@ -84,7 +88,8 @@ def run(args: argparse.Namespace, source: Any, name: str, scratch: Path) -> None
 
     # Each device has the whole model, and an equal share of a batch's rows.
     mesh = Mesh(np.array(jax.local_devices()), "rows")
-    whole, by_rows = (NamedSharding(mesh, PartitionSpec(*x)) for x in ([], ["rows"]))
+    whole = NamedSharding(mesh, PartitionSpec())
+    by_rows = NamedSharding(mesh, PartitionSpec("rows"))
     trainable, state, frozen = jax.device_put((trainable, state, frozen), whole)
     rows = math.ceil(args.batch / mesh.size) * mesh.size
     if mesh.size > 1:
@@ -95,20 +100,22 @@ def run(args: argparse.Namespace, source: Any, name: str, scratch: Path) -> None
         return jax.device_put(batch_of(task, examples, rows), shardings)
 
     @jax.jit
-    def loss(trainable: Any, frozen: Any, batch: Batch) -> jax.Array:
+    def loss(trainable: PyTree, frozen: PyTree, batch: Batch) -> jax.Array:
         params = quax_lora.combine(trainable, frozen)
         logits = lm.logits(params, batch.inputs, batch.positions)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)
         return jnp.mean(losses, where=batch.counted)
 
     @functools.partial(jax.jit, out_shardings=whole)
-    def step(trainable: Any, state: Any, frozen: Any, batch: Batch) -> Any:
+    def step(
+        trainable: PyTree, state: PyTree, frozen: PyTree, batch: Batch
+    ) -> tuple[PyTree, PyTree, jax.Array, jax.Array]:
         value, grads = jax.value_and_grad(loss)(trainable, frozen, batch)
         updates, state = optimizer.update(grads, state, trainable)
         is_finite = jnp.isfinite(value + optax.tree.norm(updates))
         return optax.apply_updates(trainable, updates), state, value, is_finite
 
-    def show(steps: int, trainable: Any) -> None:
+    def show(steps: int, trainable: PyTree) -> None:
         params = quax_lora.combine(trainable, frozen)
         sample = model.sample(lm, params, vocabulary, task.prompt, bool(args.chats))
         starts = range(0, len(task.held_out), args.batch)

@@ -6,7 +6,7 @@ primitive that returns an array unchanged, and whose rule calls a function on a 
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,22 +17,25 @@ from jax.interpreters import ad, batching, mlir
 import quax
 
 from .._adapter import Adapter
+from .._base.types import PyTree, T, Weight
 
 
-def _plain(x: Any, *, if_plain: str | None, **_: Any) -> Any:
+def _on_array(x: T, *, if_plain: str | None, **_: object) -> T:
     if if_plain:
         raise ValueError(if_plain)
     return x
 
 
 _on_value_p = Primitive("quax_lora_on_value")
-_on_value_p.def_impl(_plain)
+_on_value_p.def_impl(_on_array)
 _on_value_p.def_abstract_eval(lambda x, **_: x)
 batching.defvectorized(_on_value_p)
-mlir.register_lowering(_on_value_p, lambda _, x, **params: [_plain(x, **params)])
+mlir.register_lowering(_on_value_p, lambda _, x, **params: [_on_array(x, **params)])
 
 
-def _jvp(xs: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+def _jvp(
+    xs: Sequence[jax.Array], tangents: Sequence[jax.Array], **params: Any
+) -> tuple[jax.Array, jax.Array]:
     return _on_value_p.bind(*xs, **params | {"fn": params["under_grad"]}), tangents[0]
 
 
@@ -41,7 +44,7 @@ ad.primitive_transposes[_on_value_p] = lambda cotangent, _, **__: [cotangent]
 
 
 @quax.register(_on_value_p)
-def _call(x: quax.Value, *, fn: Any, **_: Any) -> Any:
+def _call(x: quax.Value, *, fn: Callable[[quax.Value], Weight], **_: object) -> Weight:
     return fn(x)
 
 
@@ -63,7 +66,7 @@ def on_value(
     if quax.is_value(x):
         return fn(x)
     if not isinstance(x, Tracer) or not isinstance(jax.typeof(x), ShapedArray):
-        return _plain(x, if_plain=if_plain)
+        return _on_array(x, if_plain=if_plain)
     return _on_value_p.bind(x, fn=fn, under_grad=under_grad or fn, if_plain=if_plain)
 
 
@@ -74,14 +77,14 @@ class Refusal:
     kinds: tuple[type, ...]
     message: str
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: T) -> T:
         if isinstance(x, self.kinds):
             raise ValueError(self.message)
         return x
 
 
 def refuse_disguised(
-    tree: Any, caller: str, kinds: tuple[type, ...] = (Adapter,)
+    tree: PyTree, caller: str, kinds: tuple[type, ...] = (Adapter,)
 ) -> None:
     """Raise an error if a leaf that looks like an array is a Value of these types."""
     refusal = Refusal(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from .._array import roles_from_axes
+from .._base.types import PyTree
 from .patterns import Patterns, no_match
 from .sites import Model, Site, enclosing, library_classes
 
@@ -120,7 +121,7 @@ def name_of(layout: Layout) -> str:
 def stated(site: Site, layout: LayoutOption) -> Layout | None:
     """What the user's `layout` says of this weight."""
     if isinstance(layout, Patterns):
-        entry = layout.lookup(site.aliases)
+        entry = layout.lookup(site.aliases, None)
         try:
             return None if entry is None else _parse(entry, len(site.shape))
         except (TypeError, ValueError) as error:
@@ -316,31 +317,31 @@ def _of_kernel_bias(site: Site) -> Layout | None:
     # A bias of one axis fits a convolution as well as a layer of several inputs.
     if (bias := site.bias) is None or len(bias.shape) < 2:
         return None
+    inputs = ndim - len(bias.shape)
     fitting = [
-        "b" * stacked + "i" * (ndim - len(bias.shape)) + "o" * outputs
+        ("b" * stacked + "i" * inputs).ljust(ndim, "o")
         for stacked in range(len(bias.shape))
-        for outputs in [len(bias.shape) - stacked]
-        if bias.shape == shape[:stacked] + shape[-outputs:]
+        if bias.shape == shape[:stacked] + shape[stacked + inputs :]
     ]
     # Layers stacked on axis 1 have the bias (outputs, layers).
     elsewhere = ndim == 3 and bias.shape == (shape[2], shape[1])
-    if len(fitting) != 1 or elsewhere or fitting[0].count("i") != 1:
+    if len(fitting) != 1 or elsewhere or inputs != 1:
         return None
     return Layout(fitting[0])
 
 
-def _linear_general(layer: Any) -> Layout:
+def _linear_general(layer: PyTree) -> Layout:
     return Layout("i" * len(layer.in_features) + "o" * len(layer.out_features))
 
 
-def _conv_transpose(layer: Any) -> Layout:
+def _conv_transpose(layer: PyTree) -> Layout:
     ndim = len(layer.kernel_shape)
     return (
         Layout("i" * (ndim - 2) + "oi") if layer.transpose_kernel else conv_in_out(ndim)
     )
 
 
-def _einsum(layer: Any) -> Layout:
+def _einsum(layer: PyTree) -> Layout:
     operands, result = layer.einsum_str.replace(" ", "").split("->")
     x, kernel = operands.split(",")
     roles = ("o" if c not in x else "b" if c in result else "i" for c in kernel)

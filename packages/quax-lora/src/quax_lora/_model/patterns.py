@@ -8,19 +8,19 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias
 
+from .._base.types import T
 from .sites import Site, listing
 
 Selector: TypeAlias = str | re.Pattern[str] | Collection[str] | Callable[..., bool]
 
-_T = TypeVar("_T")
 _PATH_KEY = re.compile(
     r"(?P<start>\^|\(\?!\)\|\^|\.\*)?(?P<path>(?:[\w./-]|\\[.-])+)\$?"
 )
 
 
-def compiled(pattern: Any, what: str) -> re.Pattern[str]:
+def compiled(pattern: str | re.Pattern[str], what: str) -> re.Pattern[str]:
     try:
         return re.compile(pattern)
     except (re.error, TypeError) as error:
@@ -64,8 +64,9 @@ def select(
 ) -> list[Site]:
     """The sites that a user's selector picks. Warns of a suffix that picks none."""
     if callable(selector):
-        count = 2 if _wants_leaf(selector) else 1
-        return [site for site in sites if selector(*(site.module, site.leaf)[:count])]
+        if _wants_leaf(selector):
+            return [site for site in sites if selector(site.module, site.leaf)]
+        return [site for site in sites if selector(site.module)]
     matches = matcher(selector, what)
     chosen = [site for site in sites if any(map(matches, paths(site)))]
     if chosen and not isinstance(selector, str | re.Pattern):
@@ -94,12 +95,12 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=1 + len(list(ours)))
 
 
-def warn_unused(what: str, unused: Sequence[Any]) -> None:
+def warn_unused(what: str, unused: Sequence[object]) -> None:
     if unused:
         warn(f"In {what}, {list(unused)} matched nothing.")
 
 
-def no_match(what: str, selector: Any, paths: Iterable[str]) -> ValueError:
+def no_match(what: str, selector: object, paths: Iterable[str]) -> ValueError:
     hint = ""
     if isinstance(selector, str):
         hint = f" A string must match a whole path; for a suffix, pass [{selector!r}]."
@@ -108,7 +109,7 @@ def no_match(what: str, selector: Any, paths: Iterable[str]) -> ValueError:
     )
 
 
-class Patterns(Mapping[str, _T]):
+class Patterns(Mapping[str, T]):
     """A dict whose keys are regexes for the end of a path, from its start or a dot.
 
     A config may have a key for each of a thousand modules, so trying each key on each
@@ -117,14 +118,15 @@ class Patterns(Mapping[str, _T]):
     each group.
     """
 
-    def __init__(self, entries: Mapping[str, _T], what: str) -> None:
+    def __init__(self, entries: Mapping[str, T], what: str) -> None:
         self._entries = dict(entries)
         self._order = {key: index for index, key in enumerate(entries)}
         self._regexes: dict[str, re.Pattern[str]] = {}
         # By length and places of wildcards, and then by text: each key, and its start.
-        self._groups: dict[Any, dict[str, list[Any]]] = collections.defaultdict(dict)
+        self._groups = collections.defaultdict(dict)
         for key in entries:
-            if not (found := isinstance(key, str) and _PATH_KEY.fullmatch(key)):
+            found = _PATH_KEY.fullmatch(key) if isinstance(key, str) else None
+            if found is None:
                 compiled(key, f"Each key of {what}")
                 self._regexes[key] = re.compile(rf"(?:.*\.)?(?:{key})")
                 continue
@@ -134,7 +136,7 @@ class Patterns(Mapping[str, _T]):
             group = self._groups[len(text), wildcards]
             group.setdefault(text, []).append((key, found["start"] or ""))
 
-    def __getitem__(self, key: str) -> _T:
+    def __getitem__(self, key: str) -> T:
         return self._entries[key]
 
     def __iter__(self) -> Iterator[str]:
@@ -156,7 +158,7 @@ class Patterns(Mapping[str, _T]):
                 if not before or start == ".*" or (not start and before.endswith(".")):
                     yield key
 
-    def lookup(self, paths: Iterable[str], default: Any = None) -> Any:
+    def lookup(self, paths: Iterable[str], default: T) -> T:
         """The value of the first key that matches one of these paths."""
         keys = [key for path in paths for key in self.matching(path)]
         return self[min(keys, key=self._order.__getitem__)] if keys else default

@@ -10,10 +10,12 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.tree_util import KeyPath
 
 import quax
 
 from .._base.aliases import aliases, dotted, rejoined
+from .._base.types import PyTree, Weight
 from .origin import Facts, Name, Origin
 
 # A leaf with one of these names is the weight of the module that holds it.
@@ -44,8 +46,8 @@ class Site:
 
     index: int
     path: str
-    leaf: Any
-    layer: Any
+    leaf: Any  # An array, or a Value of any type.
+    layer: PyTree  # The module or dict that holds it.
     # Linen's leading "params." or "batch_stats.", which is no part of a module's name.
     prefix: str
     # False for buffers, such as caches and batch statistics.
@@ -53,7 +55,7 @@ class Site:
     is_statistic: bool
     model: "Model" = dataclasses.field(repr=False)
     # The NNX Variable that holds the array, if any.
-    variable: Any = dataclasses.field(default=None, repr=False)
+    variable: object = dataclasses.field(default=None, repr=False)
     # For an entry of `from_torch`'s dict: the module, and the tensor's name in it.
     origin: Origin | None = None
     torch_name: str = ""
@@ -130,10 +132,10 @@ class Site:
 class Model:
     """A pytree, seen as a list of named arrays."""
 
-    def __init__(self, tree: Any) -> None:
-        nodes: dict[Any, Any] = {}
+    def __init__(self, tree: PyTree) -> None:
+        nodes: dict[KeyPath, PyTree] = {}
 
-        def visit(keys: Any, node: Any) -> bool:
+        def visit(keys: KeyPath, node: PyTree) -> bool:
             nodes[keys] = node
             return quax.is_value(node)
 
@@ -193,7 +195,7 @@ class Model:
             for site in self.weights
         )
 
-    def with_leaves(self, changes: Mapping[Site, Any]) -> Any:
+    def with_leaves(self, changes: Mapping[Site, Weight]) -> PyTree:
         """The pytree, with new leaves at some sites."""
         leaves = list(self.leaves)
         for site, leaf in changes.items():
@@ -252,7 +254,7 @@ def different_starts(path: str, other: str) -> tuple[str, str]:
     return "".join(f"{x}." for x in first), "".join(f"{x}." for x in second)
 
 
-def _refuse_keras(leaves: Iterable[Any]) -> None:
+def _refuse_keras(leaves: Iterable[object]) -> None:
     classes = (cls for leaf in leaves for cls in type(leaf).__mro__)
     if any(cls.__module__.partition(".")[0] == "keras" for cls in classes):
         raise ValueError(
@@ -265,7 +267,7 @@ def _refuse_keras(leaves: Iterable[Any]) -> None:
 
 
 def _site(
-    index: int, keys: tuple[Any, ...], nodes: Mapping[Any, Any], model: Model
+    index: int, keys: KeyPath, nodes: Mapping[KeyPath, PyTree], model: Model
 ) -> Site:
     leaf, is_parameter, is_statistic = nodes[keys], True, False
     variable = None
@@ -290,11 +292,22 @@ def _site(
         kind = origin.tensors[name].kind
         is_statistic = kind == "statistic"
         is_parameter = not is_statistic and kind != "buffer"
-    place = index, path, leaf, layer, prefix
-    return Site(*place, is_parameter, is_statistic, model, variable, origin, name)
+    return Site(
+        index,
+        path,
+        leaf,
+        layer,
+        prefix,
+        is_parameter,
+        is_statistic,
+        model,
+        variable,
+        origin,
+        name,
+    )
 
 
-def _origin_of(layer: Any, keys: tuple[Any, ...]) -> tuple[Origin | None, str]:
+def _origin_of(layer: PyTree, keys: KeyPath) -> tuple[Origin | None, str]:
     """The torch module of a dict's entry, even of one that the user has added."""
     if isinstance(layer, Mapping) and isinstance(next(iter(layer), None), str):
         name = getattr(keys[-1], "key", None)
@@ -304,7 +317,7 @@ def _origin_of(layer: Any, keys: tuple[Any, ...]) -> tuple[Origin | None, str]:
     return None, ""
 
 
-def _is_named_as_statistic(path: str, layer: Any) -> bool:
+def _is_named_as_statistic(path: str, layer: PyTree) -> bool:
     *modules, name = path.split(".")
     if "batch_stats" in modules:
         return True
@@ -315,7 +328,7 @@ def _is_named_as_statistic(path: str, layer: Any) -> bool:
     return {"mean", "var"} < entries <= {"mean", "var", "scale", "bias"}
 
 
-def _in_collection(path: str, tree: Any) -> bool:
+def _in_collection(path: str, tree: PyTree) -> bool:
     is_linen = isinstance(tree, Mapping) and "params" in tree
     return is_linen and path.startswith(_COLLECTIONS)
 

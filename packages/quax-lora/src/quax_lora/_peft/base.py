@@ -7,7 +7,6 @@ for them. Axes and indices are in torch's order, so that they hold for a port to
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,32 +14,32 @@ import numpy as np
 import quax
 
 from .._adapt.encode import quantised
-from .._adapt.merge import merged
 from .._adapt.ties import identity
 from .._adapter import Adapter, base_of, depth, root_of, with_root
+from .._base.types import Weight
 from .._model.sites import Model, Site
 from .._quantised import QuantisedArray, block_axis
-from .names import Names, plain_key
-from .processes import on_host
+from .names import Names, torch_key
+from .processes import entries
 from .storage import AdapterError
-from .tensors import Record, Rename, torch_axes
+from .tensors import Entry, Quantisation, Record, Rename, torch_axes
 
 # How many of an earlier adapter's tensors to note an entry of.
 _ENTRIES = 8
 
 
-def quantisation(tree: Model, rename: Rename) -> dict[str, Any]:
+def quantisation(tree: Model, rename: Rename) -> dict[str, Quantisation]:
     """For each quantised weight, what it takes to quantise it again."""
-    return {plain_key(x, rename): how for x in tree.weights if (how := _how(x))}
+    return {torch_key(x, rename): how for x in tree.weights if (how := _how(x))}
 
 
-def _how(site: Site) -> dict[str, Any] | None:
+def _how(site: Site) -> Quantisation | None:
     if not isinstance(root := root_of(site.leaf), QuantisedArray):
         return None
     order = torch_axes(site)
     # One that was rearranged after it was quantised cannot be made again.
     axis = None if root.pending else order.index(block_axis(root))
-    return {"format": root.format, "axis": axis, "shape": _shape(site)}
+    return Quantisation(format=root.format, axis=axis, shape=_shape(site))
 
 
 def _shape(site: Site) -> list[int]:
@@ -48,7 +47,7 @@ def _shape(site: Site) -> list[int]:
     return [shape[axis] for axis in torch_axes(site)]
 
 
-def quantised_as(record: Record, names: Names, path: Path) -> dict[Site, Any]:
+def quantised_as(record: Record, names: Names, path: Path) -> dict[Site, Weight]:
     """The leaves with which a model is quantised as the adapter's base was."""
     changes, wanted, made = {}, set(), {}
     for key, how in record.quantised.items():
@@ -70,12 +69,12 @@ def quantised_as(record: Record, names: Names, path: Path) -> dict[Site, Any]:
                 "weights, or the very base that the adapter was trained on."
             )
         how_made = how["format"], torch_axes(site)[how["axis"]]
-        if (own := (identity(root_of(site.leaf)), how_made)) not in made:
+        own = identity(root_of(site.leaf)), how_made  # Tied tensors stay one array.
+        if own not in made:
             made[own] = quantised(site, *how_made)
         changes[site] = with_root(site.leaf, made[own])
-    if wanted and (
-        more := [x for x in names.tree.weights if _how(x) and x not in wanted]
-    ):
+    more = [x for x in names.tree.weights if _how(x) and x not in wanted]
+    if wanted and more:
         raise AdapterError(
             f"{path} was trained on a base in which {more[0].path!r} was not "
             "quantised. Pass the original weights: loading quantises them as they were."
@@ -83,45 +82,45 @@ def quantised_as(record: Record, names: Names, path: Path) -> dict[Site, Any]:
     return changes
 
 
-def earlier_adapter(tree: Model, rename: Rename) -> dict[str, Any] | None:
+def earlier_adapter(tree: Model, rename: Rename) -> dict[str, Entry] | None:
     """If the adapter lies on another, some entries by which to know that one."""
     if depth(tree.leaves) < 2:
         return None
     return dict(itertools.islice(_most_changed(tree, rename), _ENTRIES))
 
 
-def _most_changed(tree: Model, rename: Rename) -> Iterator[tuple[str, Any]]:
+def _most_changed(tree: Model, rename: Rename) -> Iterator[tuple[str, Entry]]:
     for site in tree.parameters():
         base, root = base_of(site.leaf), root_of(site.leaf)
         if isinstance(base, Adapter) and base.shape == root.shape:
-            after = _entries(site, base)
-            change = np.nan_to_num(np.abs(after - _entries(site, root)), posinf=0)
+            after = _flat(site, base)
+            change = np.nan_to_num(np.abs(after - _flat(site, root)), posinf=0)
             if change.any():
                 index = int(change.argmax())
                 value, most = float(after[index]), float(change[index])
                 yield (
-                    plain_key(site, rename),
-                    {"index": index, "value": value, "change": most},
+                    torch_key(site, rename),
+                    Entry(index=index, value=value, change=most),
                 )
 
 
-def _entries(site: Site, x: Any) -> np.ndarray:
-    tensor = on_host(quax.materialise(merged(x, jnp.float32)))
+def _flat(site: Site, x: Weight) -> np.ndarray:
+    tensor = entries(x, jnp.float32)
     return tensor.astype(np.float32).transpose(torch_axes(site)).ravel()
 
 
-def check_earlier_adapter(record: Record | None, names: Names, path: Path) -> None:
+def check_earlier_adapter(record: Record, names: Names, path: Path) -> None:
     """The model must have the adapter that this one was put on, merged or not."""
-    earlier = None if record is None else record.earlier
-    if earlier is None and depth(names.tree.leaves):
+    if record.earlier is None and depth(names.tree.leaves):
         raise ValueError(
             "`load_adapter` takes the base model, and this one is already adapted. "
             "Call `unload` or `merge` first."
         )
-    for key, entry in (earlier or {}).items():
+    for key, entry in (record.earlier or {}).items():
         if (site := names.tensor(key)) is not None:
-            own = _entries(site, site.leaf)[entry["index"] :][:1]
-            if own.size and abs(own[0] - entry["value"]) <= entry["change"] / 8:
+            own, index = _flat(site, site.leaf), entry["index"]
+            tolerance = entry["change"] / 8
+            if 0 <= index < own.size and abs(own[index] - entry["value"]) <= tolerance:
                 continue
         raise AdapterError(
             f"{path} was trained on top of another adapter, which the model lacks at "

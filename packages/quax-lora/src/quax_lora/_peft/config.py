@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .._adapt.loraify import is_number, is_rank
+from .._base.types import T
 from .._model import families
 from .._model.patterns import Patterns, matcher
 from .._model.sites import enclosing
@@ -29,18 +30,18 @@ _HARMLESS = {
 _INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-def _is_regex(value: Any) -> bool:
+def _is_regex(value: object) -> bool:
     try:
         return isinstance(value, str) and re.compile(value) is not None
     except re.error:
         return False
 
 
-def _list_of(kind: type) -> Callable[[Any], bool]:
+def _list_of(kind: type) -> Callable[[object], bool]:
     return lambda x: isinstance(x, list) and all(isinstance(item, kind) for item in x)
 
 
-def _patterns_of(valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
+def _patterns_of(valid: Callable[[object], bool]) -> Callable[[object], bool]:
     return lambda x: (
         isinstance(x, dict) and all(map(_is_regex, x)) and all(map(valid, x.values()))
     )
@@ -100,8 +101,8 @@ class Config:
     target_parameters: list[str] = dataclasses.field(default_factory=list)
     ensure_weight_tying: bool = False
     trainable_token_indices: list[int] | dict[str, list[int]] | None = None
-    task_type: Any = None
-    auto_mapping: Any = None
+    task_type: object = None
+    auto_mapping: object = None
     # Not an option: the modules that `ensure_weight_tying` adds to the targets.
     tied_targets: tuple[str, ...] = ()
 
@@ -123,8 +124,13 @@ class Config:
 
     @functools.cached_property
     def _matchers(self) -> dict[str, Callable[[str], bool]]:
-        names = "target_modules exclude_modules modules_to_save target_parameters"
-        return {name: matcher(getattr(self, name), name) for name in names.split()}
+        names = (
+            "target_modules",
+            "exclude_modules",
+            "modules_to_save",
+            "target_parameters",
+        )
+        return {name: matcher(getattr(self, name), name) for name in names}
 
     @functools.cached_property
     def _ranks(self) -> Patterns[int]:
@@ -175,7 +181,7 @@ class Config:
         return False
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: T | list[T]) -> list[T]:
     return value if isinstance(value, list) else [value]
 
 
@@ -225,7 +231,7 @@ def read_config(path: Path) -> Config:
     return Config(path, **options)
 
 
-def _is_default(key: str, value: Any) -> bool:
+def _is_default(key: str, value: object) -> bool:
     if key == "init_lora_weights":
         return (value.lower() if isinstance(value, str) else value) in _INITIALISATIONS
     # A variant's config switches it on by being there, even with no settings.

@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
-from .._array import plain, roles_of
+from .._array import as_lora, roles_of
 from .._model import families
 from .._model.kinds import is_outside_layers, is_table, may_be_embedding
 from .._model.layout import (
@@ -21,10 +19,10 @@ from .._model.layout import (
 from .._model.origin import LAYER_KINDS, Origin
 from .._model.sites import Site
 from .processes import on_host
-from .tensors import key_ending, swapped, to_file
+from .tensors import Tensors, key_ending, swapped, to_file
 
 _EXPERT_LAYOUTS = Layout("bio"), Layout("boi")
-_PLAIN_ONLY = (
+_NOT_AS_PARAMETER = (
     "it adapts experts and routers only without DoRA or dropout, and on (out, in) "
     "matrices. Use `save_merged`"
 )
@@ -34,7 +32,7 @@ class Export(NamedTuple):
     """The arrays of one LoraArray in the file's shapes, and how to read them."""
 
     site: Site
-    arrays: dict[str, np.ndarray]
+    arrays: Tensors
     layout: Layout
     is_embedding: bool = False
     # Whether PEFT reaches it through `target_parameters`.
@@ -42,12 +40,12 @@ class Export(NamedTuple):
     # Why PEFT may not compute what we do, and the remedy.
     doubt: str | None = None
 
-    def keyed(self) -> dict[str, np.ndarray]:
+    def keyed(self) -> Tensors:
         return {key_ending(k, self.is_embedding): x for k, x in self.arrays.items()}
 
 
 def export(module: str, site: Site, allow_parameters: bool) -> Export:
-    w = plain(site.leaf)
+    w = as_lora(site.leaf)
     layout = Layout(roles_of(w), "embedding" if w.kind == "rows" else w.kind)
     arrays = {
         name: to_file(name, on_host(array), site.shape, layout, w.rank)
@@ -68,7 +66,7 @@ def export(module: str, site: Site, allow_parameters: bool) -> Export:
         if is_known and allow_parameters:
             return result._replace(is_parameter=True)
         if is_known:
-            return result._replace(doubt=_PLAIN_ONLY)
+            return result._replace(doubt=_NOT_AS_PARAMETER)
         if module == site.path or site.name == "weight":
             return result._replace(
                 doubt="it adapts a layer's call, and no layer is called with these. "
@@ -93,9 +91,9 @@ def _of_torch(x: Export, origin: Origin, allow_parameters: bool) -> Export:
         remedy = "Leave them out with `exclude`, or use `save_merged`"
         return x._replace(doubt=f"{why}. {remedy}")
     if kind not in LAYER_KINDS:
-        is_plain = allow_parameters and x.layout == own
+        is_supported = allow_parameters and x.layout == own
         return x._replace(
-            is_parameter=is_plain, doubt=None if is_plain else _PLAIN_ONLY
+            is_parameter=is_supported, doubt=None if is_supported else _NOT_AS_PARAMETER
         )
     if x.layout == own:
         return x

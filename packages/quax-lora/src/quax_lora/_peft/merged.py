@@ -3,7 +3,6 @@
 import itertools
 import os
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,9 @@ from jax.typing import DTypeLike
 
 import quax
 
-from .._adapt.merge import check_dtype, merge, merged, rounding_loss, unless_lost
+from .._adapt.merge import check_dtype, merge, rounding_loss, unless_lost
 from .._adapter import Adapter, root_of
+from .._base.types import PyTree, Weight
 from .._base.value import training_dtype
 from .._model import families
 from .._model.disguised import refuse_disguised
@@ -21,12 +21,13 @@ from .._model.patterns import warn
 from .._model.sites import Model, Site
 from . import storage
 from .names import unique
-from .processes import on_host, once
+from .processes import entries, on_host, once
+from .tensors import Tensors
 
 
 @quax.sees_leaves
 def save_merged(
-    model: Any, file: str | os.PathLike[str], *, dtype: DTypeLike | None = None
+    model: PyTree, file: str | os.PathLike[str], *, dtype: DTypeLike | None = None
 ) -> None:
     """Write the whole merged model as one safetensors file.
 
@@ -57,7 +58,7 @@ def save_merged(
         refuse_disguised(model, "`save_merged` with a `dtype`")
     tree = Model(model)
     sites = unique(
-        (site.prefix + site.path, site)
+        (site.full_path, site)
         for site in tree.sites
         if not jnp.issubdtype(site.leaf.dtype, jax.dtypes.prng_key)
     )
@@ -74,10 +75,10 @@ def save_merged(
     once(lambda: storage.write_tensors(path, tensors))
 
 
-def _exact(leaf: Any) -> np.ndarray:
+def _exact(leaf: Weight) -> np.ndarray:
     """A tensor with its update, if it has one, before rounding to the base's type."""
     if isinstance(leaf, Adapter):
-        return on_host(merged(leaf, training_dtype(leaf.dtype)))
+        return entries(leaf, training_dtype(leaf.dtype))
     return on_host(quax.materialise(merge(leaf)))
 
 
@@ -94,7 +95,7 @@ def _rounded(exact: np.ndarray, dtype: np.dtype, site: Site) -> np.ndarray:
     return result
 
 
-def _warn_if_untied(tree: Model, tensors: dict[str, np.ndarray]) -> None:
+def _warn_if_untied(tree: Model, tensors: Tensors) -> None:
     """transformers may load one of two tied tensors, and pass over the other."""
 
     def before(site: Site) -> np.ndarray:
@@ -103,7 +104,7 @@ def _warn_if_untied(tree: Model, tensors: dict[str, np.ndarray]) -> None:
     heads = [site for site in tree.weights if families.is_lm_head(site.module)]
     tables = [s for s in tree.weights if families.is_token_table(s.module, s)]
     for head, table in itertools.product(heads, tables):
-        after = [tensors[site.prefix + site.path] for site in (head, table)]
+        after = [tensors[site.full_path] for site in (head, table)]
         if (
             any(isinstance(site.leaf, Adapter) for site in (head, table))
             and not np.array_equal(after[0], after[1])

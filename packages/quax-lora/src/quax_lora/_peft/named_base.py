@@ -6,12 +6,14 @@ base's config are at hand, the model itself is built, with no memory, and asked.
 
 import importlib.util
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from .._model.families import in_task_head
 from .._model.origin import Origin
 from .._model.sites import listing
 from .export import Export
+from .gather import Gathered
+from .tensors import without_wrappers
 
 # PEFT renames these as it loads them: see `experts.py`.
 _CONVERTED = re.compile(r"\.experts\.\d+\.|\.block_sparse_moe\.")
@@ -21,35 +23,26 @@ _REMEDY = (
 )
 
 
-def doubt_about_base(
-    base_model: str,
-    task: str | None,
-    exports: Mapping[str, Export],
-    whole: Collection[str],
-    present: Collection[str],
-) -> str | None:
+def doubt_about_base(base_model: str, adapter: Gathered) -> str | None:
     """Why no class of this base would compute in PEFT what our model does.
 
-    Args:
-        base_model: A folder, or a name in the Hub's cache. Nothing is downloaded.
-        task: PEFT's name for the task.
-        exports: The adapted weights, by their modules' names in the file.
-        whole: The keys of the tensors that are trained in full.
-        present: The modules that our model has, or for which the file repeats a tie.
+    `base_model` is a folder, or a name in the Hub's cache. Nothing is downloaded.
     """
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         return None
     from .._torch.describe import describe_named  # torch takes seconds to import.
 
+    # The modules that our model has, or for which the file repeats a tie.
+    present = {*adapter.weights, *adapter.tied}
     first: list[str] = []
-    for origin in describe_named(base_model, task):
+    for origin in describe_named(base_model, adapter.task):
         problems = {
             module: _problem(x, f"{module}.weight", origin, present)
-            for module, x in exports.items()
+            for module, x in adapter.exports.items()
             if not x.is_parameter and not _CONVERTED.search(module)
         }
-        for key in whole:
-            name = re.sub(r"\.base_layer(?=\.)", "", key)
+        for key in adapter.record.in_full:
+            name = without_wrappers(key)
             if not _CONVERTED.search(name):
                 problems[name] = _problem(None, name, origin, present)
         lines = [f"{name}: {why}" for name, why in problems.items() if why]

@@ -118,7 +118,7 @@ class Names:
         return families.renamed(self._prefixing, self._key(site, torch_name(site)))
 
 
-def plain_key(site: Site, rename: Rename) -> str:
+def torch_key(site: Site, rename: Rename) -> str:
     """The key of a tensor in torch's model, before PEFT wraps any module."""
     if not site.parent:
         return rename(site.path)

@@ -3,8 +3,6 @@
 import dataclasses
 from pathlib import Path
 
-import numpy as np
-
 from .._model import families
 from .._model.layout import (
     EMBEDDING,
@@ -23,7 +21,7 @@ from .._model.layout import (
 from .._model.sites import Site
 from .config import Config
 from .storage import AdapterError
-from .tensors import PREFIX, Record, file_shape, fingerprint, key_ending
+from .tensors import PREFIX, Record, Tensors, file_shape, fingerprint, key_ending
 
 
 @dataclasses.dataclass
@@ -37,7 +35,7 @@ class Update:
     is_embedding: bool = False
     # Whether it came through `target_parameters`.
     is_parameter: bool = False
-    arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    arrays: Tensors = dataclasses.field(default_factory=dict)
 
     def key(self, name: str) -> str:
         return f"{PREFIX}{self.module}.{key_ending(name, self.is_embedding)}"
@@ -50,9 +48,9 @@ class Update:
         )
 
 
-def is_from_like_model(updates: list[Update], record: Record | None) -> bool:
+def is_from_like_model(updates: list[Update], record: Record) -> bool:
     """Whether we saved the file from weights of the same names, shapes and layers."""
-    return record is not None and all(
+    return all(
         record.layouts.get(u.module, [None])[0] == fingerprint(u.site) for u in updates
     )
 
@@ -152,7 +150,7 @@ def _decide(
         ]
         convs = [conv_in_out(ndim), conv_out_in(ndim)]
         if all(map(update.fits, convs)) and site.name in ("kernel", "weight"):
-            convs = [convs[site.name == "weight"]]
+            convs = [conv_out_in(ndim) if site.name == "weight" else conv_in_out(ndim)]
         guesses += convs
 
     def fits(x: Layout) -> bool:

@@ -21,9 +21,7 @@ from .experts import JOINED
 from .names import Names
 from .orient import Update
 from .storage import AdapterError
-from .tensors import LINEAR_KEYS, PREFIX
-
-Factors = dict[str, np.ndarray]
+from .tensors import LINEAR_KEYS, PREFIX, Tensors
 
 
 class _Parameter(NamedTuple):
@@ -34,7 +32,7 @@ class _Parameter(NamedTuple):
     parts: list[list[Site]]
 
 
-def joined(factors: Factors) -> Factors:
+def joined(factors: Tensors) -> Tensors:
     """A of shape (experts, rank, in) and B (experts, out, rank), as two matrices."""
     a, b = factors["a"], factors["b"]
     if a.ndim == 2:
@@ -43,7 +41,7 @@ def joined(factors: Factors) -> Factors:
     return {"a": a.reshape(-1, a.shape[-1]), "b": b.reshape(len(b), -1)}
 
 
-def _split(factors: Factors, experts: int) -> Factors:
+def _split(factors: Tensors, experts: int) -> Tensors:
     a, b = factors["a"], factors["b"]
     return {
         "a": a.reshape(experts, -1, a.shape[-1]),
@@ -51,9 +49,7 @@ def _split(factors: Factors, experts: int) -> Factors:
     }
 
 
-def take_updates(
-    tensors: dict[str, np.ndarray], names: Names, config: Config
-) -> list[Update]:
+def take_updates(tensors: Tensors, names: Names, config: Config) -> list[Update]:
     """The updates that `target_parameters` calls for. Removes them from `tensors`."""
     if not config.target_parameters:
         return []
@@ -98,11 +94,11 @@ def _targeted(names: Names, config: Config) -> dict[str, list[_Parameter]]:
 
 
 def _pair(
-    module: str, parameters: list[_Parameter], wrappers: list[Factors], config: Config
-) -> list[tuple[_Parameter, Factors]]:
+    module: str, parameters: list[_Parameter], wrappers: list[Tensors], config: Config
+) -> list[tuple[_Parameter, Tensors]]:
     """Match wrappers with tensors by shape. Their order is that of torch's source."""
 
-    def fits(parameter: _Parameter, factors: Factors) -> bool:
+    def fits(parameter: _Parameter, factors: Tensors) -> bool:
         *experts, rows, columns = parameter.shape
         rank = config.rank(parameter.name) * math.prod(experts)
         shapes = factors["a"].shape, factors["b"].shape
@@ -124,11 +120,11 @@ def _pair(
 
 
 def _updates(
-    parameter: _Parameter, factors: Factors, names: Names, config: Config
+    parameter: _Parameter, factors: Tensors, names: Names, config: Config
 ) -> Iterator[Update]:
     rank, alpha = config.rank(parameter.name), config.alpha(parameter.name)
 
-    def update(site: Site, arrays: Factors) -> Update:
+    def update(site: Site, arrays: Tensors) -> Update:
         return Update(
             names.module(site), site, rank, alpha, arrays=arrays, is_parameter=True
         )

@@ -1,17 +1,27 @@
-"""Saving when a model is spread over several processes."""
+"""Reading a model's tensors and saving them, even across several processes."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.typing import DTypeLike
+
+import quax
+
+from .._adapt.merge import merged
+from .._base.types import Array, Weight
 
 
-def on_host(x: Any) -> np.ndarray:
+def on_host(x: Array) -> np.ndarray:
     if isinstance(x, jax.Array) and not x.is_fully_addressable:
         return multihost_utils.process_allgather(x, tiled=True)
     return np.asarray(x)
+
+
+def entries(x: Weight, dtype: DTypeLike | None = None) -> np.ndarray:
+    """The tensor that a leaf stands for, with its update if it has one."""
+    return on_host(quax.materialise(merged(x, dtype)))
 
 
 def once(write: Callable[[], None]) -> None:

@@ -8,17 +8,16 @@ import stat
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
+from .._base.types import T
+
 CONFIG = "adapter_config.json"
 TENSORS = "adapter_model.safetensors"
 _ATTEMPTS = 100
-
-_T = TypeVar("_T")
 
 
 class AdapterError(ValueError):
@@ -29,7 +28,7 @@ def _previous(path: Path) -> Path:
     return path.with_name(f".{path.name}.previous")
 
 
-def read_pair(folder: Path, read: Callable[[Path, Path], _T]) -> _T:
+def read_pair(folder: Path, read: Callable[[Path, Path], T]) -> T:
     """Call `read(config, tensors)` on two files that were saved together.
 
     Another program may be saving meanwhile, so if any file changed, read again.
@@ -91,9 +90,8 @@ def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     try:
         with safetensors.safe_open(path, framework="np") as file:
             names = file.keys()
-            return {
-                name: file.get_tensor(name) for name in names
-            }, file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in names}
+            return tensors, file.metadata() or {}
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:
         raise AdapterError(
             f"{path} cannot be read as safetensors ({error}). It may be truncated, or "

@@ -3,18 +3,23 @@
 import dataclasses
 import json
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypedDict
 
 import numpy as np
 
 from .._array import axes_with, shape_of
+from .._base.types import Shape
 from .._model.layout import IN_OUT, Layout, layer_type, of_layer, of_name
 from .._model.sites import STATISTICS, Site
 from .storage import AdapterError
 
 Rename: TypeAlias = Callable[[str], str]
+Tensors: TypeAlias = dict[str, np.ndarray]
+# A weight's name, shape and layer type, in the form that JSON gives back.
+Fingerprint: TypeAlias = list[str | list[int] | None]
 
 PREFIX = "base_model.model."
 LINEAR_KEYS = {"a": "lora_A.weight", "b": "lora_B.weight"}
@@ -31,12 +36,17 @@ RECORD = "quax_lora"
 _RECORD_FORMAT = 1
 
 
+def without_wrappers(key: str) -> str:
+    """A whole tensor's key as it is in the base, where PEFT has wrapped no module."""
+    return re.sub(r"\.base_layer(?=\.)", "", key)
+
+
 def key_ending(name: str, is_embedding: bool) -> str:
     """What follows a module's name in the key of `a`, `b` or `magnitude`."""
     return (EMBEDDING_KEYS if is_embedding else LINEAR_KEYS).get(name, MAGNITUDE_KEY)
 
 
-def file_shape(name: str, shape: tuple[int, ...], layout: Layout, rank: int) -> Any:
+def file_shape(name: str, shape: Shape, layout: Layout, rank: int) -> Shape:
     """The shape in the file of `a`, `b` or `magnitude`, for a weight of `shape`."""
     batch, inputs, outputs = (
         [shape[axis] for axis in axes_with(layout.roles, role)] for role in "bio"
@@ -54,7 +64,9 @@ def file_shape(name: str, shape: tuple[int, ...], layout: Layout, rank: int) -> 
     return (*batch, *own[name])
 
 
-def to_file(name: str, x: np.ndarray, shape: Any, layout: Layout, rank: int) -> Any:
+def to_file(
+    name: str, x: np.ndarray, shape: Shape, layout: Layout, rank: int
+) -> np.ndarray:
     """One of a LoraArray's arrays, as the file holds it."""
     start = layout.roles.count("b")
     if name == "a":
@@ -66,7 +78,9 @@ def to_file(name: str, x: np.ndarray, shape: Any, layout: Layout, rank: int) -> 
     return x.reshape(file_shape(name, shape, layout, rank))
 
 
-def from_file(name: str, x: np.ndarray, shape: Any, layout: Layout, rank: int) -> Any:
+def from_file(
+    name: str, x: np.ndarray, shape: Shape, layout: Layout, rank: int
+) -> np.ndarray:
     """The inverse of `to_file`, found by following where that sends each entry."""
     own = shape_of(name, shape, layout.roles, rank)
     places = to_file(name, np.arange(x.size).reshape(own), shape, layout, rank)
@@ -75,7 +89,7 @@ def from_file(name: str, x: np.ndarray, shape: Any, layout: Layout, rank: int) -
     return result.reshape(own)
 
 
-def swapped(factors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def swapped(factors: Tensors) -> Tensors:
     """The file's factors for the same update, with inputs and outputs exchanged."""
     return {"a": factors["b"].T, "b": factors["a"].T}
 
@@ -106,9 +120,23 @@ def torch_axes(site: Site) -> tuple[int, ...]:
     )
 
 
-def fingerprint(site: Site) -> list[Any]:
+def fingerprint(site: Site) -> Fingerprint:
     """What must be the same for a saved layout to hold for a weight."""
     return [site.name, list(site.shape), layer_type(site)]
+
+
+class Quantisation(TypedDict):
+    format: str
+    axis: int | None  # That of the blocks. None if the weight was rearranged since.
+    shape: list[int]
+
+
+class Entry(TypedDict):
+    """One entry of a tensor that an earlier adapter has changed."""
+
+    index: int
+    value: float
+    change: float
 
 
 @dataclasses.dataclass
@@ -116,7 +144,9 @@ class Record:
     """What `save_adapter` notes in the header. See docs/lora/files.md."""
 
     # For each module: its weight's fingerprint, and its layout in the file.
-    layouts: dict[str, tuple[Any, Layout]] = dataclasses.field(default_factory=dict)
+    layouts: dict[str, tuple[Fingerprint, Layout]] = dataclasses.field(
+        default_factory=dict
+    )
     in_full: list[str] = dataclasses.field(default_factory=list)
     # The keys of whole tensors that are saved without being trained.
     frozen: list[str] = dataclasses.field(default_factory=list)
@@ -127,8 +157,8 @@ class Record:
     # For each path that is tied to another, that one.
     tied: dict[str, str] = dataclasses.field(default_factory=dict)
     # What the adapter needs of its base: see `base.py`.
-    quantised: dict[str, Any] = dataclasses.field(default_factory=dict)
-    earlier: dict[str, Any] | None = None
+    quantised: dict[str, Quantisation] = dataclasses.field(default_factory=dict)
+    earlier: dict[str, Entry] | None = None
     loftq: bool = False
 
     def as_metadata(self) -> dict[str, str]:
@@ -140,13 +170,13 @@ class Record:
         return {RECORD: json.dumps(fields)}
 
 
-def _quantisation(format: str, axis: int | None, shape: list[int]) -> dict[str, Any]:
+def _quantisation(format: str, axis: int | None, shape: list[int]) -> Quantisation:
     if format not in ("int8", "nf4") or axis not in (None, *range(len(shape))):
         raise ValueError(format, axis)
     return {"format": format, "axis": axis, "shape": shape}
 
 
-def _entry(index: int, value: float, change: float) -> dict[str, Any]:
+def _entry(index: int, value: float, change: float) -> Entry:
     return {"index": int(index), "value": float(value), "change": float(change)}
 
 

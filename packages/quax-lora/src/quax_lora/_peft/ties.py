@@ -11,7 +11,6 @@ an entry for each. For any other dict we go by the names.
 import collections
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,22 +18,20 @@ import numpy as np
 
 import quax
 
-from .._adapt.merge import merged
 from .._adapter import is_adapter
+from .._base.types import Weight
 from .._base.value import replace
 from .._model import families
 from .._model.sites import Model, Site
 from .config import Config
-from .processes import on_host
+from .processes import entries
 from .storage import AdapterError
-from .tensors import EMBEDDING_KEYS, LINEAR_KEYS, MAGNITUDE_KEY
-
-Tensors = dict[str, np.ndarray]
+from .tensors import EMBEDDING_KEYS, LINEAR_KEYS, MAGNITUDE_KEY, Tensors
 
 
 def with_each_use(tree: Model) -> Model:
     """A model of `from_torch`, with an entry for each name of a tied tensor."""
-    uses: dict[int, dict[str, Any]] = collections.defaultdict(dict)
+    uses: dict[int, dict[str, Weight]] = collections.defaultdict(dict)
     for site in tree.sites:
         for name in site.ties:
             x = site.leaf
@@ -48,8 +45,8 @@ def with_each_use(tree: Model) -> Model:
 
 
 def once_for_all_uses(
-    changes: Mapping[str, Any], tree: Model, folder: Path
-) -> dict[Site, Any]:
+    changes: Mapping[str, Weight], tree: Model, folder: Path
+) -> dict[Site, Weight]:
     """New leaves for `tree`, from those by the paths of `with_each_use(tree)`."""
     for site in tree.sites:
         start = site.path.removesuffix(site.torch_name)
@@ -64,9 +61,9 @@ def once_for_all_uses(
     return {site: changes[site.path] for site in tree.sites if site.path in changes}
 
 
-def _same_entries(*pair: Any) -> bool:
+def _same_entries(*pair: Weight) -> bool:
     """Up to the rounding of sums, which a head's factors take in another order."""
-    x, y = (on_host(quax.materialise(merged(w, jnp.float32))) for w in pair)
+    x, y = (entries(w, jnp.float32) for w in pair)
     return x.shape == y.shape and np.allclose(x, y, 0, 1e-6 * np.abs(x).max())
 
 
@@ -81,7 +78,10 @@ def repeated(own: Tensors, use: str) -> Tensors:
     if not families.is_lm_head(use):
         return own
     # A head takes features to tokens, so the factors swap places.
-    swapped = {EMBEDDING_KEYS[x]: LINEAR_KEYS[y] for x, y in ("ab", "ba")}
+    swapped = {
+        EMBEDDING_KEYS["a"]: LINEAR_KEYS["b"],
+        EMBEDDING_KEYS["b"]: LINEAR_KEYS["a"],
+    }
     return {swapped.get(k, k): x.T if k in swapped else x for k, x in own.items()}
 
 

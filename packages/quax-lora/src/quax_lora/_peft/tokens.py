@@ -1,8 +1,6 @@
 """Reading new tokens: a resized embedding or head, and `trainable_token_indices`."""
 
-import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -12,45 +10,25 @@ from .._adapt.attach import train_tokens
 from .._adapt.ties import agree
 from .._adapt.tokens import checked_tokens, vocabulary_axis
 from .._adapter import Constant, root_of
+from .._base.types import Weight
 from .._model import families
 from .._model.kinds import is_table
 from .._model.layout import LayoutOption
 from .._model.sites import Site
 from .._trainable import FixedArray, TokenArray
-from .config import Config
+from .contents import Contents
 from .names import Names
+from .processes import entries
 from .storage import TENSORS, AdapterError
-from .tensors import PREFIX, TOKEN_WRAPPER, TOKENS_KEY, torch_axes
-from .whole import entries, matches
-
-Tensors = dict[str, np.ndarray]
+from .tensors import PREFIX, TOKENS_KEY, Tensors, torch_axes, without_wrappers
+from .whole import matches
 
 
-def unwrapped(tensors: Tensors) -> tuple[Tensors, Tensors]:
-    """A file's trained rows by their modules, and its other tensors by plain keys."""
-    rows, others = {}, {}
-    for key, tensor in tensors.items():
-        if key.endswith(f".{TOKENS_KEY}"):
-            rows[key.removesuffix(f".{TOKENS_KEY}")] = tensor
-        else:
-            others[key.replace(f".{TOKEN_WRAPPER}.base_layer.", ".")] = tensor
-    return rows, others
-
-
-def resized(
-    tensors: Tensors, names: Names, replaces: Callable[[str], bool]
-) -> dict[Site, Any]:
-    """The embeddings and heads that the file holds with another vocabulary.
-
-    Args:
-        tensors: The file's tensors.
-        names: Finds them in the model.
-        replaces: Whether a key's tensor replaces the model's, so that only its shape
-            matters here. Any other must start with the model's own rows.
-    """
-    changes = {}
-    for key, tensor in tensors.items():
-        site = names.tensor(re.sub(r"\.base_layer(?=\.)", "", key))
+def resized(file: Contents, names: Names) -> dict[Site, FixedArray]:
+    """The embeddings and heads that the file holds with another vocabulary."""
+    changes, record = {}, file.record
+    for key, tensor in file.tensors.items():
+        site = names.tensor(without_wrappers(key))
         if site is None or tensor.ndim != len(site.shape) or not _has_vocabulary(site):
             continue
         order = torch_axes(site)
@@ -58,11 +36,14 @@ def resized(
         if tensor.shape[1:] != shape[1:] or not tensor.size:
             continue
         kept = min(len(tensor), shape[0])
-        if replaces(key):
+        if key in record.in_full or key in record.frozen or file.config.saves(key):
+            # The file's tensor will replace this one, so only the shape matters.
             rest = np.zeros_like(tensor[kept:])
         else:
-            # A base that was resized apart from the file has other new rows.
-            same = matches(site, tensor[:kept], entries(site).transpose(order)[:kept])
+            # It must start with the model's own rows. A base that was resized apart
+            # from the file has other new ones.
+            ours = entries(site.leaf).transpose(order)
+            same = matches(site, tensor[:kept], ours[:kept])
             differing = np.flatnonzero(~same.reshape(kept, -1).all(1))
             if differing.size and differing[0] < kept / 2:
                 continue
@@ -75,18 +56,20 @@ def resized(
 
 
 def _has_vocabulary(site: Site) -> bool:
-    if families.is_lm_head(site.parent) or site.parent == "embed_out":
+    if families.is_lm_head(site.parent):
         return len(site.shape) in (1, 2)
     return len(site.shape) == 2 and is_table(site)
 
 
 def trained_tokens(
-    rows: Tensors, names: Names, config: Config, layout: LayoutOption
-) -> dict[Site, Any]:
+    file: Contents, names: Names, layout: LayoutOption
+) -> dict[Site, TokenArray]:
     """The leaves for the modules whose trained rows a file holds."""
-    where = f"In {config.path.with_name(TENSORS)}"
+    rows, config = file.rows, file.config
     option, changes = config.trainable_token_indices, {}
-    for name in option if isinstance(option, Mapping) else [""] * bool(option):
+    if not isinstance(option, Mapping):  # A list is for the embedding, by any name.
+        option = {"": option} if option else {}
+    for name in option:
         # PEFT stores nothing for a head that is tied to the embedding.
         is_tied = rows and families.is_lm_head(name)
         if not is_tied and not any(module.endswith(name) for module in rows):
@@ -101,8 +84,8 @@ def trained_tokens(
         if site is None and _repeats_the_embedding(module, rows):
             continue
         if site is None or indices is None or len(site.shape) != 2:
-            raise AdapterError(
-                f'{where}, {key} is unused: "trainable_token_indices" does not select '
+            raise file.error(
+                f'{key} is unused: "trainable_token_indices" does not select '
                 "it, or the model has no matrix for it. A head whose tokens differ "
                 "from the embedding's needs an entry of its own."
             )
@@ -110,11 +93,9 @@ def trained_tokens(
         try:
             tokens = checked_tokens(indices, site, axis)
         except ValueError as error:
-            raise AdapterError(f"{where}, {key} does not fit. {error}") from None
+            raise file.error(f"{key} does not fit. {error}") from None
         if value.shape != (wanted := (len(tokens), site.shape[1 - axis])):
-            raise AdapterError(
-                f"{where}, {key} must have shape {wanted}, got {value.shape}."
-            )
+            raise file.error(f"{key} must have shape {wanted}, got {value.shape}.")
         changes[site] = train_tokens(site.leaf, tokens, axis, value)
     return changes
 
@@ -125,14 +106,14 @@ def _repeats_the_embedding(module: str, rows: Tensors) -> bool:
 
 
 def tied_pairs(
-    changes: Mapping[Site, Any], names: Names, config: Config, is_ours: bool
+    changes: Mapping[Site, Weight], file: Contents, names: Names
 ) -> list[tuple[Site, Site]]:
     """Each weight that takes its trained rows from an embedding, and that embedding."""
-    option = config.trainable_token_indices
+    option, is_ours = file.config.trainable_token_indices, file.is_ours
     listed = tuple(option) if isinstance(option, Mapping) else ()
     named = [x for x in names.tree.weights if names.module(x).endswith(listed)]
 
-    def same_rows(x: Any, table: TokenArray) -> bool:
+    def same_rows(x: Weight, table: TokenArray) -> bool:
         return (
             isinstance(x, TokenArray) and x.tokens == table.tokens and agree(x, table)
         )
@@ -147,7 +128,7 @@ def tied_pairs(
     }
     if left := [site for site in named if site not in changes and site not in pairs]:
         raise AdapterError(
-            f"The adapter in {config.path.parent} was trained with {left[0].path!r} "
+            f"The adapter in {file.path.parent} was trained with {left[0].path!r} "
             "tied to the embedding, and in this model the two differ. Check that this "
             "is the adapter's base."
         )
@@ -161,10 +142,9 @@ def tied_uses(table: Site) -> list[Site]:
     """The other entries that hold this embedding, and that PEFT would train with it."""
 
     def same(other: Site) -> bool:
-        is_use = families.is_lm_head(other.module) or other.module == "embed_out"
-        if other is table or not (
-            is_use or families.is_token_table(other.module, other)
-        ):
+        name = other.module
+        is_use = families.is_lm_head(name) or families.is_token_table(name, other)
+        if other is table or not is_use:
             return False
         return np.array_equal(
             *(quax.materialise(root_of(x.leaf)) for x in (table, other))

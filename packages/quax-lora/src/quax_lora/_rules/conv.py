@@ -1,5 +1,6 @@
 """Convolution with a LoraArray kernel: a thin convolution and a mixing of features."""
 
+from types import NotImplementedType
 from typing import Any
 
 import jax
@@ -12,11 +13,13 @@ import quax
 from .._array import RANK, LoraArray, compute_dtype, parts_of, resolve
 from .._base.contract import Labelled
 from .._base.masks import drop
-from .._base.value import frozen
+from .._base.value import no_gradient
 
 
 @quax.register(lax.conv_general_dilated_p)
-def convolve(x: ArrayLike, w: LoraArray, **params: Any) -> Any:
+def convolve(
+    x: ArrayLike, w: LoraArray, **params: Any
+) -> jax.Array | NotImplementedType:
     w = resolve(w)
     ndim = quax.typeof(w.base).ndim
     numbers = params["dimension_numbers"]
@@ -29,7 +32,7 @@ def convolve(x: ArrayLike, w: LoraArray, **params: Any) -> Any:
     # One factor must do nothing but mix the features along one axis.
     plans = [
         (mixer, kernel, axis)
-        for mixer, kernel in ("ba", "ab")
+        for mixer, kernel in (("b", "a"), ("a", "b"))
         for axis in (out_axis, in_axis)
         if spans[mixer] <= {axis} and axis not in spans[kernel]
     ]
@@ -52,6 +55,9 @@ def convolve(x: ArrayLike, w: LoraArray, **params: Any) -> Any:
     def conv(x: jax.Array, kernel: jax.Array, **changes: Any) -> jax.Array:
         return lax.conv_general_dilated(x, kernel, **params | changes)
 
+    # Dropout goes on the side that `a` faces, so a transposed use has the same mask.
+    a_faces_x = (mixer == "b") == (axis == out_axis)
+
     def dropout(x: jax.Array) -> jax.Array:
         if w.seed is None:
             return x
@@ -67,13 +73,11 @@ def convolve(x: ArrayLike, w: LoraArray, **params: Any) -> Any:
     if gain_first:
         x = gain(x, x_features, groups)
     if w.gain is None:
-        result = quax.apply(conv, x, frozen(w.base))
+        result = quax.apply(conv, x, no_gradient(w.base))
     else:
         wide = lambda x, k: conv(x, k.astype(dtype), preferred_element_type=dtype)
-        result = quax.apply(wide, x.astype(dtype), frozen(w.base))
+        result = quax.apply(wide, x.astype(dtype), no_gradient(w.base))
 
-    # Dropout goes on the side that `a` faces, so a transposed use has the same mask.
-    a_faces_x = (mixer == "b") == (axis == out_axis)
     x = dropout(x.astype(dtype)) if a_faces_x else x.astype(dtype)
     options = {"preferred_element_type": None, "out_sharding": None}
     if axis == out_axis:
@@ -89,7 +93,9 @@ def convolve(x: ArrayLike, w: LoraArray, **params: Any) -> Any:
     return total.astype(out_dtype)
 
 
-def _mix(x: jax.Array, axis: int, matrices: jax.Array, precision: Any) -> jax.Array:
+def _mix(
+    x: jax.Array, axis: int, matrices: jax.Array, precision: lax.PrecisionLike
+) -> jax.Array:
     """Multiply each group of the features along `axis` by its own matrix."""
     x = jnp.moveaxis(x, axis, -1)
     groups, before, after = matrices.shape

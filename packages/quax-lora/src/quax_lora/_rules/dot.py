@@ -20,26 +20,29 @@ from .._array import (
     placement_of,
     resolve,
 )
-from .._base.contract import Labelled, Placement, contract
+from .._base.contract import Labelled, Labels, Placement, contract
 from .._base.masks import drop
-from .._base.value import frozen, replace
-
-Labels = tuple[Hashable, ...]
+from .._base.types import Params, Weight
+from .._base.value import no_gradient, replace
 
 
 # The low precedences give way to another type's rule for any ArrayValue.
 @quax.register(lax.dot_general_p, precedence=-1)
-def weight_on_right(x: ArrayLike | quax.ArrayValue, w: LoraArray, **params: Any) -> Any:
+def weight_on_right(
+    x: ArrayLike | quax.ArrayValue, w: LoraArray, **params: Any
+) -> Weight:
     return _product(resolve(w), x, 1, params)
 
 
 @quax.register(lax.dot_general_p, precedence=-2)
-def weight_on_left(w: LoraArray, x: ArrayLike | quax.ArrayValue, **params: Any) -> Any:
+def weight_on_left(
+    w: LoraArray, x: ArrayLike | quax.ArrayValue, **params: Any
+) -> Weight:
     return _product(resolve(w), x, 0, params)
 
 
 @quax.register(lax.reduce_sum_p)
-def reduce_sum(w: LoraArray, *, axes: tuple[int, ...], **params: Any) -> Any:
+def reduce_sum(w: LoraArray, *, axes: tuple[int, ...], **params: Any) -> Weight:
     """A sum is a product with ones. `einsum` takes one for an index used only once."""
     aval = quax.typeof(w.base)
     ones = lax.full([aval.shape[axis] for axis in axes], 1, aval.dtype)
@@ -54,7 +57,7 @@ def reduce_sum(w: LoraArray, *, axes: tuple[int, ...], **params: Any) -> Any:
 
 
 def product_labels(
-    w_ndim: int, x_ndim: int, side: int, numbers: Any
+    w_ndim: int, x_ndim: int, side: int, numbers: lax.DotDimensionNumbers
 ) -> tuple[Labels, Labels]:
     """Label the axes of `x` and of the result. The weight's are 0, 1, ..."""
     summed, batch = numbers
@@ -70,7 +73,9 @@ def product_labels(
     return x_labels, (*batch[side], *free)
 
 
-def _product(w: LoraArray, x: Any, side: int, params: dict[str, Any]) -> Any:
+def _product(
+    w: LoraArray, x: ArrayLike | quax.ArrayValue, side: int, params: Params
+) -> Weight:
     """The product of `x` and `w`, which is operand number `side`."""
     w_aval, x_aval = quax.typeof(w.base), quax.typeof(x)
     x_labels, labels = product_labels(
@@ -112,10 +117,12 @@ def _product(w: LoraArray, x: Any, side: int, params: dict[str, Any]) -> Any:
         result = dot(x, base, preferred_element_type=dtype)
         return (add_update(result, x, scaled) * after).astype(out_dtype)
 
-    return quax.apply(factored if w.gain is None else with_gain, x, frozen(w.base))
+    return quax.apply(factored if w.gain is None else with_gain, x, no_gradient(w.base))
 
 
-def _update(x: Labelled, w: LoraArray, result: Labelled, precision: Any) -> jax.Array:
+def _update(
+    x: Labelled, w: LoraArray, result: Labelled, precision: lax.PrecisionLike
+) -> jax.Array:
     """What the factors add to `result`, the product of `x` and the base."""
     parts = parts_of(w)
     a, b = (parts[name].astype(x.array.dtype) for name in "ab")
@@ -125,7 +132,9 @@ def _update(x: Labelled, w: LoraArray, result: Labelled, precision: Any) -> jax.
         inputs = [axis for axis in a.labels if axis not in b.labels]
         if order := _mask_order(x, inputs):
             x = drop(x, w, order, is_input=True)
-        elif not (mask_result := _mask_order(result, inputs)):
+        elif order := _mask_order(result, inputs):
+            mask_result = order
+        else:
             a = drop_rows(a, w)
 
     sizes = x.sizes() | a.sizes() | b.sizes()
@@ -149,7 +158,7 @@ def _update(x: Labelled, w: LoraArray, result: Labelled, precision: Any) -> jax.
     return update.along(result.labels)
 
 
-def factor_precision(precision: Any) -> Any:
+def factor_precision(precision: lax.PrecisionLike) -> lax.PrecisionLike:
     """The precision of the factors' products, given that of the base's.
 
     An algorithm for 8-bit floats needs operands of that type, which factors never are.

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from types import NotImplementedType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
 import quax
@@ -22,12 +24,13 @@ from .._array import (
     to_dense,
 )
 from .._base.contract import Labelled
+from .._base.types import Weight
 from .._base.value import bind, replace
 from .trainable import arithmetic
 
 
 @quax.register(lax.convert_element_type_p)
-def cast(w: LoraArray, **params: Any) -> Any:
+def cast(w: LoraArray, **params: Any) -> LoraArray | NotImplementedType:
     """Cast the base. The factors keep their precision, as they are what trains."""
     dtype = params["new_dtype"]
     was_complex = jnp.issubdtype(quax.typeof(w.base).dtype, jnp.complexfloating)
@@ -39,7 +42,9 @@ def cast(w: LoraArray, **params: Any) -> Any:
     return replace(resolve(w), base=bind(lax.convert_element_type_p, params, w.base))
 
 
-def _scaled(w: LoraArray, by: ArrayLike, op: Callable[..., jax.Array]) -> Any:
+def _scaled(
+    w: LoraArray, by: ArrayLike, op: Callable[..., jax.Array]
+) -> LoraArray | None:
     """`op(w, by)`, or None unless `by` is the same for all inputs of an output."""
     aval, roles, by = quax.typeof(w.base), roles_of(w), jnp.asarray(by)
     if by.ndim == 0:
@@ -61,33 +66,31 @@ def _scaled(w: LoraArray, by: ArrayLike, op: Callable[..., jax.Array]) -> Any:
 
 
 @quax.register(lax.mul_p)
-def multiply(w: LoraArray, by: ArrayLike, **params: Any) -> Any:
-    if (
-        params.get("out_dtype") is None
-        and (scaled := _scaled(w, by, jnp.multiply)) is not None
-    ):
-        return scaled
-    return arithmetic(w, by, primitive=lax.mul_p, **params)
+def multiply(w: LoraArray, by: ArrayLike, **params: Any) -> Weight:
+    scaled = _scaled(w, by, jnp.multiply) if params.get("out_dtype") is None else None
+    return (
+        arithmetic(w, by, primitive=lax.mul_p, **params) if scaled is None else scaled
+    )
 
 
 @quax.register(lax.mul_p)
-def multiply_reflected(by: ArrayLike, w: LoraArray, **params: Any) -> Any:
+def multiply_reflected(by: ArrayLike, w: LoraArray, **params: Any) -> Weight:
     return multiply(w, by, **params)
 
 
 @quax.register(lax.div_p)
-def divide(w: LoraArray, by: ArrayLike) -> Any:
+def divide(w: LoraArray, by: ArrayLike) -> Weight:
     scaled = _scaled(w, by, jnp.divide)
     return arithmetic(w, by, primitive=lax.div_p) if scaled is None else scaled
 
 
 @quax.register(lax.neg_p)
-def negate(w: LoraArray) -> Any:
+def negate(w: LoraArray) -> LoraArray | None:
     return _scaled(w, jnp.array(-1, quax.typeof(w.base).dtype), jnp.multiply)
 
 
 @quax.register(lax.add_p)
-def add_rows(x: ArrayLike, w: LoraArray) -> Any:
+def add_rows(x: ArrayLike, w: LoraArray) -> Weight:
     """`x + table[:n]` is a lookup, as position embeddings are often written."""
     if w.kind == "rows":
         return lax.add(x, to_dense(w))
@@ -95,29 +98,22 @@ def add_rows(x: ArrayLike, w: LoraArray) -> Any:
 
 
 @quax.register(lax.add_p)
-def add_rows_reflected(w: LoraArray, x: ArrayLike) -> Any:
+def add_rows_reflected(w: LoraArray, x: ArrayLike) -> Weight:
     return add_rows(x, w)
 
 
-def _place_dora(name: str) -> None:
+_PLACEMENTS = [p for p in map(quax.primitive, ("sharding_constraint", "reshard")) if p]
+
+
+@quax.register(_PLACEMENTS)
+def place(
+    w: LoraArray, *, primitive: Primitive, **params: Any
+) -> Weight | NotImplementedType:
     """Take DoRA's norm first, after which the weight can be split along any axis."""
-    primitive = quax.primitive(name)
-    assert primitive is not None
-
-    @quax.register(primitive)
-    def place(w: LoraArray, **params: Any) -> Any:
-        if w.magnitude is None:
-            return NotImplemented
-        # JAX 0.10 binds `reshard` under a mesh whose axes are all automatic.
-        mesh = quax.typeof(w.base).sharding.mesh
-        with (
-            jax.sharding.use_abstract_mesh(mesh)
-            if mesh.explicit_axes
-            else nullcontext()
-        ):
-            w = resolve(w)
-        return bind(primitive, params, w)
-
-
-_place_dora("sharding_constraint")
-_place_dora("reshard")
+    if w.magnitude is None:
+        return NotImplemented
+    # JAX 0.10 binds `reshard` under a mesh whose axes are all automatic.
+    mesh = quax.typeof(w.base).sharding.mesh
+    with jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else nullcontext():
+        w = resolve(w)
+    return bind(primitive, params, w)

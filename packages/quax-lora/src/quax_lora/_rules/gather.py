@@ -12,16 +12,17 @@ import quax
 
 from .._array import RANK, LoraArray, compute_dtype, parts_of, resolve, roles_of
 from .._base.contract import Labelled, Placement, contract
-from .._base.value import bind, frozen, replace
+from .._base.types import Params
+from .._base.value import bind, no_gradient, replace
 from .parts import rebuild, unless_vector
 
 
 @quax.register(lax.gather_p)
-def gather(w: LoraArray, indices: ArrayLike, **params: Any) -> Any:
+def gather(w: LoraArray, indices: ArrayLike, **params: Any) -> LoraArray | jax.Array:
     w = resolve(w)
     roles = roles_of(w)
     lookup = _Lookup(quax.typeof(w.base).shape, jnp.asarray(indices), params)
-    base = bind(lax.gather_p, params, frozen(w.base), indices)
+    base = bind(lax.gather_p, params, no_gradient(w.base), indices)
     axes = tuple(range(quax.typeof(base).ndim))
     placement = Placement.of(Labelled(base, axes))
     fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
@@ -67,7 +68,7 @@ class _Lookup:
     """One gather of a weight, restated so that it applies to each of its parts."""
 
     def __init__(
-        self, shape: tuple[int, ...], indices: jax.Array, params: dict[str, Any]
+        self, shape: tuple[int, ...], indices: jax.Array, params: Params
     ) -> None:
         numbers = params["dimension_numbers"]
         self.shape, self.sizes = shape, params["slice_sizes"]
@@ -82,7 +83,7 @@ class _Lookup:
             if axis not in numbers.offset_dims
         )
         # The first position of each window, along each indexed axis of the weight.
-        self.starts: dict[Any, jax.Array] = {
+        self.starts: dict[int, jax.Array] = {
             axis: lax.index_in_dim(indices, i, -1, keepdims=False)
             for i, axis in enumerate(numbers.start_index_map)
         }

@@ -1,14 +1,14 @@
 """Applying one rearrangement to each of a LoraArray's arrays."""
 
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 from jax import lax
 
-from .._array import RANK, LoraArray, labels_of, parts_of, to_dense
+from .._array import LoraArray, labels_of, parts_of, to_dense
 from .._base.contract import Labelled
-from .._base.value import Weight, replace
+from .._base.types import T, Weight
+from .._base.value import replace
 
 
 def rebuild(
@@ -19,17 +19,16 @@ def rebuild(
     `change` labels its result with the new weight's axes, in any order. It may
     leave out axes of size 1, or keep them where the part has no such axis.
     """
-    fields: dict[str, Any] = {}
+    fields = {}
     for name, part in parts_of(w).items():
         changed, wanted = change(part), labels_of(name, roles)
-        fields[name] = _without(changed, set(changed.labels) - set(wanted)).along(
-            wanted
-        )
+        spare = set(changed.labels) - set(wanted)
+        fields[name] = _without(changed, spare).along(wanted)
     return with_parts(w, base, roles, fields)
 
 
 def with_parts(
-    w: LoraArray, base: Weight, roles: str, fields: dict[str, Any]
+    w: LoraArray, base: Weight, roles: str, fields: dict[str, jax.Array]
 ) -> LoraArray:
     if w.seed is not None:
         w = replace(w, seed_depth=w.seed_depth + fields["seed"].ndim - w.seed.ndim)
@@ -43,9 +42,9 @@ def _without(x: Labelled, labels: set[Hashable]) -> Labelled:
     return Labelled(array, tuple(label for label in x.labels if label not in labels))
 
 
-def pick(part: Labelled, per_axis: Any, for_rank: Any) -> list[Any]:
+def pick(part: Labelled, per_axis: Sequence[T], for_rank: T) -> list[T]:
     """For each axis of a part, its entry in a list over the weight's axes."""
-    return [for_rank if axis == RANK else per_axis[axis] for axis in part.labels]
+    return [per_axis[x] if isinstance(x, int) else for_rank for x in part.labels]
 
 
 def unless_vector(w: LoraArray) -> LoraArray | jax.Array:

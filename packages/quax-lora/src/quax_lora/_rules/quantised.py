@@ -1,7 +1,8 @@
 """Rules for a QuantisedArray, which is decoded only for the moment of its use."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import NotImplementedType
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax.typing import ArrayLike
 
 import quax
 
+from .._base.types import ParamItems, Params
 from .._base.value import replace
 from .._quantised import QuantisedArray, block_axis, decode
 from .._tiles import tiled_dot
@@ -20,7 +22,12 @@ from .ragged import ragged_dot_p
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _product(
-    primitive: Primitive, params: Any, side: int, q: QuantisedArray, x: Any, *rest: Any
+    primitive: Primitive,
+    params: ParamItems,
+    side: int,
+    q: QuantisedArray,
+    x: ArrayLike,
+    *rest: ArrayLike,
 ) -> jax.Array:
     """A product whose operand number `side` is `q`, decoded anew for the gradient."""
     if primitive is lax.dot_general_p:
@@ -56,26 +63,32 @@ def convolve(x: ArrayLike, q: QuantisedArray, **params: Any) -> jax.Array:
 
 
 @quax.register(ragged_dot_p)
-def ragged_dot(x: ArrayLike, q: QuantisedArray, sizes: ArrayLike, **params: Any) -> Any:
+def ragged_dot(
+    x: ArrayLike, q: QuantisedArray, sizes: ArrayLike, **params: Any
+) -> jax.Array:
     return _product(ragged_dot_p, tuple(params.items()), 1, q, x, sizes)
 
 
-def _deferred(q: QuantisedArray, primitive: Primitive, params: dict[str, Any]) -> Any:
+def _deferred(
+    q: QuantisedArray, primitive: Primitive, params: Params
+) -> QuantisedArray:
     return replace(q, pending=(*q.pending, (primitive, tuple(params.items()))))
 
 
-def _on_leaves(q: QuantisedArray, op: Callable[..., jax.Array], axis: int) -> Any:
+def _on_leaves(
+    q: QuantisedArray, op: Callable[..., jax.Array], axis: int
+) -> QuantisedArray:
     """Apply `op` to the codes and scales, after which blocks run along `axis`."""
     codes = op(q.codes)
     return replace(q, codes=codes, scales=op(q.scales), axis=axis - codes.ndim)
 
 
-def _with(values: Any, axis: int, value: Any) -> tuple[Any, ...]:
+def _with(values: Sequence[int], axis: int, value: int) -> tuple[int, ...]:
     return (*values[:axis], value, *values[axis + 1 :])
 
 
 @quax.register(lax.convert_element_type_p)
-def cast(q: QuantisedArray, **params: Any) -> Any:
+def cast(q: QuantisedArray, **params: Any) -> QuantisedArray | NotImplementedType:
     if not jnp.issubdtype(params["new_dtype"], jnp.inexact):
         return NotImplemented
     # Decoding straight to the new type must not skip a rounding to the old one.
@@ -113,7 +126,9 @@ def static_slice(q: QuantisedArray, **params: Any) -> QuantisedArray:
 
 
 @quax.register(lax.dynamic_slice_p)
-def dynamic_slice(q: QuantisedArray, *starts: ArrayLike, **params: Any) -> Any:
+def dynamic_slice(
+    q: QuantisedArray, *starts: ArrayLike, **params: Any
+) -> QuantisedArray | jax.Array:
     axis, sizes = block_axis(q), params["slice_sizes"]
     if q.pending or sizes[axis] != q.length:
         return lax.dynamic_slice_p.bind(decode(q), *starts, **params)
@@ -134,7 +149,7 @@ def gather(q: QuantisedArray, indices: ArrayLike, **params: Any) -> jax.Array:
     if q.pending or sizes[axis] != q.length or axis in dropped:
         return lax.gather_p.bind(decode(q), indices, **params)
 
-    def take(x: jax.Array, fill_value: Any) -> jax.Array:
+    def take(x: jax.Array, fill_value: float | None) -> jax.Array:
         changes = {"slice_sizes": _with(sizes, axis, x.shape[axis])}
         if params["fill_value"] is not None:
             changes["fill_value"] = fill_value
@@ -147,12 +162,6 @@ def gather(q: QuantisedArray, indices: ArrayLike, **params: Any) -> jax.Array:
     return decode(replace(q, codes=codes, scales=scales, axis=new_axis - codes.ndim))
 
 
-def _defer(primitive: Primitive) -> None:
-    @quax.register(primitive)
-    def defer(q: QuantisedArray, **params: Any) -> QuantisedArray:
-        return _deferred(q, primitive, params)
-
-
-_defer(lax.reshape_p)
-_defer(lax.rev_p)
-_defer(lax.broadcast_in_dim_p)
+@quax.register(lax.reshape_p, lax.rev_p, lax.broadcast_in_dim_p)
+def defer(q: QuantisedArray, *, primitive: Primitive, **params: Any) -> QuantisedArray:
+    return _deferred(q, primitive, params)

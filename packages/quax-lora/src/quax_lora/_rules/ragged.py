@@ -1,6 +1,7 @@
 """`ragged_dot` with a LoraArray of experts: each group of rows meets its own weight."""
 
 from collections.abc import Collection, Hashable
+from types import NotImplementedType
 from typing import Any
 
 import jax
@@ -11,16 +12,18 @@ from jax.typing import ArrayLike
 import quax
 
 from .._array import LoraArray, compute_dtype, parts_of, resolve
-from .._base.contract import Labelled, Placement, contract
+from .._base.contract import Labelled, Labels, Placement, contract
 from .._base.masks import drop
-from .._base.value import bind, frozen
+from .._base.value import bind, no_gradient
 from .dot import factor_precision, product_labels
 
 ragged_dot_p: Any = quax.primitive("ragged_dot_general")
 
 
 @quax.register(ragged_dot_p)
-def ragged_dot(lhs: ArrayLike, w: LoraArray, sizes: ArrayLike, **params: Any) -> Any:
+def ragged_dot(
+    lhs: ArrayLike, w: LoraArray, sizes: ArrayLike, **params: Any
+) -> jax.Array | NotImplementedType:
     numbers = params["ragged_dot_dimension_numbers"]
     summed, batch = numbers.dot_dimension_numbers
     if len(numbers.rhs_group_dimensions) != 1 or batch[0] or jnp.ndim(sizes) != 1:
@@ -49,7 +52,7 @@ def ragged_dot(lhs: ArrayLike, w: LoraArray, sizes: ArrayLike, **params: Any) ->
         return NotImplemented
     placement = Placement(out.sharding.mesh, dict(zip(labels, out.sharding.spec)))
 
-    def product(x: Labelled, part: Labelled, precision: Any) -> Labelled:
+    def product(x: Labelled, part: Labelled, precision: lax.PrecisionLike) -> Labelled:
         if group not in part.labels:
             return contract(x, part, (), placement, precision=precision)
         shared = [label for label in x.labels if label in part.labels]
@@ -77,7 +80,7 @@ def ragged_dot(lhs: ArrayLike, w: LoraArray, sizes: ArrayLike, **params: Any) ->
         if not forwards:
             x = Labelled(x.astype(dtype).array * gain.along(x_labels), x_labels)
     wide = {} if gain is None else {"preferred_element_type": dtype}
-    result = bind(ragged_dot_p, params | wide, x.array, frozen(w.base), sizes)
+    result = bind(ragged_dot_p, params | wide, x.array, no_gradient(w.base), sizes)
 
     def dropout(x: Labelled) -> Labelled:
         if w.seed is None:
@@ -96,5 +99,5 @@ def ragged_dot(lhs: ArrayLike, w: LoraArray, sizes: ArrayLike, **params: Any) ->
     return total.astype(out.dtype)
 
 
-def _without(labels: Any, gone: Collection[Hashable]) -> tuple[Hashable, ...]:
+def _without(labels: Labels, gone: Collection[Hashable]) -> Labels:
     return tuple(label for label in labels if label not in gone)

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Callable, Hashable, Sequence
+from types import NotImplementedType
 from typing import Any
 
 import jax
@@ -12,19 +14,20 @@ import quax
 
 from .._array import PARTS, RANK, LoraArray, labels_of, resolve, roles_of, shape_of
 from .._base.contract import Labelled, Placement
+from .._base.types import Weight
 from .._base.value import bind, replace
 from .._quantised import QuantisedArray
 from .parts import pick, rebuild, unless_vector, with_parts
 
 
-def _relabelled(part: Labelled, new_axes: Any) -> Labelled:
+def _relabelled(part: Labelled, new_axes: Sequence[Hashable]) -> Labelled:
     return Labelled(part.array, tuple(pick(part, new_axes, RANK)))
 
 
 @quax.register(lax.transpose_p)
 def transpose(w: LoraArray, *, permutation: tuple[int, ...]) -> LoraArray:
     roles = roles_of(w)
-    new_axes = {old: new for new, old in enumerate(permutation)}
+    new_axes = [permutation.index(axis) for axis in range(len(roles))]
     return rebuild(
         w,
         bind(lax.transpose_p, {"permutation": permutation}, w.base),
@@ -84,7 +87,7 @@ def broadcast(w: LoraArray, **params: Any) -> LoraArray:
 
 
 @quax.register(lax.reshape_p)
-def reshape(w: LoraArray, **params: Any) -> Any:
+def reshape(w: LoraArray, **params: Any) -> LoraArray | jax.Array | NotImplementedType:
     if params["dimensions"] is not None:
         w = transpose(w, permutation=params["dimensions"])
     old_roles, shape = roles_of(w), params["new_sizes"]
@@ -106,13 +109,16 @@ def reshape(w: LoraArray, **params: Any) -> Any:
     return unless_vector(with_parts(w, base, roles, fields))
 
 
-def _reshaped_roles(old: tuple[int, ...], roles: str, new: tuple[int, ...]) -> Any:
+def _reshaped_roles(
+    old: tuple[int, ...], roles: str, new: tuple[int, ...]
+) -> str | None:
     """The roles after a reshape, or None if one of its axes would have two."""
     if math.prod(old) == 0:
         return None
     long_axes = [(role, size) for role, size in zip(roles, old) if size > 1]
+    # Neighbours of one role, each run with the size that is still to be handed out.
     runs = [
-        [role, math.prod(size for _, size in run)]
+        (role, math.prod(size for _, size in run))
         for role, run in itertools.groupby(long_axes, key=lambda axis: axis[0])
     ]
     # A weight with one input or output keeps that role on an axis of size 1.
@@ -126,13 +132,15 @@ def _reshaped_roles(old: tuple[int, ...], roles: str, new: tuple[int, ...]) -> A
         if left % size:
             return None
         result += role
-        runs[0][1] = left // size
+        runs[0] = role, left // size
         if left == size:
             runs.pop(0)
     return result
 
 
-def _window(w: LoraArray, base: Any, cut: Any) -> LoraArray:
+def _window(
+    w: LoraArray, base: Weight, cut: Callable[[Labelled], jax.Array]
+) -> LoraArray:
     """The part of `w` whose base is `base`, and whose other arrays `cut` gives."""
     roles, old, new = roles_of(w), quax.typeof(w.base).shape, quax.typeof(base).shape
     if any(role == "i" and m != n for role, m, n in zip(roles, old, new)):
@@ -151,7 +159,7 @@ def static_slice(w: LoraArray, **params: Any) -> LoraArray:
         return lax.slice(
             part.array,
             pick(part, starts, 0),
-            pick(part, limits, part.sizes().get(RANK)),
+            pick(part, limits, part.sizes().get(RANK, 0)),
             pick(part, strides, 1) if params["strides"] else None,
         )
 
@@ -164,14 +172,14 @@ def dynamic_slice(w: LoraArray, *starts: ArrayLike, **params: Any) -> LoraArray:
         return lax.dynamic_slice(
             part.array,
             pick(part, starts, lax.full_like(starts[0], 0)),
-            pick(part, params["slice_sizes"], part.sizes().get(RANK)),
+            pick(part, params["slice_sizes"], part.sizes().get(RANK, 0)),
             allow_negative_indices=False,
         )
 
     return _window(w, bind(lax.dynamic_slice_p, params, w.base, *starts), cut)
 
 
-def _pieces(w: Any, sizes: Any, axis: int) -> list[Any]:
+def _pieces(w: jax.Array, sizes: Sequence[int], axis: int) -> list[jax.Array]:
     ends = itertools.accumulate(map(int, sizes))
     return [
         lax.slice_in_dim(w, end - int(size), end, axis=axis)
@@ -180,14 +188,16 @@ def _pieces(w: Any, sizes: Any, axis: int) -> list[Any]:
 
 
 @quax.register(lax.split_p)
-def split(w: LoraArray | QuantisedArray, *, sizes: Any, axis: int) -> list[Any]:
+def split(
+    w: LoraArray | QuantisedArray, *, sizes: Sequence[int], axis: int
+) -> list[Weight]:
     return quax.apply(lambda w: _pieces(w, sizes, axis), w)
 
 
 if (unstack_p := quax.primitive("unstack")) is not None:
 
     @quax.register(unstack_p)
-    def unstack(w: LoraArray | QuantisedArray, *, axis: int) -> list[Any]:
+    def unstack(w: LoraArray | QuantisedArray, *, axis: int) -> list[Weight]:
         def layers(w: jax.Array) -> list[jax.Array]:
             pieces = _pieces(w, [1] * w.shape[axis], axis)
             return [lax.squeeze(piece, [axis]) for piece in pieces]

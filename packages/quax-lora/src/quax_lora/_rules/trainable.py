@@ -7,6 +7,8 @@ leaves a mark instead, for `unload` to refuse: it would return a plain array unc
 
 import functools
 import math
+from collections.abc import Sequence
+from types import NotImplementedType
 from typing import Any
 
 import jax
@@ -19,6 +21,7 @@ import quax
 
 from .._adapter import Adapter, under
 from .._array import LoraArray
+from .._base.types import Params, Weight
 from .._base.value import bind
 from .._quantised import QuantisedArray
 from .._trainable import ComputedArray, Replacement, TrainableArray
@@ -34,7 +37,7 @@ class _DerivedArray(TrainableArray):
 @quax.register(quax.families.REARRANGING, lax.convert_element_type_p, lax.gather_p)
 def on_both(
     w: Replacement, *indices: ArrayLike, primitive: Primitive, **params: Any
-) -> Any:
+) -> Weight | Sequence[Weight] | NotImplementedType:
     if not jnp.issubdtype(params.get("new_dtype", float), jnp.inexact):
         return NotImplemented
     base = under(w)
@@ -54,7 +57,7 @@ def on_both(
 @quax.register(quax.families.REARRANGING, lax.convert_element_type_p)
 def rearrange_marked(
     x: ComputedArray, *indices: ArrayLike, primitive: Primitive, **params: Any
-) -> Any:
+) -> Weight | Sequence[Weight]:
     return _marked(primitive, (x, *indices), params)
 
 
@@ -65,7 +68,7 @@ _ARITHMETIC = [x for x in quax.families.ELEMENTWISE if x.name not in _NO_ARITHME
 @quax.register(_ARITHMETIC, precedence=-1)
 def arithmetic(
     *operands: ArrayLike | Adapter | ComputedArray, primitive: Primitive, **params: Any
-) -> Any:
+) -> Weight | NotImplementedType:
     """Mark the result, unless it is an activation, as `x + bias` is."""
     sizes = [(x, math.prod(quax.typeof(x).shape)) for x in operands]
     has_array = any(not quax.is_value(x) and size > 1 for x, size in sizes)
@@ -74,15 +77,19 @@ def arithmetic(
     return _marked(primitive, operands, params)
 
 
-def _is_whole_weight(x: Any) -> bool:
+def _is_whole_weight(x: object) -> bool:
     if not isinstance(x, Adapter) or isinstance(x, _DerivedArray):
         return False
     is_lookup = isinstance(x, LoraArray) and x.kind == "rows"
     return not is_lookup and sum(size > 1 for size in x.shape) > 1
 
 
-def _marked(primitive: Primitive, operands: Any, params: dict[str, Any]) -> Any:
-    def mark(x: jax.Array) -> Any:
+def _marked(
+    primitive: Primitive,
+    operands: Sequence[ArrayLike | quax.ArrayValue],
+    params: Params,
+) -> Any:
+    def mark(x: jax.Array) -> Weight:
         return ComputedArray(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
     result = primitive.bind(*map(quax.materialise, operands), **params)

@@ -1,14 +1,12 @@
 """Handing a torch tensor's memory to JAX."""
 # pyright: reportMissingImports=false
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import torch
 
 
-def to_jax(x: Any) -> jax.Array:
+def to_jax(x: torch.Tensor) -> jax.Array:
     """An array on JAX's default device. On the CPU it may share the tensor's memory."""
     x = x.detach().cpu().contiguous()
     # By way of bytes, since torch gives NumPy no bfloat16.
@@ -25,7 +23,7 @@ def to_jax(x: Any) -> jax.Array:
         return jax.device_put(host)
 
 
-def shared(x: Any) -> jax.Array:
+def sharing_memory(x: torch.Tensor) -> jax.Array:
     """An array of a module's tensor, which no later write to the module can change.
 
     The tensor moves to new memory, aligned as JAX needs it. The module keeps a lazy

@@ -1,7 +1,5 @@
 """Attention that keeps no large matrix of scores for the backward pass."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,7 +8,7 @@ from jax import Array, lax
 _MANY_SCORES = 2**18
 
 
-def dropped(x: Array, rate: float, key: Any) -> Array:
+def dropped(x: Array, rate: float, key: Array) -> Array:
     if rate == 1:
         return x * 0
     return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
@@ -28,7 +26,9 @@ def attention(
     """Of arrays (..., heads, positions, features). `q` is scaled already."""
     wide = jnp.promote_types(q.dtype, jnp.float32)
 
-    def attend(q: Array, k: Array, v: Array, mask: Array | None, key: Any) -> Array:
+    def attend(
+        q: Array, k: Array, v: Array, mask: Array | None, key: Array | None
+    ) -> Array:
         scores = jnp.einsum("...qd,...kd->...qk", q, k, preferred_element_type=wide)
         if is_causal:
             is_earlier = jnp.tri(*scores.shape[-2:], dtype=bool)
@@ -40,7 +40,7 @@ def attention(
         weights = jnp.exp(scores - jnp.where(largest == -jnp.inf, 0, largest))
         # The total is at least 1, unless the query may see nothing.
         total = jnp.maximum(weights.sum(-1, keepdims=True), 0.5)
-        if dropout:
+        if key is not None:
             weights = dropped(weights, dropout, key)
         sums = jnp.matmul(weights.astype(v.dtype), v, preferred_element_type=wide)
         return (sums / total).astype(v.dtype)

@@ -5,19 +5,18 @@ import collections
 import copy
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import transformers
 from torch import nn
 
 from .._model.families import in_task_head
-from .._model.origin import Facts, Origin
+from .._model.origin import Facts, Kind, Origin
 from .._model.sites import STATISTICS
-from .watch import Watcher, try_calls
+from .watch import INPUT_ERRORS, Watcher, try_calls
 
 _CONVS = nn.Conv1d, nn.Conv2d, nn.Conv3d
-_MATRICES = {
+_MATRICES: dict[type, tuple[Kind, str]] = {
     nn.Linear: ("linear", "oi"),
     transformers.Conv1D: ("linear", "io"),
     nn.Embedding: ("embedding", "io"),
@@ -33,7 +32,7 @@ _AUTO_CLASSES = {
 }
 
 
-def named_tensors(module: Any) -> dict[str, Any]:
+def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """Parameters and buffers, a tied one under each of its names."""
     return {
         **dict(module.named_parameters(remove_duplicate=False)),
@@ -41,7 +40,7 @@ def named_tensors(module: Any) -> dict[str, Any]:
     }
 
 
-def skeleton_of(module: Any, experts: str) -> Any:
+def skeleton_of(module: nn.Module, experts: str) -> nn.Module:
     """A copy of a module whose tensors hold no memory.
 
     Args:
@@ -67,7 +66,7 @@ def skeleton_of(module: Any, experts: str) -> Any:
     return skeleton.eval()
 
 
-def describe(module: Any) -> Origin:
+def describe(module: nn.Module) -> Origin:
     """What adapting and exporting need to know of a module."""
     skeleton = skeleton_of(module, "batched_mm")
     tensors, heads = named_tensors(skeleton), _heads(skeleton)
@@ -120,7 +119,7 @@ def describe_named(name: str, task: str | None) -> Iterator[Origin]:
 
 
 def watcher_of(
-    skeleton: Any, facts: dict[str, Facts], found: dict[str, str]
+    skeleton: nn.Module, facts: dict[str, Facts], found: dict[str, str]
 ) -> Watcher:
     """Watches each layer that PEFT could adapt, as far as is known."""
     layers = {
@@ -131,7 +130,7 @@ def watcher_of(
     return Watcher(layers, found)
 
 
-def _heads(module: Any) -> set[str]:
+def _heads(module: nn.Module) -> set[str]:
     """The names of the modules that give logits."""
     is_model = isinstance(module, transformers.PreTrainedModel)
     output = module.get_output_embeddings() if is_model else None
@@ -142,7 +141,7 @@ def _heads(module: Any) -> set[str]:
     }
 
 
-def _facts(layer: Any, path: str, name: str, tensor: Any) -> Facts:
+def _facts(layer: nn.Module, path: str, name: str, tensor: torch.Tensor) -> Facts:
     if not isinstance(tensor, nn.Parameter):
         return Facts("statistic" if name in STATISTICS.values() else "buffer")
     is_norm = "Norm" in type(layer).__name__
@@ -150,14 +149,16 @@ def _facts(layer: Any, path: str, name: str, tensor: Any) -> Facts:
         return Facts("other")
     if name == "weight" and isinstance(layer, _CONVS):
         # PEFT makes its factors of the layer's own class.
-        is_plain = type(layer) in _CONVS and layer.groups == 1
+        is_supported = type(layer) in _CONVS and layer.groups == 1
         why = (
-            None if is_plain else "they are grouped convolutions, or of their own class"
+            None
+            if is_supported
+            else "they are grouped convolutions, or of their own class"
         )
         return Facts("conv", True, "o" + "i" * (tensor.ndim - 1), obstacle=why)
     for cls, (kind, roles) in _MATRICES.items():
         if name == "weight" and isinstance(layer, cls):
-            return Facts(kind, True, roles, obstacle=_matrix_obstacle(layer, cls))  # type: ignore[arg-type]
+            return Facts(kind, True, roles, obstacle=_matrix_obstacle(layer, cls))
     if tensor.ndim == 3 and path.rpartition(".")[2] == "experts":
         roles = "bio" if getattr(layer, "is_transposed", False) else "boi"
         return Facts("experts", True, roles)
@@ -168,7 +169,7 @@ def _facts(layer: Any, path: str, name: str, tensor: Any) -> Facts:
     )
 
 
-def _matrix_obstacle(layer: Any, cls: Any) -> str | None:
+def _matrix_obstacle(layer: nn.Module, cls: type[nn.Module]) -> str | None:
     if isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return "torch's attention reads them without calling their layer"
     if getattr(layer, "max_norm", None) is not None:
@@ -178,7 +179,7 @@ def _matrix_obstacle(layer: Any, cls: Any) -> str | None:
     return "their layer has a `forward` of its own"
 
 
-def _acts_as(layer: Any, cls: Any) -> bool:
+def _acts_as(layer: nn.Module, cls: type[nn.Module]) -> bool:
     """Whether a subclass computes what PEFT assumes, tried with a small weight."""
     weight = torch.arange(12.0, device="cpu").reshape(4, 3).sin()
     is_table = cls is nn.Embedding
@@ -192,5 +193,5 @@ def _acts_as(layer: Any, cls: Any) -> bool:
         scale = getattr(small, "embed_scale", 1) if is_table else 1
         ours, usual = small.forward(x), cls.forward(small, x) * scale
         return ours.shape == usual.shape and torch.allclose(ours, usual)
-    except Exception:
+    except INPUT_ERRORS:  # Such as a table of positions, which takes other arguments.
         return False

@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -24,6 +24,7 @@ from torchax.ops.ops_registry import Operator
 from torchax.tensor import OperatorNotFound, Tensor
 from torchax.view import View
 
+from .._base.types import PyTree
 from . import operations, tensors
 from .autograd import apply_function
 
@@ -54,7 +55,7 @@ _METHODS = {
 }
 
 
-def _operator(func: Any, own: Any, **flags: bool) -> Operator:
+def _operator(func: Callable, own: Callable, **flags: bool) -> Operator:
     flags = {"is_jax_function": False, "needs_env": False} | flags
     return Operator(func, own, is_user_defined=True, **flags)
 
@@ -105,12 +106,16 @@ class Environment(torchax.tensor.Environment):
         elif not holds:
             raise ValueError(message)
 
-    def get_and_rotate_prng_key(self, generator: Any = None) -> jax.Array:
+    def get_and_rotate_prng_key(
+        self, generator: torch.Generator | None = None
+    ) -> jax.Array:
         if self.prng_key is None:
             raise ValueError("This module draws random numbers. Give `apply` a `key`.")
         return super().get_and_rotate_prng_key(generator)
 
-    def dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def dispatch(
+        self, func: Callable, types: Sequence[type], args: Sequence, kwargs: dict | None
+    ) -> Any:
         kwargs = dict(kwargs or {})
         if func in _ON_JAX:
             if self._has_layer_drop and func is torch.rand and args == ([],):
@@ -132,7 +137,7 @@ class Environment(torchax.tensor.Environment):
                     tensors.stop_gradient_of(x)
         return result
 
-    def _get_op_or_decomp(self, func: Any) -> Any:
+    def _get_op_or_decomp(self, func: Callable) -> Operator:
         try:
             op = super()._get_op_or_decomp(func)
         except OperatorNotFound:
@@ -145,7 +150,12 @@ class Environment(torchax.tensor.Environment):
             return dataclasses.replace(op, func=functools.partial(tensors.run, op.func))
         return op
 
-    def _to_copy(self, the_tensor: Any, new_dtype: Any, new_device: Any) -> Any:
+    def _to_copy(
+        self,
+        the_tensor: torch.Tensor,
+        new_dtype: torch.dtype | None,
+        new_device: torch.device | str | None,
+    ) -> torch.Tensor:
         """`x.to(...)`. A tensor of JAX's stays one, since a tracer cannot move."""
         if not tensors.is_on_jax(the_tensor):
             return super()._to_copy(the_tensor, new_dtype, new_device)
@@ -154,13 +164,13 @@ class Environment(torchax.tensor.Environment):
         array = tensors.array_of(the_tensor)
         return Tensor(tensors.run(operations.cast, array, new_dtype), self)
 
-    def _torch_Tensor_to(self, args: Any, kwargs: Any) -> Any:
+    def _torch_Tensor_to(self, args: Sequence, kwargs: dict) -> torch.Tensor:
         result = super()._torch_Tensor_to(args, kwargs)
         return result.clone() if kwargs.get("copy") else result
 
-    def t2j_iso(self, torchtensors: Any) -> Any:
+    def t2j_iso(self, torchtensors: PyTree) -> PyTree:
         return tensors.map_tensors(tensors.array_of, torchtensors)
 
-    def v2t_iso(self, views: Any) -> Any:
+    def v2t_iso(self, views: PyTree) -> PyTree:
         own = lambda x: Tensor(tensors.array_of(x), self) if isinstance(x, View) else x
         return tensors.map_tensors(own, views)

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -16,16 +15,17 @@ import transformers
 
 import quax
 
+from .._base.types import PyTree, Weight
 from .._model.origin import Name, Origin
 from .._model.sites import listing
-from .arrays import shared, to_jax
+from .arrays import sharing_memory, to_jax
 from .describe import describe, named_tensors, skeleton_of, watcher_of
 from .environment import LOCK, Environment
 
 
 def from_torch(
-    module: Any,
-) -> tuple[dict[str, jax.Array], Callable[..., dict[str, Any]]]:
+    module: torch.nn.Module,
+) -> tuple[dict[str, jax.Array], Callable[..., dict[str, PyTree]]]:
     """A torch module as a dict of arrays and a pure JAX function.
 
     Args:
@@ -61,20 +61,22 @@ def from_torch(
     origin = describe(module)
     tied = {name for facts in origin.tensors.values() for name in facts.ties}
     params: dict[str, jax.Array] = {
-        Name(name).of(origin): shared(tensors[name])
+        Name(name).of(origin): sharing_memory(tensors[name])
         for name in origin.tensors
         if name not in tied
     }
     # A state_dict leaves out what follows from the config, such as rotary frequencies.
-    constants = {k: shared(x) for k, x in tensors.items() if k not in origin.tensors}
+    constants = {
+        k: sharing_memory(x) for k, x in tensors.items() if k not in origin.tensors
+    }
     run = _Runner(skeleton_of(module, "grouped_mm"), origin, constants)
 
     def apply(
-        params: Mapping[str, Any],
-        *args: Any,
+        params: Mapping[str, Weight],
+        *args: PyTree,
         key: jax.Array | None = None,
-        **kwargs: Any,
-    ) -> dict[str, Any]:
+        **kwargs: PyTree,
+    ) -> dict[str, PyTree]:
         run.check_names(params)
         has_values = any(map(quax.is_value, params.values()))
         args, kwargs = jax.tree.map(_as_array, (args, kwargs), is_leaf=quax.is_value)
@@ -83,7 +85,7 @@ def from_torch(
     return params, apply
 
 
-def _as_array(x: Any) -> Any:
+def _as_array(x: PyTree) -> PyTree:
     if isinstance(x, Mapping):  # Such as a tokenizer's result, which is no pytree.
         return jax.tree.map(_as_array, dict(x))
     if isinstance(x, torch.Tensor):
@@ -96,7 +98,7 @@ class _Runner:
     """Calls the skeleton of a module, with JAX's arrays for its tensors."""
 
     def __init__(
-        self, skeleton: Any, origin: Origin, constants: dict[str, jax.Array]
+        self, skeleton: torch.nn.Module, origin: Origin, constants: dict[str, jax.Array]
     ) -> None:
         self.skeleton, self.origin, self.constants = skeleton, origin, constants
         self.watcher = watcher_of(skeleton, origin.tensors, origin.seen)
@@ -121,7 +123,7 @@ class _Runner:
             {"use_cache": False} if is_model and "use_cache" in takes else {}
         )
 
-    def check_names(self, params: Any) -> None:
+    def check_names(self, params: Mapping[str, Weight]) -> None:
         if not isinstance(params, Mapping):
             raise TypeError(
                 f"`apply` takes the dict of params first, got {type(params).__name__}."
@@ -135,7 +137,7 @@ class _Runner:
                     f"params {problem}:{listing(sorted(names), most=5)}"
                 )
 
-    def checked(self, name: str, x: Any) -> Any:
+    def checked(self, name: str, x: jax.Array | None) -> jax.Array:
         template = self.templates[name]
         if x is None or quax.typeof(x).dtype == jax.dtypes.float0:
             raise ValueError(f"The params lack {name!r}. `combine` their halves first.")
@@ -148,7 +150,13 @@ class _Runner:
             )
         return _as_array(x)
 
-    def __call__(self, params: Any, args: Any, kwargs: Any, key: Any) -> dict[str, Any]:
+    def __call__(
+        self,
+        params: Mapping[str, Weight],
+        args: PyTree,
+        kwargs: PyTree,
+        key: jax.Array | None,
+    ) -> dict[str, PyTree]:
         env = self.env
         arrays = {name: self.checked(name, x) for name, x in params.items()}
         own = env.j2t_iso(self.constants | arrays)
@@ -176,14 +184,14 @@ class _Runner:
         return result | {"batch_stats": changed} if changed else result
 
 
-def _only_if(holds: jax.Array, message: str, result: Any) -> Any:
+def _only_if(holds: jax.Array, message: str, result: PyTree) -> PyTree:
     """Raises at run time, even in a program that keeps only the result's gradient."""
     holds = eqx.error_if(holds, ~holds, message)
     return jax.tree.map(lambda x: jnp.where(holds, x, jnp.zeros_like(x)), result)
 
 
 @contextlib.contextmanager
-def _attributes_restored(module: Any) -> Iterator[None]:
+def _attributes_restored(module: torch.nn.Module) -> Iterator[None]:
     """What a call caches on a layer, as LongRoPE does, must not reach the next call."""
     saved = [(vars(part), dict(vars(part))) for part in module.modules()]
     try:
@@ -194,7 +202,7 @@ def _attributes_restored(module: Any) -> Iterator[None]:
             attributes.update(before)
 
 
-def _arrays_in(x: Any, env: Environment) -> Any:
+def _arrays_in(x: object, env: Environment) -> PyTree:
     """A module's result as a pytree. Other objects, such as a cache, are left out."""
     if dataclasses.is_dataclass(x) and not isinstance(x, Mapping):
         x = vars(x)

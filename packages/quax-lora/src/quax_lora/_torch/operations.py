@@ -7,8 +7,8 @@ float32, as torch takes them.
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,20 +19,22 @@ from jax.core import Tracer
 from torch.nn import functional as F
 from torchax.ops.mappings import t2j_dtype
 from torchax.ops.ops_registry import all_aten_ops
-from torchax.tensor import OperatorNotFound
+from torchax.tensor import Environment, OperatorNotFound, Tensor
 
+from .._base.types import T
 from .attention import attention, dropped
-from .slopes import SLOPES
+from .slopes import SLOPES, Operations
 from .tensors import array_of, run
 
 aten = torch.ops.aten
+Sizes: TypeAlias = int | Sequence[int]
 # Functions of JAX's arrays; and functions of torchax's tensors, which take `env`.
-ON_ARRAYS: dict[Any, Callable[..., Any]] = dict(SLOPES)
-ON_TENSORS: dict[Any, Callable[..., Any]] = {}
+ON_ARRAYS: Operations = dict(SLOPES)
+ON_TENSORS: Operations = {}
 
 
-def _replaces(table: dict[Any, Any], *funcs: Any) -> Callable[[Any], Any]:
-    def register(own: Any) -> Any:
+def _replaces(table: Operations, *funcs: Callable) -> Callable[[T], T]:
+    def register(own: T) -> T:
         table.update(dict.fromkeys(funcs, own))
         return own
 
@@ -43,7 +45,7 @@ def _wide(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-def cast(x: Array, dtype: Any) -> Array:
+def cast(x: Array, dtype: torch.dtype) -> Array:
     return x.astype(t2j_dtype(dtype))
 
 
@@ -56,7 +58,7 @@ ON_ARRAYS[aten.detach.default] = lax.stop_gradient
 
 
 @_replaces(ON_TENSORS, aten._is_all_true)
-def _is_all_true(x: Any, *, env: Any) -> Any:
+def _is_all_true(x: Tensor, *, env: Any) -> Tensor:
     """The condition of `torch._check`. An unknown one is checked when it is known."""
     holds = run(jnp.all, array_of(x))
     if isinstance(holds, Tracer):
@@ -136,7 +138,7 @@ def _gelu(x: Array, *, approximate: str = "none") -> Array:
 @_replaces(ON_ARRAYS, F.layer_norm)
 def _layer_norm(
     input: Array,
-    normalized_shape: Any,
+    normalized_shape: Sizes,
     weight: Array | None = None,
     bias: Array | None = None,
     eps: float = 1e-5,
@@ -155,17 +157,17 @@ def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
 
 @_replaces(ON_TENSORS, F.batch_norm)
 def _batch_norm(
-    input: Any,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
-    env: Any,
-) -> Any:
+    env: Environment,
+) -> Tensor:
     """torchax's never updates the running statistics."""
     x, mean, var, *affine = env.t2j_iso(
         (input, running_mean, running_var, weight, bias)
@@ -184,7 +186,9 @@ def _batch_norm(
 
 
 @_replaces(ON_ARRAYS, F.softmax, torch.softmax, torch.Tensor.softmax)
-def _softmax(input: Array, dim: int | None, dtype: Any = None, **_: Any) -> Array:
+def _softmax(
+    input: Array, dim: int | None, dtype: torch.dtype | None = None, **_: object
+) -> Array:
     """torchax's ignores `dtype`."""
     if dim is None:
         dim = 0 if input.ndim in (1, 3) else 1
@@ -220,7 +224,11 @@ def _cross_entropy(
 
 @_replaces(ON_ARRAYS, aten.linalg_vector_norm.default)
 def _vector_norm(
-    x: Array, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+    x: Array,
+    ord: float = 2,
+    dim: Sizes | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Array:
     """torchax's has a gradient of NaN at zero, as for a row of padding."""
     axes = tuple(np.ravel(dim).tolist()) if dim not in (None, [], ()) else None
@@ -250,9 +258,9 @@ def _convolution(x: Array, kernel: Array, bias: Array | None, *options: Any) -> 
 def _average_pool(
     rank: int,
     x: Array,
-    kernel_size: Any,
-    stride: Any = (),
-    padding: Any = 0,
+    kernel_size: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
@@ -283,7 +291,7 @@ ON_ARRAYS[aten.avg_pool3d.default] = functools.partial(_average_pool, 3)
 
 
 @_replaces(ON_ARRAYS, F.embedding_bag)
-def _embedding_bag(*_: Any, padding_idx: int | None = None, **__: Any) -> Array:
+def _embedding_bag(*_: object, padding_idx: int | None = None, **__: object) -> Array:
     if padding_idx is None:
         raise OperatorNotFound  # torch then goes on to torchax's own.
     raise NotImplementedError(
@@ -293,13 +301,13 @@ def _embedding_bag(*_: Any, padding_idx: int | None = None, **__: Any) -> Array:
 
 @_replaces(ON_TENSORS, F.dropout)
 def _dropout(
-    input: Any,
+    input: Tensor,
     p: float = 0.5,
     training: bool = True,
     inplace: bool = False,
     *,
-    env: Any,
-) -> Any:
+    env: Environment,
+) -> Tensor:
     if not training or p == 0:
         return input
     result = env.j2t_iso(dropped(array_of(input), p, env.get_and_rotate_prng_key()))
@@ -308,17 +316,17 @@ def _dropout(
 
 @_replaces(ON_TENSORS, F.scaled_dot_product_attention)
 def _attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
     *,
-    env: Any,
-) -> Any:
+    env: Environment,
+) -> Tensor:
     """torchax's gives NaN for a query that may see nothing, as left padding does."""
     q, k, v, mask = env.t2j_iso((query, key, value, attn_mask))
     if enable_gqa:

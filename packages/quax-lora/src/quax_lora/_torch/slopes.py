@@ -6,22 +6,27 @@ That matters where training starts on the kink, as a loss against the base model
 # pyright: reportMissingImports=false
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import torch
 from jax import Array
+from jax.typing import ArrayLike
 from torch.nn import functional as F
 
 aten = torch.ops.aten
+# Our function for each of torch's.
+Operations: TypeAlias = dict[Callable, Callable]
 
 
 def _abs(x: Array) -> Array:
     return jnp.where(x == 0, jnp.zeros_like(abs(x)), abs(x))
 
 
-def _clamp(x: Array, min: Any = None, max: Any = None) -> Array:
+def _clamp(
+    x: Array, min: ArrayLike | None = None, max: ArrayLike | None = None
+) -> Array:
     x = x if min is None else jnp.where(x < min, min, x)
     return x if max is None else jnp.where(x > max, max, x)
 
@@ -39,7 +44,7 @@ def _elu(x: Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) -
     return scale * jnp.where(x > 0, x, below)
 
 
-SLOPES: dict[Any, Callable[..., Array]] = {
+SLOPES: Operations = {
     aten.abs.default: _abs,
     aten.clamp.default: _clamp,
     aten.elu.default: _elu,

@@ -7,25 +7,27 @@ write to one of them marks the others as stale.
 # pyright: reportMissingImports=false
 
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import torch
 from jax import Array, lax
 from jax.core import Tracer
+from jax.typing import ArrayLike
 from torchax.tensor import Tensor
 from torchax.view import NarrowInfo, View
 
+from .._base.types import PyTree, T
 from .arrays import to_jax
 
-Index = tuple[Any, ...]
+Index: TypeAlias = tuple[Any, ...]
 # The most entries of a table of positions or a mask that Python may want to read.
 _MOST_KNOWN = 2**17
 
 
-def map_tensors(fn: Callable[[Any], Any], x: Any) -> Any:
+def map_tensors(fn: Callable[[torch.Tensor], object], x: PyTree) -> PyTree:
     if isinstance(x, dict):
         return {name: map_tensors(fn, y) for name, y in x.items()}
     if type(x) in (list, tuple):
@@ -35,11 +37,11 @@ def map_tensors(fn: Callable[[Any], Any], x: Any) -> Any:
     return fn(x) if isinstance(x, torch.Tensor) else x
 
 
-def is_on_jax(x: Any) -> bool:
+def is_on_jax(x: object) -> bool:
     return isinstance(x, Tensor | View)
 
 
-def array_of(x: Any) -> Any:
+def array_of(x: torch.Tensor) -> Any:
     """A tensor's entries. One of torch's own with no axes acts as a Python number."""
     if not is_on_jax(x):
         with torch.utils._mode_utils.no_dispatch(), torch._C.DisableTorchFunction():
@@ -53,7 +55,7 @@ def array_of(x: Any) -> Any:
     return x.jax()
 
 
-def run(fn: Any, *args: Any, **kwargs: Any) -> Any:
+def run(fn: Callable, *args: Any, **kwargs: Any) -> torch.Tensor:
     """One operation. Under `jit`, a small result of known operands stays known.
 
     A model branches in Python on its positions, or on a mask that is a constant.
@@ -75,22 +77,22 @@ def run(fn: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def constant(x: Any) -> Any:
+def constant(x: T) -> T:
     return lax.stop_gradient(x) if isinstance(x, Tracer) else x
 
 
-def stop_gradient_of(x: Any) -> None:
+def stop_gradient_of(x: object) -> None:
     if isinstance(x, View):
         x.view_info.is_constant = True
     elif isinstance(x, Tensor):
         x._elem = constant(x._elem)
 
 
-def _root(x: Any) -> Any:
+def _root(x: torch.Tensor) -> torch.Tensor:
     return _root(x.parent) if isinstance(x, View) else x
 
 
-def note_views(x: Any, result: Any) -> None:
+def note_views(x: torch.Tensor, result: object) -> None:
     root = _root(x)
     sharing = vars(root).setdefault("sharing", [weakref.ref(root)])
     for view in result if isinstance(result, list | tuple) else [result]:
@@ -99,7 +101,7 @@ def note_views(x: Any, result: Any) -> None:
             sharing.append(weakref.ref(view))
 
 
-def _write(x: Any, array: Array) -> Any:
+def _write(x: torch.Tensor, array: Array) -> torch.Tensor:
     old = array_of(x)
     is_differentiated = isinstance(old, Tracer) and x.dtype.is_floating_point
     if is_differentiated and not torch.is_grad_enabled():
@@ -123,7 +125,7 @@ class _Slice(NarrowInfo):
         return constant(result) if self.is_constant else result
 
 
-def _as_slices_and_arrays(x: Any, index: Any) -> tuple[Any, Index]:
+def _as_slices_and_arrays(x: torch.Tensor, index: Any) -> tuple[torch.Tensor, Index]:
     """A tensor and an index in which no integer stands beside an array.
 
     torch takes the integers first. NumPy counts them as arrays, and moves their axes.
@@ -144,11 +146,11 @@ def _as_slices_and_arrays(x: Any, index: Any) -> tuple[Any, Index]:
     return get_item(x, tuple(first)) if is_on_jax(x) else x[tuple(first)], rest
 
 
-def _has_arrays(index: Any) -> bool:
+def _has_arrays(index: Sequence[object]) -> bool:
     return any(isinstance(part, Array) for part in index)
 
 
-def get_item(x: Any, index: Any) -> Any:
+def get_item(x: torch.Tensor, index: Any) -> torch.Tensor:
     env = next(y._env for y in jax.tree.leaves((x, index)) if is_on_jax(y))
     x, index = _as_slices_and_arrays(x, index)
     if _has_arrays(index):
@@ -156,19 +158,19 @@ def get_item(x: Any, index: Any) -> Any:
     return View(x, _Slice(index), env)
 
 
-def split(x: Any, size: int, dim: int = 0) -> list[Any]:
+def split(x: torch.Tensor, size: int, dim: int = 0) -> list[torch.Tensor]:
     """As slices, so that each part can be written to, as an LSTM's gates are."""
     before = (slice(None),) * (dim % x.ndim)
     starts = range(0, x.shape[dim], size)
     return [get_item(x, (*before, slice(i, i + size))) for i in starts]
 
 
-def set_item(x: Any, index: Any, value: Any) -> None:
+def set_item(x: torch.Tensor, index: Any, value: torch.Tensor | float) -> None:
     x, index = _as_slices_and_arrays(x, index)
     _write(x, run(_put, array_of(x), index, map_tensors(array_of, value)))
 
 
-def _put(x: Array, index: Index, value: Any) -> Array:
+def _put(x: Array, index: Index, value: ArrayLike) -> Array:
     """`x[index] = value`, also for a mask whose entries are not known."""
     value = jnp.asarray(value).astype(x.dtype)
     is_mask = index and isinstance(index[0], Array) and index[0].dtype == bool
@@ -182,18 +184,20 @@ def _put(x: Array, index: Index, value: Any) -> Array:
     return x.at[index].set(value)
 
 
-def copy_into(x: Any, source: Any, non_blocking: bool = False) -> Any:
+def copy_into(
+    x: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
+) -> torch.Tensor:
     if not is_on_jax(x):
         raise NotImplementedError(
             "This module writes into a tensor that it made on the CPU. Make that one "
             "with the `device` of the module's inputs."
         )
     old = array_of(x)
-    fill = lambda y: jnp.broadcast_to(jnp.asarray(y, old.dtype), old.shape)
-    return _write(x, run(fill, map_tensors(array_of, source)))
+    broadcast = lambda y: jnp.broadcast_to(jnp.asarray(y, old.dtype), old.shape)
+    return _write(x, run(broadcast, map_tensors(array_of, source)))
 
 
-def replace_entries(x: Any, source: Any) -> None:
+def replace_entries(x: torch.Tensor, source: torch.Tensor) -> None:
     """`x.data = source`."""
     with torch.no_grad():
         copy_into(x, source)

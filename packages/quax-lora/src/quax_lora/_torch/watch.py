@@ -8,20 +8,27 @@ other attributes fails.
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 # The wrapper has these too.
 _FORWARDED = ("training", "in_features", "out_features")
 _READERS = torch.Tensor.__bool__, torch.Tensor.__contains__, torch.Tensor.item
 
+# How a module's code objects to inputs that we have made up.
+INPUT_ERRORS = (
+    *(ArithmeticError, AssertionError, AttributeError, LookupError),
+    *(NameError, RuntimeError, TypeError, ValueError),
+)
+
 
 class Watcher(torch.overrides.TorchFunctionMode):
     """Notes in `found` what is wrong with each tensor, while a call runs inside it."""
 
-    def __init__(self, layers: Mapping[str, Any], found: dict[str, str]) -> None:
+    def __init__(self, layers: Mapping[str, nn.Module], found: dict[str, str]) -> None:
         """Watch some modules, given by the names of their weights. It alters them."""
         super().__init__()
         self.layers, self.found = layers, found
@@ -31,8 +38,8 @@ class Watcher(torch.overrides.TorchFunctionMode):
         for name, layer in layers.items():
             layer.__class__ = self._watched(type(layer), name)
 
-    def _watched(self, cls: Any, name: str) -> type:
-        def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _watched(self, cls: type[nn.Module], name: str) -> type:
+        def call(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
             self.called.add(id(layer))
             self._running.append(id(layer))
             try:
@@ -40,7 +47,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
             finally:
                 self._running.pop()
 
-        def read(layer: Any, attribute: str) -> Any:
+        def read(layer: nn.Module, attribute: str) -> object:
             is_outside = self._names and id(layer) not in self._running
             is_public = attribute[0] != "_" and attribute not in _FORWARDED
             if is_outside and is_public and attribute in vars(layer):
@@ -53,7 +60,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
         return type(cls.__name__, (cls,), {"__call__": call, "__getattribute__": read})
 
     @contextlib.contextmanager
-    def watching(self, tensors: Mapping[str, Any]) -> Iterator[None]:
+    def watching(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
         for name in self.layers:
             self._names.setdefault(id(tensors[name]), []).append(name)
         try:
@@ -63,7 +70,11 @@ class Watcher(torch.overrides.TorchFunctionMode):
             self._names = {}
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        self,
+        func: Callable,
+        types: Sequence[type],
+        args: Sequence = (),
+        kwargs: dict | None = None,
     ) -> Any:
         result = func(*args, **kwargs or {})
         for x in _operands(func, args, kwargs or {}):
@@ -75,20 +86,21 @@ class Watcher(torch.overrides.TorchFunctionMode):
         return result
 
 
-def _operands(func: Any, args: Any, kwargs: Any) -> list[Any]:
+def _operands(func: Callable, args: Sequence, kwargs: dict) -> list[object]:
     """The arguments whose entries matter, and not just their shape or type."""
     name = getattr(func, "__name__", "")
     if name == "to" or name.endswith("_as"):
         return [args[0]]
-    is_template = name.startswith("new_") or name.endswith("_like")
-    return _flat([*args[is_template:], *kwargs.values()])
+    if name.startswith("new_") or name.endswith("_like"):
+        args = args[1:]
+    return _flat([*args, *kwargs.values()])
 
 
-def _flat(xs: list[Any]) -> list[Any]:
+def _flat(xs: Iterable[object]) -> list[object]:
     return [y for x in xs for y in (x if isinstance(x, list | tuple) else [x])]
 
 
-def try_calls(skeleton: Any, watcher: Watcher) -> None:
+def try_calls(skeleton: nn.Module, watcher: Watcher) -> None:
     """Call a module on the meta device, where that costs no arithmetic.
 
     The inputs are made up, so a call may fail, or miss a part such as a vision tower.
@@ -99,7 +111,7 @@ def try_calls(skeleton: Any, watcher: Watcher) -> None:
         is_model = hasattr(part, "main_input_name")
         if not is_model or any(id(x) in watcher.called for x in part.modules()):
             continue
-        with contextlib.suppress(Exception), torch.device("meta"), torch.no_grad():
+        with contextlib.suppress(*INPUT_ERRORS), torch.device("meta"), torch.no_grad():
             inputs = _made_up_inputs(part)
             with _WithoutValues(), watcher.watching(tensors):
                 part(**inputs)
@@ -109,14 +121,18 @@ class _WithoutValues(torch.overrides.TorchFunctionMode):
     """Lets a call go on where it asks for a value, which a meta tensor has not."""
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        self,
+        func: Callable,
+        types: Sequence[type],
+        args: Sequence = (),
+        kwargs: dict | None = None,
     ) -> Any:
         if func in _READERS and args[0].is_meta:
             return False
         return func(*args, **kwargs or {})
 
 
-def _made_up_inputs(model: Any) -> dict[str, Any]:
+def _made_up_inputs(model: nn.Module) -> dict[str, object]:
     """The inputs of transformers' kinds that a model takes."""
     config, takes = model.config, inspect.signature(model.forward).parameters
     size = getattr(config, "image_size", 224)
@@ -128,9 +144,12 @@ def _made_up_inputs(model: Any) -> dict[str, Any]:
         "input_values": (1, 4000),
         "input_features": (1, getattr(config, "num_mel_bins", 80), frames),
     }
-    main = next(name for name in (model.main_input_name, *shapes) if name in takes)
+    names = [name for name in (model.main_input_name, *shapes) if name in takes]
+    if not names or names[0] not in shapes:
+        raise LookupError("We cannot make up this model's inputs.")
+    main = names[0]
     dtype = torch.long if main == "input_ids" else model.dtype
-    inputs: dict[str, Any] = {main: torch.ones(shapes[main], dtype=dtype)}
+    inputs: dict[str, object] = {main: torch.ones(shapes[main], dtype=dtype)}
     if "decoder_input_ids" in takes:
         inputs["decoder_input_ids"] = torch.ones((1, 8), dtype=torch.long)
     return inputs | ({"use_cache": False} if "use_cache" in takes else {})
