@@ -267,3 +267,19 @@ def test_statistics_are_known_by_name(statistic, key):
     base = {"w": jnp.ones((4, 3)), "bn": {"gamma": ones, statistic: ones}}
     model = quax_lora.loraify(base, rank=1, key=key, trainable=["bn"])
     assert set(quax_lora.summary(model).tensors) == {"w", "bn.gamma"}
+
+
+def test_kernel_of_three_axes(key):
+    model = {"kernel": jnp.ones((8, 2, 4))}
+    model = quax_lora.loraify(model, rank=2, key=key, layout={"kernel": 0})
+    assert sum(x.size for x in jax.tree.leaves(quax_lora.partition(model)[0])) == 32
+
+
+def test_half_precision_base_has_float32_factors(key, normal, trained):
+    base = normal(4, 3, dtype=jnp.bfloat16)
+    w = trained(quax_lora.loraify(base, rank=2, key=key))
+    assert w.a.dtype == w.b.dtype == jnp.float32
+    assert w.aval().dtype == w.materialise().dtype == jnp.bfloat16
+    for dtype in jnp.bfloat16, jnp.float32:
+        x = jnp.ones(3, dtype)
+        assert (w @ x).dtype == (base @ x).dtype

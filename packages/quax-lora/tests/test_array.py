@@ -1,4 +1,4 @@
-"""Small cases whose answers can be worked out by hand."""
+"""The Value types themselves, on numbers that can be worked out by hand."""
 
 import pickle
 
@@ -12,6 +12,8 @@ import quax_lora
 from quax_lora import LoraArray
 
 X = np.array([1.0, 2.0], np.float32)
+
+
 MERGED = np.array([[3.0, -2.0], [2.0, -1.0]], np.float32)
 
 
@@ -46,22 +48,6 @@ def test_results_are_factored(fn, m):
     np.testing.assert_array_equal(
         out.materialise(), fn(jnp.asarray(MERGED)), strict=True
     )
-
-
-def test_kernel_of_three_axes(key):
-    model = {"kernel": jnp.ones((8, 2, 4))}
-    model = quax_lora.loraify(model, rank=2, key=key, layout={"kernel": 0})
-    assert sum(x.size for x in jax.tree.leaves(quax_lora.partition(model)[0])) == 32
-
-
-def test_half_precision_base_has_float32_factors(key, normal, trained):
-    base = normal(4, 3, dtype=jnp.bfloat16)
-    w = trained(quax_lora.loraify(base, rank=2, key=key))
-    assert w.a.dtype == w.b.dtype == jnp.float32
-    assert w.aval().dtype == w.materialise().dtype == jnp.bfloat16
-    for dtype in jnp.bfloat16, jnp.float32:
-        x = jnp.ones(3, dtype)
-        assert (w @ x).dtype == (base @ x).dtype
 
 
 @pytest.mark.parametrize(
