@@ -139,6 +139,15 @@ def test_optimizer_on_a_kernel_with_a_sharding():
     assert_near(np.asarray(trainable.kernel.get_value().b), -np.ones((2, 8)), rtol=1e-4)
 
 
+def test_merge_under_jit_keeps_a_shared_layer_in_half_precision():
+    layer = nnx.Linear(4, 4, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    model = loraify(nnx.Sequential(layer, layer), rank=2, key=KEY)
+    merged = nnx.jit(lambda *halves: merge(combine(*halves)))(*partition(model))
+    first, second = merged.layers
+    assert first is second
+    np.testing.assert_array_equal(first.kernel[...], layer.kernel[...])
+
+
 def test_layer_that_is_used_twice_stays_one():
     layer = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
     trainable, frozen = partition(

@@ -48,6 +48,11 @@ def changed(write):
     return fn
 
 
+def tied(x):
+    """Whole numbers, with the gradient of `x`."""
+    return x - x.detach() + x.detach().round()
+
+
 def long_attention(x, **options):
     q = x.repeat(1, 1, 90, 1) * torch.linspace(0, 1, 540)[:, None]
     return F.scaled_dot_product_attention(
@@ -75,6 +80,25 @@ SAME = {
     ),
     "at a bound": lambda x: (x - x.detach()).clamp(min=0) + x.clamp(-0.5, 0.5),
     "far out": lambda x: sum(f(100 * x) for f in (F.softplus, F.elu, F.selu, F.mish)),
+    "std of equal entries": lambda x: (
+        (x - x.detach() + 0.1).std(-1) + x.std(-1) + sum(torch.std_mean(0 * x))
+    ),
+    "distance to itself": lambda x: torch.cdist(x, x) + torch.cdist(x, x.relu(), 1),
+    "many distances": lambda x: torch.cdist(tied(x).view(48, 7), tied(x).view(48, 7)),
+    "certain probabilities": lambda x: F.binary_cross_entropy(
+        x - x.detach() + (x > 0), (x > 1).float(), reduction="none"
+    ),
+    "probabilities": lambda x: F.binary_cross_entropy(x.sigmoid(), x.cos() ** 2),
+    "ties": lambda x: tied(x).max(1)[0] + tied(x).min(1, True)[0][:, 0] + tied(x).max(),
+    "ties in a pool": lambda x: F.max_pool2d(tied(x), 2),
+    "write, repeated index": changed(
+        lambda y: y.__setitem__((slice(None), [1, 1, 2]), y[:, [1, 1, 2]] + y[:, :1])
+    ),
+    "integer power": lambda x: x * ((x * 0 + 3).long() ** 19 % 5 + (x.long() << 3)),
+    "antialias": lambda x: sum(
+        F.interpolate(x, (4, 9), mode=mode, antialias=True)
+        for mode in ("bilinear", "bicubic")
+    ),
     "custom backward": lambda x: rounding(x, 3),
     "custom backward, no_grad": lambda x: x * torch.no_grad()(rounding)(x, 3),
     "custom backward, on the CPU": lambda x: x * rounding(torch.tensor([2.2]), 3),
@@ -123,10 +147,16 @@ REFUSED = {
     "ignores `padding_idx`": lambda x: F.embedding_bag(
         LABELS[None, 2:6], x.view(8, 42), padding_idx=0
     ),
+    "only with a `size`": lambda x: F.interpolate(
+        x, scale_factor=0.7, mode="bilinear", antialias=True
+    ),
     "_ctc_loss": lambda x: F.ctc_loss(x[0], torch.ones(6, 2).long(), [4] * 6, [2] * 6),
     "another view": changed(lambda y: y.flatten().mul_(2)),
     "in place": changed(lambda y: y.detach().zero_()),
     "64 bits": lambda x: (x * 9).long() * 100_000 * 100_000 % 7,
+    "need 64": lambda x: (x * 1e5).long() * (x * 1e5).long(),
+    "integers need": lambda x: (x * 9).long() << 30,
+    "module's integers": lambda x: (x * 9).long() ** 20,
     "cannot hold": lambda x: x[..., :1].long() % torch.tensor([2**40]),
     "`key`": lambda x: x + torch.bernoulli(torch.tensor([0.5])),
     "fail a check": lambda x: torch._check_tensor_all(x > 0) or x,

@@ -135,6 +135,17 @@ def test_gradient_inside_is_refused(model):
         quax.quaxify(jax.grad(loss))(model)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_gradient_from_outside_is_not_applied_inside(wrap, model, dense, close):
+    step = lambda m, g: jax.tree.map(lambda x, y: x - 0.1 * y, m, g)
+    run = wrap(quax.quaxify(step))
+    grads = jax.grad(quax.quaxify(lambda m: forward(m).sum()))(model)
+    with pytest.raises((ValueError, RuntimeError), match="Apply it outside"):
+        jax.block_until_ready(run(model, grads))
+    for other in model, jax.tree.map(jnp.zeros_like, model):
+        close(run(model, other), step(dense(model), dense(other)))
+
+
 def test_save_merged(model, dense, close, tmp_path):
     save = quax.quaxify(quax_lora.save_merged)
     save(model, file := tmp_path / "model.safetensors")

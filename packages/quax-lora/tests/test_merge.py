@@ -12,14 +12,10 @@ from quax_lora import (
 )
 
 
-def make_base(normal, seed=0):
-    first = {"kernel": normal(8, 8, seed=seed), "bias": normal(8, seed=seed)}
-    return {"a": first, "b": {"kernel": normal(8, 8, seed=seed + 1)}}
-
-
 @pytest.fixture
 def base(normal):
-    return make_base(normal)
+    first = {"kernel": normal(8, 8), "bias": normal(8)}
+    return {"a": first, "b": {"kernel": normal(8, 8, seed=1)}}
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, quax.quaxify])

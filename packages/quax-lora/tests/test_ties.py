@@ -30,14 +30,10 @@ def loss(p):
     return jnp.mean(forward(p) ** 2)
 
 
-def make_base(normal, seed=0):
-    first = {"kernel": normal(8, 8, seed=seed), "bias": normal(8, seed=seed)}
-    return {"a": first, "b": {"kernel": normal(8, 8, seed=seed + 1)}}
-
-
 @pytest.fixture
 def base(normal):
-    return make_base(normal)
+    first = {"kernel": normal(8, 8), "bias": normal(8)}
+    return {"a": first, "b": {"kernel": normal(8, 8, seed=1)}}
 
 
 def step(optimizer, params, loss=loss):
@@ -98,12 +94,6 @@ def test_biases_that_start_as_one_array_train_apart(flat, key, normal, close):
 def test_bias_of_a_layer_that_is_used_twice_stays_tied(base, key):
     model = loraify({"a": base["a"], "b": dict(base["a"])}, rank=2, key=key, bias="all")
     assert quax_lora.summary(model).trainable == 32 + 8
-
-
-@pytest.fixture
-def first(base, key, trained):
-    quantised = quax_lora.quantise(base, "nf4")
-    return trained(loraify(quantised, rank=2, key=key, bias="all"))
 
 
 @pytest.mark.parametrize("whole", [False, True])

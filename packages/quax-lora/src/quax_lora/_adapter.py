@@ -120,14 +120,19 @@ def depth(leaves: Iterable[object]) -> int:
     return max((x.level + x.covered + 1 for x in parts), default=0)
 
 
+def own_base(x: Adapter) -> Adapter | None:
+    """The base of `x`, if that is one more part of the same adapter."""
+    return x.base if isinstance(x.base, Adapter) and x.base.level == x.level else None
+
+
 def has_own_base(x: Adapter) -> bool:
-    """Whether the base of `x` is one more part of the same adapter."""
-    return isinstance(x.base, Adapter) and x.base.level == x.level
+    return own_base(x) is not None
 
 
 def under(x: Adapter) -> Weight:
     """The tensor that the adapter of `x` changes."""
-    return under(x.base) if has_own_base(x) else x.base
+    own = own_base(x)
+    return x.base if own is None else under(own)
 
 
 def base_of(x: Weight) -> Weight:
@@ -144,7 +149,8 @@ def covered(x: T) -> T:
 
 def rebased(x: A, base: Weight | None) -> A:
     """The same part of an adapter, on another tensor."""
-    return replace(x, base=rebased(x.base, base) if has_own_base(x) else base)
+    own = own_base(x)
+    return replace(x, base=base if own is None else rebased(own, base))
 
 
 def root_of(x: Weight) -> Weight:
@@ -152,7 +158,7 @@ def root_of(x: Weight) -> Weight:
     return root_of(x.base) if isinstance(x, Adapter) else x
 
 
-def with_root(x: Weight, root: Weight) -> Weight:
+def with_root(x: Any, root: Weight) -> Any:
     return replace(x, base=with_root(x.base, root)) if isinstance(x, Adapter) else root
 
 

@@ -202,9 +202,9 @@ def as_lora(w: T) -> T | LoraArray:
     """A `PissaArray` as the `LoraArray` of twice its rank; anything else as it is."""
     if not isinstance(w, PissaArray):
         return w
-    w = unpinned(w)
-    a = jnp.concatenate([w.a, no_gradient(w.start_a)], -1)
-    b = jnp.concatenate([w.b, -no_gradient(w.start_b)], len(w.batch_axes))
+    pissa: PissaArray = unpinned(w)
+    a = jnp.concatenate([w.a, no_gradient(pissa.start_a)], -1)
+    b = jnp.concatenate([w.b, -no_gradient(pissa.start_b)], len(w.batch_axes))
     return recast(w, LoraArray, a=a, b=b)
 
 

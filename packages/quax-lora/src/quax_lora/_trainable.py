@@ -1,7 +1,7 @@
 """The parts of an adapter that replace a tensor, or some of its rows."""
 
 from types import NotImplementedType
-from typing import ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -148,7 +148,7 @@ class TiedArray(Adapter):
     def aval(self) -> ShapedArray:
         return base_aval(self)  # Raises, since a half has no base.
 
-    def materialise(self) -> NoReturn:
+    def materialise(self) -> Any:
         return self.aval()
 
 

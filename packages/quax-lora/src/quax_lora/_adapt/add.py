@@ -1,7 +1,6 @@
 """`add_adapters`: one adapter whose update is a weighted sum of several."""
 
 import functools
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -109,7 +108,7 @@ def _add(
     if not isinstance(first, LoraArray) or has_own_base(first):
         # The sum is `base + Σ c · (value - base)`, and a half has no base.
         total = sum(c for c, _ in terms)
-        if isinstance(total, Tracer) or not math.isclose(total, 1, abs_tol=1e-6):
+        if isinstance(total, Tracer) or not np.isclose(total, 1, rtol=0, atol=1e-6):
             raise ValueError(
                 f"{where}, which is trained in full or replaced. That needs the base, "
                 "unless the weights of the adapters that replace it are known and add "

@@ -1,7 +1,8 @@
 """Putting an adapter's arrays on a weight, sharded as the weight is."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import quax
 
 from .._adapter import Adapter, covered, depth, root_of
-from .._array import (
-    LoraArray,
-    axes_with,
-    dense,
-    extent,
-    labels_of,
-    norm,
-    roles_of,
-)
+from .._array import LoraArray, axes_with, dense, extent, labels_of, norm, roles_of
 from .._base.types import Array, PyTree, Weight
 from .._base.value import replace, training_dtype
 from .._model.layout import Layout
@@ -118,7 +111,7 @@ def adapted(tree: Model, changes: Mapping[Site, Weight]) -> PyTree:
     return noted(tree.with_leaves(leaves), ties_in(tree), is_new=True)
 
 
-def _follow(array: jax.Array, base: Weight, labels: Iterable[Hashable]) -> jax.Array:
+def _follow(array: jax.Array, base: Weight, labels: Iterable[Any]) -> jax.Array:
     """Split each axis of `array` as the axis of `base` that its label names."""
     base = root_of(base)
     leaf = base.codes if isinstance(base, QuantisedArray) else base

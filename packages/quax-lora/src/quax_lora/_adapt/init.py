@@ -7,7 +7,7 @@ from jax.core import Tracer
 import quax
 
 from .._adapter import is_adapter, root_of, with_root
-from .._array import LoraArray, PissaArray, norm, roles_of
+from .._array import LoraArray, PissaArray, dense, norm, roles_of
 from .._base.types import Weight
 from .._base.value import recast, replace
 from .._model.sites import Site
@@ -41,7 +41,7 @@ def initialised(w: LoraArray, site: Site, init: str) -> LoraArray:
         return recast(w, PissaArray, start_a=w.a.copy(), start_b=w.b.copy(), pin=Pin())
     base = quantised(site, "nf4", block_axis_for(site, None))
     w = replace(
-        _fitted(w, weight - merged(base).astype(weight.dtype), site),
+        _fitted(w, weight - dense(base).astype(weight.dtype), site),
         base=base,
         loftq=True,
     )
@@ -55,7 +55,8 @@ def restarted(site: Site, root: Weight) -> Weight:
 
     So it is what `loraify` would have made there.
     """
-    old, new = site.leaf, with_root(site.leaf, root)
+    old = site.leaf
+    new = with_root(old, root)
     is_traced = any(isinstance(x, Tracer) for x in jax.tree.leaves(new))
     if root is root_of(old) or not is_adapter(old) or is_traced:
         return new

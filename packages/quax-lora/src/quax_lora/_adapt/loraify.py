@@ -24,13 +24,7 @@ from .._model.layout import (
     checked_layout,
     layout_of,
 )
-from .._model.patterns import (
-    Patterns,
-    Selector,
-    no_match,
-    select,
-    warn_unused,
-)
+from .._model.patterns import Patterns, Selector, no_match, select, warn_unused
 from .._model.sites import Model, Site, enclosing
 from .attach import adapted, attach, make_trainable, train_tokens
 from .init import check_init, initialised

@@ -106,24 +106,28 @@ def rounding_loss(x: Weight) -> dict[int, jax.Array]:
         x = x.base
     if not isinstance(x, LoraArray) or x.dtype.itemsize >= 4:
         return {}
-    after = jax.lax.stop_gradient(merged(x, jnp.float32))
+    after = _in_float32(x)
     # XLA may drop a cast that is followed by its inverse, but never this.
     info = jnp.finfo(x.dtype)
     rounded = jax.lax.reduce_precision(after, max(info.nexp, 6), info.nmant)
     lost, losses = jnp.sum((rounded - after) ** 2), {}
     while isinstance(x, LoraArray | TokenArray):
-        base = quax.materialise(merged(x.base, jnp.float32))
-        base = jax.lax.stop_gradient(base).astype(jnp.float32)
+        base = _in_float32(x.base)
         if isinstance(x, LoraArray):
             _check_measurable(x)
             before = base
             if x.gain is not None:  # A multiple of the base is no update.
-                before = merged(replace(x, base=base, scale=0.0), jnp.float32)
+                before = _in_float32(replace(x, base=base, scale=0.0))
             update = jnp.sum((after - before) ** 2)
             is_noise = update <= _NOISE**2 * jnp.sum(before**2)
             losses[x.level] = jnp.where(is_noise, 0, jnp.stack([lost, update]))
         x, after = x.base, base
     return losses
+
+
+def _in_float32(x: Weight) -> jax.Array:
+    array = quax.materialise(merged(x, jnp.float32))
+    return jax.lax.stop_gradient(array).astype(jnp.float32)
 
 
 def _check_measurable(x: LoraArray) -> None:

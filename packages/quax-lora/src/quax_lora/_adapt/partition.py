@@ -10,15 +10,7 @@ from jax.tree_util import KeyPath
 
 import quax
 
-from .._adapter import (
-    Adapter,
-    base_of,
-    covered,
-    depth,
-    is_adapter,
-    rebased,
-    under,
-)
+from .._adapter import Adapter, base_of, covered, depth, is_adapter, rebased, under
 from .._array import LoraArray
 from .._base.aliases import aliases, rejoined
 from .._base.flax import (

@@ -14,7 +14,7 @@ import quax
 from .._adapter import Adapter, Note, has_own_base
 from .._array import LoraArray, as_lora
 from .._base.types import PyTree, T
-from .._base.value import replace
+from .._base.value import recast, replace
 from .._trainable import ChoiceArray
 from .partition import adapters_in, check_partitioned, is_slot, map_tensors
 from .ties import folded, unfolded
@@ -150,8 +150,7 @@ def _stack(path: KeyPath, *entries: Adapter | None) -> Adapter | None:
     options = tuple(map(option, distinct))
     choices = tuple(map(distinct.index, forms))
     chosen = jnp.eye(len(distinct), dtype=jnp.float32)[np.array(choices)]
-    first = present[0]
-    return ChoiceArray(None, options, chosen, level=first.level, note=first.note)
+    return recast(present[0], ChoiceArray, base=None, options=options, chosen=chosen)
 
 
 def _stacked(entries: Sequence[T]) -> T:
@@ -159,7 +158,7 @@ def _stacked(entries: Sequence[T]) -> T:
 
 
 def _alike(
-    w: Adapter | None, group: list[LoraArray], dropout: float | tuple[float, ...]
+    w: Adapter | None, group: list[LoraArray], dropout: float | tuple
 ) -> Adapter | None:
     """`w` with the group's largest rank and the first one's scale, if it is LoRA."""
     first = group[0]

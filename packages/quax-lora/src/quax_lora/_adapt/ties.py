@@ -22,7 +22,7 @@ from .._adapter import Adapter, is_adapter, rebased
 from .._base import aliases
 from .._base.types import PyTree, Weight
 from .._base.value import recast, replace
-from .._model.sites import WEIGHT_NAMES, Model, Site
+from .._model.sites import LAYER_WEIGHTS, Model, Site
 from .._trainable import TiedArray
 from .notes import recalled
 
@@ -45,7 +45,7 @@ def shared(sites: Iterable[Site]) -> list[list[Site]]:
         """One array of zeros may start many biases, so those follow their layers."""
         if site.is_weight or isinstance(site.leaf, Adapter):
             return None
-        for name in (*WEIGHT_NAMES, "w"):
+        for name in LAYER_WEIGHTS:
             weight = site.model.at(site.parent, name)
             if weight and counts[identities.get(weight)] > 1 and weight.is_weight:
                 return site.name, identities[weight]

@@ -54,8 +54,9 @@ def checksum(x: object, reread: bool = True) -> Checksum | None:
     """
     if id(x) in _known and not (reread and isinstance(x, np.ndarray)):
         return _known[id(x)]
-    is_known = isinstance(x, jax.Array | np.ndarray) and not isinstance(x, Tracer)
-    if not is_known or not jnp.issubdtype(x.dtype, jnp.inexact):
+    if isinstance(x, Tracer) or not isinstance(x, jax.Array | np.ndarray):
+        return None
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
         return None
     with eval_context():
         hashes, sizes = _digest(x)

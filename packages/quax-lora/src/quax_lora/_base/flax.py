@@ -71,7 +71,7 @@ def _with_arrays(value: quax.Value, arrays: Mapping[str, PyTree]) -> quax.Value:
             "optax optimiser in `quax_lora.freeze`."
         )
 
-    def find(path: KeyPath, _: object) -> jax.Array:
+    def find(path: KeyPath, _: object) -> PyTree:
         return functools.reduce(operator.getitem, (key.name for key in path), arrays)
 
     return jax.tree.map_with_path(find, value)

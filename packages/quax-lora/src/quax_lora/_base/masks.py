@@ -49,7 +49,7 @@ def _own_seed(w: Any, x: jax.Array, is_input: bool) -> jax.Array:
     if is_reused or (is_manual and not _varying(x) | _varying(seed)):
         _check(is_input)
         bits = lax.bitcast_convert_type(jnp.real(x).astype(jnp.float32), jnp.uint32)
-        # Round numbers differ in a few high bits, which a plain sum would lose.
+        # Round numbers differ in a few high bits, which a simple sum would lose.
         places = _scrambled(1 + jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape))
         seed = _mixed(seed, jnp.sum(_scrambled(bits ^ places), dtype=jnp.uint32))
     return _seed_p.bind(seed, x, is_input=is_input)
@@ -116,7 +116,7 @@ def _batched_seed(
 
 
 def _saved_seed(
-    _: Callable[..., bool],
+    _: Callable,
     unknown: Sequence[bool],
     recomputed: Sequence[bool],
     eqn: JaxprEqn,

@@ -67,7 +67,12 @@ def no_gradient(x: T) -> T:
 def refuse_if(x: T, is_wrong: bool | jax.Array, message: str) -> T:
     """`x`, or an error. If `is_wrong` is traced, that comes when `x` is computed."""
     if isinstance(is_wrong, Tracer):
-        return rejoined(eqx.error_if(x, is_wrong, message), aliases(x))
+        # An array or a layer that is at several paths must stay one.
+        leaves, structure = jax.tree.flatten(x)
+        distinct = {id(leaf): leaf for leaf in leaves}
+        checked = eqx.error_if(list(distinct.values()), is_wrong, message)
+        by_id = dict(zip(distinct, checked))
+        return rejoined(structure.unflatten(by_id[id(y)] for y in leaves), aliases(x))
     if is_wrong:
         raise ValueError(message)
     return x
@@ -76,9 +81,9 @@ def refuse_if(x: T, is_wrong: bool | jax.Array, message: str) -> T:
 def working_dtype(*dtypes: DTypeLike) -> np.dtype:
     """The type in which to combine these, leaving out integers and 8-bit floats."""
     wide = [
-        dtype
-        for dtype in map(np.dtype, dtypes)
-        if jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize > 1
+        np.dtype(dtype)
+        for dtype in dtypes
+        if jnp.issubdtype(dtype, jnp.inexact) and np.dtype(dtype).itemsize > 1
     ]
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(*wide or [jnp.float32])

@@ -66,7 +66,7 @@ def parse(line: str) -> tuple[list[Message], list[Any] | None]:
     return messages, record.get("tools") or None
 
 
-def parse_message(message: object, number: int) -> Message:
+def parse_message(message: Any, number: int) -> Message:
     """The message in the form that transformers' chat templates expect."""
     role = message.get("role") if isinstance(message, dict) else None
     if role not in ROLES:
@@ -106,4 +106,4 @@ def answers_in(messages: list[Message]) -> list[int]:
 
 def first_few(items: Sequence[object], separator: str = ", ") -> str:
     more = [f"and {len(items) - 10} more"] if len(items) > 10 else []
-    return separator.join(map(str, items[:10] + more))
+    return separator.join(map(str, [*items[:10], *more]))

@@ -48,7 +48,7 @@ def load(name: str, format: Format | None) -> LanguageModel:
         for key in params:  # One at a time, so that each original is freed.
             params[key] = params[key].astype(jnp.float32)
             total += checksum(params[key])
-            if quax.is_value(plan[key]):
+            if format and quax.is_value(plan[key]):
                 params |= quax_lora.quantise({key: params[key]}, format, targets=".*")
 
     @jax.jit

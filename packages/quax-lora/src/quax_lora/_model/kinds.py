@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from . import families
 from .layout import LayoutOption, known_layout, of_layer, of_name, stated
 from .origin import LAYER_KINDS
-from .sites import WEIGHT_NAMES, Model, Site
+from .sites import LAYER_WEIGHTS, Model, Site
 
 
 def is_hidden_linear(site: Site, layout: LayoutOption) -> bool:
@@ -47,7 +47,7 @@ def is_default_target(
         return facts.kind in LAYER_KINDS and _peft_runs(site)
     # A tensor such as a class token only broadcasts over a batch.
     is_broadcast = len(site.shape) > 2 and site.shape[0] == 1
-    in_layer = site.name in (*WEIGHT_NAMES, "w")
+    in_layer = site.name in LAYER_WEIGHTS
     return in_layer or not is_broadcast or known_layout(site, layout) is not None
 
 
@@ -105,7 +105,7 @@ def is_outside_layers(site: Site) -> bool:
         return site.facts.kind not in LAYER_KINDS
     if not site.model.has_torch_names or not isinstance(site.layer, Mapping):
         return False
-    if site.name not in (*WEIGHT_NAMES, "w"):
+    if site.name not in LAYER_WEIGHTS:
         return True
     # torch's MultiheadAttention reads the weight of `out_proj`, and never calls it.
     block, _, name = site.parent.rpartition(".")

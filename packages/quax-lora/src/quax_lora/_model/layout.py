@@ -303,7 +303,7 @@ def _of_attention(site: Site) -> Layout | None:
         return None
     if out.shape[-3:-1] != (query.shape[-2], value.shape[-1]):
         return None
-    # Plain layers, stacked, fit too if there are as many of them as features.
+    # Stacked layers with no heads fit too, if there are as many of them as features.
     if query.shape[-3] == query.shape[-2] and not (
         out.bias and len(out.bias.shape) == len(stacked) + 1
     ):

@@ -20,6 +20,8 @@ from .origin import Facts, Name, Origin
 
 # A leaf with one of these names is the weight of the module that holds it.
 WEIGHT_NAMES = ("weight", "kernel", "embedding")
+# Haiku's `w` is a layer's weight too, but stays in the name of its module.
+LAYER_WEIGHTS = (*WEIGHT_NAMES, "w")
 # A batch norm's running statistics, as Flax and Keras name them, and as torch does.
 STATISTICS = {
     "mean": "running_mean",
@@ -110,7 +112,7 @@ class Site:
     @property
     def bias(self) -> "Site | None":
         """The bias of the layer whose weight this is."""
-        if self.name not in (*WEIGHT_NAMES, "w"):
+        if self.name not in LAYER_WEIGHTS:
             return None
         return self.model.at(self.parent, "b" if self.name == "w" else "bias")
 

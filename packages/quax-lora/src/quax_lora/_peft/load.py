@@ -67,7 +67,7 @@ def load_adapter(
     # The rest goes on the resized tensors. Those are at new sites, of the same indices.
     rest = _new_leaves(file, with_leaves(names, resized), layout)
     by_index = {site.index: x for site, x in (resized | rest).items()}
-    leaves = {site: by_index.get(site.index, site.leaf) for site in tree.sites}
+    leaves = {x: by_index[x.index] for x in tree.sites if x.index in by_index}
     changes = {site: x for site, x in leaves.items() if x is not site.leaf}
     if len(tree.sites) == len(given.sites):
         return adapted(tree, changes)

@@ -24,10 +24,7 @@ from .gather import Gathered
 from .named_base import doubt_about_base
 from .options import config_of
 from .processes import once
-from .tensors import (
-    PREFIX,
-    Rename,
-)
+from .tensors import PREFIX, Rename
 
 
 @quax.sees_leaves

@@ -1,14 +1,3 @@
 """Importing this package registers every rule."""
 
-from . import conv, dot, elementwise, gather, quantised, ragged, shape, trainable
-
-__all__ = [
-    "conv",
-    "dot",
-    "elementwise",
-    "gather",
-    "quantised",
-    "ragged",
-    "shape",
-    "trainable",
-]
+from . import conv, dot, elementwise, gather, quantised, ragged, shape, trainable  # noqa: F401

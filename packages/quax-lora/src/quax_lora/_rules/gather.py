@@ -83,7 +83,7 @@ class _Lookup:
             if axis not in numbers.offset_dims
         )
         # The first position of each window, along each indexed axis of the weight.
-        self.starts: dict[int, jax.Array] = {
+        self.starts: dict[Any, jax.Array] = {
             axis: lax.index_in_dim(indices, i, -1, keepdims=False)
             for i, axis in enumerate(numbers.start_index_map)
         }

@@ -26,7 +26,7 @@ def _product(
     params: ParamItems,
     side: int,
     q: QuantisedArray,
-    x: ArrayLike,
+    x: jax.Array,
     *rest: ArrayLike,
 ) -> jax.Array:
     """A product whose operand number `side` is `q`, decoded anew for the gradient."""
@@ -150,7 +150,7 @@ def gather(q: QuantisedArray, indices: ArrayLike, **params: Any) -> jax.Array:
         return lax.gather_p.bind(decode(q), indices, **params)
 
     def take(x: jax.Array, fill_value: float | None) -> jax.Array:
-        changes = {"slice_sizes": _with(sizes, axis, x.shape[axis])}
+        changes: Params = {"slice_sizes": _with(sizes, axis, x.shape[axis])}
         if params["fill_value"] is not None:
             changes["fill_value"] = fill_value
         return lax.gather_p.bind(x, indices, **params | changes)

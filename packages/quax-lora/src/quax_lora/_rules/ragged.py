@@ -76,7 +76,7 @@ def ragged_dot(
         if group in gain.labels:
             ones = Labelled(jnp.ones((x.sizes()[rows], 1), dtype), (rows, "one"))
             gain = Labelled(gain.array[None], ("one", *gain.labels))
-            gain = product(ones, gain, (lax.Precision.HIGHEST,) * 2)
+            gain = product(ones, gain, (lax.Precision.HIGHEST, lax.Precision.HIGHEST))
         if not forwards:
             x = Labelled(x.astype(dtype).array * gain.along(x_labels), x_labels)
     wide = {} if gain is None else {"preferred_element_type": dtype}

@@ -22,7 +22,7 @@ import quax
 from .._adapter import Adapter, under
 from .._array import LoraArray
 from .._base.types import Params, Weight
-from .._base.value import bind
+from .._base.value import bind, refuse_if
 from .._quantised import QuantisedArray
 from .._trainable import ComputedArray, Replacement, TrainableArray
 
@@ -75,6 +75,27 @@ def arithmetic(
     if has_array and not any(map(_is_whole_weight, operands)):
         return NotImplemented
     return _marked(primitive, operands, params)
+
+
+@quax.register(lax.add_p, lax.sub_p)
+def add_weights(x: LoraArray, y: LoraArray, *, primitive: Primitive) -> Weight:
+    """Refuse an optimiser's step, which would take gradients for factors."""
+    return refuse_if(
+        arithmetic(x, y, primitive=primitive),
+        _is_gradient(x) | _is_gradient(y),
+        "A gradient that was taken outside `quaxify` is applied inside it. It holds "
+        "the gradients of the factors, and is not that of the whole weight. Apply it "
+        "outside `quaxify`.",
+    )
+
+
+def _is_gradient(w: LoraArray) -> bool | jax.Array:
+    """Whether `w` has factors, and a base of zeros where the noted one had others."""
+    noted = (w.note.checksums or {}).get(w.note.path, [])
+    if not any(x.shape == w.shape and x.norm for x in noted):
+        return False
+    has_base = jnp.array([jnp.any(x) for x in jax.tree.leaves(w.base)]).any()
+    return ~has_base & (jnp.any(w.a) | jnp.any(w.b))
 
 
 def _is_whole_weight(x: object) -> bool:

@@ -1,4 +1,4 @@
-"""Handing a torch tensor's memory to JAX."""
+"""A torch tensor's entries as a JAX array."""
 # pyright: reportMissingImports=false
 
 import jax
@@ -21,6 +21,11 @@ def to_jax(x: torch.Tensor) -> jax.Array:
             )
     with jax.ensure_compile_time_eval():
         return jax.device_put(host)
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """`x` in float32 at least, in which torch sums half precision."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def sharing_memory(x: torch.Tensor) -> jax.Array:

@@ -7,8 +7,8 @@ float32, as torch takes them.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,28 +21,23 @@ from torchax.ops.mappings import t2j_dtype
 from torchax.ops.ops_registry import all_aten_ops
 from torchax.tensor import Environment, OperatorNotFound, Tensor
 
-from .._base.types import T
+from .arrays import widened
 from .attention import attention, dropped
-from .slopes import SLOPES, Operations
+from .slopes import SLOPES, Operations, Sizes
 from .tensors import array_of, run
 
 aten = torch.ops.aten
-Sizes: TypeAlias = int | Sequence[int]
 # Functions of JAX's arrays; and functions of torchax's tensors, which take `env`.
 ON_ARRAYS: Operations = dict(SLOPES)
 ON_TENSORS: Operations = {}
 
 
-def _replaces(table: Operations, *funcs: Callable) -> Callable[[T], T]:
-    def register(own: T) -> T:
+def _replaces(table: Operations, *funcs: Callable) -> Callable:
+    def register(own: Callable) -> Callable:
         table.update(dict.fromkeys(funcs, own))
         return own
 
     return register
-
-
-def _wide(x: Array) -> Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def cast(x: Array, dtype: torch.dtype) -> Array:
@@ -69,19 +64,38 @@ def _is_all_true(x: Tensor, *, env: Any) -> Tensor:
     return env.j2t_iso(holds)
 
 
-@_replaces(ON_TENSORS, aten.mul.Tensor, aten.mul.Scalar)
-def _multiply(*operands: Any, env: Any) -> Any:
-    """A hash multiplies by large constants, and counts on torch's 64 bits."""
-    x, y = env.t2j_iso(operands)
-    product = run(all_aten_ops[aten.mul.Tensor].func, x, y)
-    known = [z for z in (x, y) if not isinstance(z, Tracer)]
-    if product.dtype == jnp.int32 and any(
-        np.any(np.abs(np.asarray(z)) > 1) for z in known
-    ):
-        fits = lambda x, y: jnp.all(jnp.abs(1.0 * x * y) < 2.0**31)
+def _checked(result: Array, in_floats: Callable, operands: list, env: Any) -> Tensor:
+    """`result`, unless it has wrapped at 32 bits. A hash counts on torch's 64."""
+    if result.dtype == jnp.int32:
+        fits = lambda x, y: jnp.all(jnp.abs(in_floats(1.0 * x, y)) < 2.0**31)
         message = "The module's integers need 64 bits. Turn on `jax_enable_x64`."
-        env.require(run(fits, x, y), message)
-    return env.j2t_iso(product)
+        env.require(run(fits, *operands), message)
+    return env.j2t_iso(result)
+
+
+@_replaces(ON_TENSORS, aten.mul.Tensor, aten.mul.Scalar)
+def _multiply(x: Tensor, y: Tensor | float, *, env: Environment) -> Tensor:
+    operands = env.t2j_iso([x, y])
+    product = run(all_aten_ops[aten.mul.Tensor].func, *operands)
+    known = (np.asarray(z) for z in operands if not isinstance(z, Tracer))
+    if product.dtype != jnp.int32 or any(np.all(np.abs(z) <= 1) for z in known):
+        return env.j2t_iso(product)
+    return _checked(product, jnp.multiply, operands, env)
+
+
+@_replaces(ON_TENSORS, aten.__lshift__, aten.bitwise_left_shift)
+def _shift(x: Tensor | int, y: Tensor | int, *, env: Environment) -> Tensor:
+    operands = env.t2j_iso([x, y])
+    return _checked(run(jnp.left_shift, *operands), jnp.ldexp, operands, env)
+
+
+@_replaces(ON_TENSORS, aten.pow)
+def _power(x: Tensor | float, y: Tensor | float, *, env: Environment) -> Tensor:
+    """torchax's rounds a power of integers to float32."""
+    operands = env.t2j_iso([x, y])
+    if not jnp.issubdtype(jnp.result_type(*operands), jnp.integer):
+        return env.j2t_iso(run(all_aten_ops[aten.pow].func, *operands))
+    return _checked(run(jnp.power, *operands), jnp.power, operands, env)
 
 
 @_replaces(ON_ARRAYS, F.embedding)
@@ -122,7 +136,7 @@ def _linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
 
 def _activation(fn: Callable[[Array], Array], x: Array) -> Array:
     """It keeps only its input for the backward pass."""
-    return jax.checkpoint(lambda x: fn(_wide(x)).astype(x.dtype))(x)
+    return jax.checkpoint(lambda x: fn(widened(x)).astype(x.dtype))(x)
 
 
 ON_ARRAYS[aten.silu.default] = functools.partial(_activation, jax.nn.silu)
@@ -144,7 +158,7 @@ def _layer_norm(
     eps: float = 1e-5,
 ) -> Array:
     axes = tuple(range(-np.size(normalized_shape), 0))
-    x = _wide(input)
+    x = widened(input)
     x = x - x.mean(axes, keepdims=True)
     x = x * lax.rsqrt(jnp.square(x).mean(axes, keepdims=True) + eps)
     return _affine(x, weight, bias).astype(input.dtype)
@@ -172,7 +186,7 @@ def _batch_norm(
     x, mean, var, *affine = env.t2j_iso(
         (input, running_mean, running_var, weight, bias)
     )
-    y = jnp.moveaxis(_wide(x), 1, -1)
+    y = jnp.moveaxis(widened(x), 1, -1)
     if training:
         axes, count = tuple(range(x.ndim - 1)), x.size // x.shape[1]
         mean, var = y.mean(axes), y.var(axes)
@@ -181,7 +195,7 @@ def _batch_norm(
             if running is not None:
                 new = running.jax() * (1 - momentum) + momentum * lax.stop_gradient(new)
                 running.apply_jax_(lambda old, x: x.astype(old.dtype), new)
-    y = _affine((y - mean) * lax.rsqrt(_wide(var) + eps), *affine)
+    y = _affine((y - mean) * lax.rsqrt(widened(var) + eps), *affine)
     return env.j2t_iso(jnp.moveaxis(y, -1, 1).astype(x.dtype))
 
 
@@ -192,7 +206,7 @@ def _softmax(
     """torchax's ignores `dtype`."""
     if dim is None:
         dim = 0 if input.ndim in (1, 3) else 1
-    return jax.nn.softmax(_wide(input), dim).astype(t2j_dtype(dtype) or input.dtype)
+    return jax.nn.softmax(widened(input), dim).astype(t2j_dtype(dtype) or input.dtype)
 
 
 @_replaces(ON_ARRAYS, F.cross_entropy)
@@ -209,7 +223,7 @@ def _cross_entropy(
     if target.shape == input.shape or any(x is not None for x in options.values()):
         raise OperatorNotFound  # torch then takes it apart into simpler operations.
     axis = min(1, input.ndim - 1)
-    logits, counts = _wide(input), target != ignore_index
+    logits, counts = widened(input), target != ignore_index
     labels = _in_range(jnp.where(counts, target, 0), input.shape[axis])
     chosen = jnp.take_along_axis(logits, jnp.expand_dims(labels, axis), axis).squeeze(
         axis
@@ -220,24 +234,6 @@ def _cross_entropy(
     if reduction != "none":
         losses = losses.sum() / (counts.sum() if reduction == "mean" else 1)
     return losses.astype(input.dtype)
-
-
-@_replaces(ON_ARRAYS, aten.linalg_vector_norm.default)
-def _vector_norm(
-    x: Array,
-    ord: float = 2,
-    dim: Sizes | None = None,
-    keepdim: bool = False,
-    dtype: torch.dtype | None = None,
-) -> Array:
-    """torchax's has a gradient of NaN at zero, as for a row of padding."""
-    axes = tuple(np.ravel(dim).tolist()) if dim not in (None, [], ()) else None
-    is_zero = jnp.all(x == 0, axes, keepdims=True)
-    norm = jnp.linalg.vector_norm(
-        jnp.where(is_zero, 1, _wide(x)), axis=axes, keepdims=True, ord=ord
-    )
-    norm = jnp.where(is_zero, 0, norm).astype(t2j_dtype(dtype) or x.real.dtype)
-    return norm if keepdim else norm.squeeze(axes)
 
 
 @_replaces(ON_ARRAYS, aten.convolution.default)
@@ -281,13 +277,30 @@ def _average_pool(
     ones = [1] * (x.ndim - rank)
     edges = [(0, 0)] * len(ones) + [(low, max(high, 0)) for low, high in edges]
     sums = lax.reduce_window(
-        _wide(x), 0.0, lax.add, ones + sizes, ones + strides, edges
+        widened(x), 0.0, lax.add, ones + sizes, ones + strides, edges
     )
     return (sums / (divisor_override or counts)).astype(x.dtype)
 
 
 ON_ARRAYS[aten.avg_pool2d.default] = functools.partial(_average_pool, 2)
 ON_ARRAYS[aten.avg_pool3d.default] = functools.partial(_average_pool, 3)
+
+
+def _resize(
+    method: str, x: Array, size: Sizes, align_corners: bool, *scales: float | None
+) -> Array:
+    """An antialiased `interpolate`, which fails in torchax."""
+    if align_corners or any(scales):
+        raise NotImplementedError(
+            "An antialiased `interpolate` runs in JAX only with a `size`, and without "
+            "`align_corners`."
+        )
+    shape = (*x.shape[:-2], *np.resize(size, 2).tolist())
+    return jax.image.resize(widened(x), shape, method).astype(x.dtype)
+
+
+ON_ARRAYS[aten._upsample_bilinear2d_aa.default] = functools.partial(_resize, "linear")
+ON_ARRAYS[aten._upsample_bicubic2d_aa.default] = functools.partial(_resize, "cubic")
 
 
 @_replaces(ON_ARRAYS, F.embedding_bag)

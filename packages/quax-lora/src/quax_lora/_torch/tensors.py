@@ -55,7 +55,7 @@ def array_of(x: torch.Tensor) -> Any:
     return x.jax()
 
 
-def run(fn: Callable, *args: Any, **kwargs: Any) -> torch.Tensor:
+def run(fn: Callable, *args: Any, **kwargs: Any) -> PyTree:
     """One operation. Under `jit`, a small result of known operands stays known.
 
     A model branches in Python on its positions, or on a mask that is a constant.
@@ -81,7 +81,12 @@ def constant(x: T) -> T:
     return lax.stop_gradient(x) if isinstance(x, Tracer) else x
 
 
-def stop_gradient_of(x: object) -> None:
+def _only_gradient(x: Array) -> Array:
+    """Zeros, through which the gradient reaches `x`."""
+    return jnp.where(jnp.isfinite(x), x - constant(x), 0)
+
+
+def stop_gradient_of(x: PyTree) -> None:
     if isinstance(x, View):
         x.view_info.is_constant = True
     elif isinstance(x, Tensor):
@@ -92,7 +97,7 @@ def _root(x: torch.Tensor) -> torch.Tensor:
     return _root(x.parent) if isinstance(x, View) else x
 
 
-def note_views(x: torch.Tensor, result: object) -> None:
+def note_views(x: torch.Tensor, result: PyTree) -> None:
     root = _root(x)
     sharing = vars(root).setdefault("sharing", [weakref.ref(root)])
     for view in result if isinstance(result, list | tuple) else [result]:
@@ -106,7 +111,7 @@ def _write(x: torch.Tensor, array: Array) -> torch.Tensor:
     is_differentiated = isinstance(old, Tracer) and x.dtype.is_floating_point
     if is_differentiated and not torch.is_grad_enabled():
         # Autograd does not see this write, so the gradient is that of the old entries.
-        array = constant(array) + jnp.where(jnp.isfinite(old), old - constant(old), 0)
+        array = constant(array) + _only_gradient(old)
     if isinstance(x, View):
         x.update(array)
     else:
@@ -181,7 +186,10 @@ def _put(x: Array, index: Index, value: ArrayLike) -> Array:
             value = value[jnp.cumsum(mask) - 1]
         mask = jnp.expand_dims(mask, range(1, rows.ndim))
         return jnp.where(mask, value, rows).reshape(x.shape)
-    return x.at[index].set(value)
+    if not (_has_arrays(index) and jnp.issubdtype(x.dtype, jnp.floating)):
+        return x.at[index].set(value)
+    # Where an index repeats, torch gives the gradient to each value, and JAX to one.
+    return x.at[index].set(constant(value)).at[index].add(_only_gradient(value))
 
 
 def copy_into(

@@ -38,7 +38,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
         for name, layer in layers.items():
             layer.__class__ = self._watched(type(layer), name)
 
-    def _watched(self, cls: type[nn.Module], name: str) -> type:
+    def _watched(self, cls: Any, name: str) -> type:
         def call(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
             self.called.add(id(layer))
             self._running.append(id(layer))
