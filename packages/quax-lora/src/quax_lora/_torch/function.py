@@ -152,7 +152,7 @@ class _Runner:
 
     def __call__(
         self,
-        params: Mapping[str, jax.Array],
+        params: PyTree,
         args: PyTree,
         kwargs: PyTree,
         key: jax.Array | None,
