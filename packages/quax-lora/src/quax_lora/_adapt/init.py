@@ -1,7 +1,5 @@
 """Starting an adapter from singular vectors: the weight's, or its rounding error's."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.core import Tracer
@@ -9,7 +7,8 @@ from jax.core import Tracer
 import quax
 
 from .._adapter import is_adapter, root_of, with_root
-from .._array import LoraArray, PissaArray, norm, roles_of
+from .._array import LoraArray, PissaArray, dense, norm, roles_of
+from .._base.types import Weight
 from .._base.value import recast, replace
 from .._model.sites import Site
 from .._pin import Pin
@@ -20,7 +19,7 @@ from .low_rank import factor_matrices, leading, weight_matrix
 from .merge import merged
 
 
-def check_init(init: Any) -> None:
+def check_init(init: str) -> None:
     if init not in ("lora", "pissa", "loftq"):
         raise ValueError(f'`init` must be "lora", "pissa" or "loftq", got {init!r}.')
 
@@ -42,7 +41,7 @@ def initialised(w: LoraArray, site: Site, init: str) -> LoraArray:
         return recast(w, PissaArray, start_a=w.a.copy(), start_b=w.b.copy(), pin=Pin())
     base = quantised(site, "nf4", block_axis_for(site, None))
     w = replace(
-        _fitted(w, weight - merged(base).astype(weight.dtype), site),
+        _fitted(w, weight - dense(base).astype(weight.dtype), site),
         base=base,
         loftq=True,
     )
@@ -51,12 +50,13 @@ def initialised(w: LoraArray, site: Site, init: str) -> LoraArray:
     return replace(w, magnitude=placed_like(norm(w), w, "magnitude"))
 
 
-def restarted(site: Site, root: Any) -> Any:
+def restarted(site: Site, root: Weight) -> Weight:
     """A site's leaf on another tensor. If it is untrained, it starts from that one.
 
     So it is what `loraify` would have made there.
     """
-    old, new = site.leaf, with_root(site.leaf, root)
+    old = site.leaf
+    new = with_root(old, root)
     is_traced = any(isinstance(x, Tracer) for x in jax.tree.leaves(new))
     if root is root_of(old) or not is_adapter(old) or is_traced:
         return new
@@ -87,7 +87,7 @@ def _is_untrained(w: LoraArray) -> bool:
     return bool(jnp.allclose(w.magnitude, norm(w), rtol=1e-5, atol=0))
 
 
-def _fitted(w: LoraArray, target: Any, site: Site) -> LoraArray:
+def _fitted(w: LoraArray, target: jax.Array, site: Site) -> LoraArray:
     """`w` with the factors whose update is nearest to `target`."""
     is_finite = jnp.isfinite(target).all()
     if not isinstance(is_finite, Tracer) and not is_finite:

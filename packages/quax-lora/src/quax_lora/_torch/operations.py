@@ -19,31 +19,28 @@ from jax.core import Tracer
 from torch.nn import functional as F
 from torchax.ops.mappings import t2j_dtype
 from torchax.ops.ops_registry import all_aten_ops
-from torchax.tensor import OperatorNotFound
+from torchax.tensor import Environment, OperatorNotFound, Tensor
 
+from .arrays import widened
 from .attention import attention, dropped
-from .slopes import SLOPES
+from .slopes import SLOPES, Operations, Sizes
 from .tensors import array_of, run
 
 aten = torch.ops.aten
 # Functions of JAX's arrays; and functions of torchax's tensors, which take `env`.
-ON_ARRAYS: dict[Any, Callable[..., Any]] = dict(SLOPES)
-ON_TENSORS: dict[Any, Callable[..., Any]] = {}
+ON_ARRAYS: Operations = dict(SLOPES)
+ON_TENSORS: Operations = {}
 
 
-def _replaces(table: dict[Any, Any], *funcs: Any) -> Callable[[Any], Any]:
-    def register(own: Any) -> Any:
+def _replaces(table: Operations, *funcs: Callable) -> Callable:
+    def register(own: Callable) -> Callable:
         table.update(dict.fromkeys(funcs, own))
         return own
 
     return register
 
 
-def _wide(x: Array) -> Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
-def cast(x: Array, dtype: Any) -> Array:
+def cast(x: Array, dtype: torch.dtype) -> Array:
     return x.astype(t2j_dtype(dtype))
 
 
@@ -56,7 +53,7 @@ ON_ARRAYS[aten.detach.default] = lax.stop_gradient
 
 
 @_replaces(ON_TENSORS, aten._is_all_true)
-def _is_all_true(x: Any, *, env: Any) -> Any:
+def _is_all_true(x: Tensor, *, env: Any) -> Tensor:
     """The condition of `torch._check`. An unknown one is checked when it is known."""
     holds = run(jnp.all, array_of(x))
     if isinstance(holds, Tracer):
@@ -67,19 +64,38 @@ def _is_all_true(x: Any, *, env: Any) -> Any:
     return env.j2t_iso(holds)
 
 
-@_replaces(ON_TENSORS, aten.mul.Tensor, aten.mul.Scalar)
-def _multiply(*operands: Any, env: Any) -> Any:
-    """A hash multiplies by large constants, and counts on torch's 64 bits."""
-    x, y = env.t2j_iso(operands)
-    product = run(all_aten_ops[aten.mul.Tensor].func, x, y)
-    known = [z for z in (x, y) if not isinstance(z, Tracer)]
-    if product.dtype == jnp.int32 and any(
-        np.any(np.abs(np.asarray(z)) > 1) for z in known
-    ):
-        fits = lambda x, y: jnp.all(jnp.abs(1.0 * x * y) < 2.0**31)
+def _checked(result: Array, in_floats: Callable, operands: list, env: Any) -> Tensor:
+    """`result`, unless it has wrapped at 32 bits. A hash counts on torch's 64."""
+    if result.dtype == jnp.int32:
+        fits = lambda x, y: jnp.all(jnp.abs(in_floats(1.0 * x, y)) < 2.0**31)
         message = "The module's integers need 64 bits. Turn on `jax_enable_x64`."
-        env.require(run(fits, x, y), message)
-    return env.j2t_iso(product)
+        env.require(run(fits, *operands), message)
+    return env.j2t_iso(result)
+
+
+@_replaces(ON_TENSORS, aten.mul.Tensor, aten.mul.Scalar)
+def _multiply(x: Tensor, y: Tensor | float, *, env: Environment) -> Tensor:
+    operands = env.t2j_iso([x, y])
+    product = run(all_aten_ops[aten.mul.Tensor].func, *operands)
+    known = (np.asarray(z) for z in operands if not isinstance(z, Tracer))
+    if product.dtype != jnp.int32 or any(np.all(np.abs(z) <= 1) for z in known):
+        return env.j2t_iso(product)
+    return _checked(product, jnp.multiply, operands, env)
+
+
+@_replaces(ON_TENSORS, aten.__lshift__, aten.bitwise_left_shift)
+def _shift(x: Tensor | int, y: Tensor | int, *, env: Environment) -> Tensor:
+    operands = env.t2j_iso([x, y])
+    return _checked(run(jnp.left_shift, *operands), jnp.ldexp, operands, env)
+
+
+@_replaces(ON_TENSORS, aten.pow)
+def _power(x: Tensor | float, y: Tensor | float, *, env: Environment) -> Tensor:
+    """torchax's rounds a power of integers to float32."""
+    operands = env.t2j_iso([x, y])
+    if not jnp.issubdtype(jnp.result_type(*operands), jnp.integer):
+        return env.j2t_iso(run(all_aten_ops[aten.pow].func, *operands))
+    return _checked(run(jnp.power, *operands), jnp.power, operands, env)
 
 
 @_replaces(ON_ARRAYS, F.embedding)
@@ -120,7 +136,7 @@ def _linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
 
 def _activation(fn: Callable[[Array], Array], x: Array) -> Array:
     """It keeps only its input for the backward pass."""
-    return jax.checkpoint(lambda x: fn(_wide(x)).astype(x.dtype))(x)
+    return jax.checkpoint(lambda x: fn(widened(x)).astype(x.dtype))(x)
 
 
 ON_ARRAYS[aten.silu.default] = functools.partial(_activation, jax.nn.silu)
@@ -136,13 +152,13 @@ def _gelu(x: Array, *, approximate: str = "none") -> Array:
 @_replaces(ON_ARRAYS, F.layer_norm)
 def _layer_norm(
     input: Array,
-    normalized_shape: Any,
+    normalized_shape: Sizes,
     weight: Array | None = None,
     bias: Array | None = None,
     eps: float = 1e-5,
 ) -> Array:
     axes = tuple(range(-np.size(normalized_shape), 0))
-    x = _wide(input)
+    x = widened(input)
     x = x - x.mean(axes, keepdims=True)
     x = x * lax.rsqrt(jnp.square(x).mean(axes, keepdims=True) + eps)
     return _affine(x, weight, bias).astype(input.dtype)
@@ -155,22 +171,22 @@ def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
 
 @_replaces(ON_TENSORS, F.batch_norm)
 def _batch_norm(
-    input: Any,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
-    env: Any,
-) -> Any:
+    env: Environment,
+) -> Tensor:
     """torchax's never updates the running statistics."""
     x, mean, var, *affine = env.t2j_iso(
         (input, running_mean, running_var, weight, bias)
     )
-    y = jnp.moveaxis(_wide(x), 1, -1)
+    y = jnp.moveaxis(widened(x), 1, -1)
     if training:
         axes, count = tuple(range(x.ndim - 1)), x.size // x.shape[1]
         mean, var = y.mean(axes), y.var(axes)
@@ -179,16 +195,18 @@ def _batch_norm(
             if running is not None:
                 new = running.jax() * (1 - momentum) + momentum * lax.stop_gradient(new)
                 running.apply_jax_(lambda old, x: x.astype(old.dtype), new)
-    y = _affine((y - mean) * lax.rsqrt(_wide(var) + eps), *affine)
+    y = _affine((y - mean) * lax.rsqrt(widened(var) + eps), *affine)
     return env.j2t_iso(jnp.moveaxis(y, -1, 1).astype(x.dtype))
 
 
 @_replaces(ON_ARRAYS, F.softmax, torch.softmax, torch.Tensor.softmax)
-def _softmax(input: Array, dim: int | None, dtype: Any = None, **_: Any) -> Array:
+def _softmax(
+    input: Array, dim: int | None, dtype: torch.dtype | None = None, **_: object
+) -> Array:
     """torchax's ignores `dtype`."""
     if dim is None:
         dim = 0 if input.ndim in (1, 3) else 1
-    return jax.nn.softmax(_wide(input), dim).astype(t2j_dtype(dtype) or input.dtype)
+    return jax.nn.softmax(widened(input), dim).astype(t2j_dtype(dtype) or input.dtype)
 
 
 @_replaces(ON_ARRAYS, F.cross_entropy)
@@ -205,7 +223,7 @@ def _cross_entropy(
     if target.shape == input.shape or any(x is not None for x in options.values()):
         raise OperatorNotFound  # torch then takes it apart into simpler operations.
     axis = min(1, input.ndim - 1)
-    logits, counts = _wide(input), target != ignore_index
+    logits, counts = widened(input), target != ignore_index
     labels = _in_range(jnp.where(counts, target, 0), input.shape[axis])
     chosen = jnp.take_along_axis(logits, jnp.expand_dims(labels, axis), axis).squeeze(
         axis
@@ -216,20 +234,6 @@ def _cross_entropy(
     if reduction != "none":
         losses = losses.sum() / (counts.sum() if reduction == "mean" else 1)
     return losses.astype(input.dtype)
-
-
-@_replaces(ON_ARRAYS, aten.linalg_vector_norm.default)
-def _vector_norm(
-    x: Array, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
-) -> Array:
-    """torchax's has a gradient of NaN at zero, as for a row of padding."""
-    axes = tuple(np.ravel(dim).tolist()) if dim not in (None, [], ()) else None
-    is_zero = jnp.all(x == 0, axes, keepdims=True)
-    norm = jnp.linalg.vector_norm(
-        jnp.where(is_zero, 1, _wide(x)), axis=axes, keepdims=True, ord=ord
-    )
-    norm = jnp.where(is_zero, 0, norm).astype(t2j_dtype(dtype) or x.real.dtype)
-    return norm if keepdim else norm.squeeze(axes)
 
 
 @_replaces(ON_ARRAYS, aten.convolution.default)
@@ -250,9 +254,9 @@ def _convolution(x: Array, kernel: Array, bias: Array | None, *options: Any) -> 
 def _average_pool(
     rank: int,
     x: Array,
-    kernel_size: Any,
-    stride: Any = (),
-    padding: Any = 0,
+    kernel_size: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
@@ -273,7 +277,7 @@ def _average_pool(
     ones = [1] * (x.ndim - rank)
     edges = [(0, 0)] * len(ones) + [(low, max(high, 0)) for low, high in edges]
     sums = lax.reduce_window(
-        _wide(x), 0.0, lax.add, ones + sizes, ones + strides, edges
+        widened(x), 0.0, lax.add, ones + sizes, ones + strides, edges
     )
     return (sums / (divisor_override or counts)).astype(x.dtype)
 
@@ -282,8 +286,25 @@ ON_ARRAYS[aten.avg_pool2d.default] = functools.partial(_average_pool, 2)
 ON_ARRAYS[aten.avg_pool3d.default] = functools.partial(_average_pool, 3)
 
 
+def _resize(
+    method: str, x: Array, size: Sizes, align_corners: bool, *scales: float | None
+) -> Array:
+    """An antialiased `interpolate`, which fails in torchax."""
+    if align_corners or any(scales):
+        raise NotImplementedError(
+            "An antialiased `interpolate` runs in JAX only with a `size`, and without "
+            "`align_corners`."
+        )
+    shape = (*x.shape[:-2], *np.resize(size, 2).tolist())
+    return jax.image.resize(widened(x), shape, method).astype(x.dtype)
+
+
+ON_ARRAYS[aten._upsample_bilinear2d_aa.default] = functools.partial(_resize, "linear")
+ON_ARRAYS[aten._upsample_bicubic2d_aa.default] = functools.partial(_resize, "cubic")
+
+
 @_replaces(ON_ARRAYS, F.embedding_bag)
-def _embedding_bag(*_: Any, padding_idx: int | None = None, **__: Any) -> Array:
+def _embedding_bag(*_: object, padding_idx: int | None = None, **__: object) -> Array:
     if padding_idx is None:
         raise OperatorNotFound  # torch then goes on to torchax's own.
     raise NotImplementedError(
@@ -293,13 +314,13 @@ def _embedding_bag(*_: Any, padding_idx: int | None = None, **__: Any) -> Array:
 
 @_replaces(ON_TENSORS, F.dropout)
 def _dropout(
-    input: Any,
+    input: Tensor,
     p: float = 0.5,
     training: bool = True,
     inplace: bool = False,
     *,
-    env: Any,
-) -> Any:
+    env: Environment,
+) -> Tensor:
     if not training or p == 0:
         return input
     result = env.j2t_iso(dropped(array_of(input), p, env.get_and_rotate_prng_key()))
@@ -308,17 +329,17 @@ def _dropout(
 
 @_replaces(ON_TENSORS, F.scaled_dot_product_attention)
 def _attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
     *,
-    env: Any,
-) -> Any:
+    env: Environment,
+) -> Tensor:
     """torchax's gives NaN for a query that may see nothing, as left padding does."""
     q, k, v, mask = env.t2j_iso((query, key, value, attn_mask))
     if enable_gqa:
