@@ -111,7 +111,7 @@ DRAWINGS = {
     "data": lambda a, q, d: a.errorbar("v", "v", "e", data={"v": q(V), "e": d(V / 9)}),
     "hist": lambda a, q, d: a.hist(q(V), q(np.array([3.0, 31, 59]))),
     "hists": lambda a, q, d: a.hist([q(V), q(V + 9)], 2, orientation="horizontal"),
-    "hist2d": lambda a, q, d: a.hist2d(q(V), q(V[::-1]), 2),
+    "hist2d": lambda a, q, d: a.hist2d(q(V), q(V[::-1]), 5),
     "hexbin": lambda a, q, d: a.hexbin(q(V), q(V[::-1]), gridsize=4),
     "boxplot": lambda a, q, d: a.boxplot([q(V), q(V + 9)]),
     "violinplot": lambda a, q, d: a.violinplot(q(V)),

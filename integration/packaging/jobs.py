@@ -15,7 +15,16 @@ import quax
 
 # What a package brings without its extras. JAX itself needs scipy.
 NEEDS = {"units": ["pint"], "sparse": [], "lora": ["safetensors"]}
-EXTRAS = "astropy cvxopt diffrax lineax matplotlib optax optimistix torch".split()
+EXTRAS = [
+    "astropy",
+    "cvxopt",
+    "diffrax",
+    "lineax",
+    "matplotlib",
+    "optax",
+    "optimistix",
+    "torch",
+]
 
 
 def check_alone(package):
@@ -158,7 +167,7 @@ def lora_torch():
     module = torch.nn.Linear(4, 3)
     params, apply = from_torch(module)
     expected = module(torch.ones(4)).detach()
-    assert np.allclose(apply(params, jnp.ones(4)), expected, atol=1e-6)
+    assert np.allclose(apply(params, jnp.ones(4))["output"], expected, atol=1e-6)
 
 
 if __name__ == "__main__":

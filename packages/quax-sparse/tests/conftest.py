@@ -131,12 +131,3 @@ def low_thresholds():
         jax.clear_caches()  # The thresholds are no part of their keys.
         yield
     jax.clear_caches()
-
-
-@pytest.fixture(scope="module")
-def optimised():
-    """Turns XLA's optimisations on: the kernels' barriers matter only then."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)

@@ -14,6 +14,8 @@ from tolerance import assert_near
 import quax
 from quax_sparse import BCOO
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 N = 20_000
 DTYPES = ["bfloat16", "float16", "float32", "complex64", "float64"]
 

@@ -20,6 +20,8 @@ import quax_units
 from quax_units import Quantity as Q
 from quax_units import convert, magnitude
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 EAGER_AND_JIT = pytest.mark.parametrize(
     "wrap", [lambda f: f, jax.jit], ids=["eager", "jit"]
 )

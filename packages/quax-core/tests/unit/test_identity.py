@@ -206,12 +206,11 @@ def takes_a_jaxpr(primitive):
 
 
 def test_every_higher_order_primitive_is_classified():
-    kind = jax.extend.core.Primitive
+    gc.unfreeze()  # `conftest.py` hides the libraries' objects from the collector.
     ours = [
-        p
-        for p in gc.get_objects()
-        if isinstance(type(p), type) and issubclass(type(p), kind)
+        p for p in gc.get_objects() if issubclass(type(p), jax.extend.core.Primitive)
     ]
+    gc.freeze()
     found = {p.name for p in ours if quax.primitive(p.name) is p and takes_a_jaxpr(p)}
     assert {
         "cond",
