@@ -40,8 +40,10 @@ def _speed_up_jax_0_10():
         return options
 
     compiler.get_compile_options = get_compile_options
-    # Later versions reuse MLIR's context by themselves.
-    mlir.make_ir_context = util.cache(trace_context_in_key=False)(mlir.make_ir_context)
+    # Later versions reuse MLIR's context too. A nested lowering needs its own.
+    fresh = mlir.make_ir_context
+    shared = util.cache(trace_context_in_key=False)(fresh)
+    mlir.make_ir_context = lambda: fresh() if mlir.ir.Context.current else shared()
 
 
 def pytest_configure(config):

@@ -163,6 +163,7 @@ def test_key_is_computed_only_for_paths():
     assert list(map(jax.tree_util.keystr, paths)) == [".left", ".right"]
 
 
+@pytest.mark.sweep
 def test_flax_may_be_imported_last():
     program = """if True:
         from quax_units import Quantity

@@ -17,6 +17,7 @@ from quax_units import Quantity
 from quax_units.diffrax import diffeqsolve
 
 
+@pytest.mark.sweep
 def test_the_turing_example_matches_scipy(repository, tmp_path):
     path = repository / "docs/examples/turing.py"
     spec = importlib.util.spec_from_file_location("turing", path)

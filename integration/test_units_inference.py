@@ -103,6 +103,7 @@ def test_numpyro_s_log_prob(name, build, reference, jit):
         quax.quaxify(lambda *xs: jnp.exp(total(*xs)))(*args[:2], Q(2, "s"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("length", "time"), UNITS)
 def test_an_adaptive_integral(length, time):
     quadax = pytest.importorskip("quadax")

@@ -129,6 +129,7 @@ UNITS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.usefixtures("axes")
 @pytest.mark.parametrize("unit", UNITS)
 @pytest.mark.parametrize("name", DRAWINGS)

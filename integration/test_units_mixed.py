@@ -49,6 +49,7 @@ def swing(y0, solver=None, field=pendulum, **options):
 START = qnp.array([Q(0, "rad/min"), Q(0.5, "rad").to("deg")])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("solver", [diffrax.Tsit5(), diffrax.Kvaerno5()])
 def test_pendulum(solver):
     saveat = diffrax.SaveAt(ts=Q([1000, 4000], "ms"), dense=True)
@@ -151,6 +152,7 @@ def test_sparse_magnitude():
         assert_near((matrix @ Q([1, 2], "kg")).m_as(["kg*m", "kg*s"]), [2000, 6])
 
 
+@pytest.mark.sweep
 def test_cart_and_pole(repository, tmp_path):
     example = runpy.run_path(str(repository / "docs/examples/cart_pole.py"))
     example = types.SimpleNamespace(**example)

@@ -38,6 +38,7 @@ def test_least_squares_weighs_a_metre_as_a_metre(unit):
     assert_near(value.m_as("m"), 2, rtol=1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("unit", ["m", "mm"])
 @pytest.mark.parametrize(("offset", "x64"), [(0, False), (1e4, False), (1e9, True)])
 def test_a_constant_does_not_move_the_minimum(offset, x64, unit):
@@ -66,6 +67,7 @@ def circuit(y, source):
     )
 
 
+@pytest.mark.sweep
 @SIDES
 def test_root_of_a_mixed_array_and_its_derivative(wrap):
     start = Q([2000, 4], ["mV", "mA"])  # The second equation holds here.
@@ -111,6 +113,7 @@ def test_a_bound_on_degrees_needs_a_unit(wrap):
         wrap(solve)(Q(10, "deg"), 90.0)
 
 
+@pytest.mark.sweep
 @SIDES
 def test_minimum_and_fixed_point(wrap):
     def pair(r, depth):

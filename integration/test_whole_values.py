@@ -120,6 +120,7 @@ def test_disable_jit_keeps_function_rules():
     assert_close([quax_units.magnitude(slope, ""), mean.m_as("degC")], [0.6, 15.0])
 
 
+@pytest.mark.sweep
 def test_checking_leaks():
     fn = lambda w: lax.fori_loop(0, 2, lambda _, c: jax.nn.relu(w @ c), jnp.ones(3))
     with jax.checking_leaks():
@@ -130,6 +131,7 @@ def test_checking_leaks():
     assert_close(out.m_as(UNITS), M.sum(0))
 
 
+@pytest.mark.sweep
 def test_astropy_may_be_imported_inside_the_function():
     program = """if True:
         import quax, quax_units

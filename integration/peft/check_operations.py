@@ -83,6 +83,7 @@ SAME = {
     "std of equal entries": lambda x: (
         (x - x.detach() + 0.1).std(-1) + x.std(-1) + sum(torch.std_mean(0 * x))
     ),
+    "std of nothing": lambda x: x[:0].detach().std(0).nan_to_num(7.0) + x,
     "distance to itself": lambda x: torch.cdist(x, x) + torch.cdist(x, x.relu(), 1),
     "many distances": lambda x: torch.cdist(tied(x).view(48, 7), tied(x).view(48, 7)),
     "certain probabilities": lambda x: F.binary_cross_entropy(

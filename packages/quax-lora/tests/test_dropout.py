@@ -94,6 +94,7 @@ def over_shards(**options):
     return over
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("inside", [False, True], ids=["outside", "inside"])
 @pytest.mark.parametrize(
     "over",

@@ -89,6 +89,7 @@ def family(fixtures):
     return family
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "name", ["gpt2", "mixtral", "gpt_oss", "gemma", "vit", "resnet"]
 )

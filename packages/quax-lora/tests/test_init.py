@@ -66,6 +66,7 @@ def test_weight_decay_leaves_pissas_start(whole, base, key, close):
     close(merge(result)["fc"]["kernel"], kernel - 0.75 * best(kernel, 2))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", [1e-4, 1, 1e3])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_pissas_leaves_mean_the_same_in_any_template(wrap, size, base, key, close):

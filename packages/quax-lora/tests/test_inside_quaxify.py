@@ -146,6 +146,14 @@ def test_gradient_from_outside_is_not_applied_inside(wrap, model, dense, close):
         close(run(model, other), step(dense(model), dense(other)))
 
 
+@pytest.mark.parametrize("optimizer", [optax.adam(0.1), optax.clip_by_global_norm(1)])
+def test_gradient_from_outside_is_not_transformed_inside(optimizer, model):
+    grads = jax.grad(quax.quaxify(lambda m: forward(m).sum()))(model)
+    update = quax.quaxify(lambda m, g: optimizer.update(g, optimizer.init(m))[0])
+    with pytest.raises(ValueError, match="Apply it outside"):
+        update(model, grads)
+
+
 def test_save_merged(model, dense, close, tmp_path):
     save = quax.quaxify(quax_lora.save_merged)
     save(model, file := tmp_path / "model.safetensors")

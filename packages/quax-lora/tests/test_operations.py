@@ -111,6 +111,7 @@ STACKED = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dora", [False, True], ids=["lora", "dora"])
 def test_stacked(dora, weight, normal, matches_dense):
     every_use = lambda w, x: {name: fn(w, x) for name, fn in STACKED.items()}
@@ -176,6 +177,7 @@ CONVOLUTIONS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dora", [False, True], ids=["lora", "dora"])
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolution(name, dora, weight, normal, matches_dense):
@@ -195,6 +197,7 @@ def test_cast_to_eight_bits_rounds_the_sum(weight, dense, close):
     close(quax.quaxify(fn)(weight((6, 8))), fn(dense(weight((6, 8)))), 0)
 
 
+@pytest.mark.sweep
 def test_passes_the_checks_of_any_value(weight):
     quax.testing.check_value(weight((6, 8)), [use])
 

@@ -76,6 +76,7 @@ def test_many_columns_of_a_long_row():
     assert_near(got[:, 5], lengths * np.float32(0.1), rtol=1e-6, of_largest=0)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["float32", "complex64", "float64"])
 def test_many_columns_of_rows_of_every_length(prepare, rng, name):
     lengths = np.r_[rng.integers(0, 12, 3000), 128, 129, 1031, 1500, 9001, N, N - 3]
@@ -95,6 +96,7 @@ def test_many_columns_of_rows_of_every_length(prepare, rng, name):
     np.testing.assert_allclose(got, want, rtol=1e-11 if name == "float64" else 4e-6)
 
 
+@pytest.mark.sweep
 def test_many_duplicates(dtype):
     a = BCOO((np.full(N, 0.1, dtype), np.zeros((N, 2), int)), shape=(2, 2))
     traced = lambda a: [a.todense(), a.sum_duplicates().todense(), abs(a).todense()]

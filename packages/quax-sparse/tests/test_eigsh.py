@@ -29,6 +29,7 @@ def pencil(n, dtype=float):
     return line(n, 0.0, side) + scipy.sparse.diags_array(wells), line(n, 4.0, 1.0) / 6
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("n", [30, 150])
 @pytest.mark.parametrize("dtype", [float, complex])
 @pytest.mark.parametrize("has_mass", [False, True])
@@ -96,6 +97,7 @@ def test_unknowns_without_mass(n, little):
     np.testing.assert_allclose(w, 1 - np.cos(np.array([2, 4]) * np.pi / (n + 1)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [float, complex])
 def test_derivatives_to_second_order(dtype, prepare, tools):
     n = 110

@@ -1,6 +1,7 @@
 """Construction, conversion and storage."""
 
 import copy
+import operator
 import pickle
 
 import equinox as eqx
@@ -59,7 +60,7 @@ def test_values_that_do_not_fit_are_refused(value):
 
 
 def test_only_a_negligible_value_rounds_to_zero():
-    for values in ([1e-60, 0], [1e-44, 1e-46], [np.inf, 1e-60j]):
+    for values in ([1e-60, 0], [1e-40, 1e-42], [np.inf, 1e-60j]):
         with pytest.raises(ValueError, match="does not fit"):
             BCOO.from_dense(np.diag(values))
     with pytest.raises(ValueError, match="1e-60 does not fit"):
@@ -67,6 +68,8 @@ def test_only_a_negligible_value_rounds_to_zero():
     bell = np.exp(-(np.arange(13.0) ** 2))
     assert_array_equal(BCOO.from_dense(bell).todense()[:9], np.float32(bell[:9]))
     band = diags(bell[::12].tolist(), [0, 1], shape=(2, 2))
+    assert_array_equal(band.todense(), np.eye(2))
+    band = jax.jit(lambda x: diags([x, 1e-60], [0, 1], shape=(2, 2)))(1.0)
     assert_array_equal(band.todense(), np.eye(2))
 
 
@@ -225,8 +228,9 @@ def test_scipy_operands_are_right_or_refused(kind):
     assert_array_equal(a @ matrix, x @ y)
     assert_array_equal(matrix @ a, y @ x)
     assert_array_equal(kind(matrix * a).toarray(), kind(matrix * x).toarray())
-    with pytest.raises(TypeError, match="BCOO.from_scipy"):
-        a * matrix
+    for operation in (operator.mul, operator.eq, operator.ne):
+        with pytest.raises(TypeError, match="BCOO.from_scipy"):
+            operation(a, matrix)
     assert_array_equal(quax.quaxify(lambda a: a @ matrix)(a), x @ y)
     with dense_limit(15), pytest.raises(ValueError, match="Refusing"):
         matrix @ a

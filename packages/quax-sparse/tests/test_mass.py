@@ -47,6 +47,7 @@ def test_robertson_as_a_dae_and_its_inconsistent_starts():
             solve(jnp.array(y0)).block_until_ready()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("planned", [True, False])
 def test_heat_with_a_consistent_mass_and_its_gradient(planned):
     n, band = 300, lambda *x: diags(list(x), [-1, 0, 1], shape=(n, n))

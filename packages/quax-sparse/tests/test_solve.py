@@ -75,6 +75,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["planned", "traced"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_unmodified_programs_stay_sparse(name, kind, system, rng, tools):
@@ -112,6 +113,7 @@ def dominant(rng, size, dtype):
     return (dense if dtype == np.complex64 else dense.real).astype(dtype)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FACTORED)
 @pytest.mark.parametrize(("kind", "size"), [("planned", 50), ("traced", 70)])
 def test_factorisations_and_their_gradients(name, kind, size, rng, tools):
@@ -173,6 +175,10 @@ def test_the_pivots_of_another_matrix_are_not_ignored(prepare):
     near(run(a, a), np.linalg.solve(x, np.float32([1, 2])))
     with pytest.raises(Exception, match="pivots of another"):
         jax.block_until_ready(run(a, prepare(BCOO.from_dense(y))))
+    for one, other in (([[1, 2], [3, 1e6]], [[3, 2], [1, 1e6]]), (1j * x, 1j * y)):
+        pair = (prepare(BCOO.from_dense(np.complex64(m))) for m in (one, other))
+        with pytest.raises(Exception, match="pivots of another"):
+            jax.block_until_ready(run(*pair))
     swap = np.float32([[0, 1], [1, 0]])  # With another pattern, both are made dense.
     near(run(a, prepare(BCOO.from_dense(swap))), jax.jit(mixed)(x, swap))
 
@@ -254,6 +260,7 @@ def test_slogdet_mapped_over_another_axis(rng):
     near(quax.quaxify(program)(BCOO.from_dense(dense)), program(dense))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
 def test_derivatives_to_second_order(dtype, system, prepare, rng, tools):
     a = prepare(system(dtype=dtype)[0].sum_duplicates())
@@ -345,6 +352,7 @@ def test_matches_scipy_in_float64(name, prepare):
     assert_near(x, scipy.sparse.linalg.spsolve(matrix, b), of_largest=1e-9)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", hard_matrices())
 def test_the_gradient_of_slogdet_is_the_inverse(name):
     matrix = hard_matrices()[name]

@@ -93,6 +93,7 @@ def test_sizes_that_no_label_can_hold():
 ANGSTROM = Q(3.4, "angstrom")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "fn, args",
     [
@@ -197,6 +198,7 @@ def test_eager_code_corrects_a_bad_guess(a, b, unit):
     assert_near(((a + b) ** 3).m_as(f"{unit}^3"), [1], rtol=1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("a, b, unit", BAD_GUESSES)
 @pytest.mark.parametrize(
     "fn",

@@ -382,6 +382,7 @@ def test_slicing_and_stacking_outside_along_other_axes():
             moved()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("side", ["outside", "inside", "in a scan"])
 @pytest.mark.parametrize("name", ["jacfwd", "jacrev", "hessian", "grad"])
 def test_derivatives(name, side):

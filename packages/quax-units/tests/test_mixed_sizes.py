@@ -16,6 +16,7 @@ from quax_units import Quantity as Q
 UNITS = ["m", "m/s", "rad", "rad/s", "kg", "K", "Pa", "A", "V", "mol", "N", "J"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("keep", [lambda x: x, jnp.tril], ids=["full", "triangular"])
 def test_a_product_with_many_units_needs_little_memory(keep):
     s = Q(np.ones(48), UNITS * 4)

@@ -132,6 +132,15 @@ def _(x: Shifted, y: Shifted):
     return Shifted(x.array + y.array + 1)
 
 
+class Unpacking(Logs):
+    """Its products are plain arrays: linear in the factor, but not in the leaf."""
+
+
+@quax.register(lax.mul_p)
+def _(factor: ArrayLike, x: Unpacking, **params):
+    return factor * jnp.exp(x.array)
+
+
 class Scalable(Logs):
     """Stores its entries, which only its rule for a product shows."""
 
@@ -157,10 +166,10 @@ def slope_of_leaf(fn, kind):
 
 
 @DOUBLED
-@pytest.mark.parametrize("kind", [Logs, Shifted])
+@pytest.mark.parametrize("kind", [Logs, Shifted, Unpacking])
 def test_a_leaf_that_is_not_linear_in_its_rules_needs_the_hooks(kind, doubled):
     with pytest.raises(ValueError, match="`to_tangent` and `from_tangent`"):
-        slope_of_leaf(doubled, kind)
+        jax.grad(lambda x: jax.tree.leaves(quax.quaxify(doubled)(kind(x)))[0].sum())(X)
 
 
 def test_logarithms_are_refused_only_where_they_are_differentiated():

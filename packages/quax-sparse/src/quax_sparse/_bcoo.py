@@ -1,7 +1,7 @@
 """The sparse array type."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import NotImplementedType
 from typing import Any, ClassVar, Self
 
@@ -22,6 +22,18 @@ from ._storage.construction import Numbers
 from ._storage.deferred import DeferredOverlay, defer_elementwise
 from ._storage.sharding import with_automatic_sharding
 from ._storage.storage import Overlay, Storage, Wrapper, derived_from, unwrap
+
+
+def _refusing_scipy(method: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(self: "BCOO", other: object) -> Any:
+        if scipy.sparse.issparse(other):
+            raise TypeError(
+                "Cannot multiply or compare a BCOO and a scipy sparse matrix. Convert "
+                "one, with `BCOO.from_scipy(matrix)` or `a.to_scipy()`."
+            )
+        return method(self, other)
+
+    return checked
 
 
 class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
@@ -333,14 +345,11 @@ class BCOO(quax.Operators, Wrapper, quax.ArrayValue):
         """Another arrangement of this array's entries."""
         return wrap(derived_from(entries, [self._stored()]))
 
-    def __mul__(self, other: object) -> Any:
-        # Left to scipy, this would be a matrix product for its `*_matrix` classes.
-        if scipy.sparse.issparse(other):
-            raise TypeError(
-                "Cannot multiply a BCOO by a scipy sparse matrix. Convert one, with "
-                "`BCOO.from_scipy(matrix)` or `a.to_scipy()`."
-            )
-        return quax.Operators.__mul__(self, other)
+    # Left to scipy, `*` could be a matrix product, and `==` would be a bare False.
+    __mul__ = _refusing_scipy(quax.Operators.__mul__)
+    __eq__ = _refusing_scipy(quax.Operators.__eq__)
+    __ne__ = _refusing_scipy(quax.Operators.__ne__)
+    __hash__ = quax.Operators.__hash__
 
     def __repr__(self) -> str:
         try:

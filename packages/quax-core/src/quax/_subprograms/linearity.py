@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from .._constants.lazy import is_custom
 from .._dispatch.operation import Scope
@@ -49,13 +50,12 @@ def _holds_entries(value: Value) -> bool:
     if type(value).to_tangent is not Value.to_tangent:
         tangent = lambda x, t: [type(x).to_tangent(x, t, cotangent=False)]
         inner = filter(is_custom, children(value))
-        return _is_linear(tangent, [spec, spec], 2) and all(map(holds_entries, inner))
-    scalar = OperandSpec.plain(ShapedArray((), dtype))
+        return _is_additive(tangent, spec) and all(map(holds_entries, inner))
     # A type may have a rule for only one of these.
     return (
-        _is_linear(_by_rules(operator.add), [spec, spec], 2)
-        or _is_linear(_by_rules(operator.mul), [scalar, spec], 1)
-        or _is_linear(_by_rules(lambda factor, x: x * factor), [scalar, spec], 1)
+        _is_additive(_by_rules(operator.add), spec)
+        or _is_scaling(_by_rules(operator.mul), spec, dtype)
+        or _is_scaling(_by_rules(lambda factor, x: x * factor), spec, dtype)
     )
 
 
@@ -64,11 +64,20 @@ def _by_rules(fn: Callable[[Array, Array], Array]) -> Flat:
     return lambda *xs: run(Scope(None), lambda a, b: [fn(a, b)], xs, [None, None])[0]
 
 
-def _is_linear(fn: Flat, inputs: list[OperandSpec], count: int) -> bool:
-    """Whether a function's leaves are linear in those of its first `count` inputs."""
-    program, _ = attempt(lambda: trace(fn, inputs))
-    chosen = [position < count for position in range(len(inputs))]
-    return program is not None and is_linear(program.closed_jaxpr.jaxpr, chosen)
+def _is_additive(fn: Flat, spec: OperandSpec) -> bool:
+    """Whether a function of two Values is linear in their leaves together."""
+    program, _ = attempt(lambda: trace(fn, [spec, spec]))
+    return program is not None and is_linear(program.closed_jaxpr.jaxpr, [True, True])
+
+
+def _is_scaling(fn: Flat, spec: OperandSpec, dtype: DTypeLike) -> bool:
+    """Whether a function of a number and a Value is linear in each by itself."""
+    scalar = OperandSpec.plain(ShapedArray((), dtype))
+    program, _ = attempt(lambda: trace(fn, [scalar, spec]))
+    if program is None:
+        return False
+    jaxpr = program.closed_jaxpr.jaxpr
+    return is_linear(jaxpr, [True, False]) and is_linear(jaxpr, [False, True])
 
 
 def check_default_hook(value: Value, hook: str) -> None:

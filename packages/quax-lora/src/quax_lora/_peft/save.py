@@ -52,8 +52,9 @@ def save_adapter(
             model's own, with a first part such as `transformer.` put back where the
             checkpoint is known to lack it.
         base_model: The base's name or folder, for `base_model_name_or_path`.
-        task_type: One of PEFT's tasks, such as `"CAUSAL_LM"`. For one that classifies
-            or answers questions, the model's head is saved too.
+        task_type: One of `"CAUSAL_LM"`, `"SEQ_2_SEQ_LM"`, `"SEQ_CLS"`, `"TOKEN_CLS"`,
+            `"QUESTION_ANS"` and `"FEATURE_EXTRACTION"`. For one that classifies or
+            answers questions, the model's head is saved too.
 
     Raises:
         ValueError: Unless the base is known to be as it was when the model was

@@ -7,6 +7,7 @@ leaves a mark instead, for `unload` to refuse: it would return a plain array unc
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from types import NotImplementedType
 from typing import Any
@@ -74,17 +75,12 @@ def arithmetic(
     has_array = any(not quax.is_value(x) and size > 1 for x, size in sizes)
     if has_array and not any(map(_is_whole_weight, operands)):
         return NotImplemented
-    return _marked(primitive, operands, params)
-
-
-@quax.register(lax.add_p, lax.sub_p)
-def add_weights(x: LoraArray, y: LoraArray, *, primitive: Primitive) -> Weight:
-    """Refuse an optimiser's step, which would take gradients for factors."""
+    suspects = [_is_gradient(x) for x in operands if isinstance(x, LoraArray)]
     return refuse_if(
-        arithmetic(x, y, primitive=primitive),
-        _is_gradient(x) | _is_gradient(y),
-        "A gradient that was taken outside `quaxify` is applied inside it. It holds "
-        "the gradients of the factors, and is not that of the whole weight. Apply it "
+        _marked(primitive, operands, params),
+        functools.reduce(operator.or_, suspects, False),
+        "A gradient that was taken outside `quaxify` is used inside it. It holds the "
+        "gradients of the factors, and is not that of the whole weight. Apply it "
         "outside `quaxify`.",
     )
 

@@ -93,7 +93,7 @@ def _std(
 ) -> Array:
     axes, wide = _axes(dim), widened(x)
     # Less one of the entries, equal ones have a variance of exactly zero.
-    wide -= jax.lax.stop_gradient(wide.max(axes, keepdims=True))
+    wide -= jax.lax.stop_gradient(wide.max(axes, keepdims=True, initial=-jnp.inf))
     ddof = 1 if correction is None else correction
     variance = wide.var(axes, ddof=ddof, keepdims=keepdim)
     return _root(variance, variance == 0).astype(x.real.dtype)

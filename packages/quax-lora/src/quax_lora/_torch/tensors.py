@@ -81,9 +81,13 @@ def constant(x: T) -> T:
     return lax.stop_gradient(x) if isinstance(x, Tracer) else x
 
 
+@jax.custom_jvp
 def _only_gradient(x: Array) -> Array:
-    """Zeros, through which the gradient reaches `x`."""
-    return jnp.where(jnp.isfinite(x), x - constant(x), 0)
+    """Zeros, through which the gradient reaches `x`, even where that is infinite."""
+    return jnp.zeros_like(x)
+
+
+_only_gradient.defjvps(lambda tangent, _, x: tangent)
 
 
 def stop_gradient_of(x: PyTree) -> None:

@@ -129,8 +129,9 @@ def lu_solve(
 
 def _are_different(a: Storage, b: Storage) -> jax.Array:
     """Whether two copies of a matrix differ by more than conjugation and rounding."""
-    x, y = (lax.stop_gradient(masked(v.occupied(), v.data.real)) for v in (a, b))
-    differ = (abs(x - y.astype(x.dtype)) > 1e-4 * abs(x).max(initial=0)).any()
+    x, y = (lax.stop_gradient(masked(v.occupied(), v.data)) for v in (a, b))
+    y = y.astype(x.dtype)
+    differ = (jnp.minimum(abs(x - y), abs(x - y.conj())) > 1e-4 * abs(x)).any()
     return differ if a.indices is None else differ | jnp.any(a.indices != b.indices)
 
 

@@ -197,11 +197,8 @@ def as_values(
         narrow = data.astype(wanted)
     if jnp.issubdtype(wanted, jnp.inexact):
         lost = np.isfinite(data) & ~np.isfinite(narrow)
-        if np.count_nonzero(narrow) < np.count_nonzero(data):
-            # A number may round to zero if it is negligible beside the largest.
-            known = [x for x in map(as_array, (data, *beside)) if not is_traced(x)]
-            largest = max(np.abs(x[np.isfinite(x)]).max(initial=0) for x in known)
-            lost |= (narrow == 0) & (abs(data) > float(jnp.finfo(wanted).eps) * largest)
+        if wanted != data.dtype:
+            lost |= _vanishes(data, narrow, list(map(as_array, beside)))
     else:
         lost = (narrow != data) & (wanted != np.dtype(bool))
     if lost.any():
@@ -210,6 +207,18 @@ def as_values(
             'dtype: 64 bits need `jax.config.update("jax_enable_x64", True)`.'
         )
     return on_device(narrow)
+
+
+def _vanishes(data: np.ndarray, narrow: np.ndarray, beside: list[Index]) -> np.ndarray:
+    """Which numbers become zero, though they are not negligible beside the largest."""
+    info = jnp.finfo(narrow.dtype)
+    # Below the normal range, XLA reads zero. It computes float16 in a wider type.
+    is_zero = narrow == 0 if info.maxexp < 128 else abs(narrow) < info.tiny
+    is_lost = is_zero & (data != 0)
+    if not is_lost.any() or any(map(is_traced, beside)):
+        return np.zeros_like(is_lost)
+    largest = max(np.abs(x[np.isfinite(x)]).max(initial=0) for x in (data, *beside))
+    return is_lost & (abs(data) > float(info.eps) * largest)
 
 
 def check_leaves(array: Storage) -> None:

@@ -35,7 +35,8 @@ def _product(op: UnitOperation) -> Result:
     if op.name in ("mul", "div"):
         for own, other in zip((a, b), reversed(op.operands)):
             if own.has_angle and (value := _scalar(other)):
-                angles.check_factor(own, value, jnp.result_type(other, float))
+                dtype = jnp.result_type(other, float)
+                angles.check_factor(own, value, dtype, divides=op.name == "div")
         shared = a.marks & b.marks if op.name == "mul" else frozenset()
         unit = marked(unit, unit.marks | _marks(op, 0) | _marks(op, 1) | shared)
     if (factor != 1 or unit.shift) and limits.is_narrow(op.dtype):

@@ -5,7 +5,8 @@ radians, or `sin(x * pi / 180)` from scaling an angle that `sin` converts anyway
 
 1. An angle in any unit but radians never meets a bare number, nor becomes one.
 2. No angle is multiplied or divided by a literal that converts angles by hand: 180 or
-   π/180 for any, 360 for degrees or turns, and π, 2π or 2π/60 for turns or rpm.
+   π/180 for any. Nor are degrees divided by 360, or turns and rpm multiplied by 360, π,
+   2π or 2π/60.
 """
 
 import math
@@ -65,24 +66,25 @@ def counts_turns(unit: Unit) -> bool:
 
 
 def _converting_factors(unit: Unit) -> list[float]:
-    """The numbers by which code for bare angles would convert one in this unit.
+    """The numbers by which code for bare angles would multiply one, to convert it.
 
     π is not among them for degrees, since πab is the area of an ellipse on the sky.
     """
-    factors = [180, *_DEGREES_PER_RADIAN]
+    factors = [x**sign for x in (180, *_DEGREES_PER_RADIAN) for sign in (1, -1)]
     if counts_turns(unit):
-        return [*factors, 360, math.pi, 2 * math.pi, 30 / math.pi]
+        return [*factors, 360, math.pi, 2 * math.pi, math.pi / 30]
     has_degrees = any(atom.name == "degree" for atom, _ in unit.factors)
-    return [*factors, 360] if has_degrees else factors
+    return [*factors, 1 / 360] if has_degrees else factors
 
 
-def check_factor(unit: Unit, value: float, dtype: DTypeLike) -> None:
+def check_factor(unit: Unit, value: float, dtype: DTypeLike, *, divides: bool) -> None:
     """Apply the second rule to a non-zero number that multiplies or divides `unit`."""
-    if abs(power_of_angle(unit)) != 1:
+    power = power_of_angle(unit)
+    if abs(power) != 1:
         return  # No such factor converts deg², and a mean of 180 squares is common.
     # No wider than rounding needs, or a step size that decays would run into it.
     tolerance = max(1e-6, float(jnp.finfo(dtype).eps) / 2)
-    size = max(abs(value), 1 / abs(value))
+    size = abs(value) ** int(-power if divides else power)
     if any(math.isclose(size, x, rel_tol=tolerance) for x in _converting_factors(unit)):
         raise errors.mismatch(
             unit,
