@@ -36,9 +36,10 @@ def test_domain_package_imports_no_sibling_and_nothing_private(package):
         assert top == package or not any(part[0] == "_" for part in rest), (path, name)
 
 
-def test_one_folder_of_core_holds_the_private_imports():
-    folders = {path.parent.name for path, name in imports("quax") if "._" in name}
-    assert folders == {"_jax"}
+def test_one_module_of_core_holds_the_private_imports():
+    assert {path.name for path, name in imports("quax") if "._" in name} == {
+        "_compat.py"
+    }
 
 
 def test_the_lock_holds_the_lowest_version_of_each_dependency():
@@ -66,6 +67,7 @@ def test_few_files_read_the_call_stack():
     readers = r"_getframe|currentframe|(walk_|extract_|inspect\.)stack|source_info_util"
     assert files_that_match(readers) == {
         "quax/_errors.py",  # To name the user's line,
+        "quax/_jax/_compat.py",  # to import JAX's means for that,
         "quax/_jax/context.py",  # and to read JAX's own record of it.
         "quax_lora/_model/patterns.py",  # To point a warning at the user's line.
         "quax_units/_convert/restacking.py",  # To tell `vmap` from other slicing.

@@ -1,4 +1,4 @@
-"""JAX's private names, and one spelling for what differs between its versions."""
+"""Every private import, and one spelling for what differs between JAX's versions."""
 
 # pyright: reportPrivateImportUsage=false
 
@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
+from equinox._module import _module
+from equinox.internal import _primitive
 from jax import Array
 from jax._src import (
     ad_util,
@@ -22,8 +24,16 @@ from jax._src import (
     tree_util,
     util,
 )
+from jax._src import dtypes as dtypes
 from jax._src import linear_util as lu
+from jax._src import source_info_util as source_info_util
+from jax._src.export import _export
 from jax._src.interpreters import partial_eval as pe
+from jaxlib._jax import Traceback as Traceback
+
+equinox_module = _module
+equinox_primitive = _primitive
+export = _export
 
 ArrayImpl = array.ArrayImpl
 Atom = core.Atom

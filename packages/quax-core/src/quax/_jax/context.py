@@ -5,11 +5,9 @@ from types import CodeType
 from typing import Any
 
 import jax
-from jax._src import source_info_util
-from jax._src.interpreters import partial_eval as pe
-from jaxlib._jax import Traceback as Traceback
 
-from ._compat import trace_state
+from ._compat import Traceback as Traceback
+from ._compat import pe, source_info_util, trace_state
 
 Frame = source_info_util.Frame
 is_user_file = source_info_util.is_user_filename

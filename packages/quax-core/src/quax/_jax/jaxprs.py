@@ -7,9 +7,6 @@ from typing import TypeVar, cast
 
 import jax.extend.core
 from jax import Array
-from jax._src import core
-from jax._src import linear_util as lu
-from jax._src.interpreters import partial_eval as pe
 from jax.typing import ArrayLike
 
 from ._compat import (
@@ -20,6 +17,9 @@ from ._compat import (
     Jaxpr,
     ShapedArray,
     constant_folding,
+    core,
+    lu,
+    pe,
 )
 
 T = TypeVar("T")

@@ -6,8 +6,6 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 
-from jax._src.interpreters import partial_eval as pe
-
 from . import _compat
 from ._compat import (
     UNSPECIFIED,
@@ -16,6 +14,7 @@ from ._compat import (
     Params,
     PyTree,
     function_source,
+    pe,
 )
 from .context import is_user_file
 

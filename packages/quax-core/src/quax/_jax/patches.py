@@ -12,9 +12,8 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from equinox._module import _module
-from jax._src import api, core, dtypes, tree_util, util
-from jax._src.export import _export
+
+from ._compat import api, core, dtypes, equinox_module, export, tree_util, util
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -28,7 +27,7 @@ _PLACES: dict[str, tuple[str, list[Any]]] = {
     "jvp": ("_jvp", [api]),
     "get_mesh": ("get_mesh", [jax.sharding]),
     "set_mesh": ("__init__", [jax.set_mesh]),
-    "register_module": ("generate_flatten_functions", [_module]),
+    "register_module": ("generate_flatten_functions", [equinox_module]),
 }
 
 
@@ -52,7 +51,7 @@ def _replacement(original: Function, wrapper: Function) -> Function:
     return replacement
 
 
-_unfinished = _module._currently_initialising._dict
+_unfinished = equinox_module._currently_initialising._dict
 
 
 def allow_initialising(module: object) -> None:
@@ -102,5 +101,5 @@ def allow_in_exports(
     unflatten = lambda static, children: tree_util._registry[kind].from_iter(
         static, children
     )
-    _export.serialization_registry[kind] = name, dump
-    _export.deserialization_registry[name] = kind, load, unflatten  # pyright: ignore[reportArgumentType]
+    export.serialization_registry[kind] = name, dump
+    export.deserialization_registry[name] = kind, load, unflatten  # pyright: ignore[reportArgumentType]

@@ -7,11 +7,10 @@ from typing import TypeVar
 
 import equinox.internal as eqxi
 import jax
-from equinox.internal import _primitive as equinox_primitive
 from jax import Array
 from jax.interpreters import batching, mlir
 
-from ._compat import Params, Primitive, ShapedArray
+from ._compat import Params, Primitive, ShapedArray, equinox_primitive
 
 T = TypeVar("T")
 Group = frozenset[Primitive]
