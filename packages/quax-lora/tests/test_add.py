@@ -4,13 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from lora_samples import best
 
 from quax_lora import add_adapters, combine, loraify, merge, partition
-
-
-def best(matrix, rank):
-    u, s, vh = np.linalg.svd(np.asarray(matrix, np.float64), full_matrices=False)
-    return np.float32((u[..., :rank] * s[..., None, :rank]) @ vh[..., :rank, :])
 
 
 @pytest.fixture

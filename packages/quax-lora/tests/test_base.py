@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from lora_samples import forward, loss
 
 import quax
 import quax_lora
@@ -20,16 +21,6 @@ from quax_lora import (
     save_adapter,
     unload,
 )
-
-X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(3, 8)
-
-
-def forward(p):
-    return jnp.tanh(X @ p["a"]["kernel"] + p["a"]["bias"]) @ p["b"]["kernel"]
-
-
-def loss(p):
-    return jnp.mean(forward(p) ** 2)
 
 
 def make_base(normal, seed=0):

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from lora_samples import wide_base, wide_forward
 from tolerance import assert_near
 
 import quax
@@ -11,14 +12,9 @@ import quax_lora
 from quax_lora import partition, with_dropout
 
 
-def forward(p, x):
-    return jnp.tanh(x @ p["in"]["kernel"] + p["in"]["bias"]) @ p["out"]["kernel"]
-
-
 @pytest.fixture(scope="module")
 def base(normal):
-    first = {"kernel": normal(200, 300, std=0.1), "bias": normal(300)}
-    return {"in": first, "out": {"kernel": normal(300, 200, std=0.1)}}
+    return wide_base(normal)
 
 
 def identity_adapter(shape=(), n=50):
@@ -43,7 +39,9 @@ def test_dropout_masks_the_adapters_input(key):
 
 def test_dropout_leaves_the_base_alone(base, key, normal, close):
     model = with_dropout(quax_lora.loraify(base, rank=2, key=key, dropout=0.5), key)
-    close(quax.quaxify(forward)(model, normal(200)), forward(base, normal(200)))
+    close(
+        quax.quaxify(wide_forward)(model, normal(200)), wide_forward(base, normal(200))
+    )
 
 
 def test_dropout_differs_between_weights_and_layers(key):

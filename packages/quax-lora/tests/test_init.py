@@ -9,15 +9,11 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from lora_samples import best
 
 import quax
 import quax_lora
 from quax_lora import combine, loraify, merge, partition, quantise, unload
-
-
-def best(matrix, rank):
-    u, s, vh = np.linalg.svd(np.asarray(matrix, np.float64), full_matrices=False)
-    return np.float32((u[..., :rank] * s[..., None, :rank]) @ vh[..., :rank, :])
 
 
 @pytest.fixture

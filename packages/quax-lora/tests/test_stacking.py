@@ -4,20 +4,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from lora_samples import wide_base, wide_forward
 
 import quax
 import quax_lora
 from quax_lora import combine, partition, with_dropout
 
 
-def forward(p, x):
-    return jnp.tanh(x @ p["in"]["kernel"] + p["in"]["bias"]) @ p["out"]["kernel"]
-
-
 @pytest.fixture(scope="module")
 def base(normal):
-    first = {"kernel": normal(200, 300, std=0.1), "bias": normal(300)}
-    return {"in": first, "out": {"kernel": normal(300, 200, std=0.1)}}
+    return wide_base(normal)
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +29,8 @@ def test_swapping_copies_nothing(base, models, dense, close, normal):
         for frozen in base, other:
             swapped = combine(partition(model)[0], frozen)
             assert swapped["out"]["kernel"].base is base["out"]["kernel"]
-            out = quax.quaxify(forward)(swapped, normal(200))
-            close(out, forward(dense(model), normal(200)))
+            out = quax.quaxify(wide_forward)(swapped, normal(200))
+            close(out, wide_forward(dense(model), normal(200)))
 
 
 @pytest.mark.parametrize("over", ["vmap", "scan"])
@@ -45,7 +41,7 @@ def test_each_example_has_its_own_adapter(over, base, models, dense, close, norm
     def batch(stack, base):
         def one(example):
             adapter = quax_lora.select_adapter(stack, example[0])
-            return quax.quaxify(forward)(combine(adapter, base), example[1])
+            return quax.quaxify(wide_forward)(combine(adapter, base), example[1])
 
         return (
             jax.vmap(one)((ids, xs)) if over == "vmap" else jax.lax.map(one, (ids, xs))
@@ -53,7 +49,7 @@ def test_each_example_has_its_own_adapter(over, base, models, dense, close, norm
 
     with quax.strict():
         compiled = jax.jit(batch).lower(stack, base).compile()
-    wanted = [forward(dense(models[i]), x) for i, x in zip(ids, xs)]
+    wanted = [wide_forward(dense(models[i]), x) for i, x in zip(ids, xs)]
     close(compiled(stack, base), jnp.stack(wanted))
     assert (
         compiled.memory_analysis().temp_size_in_bytes < base["in"]["kernel"].nbytes / 2
@@ -64,7 +60,7 @@ def test_misuse(base, models, key, normal):
     model, (trainable, frozen) = models[0], partition(models[0])
     stack = quax_lora.stack_adapters([trainable, trainable])
     dora = partition(quax_lora.loraify(base, rank=2, key=key, dora=True))[0]
-    run = lambda model: quax.quaxify(forward)(model, normal(200))
+    run = lambda model: quax.quaxify(wide_forward)(model, normal(200))
     mistakes = {
         "no LoraArray": lambda: partition(base),
         "needs an adapted model": lambda: combine(frozen, trainable),
@@ -108,13 +104,13 @@ def test_mixed_batch_that_trains_other_modules_in_full(
 
     def one(stack, index, x):
         model = combine(quax_lora.select_adapter(stack, index), base)
-        return quax.quaxify(forward)(model, x)
+        return quax.quaxify(wide_forward)(model, x)
 
     batch = jax.jit(jax.vmap(one, (None, 0, 0)))
-    wanted = [forward(dense(models[i]), x) for i, x in zip(ids, xs)]
+    wanted = [wide_forward(dense(models[i]), x) for i, x in zip(ids, xs)]
     close(batch(stack, ids, xs), jnp.stack(wanted))
     assert np.isnan(batch(stack, ids + 3, xs)).all()
 
     grads = jax.grad(lambda stack: batch(stack, ids, xs).sum())(stack)
-    by_kernel = jax.grad(lambda p: forward(p, xs[1]).sum())(dense(models[0]))
+    by_kernel = jax.grad(lambda p: wide_forward(p, xs[1]).sum())(dense(models[0]))
     close(grads["out"]["kernel"].options[0].value[0], by_kernel["out"]["kernel"])

@@ -3,9 +3,9 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
+from lora_samples import X, loss
 
 import quax
 import quax_lora
@@ -18,16 +18,6 @@ from quax_lora import (
     save_adapter,
     unload,
 )
-
-X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(3, 8)
-
-
-def forward(p):
-    return jnp.tanh(X @ p["a"]["kernel"] + p["a"]["bias"]) @ p["b"]["kernel"]
-
-
-def loss(p):
-    return jnp.mean(forward(p) ** 2)
 
 
 @pytest.fixture
