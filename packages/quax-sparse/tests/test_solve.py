@@ -194,6 +194,28 @@ def test_least_squares_fits_again_only_for_a_derivative():
     near(jax.jit(jax.jacrev(sparse))(1.0), np.float32([-8, -6]) / 50)
 
 
+@pytest.mark.parametrize("shape", [(7, 3), (3, 7)])
+def test_gradient_of_least_squares_in_the_readings_alone(shape, prepare, rng):
+    dense, b = np.float32(rng.normal(size=shape)), jnp.ones(shape[0])
+    a = prepare(BCOO.from_dense(dense))
+    total = lambda b: quax.quaxify(jnp.linalg.lstsq)(a, b)[0].sum()
+    assert_near(jax.grad(total)(b), np.linalg.pinv(dense).sum(0), of_largest=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("rows", "groups"), [(6, 2), (12, 3), (200, 5)])
+def test_an_intercept_beside_one_hot_columns(rows, groups, dtype, rng):
+    fit = jax.jit(quax.quaxify(lambda a, b: jnp.linalg.lstsq(a, b)[0]))
+    for _ in range(20):
+        dense = np.c_[np.ones(rows), np.eye(groups)[rng.integers(groups, size=rows)]]
+        b = rng.normal(size=rows)
+        with jax.enable_x64(True):
+            a = BCOO.from_scipy(scipy.sparse.coo_array(dense.astype(dtype)))
+            got = fit(a, b.astype(dtype))
+        expected = np.linalg.lstsq(dense, b)[0]
+        assert_near(got, expected, of_largest=1000 * np.finfo(dtype).eps)
+
+
 def hard_fits():
     t, noise = np.linspace(0, 1, 100), np.random.default_rng(0).normal(size=100)
     turns = np.pi * np.arange(100)

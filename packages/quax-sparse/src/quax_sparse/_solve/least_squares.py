@@ -94,18 +94,25 @@ def _fit(
 ) -> Pair:
     """r and x, given A, its pseudo-inverse, and the adjoints of those."""
 
-    def solve(_: object, given: Pair) -> Pair:
-        x = inverse(given[0] - back(given[1]))
-        return given[0] - times(x), x
+    # r lies on x in one array. JAX cannot transpose a solve of a pair, if one of its
+    # parts has no derivative.
+    rows, columns = len(b), jax.eval_shape(adjoint, b).shape[0]
 
-    conjugate = lambda pair: jax.tree.map(jnp.conj, pair)
-    zeros = jnp.zeros_like(b, shape=jax.eval_shape(adjoint, b).shape)
-    return lax.custom_linear_solve(
-        lambda pair: (pair[0] + times(pair[1]), adjoint(pair[0])),
-        (b, zeros),
+    def augmented(both: jax.Array) -> jax.Array:
+        r, x = both[:rows], both[rows:]
+        return jnp.concatenate([r + times(x), adjoint(r)])
+
+    def solve(_: object, given: jax.Array) -> jax.Array:
+        x = inverse(given[:rows] - back(given[rows:]))
+        return jnp.concatenate([given[:rows] - times(x), x])
+
+    both = lax.custom_linear_solve(
+        augmented,
+        jnp.pad(b, ((0, columns), (0, 0))),
         solve,
-        lambda _, given: conjugate(solve(None, conjugate(given))),
+        lambda _, given: solve(None, given.conj()).conj(),
     )
+    return both[:rows], both[rows:]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,6 +163,8 @@ class _PseudoInverse:
         sides: Any = scipy.sparse.block_array(blocks, format="coo")
         diagonal = np.tile(np.arange(rows + columns), (2, 1))
         indices = np.concatenate([diagonal, sides.coords], axis=1).T
+        # Less than this may be the rounding of the entries, or of our factors.
+        noise = max(4 * self._epsilon, (rows + 100) * np.finfo(float).eps)
         for weight in (1.0, 1e-3, 1e-6, 1e-9, 1e-12):
             values = np.concatenate(
                 [np.full(rows, weight), np.zeros(columns), sides.data]
@@ -165,9 +174,9 @@ class _PseudoInverse:
             x = np.random.default_rng(0).normal(size=columns)
             for _ in range(2):  # Power iteration, with the inverse of Aᴴ A.
                 x = factors.solve(np.pad(x / np.linalg.norm(x), (rows, 0)))[rows:]
-            least = (weight / np.linalg.norm(x)) ** 0.5
+            least = np.linalg.norm(scaled @ x) / np.linalg.norm(x)
             if least > 1e-3 * weight:
-                self._factors = factors if least > 4 * self._epsilon else None
+                self._factors = factors if least > noise else None
                 return
 
     def solve(self, b: np.ndarray) -> np.ndarray:
