@@ -141,8 +141,25 @@ def _(factor: ArrayLike, x: Unpacking, **params):
     return factor * jnp.exp(x.array)
 
 
-class Scalable(Logs):
+class Differences(Logs):
+    """Stores the steps from entry to entry, which add up as the entries do."""
+
+
+@quax.register(lax.add_p)
+def _(x: Differences, y: Differences):
+    return Differences(x.array + y.array)
+
+
+@quax.register(lax.mul_p)
+def _(factor: ArrayLike, x: Differences, **params):
+    return Differences(jnp.diff(factor * jnp.cumsum(x.array), prepend=0.0))
+
+
+class Scalable(Bare):
     """Stores its entries, which only its rule for a product shows."""
+
+    def materialise(self):
+        raise ValueError("Scalable refuses.")
 
 
 @quax.register(lax.mul_p)
@@ -166,7 +183,7 @@ def slope_of_leaf(fn, kind):
 
 
 @DOUBLED
-@pytest.mark.parametrize("kind", [Logs, Shifted, Unpacking])
+@pytest.mark.parametrize("kind", [Logs, Shifted, Unpacking, Differences])
 def test_a_leaf_that_is_not_linear_in_its_rules_needs_the_hooks(kind, doubled):
     with pytest.raises(ValueError, match="`to_tangent` and `from_tangent`"):
         jax.grad(lambda x: jax.tree.leaves(quax.quaxify(doubled)(kind(x)))[0].sum())(X)
