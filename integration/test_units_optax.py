@@ -119,6 +119,17 @@ def test_optax_steps_a_gradient_that_wears_the_primals_unit():
     assert_near(stepped.m_as("m"), [0.75, 1.75], rtol=1e-5)
 
 
+@pytest.mark.parametrize("unit", ["degC", "degF"])
+def test_a_gradient_in_a_temperature_scale_is_refused(unit):
+    x, sgd = Q(30, "degC").to(unit), scaled(optax.sgd(0.1), Q(1, "K"), Q(1, "K^2"))
+    loss = lambda x: (x - Q(20, "degC")) ** 2
+    wrong = jax.grad(lambda x: quax.quaxify(loss)(x).m_as("K^2"))(x)
+    with pytest.raises(pint.DimensionalityError, match="quax_units.grad"):
+        sgd.update(wrong, sgd.init(x))
+    updates, _ = sgd.update(quax_units.grad(loss)(x), sgd.init(x))
+    assert_near(optax.apply_updates(x, updates).m_as("degC"), 28, rtol=1e-5)
+
+
 @pytest.mark.parametrize("unit", ["deg", "%", ["deg", "%"]])
 def test_a_dimensionless_gradient_from_jax_grad_is_refused(unit):
     x, sgd = Q([30, 60], unit), scaled(optax.sgd(1.0), Q(1, "rad"), 1.0)

@@ -210,9 +210,9 @@ def page():
         "with a dimension, `log` and `slogdet` give a [logarithm](probability.md).",
         "",
         "Within an inner `jit`, a loop or `grad`, Quax sees only the arithmetic of "
-        "`mean`, `std`, `var` and `linspace`. So there they refuse °C, and a count of "
-        "180 or 360 that looks like [a conversion of an angle](guide.md#angles). "
-        'Convert to K, or write the sum and divide it by `Quantity(180, "")`.',
+        "`mean`, `std`, `var` and `linspace`. So there they refuse °C: convert it to "
+        "K. And `linspace` refuses 180 or 360 steps between angles, which look like "
+        "[a conversion](guide.md#angles).",
         "",
         "Libraries guard a division with `where(d == 0, 1, d)`. There the literal is 1 "
         "in SI units, whatever the unit of `d`, and ±`finfo.tiny` fits any unit. The "
@@ -243,7 +243,7 @@ def page():
         "applies to the scaled matrix.",
         "",
         "These refuse: any use of the singular values from `lstsq`, or of the factors "
-        "from `lu_factor` but a solve; the `mean` of 180 or 360 angles, as above; "
+        "from `lu_factor` but a solve; the `mean` of 180 or 360 angles; "
         "`vmap` of `det`, `expm` or `lstsq` over any axis but the first; and, "
         "inside `quaxify`, `jax.grad` of `expm`, `det`, `slogdet` and `eigvals`.",
     ]

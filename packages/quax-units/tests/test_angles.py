@@ -167,6 +167,45 @@ def test_a_count_of_180_is_no_conversion(wrap):
         assert_near(ours.m_as("deg"), theirs)
 
 
+MEANS = {
+    "by hand": lambda x: (0.5 * x.sum() / len(x), 1),
+    "by a factor": lambda x: (x.sum() * (1 / len(x)), 1),
+    "of rows": lambda x: (lax.map(jnp.mean, jnp.stack([x, 2 * x])), 1),
+    "std": lambda x: (jax.jit(jnp.std)(x), 1),
+    "cov": lambda x: (jnp.cov(x, x[::-1], bias=True), 2),
+    "corrcoef": lambda x: (jnp.corrcoef(x, x[::-1]), 0),
+    "gradient": lambda x: (jax.grad(lambda x: jnp.mean(x**2))(x), 1),
+    "gradient of var": lambda x: (jax.grad(jnp.var)(x), 1),
+    "in a loop": lambda x: (lax.fori_loop(0, 2, lambda _, y: y + x.sum(), x[0]), 1),
+    "in a branch": lambda x: (lax.cond(x[0] < x[1], jnp.sum, jnp.max, x), 1),
+}
+
+
+@pytest.mark.parametrize(("count", "unit"), [(360, "deg"), (180, "rad/s")])
+@pytest.mark.parametrize("name", MEANS)
+def test_means_of_180_or_360_angles(name, count, unit):
+    numbers = jnp.arange(count, dtype=float)
+    expected, power = MEANS[name](numbers)
+    got = quax.quaxify(lambda x: MEANS[name](x)[0])(Q(numbers, unit))
+    got = quax_units.magnitude(got, f"({unit})^{power}" if power else "")
+    assert_near(got, expected, of_largest=1e-5)
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: x / 360, lambda x: x.mean() / 360, lambda x: x[1:].sum() / 360]
+)
+def test_only_the_mean_may_divide_360_angles_by_360(fn):
+    for wrapped in everywhere(fn):
+        with refused("convert"):
+            wrapped(Q(jnp.arange(360.0), "deg"))
+
+
+@pytest.mark.parametrize("unit", ["rpm", "krpm", "kiloturn/s"])
+def test_turns_of_any_size_are_not_multiplied_by_two_pi(unit):
+    with refused("convert"):
+        quax.quaxify(lambda f: 2 * np.pi * f)(Q(0.06, unit))
+
+
 PROGRAMS = [
     lambda x: jnp.sin(x) + 1,
     lambda x: jnp.exp(1j * x),

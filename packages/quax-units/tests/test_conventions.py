@@ -75,8 +75,9 @@ def test_a_radian_still_comes_and_goes():
     assert_near(slope.m_as("1/s"), 4 * np.pi)
 
 
-def test_per_minute_is_not_taken_for_rpm():
-    rate = Q(1, "Hz").to("1/min")
+@pytest.mark.parametrize("unit", ["1/min", "count/min", "cps"])
+def test_per_minute_is_not_taken_for_rpm(unit):
+    rate = Q(1, "Hz").to(unit)
     for ambiguous in (lambda: rate.to("rpm"), lambda: rate + Q(60, "rpm")):
         with pytest.raises(pint.DimensionalityError, match="turns or radians"):
             ambiguous()

@@ -121,13 +121,15 @@ def check_angles_kept(a: Units, b: Units) -> None:
     if dict(a.roots).get("radian") == dict(b.roots).get("radian"):
         return
     # Engineers write rpm as 1/min.
-    may_be_rpm = "1/min" in (str(a), str(b)) and any(map(angles.counts_turns, (a, b)))
+    has_turns = any(map(angles.counts_turns, (a, b)))
+    may_be_rpm = has_turns and "1/min" in (str(a), str(b))
     for atom, _ in a.factors + b.factors:
-        if may_be_rpm or atom.name.endswith("hertz"):
+        is_count = has_turns and "count" in atom.name
+        if may_be_rpm or is_count or atom.name.endswith("hertz"):
             reason = (
-                "a frequency in hertz or 1/min could count turns or radians. Multiply "
-                "it by `Quantity(1, 'turn')`, or by `Quantity(1, 'rad')` if it has its "
-                "2π already; or divide the angular rate by the same."
+                "hertz, 1/min and counts could be of turns or radians. Multiply such a "
+                "rate by `Quantity(1, 'turn')`, or by `Quantity(1, 'rad')` if it has "
+                "its 2π already; or divide the angular rate by the same."
             )
         elif abs(dict(atom.roots).get("radian", 0)) == 2:
             reason = (

@@ -1,4 +1,4 @@
-"""Products, quotients and powers."""
+"""Products, quotients and powers, and the sum that a mean divides."""
 
 import math
 from collections.abc import Callable
@@ -33,12 +33,18 @@ def _product(op: UnitOperation) -> Result:
     second = b**-1 if op.name == "div" else b
     unit, factor = product(a, second)
     if op.name in ("mul", "div"):
-        for own, other in zip((a, b), reversed(op.operands)):
-            if own.has_angle and (value := _scalar(other)):
-                dtype = jnp.result_type(other, float)
-                angles.check_factor(own, value, dtype, divides=op.name == "div")
         shared = a.marks & b.marks if op.name == "mul" else frozenset()
         unit = marked(unit, unit.marks | _marks(op, 0) | _marks(op, 1) | shared)
+        divides = op.name == "div"
+        for own, other in zip((a, b), reversed(op.operands)):
+            if not (own.has_angle and (value := _scalar(other))):
+                continue
+            divisor = value if divides else 1 / value
+            if angles.is_mean(own, divisor, quax.typeof(other).shape):
+                unit = angles.of_mean(unit)
+            else:
+                dtype = jnp.result_type(other, float)
+                angles.check_factor(own, value, dtype, divides=divides)
     if (factor != 1 or unit.shift) and limits.is_narrow(op.dtype):
         if unit.is_number and type(op) is UnitOperation:
             return _in_float32(op)
@@ -89,6 +95,12 @@ def _power_rule(name: str, power: Callable[[UnitOperation], int | Fraction]) -> 
 def _reduced_count(op: UnitOperation) -> int:
     shape = quax.typeof(op.operands[0]).shape
     return math.prod(shape[axis] for axis in op.params["axes"])
+
+
+@rule("reduce_sum")
+def _sum(op: UnitOperation) -> Result:
+    unit = op.linear_unit(0)
+    return op.run({0: unit}, angles.of_sum(unit, _reduced_count(op)))
 
 
 _power_rule("cbrt", lambda _: Fraction(1, 3))

@@ -26,7 +26,7 @@ EXTREMA = (
 )  # fmt: skip
 _LINEAR = (
     "abs", "conj", "cumsum", "fft", "imag", "neg", "psum", "psum_invariant", "real",
-    "reduce_scatter", "reduce_sum", "reduce_window_sum",
+    "reduce_scatter", "reduce_window_sum",
 )  # fmt: skip
 
 

@@ -6,9 +6,10 @@ radians, or `sin(x * pi / 180)` from scaling an angle that `sin` converts anyway
 1. An angle in any unit but radians never meets a bare number, nor becomes one.
 2. No angle is multiplied or divided by a literal that converts angles by hand: 180 or
    π/180 for any. Nor are degrees divided by 360, or turns and rpm multiplied by 360, π,
-   2π or 2π/60.
+   2π or 2π/60. But a sum of 180 or 360 angles may be divided by their number.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -17,7 +18,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from . import errors
-from .token import ONE, Unit
+from .token import ONE, Unit, marked
 
 
 def is_non_radian(unit: Unit) -> bool:
@@ -62,7 +63,7 @@ _DEGREES_PER_RADIAN = (
 def counts_turns(unit: Unit) -> bool:
     """Whether a unit's angle is in whole turns, as that of rpm is."""
     names = ("turn", "revolutions_per_minute", "revolutions_per_second")
-    return any(atom.name in names for atom, _ in unit.factors)
+    return any(atom.name.endswith(names) for atom, _ in unit.factors)
 
 
 def _converting_factors(unit: Unit) -> list[float]:
@@ -75,6 +76,39 @@ def _converting_factors(unit: Unit) -> list[float]:
         return [*factors, 360, math.pi, 2 * math.pi, math.pi / 30]
     has_degrees = any(atom.name == "degree" for atom, _ in unit.factors)
     return [*factors, 1 / 360] if has_degrees else factors
+
+
+_COUNTS = 180, 360
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sum:
+    """One of `Working.marks`, on a sum of angles, whose mean is no conversion."""
+
+    count: int
+
+
+def of_sum(unit: Unit, count: int) -> Unit:
+    """The unit of a sum of so many values."""
+    if not unit.has_angle or count not in _COUNTS:
+        return unit
+    return marked(unit, unit.marks | {_Sum(count)})
+
+
+def is_mean(unit: Unit, divisor: float, shape: tuple[int, ...]) -> bool:
+    """Whether dividing by a literal of this shape takes a mean, or its derivative.
+
+    The derivative is an array that has 1/n for each of the n terms.
+    """
+    count = next((n for n in _COUNTS if math.isclose(divisor, n, rel_tol=1e-6)), None)
+    if count is None:
+        return False
+    return _Sum(count) in unit.marks or math.prod(shape) % count == 0
+
+
+def of_mean(unit: Unit) -> Unit:
+    """The unit of a sum that has been divided by its count."""
+    return marked(unit, (mark for mark in unit.marks if type(mark) is not _Sum))
 
 
 def check_factor(unit: Unit, value: float, dtype: DTypeLike, *, divides: bool) -> None:
