@@ -154,6 +154,16 @@ def test_gradient_from_outside_is_not_transformed_inside(optimizer, model):
         update(model, grads)
 
 
+def test_an_update_with_weight_decay_is_not_applied_inside(model):
+    grads = jax.grad(quax.quaxify(lambda m: forward(m).sum()))(model)
+    optimizer = optax.adamw(0.1, weight_decay=0.01)
+    updates, _ = optimizer.update(grads, optimizer.init(model), model)
+    transposed = lambda m, u: m["fc"]["kernel"].T + u["fc"]["kernel"].T
+    for step in (optax.apply_updates, transposed):
+        with pytest.raises(ValueError, match="Apply it outside"):
+            quax.quaxify(step)(model, updates)
+
+
 def test_save_merged(model, dense, close, tmp_path):
     save = quax.quaxify(quax_lora.save_merged)
     save(model, file := tmp_path / "model.safetensors")

@@ -20,10 +20,10 @@ from jax.typing import ArrayLike
 
 import quax
 
-from .._adapter import Adapter, under
+from .._adapter import Adapter, root_of, under
 from .._array import LoraArray
 from .._base.types import Params, Weight
-from .._base.value import bind, refuse_if
+from .._base.value import bind, no_gradient, refuse_if
 from .._quantised import QuantisedArray
 from .._trainable import ComputedArray, Replacement, TrainableArray
 
@@ -86,12 +86,19 @@ def arithmetic(
 
 
 def _is_gradient(w: LoraArray) -> bool | jax.Array:
-    """Whether `w` has factors, and a base of zeros where the noted one had others."""
+    """Whether `w` has factors, on a base that is as nothing beside the noted one.
+
+    A gradient has zeros there, and an optimiser's update at most some weight decay.
+    """
     noted = (w.note.checksums or {}).get(w.note.path, [])
-    if not any(x.shape == w.shape and x.norm for x in noted):
+    size = math.prod(w.shape)
+    norms = [x.norm for x in noted if math.prod(x.shape) == size]
+    base = root_of(w)
+    if not any(norms) or quax.is_value(base):
         return False
-    has_base = jnp.array([jnp.any(x) for x in jax.tree.leaves(w.base)]).any()
-    return ~has_base & (jnp.any(w.a) | jnp.any(w.b))
+    entries = quax.materialise(no_gradient(base))
+    norm = jnp.linalg.norm(abs(entries).astype(jnp.float32))
+    return (norm < 0.01 * max(norms)) & (jnp.any(w.a) | jnp.any(w.b))
 
 
 def _is_whole_weight(x: object) -> bool:
