@@ -276,6 +276,16 @@ def test_batches(kind, n_batch, system, rng, tools):
     near(tools.evaluate(program, kind, a, b), jax.jit(program)(dense, b))
 
 
+def test_slogdet_of_small_integer_matrices(rng):
+    dense = rng.choice([-3.0, -1, 0, 0, 0, 1, 3], size=(200, 3, 3))
+    dense[0] = [[3, 0, -3], [-1, 3, 1], [0, 3, 0]]  # Rounding leaves it a tiny pivot.
+    a = BCOO.from_dense(dense, n_batch=1)
+    sign, logarithm = jax.jit(quax.quaxify(jnp.linalg.slogdet))(a)
+    exact = np.linalg.det(dense).round()
+    assert (exact == 0).sum() > 50
+    assert_near(sign * np.exp(logarithm), exact, of_largest=1e-6)
+
+
 def test_slogdet_mapped_over_another_axis(rng):
     dense = jnp.asarray(rng.normal(size=(3, 3, 3)))
     program = jax.vmap(jax.jit(jnp.linalg.slogdet), 2)

@@ -118,7 +118,8 @@ class Factors:
                 continue
             x = method.solve(trial.astype(matrix.dtype))
             scale = magnitudes @ abs(x)
-            error = (abs(matrix @ x - trial) / (scale + trial)).max(initial=0)
+            residual = abs(matrix @ x - trial)
+            error = (residual / (scale + trial)).max(initial=0)
             if error <= method.tolerance:
                 # Rounding often leaves a singular matrix a tiny pivot, and not a zero.
                 # So estimate how far `x` moves if each entry changes in its last bit.
@@ -126,8 +127,10 @@ class Factors:
                 shift = max(EPSILON, error) * (slopes @ scale)
                 self._method, self.is_regular = method, 4 * shift <= abs(x).sum()
                 return
-            if self._method is None and not np.isfinite(x).all():
-                # A solve overflows, but the determinant is sound.
+            # A solution may overflow, or its huge entries may drown the small ones. If
+            # that is all that is wrong, the determinant is as sound as a dense one.
+            is_unstable = (residual > method.tolerance * abs(x).max() * sums[1]).any()
+            if self._method is None and not (is_unstable and np.isfinite(x).all()):
                 self._method = method
 
     def _attempts(
