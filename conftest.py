@@ -1,6 +1,7 @@
 """Settings shared by every test in the workspace."""
 
 import gc
+import os
 import re
 import uuid
 from pathlib import Path
@@ -52,9 +53,14 @@ def pytest_configure(config):
     # Many tests compile the same small programs, so all workers and runs share them on
     # disk. JAX writes in place, where another worker could read half a file.
     lru_cache.LRUCache.put = _put_atomically
-    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+    settings = {
+        "jax_compilation_cache_dir": str(config.cache.mkdir("jax")),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_persistent_cache_min_entry_size_bytes": -1,
+    }
+    for name, value in settings.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)  # For the processes that tests start.
 
 
 def pytest_addoption(parser):
@@ -72,10 +78,6 @@ def pytest_ignore_collect(collection_path, config):
     return True if _is_left_out(collection_path, config) else None
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Neither the collector nor JAX's leak checker need walk the libraries.
-
-
 def pytest_collection_modifyitems(config, items):
     for item in items:
         page = getattr(item, "callspec", None) and item.callspec.params.get("page")
@@ -86,9 +88,13 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="module", autouse=True)
 def _bounded_memory():
     """Drop the compiled programs now and then. They would add up to gigabytes."""
+    # Neither the collector nor JAX's leak checker need walk what is there already.
+    gc.collect()
+    gc.freeze()
     yield
     if len(jax.extend.backend.get_backend().live_executables()) > 1500:
         jax.clear_caches()
+        gc.unfreeze()
 
 
 @pytest.fixture(scope="module")

@@ -93,6 +93,7 @@ WORKERS = "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"
 
 def run_tests(session, *options, paths=()):
     session.run("python", "-c", "import jax; print('jax', jax.__version__)")
+    session.env["OPENBLAS_NUM_THREADS"] = "1"  # The workers keep the cores busy.
     session.run("pytest", "-q", *WORKERS, *options, *(session.posargs or paths))
 
 
