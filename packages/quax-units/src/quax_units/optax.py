@@ -207,12 +207,12 @@ def _check_not_jax_grad(gradient: Item, parameter: Units, slope: Units) -> None:
     With no error, deg and % would be converted to 1/deg and 1/%, and °C shifted to K.
     """
     for given, own, true in together(label_in(gradient), parameter, slope).table:
+        if given and given.kind == "offset":
+            raise mismatch(given, true, f"a gradient is in {given}, not a difference.")
         is_scaled_number = own and not own.dimension and own.scale != 1
         is_relabelled = is_scaled_number and given is own and own is not true
-        is_relabelled = is_relabelled and (own.is_number or own.roots != true.roots)
-        if is_relabelled or (given and given.kind == "offset"):
-            message = f"a gradient is in {given}, like its parameter."
-            raise mismatch(given or ONE, true, message)
+        if is_relabelled and (own.is_number or own.roots != true.roots):
+            raise mismatch(own, true, f"a gradient is in its parameter's unit, {own}.")
 
 
 def _own_units(leaves: list[Item]) -> tuple[Units | None, ...]:

@@ -89,8 +89,6 @@ def check_default_hook(value: Value, hook: str) -> None:
         check_default_hook(inner, hook)
     is_default = getattr(type(value), hook) is getattr(Value, hook)
     if is_default and not holds_entries(value) and may_hold_entries(value):
-        remedy = (
-            "`to_tangent` and `from_tangent`, or `add` and `mul` linear in its leaf"
-        )
+        remedy = "`to_tangent` and `from_tangent`, or arithmetic linear in its leaf"
         with needing_hook(value, remedy, "a derivative"):
             ask_about(OperandSpec.of(value), materialise)

@@ -94,8 +94,8 @@ def _fit(
 ) -> Pair:
     """r and x, given A, its pseudo-inverse, and the adjoints of those."""
 
-    # r lies on x in one array. JAX cannot transpose a solve of a pair, if one of its
-    # parts has no derivative.
+    # We stack r and x in one array, since JAX cannot transpose the solve of a pair if
+    # one of its parts has no derivative.
     rows, columns = len(b), jax.eval_shape(adjoint, b).shape[0]
 
     def augmented(both: jax.Array) -> jax.Array:

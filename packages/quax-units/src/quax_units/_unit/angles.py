@@ -63,7 +63,11 @@ _DEGREES_PER_RADIAN = (
 def counts_turns(unit: Unit) -> bool:
     """Whether a unit's angle is in whole turns, as that of rpm is."""
     names = ("turn", "revolutions_per_minute", "revolutions_per_second")
-    return any(atom.name.endswith(names) for atom, _ in unit.factors)
+    # They may have a prefix. An ampere-turn has no angle.
+    return any(
+        atom.name.endswith(names) and dict(atom.roots).get("radian")
+        for atom, _ in unit.factors
+    )
 
 
 def _converting_factors(unit: Unit) -> list[float]:
