@@ -211,8 +211,9 @@ def page():
         "",
         "Within an inner `jit`, a loop or `grad`, Quax sees only the arithmetic of "
         "`mean`, `std`, `var` and `linspace`. So there they refuse °C: convert it to "
-        "K. And `linspace` refuses 180 or 360 steps between angles, which look like "
-        "[a conversion](guide.md#angles).",
+        "K. With 180 or 360 angles, `linspace` and some derivatives of the others look "
+        "like [a conversion](guide.md#angles), and refuse too. Write out the sum and "
+        'divide it by `Quantity(180, "")`, or use `quax_units.grad`.',
         "",
         "Libraries guard a division with `where(d == 0, 1, d)`. There the literal is 1 "
         "in SI units, whatever the unit of `d`, and ±`finfo.tiny` fits any unit. The "

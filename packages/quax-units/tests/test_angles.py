@@ -200,6 +200,28 @@ def test_only_the_mean_may_divide_360_angles_by_360(fn):
             wrapped(Q(jnp.arange(360.0), "deg"))
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.sum() * np.pi / 180,
+        lambda x: x.sum() / 180 * 3.14,
+        lambda x: 2 * np.pi * jnp.tile(x, 2).sum() / 360,
+        lambda x: (x + x.sum()) * np.pi / 180,
+        lambda x: x * np.pi / jnp.full(x.shape, 180.0),
+    ],
+)
+def test_a_conversion_of_180_angles_is_no_mean(fn):
+    for wrapped in everywhere(fn):
+        with refused("convert"):
+            wrapped(Q(jnp.arange(180.0), "deg"))
+
+
+def test_weights_may_add_up_to_180():
+    x, weights = Q(jnp.arange(200.0), "deg"), jnp.array([60.0, 90, 30])
+    assert_near(x.mean(where=np.arange(200) < 180).m_as("deg"), 89.5)
+    assert_near(qnp.average(x[:3], weights=weights).m_as("deg"), 150 / 180)
+
+
 @pytest.mark.parametrize("unit", ["rpm", "krpm", "kiloturn/s"])
 def test_turns_of_any_size_are_not_multiplied_by_two_pi(unit):
     with refused("convert"):

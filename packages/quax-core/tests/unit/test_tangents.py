@@ -155,11 +155,8 @@ def _(factor: ArrayLike, x: Differences, **params):
     return Differences(jnp.diff(factor * jnp.cumsum(x.array), prepend=0.0))
 
 
-class Scalable(Bare):
+class Scalable(Logs):
     """Stores its entries, which only its rule for a product shows."""
-
-    def materialise(self):
-        raise ValueError("Scalable refuses.")
 
 
 @quax.register(lax.mul_p)

@@ -50,14 +50,11 @@ def _holds_entries(value: Value) -> bool:
     if type(value).to_tangent is not Value.to_tangent:
         tangent = lambda x, t: [type(x).to_tangent(x, t, cotangent=False)]
         inner = filter(is_custom, children(value))
-        return bool(_is_additive(tangent, spec)) and all(map(holds_entries, inner))
-    answers = [
-        _is_additive(_by_rules(operator.add), spec),
-        _is_scaling(_by_rules(operator.mul), spec, dtype),
-        _is_scaling(_by_rules(lambda factor, x: x * factor), spec, dtype),
-    ]
-    # It may lack some of these rules, but each that it has must agree.
-    return True in answers and False not in answers
+        return _is_additive(tangent, spec) and all(map(holds_entries, inner))
+    # A scaling shows more than a sum does: a leaf of differences adds up linearly too.
+    products = operator.mul, lambda factor, x: x * factor
+    answers = {_is_scaling(_by_rules(fn), spec, dtype) for fn in products} - {None}
+    return all(answers) if answers else _is_additive(_by_rules(operator.add), spec)
 
 
 def _by_rules(fn: Callable[[Array, Array], Array]) -> Flat:
@@ -65,16 +62,14 @@ def _by_rules(fn: Callable[[Array, Array], Array]) -> Flat:
     return lambda *xs: run(Scope(None), lambda a, b: [fn(a, b)], xs, [None, None])[0]
 
 
-def _is_additive(fn: Flat, spec: OperandSpec) -> bool | None:
-    """Whether a function of two Values is linear in their leaves; `None` if refused."""
+def _is_additive(fn: Flat, spec: OperandSpec) -> bool:
+    """Whether a function of two Values is linear in their leaves together."""
     program, _ = attempt(lambda: trace(fn, [spec, spec]))
-    if program is None:
-        return None
-    return is_linear(program.closed_jaxpr.jaxpr, [True, True])
+    return program is not None and is_linear(program.closed_jaxpr.jaxpr, [True, True])
 
 
 def _is_scaling(fn: Flat, spec: OperandSpec, dtype: DTypeLike) -> bool | None:
-    """Likewise, whether one of a number and a Value is linear in each by itself."""
+    """Whether a function of a number and a Value is linear in each, if it runs."""
     scalar = OperandSpec.plain(ShapedArray((), dtype))
     program, _ = attempt(lambda: trace(fn, [scalar, spec]))
     if program is None:
@@ -89,6 +84,6 @@ def check_default_hook(value: Value, hook: str) -> None:
         check_default_hook(inner, hook)
     is_default = getattr(type(value), hook) is getattr(Value, hook)
     if is_default and not holds_entries(value) and may_hold_entries(value):
-        remedy = "`to_tangent` and `from_tangent`, or arithmetic linear in its leaf"
+        remedy = "`to_tangent` and `from_tangent`, or a `mul` rule linear in its leaf"
         with needing_hook(value, remedy, "a derivative"):
             ask_about(OperandSpec.of(value), materialise)

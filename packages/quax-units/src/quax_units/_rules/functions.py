@@ -255,13 +255,18 @@ def _unwrap(call: _Call) -> list[Item]:
 def _statistic(
     functions: Sequence[Callable[..., Any]], label: Callable[[Unit], Unit]
 ) -> None:
-    """Statistics that mean the same in any unit, though they sum temperatures."""
+    """Statistics that mean the same in any unit, though a step of theirs is refused.
+
+    They sum temperatures, and divide angles by weights that may add up to 360.
+    """
 
     @_rule(*functions)
     def _(call: _Call) -> list[Item]:
         unit = unit_in(call.operands[0][1])
         names = (call.operands[0][0], "mean", "a_mean")
-        if not _has_origin(unit):
+        if unit.has_angle and not unit.marks:
+            unit = call.common(*names)
+        elif not _has_origin(unit):
             return NotImplemented
         first, *rest = call.program(
             *(

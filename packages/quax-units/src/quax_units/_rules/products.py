@@ -39,8 +39,7 @@ def _product(op: UnitOperation) -> Result:
         for own, other in zip((a, b), reversed(op.operands)):
             if not (own.has_angle and (value := _scalar(other))):
                 continue
-            divisor = value if divides else 1 / value
-            if angles.is_mean(own, divisor, quax.typeof(other).shape):
+            if angles.is_mean(own, value, quax.typeof(other).shape, divides=divides):
                 unit = angles.of_mean(unit)
             else:
                 dtype = jnp.result_type(other, float)

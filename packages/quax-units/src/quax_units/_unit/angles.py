@@ -6,7 +6,8 @@ radians, or `sin(x * pi / 180)` from scaling an angle that `sin` converts anyway
 1. An angle in any unit but radians never meets a bare number, nor becomes one.
 2. No angle is multiplied or divided by a literal that converts angles by hand: 180 or
    π/180 for any. Nor are degrees divided by 360, or turns and rpm multiplied by 360, π,
-   2π or 2π/60. But a sum of 180 or 360 angles may be divided by their number.
+   2π or 2π/60. But a sum of 180 or 360 angles may be divided by their number, and
+   is then never multiplied by π or 2π.
 """
 
 import dataclasses
@@ -51,12 +52,13 @@ def power_of_angle(unit: Unit) -> Fraction:
     return dict(unit.roots)["radian"]
 
 
+_ROUNDED_PI = 3.14, 3.141, 3.142, 3.1415, 3.1416
 # 180/π, exactly and as people round it: 57.3, 1/0.01745, 180/3.14.
 _DEGREES_PER_RADIAN = (
     180 / math.pi,
     *(round(180 / math.pi, digits) for digits in (1, 3)),
     *(1 / round(math.pi / 180, digits) for digits in (5, 6)),
-    *(180 / pi for pi in (3.14, 3.141, 3.142, 3.1415, 3.1416)),
+    *(180 / pi for pi in _ROUNDED_PI),
 )
 
 
@@ -70,24 +72,12 @@ def counts_turns(unit: Unit) -> bool:
     )
 
 
-def _converting_factors(unit: Unit) -> list[float]:
-    """The numbers by which code for bare angles would multiply one, to convert it.
-
-    π is not among them for degrees, since πab is the area of an ellipse on the sky.
-    """
-    factors = [x**sign for x in (180, *_DEGREES_PER_RADIAN) for sign in (1, -1)]
-    if counts_turns(unit):
-        return [*factors, 360, math.pi, 2 * math.pi, math.pi / 30]
-    has_degrees = any(atom.name == "degree" for atom, _ in unit.factors)
-    return [*factors, 1 / 360] if has_degrees else factors
-
-
 _COUNTS = 180, 360
 
 
 @dataclasses.dataclass(frozen=True)
 class _Sum:
-    """One of `Working.marks`, on a sum of angles, whose mean is no conversion."""
+    """One of `Working.marks`, on a sum of so many angles. A mean has the count 1."""
 
     count: int
 
@@ -99,20 +89,35 @@ def of_sum(unit: Unit, count: int) -> Unit:
     return marked(unit, unit.marks | {_Sum(count)})
 
 
-def is_mean(unit: Unit, divisor: float, shape: tuple[int, ...]) -> bool:
-    """Whether dividing by a literal of this shape takes a mean, or its derivative.
+def is_mean(unit: Unit, value: float, shape: Sequence[int], *, divides: bool) -> bool:
+    """Whether a literal of this shape takes a mean, or its derivative.
 
-    The derivative is an array that has 1/n for each of the n terms.
+    The derivative is a product with an array that has 1/n for each of the n terms.
     """
+    divisor = value if divides else 1 / value
     count = next((n for n in _COUNTS if math.isclose(divisor, n, rel_tol=1e-6)), None)
     if count is None:
         return False
-    return _Sum(count) in unit.marks or math.prod(shape) % count == 0
+    return _Sum(count) in unit.marks or (not divides and math.prod(shape) % count == 0)
 
 
 def of_mean(unit: Unit) -> Unit:
     """The unit of a sum that has been divided by its count."""
-    return marked(unit, (mark for mark in unit.marks if type(mark) is not _Sum))
+    return marked(unit, (_Sum(1) if type(m) is _Sum else m for m in unit.marks))
+
+
+def _converting_factors(unit: Unit) -> list[float]:
+    """The numbers by which code for bare angles would multiply one, to convert it.
+
+    π is not among them for degrees, since πab is the area of an ellipse on the sky.
+    """
+    factors = [x**sign for x in (180, *_DEGREES_PER_RADIAN) for sign in (1, -1)]
+    if counts_turns(unit):
+        return [*factors, 360, math.pi, 2 * math.pi, math.pi / 30]
+    if any(type(mark) is _Sum for mark in unit.marks):  # Its 180 or 360 may convert.
+        factors += [x * pi for x in (1, 2) for pi in (math.pi, *_ROUNDED_PI)]
+    has_degrees = any(atom.name == "degree" for atom, _ in unit.factors)
+    return [*factors, 1 / 360] if has_degrees else factors
 
 
 def check_factor(unit: Unit, value: float, dtype: DTypeLike, *, divides: bool) -> None:
