@@ -254,7 +254,11 @@ def test_the_result_does_not_depend_on_the_unit(fn):
 @pytest.mark.parametrize("degrees", [False, True])
 def test_a_rotation_goes_by_the_unit(degrees):
     turn = quax.quaxify(lambda x: Rotation.from_euler("z", x, degrees).as_matrix())
-    assert_near(turn(Q(60, "deg"))[0, 0], 0.5)
+    if degrees and jax.__version_info__ >= (0, 12, 2):  # It divides by 360 itself.
+        with refused("bare numbers"):
+            turn(Q(60, "deg"))
+    else:
+        assert_near(turn(Q(60, "deg"))[0, 0], 0.5)
 
 
 def test_sine_of_mixed_angles():

@@ -77,7 +77,7 @@ def _match(jaxpr: Jaxpr, jitted: Jitted) -> Match | None:
         return Match()
     trimmed = without_dead_code(jaxpr)
     for whole in _traces(jaxpr, jitted, is_own):
-        # A batched jaxpr does not name its results, so we try each choice of them.
+        # A batched jaxpr may not name its results, so we try each choice of them.
         positions = range(len(whole.out_avals))
         choices = itertools.combinations(positions, len(jaxpr.out_avals))
         for chosen in itertools.islice(choices, _CHOICES):
@@ -175,7 +175,7 @@ def batching(jaxpr: Jaxpr, jitted: Jitted) -> Batching | None:
     function in each way that fits the shapes, and compare the programs.
     """
     info, avals = jaxpr.jaxpr.debug_info, array_types(jaxpr.jaxpr.invars)
-    if info.result_paths is not None:  # Batching drops the names of the results.
+    if _compat.BATCHING_DROPS_RESULT_NAMES and info.result_paths is not None:
         return Batching(0, (False,) * len(avals))
     shape = max((aval.shape for aval in array_types(jaxpr.jaxpr.outvars)), key=len)
     for rank in range(min(_MOST_BATCH_AXES, len(shape)) + 1):

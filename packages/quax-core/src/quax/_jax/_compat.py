@@ -58,6 +58,9 @@ Params = dict[str, Any]
 """A primitive's parameters."""
 PyTree = Any
 
+BATCHING_DROPS_RESULT_NAMES = jax.__version_info__ < (0, 12, 2)
+"""If so, a jaxpr that still names its results has not been through `vmap`."""
+
 cached_abstract_eval = pe._cached_abstract_eval
 cached_by_jaxpr = functools.partial(util.weakref_lru_cache, trace_context_in_key=False)
 checks_leaks = config.check_tracer_leaks

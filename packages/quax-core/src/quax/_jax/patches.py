@@ -7,7 +7,7 @@ None of them affects code that is outside `quaxify` and uses no Value.
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -98,8 +98,13 @@ def allow_in_exports(
     JAX's own function for this refuses a class that has been defined again.
     """
     name = f"{kind.__module__}.{kind.__qualname__}"
-    unflatten = lambda static, children: tree_util._registry[kind].from_iter(
-        static, children
-    )
+
+    def unflatten(static: object, children: Sequence[object]) -> object:
+        leaves = [jax.tree.structure(0)] * len(children)
+        structure = jax.tree_util.PyTreeDef.from_node_data_and_children(
+            tree_util.default_registry, (kind, static), leaves
+        )
+        return structure.unflatten(children)
+
     export.serialization_registry[kind] = name, dump
     export.deserialization_registry[name] = kind, load, unflatten  # pyright: ignore[reportArgumentType]
