@@ -67,7 +67,9 @@ def test_weight_decay_leaves_pissas_start(whole, base, key, close):
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_pissas_leaves_mean_the_same_in_any_template(wrap, size, base, key, close):
     half = lambda base: partition(loraify(base, rank=2, key=key, init="pissa"))[0]
-    base = jax.tree.map(lambda x: size * x, base)
+    # Singular values that lie apart, so that rounding cannot turn their vectors.
+    spread = base["fc"]["kernel"] * np.float32(0.7 ** np.arange(8))[:, None]
+    base = jax.tree.map(lambda x: size * x, {"fc": base["fc"] | {"kernel": spread}})
     decayed = [0.5 * x for x in jax.tree.leaves(wrap(half)(base))]
     restored = lambda like: jax.tree.structure(like).unflatten(decayed)
     merged = lambda like: wrap(lambda t: merge(combine(t, base)))(restored(like))

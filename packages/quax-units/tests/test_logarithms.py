@@ -242,7 +242,11 @@ FAMILIES = {
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", ["pdf", "logpdf", "cdf"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_location_and_scale_families(family, name):
+def test_location_and_scale_families(family, name, request):
+    is_guarded = family == "truncnorm" or (family, name) == ("cauchy", "cdf")
+    if is_guarded and jax.__version_info__ >= (0, 12, 2):
+        reason = "JAX now replaces a scale that is not positive by a bare 1"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=REFUSED))
     if (function := getattr(getattr(stats, family), name, None)) is None:
         assert (family, name) == ("t", "cdf")  # JAX has none.
         return
